@@ -1,0 +1,72 @@
+"""A corpus as token ids on disk, read through memory maps so that it may be larger than memory."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from transformer.data.packing import Batch, Packed, RowShape, pack, positions_within, teacher_forced
+
+SIDES = ("source", "target")
+Sentences = Sequence[Sequence[int]]
+
+
+class Side:
+    """The sentences of one language."""
+
+    def __init__(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
+        self.tokens = tokens
+        self.lengths = lengths
+        self._ends = np.cumsum(lengths, dtype=np.int64)
+
+    @classmethod
+    def of(cls, sentences: Sentences) -> "Side":
+        tokens = np.array([token for sentence in sentences for token in sentence], np.int32)
+        return cls(tokens, np.array([len(sentence) for sentence in sentences], np.int32))
+
+    def packed(self, rows: Sequence[Sequence[int]], row_length: int) -> Packed:
+        chosen = np.array([index for row in rows for index in row], np.int64)
+        lengths = self.lengths[chosen].astype(np.int64)
+        places = np.repeat(self._ends[chosen] - lengths, lengths) + positions_within(lengths)
+        return pack(self.tokens[places], lengths, [len(row) for row in rows], row_length)
+
+
+class TokenStore:
+    def __init__(self, source: Side, target: Side) -> None:
+        self.source = source
+        self.target = target
+
+    def __len__(self) -> int:
+        return len(self.source.lengths)
+
+    def batch(self, rows: Sequence[Sequence[int]], shape: RowShape, start_id: int) -> Batch:
+        """`rows` lists the pairs that each row holds."""
+        source, target = self.source.packed(rows, shape.source), self.target.packed(rows, shape.target)
+        return teacher_forced(source, target, start_id)
+
+
+def write_store(folder: Path, chunks: Iterable[tuple[Sentences, Sentences]], vocab_size: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        files = [[stack.enter_context(path.open("wb")) for path in _paths(folder, side)] for side in SIDES]
+        for chunk in chunks:
+            for (tokens, lengths), sentences in zip(files, chunk, strict=True):
+                side = Side.of(sentences)
+                tokens.write(side.tokens.astype(_token_type(vocab_size)).tobytes())
+                lengths.write(side.lengths.astype("<i4").tobytes())
+
+
+def open_store(folder: Path, vocab_size: int) -> TokenStore:
+    def open_side(tokens: Path, lengths: Path) -> Side:
+        return Side(np.memmap(tokens, _token_type(vocab_size), "r"), np.memmap(lengths, "<i4", "r"))
+
+    return TokenStore(*(open_side(*_paths(folder, side)) for side in SIDES))
+
+
+def _paths(folder: Path, side: str) -> tuple[Path, Path]:
+    return folder / f"{side}.tokens", folder / f"{side}.lengths"
+
+
+def _token_type(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<i4"

@@ -1,0 +1,1 @@
+"""Searches, the batching engine, and text in, text out."""

@@ -1,0 +1,103 @@
+"""Device set-up, pmap and the compilation cache."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import platformdirs
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from transformer.errors import TransformerError
+
+AXIS = "devices"
+Devices = tuple[Any, ...]
+
+# In training each CPU device holds its own weights, gradients and optimizer state. Past this number of
+# devices, XLA's thread pool uses the remaining cores.
+MOST_CPU_DEVICES_BY_DEFAULT = 4
+MOST_CPU_DEVICES = 64
+
+
+def configure(cpu_devices: int | None = None) -> None:
+    """Apply our defaults, wherever the caller has set up nothing. Starts no backend."""
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = platformdirs.user_cache_path("transformer") / "compiled"
+        with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
+            cache.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(cache))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        count = min(cpu_devices or min(_cores(), MOST_CPU_DEVICES_BY_DEFAULT), MOST_CPU_DEVICES)
+        with contextlib.suppress(RuntimeError):  # The caller has already started JAX.
+            jax.config.update("jax_num_cpu_devices", count)
+    _keep_freed_memory()
+
+
+def local_devices(count: int | None = None) -> Devices:
+    """The first `count` devices of this host, or all. On a CPU, each core is a device."""
+    configure(count)
+    available = jax.local_devices()
+    if count is not None and not 1 <= count <= len(available):
+        raise TransformerError(f"--devices can't be {count}: JAX has {len(available)} on this host.")
+    return tuple(available[:count])
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def gains_from_bfloat16() -> bool:
+    if on_cpu():
+        description = Path("/proc/cpuinfo")
+        return description.exists() and "avx512_bf16" in description.read_text()
+    # NVIDIA cards have bfloat16 from Ampere on. TPUs, which report no capability, all have it.
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    return not capability.startswith(("5.", "6.", "7."))
+
+
+def parallel(
+    function: Callable[..., Any],
+    devices: Devices,
+    in_axes: Any,
+    out_axes: Any = 0,
+    donate: Sequence[int] = (),
+) -> Callable[..., Any]:
+    """pmap over `devices`. An axis of None marks a value that is the same on all of them."""
+    return jax.pmap(
+        function, AXIS, in_axes=in_axes, out_axes=out_axes, devices=devices, donate_argnums=tuple(donate)
+    )
+
+
+def replicate(tree: Any, devices: Devices) -> Any:
+    """Put the same arrays on each device, so that calls to `parallel` functions needn't copy them."""
+    return jax.device_put(tree, _sharding(devices, PartitionSpec()))
+
+
+def distribute(tree: Any, devices: Devices) -> Any:
+    """Give each device its entry of every array's first axis."""
+    return jax.device_put(tree, _sharding(devices, PartitionSpec(AXIS)))
+
+
+def _sharding(devices: Devices, spec: PartitionSpec) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), (AXIS,)), spec)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _keep_freed_memory() -> None:
+    """XLA's CPU backend allocates its scratch space anew for each call, and fresh pages are slow."""
+    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(mmap_max, 0)
+    mallopt(arena_max, 1)

@@ -1,0 +1,29 @@
+"""The errors that users see."""
+
+import importlib
+from types import ModuleType
+
+
+class TransformerError(Exception):
+    """A problem that the user can mend. The commands print its message and exit with status 2."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise TransformerError(
+            f'{purpose} needs {module}. In the project\'s folder, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA has one exception type for all failures, so only the message tells."""
+    message = str(error)
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in message or "Out of memory" in message
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

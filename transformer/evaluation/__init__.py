@@ -1,0 +1,1 @@
+"""BLEU and chrF, and the scoring of given pairs."""

@@ -1,0 +1,42 @@
+"""The one description of a model. The paper's model, T5 and Marian are values of it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The defaults are the paper's base model."""
+
+    vocab_size: int = 37_000
+    width: int = 512
+    feed_forward: int = 2048
+    heads: int = 8
+    head_width: int = 64
+    encoder_layers: int = 6
+    decoder_layers: int = 6
+    dropout: float = 0.1
+
+    norm: Literal["layer", "rms"] = "layer"
+    norm_position: Literal["post", "pre"] = "post"
+    norm_epsilon: float = 1e-5
+    # "sinusoidal" alternates sines and cosines; "sinusoidal_halves" puts all the sines first.
+    positions: Literal["sinusoidal", "sinusoidal_halves", "relative", "none"] = "sinusoidal"
+    relative_buckets: int = 32
+    relative_max_distance: int = 128
+    activation: Activation = "relu"
+    gated: bool = False
+
+    attention_bias: bool = False
+    feed_forward_bias: bool = True
+    output_bias: bool = False
+    scale_embeddings: bool = True  # By √width.
+    scale_attention: bool = True  # By 1 / √head_width.
+    scale_output: bool = False  # By 1 / √width, ahead of the output layer.
+    tie_output: bool = True
+
+    pad_id: int = 0
+    start_id: int = 1
+    end_id: int = 2

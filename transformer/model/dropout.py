@@ -1,0 +1,33 @@
+"""Dropout (paper §5.4), from a hash: several times cheaper than drawing random bits."""
+
+import math
+import zlib
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt32
+
+# A random number for each row, or None for no dropout. A row's masks depend on nothing else about the
+# batch, so they are the same however it is divided among devices and micro-batches.
+RowKeys = UInt32[Array, " batch"] | None
+
+
+class Dropout(nn.Module):
+    rate: float
+
+    def __call__(self, x: Float[Array, "batch ..."], keys: RowKeys) -> Float[Array, "batch ..."]:
+        if keys is None or self.rate == 0:
+            return x
+        site = np.uint32(zlib.crc32("/".join(self.path).encode()))
+        places = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
+        starts = _scramble(keys ^ site).reshape(-1, *[1] * places.ndim)
+        kept = _scramble(starts + places * np.uint32(0x9E3779B9)) >= np.uint32(self.rate * 2**32)
+        return jnp.where(kept, x * (1 / (1 - self.rate)), 0)
+
+
+def _scramble(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """MurmurHash3's finaliser: each input bit flips about half of the output bits."""
+    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
+    return bits ^ bits >> 16

@@ -1,0 +1,118 @@
+"""The one matrix product. It takes its precision from the weights: float32, bfloat16 or int8."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int8
+
+from transformer.devices import on_cpu
+
+# Up to this many rows, a CPU does better to stream the weights past the rows than to repack the weights.
+FEW_ROWS = 128
+
+
+class Quantized(NamedTuple):
+    """A matrix that stands for `values * scale[:, None]`."""
+
+    values: Int8[Array, "rows columns"]
+    scale: Float[Array, " rows"]
+
+
+Kernel = Float[Array, "outputs inputs"] | Quantized
+
+
+class Linear(nn.Module):
+    features: int
+    use_bias: bool
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        shape = (self.features, x.shape[-1])
+        y = project(x, weight(self, "kernel", nn.initializers.xavier_uniform(), shape))
+        return y + weight(self, "bias", nn.initializers.zeros, shape[:1]) if self.use_bias else y
+
+
+def weight(module: nn.Module, name: str, initializer: Callable[..., Array], shape: tuple[int, ...]) -> Any:
+    """Like `module.param`, without its check of the shape, which a quantised kernel would fail."""
+    if module.has_variable("params", name):
+        return module.get_variable("params", name)
+    return module.param(name, initializer, shape)
+
+
+def project(x: Float[Array, "... inputs"], kernel: Kernel) -> Float[Array, "... outputs"]:
+    """x · kernelᵀ, in float32."""
+    rows = x.reshape(math.prod(x.shape[:-1]), -1)
+    if isinstance(kernel, Quantized):
+        y = _project_int8(rows, kernel)
+    elif len(rows) == 1 and kernel.dtype == jnp.bfloat16:
+        # XLA's CPU backend has no fast bfloat16 kernel for a single row.
+        y = _rows_by_kernel(jnp.pad(rows, ((0, 1), (0, 0))), kernel)[:1]
+    else:
+        y = _rows_by_kernel(rows, kernel)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def product(spec: str, a: Array, b: Array) -> Array:
+    """An einsum that multiplies in `b`'s precision and sums in 32 bits."""
+    if b.dtype == jnp.int8:
+        return jnp.einsum(spec, a, b, preferred_element_type=jnp.int32)
+    if b.dtype == jnp.bfloat16:
+        return _bfloat16_product(spec, a.astype(jnp.float32), b.astype(jnp.float32))
+    # Left to themselves, accelerators round float32 operands to fewer bits.
+    return jnp.einsum(spec, a, b, precision=None if on_cpu() else "highest")
+
+
+def quantize(matrix: Float[Array, "rows columns"]) -> Quantized:
+    scale = jnp.maximum(jnp.abs(matrix).max(axis=-1), 1e-30) / 127
+    return Quantized(jnp.round(matrix / scale[:, None]).astype(jnp.int8), scale)
+
+
+def _rows_by_kernel(rows: Array, kernel: Array) -> Array:
+    if on_cpu() and 1 < len(rows) <= FEW_ROWS:
+        # The barrier stops XLA from swapping the operands back.
+        return jax.lax.optimization_barrier(product("oi,ri->or", kernel, rows.astype(kernel.dtype))).T
+    return product("ri,oi->ro", rows, kernel)
+
+
+def _project_int8(rows: Array, kernel: Quantized) -> Array:
+    def multiply(x: Quantized) -> Array:
+        return _rows_by_kernel(x.values, kernel.values) * x.scale[:, None] * kernel.scale
+
+    rounded = quantize(rows)
+    if len(rows) > 1:
+        return multiply(rounded)
+    # One row has no fast kernel, and a second costs nothing: let it carry the first's rounding error.
+    error = rows - rounded.values * rounded.scale[:, None]
+    return multiply(quantize(jnp.concatenate([rows, error]))).sum(axis=0, keepdims=True)
+
+
+def _rounded_product(spec: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(spec, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+# JAX's own gradient would multiply the float32 cotangent in float32, and lose the gain.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _bfloat16_product(spec: str, a: Array, b: Array) -> Array:
+    return _rounded_product(spec, a, b)
+
+
+def _forward(spec: str, a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    return _rounded_product(spec, a, b), (a, b)
+
+
+def _backward(spec: str, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    a, b = operands
+    a_axes, b_axes, axes = spec.replace("->", ",").split(",")
+    return (
+        _rounded_product(f"{axes},{b_axes}->{a_axes}", cotangent, b),
+        _rounded_product(f"{axes},{a_axes}->{b_axes}", cotangent, a),
+    )
+
+
+_bfloat16_product.defvjp(_forward, _backward)

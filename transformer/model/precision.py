@@ -1,0 +1,83 @@
+"""Turns stored float32 weights into the forms that the products read."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from transformer.devices import gains_from_bfloat16, on_cpu
+from transformer.model.config import ModelConfig
+from transformer.model.linear import quantize
+from transformer.model.network import Params
+
+# In narrower models, the weights sit in the processor's caches and rounding the inputs costs more than it saves.
+NARROWEST_FOR_INT8 = 512
+
+
+def training_precision(asked: str) -> str:
+    if asked != "auto":
+        return asked
+    return "bfloat16" if gains_from_bfloat16() else "float32"
+
+
+def decoding_precision(asked: str, config: ModelConfig) -> str:
+    if asked == "auto" and on_cpu():
+        return "int8" if config.width >= NARROWEST_FOR_INT8 else "float32"
+    return training_precision(asked)
+
+
+def attention_dtype(precision: str) -> Any:
+    """On a CPU, attention's many small products are no faster in bfloat16."""
+    return jnp.float32 if precision == "float32" or on_cpu() else jnp.bfloat16
+
+
+def for_training(params: Params, precision: str) -> Params:
+    """Differentiable, so that the optimizer keeps float32 weights."""
+    return params if precision == "float32" else _convert_kernels(params, lambda path, kernel: _halve(kernel))
+
+
+def for_decoding(params: Params, precision: str) -> Params:
+    """Fuse the projections of self-attention, and lower the kernels' precision."""
+    params = _fused(params)
+    if precision == "float32":
+        return params
+    if precision == "bfloat16":
+        return for_training(params, precision)
+    halve_encoder = gains_from_bfloat16()
+
+    def convert(path: tuple[str, ...], kernel: Any) -> Any:
+        # int8 pays in the decoder's steps, which reread all their weights for a few rows.
+        if path[0] == "encoder" or path[-2:] in (("cross_attention", "key"), ("cross_attention", "value")):
+            return _halve(kernel) if halve_encoder else kernel
+        return _quantize(kernel)
+
+    return _convert_kernels(params, convert)
+
+
+_quantize = jax.jit(quantize)
+
+
+def _halve(kernel: Any) -> Any:
+    return kernel.astype(jnp.bfloat16)
+
+
+def _convert_kernels(params: Params, convert: Callable[[tuple[str, ...], Any], Any]) -> Params:
+    # Looking tokens up stays exact: a tied output layer gets a copy of the table.
+    params = params | {"embedding": {"kernel": params["embedding"]["table"]} | params["embedding"]}
+
+    def visit(path: Any, leaf: Any) -> Any:
+        *module, name = (part.key for part in path)
+        return convert(tuple(module), leaf) if name == "kernel" else leaf
+
+    return jax.tree.map_with_path(visit, params)
+
+
+def _fused(tree: Params) -> Params:
+    if "self_attention" not in tree:
+        return {name: _fused(part) if isinstance(part, dict) else part for name, part in tree.items()}
+    attention = tree["self_attention"]
+    apart = [attention[name] for name in ("query", "key", "value")]
+    fused = jax.tree.map(lambda *arrays: np.concatenate(arrays), *apart)
+    return tree | {"self_attention": {"fused": fused, "output": attention["output"]}}

@@ -1,0 +1,40 @@
+"""What every tokenizer offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+
+class Tokenizer(ABC):
+    """Made from the contents of its files, which are also all that is stored of it."""
+
+    kind: ClassVar[str]
+    size: int
+    end_id: int
+    unknown_id: int | None = None
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files = dict(files)
+
+    @abstractmethod
+    def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, the last of which is end-of-sentence."""
+
+    def encode_target(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.encode_source(texts)
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text, leaving out pieces that aren't text, such as end-of-sentence and `<unk>`."""
+
+    @abstractmethod
+    def piece(self, token: int) -> str:
+        """A token as the vocabulary spells it."""
+
+    @abstractmethod
+    def blank_ids(self) -> list[int]:
+        """The tokens that add nothing but white space to the decoded text."""
+
+    def split_language_tag(self, text: str) -> tuple[str, str]:
+        """A leading instruction that each sentence of the text needs, and the rest."""
+        return "", text

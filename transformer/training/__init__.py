@@ -1,0 +1,1 @@
+"""Settings, loss, optimizer, step and loop."""
