@@ -1,0 +1,33 @@
+"""Train and decode the encoder-decoder Transformer of "Attention Is All You Need".
+
+The names in `__all__` are the public API. The modules behind them may change between releases.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformer.decoding.results import Translation
+    from transformer.decoding.translator import Translator
+    from transformer.errors import TransformerError
+    from transformer.loading import load
+    from transformer.training.config import TrainConfig
+    from transformer.training.run import train
+
+__all__ = ["TrainConfig", "TransformerError", "Translation", "Translator", "load", "train"]
+
+# Imported on first use, so that --help needs no JAX.
+_MODULES = {
+    "TrainConfig": "training.config",
+    "TransformerError": "errors",
+    "Translation": "decoding.results",
+    "Translator": "decoding.translator",
+    "load": "loading",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,78 @@
+"""Parses flags into a dataclass, and declares those that several commands share."""
+
+import contextlib
+import difflib
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import tyro
+
+from transformer.decoding.options import DecodeOptions, Precision
+from transformer.errors import TransformerError
+from transformer.settings import Count, flag
+
+if TYPE_CHECKING:
+    from transformer.decoding.translator import Translator
+
+Flags = TypeVar("Flags")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags:
+    model: str
+    """One of our runs, or a Hugging Face name or folder."""
+    checkpoint: str = "best"
+    """Which of a run's weights: best, latest, or a step."""
+    precision: Precision = "auto"
+    """auto is the fastest mode that keeps quality on this hardware."""
+    devices: Count | None = None
+    """How many devices to use; by default, all."""
+    encoding: str | None = None
+    """The input's encoding, if not UTF-8. Output is always UTF-8."""
+
+    def load(self) -> "Translator":
+        from transformer.loading import load
+
+        return load(self.model, precision=self.precision, devices=self.devices, checkpoint=self.checkpoint)
+
+
+def decode_options(flags: DecodeOptions) -> dict[str, Any]:
+    return {field.name: getattr(flags, field.name) for field in fields(DecodeOptions)}
+
+
+def parse(
+    declared: type[Flags], command: str, arguments: Sequence[str], default: Any = tyro.MISSING_NONPROP
+) -> Flags:
+    names = [flag(field.name) for field in fields(declared)]  # type: ignore[arg-type]
+    given = given_flags(arguments)
+    for name in given:
+        if name not in (*names, "--help") and name.replace("--no-", "--") not in names:
+            close = difflib.get_close_matches(name, names, n=1)
+            raise TransformerError(
+                f"unknown flag {name}. " + (f"Did you mean {close[0]}?" if close else "See --help.")
+            )
+        if given.count(name) > 1:
+            raise TransformerError(f"{name} is given twice. List all its values after one {name}.")
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            return tyro.cli(declared, args=list(arguments), prog=f"transformer {command}", default=default)
+    except SystemExit as ending:
+        if not ending.code:
+            raise
+        raise TransformerError(_unboxed(complaint.getvalue())) from None
+
+
+def given_flags(arguments: Sequence[str]) -> list[str]:
+    found = (re.match(r"--[a-z][\w-]*(?==|$)", argument) for argument in arguments)
+    return [match[0].replace("_", "-") for match in found if match]
+
+
+def _unboxed(complaint: str) -> str:
+    """Tyro draws a box around its errors, and adds a usage text."""
+    lines = re.sub(r"\x1b\[[\d;]*m", "", complaint).splitlines()
+    inside = " ".join(line.strip("│ ") for line in lines if line.startswith("│"))
+    return " ".join(re.split("──|For full helptext", inside)[0].split()) or complaint.strip()

@@ -1,0 +1,105 @@
+"""The settings of decoding. The flags of `decode.py` and the keywords of `translate` are these fields."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from transformer.errors import TransformerError
+from transformer.settings import Natural, Positive, Seed, checked, flag
+
+MAX_BEAM = 64
+MAX_LENGTH = 2048
+Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]
+Precision = Literal["auto", "float32", "bfloat16", "int8"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeOptions:
+    """None leaves a setting to the model, and then to the default that is given in brackets."""
+
+    beam: Beam | None = None
+    """Beam width; 1 is greedy. [4]"""
+    n_best: Beam = 1
+    """How many hypotheses to give for each line; at most the beam width."""
+    alpha: Annotated[float, Meta(ge=-10, le=10)] | None = None
+    """The length penalty's exponent. [0.6; 1 for imported models]"""
+    length_penalty: Literal["paper", "average"] | None = None
+    """Divide log p by ((5 + n) / 6)^alpha, or by n^alpha. [paper; average for imported models]"""
+    stopping: Literal["bound", "finished"] | None = None
+    """Stop when no beam can still win, or when `beam` hypotheses have finished. [bound; finished if imported]"""
+    sample: bool | None = None
+    """Draw each token at random instead of searching. Implied by --temperature, --top-k and --top-p."""
+    temperature: Positive | None = None
+    """Divides the logits before sampling. [1]"""
+    top_k: Natural | None = None
+    """Sample from this many likeliest tokens; 0 is all. [0]"""
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    """Sample from the fewest likeliest tokens that hold this much probability. [1]"""
+    seed: Seed = 0
+    """With a line's number, this fixes what is sampled for it."""
+    prefix: str | None = None
+    """Text put before each source, such as T5's task or Marian's language tag. [the run's own]"""
+    forced_start: str = ""
+    """Text with which every output must begin."""
+    min_length: Annotated[int, Meta(ge=0, le=MAX_LENGTH)] | None = None
+    """The fewest output tokens before end-of-sentence. [1]"""
+    max_length: Annotated[int, Meta(ge=1, le=MAX_LENGTH)] | None = None
+    """The most output tokens, end-of-sentence included. [twice the source's, plus the model's margin]"""
+    no_repeat_ngram: Annotated[int, Meta(ge=0, le=16)] | None = None
+    """Forbid any run of this many tokens to appear twice; 0 is off. [0]"""
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    """Above 1, makes tokens that were already written less likely. [1]"""
+    split_sentences: bool = False
+    """Translate each sentence of a line apart. Lines too long for the model are split in any case."""
+    language: str = "en"
+    """The source's language code, for the sentence splitter."""
+    batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    """The most sentences that a device decodes at once. [chosen for the model and the hardware]"""
+
+    def __post_init__(self) -> None:
+        for name, value in checked(DecodeOptions, asdict(self)).items():
+            object.__setattr__(self, name, value)
+
+
+DEFAULTS: dict[str, Any] = {
+    "beam": 4,
+    "alpha": 0.6,
+    "length_penalty": "paper",
+    "stopping": "bound",
+    "sample": False,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "prefix": "",
+    "min_length": 1,
+    "no_repeat_ngram": 0,
+    "repetition_penalty": 1.0,
+}
+
+
+def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> Any:
+    """The user's settings, then the model's, then ours: a DecodeOptions with None only where that is a choice."""
+    given = {name: value for name, value in checked(DecodeOptions, given).items() if value is not None}
+    sampling = [name for name in ("sample", "temperature", "top_k", "top_p") if given.get(name)]
+    if sampling and given.get("sample", True):
+        if given.get("beam", 1) > 1:
+            raise TransformerError(
+                f"{flag(sampling[0])} is for sampling, which can't go with --beam {given['beam']}."
+            )
+        given["sample"] = True
+    elif "beam" in given:
+        given["sample"] = False
+    options: Any = DecodeOptions(**{**DEFAULTS, **of_model, **given})
+    if options.sample:
+        options = replace(options, beam=1)
+    elif "beam" not in given:
+        options = replace(options, beam=max(options.beam, options.n_best))
+    if options.n_best > options.beam:
+        raise TransformerError(f"--n-best {options.n_best} needs a beam at least as wide, and no sampling.")
+    if options.max_length is not None and given.get("min_length", 0) > options.max_length:
+        raise TransformerError(
+            f"--min-length {options.min_length} is above --max-length {options.max_length}."
+        )
+    return options

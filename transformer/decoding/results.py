@@ -1,0 +1,41 @@
+"""What decoding gives for a line."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+_LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
+# A loop is some phrase, many times in a row: at least LOOP_REPEATS times, and over LOOP_TOKENS tokens.
+LOOP_REPEATS, LOOP_TOKENS, LONGEST_PHRASE = 3, 8, 32
+
+
+@dataclass(frozen=True)
+class Alternative:
+    text: str
+    score: float
+    ranking_score: float  # After the length penalty.
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Translation:
+    text: str = ""
+    score: float = 0.0  # The model's log-probability of the output.
+    input_tokens: int = 0  # Both counts include end-of-sentence, and this one the prefix.
+    output_tokens: int = 0
+    flags: list[str] = field(default_factory=list)
+    n_best: list[Alternative] = field(default_factory=list)  # Best first, when more than one is asked for.
+
+
+def one_line(text: str) -> str:
+    return _LINE_BREAKS.sub(" ", text)
+
+
+def loops(ids: Sequence[int]) -> bool:
+    for period in range(1, min(LONGEST_PHRASE, len(ids) // LOOP_REPEATS) + 1):
+        needed, run = max(period * LOOP_REPEATS, LOOP_TOKENS) - period, 0
+        for token, earlier in zip(ids[period:], ids, strict=False):
+            run = run + 1 if token == earlier else 0
+            if run >= needed:
+                return True
+    return False

@@ -1,0 +1,39 @@
+"""A run's folder, a Hugging Face folder or a hub name becomes a model."""
+
+import os
+from pathlib import Path
+
+from transformer.decoding.options import Precision
+from transformer.decoding.translator import Translator
+from transformer.devices import configure, local_devices
+from transformer.errors import TransformerError
+from transformer.storage.folder import StoredModel, is_model_folder
+from transformer.terminal import note
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    precision: Precision = "auto",
+    devices: int | None = None,
+    checkpoint: str | int = "best",
+) -> Translator:
+    """Load a model for decoding. `checkpoint` is "best", "latest" or a step of one of our runs."""
+    if precision not in ("auto", "float32", "bfloat16", "int8"):
+        raise TransformerError(
+            f"precision can't be {precision!r}. Choose from auto, float32, bfloat16, int8."
+        )
+    chosen = local_devices(devices)
+    return Translator(read_model(model, checkpoint), precision, chosen)
+
+
+def read_model(model: str | os.PathLike[str], checkpoint: str | int = "best") -> StoredModel:
+    configure()
+    folder = Path(model).expanduser()
+    if is_model_folder(folder):
+        from transformer.storage.weights import read_run  # Orbax is slow to import.
+
+        stored = read_run(folder, checkpoint)
+        note(f"Using {model}, {stored.origin}.")
+        return stored
+    raise TransformerError(f"{model}: no such model folder.")

@@ -1,0 +1,20 @@
+"""Writing a small file so that a crash leaves either the old contents or the new."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        file.write(contents)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")

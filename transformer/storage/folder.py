@@ -1,0 +1,100 @@
+"""A model's folder: `config.json` and `tokenizer/`. Its weights are in `checkpoints/`."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from transformer.errors import TransformerError, first_line
+from transformer.model.config import ModelConfig
+from transformer.storage.files import write_atomically, write_json
+from transformer.text.kinds import TOKENIZERS
+from transformer.text.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a model expects to be decoded."""
+
+    max_source_length: int = 512  # In tokens. Longer lines are split.
+    length_margin: int = 64  # Output is capped at twice the source's tokens, plus this.
+    max_output_length: int = 1024
+    options: dict[str, Any] = field(default_factory=dict)  # Defaults for DecodeOptions.
+    banned_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Description:
+    """The contents of `config.json`."""
+
+    family: str  # "transformer", or the family that the first weights were imported from.
+    model: ModelConfig
+    tokenizer: str
+    tokenizer_files: tuple[str, ...]
+    usage: Usage
+    training: dict[str, Any] | None = None
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """All that a model is, wherever it was read from."""
+
+    family: str
+    config: ModelConfig
+    tokenizer: Tokenizer
+    usage: Usage
+    params: dict[str, Any] = field(repr=False)
+    origin: str = ""  # Which weights these are, in words.
+
+
+def is_model_folder(folder: Path) -> bool:
+    """Ours, that is: a Hugging Face folder has a `config.json` too."""
+    return (folder / CONFIG).is_file() and "format_version" in _read_config(folder)
+
+
+def write_folder(folder: Path, model: StoredModel, training: dict[str, Any] | None = None) -> None:
+    tokenizer = model.tokenizer
+    (folder / "tokenizer").mkdir(parents=True, exist_ok=True)
+    for name, contents in tokenizer.files.items():
+        write_atomically(folder / "tokenizer" / name, contents)
+    names = tuple(tokenizer.files)
+    write_json(
+        folder / CONFIG, Description(model.family, model.config, tokenizer.kind, names, model.usage, training)
+    )
+
+
+def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
+    """The model, as yet without weights, and what was recorded of its training."""
+    stored = _read_config(folder)
+    if stored.get("format_version") != FORMAT_VERSION:
+        raise TransformerError(
+            f"{folder}: has format version {stored.get('format_version')}, and this release reads "
+            f"version {FORMAT_VERSION}. Upgrade the package."
+        )
+    try:
+        described = msgspec.convert(stored, Description)
+        files = {name: (folder / "tokenizer" / name).read_bytes() for name in described.tokenizer_files}
+        tokenizer = TOKENIZERS[described.tokenizer](files)
+    except (OSError, ValueError, KeyError) as error:
+        raise TransformerError(
+            f"{folder}: its {CONFIG} or tokenizer is damaged: {first_line(error)}"
+        ) from error
+    return StoredModel(described.family, described.model, tokenizer, described.usage, {}), described.training
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise TransformerError(f"{folder}: already exists and isn't empty. Choose another --output.")
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / CONFIG).read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise TransformerError(f"{folder / CONFIG}: can't be read: {first_line(error)}") from error

@@ -1,0 +1,224 @@
+"""The settings of training. The flags of `train.py` and the keys of its TOML file are these fields."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from transformer.data.corpus import DEMO, Corpus
+from transformer.errors import TransformerError
+from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, checked
+from transformer.training.presets import FINE_TUNING, PRESETS
+
+BleuTokenizer = Literal["auto", "13a", "zh", "intl", "char", "none", "ja-mecab", "ko-mecab"]
+
+
+@dataclass(frozen=True, init=False)
+class TrainConfig:
+    """Train a Transformer, or go on with the run in --out. Settings come from the preset, then --config, then flags."""
+
+    out: str = ""
+    """The run's folder."""
+    train: tuple[str, ...] = ()
+    """One file of pairs, or two aligned files. With no data, the synthetic demo is trained."""
+    valid: tuple[str, ...] = ()
+    """Validation data, in the same forms."""
+    columns: tuple[str | int, ...] | None = None
+    """The source's and the target's column: names, language tags, or numbers from 1."""
+    encoding: str | None = None
+    """The files' encoding, if not UTF-8."""
+    corpus: tuple[Corpus, ...] = ()
+    """Several corpora, as [[corpus]] tables in the TOML file."""
+    preset: Literal["demo", "tiny", "small", "base", "big"] | None = None
+    """The model's size and recipe: tiny if data is named, and otherwise demo."""
+    config: str | None = None
+    """A TOML file of settings."""
+    init_from: str | None = None
+    """Fine-tune this model: one of our runs, or a Hugging Face name or folder."""
+    prefix: str | None = None
+    """Text put before each source. The run remembers it."""
+
+    vocab_size: Annotated[int, Meta(ge=280, le=2**20)] | None = None
+    """The most pieces in the joint vocabulary. A small corpus gets fewer."""
+    max_han_piece: Count = 4
+    """The most Chinese characters in one piece."""
+    tokenizer_sample: Count = 500_000
+    """The tokenizer learns from this many pairs, drawn with the seed."""
+    max_length: Annotated[int, Meta(ge=2, le=2048)] = 256
+    """Pairs with more tokens on either side are skipped."""
+
+    width: Annotated[int, Meta(ge=2, le=16384, multiple_of=2)] | None = None
+    """The paper's d_model."""
+    feed_forward: Annotated[int, Meta(ge=1, le=131072)] | None = None
+    """The paper's d_ff."""
+    heads: Count | None = None
+    """Attention heads; must divide the width."""
+    encoder_layers: Annotated[int, Meta(ge=1, le=128)] | None = None
+    """Layers in the encoder."""
+    decoder_layers: Annotated[int, Meta(ge=1, le=128)] | None = None
+    """Layers in the decoder."""
+    norm_position: Literal["post", "pre"] | None = None
+    """LayerNorm after each residual sum, as in the paper, or before each sub-layer."""
+    dropout: Fraction = 0.15
+    """On the embeddings and on each sub-layer's output."""
+
+    steps: Count | None = None
+    """The run's total. By default it follows from --epochs. A larger number extends a run."""
+    epochs: Positive = 15
+    """Without --steps: passes over the corpus, made longer if need be to outlast the warm-up."""
+    max_steps: Count = 100_000
+    """Without --steps: the most steps that --epochs may come to."""
+    batch_tokens: Count = 2048
+    """Real target tokens in a step, over all devices and hosts."""
+    optimizer: Literal["adam", "adamw", "muon"] = "muon"
+    """Muon updates the layers' matrices, and AdamW the rest."""
+    learning_rate: Positive | None = 0.005
+    """Adam's peak rate. With --init-from, the default suits the model's family."""
+    muon_rate: Positive = 0.01
+    """Muon's peak rate."""
+    schedule: Literal["inverse_sqrt", "linear"] = "linear"
+    """After the warm-up, decay as in the paper, or in a line to zero."""
+    warmup_steps: Natural | None = None
+    """By default, a tenth of the run."""
+    weight_decay: NonNegative = 0.1
+    """For adamw and muon."""
+    label_smoothing: Fraction = 0.1
+    """The share of each target that is spread over the whole vocabulary."""
+    clip_norm: NonNegative = 1.0
+    """Longer gradients are scaled down to this; 0 is off."""
+    seed: Seed = 0
+    """Fixes the first weights, the order of the data and dropout."""
+
+    valid_every: Count | None = None
+    """Steps between validations, each of which also saves. By default, a fifth of the run, up to 2,000."""
+    bleu_lines: Count = 3000
+    """Validation BLEU is of the greedy output for this many lines."""
+    bleu_tokenize: BleuTokenizer = "auto"
+    """sacreBLEU's tokeniser: auto is zh for Chinese references and otherwise 13a."""
+    best_by: Literal["bleu", "loss"] = "bleu"
+    """What makes a checkpoint the best."""
+    patience: Count | None = None
+    """Stop after this many validations in a row without a new best."""
+    time_limit: Positive | None = None
+    """Save and exit after this many minutes."""
+    save_every: Count | None = None
+    """Steps between checkpoints. By default, as --valid-every."""
+    keep_latest: Count = 3
+    """How many of the newest checkpoints to keep."""
+    keep_best: Count = 2
+    """How many of the best checkpoints to keep as well."""
+    log_every: Count = 50
+    """Steps between the lines of metrics.jsonl."""
+    profile: str | None = None
+    """Write a JAX profiler trace of a few steps to this folder."""
+
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the matrix products. Weights stay float32. auto is bfloat16 where the hardware gains from it."""
+    devices: Count | None = None
+    """How many of this host's devices to use; by default, all."""
+    accumulate: Count | None = None
+    """Micro-batches in a step. By default, as few as should fit in memory."""
+    remat: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    shard_optimizer: bool = False
+    """Divide Adam's state among the devices, to save memory."""
+    coordinator: str | None = None
+    """For several hosts: the first one's HOST:PORT, or auto on a TPU pod or under Slurm."""
+    hosts: Count | None = None
+    """The number of processes."""
+    host_id: Natural | None = None
+    """This process's number, from 0."""
+    peer_timeout: Count = 60
+    """A host that is silent for this many seconds is lost, and the others stop."""
+
+    def __init__(self, **settings: Any) -> None:
+        for name, value in layered(settings).items():
+            object.__setattr__(self, name, value)
+        self._check_data()
+        self._check_combinations()
+
+    @property
+    def corpora(self) -> tuple[Corpus, ...]:
+        if not self.corpus:
+            return (Corpus(self.train or DEMO + "train", 1.0, self.columns, self.encoding),)
+        return tuple(
+            Corpus(each.train, each.weight, each.columns or self.columns, each.encoding or self.encoding)
+            for each in self.corpus
+        )
+
+    @property
+    def validation(self) -> Corpus | None:
+        if self.valid:
+            return Corpus(self.valid, 1.0, self.columns, self.encoding)
+        return None if self.train or self.corpus else Corpus(DEMO + "valid")
+
+    def _check_data(self) -> None:
+        if not self.out:
+            raise TransformerError("Name the run's folder with --out.")
+        if "://" in self.out:
+            raise TransformerError("--out must be a local or mounted folder.")
+        if self.train and self.corpus:
+            raise TransformerError("Give either --train or [[corpus]] tables, not both.")
+        if self.valid and not (self.train or self.corpus):
+            raise TransformerError("--valid needs --train.")
+        for corpus in filter(None, (*self.corpora, self.validation)):
+            if len(corpus.paths) not in (1, 2):
+                raise TransformerError(
+                    f"A corpus is one file of pairs or two aligned files, not {len(corpus.paths)}. "
+                    "Several corpora are [[corpus]] tables in the TOML file."
+                )
+            if corpus.columns is not None and len({str(name).casefold() for name in corpus.columns}) != 2:
+                raise TransformerError(
+                    "--columns takes two different columns: the source's and the target's."
+                )
+
+    def _check_combinations(self) -> None:
+        if not self.init_from:
+            for name in FINE_TUNING:
+                if getattr(self, name) is None and name != "warmup_steps":
+                    raise TransformerError(f"{name} can be None only with --init-from.")
+        if self.width and self.heads and self.width % self.heads:
+            raise TransformerError(f"heads ({self.heads}) must divide width ({self.width}).")
+        if self.shard_optimizer and self.optimizer == "muon":
+            raise TransformerError(
+                "--shard-optimizer needs --optimizer adam or adamw: Muon uses whole matrices."
+            )
+        if self.patience and not self.validation:
+            raise TransformerError("--patience needs --valid.")
+        placed = self.hosts is not None and self.host_id is not None and self.host_id < self.hosts
+        if self.coordinator not in (None, "auto") and not placed:
+            raise TransformerError("--coordinator HOST:PORT needs --hosts N, and --host-id from 0 to N - 1.")
+        if self.coordinator is None and (self.hosts or self.host_id is not None):
+            raise TransformerError("--hosts and --host-id need --coordinator.")
+
+
+def layered(settings: dict[str, Any]) -> dict[str, Any]:
+    """The preset's settings, then the TOML file's, then these."""
+    given = _checked(settings)
+    if given.get("config"):
+        from_file = _checked(_read_toml(given["config"]), origin=given["config"])
+        if given.get("train"):
+            from_file.pop("corpus", None)
+        given = from_file | given
+    has_data = given.get("train") or given.get("corpus")
+    preset = given.get("preset") or ("tiny" if has_data else "demo")
+    return PRESETS[preset] | (FINE_TUNING if given.get("init_from") else {}) | given | {"preset": preset}
+
+
+def _checked(settings: dict[str, Any], origin: str = "") -> dict[str, Any]:
+    named = {name.replace("-", "_"): value for name, value in settings.items()}
+    lone_paths = {
+        name: [named[name]] for name in ("train", "valid") if isinstance(named.get(name), str | Path)
+    }
+    return checked(TrainConfig, named | lone_paths, origin)
+
+
+def _read_toml(path: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except OSError as error:
+        raise TransformerError(f"{path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise TransformerError(f"{path}: not valid TOML in UTF-8: {error}") from error

@@ -1,0 +1,164 @@
+"""The training loop: step, log, validate, save."""
+
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import msgspec
+import numpy as np
+
+from transformer import hosts, terminal
+from transformer.errors import TransformerError
+from transformer.storage.checkpoints import CheckpointWriter
+from transformer.training.feeding import Fed, feeds
+from transformer.training.optimizer import rate_factor
+from transformer.training.progress import Progress
+from transformer.training.reporting import Log
+from transformer.training.setup import Run
+from transformer.training.step import Outcome
+from transformer.training.throughput import Meter
+from transformer.training.trainer import Trainer
+from transformer.training.validation import validate
+
+MOST_SKIPPED_IN_A_ROW = 20
+PROFILE_AFTER, PROFILE_STEPS = 2, 3
+
+
+class Loop:
+    def __init__(
+        self, run: Run, trainer: Trainer, progress: Progress, writer: CheckpointWriter, log: Log | None
+    ):
+        """Only the leading host has a log."""
+        self._run, self._trainer, self._progress, self._writer, self._log = (
+            run,
+            trainer,
+            progress,
+            writer,
+            log,
+        )
+        self._meter = Meter()
+        self._under_way: deque[tuple[Fed, Outcome]] = deque()
+        self._agreed_stop = 0
+
+    def out_of_patience(self) -> bool:
+        return self._progress.validations_since_best() >= (self._run.config.patience or math.inf)
+
+    def run(self, accumulate: int, requested_stop: Callable[[], int]) -> int:
+        """Train to the end, or to a request to stop, which it returns."""
+        run, progress = self._run, self._progress
+        config, plan, first = run.config, run.plan, progress.step
+        batches = feeds(self._trainer, run.data, plan, config.seed, accumulate, first, progress.position)
+        bar = (
+            terminal.progress("Training", plan.steps, first)
+            if self._log
+            else contextlib.nullcontext(lambda *_: None)
+        )
+        with contextlib.closing(batches), bar as show, contextlib.ExitStack() as profiling:
+            for fed in batches:
+                if config.profile and fed.step - first == PROFILE_AFTER + 1:
+                    profiling.enter_context(jax.profiler.trace(config.profile))
+                self._under_way.append(
+                    (fed, self._trainer.step(fed.feed, self._rate(fed.step), requested_stop()))
+                )
+                if fed.step == first + 1:
+                    self._meter.reset()  # Compiling isn't training.
+                # One step stays queued, so that the devices never wait for the host.
+                self._settle(show, leave=1)
+                if config.profile and fed.step - first == PROFILE_AFTER + PROFILE_STEPS:
+                    self._settle(show)
+                    profiling.close()
+                stop = self._agreed_stop if jax.process_count() > 1 else requested_stop()
+                validates = run.validation is not None and (
+                    fed.step % plan.valid_every == 0 or fed.step == plan.steps
+                )
+                if (
+                    stop
+                    or validates
+                    or fed.step % (config.save_every or plan.valid_every) == 0
+                    or fed.step == plan.steps
+                ):
+                    self._settle(show)
+                    self._checkpoint(validates)
+                if stop or self.out_of_patience():
+                    return stop
+                self._writer.check()
+        return 0
+
+    def _rate(self, step: int) -> float:
+        return rate_factor(self._run.config.schedule, step, self._run.plan.warmup_steps, self._run.plan.steps)
+
+    def _settle(self, show: Callable[..., None], leave: int = 0) -> None:
+        """Wait for steps that are under way, and account for them."""
+        progress, plan = self._progress, self._run.plan
+        while len(self._under_way) > leave:
+            fed, outcome = self._under_way.popleft()
+            totals, norm, skipped, stop = jax.device_get(outcome)
+            progress.step, progress.position = fed.step, fed.position
+            self._agreed_stop = max(self._agreed_stop, int(stop))
+            self._meter.add(fed.work)
+            progress.skipped += int(skipped)
+            progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+            if not skipped:
+                progress.loss += float(totals.loss)
+                progress.cross_entropy += float(totals.cross_entropy)
+                progress.tokens += float(totals.tokens)
+            tokens, rates = progress.tokens or math.nan, self._meter.rates()
+            show(fed.step, f"loss {progress.loss / tokens:.3f}, {rates['tokens_per_second']:,.0f} tokens/s")
+            diverged = progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW
+            if fed.step % self._run.config.log_every == 0 or fed.step == plan.steps or diverged:
+                self._write(
+                    loss=progress.loss / tokens,
+                    cross_entropy=progress.cross_entropy / tokens,
+                    learning_rate=plan.learning_rate * self._rate(fed.step),
+                    gradient_norm=float(norm),
+                    epoch=fed.step / plan.steps_in_epoch,
+                    skipped_steps=progress.skipped,
+                    **rates,
+                )
+                progress.loss = progress.cross_entropy = progress.tokens = 0.0
+                self._meter.reset()
+            if diverged:
+                raise _diverged(
+                    f"The loss or gradient wasn't finite for {MOST_SKIPPED_IN_A_ROW} steps in a row"
+                )
+
+    def _checkpoint(self, validates: bool) -> None:
+        started = time.perf_counter()
+        params = self._trainer.params()
+        items = {"params": params, "optimizer": self._trainer.optimizer_state()}
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(items)):
+            raise _diverged("The weights are no longer finite, and weren't saved")
+        record = self._validate(params) if validates else {}
+        record["progress"] = msgspec.to_builtins(self._progress)
+        self._writer.save(
+            self._progress.step, items, record, self._progress.best_steps(self._run.config.keep_best)
+        )
+        if self._log:
+            self._log.draw()
+        self._meter.exclude(time.perf_counter() - started)
+
+    def _validate(self, params: Any) -> dict[str, Any]:
+        assert self._run.validation
+        found = validate(self._run, self._run.validation, params, self._trainer.local)
+        # Hosts that rounded differently could disagree about when to stop.
+        loss, bleu = hosts.from_leader([found.loss, found.bleu])
+        score = bleu if self._run.config.best_by == "bleu" else -loss
+        self._progress.scores.append((self._progress.step, score))
+        self._write(valid_loss=loss, valid_bleu=bleu)
+        summary = f"validation loss {loss:.3f}, BLEU {bleu:.2f}"
+        if self._log:
+            samples = "".join(f"\n  {source[:200]!r} → {output[:200]!r}" for source, output in found.samples)
+            terminal.note(f"Step {self._progress.step}: {summary}{samples}")
+        return {"score": score, "summary": summary}
+
+    def _write(self, **values: float) -> None:
+        if self._log:
+            self._log.write(self._progress.step, **values)
+
+
+def _diverged(what: str) -> TransformerError:
+    return TransformerError(f"{what}. Start a new run with a lower --learning-rate or more --warmup-steps.")

@@ -1,0 +1,76 @@
+"""The run's logs: `metrics.jsonl`, TensorBoard events, and a picture of the curves."""
+
+import contextlib
+import importlib.util
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from transformer.storage.files import write_atomically
+from transformer.terminal import note
+
+
+class Log:
+    def __init__(self, folder: Path, resumed_step: int) -> None:
+        """Lines past `resumed_step` are dropped, since those steps are about to be run again."""
+        self._folder = folder
+        self._path = folder / "metrics.jsonl"
+        self._lines = [line for line in _read(self._path) if line["step"] <= resumed_step]
+        write_atomically(self._path, "".join(json.dumps(line) + "\n" for line in self._lines).encode())
+        self._events = None
+        if all(map(importlib.util.find_spec, ("tensorboardX", "matplotlib"))):
+            from tensorboardX import SummaryWriter
+
+            self._events = SummaryWriter(
+                str(folder / "tensorboard"), purge_step=resumed_step + 1, flush_secs=5
+            )
+        else:
+            note('For TensorBoard events and curves.png, install the plots extra: pip install ".[plots]"')
+
+    def write(self, step: int, **values: float) -> None:
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}
+        line = {"step": step} | dict.fromkeys(values) | finite  # JSON has no NaN.
+        self._lines.append(line)
+        with self._path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        if self._events:
+            for name, value in finite.items():
+                self._events.add_scalar(name, value, step)
+
+    def draw(self) -> None:
+        if not self._events:
+            return
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(10, 3.8))
+        panels = {
+            "Loss for each token": {"loss": "training, smoothed labels", "valid_loss": "validation"},
+            "BLEU": {"valid_bleu": "validation, greedy"},
+        }
+        for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+            for name, label in curves.items():
+                lines = [line for line in self._lines if line.get(name) is not None]
+                marker = "" if name == "loss" else "o"
+                axes.plot(
+                    [line["step"] for line in lines],
+                    [line[name] for line in lines],
+                    marker=marker,
+                    label=label,
+                )
+            axes.set(title=title, xlabel="step")
+            axes.legend()
+        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.14)
+        figure.savefig(self._folder / "curves.png")
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):  # A kill may have cut the last line short.
+            lines.append(json.loads(text))
+    return lines

@@ -1,0 +1,95 @@
+"""One step of training, as each device runs it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array
+
+from transformer.data.packing import Batch
+from transformer.devices import AXIS
+from transformer.model.network import Params, Transformer
+from transformer.model.precision import for_training
+from transformer.training import sharding
+from transformer.training.loss import Totals, summed_loss
+from transformer.training.optimizer import OptimizerSettings, make_optimizer
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    model: Transformer
+    optimizer: OptimizerSettings
+    precision: str = "float32"
+    label_smoothing: float = 0.1
+    clip_norm: float = 1.0
+    shard_optimizer: bool = False
+    freeze_start_row: bool = False
+
+
+class Feed(NamedTuple):
+    """A device's share of a step. Its arrays begin with (micro-batches, rows)."""
+
+    batch: Batch
+    dropout_keys: Any
+
+
+class Outcome(NamedTuple):
+    totals: Totals
+    gradient_norm: Array
+    skipped: Array
+    stop: Array  # The highest of the devices' requests to stop, so that all hosts hear it at the same step.
+
+
+def local_gradients(settings: StepSettings, params: Params, feed: Feed) -> tuple[Params, Totals]:
+    """Of the loss summed over this device's micro-batches."""
+
+    def loss(params: Params, micro: Feed) -> tuple[Array, Totals]:
+        lowered = for_training(params, settings.precision)
+        totals = summed_loss(settings.model, lowered, *micro, settings.label_smoothing)
+        return totals.loss, totals
+
+    gradients = jax.grad(loss, has_aux=True)
+    if len(feed.dropout_keys) == 1:
+        return gradients(params, jax.tree.map(lambda leaf: leaf[0], feed))
+
+    def add(sums: tuple[Params, Totals], micro: Feed) -> tuple[tuple[Params, Totals], None]:
+        return jax.tree.map(jnp.add, sums, gradients(params, micro)), None
+
+    zeros = jax.tree.map(jnp.zeros_like, params), Totals(*jnp.zeros(3))
+    return jax.lax.scan(add, zeros, feed)[0]
+
+
+def mean_gradients(settings: StepSettings, params: Params, feed: Feed) -> tuple[Params, Totals, Array]:
+    """The whole step's gradient for each token (or this device's shard of it), the totals, and its norm."""
+    gradients, totals = local_gradients(settings, params, feed)
+    if settings.shard_optimizer:
+        gradients, totals = sharding.sum_and_scatter(gradients), jax.lax.psum(totals, AXIS)
+    else:
+        gradients, totals = jax.lax.psum((gradients, totals), AXIS)
+    gradients = jax.tree.map(lambda leaf: leaf / totals.tokens, gradients)
+    squares = sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(gradients))
+    return gradients, totals, jnp.sqrt(jax.lax.psum(squares, AXIS) if settings.shard_optimizer else squares)
+
+
+def train_step(
+    settings: StepSettings, params: Params, state: Any, feed: Feed, rate_factor: Array, stop: Array
+) -> tuple[Params, Any, Outcome]:
+    gradients, totals, norm = mean_gradients(settings, params, feed)
+    if settings.clip_norm:
+        gradients = jax.tree.map(lambda leaf: leaf * jnp.minimum(1, settings.clip_norm / norm), gradients)
+
+    own = sharding.own_shard(params) if settings.shard_optimizer else params
+    updates, new_state = make_optimizer(settings.optimizer).update(gradients, state, own)
+    if settings.shard_optimizer:
+        updates = sharding.gather(updates, like=params)
+    updates = jax.tree.map(lambda leaf: leaf * rate_factor, updates)
+    if settings.freeze_start_row:
+        table = updates["embedding"]["table"]
+        updates["embedding"]["table"] = table.at[settings.model.config.start_id].set(0)
+
+    finite = jnp.isfinite(totals.loss) & jnp.isfinite(norm)
+    updated = optax.apply_updates(params, updates), new_state
+    params, state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, (params, state))
+    return params, state, Outcome(totals, norm, ~finite, jax.lax.pmax(stop, AXIS))

@@ -1,0 +1,29 @@
+"""Loss, BLEU and a few sample translations, on data that isn't trained on."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from transformer.decoding.translator import Translator
+from transformer.devices import Devices
+from transformer.evaluation.metrics import bleu_metric
+from transformer.evaluation.scoring import score_pairs
+from transformer.model.network import Params
+from transformer.training.preparation import ValidationSet
+from transformer.training.setup import Run
+
+SAMPLES = 3
+
+
+class Validation(NamedTuple):
+    loss: float  # Cross-entropy for each token, without smoothing.
+    bleu: float
+    samples: list[tuple[str, str]]
+
+
+def validate(run: Run, data: ValidationSet, params: Params, devices: Devices) -> Validation:
+    translator = Translator(replace(run.model, params=params), run.plan.precision, devices)
+    loss = -score_pairs(translator._engine, data.store).sum() / data.store.target.lengths.sum()
+    sources, references = zip(*data.pairs[: run.config.bleu_lines], strict=True)
+    outputs = translator.translate(sources, beam=1)
+    bleu = bleu_metric([references], run.config.bleu_tokenize).corpus_score(outputs, [references]).score
+    return Validation(float(loss), bleu, list(zip(sources, outputs, strict=True))[:SAMPLES])
