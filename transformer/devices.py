@@ -69,9 +69,7 @@ def parallel(
     donate: Sequence[int] = (),
 ) -> Callable[..., Any]:
     """pmap over `devices`. An axis of None marks a value that is the same on all of them."""
-    return jax.pmap(
-        function, AXIS, in_axes=in_axes, out_axes=out_axes, devices=devices, donate_argnums=tuple(donate)
-    )
+    return jax.pmap(function, AXIS, in_axes=in_axes, out_axes=out_axes, devices=devices, donate_argnums=tuple(donate))
 
 
 def replicate(tree: Any, devices: Devices) -> Any:

@@ -20,9 +20,7 @@ def load(
 ) -> Translator:
     """Load a model for decoding. `checkpoint` is "best", "latest" or a step of one of our runs."""
     if precision not in ("auto", "float32", "bfloat16", "int8"):
-        raise TransformerError(
-            f"precision can't be {precision!r}. Choose from auto, float32, bfloat16, int8."
-        )
+        raise TransformerError(f"precision can't be {precision!r}. Choose from auto, float32, bfloat16, int8.")
     chosen = local_devices(devices)
     return Translator(read_model(model, checkpoint), precision, chosen)
 

@@ -12,7 +12,7 @@ import tyro
 
 from transformer.decoding.options import DecodeOptions, Precision
 from transformer.errors import TransformerError
-from transformer.settings import Count, flag
+from transformer.settings import Count, checked, flag
 
 if TYPE_CHECKING:
     from transformer.decoding.translator import Translator
@@ -43,27 +43,25 @@ def decode_options(flags: DecodeOptions) -> dict[str, Any]:
     return {field.name: getattr(flags, field.name) for field in fields(DecodeOptions)}
 
 
-def parse(
-    declared: type[Flags], command: str, arguments: Sequence[str], default: Any = tyro.MISSING_NONPROP
-) -> Flags:
+def parse(declared: type[Flags], command: str, arguments: Sequence[str]) -> Flags:
     names = [flag(field.name) for field in fields(declared)]  # type: ignore[arg-type]
     given = given_flags(arguments)
     for name in given:
         if name not in (*names, "--help") and name.replace("--no-", "--") not in names:
             close = difflib.get_close_matches(name, names, n=1)
-            raise TransformerError(
-                f"unknown flag {name}. " + (f"Did you mean {close[0]}?" if close else "See --help.")
-            )
+            raise TransformerError(f"unknown flag {name}. " + (f"Did you mean {close[0]}?" if close else "See --help."))
         if given.count(name) > 1:
             raise TransformerError(f"{name} is given twice. List all its values after one {name}.")
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            return tyro.cli(declared, args=list(arguments), prog=f"transformer {command}", default=default)
+            flags = tyro.cli(declared, args=list(arguments), prog=f"transformer {command}")
     except SystemExit as ending:
         if not ending.code:
             raise
         raise TransformerError(_unboxed(complaint.getvalue())) from None
+    checked(declared, vars(flags))
+    return flags
 
 
 def given_flags(arguments: Sequence[str]) -> list[str]:

@@ -26,9 +26,7 @@ class TrainFlags(TrainConfig):
 def run(arguments: Sequence[str]) -> None:
     flags, given = parse(TrainFlags, "train", arguments), given_flags(arguments)
     given += [name.replace("--no-", "--") for name in given]
-    settings: dict[str, Any] = {
-        f.name: getattr(flags, f.name) for f in fields(flags) if flag(f.name) in given
-    }
+    settings: dict[str, Any] = {f.name: getattr(flags, f.name) for f in fields(flags) if flag(f.name) in given}
     config = TrainConfig(**settings)
 
     from transformer.training.demo import demo_report

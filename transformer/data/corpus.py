@@ -56,9 +56,7 @@ class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.is_demo:
             return self.name
         for path in filter(is_stream, self.paths):
-            raise TransformerError(
-                f"{path}: training reads its data more than once, so it needs a real file."
-            )
+            raise TransformerError(f"{path}: training reads its data more than once, so it needs a real file.")
         columns = [str(column).casefold() for column in self.columns or ()]
         return " ".join([*map(fingerprint, self.paths), *columns, self.encoding or "", str(self.weight)])
 
@@ -77,9 +75,7 @@ class Tally:
 
     def describe(self, name: str) -> str:
         skipped = "".join(f"; skipped {count:,} {reason}" for reason, count in self.skipped.items())
-        lines = [
-            f"{name}: read {self.kept + sum(self.skipped.values()):,} pairs, kept {self.kept:,}{skipped}."
-        ]
+        lines = [f"{name}: read {self.kept + sum(self.skipped.values()):,} pairs, kept {self.kept:,}{skipped}."]
         if self.direction:
             lines.append(f"  Direction: {' → '.join(self.direction)} (--columns chooses another).")
         if self.first:

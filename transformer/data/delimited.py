@@ -42,9 +42,7 @@ def _csv_rows(lines: Iterable[str], separator: str, path: str, strict: bool = Tr
             )
             number = reader.line_num + 1
     except csv.Error as error:
-        raise TransformerError(
-            f"{path}, line {number}: not valid CSV ({error}). Check its quotes."
-        ) from error
+        raise TransformerError(f"{path}, line {number}: not valid CSV ({error}). Check its quotes.") from error
 
 
 def _separator(lines: list[str], path: str, columns: Sequence[str] | None) -> str:
@@ -70,9 +68,7 @@ def _places(names: Sequence[str], header: list[str], path: str) -> list[int] | N
     return places if len(places) == len(names) else None
 
 
-def _select(
-    rows: Iterator[Row], path: str, columns: Sequence[str] | None, count: int, separator: str
-) -> Table:
+def _select(rows: Iterator[Row], path: str, columns: Sequence[str] | None, count: int, separator: str) -> Table:
     if columns is None or are_numbers(columns):
         numbers = [int(column) for column in columns] if columns else range(1, count + 1)
         if 0 in numbers:

@@ -136,9 +136,7 @@ def _opener(path: str) -> Any:
 
 def _only_entry(archive: zipfile.ZipFile, path: str) -> str:
     # macOS adds a folder of file attributes to the archives that it makes.
-    names = [
-        name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")
-    ]
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
     if len(names) != 1:
         listed = ", ".join(names[:10]) + (", …" if len(names) > 10 else "")
         raise TransformerError(f"{path}: holds {len(names)} files ({listed}). Unpack it and name one.")

@@ -22,9 +22,7 @@ READERS = {
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
 
 
-def read_pairs(
-    paths: Sequence[str], columns: Sequence[str] | None = None, encoding: str | None = None
-) -> Table:
+def read_pairs(paths: Sequence[str], columns: Sequence[str] | None = None, encoding: str | None = None) -> Table:
     """Two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise."""
     if len(paths) == 2:
         return Table(None, aligned(paths, [read_lines(path, encoding) for path in paths]))
@@ -55,9 +53,7 @@ def aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tu
         elif any(line and line.strip() for line in lines):
             uneven = True
     if uneven:
-        found = ", ".join(
-            f"{display_name(path)} has {n:,} lines" for path, n in zip(paths, counts, strict=True)
-        )
+        found = ", ".join(f"{display_name(path)} has {n:,} lines" for path, n in zip(paths, counts, strict=True))
         raise TransformerError(f"The files aren't aligned: {found}.")
 
 

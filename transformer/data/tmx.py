@@ -22,9 +22,7 @@ def read_tmx(path: str, columns: Sequence[str] | None, count: int, encoding: str
     if not head:
         return Table(None, iter([]))
     names = choose(columns, list(dict.fromkeys(tag for unit in head for tag in unit)), count, path)
-    return Table(
-        names, (tuple(unit.get(name, "") for name in names) for unit in itertools.chain(head, units))
-    )
+    return Table(names, (tuple(unit.get(name, "") for name in names) for unit in itertools.chain(head, units)))
 
 
 def _units(path: str, encoding: str | None) -> Iterator[dict[str, str]]:

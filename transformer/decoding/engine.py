@@ -35,9 +35,7 @@ class Engine:
         self.model = Transformer(config, attention_dtype(precision))
         self._params = {devices: replicate(for_decoding(params, precision), devices)}
 
-    def run(
-        self, sentences: Sequence[Sentence], search: Search, slots: int | None = None
-    ) -> Iterator[Result]:
+    def run(self, sentences: Sequence[Sentence], search: Search, slots: int | None = None) -> Iterator[Result]:
         """Each sentence's index and hypotheses, as it finishes."""
         jobs = dict(enumerate(sentences))
         slots, page_factor = slots or default_slots(search.beam), 1
@@ -67,9 +65,7 @@ class Engine:
             self._params[devices] = replicate(first_copies, devices)
         return self._params[devices]
 
-    def _decode(
-        self, jobs: list[Job], search: Search, shape: PoolShape, devices: Devices
-    ) -> Iterator[Result]:
+    def _decode(self, jobs: list[Job], search: Search, shape: PoolShape, devices: Devices) -> Iterator[Result]:
         params = self.params_on(devices)
         encode = encoding_program(self.model, devices)
         advance = advancing_program(self.model, search, shape.steps, devices)

@@ -25,9 +25,7 @@ def greedy_step(search: Search, slots: Slots, logits: Logits) -> tuple[Slots, In
     length = position[:, None]
     finished = Finished(live.tokens, length, live.log_prob, search.normalised(live.score, length))
     running = (tokens[:, 0] != search.end_id) & (position < slots.cap)
-    return slots._replace(running=running, position=position, live=live, finished=finished), jnp.zeros_like(
-        tokens
-    )
+    return slots._replace(running=running, position=position, live=live, finished=finished), jnp.zeros_like(tokens)
 
 
 def _draw(search: Search, slots: Slots, logits: Float[Array, "slots vocab"]) -> Int[Array, " slots"]:
@@ -37,8 +35,6 @@ def _draw(search: Search, slots: Slots, logits: Float[Array, "slots vocab"]) -> 
     logits = (logits - logits.max(axis=-1, keepdims=True)) / search.temperature
     if search.top_p < 1:
         logits = nucleus(logits, search.top_p)
-    keys = jax.vmap(jax.random.fold_in)(
-        jax.random.wrap_key_data(slots.key, impl="threefry2x32"), slots.position
-    )
+    keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.key, impl="threefry2x32"), slots.position)
     drawn = jax.vmap(jax.random.categorical)(keys, logits)
     return drawn if candidates is None else jnp.take_along_axis(candidates, drawn[:, None], axis=-1)[:, 0]

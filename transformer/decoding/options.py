@@ -1,7 +1,7 @@
 """The settings of decoding. The flags of `decode.py` and the keywords of `translate` are these fields."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -11,6 +11,8 @@ from transformer.settings import Natural, Positive, Seed, checked, flag
 
 MAX_BEAM = 64
 MAX_LENGTH = 2048
+# Lines are decoded in windows of this many, so that memory stays flat however long the input is.
+WINDOW_LINES = 4096
 Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
 
@@ -59,7 +61,7 @@ class DecodeOptions:
     """The most sentences that a device decodes at once. [chosen for the model and the hardware]"""
 
     def __post_init__(self) -> None:
-        for name, value in checked(DecodeOptions, asdict(self)).items():
+        for name, value in checked(type(self), vars(self)).items():
             object.__setattr__(self, name, value)
 
 
@@ -85,9 +87,7 @@ def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> Any:
     sampling = [name for name in ("sample", "temperature", "top_k", "top_p") if given.get(name)]
     if sampling and given.get("sample", True):
         if given.get("beam", 1) > 1:
-            raise TransformerError(
-                f"{flag(sampling[0])} is for sampling, which can't go with --beam {given['beam']}."
-            )
+            raise TransformerError(f"{flag(sampling[0])} is for sampling, which can't go with --beam {given['beam']}.")
         given["sample"] = True
     elif "beam" in given:
         given["sample"] = False
@@ -99,7 +99,5 @@ def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> Any:
     if options.n_best > options.beam:
         raise TransformerError(f"--n-best {options.n_best} needs a beam at least as wide, and no sampling.")
     if options.max_length is not None and given.get("min_length", 0) > options.max_length:
-        raise TransformerError(
-            f"--min-length {options.min_length} is above --max-length {options.max_length}."
-        )
+        raise TransformerError(f"--min-length {options.min_length} is above --max-length {options.max_length}.")
     return options

@@ -61,21 +61,15 @@ class Decoding(NamedTuple):
     written: Any
 
 
-def empty_state(
-    model: Transformer, search: Search, shape: PoolShape, devices: Devices
-) -> tuple[Any, Decoding]:
+def empty_state(model: Transformer, search: Search, shape: PoolShape, devices: Devices) -> tuple[Any, Decoding]:
     """Source pages and slots, on the devices."""
     config, pages = model.config, shape.written_pages
 
     def layers(pages: int, entries: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        zeros = np.broadcast_to(
-            np.zeros((), model.attention_dtype), (pages, config.heads, entries, config.head_width)
-        )
+        zeros = np.broadcast_to(np.zeros((), model.attention_dtype), (pages, config.heads, entries, config.head_width))
         return [(zeros, zeros)] * config.decoder_layers
 
-    idle = new_slots(
-        search, np.zeros(shape.slots, np.int32), np.zeros((shape.slots, 2), np.uint32), shape.length
-    )
+    idle = new_slots(search, np.zeros(shape.slots, np.int32), np.zeros((shape.slots, 2), np.uint32), shape.length)
     owner, start = np.full(pages, shape.slots, np.int32), np.zeros(pages, np.int32)
     table = PageTable._make([owner, start, np.zeros((pages, search.beam, PAGE * search.beam), bool)])
     state = layers(shape.source_pages, PAGE), Decoding(idle, table, layers(pages, PAGE * search.beam))
@@ -96,9 +90,7 @@ def encoding_program(model: Transformer, devices: Devices) -> Callable[[Params, 
 def advancing_program(
     model: Transformer, search: Search, steps: int, devices: Devices
 ) -> Callable[[Params, Any, Decoding, Orders, Any], tuple[Decoding, Report]]:
-    def advance(
-        params: Params, source: Any, state: Decoding, orders: Orders, scans: Any
-    ) -> tuple[Decoding, Report]:
+    def advance(params: Params, source: Any, state: Decoding, orders: Orders, scans: Any) -> tuple[Decoding, Report]:
         length = state.slots.live.tokens.shape[-1]
         slots = where_slots(orders.cap > 0, new_slots(search, orders.cap, orders.key, length), state.slots)
         filled = jnp.arange(PAGE) < orders.source_length[:, None, None]

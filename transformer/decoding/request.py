@@ -19,8 +19,6 @@ from transformer.text.scripts import join_sentences
 from transformer.text.sentences import split_sentences, split_to_fit
 from transformer.text.tokenizer import Tokenizer
 
-# Lines are decoded in windows of this many, so that memory stays flat however long the input is.
-WINDOW_LINES = 4096
 ROOM_AFTER_PREFIX = 8
 
 
@@ -43,17 +41,11 @@ class Request:
         config = engine.model.config
         prefix = tokenizer.encode_source([check_text(options.prefix, "--prefix")])[0]
         if len(prefix) + ROOM_AFTER_PREFIX > usage.max_source_length:
-            raise TransformerError(
-                f"--prefix leaves no room in the model's {usage.max_source_length} source tokens."
-            )
+            raise TransformerError(f"--prefix leaves no room in the model's {usage.max_source_length} source tokens.")
         forced = tokenizer.encode_target([check_text(options.forced_start, "--forced-start")])[0][:-1]
         if len(forced) >= (options.max_length or MAX_LENGTH):
             raise TransformerError(f"--forced-start has {len(forced)} tokens, which leaves no room for more.")
-        shared = {
-            field.name: getattr(options, field.name)
-            for field in fields(Search)
-            if hasattr(options, field.name)
-        }
+        shared = {field.name: getattr(options, field.name) for field in fields(Search) if hasattr(options, field.name)}
         # The ids that fill an imported model's table past its tokenizer's end stand for no text.
         self._search = Search(
             config.start_id,
@@ -78,9 +70,7 @@ class Request:
                 lines.append(Line([]))
                 continue
             parts = self._split(tag, rest) if too_long or self.options.split_sentences else [ids]
-            lines.append(
-                Line([self._sentence(part, number, index) for index, part in enumerate(parts)], too_long)
-            )
+            lines.append(Line([self._sentence(part, number, index) for index, part in enumerate(parts)], too_long))
         return lines
 
     def translate(self, lines: Sequence[Line]) -> Iterator[Translation]:
@@ -121,9 +111,7 @@ class Request:
         if not parts:
             return Translation()
         if not all(hypotheses and math.isfinite(hypotheses[0].log_prob) for hypotheses in parts):
-            raise TransformerError(
-                "No output has a finite score: the weights are broken, or the rules ban all."
-            )
+            raise TransformerError("No output has a finite score: the weights are broken, or the rules ban all.")
         # The nth best of a split line joins the nth best of each of its sentences.
         alternatives = [self._joined(hypotheses) for hypotheses in zip(*parts, strict=False)]
         sources = [sentence.ids for sentence in line.sentences]
@@ -131,9 +119,7 @@ class Request:
         flags = {
             "split": line.too_long,
             "truncated": any(ids[-1] != self._search.end_id for ids in outputs),
-            "repetition": any(
-                loops(out) and not loops(ids) for ids, out in zip(sources, outputs, strict=True)
-            ),
+            "repetition": any(loops(out) and not loops(ids) for ids, out in zip(sources, outputs, strict=True)),
             "unknown_tokens": any(self._tokenizer.unknown_id in ids for ids in sources + outputs),
         }
         best = alternatives[0]

@@ -37,9 +37,7 @@ def _fixed_bans(search: Search, slots: Slots) -> tuple[Int[Array, "..."], Bool[A
         (search.banned_ids, jnp.ones_like(needs_text)),
     )
     tokens = np.array([token for ids, _ in groups for token in ids], np.int32)
-    return jnp.asarray(tokens), jnp.concatenate(
-        [jnp.repeat(when[..., None], len(ids), -1) for ids, when in groups], -1
-    )
+    return jnp.asarray(tokens), jnp.concatenate([jnp.repeat(when[..., None], len(ids), -1) for ids, when in groups], -1)
 
 
 def _penalise_repeats(penalty: float, slots: Slots, logits: Logits, zero: Array) -> Logits:

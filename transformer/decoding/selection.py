@@ -16,9 +16,7 @@ def top_tokens(logits: Float[Array, "... vocab"], count: int) -> tuple[Array, In
     maxima = logits[..., :whole].reshape(*rows, -1, BLOCK).max(axis=-1)
     blocks = jnp.sort(jax.lax.top_k(maxima, count)[1], axis=-1)  # In order, so that ties go to the lowest id.
     tokens = (blocks[..., None] * BLOCK + jnp.arange(BLOCK)).reshape(*rows, -1)
-    tokens = jnp.concatenate(
-        [tokens, jnp.broadcast_to(jnp.arange(whole, vocab), (*rows, vocab - whole))], axis=-1
-    )
+    tokens = jnp.concatenate([tokens, jnp.broadcast_to(jnp.arange(whole, vocab), (*rows, vocab - whole))], axis=-1)
     values, places = jax.lax.top_k(jnp.take_along_axis(logits, tokens, axis=-1), count)
     return values, jnp.take_along_axis(tokens, places, axis=-1)
 

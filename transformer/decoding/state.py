@@ -86,9 +86,7 @@ def last_tokens(search: Search, slots: Slots) -> Int[Array, "slots beams"]:
     return jnp.where(position == 0, search.start_id, written)
 
 
-def extended(
-    search: Search, live: Live, position: Array, tokens: Array, log_probs: Array, scores: Array
-) -> Live:
+def extended(search: Search, live: Live, position: Array, tokens: Array, log_probs: Array, scores: Array) -> Live:
     """Each hypothesis with one more token."""
     here = jnp.arange(live.tokens.shape[-1]) == position[:, None, None]
     blank = (tokens[..., None] == np.array(search.blank_ids, np.int32)).any(axis=-1)

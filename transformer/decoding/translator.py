@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 from transformer.data.streams import chunked
 from transformer.decoding.engine import Engine
-from transformer.decoding.request import WINDOW_LINES, Request
+from transformer.decoding.options import WINDOW_LINES
+from transformer.decoding.request import Request
 from transformer.decoding.results import Translation
 from transformer.devices import Devices
 from transformer.errors import TransformerError
 from transformer.model.precision import decoding_precision
+from transformer.storage.arrays import checksum
 from transformer.storage.folder import StoredModel
 
 
@@ -48,3 +51,8 @@ class Translator:
 
     def _request(self, options: dict[str, Any]) -> Request:
         return Request(self._engine, self._tokenizer, self._usage, self._blank_ids, options)
+
+    def _fingerprint(self) -> list[Any]:
+        """Changes with anything about the model that could change its output."""
+        weights = checksum(self._engine.params_on(self._engine.devices))
+        return [weights, self._tokenizer.identity(), asdict(self.config), asdict(self._usage)]

@@ -19,9 +19,7 @@ def bleu_metric(references: Sequence[Sequence[str]], tokenize: str = "auto") -> 
     try:
         return BLEU(tokenize=tokenize, force=tokenize == "none")
     except (ImportError, RuntimeError) as error:
-        raise TransformerError(
-            f"sacreBLEU's {tokenize} tokeniser can't be used: {first_line(error)}"
-        ) from error
+        raise TransformerError(f"sacreBLEU's {tokenize} tokeniser can't be used: {first_line(error)}") from error
 
 
 def corpus_scores(

@@ -101,11 +101,7 @@ def store(stored: Stored, page: Int[Array, "..."], entry: Int[Array, "..."], new
     _, heads, entries, depth = stored.shape
     # As a scatter of whole rows, which XLA does in place.
     rows = (page[..., None] * heads + jnp.arange(heads)) * entries + entry[..., None]
-    flat = (
-        stored.reshape(-1, depth)
-        .at[rows.ravel()]
-        .set(new.reshape(-1, depth).astype(stored.dtype), mode="drop")
-    )
+    flat = stored.reshape(-1, depth).at[rows.ravel()].set(new.reshape(-1, depth).astype(stored.dtype), mode="drop")
     return flat.reshape(stored.shape)
 
 

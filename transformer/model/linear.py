@@ -92,9 +92,7 @@ def _project_int8(rows: Array, kernel: Quantized) -> Array:
 
 
 def _rounded_product(spec: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(
-        spec, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32
-    )
+    return jnp.einsum(spec, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
 
 
 # JAX's own gradient would multiply the float32 cotangent in float32, and lose the gain.

@@ -32,9 +32,7 @@ class Transformer(nn.Module):
         self.encoder_positions = RelativeBias(self.config, causal=False)
         self.decoder_positions = RelativeBias(self.config, causal=True)
 
-    def __call__(
-        self, source: Packed, target: Packed, keys: RowKeys = None
-    ) -> Float[Array, "batch target vocab"]:
+    def __call__(self, source: Packed, target: Packed, keys: RowKeys = None) -> Float[Array, "batch target vocab"]:
         """The logits of the token that follows each target position."""
         return self.embedding.logits(self.decode(source, target, keys))
 
@@ -93,9 +91,7 @@ def initial_params(config: ModelConfig, seed: int) -> Params:
 
 
 def param_shapes(config: ModelConfig) -> Params:
-    return jax.eval_shape(lambda rows: Transformer(config).init(jax.random.key(0), rows, rows), _ONE_TOKEN)[
-        "params"
-    ]
+    return jax.eval_shape(lambda rows: Transformer(config).init(jax.random.key(0), rows, rows), _ONE_TOKEN)["params"]
 
 
 def count_params(params: Params) -> int:

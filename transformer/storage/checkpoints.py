@@ -16,6 +16,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from transformer.errors import TransformerError, first_line
+from transformer.storage.arrays import checksum
 from transformer.terminal import note
 
 Result = TypeVar("Result")
@@ -91,13 +92,6 @@ def set_aside_after(folder: Path, step: int) -> None:
             _path(folder, later).rename(next(name for name in names if not name.exists()))
 
 
-def checksum(tree: Any) -> int:
-    total = 0
-    for leaf in jax.tree.leaves(tree):
-        total = zlib.crc32(np.ascontiguousarray(leaf).reshape(-1).view(np.uint8).data, total)
-    return total
-
-
 @dataclass
 class _LatestAndChosen(ocp.checkpoint_managers.PreservationPolicy):
     latest: int
@@ -118,9 +112,7 @@ class CheckpointWriter:
         with self._reporting_failure():
             self._manager = ocp.CheckpointManager((folder / "checkpoints").absolute(), options=options)
 
-    def save(
-        self, step: int, items: dict[str, Any], record: dict[str, Any], keep: Sequence[int] = ()
-    ) -> None:
+    def save(self, step: int, items: dict[str, Any], record: dict[str, Any], keep: Sequence[int] = ()) -> None:
         """`items` holds trees of numpy arrays. Checkpoints in `keep` stay, however old they are."""
         contents = record | {"checksums": {name: checksum(tree) for name, tree in items.items()}}
         sealed = {"contents": contents, "checksum": _record_checksum(contents)}
@@ -128,9 +120,7 @@ class CheckpointWriter:
         self.wait()
         self._policy.chosen = keep
         with self._reporting_failure():
-            self._manager.save(
-                step, args=ocp.args.Composite(record=ocp.args.JsonSave(sealed), **trees), force=True
-            )
+            self._manager.save(step, args=ocp.args.Composite(record=ocp.args.JsonSave(sealed), **trees), force=True)
 
     def wait(self) -> None:
         with self._reporting_failure():

@@ -64,9 +64,7 @@ def write_folder(folder: Path, model: StoredModel, training: dict[str, Any] | No
     for name, contents in tokenizer.files.items():
         write_atomically(folder / "tokenizer" / name, contents)
     names = tuple(tokenizer.files)
-    write_json(
-        folder / CONFIG, Description(model.family, model.config, tokenizer.kind, names, model.usage, training)
-    )
+    write_json(folder / CONFIG, Description(model.family, model.config, tokenizer.kind, names, model.usage, training))
 
 
 def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
@@ -82,9 +80,7 @@ def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
         files = {name: (folder / "tokenizer" / name).read_bytes() for name in described.tokenizer_files}
         tokenizer = TOKENIZERS[described.tokenizer](files)
     except (OSError, ValueError, KeyError) as error:
-        raise TransformerError(
-            f"{folder}: its {CONFIG} or tokenizer is damaged: {first_line(error)}"
-        ) from error
+        raise TransformerError(f"{folder}: its {CONFIG} or tokenizer is damaged: {first_line(error)}") from error
     return StoredModel(described.family, described.model, tokenizer, described.usage, {}), described.training
 
 

@@ -8,16 +8,14 @@ import numpy as np
 
 from transformer.errors import TransformerError
 from transformer.storage import checkpoints
-from transformer.storage.folder import StoredModel, check_unused, read_folder, write_folder
+from transformer.storage.folder import StoredModel, check_unused, is_model_folder, read_folder, write_folder
 
 
 def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
     """The model with the weights of its "best" or "latest" checkpoint, or of a given step."""
     model, _ = read_folder(folder)
     steps = _steps(folder, checkpoint)
-    step, params = checkpoints.first_whole(
-        folder, steps, lambda step: checkpoints.read_item(folder, step, "params")
-    )
+    step, params = checkpoints.first_whole(folder, steps, lambda step: checkpoints.read_item(folder, step, "params"))
     summary = checkpoints.read_record(folder, step).get("summary")
     choice = "the latest, not validated" if not summary and checkpoint == "best" else summary
     if summary and checkpoint == "best" and len(steps) > 1:
@@ -27,14 +25,14 @@ def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
 
 def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[int]:
     """Write a model whose weights are the mean of `count` checkpoints (paper §6.1). Returns their steps."""
+    if not is_model_folder(folder):
+        raise TransformerError(f"{folder}: is not the folder of one of our runs.")
     model, _ = read_folder(folder)
     check_unused(output)
     steps = sorted(_steps(folder, of)[:count])
     total = None
     for step in steps:
-        params = jax.tree.map(
-            lambda leaf: leaf.astype(np.float64), checkpoints.read_item(folder, step, "params")
-        )
+        params = jax.tree.map(lambda leaf: leaf.astype(np.float64), checkpoints.read_item(folder, step, "params"))
         total = params if total is None else jax.tree.map(np.add, total, params)
     mean = jax.tree.map(lambda leaf: (leaf / len(steps)).astype(np.float32), total)
     write_folder(output, model)
@@ -54,7 +52,5 @@ def _steps(folder: Path, checkpoint: str | int) -> list[int]:
         return saved[::-1]
     if str(checkpoint) not in map(str, saved):
         listed = ", ".join(map(str, saved))
-        raise TransformerError(
-            f"{folder}: has no checkpoint {checkpoint}. Choose best, latest or one of {listed}."
-        )
+        raise TransformerError(f"{folder}: has no checkpoint {checkpoint}. Choose best, latest or one of {listed}.")
     return [int(checkpoint)]

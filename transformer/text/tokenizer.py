@@ -1,5 +1,6 @@
 """What every tokenizer offers."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -34,6 +35,9 @@ class Tokenizer(ABC):
     @abstractmethod
     def blank_ids(self) -> list[int]:
         """The tokens that add nothing but white space to the decoded text."""
+
+    def identity(self) -> str:
+        return hashlib.sha256(b"".join(contents for _, contents in sorted(self.files.items()))).hexdigest()
 
     def split_language_tag(self, text: str) -> tuple[str, str]:
         """A leading instruction that each sentence of the text needs, and the rest."""

@@ -170,9 +170,7 @@ class TrainConfig:
                     "Several corpora are [[corpus]] tables in the TOML file."
                 )
             if corpus.columns is not None and len({str(name).casefold() for name in corpus.columns}) != 2:
-                raise TransformerError(
-                    "--columns takes two different columns: the source's and the target's."
-                )
+                raise TransformerError("--columns takes two different columns: the source's and the target's.")
 
     def _check_combinations(self) -> None:
         if not self.init_from:
@@ -182,9 +180,7 @@ class TrainConfig:
         if self.width and self.heads and self.width % self.heads:
             raise TransformerError(f"heads ({self.heads}) must divide width ({self.width}).")
         if self.shard_optimizer and self.optimizer == "muon":
-            raise TransformerError(
-                "--shard-optimizer needs --optimizer adam or adamw: Muon uses whole matrices."
-            )
+            raise TransformerError("--shard-optimizer needs --optimizer adam or adamw: Muon uses whole matrices.")
         if self.patience and not self.validation:
             raise TransformerError("--patience needs --valid.")
         placed = self.hosts is not None and self.host_id is not None and self.host_id < self.hosts
@@ -209,9 +205,7 @@ def layered(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _checked(settings: dict[str, Any], origin: str = "") -> dict[str, Any]:
     named = {name.replace("-", "_"): value for name, value in settings.items()}
-    lone_paths = {
-        name: [named[name]] for name in ("train", "valid") if isinstance(named.get(name), str | Path)
-    }
+    lone_paths = {name: [named[name]] for name in ("train", "valid") if isinstance(named.get(name), str | Path)}
     return checked(TrainConfig, named | lone_paths, origin)
 
 

@@ -29,9 +29,7 @@ PROFILE_AFTER, PROFILE_STEPS = 2, 3
 
 
 class Loop:
-    def __init__(
-        self, run: Run, trainer: Trainer, progress: Progress, writer: CheckpointWriter, log: Log | None
-    ):
+    def __init__(self, run: Run, trainer: Trainer, progress: Progress, writer: CheckpointWriter, log: Log | None):
         """Only the leading host has a log."""
         self._run, self._trainer, self._progress, self._writer, self._log = (
             run,
@@ -52,18 +50,12 @@ class Loop:
         run, progress = self._run, self._progress
         config, plan, first = run.config, run.plan, progress.step
         batches = feeds(self._trainer, run.data, plan, config.seed, accumulate, first, progress.position)
-        bar = (
-            terminal.progress("Training", plan.steps, first)
-            if self._log
-            else contextlib.nullcontext(lambda *_: None)
-        )
+        bar = terminal.progress("Training", plan.steps, first) if self._log else contextlib.nullcontext(lambda *_: None)
         with contextlib.closing(batches), bar as show, contextlib.ExitStack() as profiling:
             for fed in batches:
                 if config.profile and fed.step - first == PROFILE_AFTER + 1:
                     profiling.enter_context(jax.profiler.trace(config.profile))
-                self._under_way.append(
-                    (fed, self._trainer.step(fed.feed, self._rate(fed.step), requested_stop()))
-                )
+                self._under_way.append((fed, self._trainer.step(fed.feed, self._rate(fed.step), requested_stop())))
                 if fed.step == first + 1:
                     self._meter.reset()  # Compiling isn't training.
                 # One step stays queued, so that the devices never wait for the host.
@@ -72,9 +64,7 @@ class Loop:
                     self._settle(show)
                     profiling.close()
                 stop = self._agreed_stop if jax.process_count() > 1 else requested_stop()
-                validates = run.validation is not None and (
-                    fed.step % plan.valid_every == 0 or fed.step == plan.steps
-                )
+                validates = run.validation is not None and (fed.step % plan.valid_every == 0 or fed.step == plan.steps)
                 if (
                     stop
                     or validates
@@ -122,9 +112,7 @@ class Loop:
                 progress.loss = progress.cross_entropy = progress.tokens = 0.0
                 self._meter.reset()
             if diverged:
-                raise _diverged(
-                    f"The loss or gradient wasn't finite for {MOST_SKIPPED_IN_A_ROW} steps in a row"
-                )
+                raise _diverged(f"The loss or gradient wasn't finite for {MOST_SKIPPED_IN_A_ROW} steps in a row")
 
     def _checkpoint(self, validates: bool) -> None:
         started = time.perf_counter()
@@ -134,9 +122,7 @@ class Loop:
             raise _diverged("The weights are no longer finite, and weren't saved")
         record = self._validate(params) if validates else {}
         record["progress"] = msgspec.to_builtins(self._progress)
-        self._writer.save(
-            self._progress.step, items, record, self._progress.best_steps(self._run.config.keep_best)
-        )
+        self._writer.save(self._progress.step, items, record, self._progress.best_steps(self._run.config.keep_best))
         if self._log:
             self._log.draw()
         self._meter.exclude(time.perf_counter() - started)

@@ -68,9 +68,7 @@ def _with_gradients(x: Array, kernel: Array, bias: Array | None, weights: Array)
             product("vr,rw->vw", exponentials, (rows * shares[:, None]).astype(kernel.dtype)),
             None if bias is None else (exponentials * shares).sum(axis=1),
         )
-        return jax.tree.map(jnp.add, sums, terms), product("vr,vw->rw", exponentials, kernel) * shares[
-            :, None
-        ]
+        return jax.tree.map(jnp.add, sums, terms), product("vr,vw->rw", exponentials, kernel) * shares[:, None]
 
     zeros = jnp.zeros(()), jnp.zeros(kernel.shape), None if bias is None else jnp.zeros(bias.shape)
     chunked = (

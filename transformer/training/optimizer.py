@@ -59,9 +59,7 @@ def _name(path: tuple) -> str:
 
 
 def _decayed(params: Params) -> Params:
-    return jax.tree.map_with_path(
-        lambda path, _: path[-1].key == "kernel" or _name(path) == "embedding-table", params
-    )
+    return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel" or _name(path) == "embedding-table", params)
 
 
 def _muon_or_adamw(params: Params) -> Params:

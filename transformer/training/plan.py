@@ -68,9 +68,7 @@ def make_plan(config: TrainConfig, data: Prepared, family: str) -> Plan:
     rows = min(max(round(config.batch_tokens / row_tokens), 1), epoch_rows)
     if rows > 16:
         rows = round_up(rows - 2, 4)  # Divides among devices with less padding.
-    by_epochs = max(
-        math.ceil(config.epochs * epoch_rows / rows), FEWEST_STEPS, 2 * (config.warmup_steps or 0)
-    )
+    by_epochs = max(math.ceil(config.epochs * epoch_rows / rows), FEWEST_STEPS, 2 * (config.warmup_steps or 0))
     steps = config.steps or min(by_epochs, config.max_steps)
     return Plan(
         steps=steps,
@@ -91,9 +89,7 @@ def learnt_usage(store: TokenStore, prefix: str, initial: Usage | None) -> Usage
     return replace(
         usage,
         max_source_length=max(round_up(sources.max(), 16), usage.max_source_length),
-        length_margin=max(
-            int(np.quantile(targets - 2 * sources, 0.999, method="higher")) + 8, usage.length_margin
-        ),
+        length_margin=max(int(np.quantile(targets - 2 * sources, 0.999, method="higher")) + 8, usage.length_margin),
         options=usage.options | {"prefix": prefix},
     )
 
@@ -126,13 +122,9 @@ def continued_plan(config: TrainConfig, plan: Plan, step: int) -> tuple[Plan, li
     notes = []
     steps = config.steps or plan.steps
     if steps < plan.steps:
-        raise TransformerError(
-            f"{config.out} is a run of {plan.steps} steps. --steps can extend it, but not cut it."
-        )
+        raise TransformerError(f"{config.out} is a run of {plan.steps} steps. --steps can extend it, but not cut it.")
     if steps > plan.steps:
-        old, new = (
-            rate_factor(config.schedule, step + 1, plan.warmup_steps, total) for total in (plan.steps, steps)
-        )
+        old, new = (rate_factor(config.schedule, step + 1, plan.warmup_steps, total) for total in (plan.steps, steps))
         effect = "The schedule doesn't depend on the total, so it just goes on."
         if config.schedule == "linear":
             effect = f"The schedule now decays to zero at the new end: the rate goes from {old:.1%} of its peak to {new:.1%}."
@@ -140,6 +132,4 @@ def continued_plan(config: TrainConfig, plan: Plan, step: int) -> tuple[Plan, li
     precision = plan.precision if config.precision == "auto" else config.precision
     if precision != plan.precision:
         notes.append(f"Changing the precision from {plan.precision} to {precision}.")
-    return replace(
-        plan, steps=steps, precision=precision, valid_every=config.valid_every or plan.valid_every
-    ), notes
+    return replace(plan, steps=steps, precision=precision, valid_every=config.valid_every or plan.valid_every), notes

@@ -1,6 +1,5 @@
 """Turns the named files into a token store in the run's folder, or finds that it is already there."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,6 @@ from transformer.data.corpus import Corpus, Pair, PairEncoder, Tally, tokenise_c
 from transformer.data.store import Side, TokenStore, open_store
 from transformer.errors import TransformerError
 from transformer.storage.files import write_json
-from transformer.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -40,10 +38,6 @@ class ValidationSet:
     report: str
 
 
-def tokenizer_identity(tokenizer: Tokenizer) -> str:
-    return hashlib.sha256(b"".join(contents for _, contents in sorted(tokenizer.files.items()))).hexdigest()
-
-
 def read_validation(corpus: Corpus, training: Corpus) -> tuple[list[Pair], Tally]:
     """Named fields follow the training data's direction, in whatever order this file has them."""
     if corpus.columns is None and (names := training.read().names):
@@ -68,7 +62,7 @@ def prepare(
     encode: PairEncoder,
     held_out: list[Pair],
 ) -> Prepared:
-    key = [*identities, tokenizer_identity(encode.tokenizer), encode.prefix, str(encode.max_length)]
+    key = [*identities, encode.tokenizer.identity(), encode.prefix, str(encode.max_length)]
     manifest = _read_manifest(folder)
     lines = []
     if manifest and manifest.key == key and manifest.sizes == _sizes(folder):
@@ -88,9 +82,7 @@ def prepare(
             f"Warning: {manifest.also_in_validation:,} of {len(held_out):,} validation sentences are also in the "
             "training data, so validation scores will be too high."
         )
-    return Prepared(
-        store, [Share(tally.kept, corpus.weight) for corpus, tally in described], "\n".join(lines)
-    )
+    return Prepared(store, [Share(tally.kept, corpus.weight) for corpus, tally in described], "\n".join(lines))
 
 
 def _read_manifest(folder: Path) -> Manifest | None:
@@ -101,9 +93,7 @@ def _read_manifest(folder: Path) -> Manifest | None:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    return {
-        path.name: path.stat().st_size for path in folder.iterdir() if path.suffix in (".tokens", ".lengths")
-    }
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.suffix in (".tokens", ".lengths")}
 
 
 def _lengths(side: Side) -> str:

@@ -75,9 +75,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 ARCHITECTURE = ("width", "feed_forward", "heads", "encoder_layers", "decoder_layers", "norm_position")
 
 # With --init-from, these replace the preset's.
-FINE_TUNING: dict[str, Any] = dict.fromkeys(
-    (*ARCHITECTURE, "vocab_size", "learning_rate", "warmup_steps")
-) | {
+FINE_TUNING: dict[str, Any] = dict.fromkeys((*ARCHITECTURE, "vocab_size", "learning_rate", "warmup_steps")) | {
     "optimizer": "adamw",
     "weight_decay": 0.01,
     "schedule": "linear",

@@ -18,9 +18,7 @@ class Progress:
     scores: list[tuple[int, float]] = field(default_factory=list)  # Each validation's step and score.
 
     def best_steps(self, count: int) -> list[int]:
-        return [
-            step for step, _ in sorted(self.scores, key=lambda scored: scored[::-1], reverse=True)[:count]
-        ]
+        return [step for step, _ in sorted(self.scores, key=lambda scored: scored[::-1], reverse=True)[:count]]
 
     def validations_since_best(self) -> int:
         scores = [score for _, score in self.scores]

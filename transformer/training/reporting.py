@@ -22,9 +22,7 @@ class Log:
         if all(map(importlib.util.find_spec, ("tensorboardX", "matplotlib"))):
             from tensorboardX import SummaryWriter
 
-            self._events = SummaryWriter(
-                str(folder / "tensorboard"), purge_step=resumed_step + 1, flush_secs=5
-            )
+            self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_step + 1, flush_secs=5)
         else:
             note('For TensorBoard events and curves.png, install the plots extra: pip install ".[plots]"')
 

@@ -81,9 +81,7 @@ def _train(run: Run, devices: Devices, deadline: float) -> TrainResult:
     say = note if hosts.is_leader() else lambda _: None
     trainer, progress = _restore(run, devices)
     size = count_params(param_shapes(run.model.config))
-    accumulate = config.accumulate or micro_batches(
-        run.model.config, size, plan.rows, plan.row_shape, devices
-    )
+    accumulate = config.accumulate or micro_batches(run.model.config, size, plan.rows, plan.row_shape, devices)
     accumulate = min(accumulate, math.ceil(plan.rows / len(devices)))
     say(
         f"{size:,} parameters, {run.model.config.vocab_size:,} pieces. {plan.steps:,} steps "
@@ -94,12 +92,8 @@ def _train(run: Run, devices: Devices, deadline: float) -> TrainResult:
         say(f"Resuming from step {progress.step}.")
 
     with stop_requests(deadline) as requested_stop, contextlib.ExitStack() as stack:
-        log = (
-            stack.enter_context(contextlib.closing(Log(folder, progress.step))) if hosts.is_leader() else None
-        )
-        writer = stack.enter_context(
-            contextlib.closing(checkpoints.CheckpointWriter(folder, config.keep_latest))
-        )
+        log = stack.enter_context(contextlib.closing(Log(folder, progress.step))) if hosts.is_leader() else None
+        writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, config.keep_latest)))
         loop = Loop(run, trainer, progress, writer, log)
         stop = 0 if loop.out_of_patience() else loop.run(accumulate, requested_stop)
 
@@ -107,17 +101,11 @@ def _train(run: Run, devices: Devices, deadline: float) -> TrainResult:
     if progress.skipped:
         say(f"{progress.skipped} steps were skipped, because their loss or gradient wasn't finite.")
     if finished:
-        early = (
-            f" early, after {config.patience} validations without a new best,"
-            if loop.out_of_patience()
-            else ""
-        )
+        early = f" early, after {config.patience} validations without a new best," if loop.out_of_patience() else ""
         say(f"Finished{early} at step {progress.step}. The model is in {folder}.")
     else:
         cause = "the time limit" if stop == TIME_LIMIT else signal.Signals(stop).name
-        say(
-            f"Stopped by {cause}, and saved step {progress.step} of {plan.steps}. Run the same command to resume."
-        )
+        say(f"Stopped by {cause}, and saved step {progress.step} of {plan.steps}. Run the same command to resume.")
     if stop == signal.SIGINT:
         raise KeyboardInterrupt
     if stop == signal.SIGTERM:
@@ -162,9 +150,7 @@ def _exclusive(folder: Path) -> Iterator[None]:
     # Users may keep their own files in the folder, but none that a run would write over.
     for name in ("config.json", "metrics.jsonl", "tokenizer", "checkpoints"):
         if (folder / name).exists() and not ours:
-            raise TransformerError(
-                f"{folder}: has a {name} that isn't from one of our runs. Choose another --out."
-            )
+            raise TransformerError(f"{folder}: has a {name} that isn't from one of our runs. Choose another --out.")
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK, thread_local=False)
     try:
@@ -181,9 +167,7 @@ def _explained_failures(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TransformerError(
-            f"{error.filename or folder}: {error.strerror or first_line(error)}."
-        ) from error
+        raise TransformerError(f"{error.filename or folder}: {error.strerror or first_line(error)}.") from error
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         if is_out_of_memory(error):
             raise TransformerError(

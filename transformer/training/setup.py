@@ -33,7 +33,6 @@ from transformer.training.preparation import (
     encode_validation,
     prepare,
     read_validation,
-    tokenizer_identity,
 )
 from transformer.training.presets import ARCHITECTURE
 
@@ -57,12 +56,12 @@ def set_up(config: TrainConfig, folder: Path) -> Run:
     model, record = _previous(folder)
     saved = saved_steps(folder)
     if saved and model and record:
-        identities = replace(identities, tokenizer=tokenizer_identity(model.tokenizer))
+        identities = replace(identities, tokenizer=model.tokenizer.identity())
         check_same_run(config, identities, record)
         plan, notes = continued_plan(config, record.plan, saved[-1])
     else:
         model = _first_model(config, identities, model, record)
-        identities = replace(identities, tokenizer=tokenizer_identity(model.tokenizer))
+        identities = replace(identities, tokenizer=model.tokenizer.identity())
         plan, notes = None, []
 
     prefix = model.usage.options.get("prefix", "") if config.prefix is None else config.prefix
@@ -71,13 +70,9 @@ def set_up(config: TrainConfig, folder: Path) -> Run:
     validation = encode_validation(valid.name, held_out, tally, encode) if valid and tally else None
     if plan is None:
         plan = make_plan(config, data, model.family)
-        model = replace(
-            model, usage=learnt_usage(data.store, prefix, model.usage if config.init_from else None)
-        )
+        model = replace(model, usage=learnt_usage(data.store, prefix, model.usage if config.init_from else None))
     if is_leader():
-        write_folder(
-            folder, model, msgspec.to_builtins(RunRecord(recorded_settings(config), plan, identities))
-        )
+        write_folder(folder, model, msgspec.to_builtins(RunRecord(recorded_settings(config), plan, identities)))
         note("\n".join([data.report, *([validation.report] if validation else []), *notes]))
     return Run(config, folder, model, plan, data, validation)
 

@@ -22,15 +22,11 @@ def own_shard(tree: Any) -> Any:
 
 def sum_and_scatter(tree: Any) -> Any:
     """This device's shard of the sum over devices."""
-    return jax.tree.map(
-        lambda leaf: jax.lax.psum_scatter(in_shards(leaf, jax.lax.axis_size(AXIS)), AXIS), tree
-    )
+    return jax.tree.map(lambda leaf: jax.lax.psum_scatter(in_shards(leaf, jax.lax.axis_size(AXIS)), AXIS), tree)
 
 
 def gather(shards: Any, like: Any) -> Any:
-    return jax.tree.map(
-        lambda shard, whole: from_shards(jax.lax.all_gather(shard, AXIS), whole), shards, like
-    )
+    return jax.tree.map(lambda shard, whole: from_shards(jax.lax.all_gather(shard, AXIS), whole), shards, like)
 
 
 def from_shards(shards: Any, like: Any) -> Any:

@@ -20,9 +20,7 @@ def stop_requests(deadline: float) -> Iterator[Callable[[], int]]:
         nonlocal received
         received = number
 
-    catchable = (
-        (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    )
+    catchable = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, remember) for number in catchable}
     try:
         yield lambda: received or (TIME_LIMIT if time.monotonic() >= deadline else 0)

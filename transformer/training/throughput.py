@@ -24,9 +24,7 @@ def step_work(config: ModelConfig, sources: np.ndarray, targets: np.ndarray, pla
     projection = config.width * inner
     feed_forward = (3 if config.gated else 2) * config.width * config.feed_forward
     encoder = sources * (4 * projection + feed_forward + 2 * inner * sources)
-    decoder = (
-        targets * (6 * projection + feed_forward + inner * (targets + 2 * sources)) + sources * 2 * projection
-    )
+    decoder = targets * (6 * projection + feed_forward + inner * (targets + 2 * sources)) + sources * 2 * projection
     output = targets * config.width * config.vocab_size
     multiply_adds = (config.encoder_layers * encoder + config.decoder_layers * decoder + output).sum()
     return Work(int(sources.sum()), int(targets.sum()), places, 6 * float(multiply_adds))

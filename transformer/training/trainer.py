@@ -27,9 +27,7 @@ class Trainer:
     ) -> None:
         """`devices` are those of all hosts. `named` is a checkpoint's optimizer state."""
         self.settings, self.devices = settings, devices
-        self._places = [
-            place for place, device in enumerate(devices) if device.process_index == jax.process_index()
-        ]
+        self._places = [place for place, device in enumerate(devices) if device.process_index == jax.process_index()]
         self.local = tuple(devices[place] for place in self._places)
         optimizer = make_optimizer(settings.optimizer)
         self._state_shapes = jax.eval_shape(optimizer.init, params)
@@ -55,12 +53,8 @@ class Trainer:
         per_device = accumulate * math.ceil(len(rows) / (len(self.devices) * accumulate))
         own = [place * per_device + row for place in self._places for row in range(per_device)]
         own_rows = [rows[row] if row < len(rows) else [] for row in own]
-        feed = Feed(
-            store.batch(own_rows, shape, self.settings.model.config.start_id), keys.take(own, mode="clip")
-        )
-        divided = jax.tree.map(
-            lambda leaf: leaf.reshape(len(self.local), accumulate, -1, *leaf.shape[1:]), feed
-        )
+        feed = Feed(store.batch(own_rows, shape, self.settings.model.config.start_id), keys.take(own, mode="clip"))
+        divided = jax.tree.map(lambda leaf: leaf.reshape(len(self.local), accumulate, -1, *leaf.shape[1:]), feed)
         return distribute(divided, self.local)
 
     def step(self, feed: Feed, rate_factor: float, stop: int = 0) -> Outcome:
@@ -90,13 +84,9 @@ def micro_batches(config: ModelConfig, params: int, rows: int, shape: RowShape, 
     """How many a step needs, by a rough count of the floats that the backward pass keeps."""
 
     def floats(length: int, attentions: int) -> int:
-        return length * (
-            attentions * (9 * config.width + 3 * config.heads * length) + 3 * config.feed_forward
-        )
+        return length * (attentions * (9 * config.width + 3 * config.heads * length) + 3 * config.feed_forward)
 
-    row_bytes = 4 * (
-        config.encoder_layers * floats(shape.source, 1) + config.decoder_layers * floats(shape.target, 2)
-    )
+    row_bytes = 4 * (config.encoder_layers * floats(shape.source, 1) + config.decoder_layers * floats(shape.target, 2))
     budget = CPU_ACTIVATION_BYTES
     if not on_cpu():
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", UNKNOWN_DEVICE_BYTES)

@@ -1,0 +1,64 @@
+"""`transformer evaluate`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transformer.cli.flags import ModelFlags, decode_options, parse
+from transformer.decoding.options import DecodeOptions
+from transformer.decoding.summary import Summary
+from transformer.errors import TransformerError
+from transformer.evaluation.files import read_test_set
+from transformer.evaluation.metrics import corpus_scores
+from transformer.terminal import note, progress
+from transformer.training.config import BleuTokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateFlags(DecodeOptions, ModelFlags):
+    """Give sacreBLEU's BLEU and chrF, for a model's translation of --input or for ready-made --hypotheses."""
+
+    model: str = ""
+    """One of our runs, or a Hugging Face name or folder."""
+    input: str = ""
+    """The sources. Without --reference, a file of pairs."""
+    hypotheses: str = ""
+    """Ready-made output, in place of --model and --input."""
+    reference: tuple[str, ...] = ()
+    """One file for each reference translation."""
+    columns: tuple[str, str] | None = None
+    """The source's and the target's column, in files of pairs."""
+    tokenize: BleuTokenizer = "auto"
+    """sacreBLEU's tokeniser: auto is zh for Chinese references and otherwise 13a."""
+    confidence: bool = False
+    """Add 95% confidence intervals, by bootstrap resampling."""
+    json: bool = False
+    """Print one JSON object."""
+
+
+def run(arguments: Sequence[str]) -> None:
+    flags = parse(EvaluateFlags, "evaluate", arguments)
+    ready_made = flags.hypotheses and flags.reference and not (flags.model or flags.input)
+    if not ready_made and (flags.hypotheses or not (flags.model and flags.input)):
+        raise TransformerError("Give either --model and --input, or --hypotheses and --reference.")
+    lines, references = read_test_set(flags.hypotheses or flags.input, flags.reference, flags.columns, flags.encoding)
+    scores = corpus_scores(
+        lines if ready_made else _translate(flags, lines), references, flags.tokenize, flags.confidence
+    )
+    if flags.json:
+        print(json.dumps(scores))
+        return
+    for name, key, signature in (("BLEU", "bleu", "signature"), ("chrF", "chrf", "chrf_signature")):
+        interval = f" ± {scores[f'{key}_confidence']['plus_minus']:.2f}" if flags.confidence else ""
+        print(f"{name} {scores[key]:.2f}{interval}  {scores[signature]}")
+
+
+def _translate(flags: EvaluateFlags, lines: list[str]) -> list[str]:
+    translations, outputs, summary = flags.load().stream(lines, **decode_options(flags)), [], Summary()
+    with progress("Decoding", len(lines)) as show:
+        for number, translation in enumerate(translations, 1):
+            outputs.append(translation.text)
+            summary.add(number, translation)
+            show(number, summary.speed())
+    note(str(summary))
+    return outputs
