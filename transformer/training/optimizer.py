@@ -6,6 +6,7 @@ import jax
 import optax
 
 from transformer.model.network import Params
+from transformer.training.muon import muon
 
 ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.98, "eps": 1e-9}
 
@@ -33,12 +34,7 @@ def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
     adamw = optax.adamw(settings.learning_rate, **ADAM, weight_decay=settings.weight_decay, mask=_decayed)
     if settings.name == "adamw":
         return adamw
-    muon = optax.contrib.muon(
-        settings.muon_rate,
-        weight_decay=settings.weight_decay,
-        muon_weight_dimension_numbers=lambda params: jax.tree.map(lambda _: _OUTPUTS_BY_INPUTS, params),
-    )
-    return optax.partition({"muon": muon, "adamw": adamw}, _muon_or_adamw)
+    return optax.partition({"muon": muon(settings.muon_rate, settings.weight_decay), "adamw": adamw}, _muon_or_adamw)
 
 
 def named_state(state: Any) -> dict[str, Any]:
@@ -48,9 +44,6 @@ def named_state(state: Any) -> dict[str, Any]:
 
 def state_from_named(template: Any, named: dict[str, Any]) -> Any:
     return jax.tree.map_with_path(lambda path, _: named[_name(path)], template)
-
-
-_OUTPUTS_BY_INPUTS = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
 
 
 def _name(path: tuple) -> str:
