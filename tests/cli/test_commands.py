@@ -1,0 +1,97 @@
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import transformer
+from tests.support.runs import ROOT, SOURCES, TARGETS, write_lines
+from transformer.cli.main import COMMANDS
+from transformer.storage.checkpoints import read_item
+
+
+def test_help_needs_no_jax():
+    script = f"""
+import contextlib, sys
+from transformer.cli.main import main
+for command in {list(COMMANDS)}:
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"])
+assert "jax" not in sys.modules
+"""
+    shown = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert "--batch-tokens" in shown
+    assert "--split-sentences" in shown
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("translate", "not a command"),
+        ("train", "--out"),
+        ("train --out x --stpes 3", "--steps"),
+        ("train --out x --steps many", "--steps"),
+        ("train --out x --steps 0", "steps can't be 0"),
+        ("train --out x --preset huge", "huge"),
+        ("train --out x --train a --train b", "twice"),
+        ("train --out x --train absent.tsv", "absent.tsv: no such file"),
+        ("train --out x --devices 99", "--devices"),
+        ("decode", "--model"),
+        ("decode --model x --beam 0", "beam can't be 0"),
+        ("decode --model x --input absent.txt", "absent.txt"),
+        ("decode --model ./absent --input in.txt", "absent"),
+        ("decode --model x --input in.txt --shard 0/2", "I from 1"),
+        ("decode --model x --input in.txt --output no/folder", "--output"),
+        ("decode --model x --resume", "--input"),
+        ("decode --model x --n-best 2", "jsonl"),
+        ("evaluate --reference in.txt", "--hypotheses"),
+        ("average --model . --output y", "not the folder"),
+    ],
+)
+def test_a_mistake_is_a_plain_line_and_status_2(cli, tmp_path, monkeypatch, command, cause):
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "in.txt", ["a"])
+    status, output, said = cli(*command.split())
+    assert (status, output, said.count("\n")) == (2, "", 1)
+    assert cause in said
+
+
+GERMAN = [
+    ["Das Haus ist sehr klein, sagt er.", "Morgen fahren wir an den See."],
+    ["Das Haus ist klein, sagt er.", "Morgen fahren wir an das Meer."],
+    ["Er sagt, das Haus ist sehr klein.", "Wir fahren morgen an den See."],
+]
+
+
+@pytest.mark.parametrize(("texts", "tokenize"), [(GERMAN, "13a"), ([TARGETS[:30], TARGETS[:10] + TARGETS[40:60]], "zh")])
+def test_evaluate_equals_sacrebleus_command(cli, tmp_path, texts, tokenize):
+    output, *references = (write_lines(tmp_path / str(n), lines) for n, lines in enumerate(texts))
+    ours = json.loads(cli("evaluate", "--hypotheses", output, "--reference", *references, "--json", "--confidence")[1])
+    command = [sys.executable, "-m", "sacrebleu", *references, "-i", output, "-tok", tokenize, "-m", "bleu", "chrf"]
+    bleu, chrf = json.loads(subprocess.check_output([*command, "-w", "6", "--confidence"]))
+    assert (ours["bleu"], ours["chrf"]) == pytest.approx((bleu["score"], chrf["score"]), abs=1e-6)
+    assert ours["signature"] == bleu["signature"]
+    assert ours["bleu_confidence"]["plus_minus"] == pytest.approx(bleu["confidence_var"], abs=1e-5)
+
+
+def test_evaluate_and_score_a_model(cli, run_folder, tmp_path):
+    sides = write_lines(tmp_path / "en", SOURCES[:20]), write_lines(tmp_path / "zh", TARGETS[:20])
+    model = "--model", run_folder, "--devices", 2
+    scores = json.loads(cli("evaluate", *model, "--input", sides[0], "--reference", sides[1], "--json")[1])
+    assert scores["bleu"] > 80
+    assert "tok:zh" in scores["signature"]
+    pairs = [f"{SOURCES[0]}\t{TARGETS[0]}", f"{SOURCES[0]}\t{TARGETS[1]}", "", "a\t" + "猫 " * 3000]
+    right, wrong, blank, too_long = map(float, cli("score", *model, "--input", write_lines(tmp_path / "p", pairs))[1].split())
+    assert max(wrong, blank) < right < 0
+    assert np.isnan(too_long)
+
+
+def test_average_is_the_mean(cli, run_folder, tmp_path):
+    assert cli("average", "--model", run_folder, "--last", 2, "--output", tmp_path / "mean")[0] == 0
+    folders = (run_folder, 160), (run_folder, 240), (tmp_path / "mean", 240)
+    for a, b, mean in zip(*(jax.tree.leaves(read_item(*each, "params")) for each in folders), strict=True):
+        np.testing.assert_allclose(mean, (a + b) / 2, atol=1e-7)
+    assert transformer.load(tmp_path / "mean", devices=2).translate(SOURCES[:1])[0]
+    assert cli("average", "--model", run_folder, "--output", tmp_path / "mean")[0] == 2

@@ -1,0 +1,53 @@
+import os
+
+# Before JAX starts. Child processes inherit these, and so share compiled programs with the tests.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+import transformer
+from tests.support.runs import SMALL, write_corpus
+from transformer import devices
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+devices.configure()
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """A folder that all the test processes see."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session")
+def run_folder(shared):
+    """A small run that has learnt most of the synthetic grammar. Tests must leave it as it is."""
+    folder = shared / "run"
+    with FileLock(shared / "run.lock"):
+        if not folder.exists():
+            data = write_corpus(shared, 4000)
+            transformer.train(SMALL | data | {"out": folder, "steps": 240, "valid_every": 80, "optimizer": "muon"})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(run_folder):
+    return transformer.load(run_folder, precision="float32", devices=2)
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs a command in this process, and gives its status, stdout and stderr."""
+    from transformer.cli.main import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capfd.readouterr()
+
+    return run

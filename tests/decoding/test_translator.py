@@ -1,0 +1,126 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.runs import SOURCES, TARGETS
+from transformer import TransformerError, Translation
+from transformer.decoding import translator as translators
+from transformer.decoding.options import resolve
+from transformer.decoding.results import loops
+from transformer.devices import local_devices
+from transformer.evaluation.files import score_lines
+from transformer.loading import read_model
+
+
+def test_a_trained_model_translates_unseen_sentences(model):
+    assert sum(map(str.__eq__, model.translate(SOURCES[:100]), TARGETS)) >= 80
+
+
+def test_the_searchs_score_equals_scoring_the_pair(model):
+    right = [(s, t) for s, t, r in zip(SOURCES, model.translate_detailed(SOURCES[:100]), TARGETS, strict=False) if t.text == r]
+    scored = score_lines(model, ((source, found.text) for source, found in right), None)
+    # The same text may be written in other pieces than the tokenizer's.
+    agree = [abs(found.score - forced["score"]) < 1e-3 for (_, found), forced in zip(right, scored, strict=True)]
+    assert sum(agree) > 0.8 * len(agree)
+
+
+def test_blank_lines_stay_blank_and_the_model_is_not_run(model, monkeypatch):
+    monkeypatch.setattr(model._engine, "_decode", None)
+    assert model.translate_detailed(["", " \t", "\u3000"], prefix="translate: ") == [Translation()] * 3
+    assert model.translate([]) == []
+
+
+def test_a_long_line_is_split_translated_whole_and_flagged(model):
+    (long,) = model.translate_detailed([" ".join(SOURCES[:12])])
+    assert long.text == "".join(model.translate(SOURCES[:12]))
+    assert long.flags == ["split"]
+
+
+def test_sentences_are_split_on_request_and_each_gets_the_prefix(model):
+    apart = model.translate_detailed(SOURCES[:2], prefix="Now ")
+    (joined,) = model.translate_detailed([" ".join(SOURCES[:2])], prefix="Now ", split_sentences=True)
+    assert joined.text == "".join(each.text for each in apart)
+    assert joined.input_tokens == sum(each.input_tokens for each in apart)
+
+
+def test_output_at_the_cap_is_flagged(model):
+    (cut,) = model.translate_detailed(SOURCES[:1], max_length=2)
+    assert (cut.output_tokens, cut.flags) == (2, ["truncated"])
+
+
+def test_output_that_loops_is_flagged(model):
+    (looping,) = model.translate_detailed(SOURCES[:1], beam=1, forced_start="我们买猫。" * 5)
+    assert looping.text.startswith("我们买猫。" * 5)
+    assert "repetition" in looping.flags
+    assert loops([7] * 8)
+    assert not loops([1, 2, 3, 1, 2, 3, 4, 5, 5, 5])
+
+
+def test_line_breaks_in_the_output_become_spaces(model):
+    assert model.translate(SOURCES[:1], beam=1, forced_start="我\n们\u2028去")[0].startswith("我 们 去")
+
+
+def test_a_model_that_favours_stopping_still_writes(run_folder):
+    stored = read_model(run_folder)
+    bias = stored.params["embedding"]["table"][:, 0] * 0
+    bias[stored.config.end_id] = 50
+    params = stored.params | {"embedding": stored.params["embedding"] | {"bias": bias}}
+    eager = replace(stored, config=replace(stored.config, output_bias=True), params=params)
+    found = translators.Translator(eager, "float32", local_devices(2)).translate_detailed(SOURCES[:5])
+    assert all(each.text.strip() and each.output_tokens == 2 for each in found)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.text(max_size=40) | st.sampled_from([*SOURCES[:5], "</s>", "<pad>"]), max_size=6))
+def test_one_output_for_each_line_in_order(model, lines):
+    found = model.translate_detailed(lines, beam=1)
+    assert len(found) == len(lines)
+    for line, translation in zip(lines, found, strict=True):
+        assert len(translation.text.splitlines()) == bool(line.replace("\ufeff", "").strip())
+        (alone,) = model.translate_detailed([line], beam=1)
+        assert (translation.text, translation.score) == (alone.text, pytest.approx(alone.score, abs=1e-3))
+
+
+def test_sampling_depends_on_the_seed_and_line_number_alone(model):
+    def sample(lines, seed):
+        return model.translate(lines, temperature=2.0, seed=seed)
+
+    first = sample(SOURCES[:1] * 6, seed=1)
+    assert len(set(first)) > 1
+    assert sample(["", *SOURCES[:1] * 5], seed=1)[1:] == first[1:]
+    assert sample(SOURCES[:1] * 6, seed=2) != first
+
+
+def test_streaming_is_lazy(model, monkeypatch):
+    monkeypatch.setattr(translators, "WINDOW_LINES", 4)
+    endless = model.stream(itertools.cycle(SOURCES))
+    assert [each.text for each in itertools.islice(endless, 6)] == model.translate(SOURCES[:6])
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "cause"),
+    [
+        ("one string", {}, "list"),
+        ([None], {}, "Line 1 is NoneType"),
+        (["a", "b" * 100_001], {}, "Line 2.*100,000"),
+        (["a"], {"baem": 2}, "Did you mean 'beam'"),
+        (["a"], {"beam": 1000}, "64"),
+        (["a"], {"beam": 2, "n_best": 3}, "--n-best"),
+        (["a"], {"beam": 2, "top_k": 3}, "sampling"),
+        (["a"], {"min_length": 9, "max_length": 3}, "--min-length"),
+        (["a"], {"prefix": "many words " * 50}, "--prefix"),
+    ],
+)
+def test_mistakes_are_refused(model, lines, options, cause):
+    with pytest.raises(TransformerError, match=cause):
+        model.translate(lines, **options)
+
+
+def test_the_users_settings_beat_the_models():
+    assert resolve({}, {"beam": 6}).beam == 6
+    assert resolve({"beam": 2, "prefix": None}, {"beam": 6, "sample": True, "prefix": "p"}) == resolve(
+        {}, {"beam": 2, "prefix": "p"}
+    )

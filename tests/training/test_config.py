@@ -1,0 +1,37 @@
+import pytest
+
+from tests.support.runs import ROOT
+from transformer import TrainConfig, TransformerError
+
+
+def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
+    (tmp_path / "run.toml").write_text('\ufeffpreset = "base"\ndropout = 0.2\nseed = 5\n', encoding="utf-8")
+    config = TrainConfig(out="x", config=tmp_path / "run.toml", seed=7)
+    assert (config.width, config.dropout, config.seed) == (512, 0.2, 7)
+
+
+@pytest.mark.parametrize(
+    ("toml", "cause"),
+    [
+        ("dropuot = 0.1", "Did you mean 'dropout'"),
+        ("dropout = 1.0", "dropout can't be 1.0"),
+        ("learning_rate = nan", "learning_rate can't be nan"),
+        ("steps = 'many'", "steps can't be 'many'"),
+        ("optimizer = 'sgd'", "adam, adamw, muon"),
+        ("heads = 3", "must divide"),
+        ("train = ['a', 'b', 'c']", r"\[\[corpus\]\]"),
+        ("[[corpus]]\ntrain = 'a'\nwieght = 2", "wieght"),
+        ("shard_optimizer = true\noptimizer = 'muon'", "--shard-optimizer"),
+        ("coordinator = 'a:1'", "--hosts"),
+        ("steps =", "not valid TOML"),
+    ],
+)
+def test_a_misspelt_or_impossible_setting_is_refused(tmp_path, toml, cause):
+    (tmp_path / "run.toml").write_text(toml)
+    with pytest.raises(TransformerError, match=cause):
+        TrainConfig(out="x", config=tmp_path / "run.toml")
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "benchmarks/recipes").glob("*.toml")), ids=lambda path: path.stem)
+def test_recipes_are_valid(recipe):
+    assert TrainConfig(out="x", config=recipe, train="a.tsv", valid="b.tsv").preset != "demo"

@@ -1,0 +1,300 @@
+"""Whole runs: their data, their folders, and every way in which one may be cut short."""
+
+import errno
+import functools
+import json
+import random
+import shutil
+import signal
+import socket
+import time
+
+import jax
+import numpy as np
+import pytest
+from filelock import FileLock
+from jax.flatten_util import ravel_pytree
+
+import transformer
+from tests.support.runs import SMALL, flags, metrics, start, wait_until, write_corpus, write_lines
+from transformer import TransformerError
+from transformer.data.demo import demo_pairs
+from transformer.evaluation.files import score_lines
+from transformer.storage import checkpoints
+from transformer.training import loop
+from transformer.training.trainer import Trainer
+
+STEPS = 20
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    data = write_corpus(tmp_path_factory.mktemp("data"))
+    return SMALL | data | {"steps": STEPS, "valid_every": 5, "log_every": 2, "keep_latest": 2, "keep_best": 1}
+
+
+@pytest.fixture(scope="module")
+def unbroken(settings, tmp_path_factory):
+    return transformer.train(settings | {"out": tmp_path_factory.mktemp("unbroken")}).folder
+
+
+@pytest.fixture(scope="module")
+def stopped_at_7(settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        before_step(patch, 7, lambda: signal.raise_signal(signal.SIGINT))
+        transformer.train(settings | {"out": folder})
+    return folder
+
+
+@pytest.fixture
+def stopped(stopped_at_7, tmp_path):
+    """A copy, since a run's folder may be moved."""
+    return shutil.copytree(stopped_at_7, tmp_path / "run")
+
+
+def before_step(patch, number, action):
+    real, count = Trainer.step, iter(range(1, 10**6))
+
+    def step(*arguments):
+        if next(count) == number:
+            action()
+        return real(*arguments)
+
+    patch.setattr(Trainer, "step", step)
+
+
+def weights(folder, step=STEPS):
+    return ravel_pytree(checkpoints.read_item(folder, step, "params"))[0]
+
+
+def losses(folder):
+    return [(line["step"], line.get("loss"), line.get("valid_loss"), line.get("valid_bleu")) for line in metrics(folder)]
+
+
+def test_a_stopped_run_resumes_bit_for_bit(settings, stopped, unbroken):
+    assert checkpoints.saved_steps(stopped) == [5, 7]
+    assert transformer.train(settings | {"out": stopped}).finished
+    assert checkpoints.read_record(stopped, STEPS) == checkpoints.read_record(unbroken, STEPS)
+    np.testing.assert_array_equal(weights(stopped), weights(unbroken))
+    assert losses(stopped) == losses(unbroken)
+
+
+def test_the_folder_holds_logs_and_curves(unbroken):
+    first = metrics(unbroken)[0]
+    assert {"loss", "learning_rate", "gradient_norm", "tokens_per_second", "model_flops_per_second"} < first.keys()
+    assert 0 < first["padding_share"] < 0.3
+    assert (unbroken / "curves.png").read_bytes().startswith(b"\x89PNG")
+    assert b"valid_bleu" in next((unbroken / "tensorboard").iterdir()).read_bytes()
+
+
+def test_validation_counts_every_pair_once(unbroken):
+    model = transformer.load(unbroken, precision="float32", devices=2, checkpoint="latest")
+    alone = [next(score_lines(model, iter([pair]), None)) for pair in demo_pairs("valid")[:37]]
+    expected = -sum(each["score"] for each in alone) / sum(each["output_tokens"] for each in alone)
+    assert metrics(unbroken)[-1]["valid_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_finished_run_is_left_alone_or_extended(settings, unbroken, tmp_path, capfd):
+    folder = shutil.copytree(unbroken, tmp_path / "run")
+    assert transformer.train(settings | {"out": folder, "steps": None}).step == STEPS
+    assert losses(folder) == losses(unbroken)
+    assert transformer.train(settings | {"out": folder, "steps": 22}).step == 22
+    assert "Extending the run from 20 to 22 steps" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("victim", ["params/d/*", "record/metadata"])
+def test_a_damaged_checkpoint_is_reported_and_kept(settings, stopped, unbroken, capfd, victim):
+    for path in (stopped / "checkpoints/7").glob(victim.replace("/d/", "/**/d/")):
+        contents = bytearray(path.read_bytes())
+        contents[len(contents) // 2] ^= 1
+        path.write_bytes(contents)
+    transformer.train(settings | {"out": stopped})
+    assert "checkpoints/7 is damaged" in (said := capfd.readouterr().err)
+    assert "Resuming from step 5" in said
+    assert (stopped / "checkpoints/damaged-7-1").is_dir()
+    np.testing.assert_array_equal(weights(stopped), weights(unbroken))
+    assert losses(stopped) == losses(unbroken)
+
+
+def test_a_full_disk_leaves_earlier_checkpoints_whole(settings, stopped, unbroken, monkeypatch):
+    async def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(TransformerError, match="disk is full"):
+        patch.setattr(checkpoints.ocp.JsonCheckpointHandler, "_save_fn", fail)
+        transformer.train(settings | {"out": stopped})
+    assert checkpoints.saved_steps(stopped) == [5, 7]
+    transformer.train(settings | {"out": stopped})
+    np.testing.assert_array_equal(weights(stopped), weights(unbroken))
+
+
+def test_another_run_in_the_folder_is_refused(settings, stopped, tmp_path):
+    again, before = settings | {"out": stopped}, (stopped / "config.json").read_bytes()
+    changes = {
+        "training data": {"train": write_corpus(tmp_path, 299)["train"]},
+        "--width was 32 and is now 64": {"width": 64},
+        "--vocab-size": {"vocab_size": 300},
+        "not cut it": {"steps": 10},
+    }
+    for cause, change in changes.items():
+        with pytest.raises(TransformerError, match=cause):
+            transformer.train(again | change)
+    with FileLock(stopped / ".lock"), pytest.raises(TransformerError, match="in use"):
+        transformer.train(again)
+    with (stopped / "tokenizer/tokenizer.json").open("a") as file:
+        file.write(" ")
+    with pytest.raises(TransformerError, match="tokenizer has changed"):
+        transformer.train(again)
+    assert (stopped / "config.json").read_bytes() == before
+
+
+@pytest.fixture(scope="module")
+def on_four_devices(settings, tmp_path_factory):
+    four = settings | {"valid": (), "devices": 4, "shard_optimizer": True, "keep_latest": 4}
+    return transformer.train(four | {"out": tmp_path_factory.mktemp("four")}).folder
+
+
+@pytest.mark.parametrize("devices", [1, 2, 8])
+def test_saved_on_four_devices_resumes_on_others(settings, on_four_devices, tmp_path, devices):
+    folder = shutil.copytree(on_four_devices, tmp_path / "run")
+    shutil.rmtree(folder / f"checkpoints/{STEPS}")
+    transformer.train(settings | {"out": folder, "valid": (), "devices": devices})
+    np.testing.assert_allclose(weights(folder), weights(on_four_devices), atol=1e-4)
+
+
+def test_steps_that_are_not_finite_are_counted_and_stop_the_run(settings, tmp_path, monkeypatch):
+    real = loop.rate_factor
+    monkeypatch.setattr(loop, "rate_factor", lambda schedule, step, *rest: 1e32 if step == 3 else real(schedule, step, *rest))
+    with pytest.raises(TransformerError, match="20 steps in a row"):
+        transformer.train(settings | {"out": tmp_path, "valid": (), "steps": 100})
+    assert metrics(tmp_path)[-1]["skipped_steps"] == 20
+    assert all(np.isfinite(weights(tmp_path, step)).all() for step in checkpoints.saved_steps(tmp_path))
+
+
+def test_early_stopping_and_the_best_checkpoint_survive_restarts(settings, tmp_path, monkeypatch, capfd):
+    scores, real = iter([10, 30, 20, 25, 15]), loop.validate
+    monkeypatch.setattr(loop, "validate", lambda *arguments: real(*arguments)._replace(bleu=next(scores)))
+    patient = settings | {"out": tmp_path, "valid_every": 1, "patience": 3, "time_limit": 1e-9}
+    results = [transformer.train(patient) for _ in range(6)]
+    assert [(result.step, result.finished) for result in results[3:]] == [(4, False), (5, True), (5, True)]
+    assert checkpoints.saved_steps(tmp_path) == [2, 4, 5]
+    transformer.load(tmp_path, devices=2)
+    assert "step 2 (the best" in capfd.readouterr().err
+
+
+def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatch):
+    def exhaust():
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    before_step(monkeypatch, 1, exhaust)
+    train = functools.partial(transformer.train, settings | {"out": tmp_path / "run"})
+    with pytest.raises(TransformerError, match=r"--accumulate, --remat or --shard-optimizer"):
+        train()
+
+
+def test_data_is_described_reused_and_redone(settings, tmp_path, monkeypatch, capfd):
+    pairs = [*demo_pairs("train")[:50], ("", "空"), ("word " * 300, "长"), demo_pairs("valid")[0]]
+    sides = [write_lines(tmp_path / name, side) for name, side in zip("ab", zip(*pairs, strict=True), strict=True)]
+    corpora = [{"train": sides, "weight": 2}, {"train": settings["train"]}]
+    monkeypatch.setattr(loop.Loop, "run", lambda *_: 1)
+
+    def report():
+        transformer.train(settings | {"out": tmp_path / "run", "train": (), "corpus": corpora})
+        return capfd.readouterr().err
+
+    first = report()
+    assert "read 53 pairs, kept 51; skipped 1 with an empty side; skipped 1 longer than 256" in first
+    assert "1 of 37 validation sentences" in first
+    assert "Reusing" not in first
+    assert "Reusing" in report()
+    corpora.pop()
+    assert "Reusing" not in report()
+
+
+def test_validation_follows_the_training_datas_direction(settings, tmp_path, monkeypatch, capfd):
+    train = write_lines(tmp_path / "t.jsonl", [json.dumps({"en": "Yes.", "zh": "是。"})])
+    valid = write_lines(tmp_path / "v.jsonl", [json.dumps({"zh": "不。", "en": "No."})])
+    monkeypatch.setattr(loop.Loop, "run", lambda *_: 1)
+    transformer.train(settings | {"out": tmp_path / "run", "train": train, "valid": valid})
+    assert capfd.readouterr().err.count("Direction: en → zh") == 2
+
+
+def test_an_empty_corpus_is_refused(settings, tmp_path):
+    with pytest.raises(TransformerError, match=r"empty\.tsv: the corpus is empty"):
+        transformer.train(settings | {"out": tmp_path, "train": write_lines(tmp_path / "empty.tsv", ["", "a\t"])})
+
+
+def last_step(folder):
+    return max((line["step"] for line in metrics(folder)), default=0)
+
+
+def kill_at_seeded_moments(settings, folder, kills):
+    """Every other kill comes while a checkpoint is half written."""
+    chance = random.Random(0)
+    for kill, step in enumerate(sorted(chance.sample(range(2, settings["steps"] - 40), kills))):
+        with start("train.py", *flags(settings | {"out": folder})) as child:
+            resumed = max(checkpoints.saved_steps(folder), default=0)
+            wait_until(lambda: max(checkpoints.saved_steps(folder), default=0) > resumed, child)  # noqa: B023
+            wait_until(lambda: last_step(folder) >= step, child)  # noqa: B023
+            if kill % 2:
+                time.sleep(chance.uniform(0, 0.05))
+            else:
+                wait_until(lambda: any((folder / "checkpoints").glob("*tmp*")), child)
+            child.kill()
+
+
+@pytest.mark.parametrize("kills", [2, pytest.param(10, marks=pytest.mark.slow)])
+def test_killed_and_terminated_runs_end_bit_for_bit(settings, tmp_path, kills):
+    long = {name: value for name, value in settings.items() if name != "valid"} | {"steps": 40 + 15 * kills}
+    folder, whole = tmp_path / "killed", transformer.train(long | {"out": tmp_path / "whole"}).folder
+    kill_at_seeded_moments(long, folder, kills)
+    with start("train.py", *flags(long | {"out": folder})) as child:
+        resumed = max(checkpoints.saved_steps(folder))
+        wait_until(lambda: max(checkpoints.saved_steps(folder)) > resumed, child)
+        child.terminate()
+        assert "Run the same command to resume" in child.communicate()[1]
+        assert child.returncode == 128 + signal.SIGTERM
+    transformer.train(long | {"out": folder})
+    np.testing.assert_array_equal(weights(folder, long["steps"]), weights(whole, long["steps"]))
+    assert losses(folder) == losses(whole)
+
+
+def two_hosts(settings, *more):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = flags(settings | {"coordinator": address, "hosts": 2, "peer_timeout": 10})
+    return [start("train.py", *shared, *more, "--host-id", host) for host in range(2)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["--shard-optimizer"]], ids=["plain", "sharded"])
+def test_two_hosts_stop_together_resume_and_match_one(settings, on_four_devices, tmp_path, more):
+    first, second = two_hosts(settings | {"out": tmp_path}, *more)
+    wait_until(lambda: last_step(tmp_path) >= 2, second)
+    second.terminate()
+    said = [child.communicate(timeout=120)[1] for child in (first, second)]
+    assert [first.returncode, second.returncode] == [128 + signal.SIGTERM] * 2, said
+    assert 0 < max(checkpoints.saved_steps(tmp_path)) < STEPS
+    for child in two_hosts(settings | {"out": tmp_path}, *more):
+        said = child.communicate(timeout=120)
+        assert child.returncode == 0, said
+    np.testing.assert_allclose(weights(tmp_path), weights(on_four_devices), atol=1e-4)
+    assert [line["step"] for line in metrics(tmp_path) if "loss" in line] == list(range(2, STEPS + 1, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_lost_host_ends_the_other(settings, tmp_path, lost):
+    children = two_hosts(settings | {"out": tmp_path, "steps": 10**6, "valid_every": 10**6})
+    try:
+        wait_until(lambda: last_step(tmp_path) >= 2, children[0])
+        children[lost].kill()
+        said = children[1 - lost].communicate(timeout=60)[1]
+        assert children[1 - lost].returncode != 0
+        assert "Traceback" not in said
+    finally:
+        for child in children:
+            child.kill()
+            child.communicate()
