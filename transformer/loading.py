@@ -7,6 +7,7 @@ from transformer.decoding.options import Precision
 from transformer.decoding.translator import Translator
 from transformer.devices import configure, local_devices
 from transformer.errors import TransformerError
+from transformer.interop.importing import import_model
 from transformer.storage.folder import StoredModel, is_model_folder
 from transformer.terminal import note
 
@@ -34,4 +35,6 @@ def read_model(model: str | os.PathLike[str], checkpoint: str | int = "best") ->
         stored = read_run(folder, checkpoint)
         note(f"Using {model}, {stored.origin}.")
         return stored
-    raise TransformerError(f"{model}: no such model folder.")
+    if checkpoint != "best":
+        raise TransformerError(f"{model}: is not one of our runs, so it has no checkpoint {checkpoint}.")
+    return import_model(os.fspath(model))

@@ -65,7 +65,9 @@ GERMAN = [
 ]
 
 
-@pytest.mark.parametrize(("texts", "tokenize"), [(GERMAN, "13a"), ([TARGETS[:30], TARGETS[:10] + TARGETS[40:60]], "zh")])
+@pytest.mark.parametrize(
+    ("texts", "tokenize"), [(GERMAN, "13a"), ([TARGETS[:30], TARGETS[:10] + TARGETS[40:60]], "zh")]
+)
 def test_evaluate_equals_sacrebleus_command(cli, tmp_path, texts, tokenize):
     output, *references = (write_lines(tmp_path / str(n), lines) for n, lines in enumerate(texts))
     ours = json.loads(cli("evaluate", "--hypotheses", output, "--reference", *references, "--json", "--confidence")[1])
@@ -83,7 +85,9 @@ def test_evaluate_and_score_a_model(cli, run_folder, tmp_path):
     assert scores["bleu"] > 80
     assert "tok:zh" in scores["signature"]
     pairs = [f"{SOURCES[0]}\t{TARGETS[0]}", f"{SOURCES[0]}\t{TARGETS[1]}", "", "a\t" + "猫 " * 3000]
-    right, wrong, blank, too_long = map(float, cli("score", *model, "--input", write_lines(tmp_path / "p", pairs))[1].split())
+    right, wrong, blank, too_long = map(
+        float, cli("score", *model, "--input", write_lines(tmp_path / "p", pairs))[1].split()
+    )
     assert max(wrong, blank) < right < 0
     assert np.isnan(too_long)
 

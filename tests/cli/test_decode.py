@@ -39,7 +39,9 @@ def test_n_best_is_ranked(decode, source):
 
 
 def test_shards_join_to_the_whole_even_when_sampling(decode, source):
-    whole, *parts = (decode("--input", source, "--temperature", 2, "--shard", i)[1] for i in ("1/1", "1/3", "2/3", "3/3"))
+    whole, *parts = (
+        decode("--input", source, "--temperature", 2, "--shard", i)[1] for i in ("1/1", "1/3", "2/3", "3/3")
+    )
     assert "".join(parts) == whole
     assert whole.count("\n") == 11
 

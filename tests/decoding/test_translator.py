@@ -20,7 +20,11 @@ def test_a_trained_model_translates_unseen_sentences(model):
 
 
 def test_the_searchs_score_equals_scoring_the_pair(model):
-    right = [(s, t) for s, t, r in zip(SOURCES, model.translate_detailed(SOURCES[:100]), TARGETS, strict=False) if t.text == r]
+    right = [
+        (s, t)
+        for s, t, r in zip(SOURCES, model.translate_detailed(SOURCES[:100]), TARGETS, strict=False)
+        if t.text == r
+    ]
     scored = score_lines(model, ((source, found.text) for source, found in right), None)
     # The same text may be written in other pieces than the tokenizer's.
     agree = [abs(found.score - forced["score"]) < 1e-3 for (_, found), forced in zip(right, scored, strict=True)]

@@ -11,7 +11,8 @@ KERNEL = RANDOM.standard_normal((48, 64)).astype(np.float32)
 
 @pytest.mark.parametrize("rows", [1, 5, 200])
 @pytest.mark.parametrize(
-    ("convert", "tolerance"), [(jnp.asarray, 1e-6), (lambda kernel: jnp.asarray(kernel, jnp.bfloat16), 5e-3), (quantize, 1.5e-2)]
+    ("convert", "tolerance"),
+    [(jnp.asarray, 1e-6), (lambda kernel: jnp.asarray(kernel, jnp.bfloat16), 5e-3), (quantize, 1.5e-2)],
 )
 def test_every_precision_is_near_the_exact_product(rows, convert, tolerance):
     x = np.random.default_rng(rows).standard_normal((rows, 64)).astype(np.float32)

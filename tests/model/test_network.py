@@ -34,7 +34,9 @@ def test_no_position_sees_the_future_or_padding(config):
 def test_packed_equals_unpacked(config):
     sources, targets = sentences(config, [9, 3, 11]), sentences(config, [4, 12, 8], seed=1)
     packed = logits_of(config, batch_of(config, [sources], [targets]))[0]
-    alone = [logits_of(config, batch_of(config, [[s]], [[t]]))[0, : len(t)] for s, t in zip(sources, targets, strict=True)]
+    alone = [
+        logits_of(config, batch_of(config, [[s]], [[t]]))[0, : len(t)] for s, t in zip(sources, targets, strict=True)
+    ]
     np.testing.assert_allclose(packed, np.concatenate(alone), atol=2e-5)
 
 

@@ -69,7 +69,9 @@ def weights(folder, step=STEPS):
 
 
 def losses(folder):
-    return [(line["step"], line.get("loss"), line.get("valid_loss"), line.get("valid_bleu")) for line in metrics(folder)]
+    return [
+        (line["step"], line.get("loss"), line.get("valid_loss"), line.get("valid_bleu")) for line in metrics(folder)
+    ]
 
 
 def test_a_stopped_run_resumes_bit_for_bit(settings, stopped, unbroken):
@@ -165,7 +167,9 @@ def test_saved_on_four_devices_resumes_on_others(settings, on_four_devices, tmp_
 
 def test_steps_that_are_not_finite_are_counted_and_stop_the_run(settings, tmp_path, monkeypatch):
     real = loop.rate_factor
-    monkeypatch.setattr(loop, "rate_factor", lambda schedule, step, *rest: 1e32 if step == 3 else real(schedule, step, *rest))
+    monkeypatch.setattr(
+        loop, "rate_factor", lambda schedule, step, *rest: 1e32 if step == 3 else real(schedule, step, *rest)
+    )
     with pytest.raises(TransformerError, match="20 steps in a row"):
         transformer.train(settings | {"out": tmp_path, "valid": (), "steps": 100})
     assert metrics(tmp_path)[-1]["skipped_steps"] == 20

@@ -98,7 +98,9 @@ def test_the_chunked_loss_equals_optaxs_on_all_the_logits(monkeypatch):
 def test_muon_shared_among_devices_points_where_the_svd_does():
     random = np.random.default_rng(0)
     kernels = [random.standard_normal(shape).astype(np.float32) for shape in [(8, 32)] * 4 + [(32, 8)]]
-    found = parallel(lambda kernels, _: orthogonalised(kernels), local_devices(3), (None, 0), None)(kernels, np.zeros(3))
+    found = parallel(lambda kernels, _: orthogonalised(kernels), local_devices(3), (None, 0), None)(
+        kernels, np.zeros(3)
+    )
     for kernel, update in zip(kernels, found, strict=True):
         u, _, vt = np.linalg.svd(kernel, full_matrices=False)
         exact = u @ vt * (2 if len(kernel) == 32 else 1)

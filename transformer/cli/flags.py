@@ -21,11 +21,15 @@ Flags = TypeVar("Flags")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelFlags:
+class WeightFlags:
     model: str
     """One of our runs, or a Hugging Face name or folder."""
     checkpoint: str = "best"
     """Which of a run's weights: best, latest, or a step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(WeightFlags):
     precision: Precision = "auto"
     """auto is the fastest mode that keeps quality on this hardware."""
     devices: Count | None = None

@@ -10,7 +10,7 @@ import msgspec
 from transformer.errors import TransformerError, first_line
 from transformer.model.config import ModelConfig
 from transformer.storage.files import write_atomically, write_json
-from transformer.text.kinds import TOKENIZERS
+from transformer.text.kinds import make_tokenizer
 from transformer.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -78,8 +78,8 @@ def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
     try:
         described = msgspec.convert(stored, Description)
         files = {name: (folder / "tokenizer" / name).read_bytes() for name in described.tokenizer_files}
-        tokenizer = TOKENIZERS[described.tokenizer](files)
-    except (OSError, ValueError, KeyError) as error:
+        tokenizer = make_tokenizer(described.tokenizer, files, str(folder))
+    except (OSError, ValueError) as error:
         raise TransformerError(f"{folder}: its {CONFIG} or tokenizer is damaged: {first_line(error)}") from error
     return StoredModel(described.family, described.model, tokenizer, described.usage, {}), described.training
 

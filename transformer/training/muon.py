@@ -40,5 +40,7 @@ def _in_shares(stack: Float[Array, "count outputs inputs"]) -> Array:
     own = padded.reshape(devices, -1, *stack.shape[1:])[jax.lax.axis_index(AXIS)]
     # With no momentum of its own, this is the Newton-Schulz iteration alone.
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
-    newton_schulz = optax.contrib.scale_by_muon(ns_steps=4, preconditioning="aol", beta=0, nesterov=False, weight_dimension_numbers=axes)
+    newton_schulz = optax.contrib.scale_by_muon(
+        ns_steps=4, preconditioning="aol", beta=0, nesterov=False, weight_dimension_numbers=axes
+    )
     return jax.lax.all_gather(newton_schulz.update(own, newton_schulz.init(own))[0], AXIS, tiled=True)

@@ -1,0 +1,121 @@
+"""Reads a Hugging Face model into ours."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from safetensors import SafetensorError, safe_open
+
+from transformer.errors import TransformerError, first_line
+from transformer.interop.family import Family, Settings, Unsupported
+from transformer.interop.generation import read_usage
+from transformer.interop.hub import Repository
+from transformer.interop.marian import MARIAN
+from transformer.interop.t5 import T5
+from transformer.model.config import ModelConfig
+from transformer.model.network import Params, param_shapes
+from transformer.storage.folder import StoredModel
+from transformer.text.kinds import make_tokenizer
+
+FAMILIES = {family.name: family for family in (T5, MARIAN)}
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# Kept only so that an export can hand them on.
+OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "spiece.model")
+GENERATION = "generation_config.json"
+OUTPUT_KERNEL = "lm_head.weight"
+
+
+def import_model(name: str) -> StoredModel:
+    repository = Repository(name)
+    settings = _read_json(repository.require("config.json"))
+    family = FAMILIES.get(str(settings.get("model_type")))
+    if family is None:
+        raise TransformerError(
+            f"{name}: its architecture, {settings.get('model_type')!r}, isn't supported. These are: {', '.join(FAMILIES)}."
+        )
+    try:
+        config = family.read_config(settings)
+    except Unsupported as error:
+        raise TransformerError(f"{name}: its setting {error} isn't supported.") from error
+    except KeyError as error:
+        raise TransformerError(f"{name}: its config.json lacks {error}.") from error
+
+    # The weights are fetched last, so where they are present, so is every small file that exists.
+    downloaded = any(map(repository.cached, WEIGHT_FILES))
+    files = {file: repository.require(file) for file in family.tokenizer_files}
+    files |= repository.optional([*OTHER_TOKENIZER_FILES, GENERATION], ask_hub=not downloaded)
+    generation = _read_json(files.pop(GENERATION)) if GENERATION in files else {}
+    tokenizer = make_tokenizer(family.name, {file: path.read_bytes() for file, path in files.items()}, name)
+    if tokenizer.size > config.vocab_size:
+        raise TransformerError(f"{name}: its tokenizer has {tokenizer.size} ids, and its model {config.vocab_size}.")
+    config, params = _params(family, config, _read_tensors(repository, repository.require(*WEIGHT_FILES)), name)
+    return StoredModel(family.name, config, tokenizer, read_usage(family, settings, generation), params)
+
+
+def _params(family: Family, config: ModelConfig, tensors: dict[str, Any], name: str) -> tuple[ModelConfig, Params]:
+    tables = [tensors[alias] for alias in family.table_aliases if alias in tensors]
+    if any(not np.array_equal(table, tables[-1]) for table in tables[-2:-1]):
+        raise TransformerError(f"{name}: its encoder and decoder have different embeddings, which isn't supported.")
+    if tables:
+        tensors[family.table_aliases[0]] = tables[-1]
+        # Whatever the config says, transformers uses a stored output layer that differs from the table.
+        if config.tie_output and OUTPUT_KERNEL in tensors and not np.array_equal(tensors[OUTPUT_KERNEL], tables[-1]):
+            config = replace(config, tie_output=False)
+    shapes, params = flatten_dict(param_shapes(config), sep="/"), {}
+    for ours, theirs in family.weight_names(config).items():
+        if theirs not in tensors:
+            raise TransformerError(f"{name}: its weights lack {theirs}.")
+        tensor, shape = tensors.pop(theirs), shapes[ours].shape
+        if tensor.shape not in (shape, (1, *shape)):
+            raise TransformerError(f"{name}: {theirs} has the shape {tensor.shape}, but config.json implies {shape}.")
+        params[ours] = tensor.reshape(shape).astype(np.float32, copy=False)
+    return config, unflatten_dict(params, sep="/")
+
+
+def _read_tensors(repository: Repository, path: Path) -> dict[str, Any]:
+    if path.name.endswith(".index.json"):
+        shards = sorted({Path(shard).name for shard in _read_json(path).get("weight_map", {}).values()})
+        return {key: tensor for shard in shards for key, tensor in _read_file(repository.require(shard)).items()}
+    return _read_file(path)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if path.suffix != ".safetensors":
+        return _read_pytorch(path)
+    try:
+        with safe_open(path, "numpy") as file:
+            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise TransformerError(f"{path}: is damaged: {first_line(error)}") from error
+
+
+def _read_pytorch(path: Path) -> dict[str, Any]:
+    try:
+        import torch
+    except ImportError as error:
+        raise TransformerError(
+            f"{path}: only PyTorch can read this format, and the model has no safetensors file. "
+            'Run: pip install "torch>=2.6"'
+        ) from error
+    if torch.__version__ < "2.6":  # A TorchVersion, which compares by number.
+        raise TransformerError(f'{path}: this PyTorch can\'t read it safely. Run: pip install "torch>=2.6"')
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return {key: tensor.detach().float().numpy() for key, tensor in tensors.items()}
+    except Exception as error:
+        raise TransformerError(f"{path}: is damaged, or holds something other than weights.") from error
+
+
+def _read_json(path: Path) -> Settings:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise TransformerError(f"{path}: not valid JSON: {first_line(error)}") from error

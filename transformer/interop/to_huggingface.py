@@ -1,0 +1,63 @@
+"""Writes a T5 or Marian model for transformers."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from flax.traverse_util import flatten_dict
+from safetensors.numpy import save_file
+
+from transformer.data.store import Sentences
+from transformer.errors import TransformerError
+from transformer.interop.generation import write_generation
+from transformer.interop.importing import FAMILIES, GENERATION
+from transformer.interop.marian import MARIAN
+from transformer.storage.files import write_json
+from transformer.storage.folder import StoredModel
+from transformer.terminal import note
+
+TOOLKIT = ("transformers", "torch")
+
+
+def write(model: StoredModel, folder: Path) -> None:
+    config, usage = model.config, model.usage
+    family = FAMILIES.get(model.family, MARIAN)  # The nearest to our own runs.
+    ids = {"pad_token_id": config.pad_id, "decoder_start_token_id": config.start_id, "eos_token_id": config.end_id}
+    settings = family.write_config(config) | ids | {"model_type": family.name, "is_encoder_decoder": True}
+    settings[family.length_setting] = max(usage.max_source_length, usage.max_output_length + 1)
+
+    ours = asdict(config) | {"tokenizer": model.tokenizer.kind}
+    read_back = asdict(family.read_config(settings)) | {"tokenizer": family.name}
+    if lost := [f"{name} = {value!r}" for name, value in ours.items() if value != read_back[name]]:
+        raise TransformerError(f"transformers' {family.name} can't express {', '.join(lost)}. Try --to ctranslate2.")
+
+    params = flatten_dict(model.params, sep="/")
+    tensors = {theirs: np.ascontiguousarray(params[name]) for name, theirs in family.weight_names(config).items()}
+    if not config.tie_output:
+        # Where the output layer is untied, transformers may not tie the two stacks' embeddings either.
+        tensors |= dict.fromkeys(family.table_aliases, tensors[family.table_aliases[0]])
+    if family is MARIAN:
+        tensors["final_logits_bias"] = tensors["final_logits_bias"][None]
+        if params["embedding/table"][config.start_id].any():
+            note(
+                "Warning: CTranslate2's converter assumes a start row of zeros, which this model lacks. Use --to ctranslate2."
+            )
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    write_json(folder / "config.json", settings)
+    write_json(folder / GENERATION, write_generation(usage) | ids)
+    for name, contents in model.tokenizer.files.items():
+        (folder / name).write_bytes(contents)
+
+
+def score(model: StoredModel, folder: Path, sources: Sentences, targets: Sentences) -> list[float]:
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    transformers.AutoTokenizer.from_pretrained(folder)  # Only to see that it loads.
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+    with torch.no_grad():
+        return [
+            -len(target) * theirs(input_ids=torch.tensor([source]), labels=torch.tensor([target])).loss.item()
+            for source, target in zip(sources, targets, strict=True)
+        ]
