@@ -48,6 +48,9 @@ class Transformer(nn.Module):
         """The vectors that the output layer turns into logits."""
         across = RowMemory(same_sentence(target.segments, source.segments), None, self.attention_dtype)
         sources = [across.holding(*layer) for layer in self.read_source(source, keys)]
+        return self.decode_from(sources, target, keys)
+
+    def decode_from(self, sources: list[RowMemory], target: Packed, keys: RowKeys = None) -> Vectors:
         written = [self._own_row(target, self.decoder_positions)] * len(sources)
         x = self.embedding(target.tokens, target.positions, longest=target.tokens.shape[1])
         return self.decoder(x, written, sources, keys)[0]

@@ -1,0 +1,78 @@
+"""Times our training step, fed as `train.py` feeds it, and the machine's best matrix product."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from harness import spread, timed
+
+from transformer.data.batches import Position, Share
+from transformer.data.store import open_store
+from transformer.devices import local_devices, on_cpu, parallel, replicate
+from transformer.model.config import ModelConfig
+from transformer.model.linear import product
+from transformer.model.network import Transformer, count_params, initial_params
+from transformer.model.precision import attention_dtype
+from transformer.training.config import TrainConfig
+from transformer.training.feeding import feeds
+from transformer.training.optimizer import OptimizerSettings
+from transformer.training.plan import make_plan
+from transformer.training.preparation import Prepared
+from transformer.training.step import StepSettings
+from transformer.training.trainer import Trainer, micro_batches
+
+
+def product_peak() -> dict[str, Any]:
+    """FLOP/s of a large product on all devices, in each precision."""
+    devices = local_devices()
+    size = 1536 if on_cpu() else 8192
+    multiply = parallel(lambda a, b, _: product("ik,jk->ij", a, b), devices, (None, None, 0))
+    peaks = {}
+    for name in ("float32", "bfloat16", "int8"):
+        matrix = replicate(np.random.default_rng(0).uniform(-9, 9, (size, size)).astype(jnp.dtype(name)), devices)
+        arguments = matrix, matrix, np.zeros(len(devices))
+        seconds = min(timed(lambda a=arguments: multiply(*a).block_until_ready())[0] for _ in range(8))
+        peaks[name] = len(devices) * 2 * size**3 / seconds
+    return {"flops": peaks, "device": devices[0].device_kind, "devices": len(devices), "on_cpu": on_cpu()}
+
+
+def train(
+    model: ModelConfig, data: Path, tokens: int, steps: int, precision: str = "auto", profile: Path | None = None
+) -> dict[str, Any]:
+    devices = local_devices()
+    store = open_store(data, model.vocab_size)
+    prepared = Prepared(store, [Share(len(store), 1)], "")
+    config = TrainConfig(out="unused", batch_tokens=tokens, steps=steps + 2, precision=precision)
+    plan, params = make_plan(config, prepared, "transformer"), initial_params(model, seed=0)
+    network = Transformer(model, attention_dtype(plan.precision))
+    trainer = Trainer(StepSettings(network, OptimizerSettings("adam", 1e-4), plan.precision), devices, params)
+    accumulate = micro_batches(model, count_params(params), plan.rows, plan.row_shape, devices)
+    batches = feeds(trainer, prepared, plan, 0, accumulate, 0, Position())
+    first_seconds, first = timed(lambda: jax.device_get(trainer.step(next(batches).feed, 1.0)))
+
+    # As in the training loop, one step is queued behind the one being waited for.
+    speeds, flops = [], []
+    with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
+        started, fed = time.perf_counter(), next(batches)
+        outcome = trainer.step(fed.feed, 1.0)
+        while fed:
+            following = next(batches, None)
+            queued = trainer.step(following.feed, 1.0) if following else outcome
+            jax.block_until_ready(outcome)
+            seconds, started = time.perf_counter() - started, time.perf_counter()
+            speeds.append(fed.work.target_tokens / seconds)
+            flops.append(fed.work.flops / seconds)
+            fed, outcome = following, queued
+    return {
+        "precision": plan.precision,
+        "tokens_per_second": spread(speeds[1:] or speeds),
+        "model_flops_per_second": float(np.median(flops[1:] or flops)),
+        "first_step_seconds": first_seconds,
+        "first_loss": float(first.totals.loss / first.totals.tokens),
+        "first_gradient_norm": float(first.gradient_norm),
+        "micro_batches": accumulate,
+    }

@@ -1,0 +1,167 @@
+"""Against transformers and CTranslate2. Run with `make test-peers`."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import transformer
+from tests.support.marian import tokenizer_files
+from tests.support.models import batch_of, logits_of
+from tests.support.runs import SMALL, SOURCES, write_corpus, write_lines
+from transformer import TransformerError
+from transformer.interop.exporting import export
+from transformer.loading import read_model
+
+pytestmark = pytest.mark.peers
+
+T5, FLAN = "google-t5/t5-small", "google/flan-t5-small"
+PREFIX = "translate English to German: "
+ENGLISH = [
+    "The house is small.",
+    "After the storm, the ferry stayed in port for three days, and nobody could leave the island.",
+    "Could you tell me when the library opens?",
+    "Prices rose by 3.5 percent last year, the ministry said on Tuesday.",
+    "No, no, no, I really, really do not want to go.",
+]
+
+
+def their_model(name):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name), AutoModelForSeq2SeqLM.from_pretrained(name).eval()
+
+
+def generate(name, lines, **settings):
+    tokenizer, model = their_model(name)
+    outputs = model.generate(**tokenizer(lines, padding=True, return_tensors="pt"), max_new_tokens=60, **settings)
+    return [text.strip() for text in tokenizer.batch_decode(outputs, skip_special_tokens=True)]
+
+
+def ours(name, lines, **options):
+    return transformer.load(name, precision="float32", devices=2).translate(lines, **options)
+
+
+@pytest.fixture(scope="module")
+def marian(tmp_path_factory):
+    import torch
+    from transformers import MarianConfig, MarianMTModel, MarianTokenizer
+
+    folder, files = tmp_path_factory.mktemp("marian"), tokenizer_files()
+    for name, contents in files.items():
+        (folder / name).write_bytes(contents)
+    MarianTokenizer(*(str(folder / name) for name in files)).save_pretrained(folder)
+    last = len(json.loads(files["vocab.json"])) - 1
+    sizes = {"layers": 2, "ffn_dim": 64, "attention_heads": 2}
+    sizes = {f"{stack}_{name}": size for name, size in sizes.items() for stack in ("encoder", "decoder")}
+    ids = {"vocab_size": last + 1, "pad_token_id": last, "decoder_start_token_id": last}
+    torch.manual_seed(0)
+    model = MarianMTModel(MarianConfig(d_model=32, activation_function="swish", scale_embedding=True, **sizes, **ids))
+    with torch.no_grad():
+        for name, tensor in model.state_dict().items():
+            if "embed_positions" not in name:
+                tensor += 0.05 * torch.randn_like(tensor)  # Biases among them.
+        model.model.shared.weight[last] = 0
+    model.generation_config.bad_words_ids = [[last]]
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", [T5, FLAN, "marian"])
+def test_tokens_and_logits_equal_transformers(name, marian):
+    import torch
+
+    name, source = (marian, ">>cmn<< " + " ".join(SOURCES[:12])) if name == "marian" else (name, " ".join(ENGLISH * 2))
+    target = "我们明天会在学校买两本书。" if name == marian else source
+    stored, (tokenizer, model) = read_model(name), their_model(name)
+    inputs = tokenizer([source], text_target=[target], return_tensors="pt")
+    sources, targets = stored.tokenizer.encode_source([source]), stored.tokenizer.encode_target([target])
+    assert (sources, targets) == (inputs["input_ids"].tolist(), inputs["labels"].tolist())
+    with torch.no_grad():
+        expected = model(**inputs).logits[0].numpy()
+    found = logits_of(stored.config, batch_of(stored.config, [sources], [targets], 256), stored.params)
+    np.testing.assert_allclose(found[0, : len(expected)], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ({"beam": 1}, {}),
+        ({"beam": 4}, {"num_beams": 4, "early_stopping": True}),
+        (
+            {"beam": 1, "no_repeat_ngram": 2, "repetition_penalty": 1.5, "min_length": 9},
+            {"no_repeat_ngram_size": 2, "repetition_penalty": 1.5, "min_new_tokens": 9},
+        ),
+    ],
+)
+def test_t5s_output_equals_transformers(options, settings):
+    assert ours(T5, ENGLISH, prefix=PREFIX, **options) == generate(T5, [PREFIX + line for line in ENGLISH], **settings)
+
+
+def test_a_downloaded_model_works_offline_in_the_default_precision(monkeypatch):
+    read_model(T5)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert transformer.load(T5, devices=2).translate(ENGLISH[:1], prefix=PREFIX) == ["Das Haus ist klein."]
+
+
+def test_other_weight_files_are_read_and_code_is_not(marian, tmp_path):
+    import torch
+
+    _, model = their_model(marian)
+    expected = read_model(marian).params["embedding"]["table"]
+    folder = shutil.copytree(marian, tmp_path / "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    np.testing.assert_array_equal(read_model(folder).params["embedding"]["table"], expected)
+    torch.save({"weight": shutil.which}, folder / "pytorch_model.bin")
+    with pytest.raises(TransformerError, match="other than weights"):
+        read_model(folder)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="30KB")
+    np.testing.assert_allclose(read_model(folder).params["embedding"]["table"], expected, rtol=1e-2)
+
+
+def test_fine_tuned_t5_exports_to_transformers(tmp_path):
+    pairs = write_lines(tmp_path / "pairs.tsv", [f"{line}\t{line.upper()}" for line in ENGLISH])
+    settings = {"train": pairs, "init_from": T5, "prefix": PREFIX, "steps": 2, "devices": 1}
+    run = transformer.train(settings | {"out": tmp_path / "run"}).folder
+    export(read_model(run), "huggingface", tmp_path / "out")
+    assert ours(run, ENGLISH, beam=1, max_length=60) == generate(tmp_path / "out", [PREFIX + line for line in ENGLISH])
+
+
+def test_flan_t5_exports_to_transformers(tmp_path, capfd):
+    export(read_model(FLAN), "huggingface", tmp_path / "out")
+    assert "gives the same scores" in capfd.readouterr().err
+
+
+def test_fine_tuned_marian_exports_to_transformers_and_on_to_ctranslate2(marian, tmp_path):
+    import ctranslate2
+
+    settings = {"train": write_corpus(tmp_path, 2000)["train"], "init_from": marian, "devices": 2}
+    settings |= {"out": tmp_path / "run", "steps": 200, "batch_tokens": 500, "learning_rate": 0.005}
+    run, lines = transformer.train(settings).folder, SOURCES[:30]
+    expected = ours(run, lines, beam=1)
+    assert len(set(expected)) > 10
+    export(read_model(run), "huggingface", tmp_path / "hf")
+    assert generate(tmp_path / "hf", lines, num_beams=1) == expected
+
+    ctranslate2.converters.TransformersConverter(str(tmp_path / "hf")).convert(str(tmp_path / "converted"))
+    export(read_model(run), "ctranslate2", tmp_path / "direct")
+    tokenizer, _ = their_model(tmp_path / "hf")
+    pieces = [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
+    for folder in ("converted", "direct"):
+        found = ctranslate2.Translator(str(tmp_path / folder)).translate_batch(pieces, beam_size=1)
+        assert [tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in found] == expected
+
+
+@pytest.mark.parametrize("norm_position", ["pre", "post"])
+def test_our_runs_export_to_ctranslate2(norm_position, tmp_path):
+    import ctranslate2
+    from tokenizers import Tokenizer
+
+    settings = {"out": tmp_path / "run", "train": write_corpus(tmp_path)["train"], "norm_position": norm_position}
+    run = transformer.train(SMALL | settings | {"steps": 150}).folder
+    export(read_model(run), "ctranslate2", tmp_path / "out")
+    tokenizer = Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
+    pieces = [tokenizer.encode(line).tokens for line in SOURCES[:50]]
+    found = ctranslate2.Translator(str(tmp_path / "out")).translate_batch(pieces, beam_size=1)
+    assert [tokenizer.decoder.decode(each.hypotheses[0]) for each in found] == ours(run, SOURCES[:50], beam=1)
