@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before JAX starts. Child processes inherit these, and so share compiled programs with the tests.
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -15,6 +16,8 @@ from transformer import devices
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 devices.configure()
+# A shell ignores SIGINT for background jobs, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
@@ -31,7 +34,8 @@ def run_folder(shared):
     with FileLock(shared / "run.lock"):
         if not folder.exists():
             data = write_corpus(shared, 4000)
-            transformer.train(SMALL | data | {"out": folder, "steps": 240, "valid_every": 80, "optimizer": "muon"})
+            recipe = {"steps": 240, "valid_every": 80, "optimizer": "muon", "batch_tokens": 1000, "dropout": 0}
+            transformer.train(SMALL | data | recipe | {"out": folder})
     return folder
 
 

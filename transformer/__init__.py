@@ -11,18 +11,21 @@ if TYPE_CHECKING:
     from transformer.decoding.translator import Translator
     from transformer.errors import TransformerError
     from transformer.loading import load
+    from transformer.tracing.recording import Trace, trace
     from transformer.training.config import TrainConfig
     from transformer.training.run import train
 
-__all__ = ["TrainConfig", "TransformerError", "Translation", "Translator", "load", "train"]
+__all__ = ["Trace", "TrainConfig", "TransformerError", "Translation", "Translator", "load", "trace", "train"]
 
 # Imported on first use, so that --help needs no JAX.
 _MODULES = {
+    "Trace": "tracing.recording",
     "TrainConfig": "training.config",
     "TransformerError": "errors",
     "Translation": "decoding.results",
     "Translator": "decoding.translator",
     "load": "loading",
+    "trace": "tracing.recording",
     "train": "training.run",
 }
 

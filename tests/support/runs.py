@@ -45,7 +45,8 @@ def flags(settings):
     return [text for name, value in settings.items() for text in ("--" + name.replace("_", "-"), str(value))]
 
 
-def start(script, *arguments, devices=2, **options):
+def start(script, *arguments, devices=8, **options):
+    """By default with as many CPU devices as this process: XLA's thread count, and so its rounding, follows them."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | options
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
     return subprocess.Popen([sys.executable, ROOT / script, *map(str, arguments)], env=environment, **options)

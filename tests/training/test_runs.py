@@ -269,7 +269,7 @@ def two_hosts(settings, *more):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     shared = flags(settings | {"coordinator": address, "hosts": 2, "peer_timeout": 10})
-    return [start("train.py", *shared, *more, "--host-id", host) for host in range(2)]
+    return [start("train.py", *shared, *more, "--host-id", host, devices=2) for host in range(2)]
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ ROWS = [[0], [1, 2], [3], [4], [5, 6]]
 def stepped(settings=PLAIN, devices=1, accumulate=1, params=None):
     trainer = Trainer(settings, local_devices(devices), params or random_params(CONFIG))
     feed = trainer.feed(STORE, ROWS, RowShape(40, 150), np.arange(5, dtype=np.uint32) + 7, accumulate)
-    return trainer, trainer.step(feed, 1.0)
+    return trainer, jax.device_get(trainer.step(feed, 1.0))
 
 
 def gradient(trainer):

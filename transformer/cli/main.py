@@ -15,6 +15,7 @@ COMMANDS = {
     "decode": "translate lines of text",
     "evaluate": "BLEU and chrF against references",
     "score": "the log-probability of given pairs",
+    "trace": "show each stage of one sentence's way through a model",
     "export": "write a model for CTranslate2 or transformers",
     "average": "average a run's checkpoints",
 }

@@ -83,7 +83,7 @@ class Request:
             for index in indices:
                 while index not in found:
                     found.update([next(results)])
-            yield self._translation(line, [found.pop(index) for index in indices])
+            yield self.assemble(line, [found.pop(index) for index in indices])
 
     def search(self, sentences: Sequence[Sentence]) -> Iterator[tuple[int, list[Hypothesis]]]:
         return self._engine.run(sentences, self._search, self.options.batch_size)
@@ -107,7 +107,7 @@ class Request:
         digest = hashlib.sha256(f"{options.seed} {line_number} {part}".encode()).digest()
         return Sentence(ids, cap, struct.unpack_from("<II", digest))
 
-    def _translation(self, line: Line, parts: list[list[Hypothesis]]) -> Translation:
+    def assemble(self, line: Line, parts: list[list[Hypothesis]]) -> Translation:
         if not parts:
             return Translation()
         if not all(hypotheses and math.isfinite(hypotheses[0].log_prob) for hypotheses in parts):

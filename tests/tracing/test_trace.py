@@ -1,0 +1,76 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+import transformer
+from tests.support.runs import ROOT, SOURCES
+from transformer import TransformerError
+from transformer.tracing.account import account
+from transformer.tracing.page import page
+
+
+def check_against_decoding(name, text, prefix=None):
+    trace = transformer.trace(name, text, prefix=prefix)
+    (decoded,) = transformer.load(name, precision="float32", devices=2).translate_detailed(
+        [text], beam=1, prefix=prefix
+    )
+    assert (trace.output, len(trace.source_ids), len(trace.output_ids)) == (
+        decoded.text,
+        decoded.input_tokens,
+        decoded.output_tokens,
+    )
+    assert trace.probabilities.argmax(axis=1).tolist() == trace.output_ids
+    assert np.log(trace.probabilities.max(axis=1)).sum() == pytest.approx(decoded.score, abs=1e-3)
+    for layer in trace.encoder + trace.decoder:
+        for name, arrays in layer.items():
+            np.testing.assert_allclose(arrays["input"] + arrays["update"], arrays["sum"], rtol=1e-5, atol=1e-3)
+            if name != "feed_forward":
+                np.testing.assert_allclose(arrays["weights"].sum(axis=-1), 1, atol=1e-5)
+    assert not any(np.triu(layer["self_attention"]["weights"], 1).any() for layer in trace.decoder)
+    return trace
+
+
+def test_a_trace_equals_greedy_decoding(run_folder):
+    trace = check_against_decoding(run_folder, SOURCES[0])
+    np.testing.assert_allclose(
+        trace.embedding["embedding"] + trace.embedding["position_encoding"], trace.embedding["sum"], atol=1e-6
+    )
+    np.testing.assert_array_equal(trace.embedding["sum"], trace.encoder[0]["self_attention"]["input"])
+    assert f"Answer: {trace.output}" in account(trace)
+
+
+@pytest.mark.peers
+def test_t5s_trace_equals_greedy_decoding():
+    trace = check_against_decoding("google-t5/t5-small", "The house is small.", "translate English to German: ")
+    assert trace.output == "Das Haus ist klein."
+
+
+@pytest.mark.slow
+def test_the_example_answers_its_question(tmp_path):
+    example = ROOT / "docs/example"
+    transformer.train({"config": example / "qa.toml", "train": example / "qa.tsv", "out": tmp_path, "devices": 2})
+    trace = check_against_decoding(tmp_path, "什么是机器学习？")
+    assert trace.output == "机器学习是一种让计算机自动学习数据规律的技术"
+    assert len(trace.source_ids) - 1 >= 4
+    assert len(trace.output_ids) - 1 >= 8
+
+
+def test_users_text_stays_text_and_bytes_show_as_characters(run_folder):
+    trace = transformer.trace(run_folder, "</script>$data龘\x1b")
+    assert trace.source_pieces[-5:-1] == ["龘 1/3", "龘 2/3", "龘 3/3", "\\x1b"]
+    assert "\x1b" not in account(trace)
+    html = page(trace)
+    assert html.count("</script>") == 2
+    assert '<dd id="input">&lt;/script&gt;$data龘' in html
+    data = re.search(r'type="application/json">(.*?)</script>', html)[1]
+    assert "<" not in data
+    assert json.loads(data)["source"] == trace.source_pieces
+    assert not re.search(r'(src|href)="(?!data:)', html)
+
+
+@pytest.mark.parametrize(("text", "cause"), [("word " * 100, "at most 32"), (" ", "no text")])
+def test_what_cannot_be_traced_is_refused(run_folder, text, cause):
+    with pytest.raises(TransformerError, match=cause):
+        transformer.trace(run_folder, text)

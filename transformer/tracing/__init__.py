@@ -1,0 +1,1 @@
+"""One sentence's way through the model, as data and as a page."""
