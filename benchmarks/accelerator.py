@@ -49,10 +49,9 @@ def our_decoding(config: ModelConfig, count: int) -> dict[str, Any]:
     from transformer.decoding.state import Search
     from transformer.devices import local_devices
     from transformer.model.network import initial_params
-    from transformer.model.precision import decoding_precision
 
     devices = local_devices()
-    engine = Engine(config, initial_params(config, 0), decoding_precision("auto", config), devices)
+    engine = Engine(config, initial_params(config, 0), "auto", devices)
     sentences = [Sentence(source, len(target)) for source, target in zip(*seeded_pairs(config, count), strict=True)]
 
     def speed(beam: int) -> float:

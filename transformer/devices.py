@@ -77,6 +77,11 @@ def replicate(tree: Any, devices: Devices) -> Any:
     return jax.device_put(tree, _sharding(devices, PartitionSpec()))
 
 
+def share(tree: Any, devices: Devices) -> Any:
+    """`replicate`, for arrays that are only read: CPU devices all use one copy."""
+    return replicate(jax.tree.map(_aligned, tree) if on_cpu() else tree, devices)
+
+
 def distribute(tree: Any, devices: Devices) -> Any:
     """Give each device its entry of every array's first axis."""
     return jax.device_put(tree, _sharding(devices, PartitionSpec(AXIS)))
@@ -84,6 +89,17 @@ def distribute(tree: Any, devices: Devices) -> Any:
 
 def _sharding(devices: Devices, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), (AXIS,)), spec)
+
+
+def _aligned(array: Any) -> np.ndarray:
+    """XLA uses numpy's memory in place if it begins at a multiple of 64 bytes."""
+    array = np.asarray(array)
+    if array.ctypes.data % 64 == 0:
+        return array
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return aligned
 
 
 def _cores() -> int:

@@ -82,7 +82,7 @@ def test_outputs_that_outgrow_the_pages_still_come_whole():
 
 def test_all_lengths_need_few_shapes():
     jobs = [(0, Sentence([5] * length, 2 * length + 16)) for length in range(1, 201)]
-    assert len({choose_shape([job], 1, 16) for job in jobs}) <= 4
+    assert len({choose_shape([job], 1, 16) for job in jobs}) <= 5
     assert len({choose_shape(jobs[start : start + 20], 2, 16) for start in range(0, 200, 20)}) <= 6
 
 

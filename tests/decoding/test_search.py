@@ -29,7 +29,8 @@ def _run(search, table):
 
     # The cache is each beam's token before last, so a wrong parent gives wrong logits.
     def step(before, tokens, positions, running):
-        return table[jnp.arange(count)[:, None], positions[:, None], before, tokens], tokens, running
+        logits = table[jnp.arange(count)[:, None], positions[:, None], before, tokens]
+        return logits.reshape(-1, VOCAB).T, tokens, running
 
     model = Stepper(step, lambda before, parents, _: jnp.take_along_axis(before, parents, axis=1))
     keys = jnp.stack([jnp.arange(count), jnp.zeros(count, int)], axis=1).astype(jnp.uint32)
@@ -146,7 +147,9 @@ def test_block_selection_equals_sorting(vocab, count):
     logits = np.random.default_rng(0).standard_normal((6, 2, vocab)).astype(np.float32)
     logits[0, 0, -1], logits[1, 0, 130:133] = 9, [7, 9, 8]
     expected = np.argsort(-logits, kind="stable")[..., :count]
-    np.testing.assert_array_equal(jax.jit(top_tokens, static_argnums=1)(logits, count)[1], expected)
+    np.testing.assert_array_equal(
+        jax.jit(top_tokens, static_argnums=(1, 2))(logits.reshape(12, -1).T, 2, count)[1], expected
+    )
 
 
 def test_the_nucleus_equals_sorting():

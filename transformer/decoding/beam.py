@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from transformer.decoding.rules import Logits, apply_rules
-from transformer.decoding.selection import top_tokens
+from transformer.decoding.rules import apply_rules
+from transformer.decoding.selection import Logits, normalisers, places_of, top_tokens
 from transformer.decoding.state import Finished, Search, Slots, extended
 
 Tree = TypeVar("Tree")
@@ -16,11 +16,11 @@ Tree = TypeVar("Tree")
 def beam_step(search: Search, slots: Slots, logits: Logits) -> tuple[Slots, Int[Array, "slots beams"]]:
     """Extend every beam by one token. Also returns which old beam each new one continues."""
     beams = search.beam
-    normaliser = jax.nn.logsumexp(logits, axis=-1)
+    normaliser = normalisers(logits, beams)
     ruled = apply_rules(search, slots, logits, zero=normaliser)
     # A beam has one way to end, so its best `beams + 1` tokens hold all that can go on.
-    values, tokens = top_tokens(ruled, beams + 1)
-    unpenalised = values if search.repetition_penalty == 1 else jnp.take_along_axis(logits, tokens, axis=-1)
+    values, tokens = top_tokens(ruled, beams, beams + 1)
+    unpenalised = values if search.repetition_penalty == 1 else logits[places_of(tokens)]
     scores, log_probs = values - normaliser[..., None], unpenalised - normaliser[..., None]
 
     # Twice the beam's width, since up to half of them may end here.

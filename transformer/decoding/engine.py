@@ -1,5 +1,6 @@
 """Keeps every device's slots busy until all sentences are decoded. Token ids in, token ids out."""
 
+import functools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,12 +13,18 @@ from transformer.decoding.pool import Hypothesis, Job, Pool, Sentence
 from transformer.decoding.programs import PoolShape, advancing_program, empty_state, encoding_program
 from transformer.decoding.shapes import choose_shape, default_slots, starting_order
 from transformer.decoding.state import Search
-from transformer.devices import Devices, replicate
+from transformer.devices import Devices, share
 from transformer.errors import TransformerError, is_out_of_memory
 from transformer.model.cache import PAGE
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
-from transformer.model.precision import attention_dtype, for_decoding
+from transformer.model.precision import (
+    attention_dtype,
+    chosen_precision,
+    for_decoding,
+    fused,
+    precision_for_one_sentence,
+)
 from transformer.terminal import note
 
 Result = tuple[int, list[Hypothesis]]
@@ -31,20 +38,22 @@ class _OutOfPages(Exception):
 
 class Engine:
     def __init__(self, config: ModelConfig, params: Params, precision: str, devices: Devices) -> None:
-        self.devices = devices
-        self.model = Transformer(config, attention_dtype(precision))
-        self._params = {devices: replicate(for_decoding(params, precision), devices)}
+        self.devices, self.precision = devices, chosen_precision(precision)
+        self.model = Transformer(config, attention_dtype(self.precision))
+        self.params = share(for_decoding(fused(params), self.precision), devices)
+        self._lone_precision = precision_for_one_sentence(precision, config)
+        self._idle: dict[tuple, Any] = {}  # The last run's state, which the next may need again.
 
     def run(self, sentences: Sequence[Sentence], search: Search, slots: int | None = None) -> Iterator[Result]:
         """Each sentence's index and hypotheses, as it finishes."""
         jobs = dict(enumerate(sentences))
         slots, page_factor = slots or default_slots(search.beam), 1
+        params, devices = (self._lone_params, self.devices[:1]) if len(jobs) == 1 else (self.params, self.devices)
         while jobs:
-            devices = self.devices if len(jobs) > 1 else self.devices[:1]
             shape = choose_shape(list(jobs.items()), len(devices), slots)
             shape = replace(shape, written_pages=shape.written_pages * page_factor)
             try:
-                for index, hypotheses in self._decode(list(jobs.items()), search, shape, devices):
+                for index, hypotheses in self._decode(params, list(jobs.items()), search, shape, devices):
                     del jobs[index]
                     yield index, hypotheses
             except _OutOfPages:
@@ -56,20 +65,24 @@ class Engine:
                     raise TransformerError(
                         "One sentence doesn't fit in the device's memory. Lower --beam or --max-length."
                     ) from error
-                slots = shape.slots // 2
+                slots, self._idle = shape.slots // 2, {}
                 note(f"Out of device memory. Going on with {slots} sentences at a time.")
 
-    def params_on(self, devices: Devices) -> Params:
-        if devices not in self._params:
-            first_copies = jax.tree.map(lambda leaf: leaf.addressable_data(0), self._params[self.devices])
-            self._params[devices] = replicate(first_copies, devices)
-        return self._params[devices]
+    @functools.cached_property
+    def _lone_params(self) -> Params:
+        """For a sentence that is decoded alone, on the first device."""
+        params = jax.tree.map(lambda leaf: leaf.addressable_data(0), self.params)
+        if self._lone_precision != self.precision:
+            params = for_decoding(params, self._lone_precision)
+        return share(params, self.devices[:1])
 
-    def _decode(self, jobs: list[Job], search: Search, shape: PoolShape, devices: Devices) -> Iterator[Result]:
-        params = self.params_on(devices)
+    def _decode(
+        self, params: Params, jobs: list[Job], search: Search, shape: PoolShape, devices: Devices
+    ) -> Iterator[Result]:
         encode = encoding_program(self.model, devices)
         advance = advancing_program(self.model, search, shape.steps, devices)
-        source, state = empty_state(self.model, search, shape, devices)
+        key = search, replace(shape, encoder_length=0), devices
+        source, state = self._idle.pop(key, None) or empty_state(self.model, search, shape, devices)
         waiting = deque(starting_order(jobs, shape.slots * len(devices)))
         pools = [Pool(shape) for _ in devices]
         results: list[Result] = []
@@ -93,6 +106,7 @@ class Engine:
             if reports.stuck.any():
                 yield from results
                 raise _OutOfPages
+        self._idle = {key: (source, state)}
         yield from results
 
 

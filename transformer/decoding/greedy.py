@@ -2,20 +2,20 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from transformer.decoding.rules import Logits, apply_rules
-from transformer.decoding.selection import nucleus, top_tokens
+from transformer.decoding.rules import apply_rules
+from transformer.decoding.selection import Logits, normalisers, nucleus, places_of, top_tokens
 from transformer.decoding.state import Finished, Search, Slots, extended
 
 
 def greedy_step(search: Search, slots: Slots, logits: Logits) -> tuple[Slots, Int[Array, "slots 1"]]:
-    normaliser = jax.nn.logsumexp(logits, axis=-1)
+    normaliser = normalisers(logits, beams=1)
     ruled = apply_rules(search, slots, logits, zero=jnp.zeros_like(normaliser))
-    tokens = _draw(search, slots, ruled[:, 0])[:, None] if search.sample else top_tokens(ruled, 1)[1][..., 0]
+    tokens = _draw(search, slots, ruled)[:, None] if search.sample else top_tokens(ruled, 1, 1)[1][..., 0]
     # Only the penalty changes a chosen token's logit. Not needing the original lets XLA rule in place.
     unpenalised = ruled if search.repetition_penalty == 1 else logits
-    log_probs = jnp.take_along_axis(unpenalised, tokens[..., None], axis=-1)[..., 0] - normaliser
+    log_probs = unpenalised[places_of(tokens[..., None])][..., 0] - normaliser
     # The rules may have left no token at all.
     stuck = jnp.isneginf(log_probs)
     tokens, log_probs = jnp.where(stuck, search.end_id, tokens), jnp.where(stuck, 0, log_probs)
@@ -28,10 +28,10 @@ def greedy_step(search: Search, slots: Slots, logits: Logits) -> tuple[Slots, In
     return slots._replace(running=running, position=position, live=live, finished=finished), jnp.zeros_like(tokens)
 
 
-def _draw(search: Search, slots: Slots, logits: Float[Array, "slots vocab"]) -> Int[Array, " slots"]:
-    candidates = None
+def _draw(search: Search, slots: Slots, ruled: Logits) -> Int[Array, " slots"]:
+    logits, candidates = ruled.T, None
     if search.top_k:
-        logits, candidates = top_tokens(logits, search.top_k)
+        logits, candidates = (each[:, 0] for each in top_tokens(ruled, 1, search.top_k))
     logits = (logits - logits.max(axis=-1, keepdims=True)) / search.temperature
     if search.top_p < 1:
         logits = nucleus(logits, search.top_p)

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer.decoding.selection import Logits, places_of
 from transformer.decoding.state import Search, Slots
 
-Logits = Float[Array, "slots beams vocab"]
 MOST_LEADING_BLANKS = 3
 
 
@@ -22,8 +22,8 @@ def apply_rules(search: Search, slots: Slots, logits: Logits, zero: Float[Array,
         ruled = _set(ruled, tokens, banned, -jnp.inf)
     if search.forced_ids:
         forced = jnp.array([*search.forced_ids, -1])[jnp.minimum(slots.position, len(search.forced_ids))]
-        only = jnp.where(jnp.arange(logits.shape[-1]) == forced[:, None, None], logits, -jnp.inf)
-        ruled = jnp.where(forced[:, None, None] >= 0, only, ruled)
+        forced = jnp.repeat(forced, search.beam)
+        ruled = jnp.where(forced < 0, ruled, jnp.where(jnp.arange(len(logits))[:, None] == forced, logits, -jnp.inf))
     return ruled
 
 
@@ -42,7 +42,7 @@ def _fixed_bans(search: Search, slots: Slots) -> tuple[Int[Array, "..."], Bool[A
 
 def _penalise_repeats(penalty: float, slots: Slots, logits: Logits, zero: Array) -> Logits:
     tokens = slots.live.tokens
-    values = jnp.take_along_axis(logits, tokens, axis=-1) - zero
+    values = logits[places_of(tokens)] - zero
     lowered = jnp.where(values < 0, values * penalty, values / penalty) + zero
     return _set(logits, tokens, jnp.arange(tokens.shape[-1]) < slots.position[:, None, None], lowered)
 
@@ -59,6 +59,4 @@ def _completes_repeat(size: int, slots: Slots) -> Bool[Array, "slots beams lengt
 
 
 def _set(logits: Logits, tokens: Array, chosen: Array, values: Array | float) -> Logits:
-    count, beams, vocab = logits.shape
-    place = jnp.arange(count)[:, None, None], jnp.arange(beams)[:, None], jnp.where(chosen, tokens, vocab)
-    return logits.at[place].set(values, mode="drop")
+    return logits.at[places_of(jnp.where(chosen, tokens, len(logits)))].set(values, mode="drop")

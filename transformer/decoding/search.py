@@ -13,7 +13,7 @@ from transformer.decoding.state import Search, Slots, last_tokens, where_slots
 
 
 class Stepper(NamedTuple):
-    # (cache, tokens, positions, running) → (logits, cache, which slots were served)
+    # (cache, tokens, positions, running) → (logits with the vocabulary first, cache, which slots were served)
     step: Callable[[Any, Array, Array, Array], tuple[Array, Any, Array]]
     # (cache, each beam's parent, running) → cache
     follow: Callable[[Any, Array, Array], Any]

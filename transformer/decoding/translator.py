@@ -12,7 +12,6 @@ from transformer.decoding.request import Request
 from transformer.decoding.results import Translation
 from transformer.devices import Devices
 from transformer.errors import TransformerError
-from transformer.model.precision import decoding_precision
 from transformer.storage.arrays import checksum
 from transformer.storage.folder import StoredModel
 
@@ -22,10 +21,10 @@ class Translator:
 
     def __init__(self, stored: StoredModel, precision: str, devices: Devices) -> None:
         self.config = stored.config
-        self.precision = decoding_precision(precision, stored.config)
         self._tokenizer, self._usage = stored.tokenizer, stored.usage
         self._blank_ids = tuple(stored.tokenizer.blank_ids())
-        self._engine = Engine(stored.config, stored.params, self.precision, devices)
+        self._engine = Engine(stored.config, stored.params, precision, devices)
+        self.precision = self._engine.precision
 
     def translate(self, lines: Iterable[str], **options: Any) -> list[str]:
         """One output for each line, in order."""
@@ -54,5 +53,5 @@ class Translator:
 
     def _fingerprint(self) -> list[Any]:
         """Changes with anything about the model that could change its output."""
-        weights = checksum(self._engine.params_on(self._engine.devices))
+        weights = checksum(self._engine.params)
         return [weights, self._tokenizer.identity(), asdict(self.config), asdict(self._usage)]

@@ -31,7 +31,7 @@ def score_pairs(engine: Engine, pairs: TokenStore) -> np.ndarray:
     for rows in chunked(rows_of(pairs, np.arange(len(pairs)), shape), count):
         batch = pairs.batch(rows + [[]] * (count - len(rows)), shape, engine.model.config.start_id)
         by_device = jax.tree.map(lambda leaf: leaf.reshape(len(devices), -1, length), batch)
-        log_probs = np.asarray(_program(engine.model, devices)(engine.params_on(devices), by_device))
+        log_probs = np.asarray(_program(engine.model, devices)(engine.params, by_device))
         for row, segments, values in zip(rows, batch.target.segments, log_probs.reshape(count, -1), strict=False):
             scores[row] = np.bincount(segments, values)[1:]
     return scores

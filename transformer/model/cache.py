@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer.model.attention import MASKED, Heads
-from transformer.model.linear import product
+from transformer.model.linear import large_by_small, product
 
 PAGE = 16  # Positions in a page.
 Stored = Float[Array, "pages heads entries depth"]
@@ -81,7 +81,7 @@ class PagedMemory(NamedTuple):
 
     def weights(self, queries: Heads) -> Float[Array, "pages heads beams entries"]:
         owner, slots = self.table.owner, len(self.positions)
-        scores = product("phbd,phed->phbe", queries.swapaxes(1, 2)[owner], self.keys)
+        scores = large_by_small("phed,phbd->pheb", self.keys, queries.swapaxes(1, 2)[owner]).swapaxes(2, 3)
         if self.bias is not None:
             scores = scores + self.bias
         scores = jnp.where(self.table.visible[:, None], scores, MASKED)

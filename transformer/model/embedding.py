@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from transformer.model.config import ModelConfig
-from transformer.model.linear import Kernel, project, weight
+from transformer.model.linear import Kernel, project, project_to_columns, weight
 
 
 class Embedding(nn.Module):
@@ -44,6 +44,10 @@ class Embedding(nn.Module):
     def logits(self, x: Float[Array, "... width"]) -> Float[Array, "... vocab"]:
         logits = project(x, self._kernel)
         return logits if self._bias is None else logits + self._bias
+
+    def logit_columns(self, x: Float[Array, "slots beams width"]) -> Float[Array, "vocab slots*beams"]:
+        logits = project_to_columns(x.reshape(-1, x.shape[-1]), self._kernel)
+        return logits if self._bias is None else logits + self._bias[:, None]
 
 
 def sinusoids(config: ModelConfig, length: int) -> Float[np.ndarray, "length width"]:

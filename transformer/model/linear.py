@@ -1,7 +1,6 @@
 """The one matrix product. It takes its precision from the weights: float32, bfloat16 or int8."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +12,9 @@ from jaxtyping import Array, Float, Int8
 from transformer.devices import on_cpu
 
 # Up to this many rows, a CPU does better to stream the weights past the rows than to repack the weights.
-FEW_ROWS = 128
+FEW_ROWS = 256
+# Up to this many, reading int8 weights takes longer than multiplying by them.
+VERY_FEW_ROWS = 4
 
 
 class Quantized(NamedTuple):
@@ -46,15 +47,19 @@ def weight(module: nn.Module, name: str, initializer: Callable[..., Array], shap
 
 def project(x: Float[Array, "... inputs"], kernel: Kernel) -> Float[Array, "... outputs"]:
     """x · kernelᵀ, in float32."""
-    rows = x.reshape(math.prod(x.shape[:-1]), -1)
-    if isinstance(kernel, Quantized):
-        y = _project_int8(rows, kernel)
-    elif len(rows) == 1 and kernel.dtype == jnp.bfloat16:
-        # XLA's CPU backend has no fast bfloat16 kernel for a single row.
-        y = _rows_by_kernel(jnp.pad(rows, ((0, 1), (0, 0))), kernel)[:1]
+    rows = x.reshape(-1, x.shape[-1])
+    if isinstance(kernel, Quantized) or (on_cpu() and 1 < len(rows) <= FEW_ROWS):
+        y = project_to_columns(rows, kernel).T
     else:
         y = _rows_by_kernel(rows, kernel)
     return y.reshape(*x.shape[:-1], -1)
+
+
+def project_to_columns(rows: Float[Array, "rows inputs"], kernel: Kernel) -> Float[Array, "outputs rows"]:
+    """kernel · rowsᵀ, in float32."""
+    if isinstance(kernel, Quantized):
+        return _int8_columns(rows, kernel)
+    return large_by_small("oi,ri->or", kernel, rows) if len(rows) > 1 else _rows_by_kernel(rows, kernel).T
 
 
 def product(spec: str, a: Array, b: Array) -> Array:
@@ -67,28 +72,33 @@ def product(spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a, b, precision=None if on_cpu() else "highest")
 
 
+def large_by_small(spec: str, large: Array, small: Array) -> Array:
+    """A product in `large`'s precision. A CPU streams the left operand, and has to repack the right one."""
+    result = product(spec, large, small.astype(large.dtype))
+    # The barrier stops XLA from swapping the operands.
+    return jax.lax.optimization_barrier(result) if on_cpu() else result
+
+
 def quantize(matrix: Float[Array, "rows columns"]) -> Quantized:
     scale = jnp.maximum(jnp.abs(matrix).max(axis=-1), 1e-30) / 127
     return Quantized(jnp.round(matrix / scale[:, None]).astype(jnp.int8), scale)
 
 
 def _rows_by_kernel(rows: Array, kernel: Array) -> Array:
-    if on_cpu() and 1 < len(rows) <= FEW_ROWS:
-        # The barrier stops XLA from swapping the operands back.
-        return jax.lax.optimization_barrier(product("oi,ri->or", kernel, rows.astype(kernel.dtype))).T
+    if len(rows) == 1 and kernel.dtype == jnp.bfloat16:
+        # XLA's CPU backend has no fast bfloat16 kernel for a single row.
+        return _rows_by_kernel(jnp.pad(rows, ((0, 1), (0, 0))), kernel)[:1]
     return product("ri,oi->ro", rows, kernel)
 
 
-def _project_int8(rows: Array, kernel: Quantized) -> Array:
-    def multiply(x: Quantized) -> Array:
-        return _rows_by_kernel(x.values, kernel.values) * x.scale[:, None] * kernel.scale
-
-    rounded = quantize(rows)
-    if len(rows) > 1:
-        return multiply(rounded)
-    # One row has no fast kernel, and a second costs nothing: let it carry the first's rounding error.
-    error = rows - rounded.values * rounded.scale[:, None]
-    return multiply(quantize(jnp.concatenate([rows, error]))).sum(axis=0, keepdims=True)
+def _int8_columns(rows: Array, kernel: Quantized) -> Array:
+    x = quantize(rows)
+    if len(rows) > VERY_FEW_ROWS:
+        return large_by_small("oi,ri->or", kernel.values, x.values) * x.scale * kernel.scale[:, None]
+    # Twice the rows cost little more, so let a second half carry the first's rounding error.
+    error = quantize(rows - x.values * x.scale[:, None])
+    both = _rows_by_kernel(jnp.concatenate([x.values, error.values]), kernel.values)
+    return ((both[: len(rows)] * x.scale[:, None] + both[len(rows) :] * error.scale[:, None]) * kernel.scale).T
 
 
 def _rounded_product(spec: str, a: Array, b: Array) -> Array:

@@ -62,7 +62,7 @@ class Transformer(nn.Module):
         positions: Int[Array, " slots"],
         running: Bool[Array, " slots"],
         longest: int,
-    ) -> tuple[Float[Array, "slots beams vocab"], Cache, Bool[Array, " slots"]]:
+    ) -> tuple[Float[Array, "vocab slots*beams"], Cache, Bool[Array, " slots"]]:
         """Read one token for each beam. Also says which slots were served: the rest found no free page."""
         table, page = cache.written_table.claim(positions, running)
         bias = self.decoder_positions(table.key_minus_query(positions))
@@ -73,7 +73,7 @@ class Transformer(nn.Module):
         x, extended = self.decoder(x, written, sources, None)
         stored: list[Any] = [(memory.keys, memory.values) for memory in extended]
         cache = cache._replace(written_table=table, written=stored)
-        return self.embedding.logits(x), cache, page < len(table.owner)
+        return self.embedding.logit_columns(x), cache, page < len(table.owner)
 
     @nn.nowrap
     def _own_row(self, rows: Packed, relative_bias: RelativeBias) -> RowMemory:

@@ -16,16 +16,15 @@ from transformer.model.network import Params
 NARROWEST_FOR_INT8 = 512
 
 
-def training_precision(asked: str) -> str:
+def chosen_precision(asked: str) -> str:
     if asked != "auto":
         return asked
     return "bfloat16" if gains_from_bfloat16() else "float32"
 
 
-def decoding_precision(asked: str, config: ModelConfig) -> str:
-    if asked == "auto" and on_cpu():
-        return "int8" if config.width >= NARROWEST_FOR_INT8 else "float32"
-    return training_precision(asked)
+def precision_for_one_sentence(asked: str, config: ModelConfig) -> str:
+    """For one sentence, a CPU spends its time reading weights, and int8 needn't round the inputs to 8 bits."""
+    return "int8" if asked == "auto" and on_cpu() and config.width >= NARROWEST_FOR_INT8 else chosen_precision(asked)
 
 
 def attention_dtype(precision: str) -> Any:
@@ -39,11 +38,7 @@ def for_training(params: Params, precision: str) -> Params:
 
 
 def for_decoding(params: Params, precision: str) -> Params:
-    """Fuse the projections of self-attention, and lower the kernels' precision."""
-    params = _fused(params)
-    if precision == "float32":
-        return params
-    if precision == "bfloat16":
+    if precision != "int8":
         return for_training(params, precision)
     halve_encoder = gains_from_bfloat16()
 
@@ -56,7 +51,9 @@ def for_decoding(params: Params, precision: str) -> Params:
     return _convert_kernels(params, convert)
 
 
-_quantize = jax.jit(quantize)
+@jax.jit
+def _quantize(kernel: Any) -> Any:
+    return quantize(kernel.astype(jnp.float32))
 
 
 def _halve(kernel: Any) -> Any:
@@ -74,10 +71,11 @@ def _convert_kernels(params: Params, convert: Callable[[tuple[str, ...], Any], A
     return jax.tree.map_with_path(visit, params)
 
 
-def _fused(tree: Params) -> Params:
+def fused(tree: Params) -> Params:
+    """With the query, key and value projections of each self-attention as one matrix."""
     if "self_attention" not in tree:
-        return {name: _fused(part) if isinstance(part, dict) else part for name, part in tree.items()}
+        return {name: fused(part) if isinstance(part, dict) else part for name, part in tree.items()}
     attention = tree["self_attention"]
     apart = [attention[name] for name in ("query", "key", "value")]
-    fused = jax.tree.map(lambda *arrays: np.concatenate(arrays), *apart)
-    return tree | {"self_attention": {"fused": fused, "output": attention["output"]}}
+    joined = jax.tree.map(lambda *arrays: np.concatenate(arrays), *apart)
+    return tree | {"self_attention": {"fused": joined, "output": attention["output"]}}

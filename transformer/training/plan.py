@@ -11,7 +11,7 @@ from transformer.data.batches import choose_row_shape, rows_in_epoch
 from transformer.data.packing import RowShape, round_up
 from transformer.data.store import TokenStore
 from transformer.errors import TransformerError
-from transformer.model.precision import training_precision
+from transformer.model.precision import chosen_precision
 from transformer.settings import flag
 from transformer.storage.folder import Usage
 from transformer.training.config import TrainConfig
@@ -75,7 +75,7 @@ def make_plan(config: TrainConfig, data: Prepared, family: str) -> Plan:
         warmup_steps=steps // 10 if config.warmup_steps is None else config.warmup_steps,
         learning_rate=config.learning_rate or FINE_TUNING_RATES[family],
         valid_every=config.valid_every or min(math.ceil(steps / 5), 2000),
-        precision=training_precision(config.precision),
+        precision=chosen_precision(config.precision),
         rows=rows,
         row_shape=shape,
         steps_in_epoch=epoch_rows / rows,
