@@ -1,13 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# For the benchmarks: a folder that holds multi30k/ and newstest2014/.
+DATA ?= data
 
-.PHONY: demo test check format test-peers bench
+.PHONY: demo example test test-slow test-peers check format bench
 
 demo: .venv/installed
 	$(BIN)/python train.py --out runs/demo
 
+example: .venv/installed
+	$(BIN)/transformer train --config docs/example/qa.toml --train docs/example/qa.tsv --out runs/qa
+	echo "什么是机器学习？" | $(BIN)/transformer decode --model runs/qa
+	$(BIN)/transformer trace --model runs/qa --text "什么是机器学习？" --output runs/qa/trace.html
+
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 2
+
+test-slow: .venv/installed-dev
+	$(BIN)/python -m pytest -q -n 2 -m slow
+
+test-peers: .venv/installed-dev .venv/installed-peers
+	$(BIN)/python -m pytest -q -n 2 -m peers
+
+bench: .venv/installed-peers
+	$(BIN)/python benchmarks/decoding.py --data $(DATA)/newstest2014 --json runs/bench/decoding.json
+	$(BIN)/python benchmarks/training.py --data $(DATA)/multi30k --json runs/bench/training.json
+	$(BIN)/python benchmarks/accelerator.py --small --json runs/bench/accelerator.json
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Each toolkit as a function from lines to (text, output tokens), and the timing of it."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,16 +14,26 @@ MAX_TOKENS = 256
 Decode = Callable[[Sequence[str], int, int | None], list[tuple[str, int]]]
 
 
-def ours(precision: str) -> Decode:
+@functools.cache
+def _our_model(precision: str) -> Any:
     import transformer
 
-    model = transformer.load(MODEL, precision=precision)
+    return transformer.load(MODEL, precision=precision)
+
+
+def ours(precision: str) -> Decode:
+    model = _our_model(precision)
 
     def decode(lines: Sequence[str], beam: int, batch: int | None) -> list[tuple[str, int]]:
         found = model.translate_detailed(lines, beam=beam, prefix=PREFIX)
         return [(each.text, each.output_tokens) for each in found]
 
     return decode
+
+
+def compile_ours(precision: str, lines: list[str], beam: int) -> None:
+    """The first line of the output needs both programs, in the shapes of the whole input."""
+    next(_our_model(precision).stream(lines, beam=beam, prefix=PREFIX))
 
 
 def convert_for_ctranslate2(folder: Path) -> dict[str, Any]:
@@ -77,16 +88,18 @@ def transformers(precision: str) -> Decode:
 def throughput(
     toolkit: str, settings: dict[str, Any], lines: list[str], beam: int, batches: Sequence[int | None], repeats: int
 ) -> dict[str, Any]:
-    """Tries each batch size once, and repeats the best. Ours has a first pass to itself, in which it compiles."""
+    """Tries each batch size once, and repeats the best."""
+    if toolkit == "ours":
+        compile_ours(settings["precision"], lines, beam)
     decode = globals()[toolkit](**settings)
-    warm_up_seconds, _ = timed(lambda: decode(lines if toolkit == "ours" else lines[:4], beam, batches[0]))
+    if toolkit != "ours":
+        decode(lines[:4], beam, batches[0])
     tried = {batch: timed(lambda batch=batch: decode(lines, beam, batch)) for batch in batches}
     batch = min(tried, key=lambda size: tried[size][0])
     seconds = [tried[batch][0], *(timed(lambda: decode(lines, beam, batch))[0] for _ in range(repeats - 1))]
     texts, counts = zip(*tried[batch][1], strict=True)
     speeds = spread([sum(counts) / each for each in seconds])
-    result = {"tokens_per_second": speeds, "batch": batch, "texts": texts, "output_tokens": sum(counts)}
-    return result | ({"compile_seconds": max(warm_up_seconds - min(seconds), 0)} if toolkit == "ours" else {})
+    return {"tokens_per_second": speeds, "batch": batch, "texts": texts, "output_tokens": sum(counts)}
 
 
 def one_at_a_time(toolkit: str, settings: dict[str, Any], lines: list[str], repeats: int) -> dict[str, Any]:
@@ -96,8 +109,7 @@ def one_at_a_time(toolkit: str, settings: dict[str, Any], lines: list[str], repe
         seconds, tokens = timed(lambda: sum(decode([line], 1, None)[0][1] for line in lines))
         return tokens / seconds
 
-    decode([min(lines, key=len)], 1, None)
-    decode([max(lines, key=len)], 1, None)
+    speed()  # Ours compiles a few shapes.
     return {"tokens_per_second": spread([speed() for _ in range(repeats)])}
 
 

@@ -15,9 +15,11 @@ from harness import CORES, in_own_process, shown, spread, write_results
 from huggingface_hub import constants, hf_hub_download
 from tokenizers import Tokenizer
 
+from transformer.data.lines import read_lines
+
 Part = Literal["throughput", "transformers", "single", "start", "length", "memory"]
 PEER_BATCHES = (16, 32, 64)
-SINGLE_LINES = 15
+SINGLE_LINES = 10
 # Twice t5-small's weights: those that a source token passes through, and those that each beam's token does.
 SOURCE_FLOPS, OUTPUT_FLOPS = 44.0e6, 76.9e6
 
@@ -74,20 +76,22 @@ def start_times(scratch: Path, repeats: int) -> dict[str, Any]:
             assert child.stdout and child.stdout.readline().strip()
             seconds.append(time.perf_counter() - started)
     print(f"start   cold {seconds[0]:.1f} s, warm {shown(spread(seconds[1:]), 1)} s")
-    return {"cold_seconds": seconds[0], "warm_seconds": spread(seconds[1:])}
+    warm = spread(seconds[1:])
+    return {"cold_seconds": seconds[0], "warm_seconds": warm, "compile_seconds": seconds[0] - warm["median"]}
 
 
-def memory_by_input(scratch: Path, lines: list[str]) -> dict[str, float]:
-    """The peak memory of decode.py at beam 4, on the input and on ten times the input."""
-    peaks = {}
-    for times in (1, 10):
-        (scratch / "input").write_text("".join(line + "\n" for line in lines * times), encoding="utf-8")
-        child = subprocess.Popen(decode_command("--input", scratch / "input"), stdout=subprocess.DEVNULL)
+def memory_by_input(scratch: Path, data: Path) -> dict[str, Any]:
+    """The peak memory and BLEU of decode.py at beam 4, on every tenth line and on all of them."""
+    results = {}
+    for name in ("every10th", "test"):
+        child = subprocess.Popen(decode_command("--input", data / f"{name}.en", "--output", scratch / "output"))
         _, status, usage = os.wait4(child.pid, 0)
         assert status == 0
-        peaks[f"{len(lines) * times} lines"] = usage.ru_maxrss / 1024
-    print("memory ", ", ".join(f"{peak:,.0f} MB for {name}" for name, peak in peaks.items()))
-    return peaks
+        outputs, references = list(read_lines(str(scratch / "output"))), list(read_lines(str(data / f"{name}.de")))
+        bleu, peak = sacrebleu.corpus_bleu(outputs, [references]).score, usage.ru_maxrss / 1024
+        results[f"{len(outputs)} lines"] = {"peak_memory_mb": peak, "bleu": bleu}
+        print(f"memory  {peak:,.0f} MB for {len(outputs):,} lines, BLEU {bleu:.2f}")
+    return results
 
 
 def main(
@@ -97,12 +101,12 @@ def main(
     parts: tuple[Part, ...] = ("throughput", "transformers", "single", "start", "length", "memory"),
 ) -> None:
     """Args:
-    data: newstest2014's folder, with every10th.en and every10th.de.
+    data: newstest2014's folder, with test.en and test.de, and their every tenth line as every10th.en and .de.
     json: Where to write the results.
     repeats: Timed passes for each figure.
     parts: What to measure. transformers adds that peer to throughput.
     """
-    lines, references = ((data / f"every10th.{side}").read_text("utf-8").splitlines() for side in ("en", "de"))
+    lines, references = (list(read_lines(str(data / f"every10th.{side}"))) for side in ("en", "de"))
     results: dict[str, Any] = {"peak_flops": in_own_process("our_training.product_peak")["flops"]}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -122,7 +126,7 @@ def main(
             "single": lambda: compare_single(engines, lines, repeats),
             "start": lambda: start_times(scratch, repeats),
             "length": lambda: in_own_process("decoders.cost_by_length", lines[0], (16, 32, 64, 128)),
-            "memory": lambda: memory_by_input(scratch, lines),
+            "memory": lambda: memory_by_input(scratch, data),
         }
         for part in filter(parts.__contains__, measures):
             results[part] = measures[part]()

@@ -1,7 +1,6 @@
 """Training speed beside PyTorch, on Multi30k's real lengths."""
 
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +13,18 @@ from transformer.model.config import ModelConfig
 from transformer.text.bpe import train_bpe
 
 MODELS = {
-    "tiny": ModelConfig(8000, width=128, feed_forward=256, heads=4, head_width=32, encoder_layers=4, decoder_layers=4),
+    "tiny": ModelConfig(
+        8000,
+        width=128,
+        feed_forward=256,
+        heads=4,
+        head_width=32,
+        encoder_layers=4,
+        decoder_layers=4,
+        norm_position="pre",
+    ),
     "base": ModelConfig(32_000),
 }
-MODELS["tiny"] = replace(MODELS["tiny"], norm_position="pre")
 STEPS = {"tiny": 15, "base": 3}
 
 

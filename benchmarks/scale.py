@@ -1,0 +1,84 @@
+"""Memory and time at scale: preparing millions of pairs, and decoding a long file through kills."""
+
+import filecmp
+import itertools
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tyro
+from harness import write_results
+from training import find_corpus
+
+ROOT = Path(__file__).parents[1]
+
+
+def start(script: str, *arguments: Any) -> subprocess.Popen:
+    command = [sys.executable, ROOT / script, *map(str, arguments)]
+    return subprocess.Popen(command, stderr=subprocess.DEVNULL)
+
+
+def peak_memory_mb(child: subprocess.Popen) -> float:
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0, child.args
+    return usage.ru_maxrss / 1024
+
+
+def varied(rows: list[tuple[str, ...]], count: int) -> Iterator[str]:
+    """The rows over and over, each time with other numbers at their ends."""
+    chance = random.Random(0)
+    for row in itertools.islice(itertools.cycle(rows), count):
+        number = chance.randrange(1000)
+        yield "\t".join(f"{' '.join(text.split())} {number}" for text in row) + "\n"
+
+
+def prepare(data: Path, pairs: tuple[int, ...] = (500_000, 5_000_000), json: Path | None = None) -> None:
+    """Prepare corpora of these sizes, made from Multi30k's folder, and train `tiny` for a few steps."""
+    rows, results = list(find_corpus(data).read().rows), {}
+    for count in pairs:
+        with tempfile.TemporaryDirectory() as scratch:
+            corpus, run = Path(scratch, "pairs.tsv"), Path(scratch, "run")
+            with corpus.open("w", encoding="utf-8") as file:
+                file.writelines(varied(rows, count))
+            started = time.time()
+            peak = peak_memory_mb(start("train.py", "--train", corpus, "--out", run, "--steps", 20))
+            seconds = (run / "data/manifest.json").stat().st_mtime - started
+        results[str(count)] = {"preparation_seconds": seconds, "peak_memory_mb": peak}
+        print(f"{count:,} pairs: prepared in {seconds:.0f} s, peak memory {peak:,.0f} MB")
+    write_results(json, results)
+
+
+def decode(model: Path, sources: Path, lines: int = 200_000, beam: int = 4, json: Path | None = None) -> None:
+    """Decode this many lines, made from `sources`, unbroken and then through three kills."""
+    rows = [(line,) for line in sources.read_text("utf-8").splitlines()]
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+
+        def job(count: int, output: str) -> subprocess.Popen:
+            source = scratch / f"{count}.txt"
+            source.write_text("".join(varied(rows, count)), encoding="utf-8")
+            settings = "--model", model, "--precision", "float32", "--beam", beam, "--resume"
+            return start("decode.py", *settings, "--input", source, "--output", scratch / output)
+
+        peaks = {str(count): peak_memory_mb(job(count, str(count))) for count in (lines // 10, lines)}
+        whole, resumed = scratch / str(lines), scratch / "resumed"
+        for share in (0.2, 0.5, 0.8):
+            with job(lines, resumed.name) as child:
+                while not resumed.exists() or resumed.stat().st_size < share * whole.stat().st_size:
+                    assert child.poll() is None
+                    time.sleep(0.05)
+                child.kill()
+        peak_memory_mb(job(lines, resumed.name))
+        results = {"peak_memory_mb": peaks, "resumed_equals_unbroken": filecmp.cmp(whole, resumed, shallow=False)}
+    print(results)
+    write_results(json, results)
+
+
+if __name__ == "__main__":
+    tyro.extras.subcommand_cli_from_dict({"prepare": prepare, "decode": decode}, description=__doc__)

@@ -1,0 +1,42 @@
+"""What earlier releases stored must open in every later one. Never regenerate these fixtures: add new ones."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import transformer
+from transformer import TransformerError
+from transformer.storage.folder import FORMAT_VERSION
+
+FIXTURES = Path(__file__).parent / "fixtures"
+VERSIONS = [FIXTURES / f"version_{version}" for version in range(1, FORMAT_VERSION + 1)]
+
+
+def contents(folder):
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
+def test_a_stored_run_decodes_as_it_did_and_is_not_written_to(fixture):
+    before, expected = contents(fixture), json.loads((fixture / "expected.json").read_text("utf-8"))
+    model = transformer.load(fixture / "run", precision="float32", devices=2)
+    for found, (text, score) in zip(model.translate_detailed(expected, beam=1), expected.values(), strict=True):
+        assert (found.text, found.score) == (text, pytest.approx(score, abs=1e-3))
+    assert contents(fixture) == before
+
+
+@pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
+def test_a_stored_run_trains_on(fixture, tmp_path, capfd):
+    run = shutil.copytree(fixture / "run", tmp_path / "run")
+    settings = {"config": fixture / "run.toml", "train": fixture / "pairs.tsv", "out": run, "steps": 61}
+    assert transformer.train(settings).step == 61
+    assert "Resuming from step 60" in capfd.readouterr().err
+
+
+def test_a_later_format_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
+    with pytest.raises(TransformerError, match="Upgrade"):
+        transformer.load(tmp_path)
