@@ -141,9 +141,7 @@ def main() -> None:
         decoders = ["our_decoding", *(["transformers_decoding"] if len(peers) == 2 else [])] if index == 0 else []
         for decoder in decoders:
             speeds = found[decoder] = in_own_process(f"accelerator.{decoder}", config, sentences)
-            print(
-                f"{name} {decoder.replace('_', ' ')}: greedy {shown(speeds['beam 1'])}, beam 4 {shown(speeds['beam 4'])} tokens/s"
-            )
+            print(name, decoder, *(f"beam {beam}: {shown(speeds[f'beam {beam}'])} tokens/s." for beam in (1, 4)))
         write_results(flags.json, results)
 
 

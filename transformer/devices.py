@@ -26,13 +26,13 @@ MOST_CPU_DEVICES = 64
 
 def configure(cpu_devices: int | None = None) -> None:
     """Apply our defaults, wherever the caller has set up nothing. Starts no backend."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = platformdirs.user_cache_path("transformer") / "compiled"
         with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
             cache.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(cache))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-    if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         count = min(cpu_devices or min(_cores(), MOST_CPU_DEVICES_BY_DEFAULT), MOST_CPU_DEVICES)
         with contextlib.suppress(RuntimeError):  # The caller has already started JAX.
             jax.config.update("jax_num_cpu_devices", count)

@@ -49,7 +49,7 @@ class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def read(self) -> Table:
         if self.is_demo:
             return Table(None, iter(demo_pairs(self.name.removeprefix(DEMO))))
-        return read_pairs(self.paths, self.columns and tuple(map(str, self.columns)), self.encoding)
+        return read_pairs(self.paths, tuple(map(str, self.columns)) if self.columns else None, self.encoding)
 
     def identity(self) -> str:
         """Changes with the contents and how they are read, but not with the files' place."""

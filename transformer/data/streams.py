@@ -55,7 +55,7 @@ def chunks_as_they_come(items: Iterable[Item], size: int, pause: float, ahead: i
                 chunk = []
         if chunk:
             yield chunk
-        if item is not _END:
+        if isinstance(item, Exception):
             raise item
     finally:
         abandoned.set()

@@ -30,6 +30,7 @@ def open_output(output: Path, job: dict[str, Any] | None, resume: bool, window: 
     back to whole windows, since a line's rounding may depend on the lines that are decoded with it.
     """
     record = output.with_name(f".{output.name}.resume.json")
+    file: IO[bytes]
     if resume and output.exists() and output.stat().st_size:
         _check_same_job(output, record, job or {})
         file = output.open("r+b")

@@ -68,12 +68,16 @@ def new_slots(search: Search, cap: Any, key: Any, length: int) -> Slots:
     """Slots at the start of a search. One whose cap is 0 stays idle."""
     count = len(cap)
     beams, best = (count, search.beam), (count, search.n_best)
+
+    def filled(shape: tuple[int, ...], value: Any = 0, dtype: type = np.int32) -> Any:
+        return np.full(shape, value, dtype)
+
     # The beams begin alike, so only one may count.
-    scores = np.broadcast_to(np.where(np.arange(search.beam) == 0, 0, -np.inf).astype(np.float32), beams)
-    live = Live(np.zeros((*beams, length), np.int32), scores, scores, np.zeros(beams, bool))
-    nothing = np.full(best, -np.inf, np.float32)
-    finished = Finished(np.zeros((*best, length), np.int32), np.zeros(best, np.int32), nothing, nothing)
-    return Slots(cap > 0, np.zeros(count, np.int32), cap, key, live, finished, np.zeros(count, np.int32))
+    scores = filled(beams, [0] + [-np.inf] * (search.beam - 1), np.float32)
+    live = Live(filled((*beams, length)), scores, scores, filled(beams, False, bool))
+    nothing = filled(best, -np.inf, np.float32)
+    finished = Finished(filled((*best, length)), filled(best), nothing, nothing)
+    return Slots(cap > 0, filled((count,)), cap, key, live, finished, filled((count,)))
 
 
 def where_slots(chosen: Bool[Array, " slots"], new: Slots, old: Slots) -> Slots:

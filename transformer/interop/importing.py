@@ -39,7 +39,8 @@ def import_model(name: str) -> StoredModel:
     family = FAMILIES.get(str(settings.get("model_type")))
     if family is None:
         raise TransformerError(
-            f"{name}: its architecture, {settings.get('model_type')!r}, isn't supported. These are: {', '.join(FAMILIES)}."
+            f"{name}: its architecture, {settings.get('model_type')!r}, isn't supported. "
+            f"These are: {', '.join(FAMILIES)}."
         )
     try:
         config = family.read_config(settings)

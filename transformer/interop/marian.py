@@ -41,7 +41,7 @@ def read_config(settings: Settings) -> ModelConfig:
         scale_embeddings=settings.get("scale_embedding", False),
         tie_output=settings.get("tie_word_embeddings", True),
         pad_id=settings["pad_token_id"],
-        start_id=settings.get("decoder_start_token_id", settings["pad_token_id"]),
+        start_id=settings["decoder_start_token_id"],
         end_id=settings.get("eos_token_id", 0),
     )
 

@@ -38,7 +38,7 @@ def read_config(settings: Settings) -> ModelConfig:
         feed_forward_bias=False,
         scale_embeddings=False,
         scale_attention=False,
-        scale_output=settings.get("scale_decoder_outputs", tied),
+        scale_output=bool(settings.get("scale_decoder_outputs", tied)),
         tie_output=tied,
         pad_id=settings.get("pad_token_id", 0),
         start_id=settings.get("decoder_start_token_id") or 0,

@@ -14,7 +14,7 @@ from transformer.storage.folder import StoredModel
 
 TOOLKIT = ("ctranslate2",)
 ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
-EXPRESSIBLE = {
+EXPRESSIBLE: dict[str, list[Any]] = {
     "norm": ["layer"],
     "positions": ["sinusoidal", "sinusoidal_halves"],
     "gated": [False],

@@ -39,9 +39,7 @@ def write(model: StoredModel, folder: Path) -> None:
     if family is MARIAN:
         tensors["final_logits_bias"] = tensors["final_logits_bias"][None]
         if params["embedding/table"][config.start_id].any():
-            note(
-                "Warning: CTranslate2's converter assumes a start row of zeros, which this model lacks. Use --to ctranslate2."
-            )
+            note("Warning: CTranslate2's converter assumes a start row of zeros, which this model lacks.")
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     write_json(folder / "config.json", settings)
     write_json(folder / GENERATION, write_generation(usage) | ids)

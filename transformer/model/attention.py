@@ -19,6 +19,12 @@ MASKED = -1e30
 class Memory(Protocol):
     """The keys and values that queries look at: whole rows in training, cached pages in decoding."""
 
+    @property
+    def keys(self) -> Array: ...
+
+    @property
+    def values(self) -> Array: ...
+
     def holding(self, keys: Heads, values: Heads) -> Self: ...
 
     def weights(self, queries: Heads) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from transformer.model.config import ModelConfig
-from transformer.model.linear import Kernel, project, project_to_columns, weight
+from transformer.model.linear import project, project_to_columns, weight
 
 
 class Embedding(nn.Module):
@@ -38,7 +38,7 @@ class Embedding(nn.Module):
         self.sow("intermediates", "sum", x)
         return x
 
-    def output_weights(self) -> tuple[Kernel, Float[Array, " vocab"] | None]:
+    def output_weights(self) -> tuple[Float[Array, "vocab width"], Float[Array, " vocab"] | None]:
         return self._kernel, self._bias
 
     def logits(self, x: Float[Array, "... width"]) -> Float[Array, "... vocab"]:

@@ -71,7 +71,7 @@ class Transformer(nn.Module):
         sources = [PagedMemory(cache.source_table, *layer, positions) for layer in cache.source]
         x = self.embedding(tokens, positions[:, None], longest)
         x, extended = self.decoder(x, written, sources, None)
-        stored: list[Any] = [(memory.keys, memory.values) for memory in extended]
+        stored = [(memory.keys, memory.values) for memory in extended]
         cache = cache._replace(written_table=table, written=stored)
         return self.embedding.logit_columns(x), cache, page < len(table.owner)
 

@@ -30,7 +30,7 @@ def _lines(trace: Trace) -> Iterator[str]:
         yield f"   layer {number}: " + ", ".join(f"{piece} → {_strongest(row, source)}" for piece, row in links)
         before, after = (_moments(attention[f"norm_{when}"]) for when in ("before", "after"))
         active = (feed_forward["widened"] > 0).mean()
-        yield f"     norm: mean and deviation {before} → {after}; feed-forward: {active:.0%} of the units are above zero"
+        yield f"     norm: mean and deviation {before} → {after}; feed-forward: {active:.0%} of units are above zero"
 
     yield "\n4. Decoder: each step's choice, its rivals, and where the last layer looks most"
     own, across = (trace.decoder[-1][name]["weights"].mean(axis=0) for name in ("self_attention", "cross_attention"))

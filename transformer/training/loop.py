@@ -29,7 +29,9 @@ PROFILE_AFTER, PROFILE_STEPS = 2, 3
 
 
 class Loop:
-    def __init__(self, run: Run, trainer: Trainer, progress: Progress, writer: CheckpointWriter, log: Log | None):
+    def __init__(
+        self, run: Run, trainer: Trainer, progress: Progress, writer: CheckpointWriter, log: Log | None
+    ) -> None:
         """Only the leading host has a log."""
         self._run, self._trainer, self._progress, self._writer, self._log = (
             run,

@@ -127,7 +127,7 @@ def continued_plan(config: TrainConfig, plan: Plan, step: int) -> tuple[Plan, li
         old, new = (rate_factor(config.schedule, step + 1, plan.warmup_steps, total) for total in (plan.steps, steps))
         effect = "The schedule doesn't depend on the total, so it just goes on."
         if config.schedule == "linear":
-            effect = f"The schedule now decays to zero at the new end: the rate goes from {old:.1%} of its peak to {new:.1%}."
+            effect = f"The schedule now reaches zero later: the rate goes from {old:.1%} of its peak to {new:.1%}."
         notes.append(f"Extending the run from {plan.steps} to {steps} steps. {effect}")
     precision = plan.precision if config.precision == "auto" else config.precision
     if precision != plan.precision:

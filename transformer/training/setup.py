@@ -51,7 +51,7 @@ class Run:
 
 def set_up(config: TrainConfig, folder: Path) -> Run:
     valid = config.validation
-    identities = Identities([corpus.identity() for corpus in config.corpora], valid and valid.identity())
+    identities = Identities([corpus.identity() for corpus in config.corpora], valid.identity() if valid else None)
     held_out, tally = read_validation(valid, config.corpora[0]) if valid else ([], None)
     model, record = _previous(folder)
     saved = saved_steps(folder)
