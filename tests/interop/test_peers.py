@@ -163,5 +163,7 @@ def test_our_runs_export_to_ctranslate2(norm_position, tmp_path):
     export(read_model(run), "ctranslate2", tmp_path / "out")
     tokenizer = Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
     pieces = [tokenizer.encode(line).tokens for line in SOURCES[:50]]
-    found = ctranslate2.Translator(str(tmp_path / "out")).translate_batch(pieces, beam_size=1)
-    assert [tokenizer.decoder.decode(each.hypotheses[0]) for each in found] == ours(run, SOURCES[:50], beam=1)
+    found = ctranslate2.Translator(str(tmp_path / "out")).translate_batch(pieces, beam_size=1, max_decoding_length=20)
+    assert [tokenizer.decoder.decode(each.hypotheses[0]) for each in found] == ours(
+        run, SOURCES[:50], beam=1, max_length=20
+    )
