@@ -86,8 +86,8 @@ def train(config: ModelConfig, data: Path, tokens: int, steps: int, autocast: bo
 
     batches = bucketed_batches(open_store(data, config.vocab_size), tokens, steps)
     first_seconds, _ = timed(lambda: step(batches[-1]))
-    # A GPU's libraries choose kernels for each new shape. That isn't training, so it isn't timed.
-    for batch in batches if DEVICE == "cuda" else []:
+    # A new shape may be compiled, or have GPU kernels chosen for it. That isn't training, so it isn't timed.
+    for batch in batches[:-1] if compiled or DEVICE == "cuda" else []:
         step(batch)
     speeds = [int((batch[2] != 0).sum()) / timed(lambda batch=batch: step(batch))[0] for batch in batches]
     return {"tokens_per_second": spread(speeds), "first_step_seconds": first_seconds}

@@ -66,7 +66,7 @@ class TrainConfig:
 
     steps: Count | None = None
     """The run's total. By default it follows from --epochs. A larger number extends a run."""
-    epochs: Positive = 15
+    epochs: Positive = 12
     """Without --steps: passes over the corpus, made longer if need be to outlast the warm-up."""
     max_steps: Count = 100_000
     """Without --steps: the most steps that --epochs may come to."""
