@@ -44,7 +44,9 @@ class ModelFlags(WeightFlags):
 
 
 def decode_options(flags: DecodeOptions) -> dict[str, Any]:
-    return {field.name: getattr(flags, field.name) for field in fields(DecodeOptions)}
+    """Those that the user chose. The rest are left to the model."""
+    values = ((field, getattr(flags, field.name)) for field in fields(DecodeOptions))
+    return {field.name: value for field, value in values if value != field.default}
 
 
 def parse(declared: type[Flags], command: str, arguments: Sequence[str]) -> Flags:

@@ -31,7 +31,7 @@ class DecodeOptions:
     """Divide log p by ((5 + n) / 6)^alpha, or by n^alpha. [paper; average for imported models]"""
     stopping: Literal["bound", "finished"] | None = None
     """Stop when no beam can still win, or when `beam` hypotheses have finished. [bound; finished if imported]"""
-    sample: bool | None = None
+    sample: bool = False
     """Draw each token at random instead of searching. Implied by --temperature, --top-k and --top-p."""
     temperature: Positive | None = None
     """Divides the logits before sampling. [1]"""
@@ -70,7 +70,6 @@ DEFAULTS: dict[str, Any] = {
     "alpha": 0.6,
     "length_penalty": "paper",
     "stopping": "bound",
-    "sample": False,
     "temperature": 1.0,
     "top_k": 0,
     "top_p": 1.0,

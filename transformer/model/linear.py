@@ -1,6 +1,5 @@
 """The one matrix product. It takes its precision from the weights: float32, bfloat16 or int8."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -67,7 +66,7 @@ def product(spec: str, a: Array, b: Array) -> Array:
     if b.dtype == jnp.int8:
         return jnp.einsum(spec, a, b, preferred_element_type=jnp.int32)
     if b.dtype == jnp.bfloat16:
-        return _bfloat16_product(spec, a.astype(jnp.float32), b.astype(jnp.float32))
+        return _bfloat16_product(spec, a.astype(b.dtype), b)
     # Left to themselves, accelerators round float32 operands to fewer bits.
     return jnp.einsum(spec, a, b, precision=None if on_cpu() else "highest")
 
@@ -102,27 +101,29 @@ def _int8_columns(rows: Array, kernel: Quantized) -> Array:
 
 
 def _rounded_product(spec: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(spec, a.astype(jnp.bfloat16), b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+    a, (a_axes, b_axes, axes) = a.astype(b.dtype), _axes(spec)
+    if on_cpu() and a.ndim == 2 and a_axes[0] not in axes:
+        # The CPU's bfloat16 kernels sum along the left operand's rows. Other products fall back to float32.
+        a, spec = jax.lax.optimization_barrier(a.T), f"{a_axes[::-1]},{b_axes}->{axes}"
+    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
 
 
-# JAX's own gradient would multiply the float32 cotangent in float32, and lose the gain.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _bfloat16_product(spec: str, a: Array, b: Array) -> Array:
-    return _rounded_product(spec, a, b)
+def _axes(spec: str) -> list[str]:
+    return spec.replace("->", ",").split(",")
 
 
 def _forward(spec: str, a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
-    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
     return _rounded_product(spec, a, b), (a, b)
 
 
 def _backward(spec: str, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    a, b = operands
-    a_axes, b_axes, axes = spec.replace("->", ",").split(",")
+    (a, b), (a_axes, b_axes, axes) = operands, _axes(spec)
     return (
-        _rounded_product(f"{axes},{b_axes}->{a_axes}", cotangent, b),
-        _rounded_product(f"{axes},{a_axes}->{b_axes}", cotangent, a),
+        _rounded_product(f"{axes},{b_axes}->{a_axes}", cotangent, b).astype(a.dtype),
+        _rounded_product(f"{axes},{a_axes}->{b_axes}", cotangent, a).astype(b.dtype),
     )
 
 
+# JAX's own gradient would multiply the float32 cotangent in float32, and lose the gain.
+_bfloat16_product = jax.custom_vjp(_rounded_product, nondiff_argnums=(0,))
 _bfloat16_product.defvjp(_forward, _backward)
