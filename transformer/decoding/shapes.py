@@ -15,6 +15,7 @@ CPU_ROWS, ACCELERATOR_ROWS = 64, 1024
 CPU_STEPS, ACCELERATOR_STEPS = 2, 8
 CPU_ENCODER_TOKENS, ACCELERATOR_ENCODER_TOKENS = 4, 16  # For each slot.
 FEWEST_SLOTS = 4
+LAST_ROUNDS = 3
 
 
 def default_slots(beam: int) -> int:
@@ -48,7 +49,10 @@ def starting_order(jobs: Sequence[Job], slots: int) -> list[Job]:
     lengths = np.array([len(sentence.ids) for _, sentence in jobs])
     latest_start = lengths.sum() / slots - 1.5 * lengths
     starts = np.where(latest_start > 0, latest_start * np.linspace(0, 1, len(jobs)), latest_start)
-    return [jobs[index] for index in np.argsort(starts, kind="stable")]
+    order = np.argsort(starts, kind="stable").tolist()
+    # The last few rounds of sentences go by falling length, so that the slots all end at about the same time.
+    last = sorted(order[-LAST_ROUNDS * slots :], key=lambda index: -lengths[index])
+    return [jobs[index] for index in order[: -len(last)] + last]
 
 
 def _slots(busy: float, most: int) -> int:
