@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import mmap
 import os
 import platform
 from collections.abc import Callable, Sequence
@@ -22,6 +24,7 @@ Devices = tuple[Any, ...]
 # devices, XLA's thread pool uses the remaining cores.
 MOST_CPU_DEVICES_BY_DEFAULT = 4
 MOST_CPU_DEVICES = 64
+HUGE_PAGE_BYTES = 3 * 2**29  # Below the threshold at which the heap is trimmed.
 
 
 def configure(cpu_devices: int | None = None) -> None:
@@ -54,11 +57,15 @@ def on_cpu() -> bool:
 
 def gains_from_bfloat16() -> bool:
     if on_cpu():
-        description = Path("/proc/cpuinfo")
-        return description.exists() and "avx512_bf16" in description.read_text()
+        return "avx512_bf16" in _cpu_features()
     # NVIDIA cards have bfloat16 from Ampere on. TPUs, which report no capability, all have it.
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
     return not capability.startswith(("5.", "6.", "7."))
+
+
+def has_vnni() -> bool:
+    """Whether this is a CPU with AVX-512's instructions for 8-bit products."""
+    return on_cpu() and "avx512_vnni" in _cpu_features()
 
 
 def parallel(
@@ -102,16 +109,29 @@ def _aligned(array: Any) -> np.ndarray:
     return aligned
 
 
+@functools.cache
+def _cpu_features() -> frozenset[str]:
+    description = Path("/proc/cpuinfo")
+    return frozenset(description.read_text().split() if description.exists() else ())
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
 def _keep_freed_memory() -> None:
     """XLA's CPU backend allocates its scratch space anew for each call, and fresh pages are slow."""
     if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
         return
     trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(trim_threshold, 2**31 - 1)
-    mallopt(mmap_max, 0)
-    mallopt(arena_max, 1)
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(arena_max, 1)
+    # Ask for huge pages for the heap's next stretch. It takes up no memory until it is used.
+    libc.malloc.restype = ctypes.c_void_p
+    if stretch := libc.malloc(ctypes.c_size_t(HUGE_PAGE_BYTES)):
+        first_page = ctypes.c_void_p(stretch - stretch % mmap.PAGESIZE)
+        libc.madvise(first_page, ctypes.c_size_t(HUGE_PAGE_BYTES), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(stretch))

@@ -18,13 +18,7 @@ from transformer.errors import TransformerError, is_out_of_memory
 from transformer.model.cache import PAGE
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
-from transformer.model.precision import (
-    attention_dtype,
-    chosen_precision,
-    for_decoding,
-    fused,
-    precision_for_one_sentence,
-)
+from transformer.model.precision import attention_dtype, decoding_precision, for_decoding, fused
 from transformer.terminal import note
 
 Result = tuple[int, list[Hypothesis]]
@@ -38,10 +32,10 @@ class _OutOfPages(Exception):
 
 class Engine:
     def __init__(self, config: ModelConfig, params: Params, precision: str, devices: Devices) -> None:
-        self.devices, self.precision = devices, chosen_precision(precision)
+        self.devices, self.precision = devices, decoding_precision(precision, config)
         self.model = Transformer(config, attention_dtype(self.precision))
         self.params = share(for_decoding(fused(params), self.precision), devices)
-        self._lone_precision = precision_for_one_sentence(precision, config)
+        self._lone_precision = decoding_precision(precision, config, alone=True)
         self._idle: dict[tuple, Any] = {}  # The last run's state, which the next may need again.
 
     def run(self, sentences: Sequence[Sentence], search: Search, slots: int | None = None) -> Iterator[Result]:

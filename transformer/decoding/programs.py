@@ -66,8 +66,8 @@ def empty_state(model: Transformer, search: Search, shape: PoolShape, devices: D
     config, pages = model.config, shape.written_pages
 
     def layers(pages: int, entries: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        zeros = np.broadcast_to(np.zeros((), model.attention_dtype), (pages, config.heads, entries, config.head_width))
-        return [(zeros, zeros)] * config.decoder_layers
+        values = np.broadcast_to(np.zeros((), model.attention_dtype), (pages, config.heads, entries, config.head_width))
+        return [(values.swapaxes(2, 3), values)] * config.decoder_layers
 
     idle = new_slots(search, np.zeros(shape.slots, np.int32), np.zeros((shape.slots, 2), np.uint32), shape.length)
     owner, start = np.full(pages, shape.slots, np.int32), np.zeros(pages, np.int32)
@@ -80,8 +80,9 @@ def empty_state(model: Transformer, search: Search, shape: PoolShape, devices: D
 def encoding_program(model: Transformer, devices: Devices) -> Callable[[Params, Any, Arrivals], Any]:
     def encode(params: Params, source: Any, arrivals: Arrivals) -> Any:
         layers = model.apply({"params": params}, arrivals.rows, method=Transformer.read_source)
-        entry = arrivals.rows.positions % PAGE
-        return jax.tree.map(lambda stored, new: store(stored, arrivals.page, entry, new), source, layers)
+        page, entry = arrivals.page.ravel(), arrivals.rows.positions.ravel() % PAGE
+        tokens = jax.tree.map(lambda heads: heads.reshape(len(page), 1, *heads.shape[2:]), layers)
+        return [store(stored, page, entry, new) for stored, new in zip(source, tokens, strict=True)]
 
     return parallel(encode, devices, in_axes=(None, 0, 0), donate=[1])
 

@@ -11,9 +11,9 @@ from transformer.devices import on_cpu
 from transformer.model.cache import PAGE
 
 # Slots times beams: enough that the products aren't held up by reading the weights.
-CPU_ROWS, ACCELERATOR_ROWS = 64, 1024
+CPU_ROWS, ACCELERATOR_ROWS = 128, 1024
 CPU_STEPS, ACCELERATOR_STEPS = 2, 8
-CPU_ENCODER_TOKENS, ACCELERATOR_ENCODER_TOKENS = 4, 16  # For each slot.
+CPU_ENCODER_TOKENS, ACCELERATOR_ENCODER_TOKENS = 5, 16  # For each slot.
 FEWEST_SLOTS = 4
 LAST_ROUNDS = 3
 
@@ -56,9 +56,9 @@ def starting_order(jobs: Sequence[Job], slots: int) -> list[Job]:
 
 
 def _slots(busy: float, most: int) -> int:
-    """An idle slot costs as much as a busy one. `busy` slots would have work until the longest sentence ends."""
-    for slots in (most, most // 2, most // 4):
-        if FEWEST_SLOTS < slots <= busy:
+    """`busy` slots would have work until the longest sentence ends. A few more are worth their idle time."""
+    for slots in (most, most // 2, most * 3 // 8, most // 4):
+        if FEWEST_SLOTS < slots <= 1.25 * busy:
             return slots
     return min(FEWEST_SLOTS if busy < 8 else 16, most)
 

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer.model.attention import MASKED, Heads
-from transformer.model.linear import large_by_small, product
+from transformer.model.linear import product
 
 PAGE = 16  # Positions in a page.
-Stored = Float[Array, "pages heads entries depth"]
+# Each has its long axis last in the product that reads it.
+Keys = Float[Array, "pages heads depth entries"]
+Values = Float[Array, "pages heads entries depth"]
 
 
 class PageTable(NamedTuple):
@@ -60,28 +62,29 @@ class Cache(NamedTuple):
     """Keys and values for each decoder layer: of the source, and of what has been written so far."""
 
     source_table: PageTable
-    source: list[tuple[Stored, Stored]]
+    source: list[tuple[Keys, Values]]
     written_table: PageTable
-    written: list[tuple[Stored, Stored]]
+    written: list[tuple[Keys, Values]]
 
 
 class PagedMemory(NamedTuple):
     """One layer's pages, as attention sees them in one step. Queries are (slots, beams, heads, depth)."""
 
     table: PageTable
-    keys: Stored
-    values: Stored
+    keys: Keys
+    values: Values
     positions: Int[Array, " slots"]
     bias: Float[Array, "pages heads 1 entries"] | None = None
     current_page: Any = None
 
     def holding(self, keys: Heads, values: Heads) -> Self:
-        place = self.current_page[:, None], _entries(self.positions, beams=keys.shape[1])
-        return self._replace(keys=store(self.keys, *place, keys), values=store(self.values, *place, values))
+        first = self.positions % PAGE * keys.shape[1]
+        keys, values = store((self.keys, self.values), self.current_page, first, (keys, values))
+        return self._replace(keys=keys, values=values)
 
     def weights(self, queries: Heads) -> Float[Array, "pages heads beams entries"]:
         owner, slots = self.table.owner, len(self.positions)
-        scores = large_by_small("phed,phbd->pheb", self.keys, queries.swapaxes(1, 2)[owner]).swapaxes(2, 3)
+        scores = product("phbd,phde->phbe", queries.swapaxes(1, 2)[owner], self.keys)
         if self.bias is not None:
             scores = scores + self.bias
         scores = jnp.where(self.table.visible[:, None], scores, MASKED)
@@ -96,13 +99,22 @@ class PagedMemory(NamedTuple):
         return jax.ops.segment_sum(by_page, self.table.owner, len(self.positions)).swapaxes(1, 2)
 
 
-def store(stored: Stored, page: Int[Array, "..."], entry: Int[Array, "..."], new: Heads) -> Stored:
-    """Write vectors to their pages. Those whose page is past the end are dropped."""
-    _, heads, entries, depth = stored.shape
-    # As a scatter of whole rows, which XLA does in place.
-    rows = (page[..., None] * heads + jnp.arange(heads)) * entries + entry[..., None]
-    flat = stored.reshape(-1, depth).at[rows.ravel()].set(new.reshape(-1, depth).astype(stored.dtype), mode="drop")
-    return flat.reshape(stored.shape)
+def store(
+    stored: tuple[Keys, Values], page: Int[Array, " runs"], first: Int[Array, " runs"], new: tuple[Heads, Heads]
+) -> tuple[Keys, Values]:
+    """Write runs of keys and values to their pages, from entry `first` on. Pages past the end are dropped."""
+    (keys, values), (new_keys, new_values) = stored, new
+    zero = jnp.zeros_like(page)
+    return (
+        _write(keys, jnp.stack([page, zero, zero, first], axis=1), new_keys.transpose(0, 2, 3, 1)),
+        _write(values, jnp.stack([page, zero, first, zero], axis=1), new_values.swapaxes(1, 2)),
+    )
+
+
+def _write(stored: Array, corners: Int[Array, "blocks 4"], blocks: Array) -> Array:
+    # XLA does a scatter of this plain form in place.
+    axes = jax.lax.ScatterDimensionNumbers((1, 2, 3, 4), (), (0, 1, 2, 3))
+    return jax.lax.scatter(stored, corners, blocks[:, None].astype(stored.dtype), axes, mode="drop")
 
 
 def _entries(positions: Int[Array, " slots"], beams: int) -> Int[Array, "slots beams"]:

@@ -1,29 +1,20 @@
 """The one matrix product. It takes its precision from the weights: float32, bfloat16 or int8."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int8
+from jaxtyping import Array, Float
 
 from transformer.devices import on_cpu
+from transformer.model import int8
 
 # Up to this many rows, a CPU does better to stream the weights past the rows than to repack the weights.
 FEW_ROWS = 256
-# Up to this many, reading int8 weights takes longer than multiplying by them.
-VERY_FEW_ROWS = 4
 
-
-class Quantized(NamedTuple):
-    """A matrix that stands for `values * scale[:, None]`."""
-
-    values: Int8[Array, "rows columns"]
-    scale: Float[Array, " rows"]
-
-
-Kernel = Float[Array, "outputs inputs"] | Quantized
+Kernel = Float[Array, "outputs inputs"]
 
 
 class Linear(nn.Module):
@@ -44,27 +35,29 @@ def weight(module: nn.Module, name: str, initializer: Callable[..., Array], shap
     return module.param(name, initializer, shape)
 
 
-def project(x: Float[Array, "... inputs"], kernel: Kernel) -> Float[Array, "... outputs"]:
+def project(x: Float[Array, "... inputs"], kernel: Kernel | int8.Quantized) -> Float[Array, "... outputs"]:
     """x · kernelᵀ, in float32."""
     rows = x.reshape(-1, x.shape[-1])
-    if isinstance(kernel, Quantized) or (on_cpu() and 1 < len(rows) <= FEW_ROWS):
+    if isinstance(kernel, int8.Quantized):
+        y = int8.project(rows, kernel)
+    elif on_cpu() and 1 < len(rows) <= FEW_ROWS:
         y = project_to_columns(rows, kernel).T
     else:
         y = _rows_by_kernel(rows, kernel)
     return y.reshape(*x.shape[:-1], -1)
 
 
-def project_to_columns(rows: Float[Array, "rows inputs"], kernel: Kernel) -> Float[Array, "outputs rows"]:
+def project_to_columns(
+    rows: Float[Array, "rows inputs"], kernel: Kernel | int8.QuantizedTable
+) -> Float[Array, "outputs rows"]:
     """kernel · rowsᵀ, in float32."""
-    if isinstance(kernel, Quantized):
-        return _int8_columns(rows, kernel)
+    if isinstance(kernel, int8.QuantizedTable):
+        return int8.project_to_columns(rows, kernel)
     return large_by_small("oi,ri->or", kernel, rows) if len(rows) > 1 else _rows_by_kernel(rows, kernel).T
 
 
 def product(spec: str, a: Array, b: Array) -> Array:
     """An einsum that multiplies in `b`'s precision and sums in 32 bits."""
-    if b.dtype == jnp.int8:
-        return jnp.einsum(spec, a, b, preferred_element_type=jnp.int32)
     if b.dtype == jnp.bfloat16:
         return _bfloat16_product(spec, a.astype(b.dtype), b)
     # Left to themselves, accelerators round float32 operands to fewer bits.
@@ -78,11 +71,6 @@ def large_by_small(spec: str, large: Array, small: Array) -> Array:
     return jax.lax.optimization_barrier(result) if on_cpu() else result
 
 
-def quantize(matrix: Float[Array, "rows columns"]) -> Quantized:
-    scale = jnp.maximum(jnp.abs(matrix).max(axis=-1), 1e-30) / 127
-    return Quantized(jnp.round(matrix / scale[:, None]).astype(jnp.int8), scale)
-
-
 def _rows_by_kernel(rows: Array, kernel: Array) -> Array:
     if len(rows) == 1 and kernel.dtype == jnp.bfloat16:
         # XLA's CPU backend has no fast bfloat16 kernel for a single row.
@@ -90,22 +78,16 @@ def _rows_by_kernel(rows: Array, kernel: Array) -> Array:
     return product("ri,oi->ro", rows, kernel)
 
 
-def _int8_columns(rows: Array, kernel: Quantized) -> Array:
-    x = quantize(rows)
-    if len(rows) > VERY_FEW_ROWS:
-        return large_by_small("oi,ri->or", kernel.values, x.values) * x.scale * kernel.scale[:, None]
-    # Twice the rows cost little more, so let a second half carry the first's rounding error.
-    error = quantize(rows - x.values * x.scale[:, None])
-    both = _rows_by_kernel(jnp.concatenate([x.values, error.values]), kernel.values)
-    return ((both[: len(rows)] * x.scale[:, None] + both[len(rows) :] * error.scale[:, None]) * kernel.scale).T
-
-
 def _rounded_product(spec: str, a: Array, b: Array) -> Array:
     a, (a_axes, b_axes, axes) = a.astype(b.dtype), _axes(spec)
-    if on_cpu() and a.ndim == 2 and a_axes[0] not in axes:
-        # The CPU's bfloat16 kernels sum along the left operand's rows. Other products fall back to float32.
-        a, spec = jax.lax.optimization_barrier(a.T), f"{a_axes[::-1]},{b_axes}->{axes}"
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+    if not (on_cpu() and a.ndim == 2 and a_axes[0] not in axes):
+        return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
+    # The CPU's bfloat16 kernels sum along the left operand's rows, so one operand has to be transposed in memory.
+    if b.size <= a.size:
+        (a, a_axes), (b, b_axes) = (b, b_axes), (a, a_axes)
+    transposed = jax.lax.optimization_barrier(a.T.ravel()).reshape(a.shape[::-1])
+    result = jax.lax.optimization_barrier(jnp.dot(transposed, b, preferred_element_type=jnp.float32))
+    return result if axes[0] == a_axes[1] else result.T
 
 
 def _axes(spec: str) -> list[str]:

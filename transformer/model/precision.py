@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer.devices import gains_from_bfloat16, on_cpu
+from transformer.devices import gains_from_bfloat16, has_vnni, on_cpu
 from transformer.model.config import ModelConfig
-from transformer.model.linear import quantize
+from transformer.model.int8 import quantize, quantize_table
 from transformer.model.network import Params
 
 # In narrower models, the weights sit in the processor's caches and rounding the inputs costs more than it saves.
@@ -22,9 +22,10 @@ def chosen_precision(asked: str) -> str:
     return "bfloat16" if gains_from_bfloat16() else "float32"
 
 
-def precision_for_one_sentence(asked: str, config: ModelConfig) -> str:
-    """For one sentence, a CPU spends its time reading weights, and int8 needn't round the inputs to 8 bits."""
-    return "int8" if asked == "auto" and on_cpu() and config.width >= NARROWEST_FOR_INT8 else chosen_precision(asked)
+def decoding_precision(asked: str, config: ModelConfig, alone: bool = False) -> str:
+    """For a sentence that is decoded alone, any CPU spends its time reading weights, and int8 ones are smallest."""
+    int8_gains = config.width >= NARROWEST_FOR_INT8 and (has_vnni() or (alone and on_cpu()))
+    return "int8" if asked == "auto" and int8_gains else chosen_precision(asked)
 
 
 def attention_dtype(precision: str) -> Any:
@@ -40,20 +41,7 @@ def for_training(params: Params, precision: str) -> Params:
 def for_decoding(params: Params, precision: str) -> Params:
     if precision != "int8":
         return for_training(params, precision)
-    halve_encoder = gains_from_bfloat16()
-
-    def convert(path: tuple[str, ...], kernel: Any) -> Any:
-        # int8 pays in the decoder's steps, which reread all their weights for a few rows.
-        if path[0] == "encoder" or path[-2:] in (("cross_attention", "key"), ("cross_attention", "value")):
-            return _halve(kernel) if halve_encoder else kernel
-        return _quantize(kernel)
-
-    return _convert_kernels(params, convert)
-
-
-@jax.jit
-def _quantize(kernel: Any) -> Any:
-    return quantize(kernel.astype(jnp.float32))
+    return _convert_kernels(params, lambda path, kernel: (quantize_table if path == ("embedding",) else quantize)(kernel))
 
 
 def _halve(kernel: Any) -> Any:

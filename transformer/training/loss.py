@@ -14,6 +14,7 @@ from transformer.model.linear import product
 from transformer.model.network import Params, Transformer
 
 CHUNK_TOKENS_CPU, CHUNK_TOKENS_ACCELERATOR = 512, 8192
+CHUNK_MULTIPLE = 16
 
 
 class Totals(NamedTuple):
@@ -51,7 +52,7 @@ def _summed_logsumexp(x: Array, kernel: Array, bias: Array | None, weights: Arra
 def _with_gradients(x: Array, kernel: Array, bias: Array | None, weights: Array) -> tuple[Array, tuple]:
     """Takes the gradients while a chunk's logits are at hand, so that they are neither kept nor recomputed."""
     chunks = math.ceil(len(x) / (CHUNK_TOKENS_CPU if on_cpu() else CHUNK_TOKENS_ACCELERATOR))
-    padding = round_up(len(x), chunks) - len(x)
+    padding = round_up(len(x), chunks * CHUNK_MULTIPLE) - len(x)
 
     def add_chunk(sums: tuple, chunk: tuple[Array, Array]) -> tuple[tuple, Array]:
         rows, row_weights = chunk
