@@ -14,7 +14,8 @@ from transformer.data.batches import Position, Share
 from transformer.data.store import open_store
 from transformer.devices import local_devices, on_cpu, parallel, replicate
 from transformer.model.config import ModelConfig
-from transformer.model.linear import product
+from transformer.model.int8 import quantize
+from transformer.model.linear import project
 from transformer.model.network import Transformer, count_params, initial_params
 from transformer.model.precision import attention_dtype
 from transformer.training.config import TrainConfig
@@ -30,11 +31,11 @@ def product_peak() -> dict[str, Any]:
     """FLOP/s of a large product on all devices, in each precision."""
     devices = local_devices()
     size = 1536 if on_cpu() else 8192
-    multiply = parallel(lambda a, b, _: product("ik,jk->ij", a, b), devices, (None, None, 0))
+    multiply = parallel(lambda rows, kernel, _: project(rows, kernel), devices, (None, None, 0))
+    matrix = np.random.default_rng(0).standard_normal((size, size), np.float32)
     peaks = {}
-    for name in ("float32", "bfloat16", "int8"):
-        matrix = replicate(np.random.default_rng(0).uniform(-9, 9, (size, size)).astype(jnp.dtype(name)), devices)
-        arguments = matrix, matrix, np.zeros(len(devices))
+    for name, kernel in {"float32": matrix, "bfloat16": matrix.astype(jnp.bfloat16), "int8": quantize(matrix)}.items():
+        arguments = *replicate((matrix, kernel), devices), np.zeros(len(devices))
         seconds = min(timed(lambda a=arguments: multiply(*a).block_until_ready())[0] for _ in range(8))
         peaks[name] = len(devices) * 2 * size**3 / seconds
     return {"flops": peaks, "device": devices[0].device_kind, "devices": len(devices), "on_cpu": on_cpu()}

@@ -41,7 +41,9 @@ def for_training(params: Params, precision: str) -> Params:
 def for_decoding(params: Params, precision: str) -> Params:
     if precision != "int8":
         return for_training(params, precision)
-    return _convert_kernels(params, lambda path, kernel: (quantize_table if path == ("embedding",) else quantize)(kernel))
+    return _convert_kernels(
+        params, lambda path, kernel: (quantize_table if path == ("embedding",) else quantize)(kernel)
+    )
 
 
 def _halve(kernel: Any) -> Any:
