@@ -100,11 +100,12 @@ def test_running_out_of_memory_retries_smaller(monkeypatch, capfd):
     assert "Out of device memory" in capfd.readouterr().err
     fitting = 0
     with pytest.raises(TransformerError, match="--beam"):
-        decode(PAPER, sources)
+        decode(PAPER, sources, beam=2)  # A search whose state is not at hand.
 
 
-@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-def test_lower_precisions_score_their_output_nearly_as_float32_does(precision):
+# One scale serves a whole row of int8 values, so their rounding errors are about three times bfloat16's.
+@pytest.mark.parametrize(("precision", "per_token"), [("bfloat16", 0.02), ("int8", 0.05)])
+def test_lower_precisions_score_their_output_nearly_as_float32_does(precision, per_token):
     sources = sentences(PAPER, LENGTHS)
     for source, (best,) in zip(sources, decode(PAPER, sources, precision=precision), strict=True):
-        assert best.log_prob == pytest.approx(uncached(PAPER, source, best.ids)[1], abs=0.03 * len(best.ids))
+        assert best.log_prob == pytest.approx(uncached(PAPER, source, best.ids)[1], abs=per_token * len(best.ids))
