@@ -92,4 +92,6 @@ def train_step(
     finite = jnp.isfinite(totals.loss) & jnp.isfinite(norm)
     updated = optax.apply_updates(params, updates), new_state
     params, state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, (params, state))
-    return params, state, Outcome(totals, norm, ~finite, jax.lax.pmax(stop, AXIS))
+    # Joined to a result of the step, or XLA would hold the devices up for the request at some earlier point too.
+    skipped, stop = jax.lax.pmax(jnp.stack([~finite, stop]), AXIS)
+    return params, state, Outcome(totals, norm, skipped > 0, stop)
