@@ -12,7 +12,7 @@ import numpy as np
 from transformer.tracing.labels import START
 from transformer.tracing.recording import Arrays, Trace
 
-NUMBERS_SHOWN = 16  # Of each vector. Its mean and deviation are of all its numbers.
+NUMBERS_SHOWN = 12  # Of each vector. Its mean and deviation are of all its numbers.
 
 
 def page(trace: Trace) -> str:
