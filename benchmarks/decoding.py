@@ -49,7 +49,7 @@ def compare_throughput(
 
 
 def compare_single(engines: dict[str, tuple], lines: list[str], repeats: int) -> dict[str, Any]:
-    candidates = {name: engine for name, engine in engines.items() if name not in ("ours int8", "transformers float32")}
+    candidates = {name: engine for name, engine in engines.items() if engine[0] != "transformers"}
     for name, (toolkit, settings) in engines.items():
         if toolkit == "ctranslate2":
             candidates[f"{name}, {CORES} threads"] = toolkit, settings | {"replicas": 1}
@@ -115,7 +115,6 @@ def main(
             "ours float32": ("ours", {"precision": "float32"}),
             "ctranslate2 float32": ("ctranslate2", {"precision": "float32", "folder": scratch / "model"}),
             "ours auto": ("ours", {"precision": "auto"}),
-            "ours int8": ("ours", {"precision": "int8"}),
             "ctranslate2 int8": ("ctranslate2", {"precision": "int8", "folder": scratch / "model"}),
         }
         if "transformers" in parts:

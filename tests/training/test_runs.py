@@ -248,11 +248,11 @@ def kill_at_seeded_moments(settings, folder, kills):
             child.kill()
 
 
-@pytest.mark.parametrize("kills", [2, pytest.param(10, marks=pytest.mark.slow)])
-def test_killed_and_terminated_runs_end_bit_for_bit(settings, tmp_path, kills):
-    long = {name: value for name, value in settings.items() if name != "valid"} | {"steps": 40 + 15 * kills}
+@pytest.mark.slow
+def test_killed_and_terminated_runs_end_bit_for_bit(settings, tmp_path):
+    long = {name: value for name, value in settings.items() if name != "valid"} | {"steps": 190}
     folder, whole = tmp_path / "killed", transformer.train(long | {"out": tmp_path / "whole"}).folder
-    kill_at_seeded_moments(long, folder, kills)
+    kill_at_seeded_moments(long, folder, kills=10)
     with start("train.py", *flags(long | {"out": folder})) as child:
         resumed = max(checkpoints.saved_steps(folder))
         wait_until(lambda: max(checkpoints.saved_steps(folder)) > resumed, child)
