@@ -1,10 +1,14 @@
 """Import and export without the other toolkits, on folders that our own export writes."""
 
+import functools
+import http.server
 import json
 import shutil
 import sys
+import threading
 from dataclasses import replace
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -112,6 +116,32 @@ def test_no_network_is_a_clear_error(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(TransformerError, match="network"):
         read_model("example/never-downloaded")
+
+
+class Mirror(http.server.SimpleHTTPRequestHandler):
+    """Serves one folder as any model, and answers for other files with a plain 404."""
+
+    def translate_path(self, path):
+        return super().translate_path(path.rpartition("/")[2])
+
+    def end_headers(self):
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", f'"{self.path.rpartition("/")[2]}"')
+        super().end_headers()
+
+
+def test_a_first_download_through_a_mirror_does_without_optional_files(folder, tmp_path, monkeypatch):
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Mirror, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        mirrored = functools.partial(
+            huggingface_hub.hf_hub_download, endpoint=f"http://127.0.0.1:{server.server_port}", cache_dir=tmp_path
+        )
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", mirrored)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert not (folder / "spiece.model").exists()
+        assert read_model("example/mirrored").config == read_model(folder).config
+        server.shutdown()
 
 
 def test_fine_tuning_keeps_the_tokenizer_the_prefix_and_the_start_row(stored, folder, tmp_path):

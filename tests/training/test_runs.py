@@ -105,12 +105,16 @@ def test_a_finished_run_is_left_alone_or_extended(settings, unbroken, tmp_path, 
     assert "Extending the run from 20 to 22 steps" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("victim", ["params/d/*", "record/metadata"])
-def test_a_damaged_checkpoint_is_reported_and_kept(settings, stopped, unbroken, capfd, victim):
-    for path in (stopped / "checkpoints/7").glob(victim.replace("/d/", "/**/d/")):
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("victim", "cut"), [("params/**/d/*", False), ("record/metadata", False), ("optimizer/ocdbt*/d/*", True)]
+)
+def test_a_damaged_checkpoint_is_reported_and_kept(settings, stopped, unbroken, capfd, victim, cut):
+    for path in (stopped / "checkpoints/7").glob(victim):
         contents = bytearray(path.read_bytes())
-        contents[len(contents) // 2] ^= 1
-        path.write_bytes(contents)
+        middle = len(contents) // 2
+        contents[middle] ^= 1
+        path.write_bytes(contents[:middle] if cut else contents)
     transformer.train(settings | {"out": stopped})
     assert "checkpoints/7 is damaged" in (said := capfd.readouterr().err)
     assert "Resuming from step 5" in said

@@ -34,6 +34,6 @@ class Summary:
             for flag, count in self._flags.items()
         ]
         return (
-            f"{self.lines:,} lines, {self._input_tokens:,} input tokens, {self._output_tokens:,} output tokens, "
-            f"{self.speed()}. Flags: {'; '.join(flags) or 'none'}."
+            f"{self.lines:,} line{'s' * (self.lines != 1)}, {self._input_tokens:,} input tokens, "
+            f"{self._output_tokens:,} output tokens, {self.speed()}. Flags: {'; '.join(flags) or 'none'}."
         )

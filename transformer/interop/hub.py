@@ -34,6 +34,9 @@ class Repository:
         try:
             return Path(hf_hub_download(self.name, file))
         except errors.LocalEntryNotFoundError as error:
+            # A mirror's plain 404 lacks the header by which the client tells a missing file from a missing hub.
+            if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
+                return None
             raise TransformerError(
                 f"{self.name}: is not a folder here, and its {file} can't be downloaded: the Hugging Face hub "
                 "is out of reach or refuses. Check the name and the network."
@@ -51,7 +54,8 @@ class Repository:
             for file in choices:
                 if found := look(file):
                     return found
-        raise TransformerError(f"{self.name}: has no {' or '.join(choices)}.")
+        lacks = "has no" if self._is_local else "is not a folder here, and on the hub it has no"
+        raise TransformerError(f"{self.name}: {lacks} {' or '.join(choices)}.")
 
     def optional(self, files: Sequence[str], ask_hub: bool) -> dict[str, Path]:
         return {file: found for file in files if (found := self.find(file) if ask_hub else self.cached(file))}

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import logging
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -55,10 +56,17 @@ def read_item(folder: Path, step: int, item: str) -> dict[str, Any]:
             as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
             tree = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
+        _silence_abandoned_reads()
         raise DamagedCheckpoint(folder, step, first_line(error)[:80]) from error
     if checksum(tree) != expected:
         raise DamagedCheckpoint(folder, step, f"the checksum of its {item} is wrong")
     return tree
+
+
+def _silence_abandoned_reads() -> None:
+    """When one read fails, orbax closes its event loop, and each read still under way would print a traceback."""
+    report = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
 
 
 def first_whole(folder: Path, steps: Iterable[int], read: Callable[[int], Result]) -> tuple[int, Result]:
