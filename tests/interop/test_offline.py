@@ -1,6 +1,7 @@
 """Import and export without the other toolkits, on folders that our own export writes."""
 
 import functools
+import hashlib
 import http.server
 import json
 import shutil
@@ -126,7 +127,7 @@ class Mirror(http.server.SimpleHTTPRequestHandler):
 
     def end_headers(self):
         self.send_header("X-Repo-Commit", "0" * 40)
-        self.send_header("ETag", f'"{self.path.rpartition("/")[2]}"')
+        self.send_header("ETag", hashlib.sha1(self.path.encode()).hexdigest())
         super().end_headers()
 
 
