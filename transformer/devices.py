@@ -1,11 +1,8 @@
 """Device set-up, pmap and the compilation cache."""
 
 import contextlib
-import ctypes
 import functools
-import mmap
 import os
-import platform
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +12,7 @@ import numpy as np
 import platformdirs
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from transformer.allocator import keep_freed_memory
 from transformer.errors import TransformerError
 
 AXIS = "devices"
@@ -24,7 +22,6 @@ Devices = tuple[Any, ...]
 # devices, XLA's thread pool uses the remaining cores.
 MOST_CPU_DEVICES_BY_DEFAULT = 4
 MOST_CPU_DEVICES = 64
-HUGE_PAGE_BYTES = 3 * 2**29  # Below the threshold at which the heap is trimmed.
 
 
 def configure(cpu_devices: int | None = None) -> None:
@@ -39,7 +36,7 @@ def configure(cpu_devices: int | None = None) -> None:
         count = min(cpu_devices or min(_cores(), MOST_CPU_DEVICES_BY_DEFAULT), MOST_CPU_DEVICES)
         with contextlib.suppress(RuntimeError):  # The caller has already started JAX.
             jax.config.update("jax_num_cpu_devices", count)
-    _keep_freed_memory()
+    keep_freed_memory()
 
 
 def local_devices(count: int | None = None) -> Devices:
@@ -117,21 +114,3 @@ def _cpu_features() -> frozenset[str]:
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """XLA's CPU backend allocates its scratch space anew for each call, and fresh pages are slow."""
-    if platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ):
-        return
-    trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-    libc = ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(arena_max, 1)
-    # Ask for huge pages for the heap's next stretch. It takes up no memory until it is used.
-    libc.malloc.restype = ctypes.c_void_p
-    if stretch := libc.malloc(ctypes.c_size_t(HUGE_PAGE_BYTES)):
-        first_page = ctypes.c_void_p(stretch - stretch % mmap.PAGESIZE)
-        libc.madvise(first_page, ctypes.c_size_t(HUGE_PAGE_BYTES), mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(stretch))

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from transformer import hosts, terminal
+from transformer.allocator import release_freed_memory
 from transformer.errors import TransformerError
 from transformer.storage.checkpoints import CheckpointWriter
 from transformer.training.feeding import Fed, feeds
@@ -33,13 +34,7 @@ class Loop:
         self, run: Run, trainer: Trainer, progress: Progress, writer: CheckpointWriter, log: Log | None
     ) -> None:
         """Only the leading host has a log."""
-        self._run, self._trainer, self._progress, self._writer, self._log = (
-            run,
-            trainer,
-            progress,
-            writer,
-            log,
-        )
+        self._run, self._trainer, self._progress, self._writer, self._log = run, trainer, progress, writer, log
         self._meter = Meter()
         self._under_way: deque[tuple[Fed, Outcome]] = deque()
         self._agreed_stop = 0
@@ -60,6 +55,9 @@ class Loop:
                 self._under_way.append((fed, self._trainer.step(fed.feed, self._rate(fed.step), requested_stop())))
                 if fed.step == first + 1:
                     self._meter.reset()  # Compiling isn't training.
+                # The steps' scratch space moves about in the heap at first, and then less and less.
+                if (fed.step - first).bit_count() == 1:
+                    release_freed_memory()
                 # One step stays queued, so that the devices never wait for the host.
                 self._settle(show, leave=1)
                 if config.profile and fed.step - first == PROFILE_AFTER + PROFILE_STEPS:
@@ -127,6 +125,7 @@ class Loop:
         self._writer.save(self._progress.step, items, record, self._progress.best_steps(self._run.config.keep_best))
         if self._log:
             self._log.draw()
+        release_freed_memory()
         self._meter.exclude(time.perf_counter() - started)
 
     def _validate(self, params: Any) -> dict[str, Any]:
