@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from transformer.allocator import release_freed_memory
 from transformer.decoding.pool import Hypothesis, Job, Pool, Sentence
 from transformer.decoding.programs import PoolShape, advancing_program, empty_state, encoding_program
 from transformer.decoding.shapes import choose_shape, default_slots, starting_order
@@ -35,7 +36,6 @@ class Engine:
         self.devices, self.precision = devices, decoding_precision(precision, config)
         self.model = Transformer(config, attention_dtype(self.precision))
         self.params = share(for_decoding(fused(params), self.precision), devices)
-        self._lone_precision = decoding_precision(precision, config, alone=True)
         self._idle: dict[tuple, Any] = {}  # The last run's state, which the next may need again.
 
     def run(self, sentences: Sequence[Sentence], search: Search, slots: int | None = None) -> Iterator[Result]:
@@ -65,10 +65,7 @@ class Engine:
     @functools.cached_property
     def _lone_params(self) -> Params:
         """For a sentence that is decoded alone, on the first device."""
-        params = jax.tree.map(lambda leaf: leaf.addressable_data(0), self.params)
-        if self._lone_precision != self.precision:
-            params = for_decoding(params, self._lone_precision)
-        return share(params, self.devices[:1])
+        return share(jax.tree.map(lambda leaf: leaf.addressable_data(0), self.params), self.devices[:1])
 
     def _decode(
         self, params: Params, jobs: list[Job], search: Search, shape: PoolShape, devices: Devices
@@ -76,7 +73,11 @@ class Engine:
         encode = encoding_program(self.model, devices)
         advance = advancing_program(self.model, search, shape.steps, devices)
         key = search, replace(shape, encoder_length=0), devices
-        source, state = self._idle.pop(key, None) or empty_state(self.model, search, shape, devices)
+        # Another shape's state is dropped before this one's is made.
+        idle, self._idle = self._idle.get(key), {}
+        source, state = idle or empty_state(self.model, search, shape, devices)
+        # Loading and compiling leave gaps in the heap, which matter only beside a pool's large cache.
+        untidy = idle is None and shape.slots > 1
         waiting = deque(starting_order(jobs, shape.slots * len(devices)))
         pools = [Pool(shape) for _ in devices]
         results: list[Result] = []
@@ -91,6 +92,9 @@ class Engine:
             refills = waiting or any(pool.ready for pool in pools)
             scans = np.int32(1 if refills else STEPS_BETWEEN_REPORTS // shape.steps)
             state, reports = advance(params, source, state, orders, scans)
+            if untidy:
+                release_freed_memory()
+                untidy = False
             # The caller turns the last round's results into text while the devices work on this one.
             yield from results
             reports = jax.device_get(reports)

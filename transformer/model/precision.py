@@ -22,9 +22,8 @@ def chosen_precision(asked: str) -> str:
     return "bfloat16" if gains_from_bfloat16() else "float32"
 
 
-def decoding_precision(asked: str, config: ModelConfig, alone: bool = False) -> str:
-    """For a sentence that is decoded alone, any CPU spends its time reading weights, and int8 ones are smallest."""
-    int8_gains = config.width >= NARROWEST_FOR_INT8 and (has_vnni() or (alone and on_cpu()))
+def decoding_precision(asked: str, config: ModelConfig) -> str:
+    int8_gains = config.width >= NARROWEST_FOR_INT8 and has_vnni()
     return "int8" if asked == "auto" and int8_gains else chosen_precision(asked)
 
 
