@@ -93,6 +93,7 @@ def last_tokens(search: Search, slots: Slots) -> Int[Array, "slots beams"]:
 def extended(search: Search, live: Live, position: Array, tokens: Array, log_probs: Array, scores: Array) -> Live:
     """Each hypothesis with one more token."""
     here = jnp.arange(live.tokens.shape[-1]) == position[:, None, None]
-    blank = (tokens[..., None] == np.array(search.blank_ids, np.int32)).any(axis=-1)
+    # With -1, since an empty constant crashes the compiler of jax 0.11.2.
+    blank = (tokens[..., None] == np.array((-1, *search.blank_ids), np.int32)).any(axis=-1)
     written = jnp.where(here, tokens[..., None], live.tokens)
     return Live(written, live.log_prob + log_probs, live.score + scores, live.has_text | ~blank)
