@@ -44,20 +44,23 @@ def own_model(name: str) -> dict[str, Any]:
 
 def our_decoding(config: ModelConfig, count: int) -> dict[str, Any]:
     """Seeded weights never choose to stop, so each output is held to its seeded length."""
-    from transformer.decoding.engine import Engine
-    from transformer.decoding.pool import Sentence
-    from transformer.decoding.state import Search
+    from transformer import tune_process
+    from transformer.decoding.engine.queue import Engine
+    from transformer.decoding.options import DecodeOptions
+    from transformer.decoding.search.settings import Sentence, SpecialTokens
     from transformer.devices import local_devices
+    from transformer.inference.placed import PlacedModel
     from transformer.model.network import initial_params
 
+    tune_process()
     devices = local_devices()
-    engine = Engine(config, initial_params(config, 0), "auto", devices)
+    model = PlacedModel(config, initial_params(config, 0), "auto", devices)
+    engine = Engine(model, SpecialTokens(config.start_id, config.end_id, banned=(config.end_id,)))
     sentences = [Sentence(source, len(target)) for source, target in zip(*seeded_pairs(config, count), strict=True)]
 
     def speed(beam: int) -> float:
-        search = Search(config.start_id, config.end_id, beam, banned_ids=(config.end_id,))
-        seconds, found = timed(lambda: list(engine.run(sentences, search)))
-        return sum(len(best.ids) for _, (best,) in found) / seconds
+        seconds, found = timed(lambda: list(engine.run(sentences, DecodeOptions(beam=beam))))
+        return sum(len(best.ids) for (best,) in found) / seconds
 
     return {f"beam {beam}": spread([speed(beam) for _ in range(3)][1:]) for beam in (1, 4)}
 
@@ -66,7 +69,7 @@ def transformers_decoding(config: ModelConfig, count: int) -> dict[str, Any]:
     import torch
     from transformers import MarianConfig, MarianMTModel
 
-    from transformer.interop.marian import write_config
+    from transformer.interop.families.marian import write_config
 
     ids = {"pad_token_id": config.pad_id, "eos_token_id": config.end_id, "decoder_start_token_id": config.start_id}
     model = MarianMTModel(MarianConfig(**write_config(config), **ids)).eval()

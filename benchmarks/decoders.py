@@ -18,6 +18,7 @@ Decode = Callable[[Sequence[str], int, int | None], list[tuple[str, int]]]
 def _our_model(precision: str) -> Any:
     import transformer
 
+    transformer.tune_process()
     return transformer.load(MODEL, precision=precision)
 
 
@@ -118,28 +119,33 @@ def cost_by_length(line: str, lengths: Sequence[int]) -> dict[str, Any]:
     import jax
     import numpy as np
 
-    import transformer
     from transformer.data.packing import Packed, pack_lists, power_of_two
-    from transformer.loading import read_model
-    from transformer.model.attention import RowMemory
-    from transformer.model.network import Transformer
+    from transformer.decoding.translator import ready_model
+    from transformer.model.masks import Mask, key_minus_query, not_later
 
-    translator, stored = transformer.load(MODEL, precision="float32"), read_model(MODEL)
-    model = Transformer(stored.config).bind({"params": jax.device_put(stored.params)})
-    ids = stored.tokenizer.encode_source([PREFIX + line])
-    layers = model.read_source(pack_lists([ids], len(ids[0])))
+    translator = _our_model("float32")
+    placed = ready_model(translator).placed
+    weights, ids = placed.weights_on(1), translator.tokenizer.encode_source([PREFIX + line])
 
     @jax.jit
-    def next_token(params: Any, layers: Any, target: Packed, last: int) -> Any:
-        bound = Transformer(stored.config).bind({"params": params})
-        sources = [RowMemory(np.ones((1, 1, 1, 1), bool), None, np.float32).holding(*layer) for layer in layers]
-        return bound.embedding.logits(bound.decode_from(sources, target)[:, last]).argmax()
+    def read_source(weights: Any, source: Packed) -> Any:
+        model = placed.network.bind(weights)
+        return model.decoder.read_source(model.encode(source))
+
+    @jax.jit
+    def next_token(weights: Any, sources: Any, target: Packed, last: int) -> Any:
+        model, length = placed.network.bind(weights), target.tokens.shape[1]
+        so_far, whole = Mask(not_later(length), model.decoder_positions(key_minus_query(length))), Mask(np.True_)
+        x = model.decoder(model.embedding(target.tokens, target.positions, length), sources, so_far, whole)
+        return model.embedding.logits(x[:, last]).argmax()
+
+    sources = read_source(weights, pack_lists([ids], len(ids[0])))
 
     def uncached(length: int) -> None:
-        written = [stored.config.start_id]
+        written = [translator.config.start_id]
         while len(written) <= length:
             target = pack_lists([[written]], power_of_two(max(len(written), 16)))
-            written.append(int(next_token(model.variables["params"], layers, target, len(written) - 1)))
+            written.append(int(next_token(weights, sources, target, len(written) - 1)))
 
     def cached(length: int) -> None:
         translator.translate([line], beam=1, prefix=PREFIX, min_length=length, max_length=length)

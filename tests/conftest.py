@@ -1,9 +1,13 @@
+import importlib.metadata
 import os
 import signal
 
 # Before JAX starts. Child processes inherit these, and so share compiled programs with the tests.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# The tests' programs are small and many, so compiling takes longer than running. Later XLAs may lack these flags.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
 
 import pytest
 from filelock import FileLock
@@ -12,10 +16,13 @@ from hypothesis import settings
 import transformer
 from tests.support.runs import SMALL, write_corpus
 from transformer import devices
+from transformer.kernels import hardware
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 devices.configure()
+# No result may depend on the processor at hand. Child processes are given their precision.
+hardware.cpu_features = frozenset
 # A shell ignores SIGINT for background jobs, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -42,6 +49,12 @@ def run_folder(shared):
 @pytest.fixture(scope="session")
 def model(run_folder):
     return transformer.load(run_folder, precision="float32", devices=2)
+
+
+@pytest.fixture
+def processor(monkeypatch):
+    """Names the features that the CPU is taken to have. Until then it has none beyond AVX2."""
+    return lambda *features: monkeypatch.setattr(hardware, "cpu_features", lambda: frozenset(features))
 
 
 @pytest.fixture

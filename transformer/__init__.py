@@ -11,22 +11,41 @@ if TYPE_CHECKING:
     from transformer.decoding.translator import Translator
     from transformer.errors import TransformerError
     from transformer.loading import load
+    from transformer.model.config import ModelConfig
+    from transformer.model.network import Transformer
+    from transformer.process import tune_process
     from transformer.tracing.recording import Trace, trace
     from transformer.training.config import TrainConfig
-    from transformer.training.run import train
+    from transformer.training.train import train
 
-__all__ = ["Trace", "TrainConfig", "TransformerError", "Translation", "Translator", "load", "trace", "train"]
+__version__ = "0.2.0"
+__all__ = [
+    "ModelConfig",
+    "Trace",
+    "TrainConfig",
+    "Transformer",
+    "TransformerError",
+    "Translation",
+    "Translator",
+    "load",
+    "trace",
+    "train",
+    "tune_process",
+]
 
 # Imported on first use, so that --help needs no JAX.
 _MODULES = {
+    "ModelConfig": "model.config",
     "Trace": "tracing.recording",
     "TrainConfig": "training.config",
+    "Transformer": "model.network",
     "TransformerError": "errors",
     "Translation": "decoding.results",
     "Translator": "decoding.translator",
     "load": "loading",
     "trace": "tracing.recording",
-    "train": "training.run",
+    "train": "training.train",
+    "tune_process": "process",
 }
 
 

@@ -1,10 +1,8 @@
 """Device set-up, pmap and the compilation cache."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +10,6 @@ import numpy as np
 import platformdirs
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from transformer.allocator import keep_freed_memory
 from transformer.errors import TransformerError
 
 AXIS = "devices"
@@ -22,21 +19,22 @@ Devices = tuple[Any, ...]
 # devices, XLA's thread pool uses the remaining cores.
 MOST_CPU_DEVICES_BY_DEFAULT = 4
 MOST_CPU_DEVICES = 64
+COMPILATION_CACHE_BYTES = 2**30
 
 
-def configure(cpu_devices: int | None = None) -> None:
-    """Apply our defaults, wherever the caller has set up nothing. Starts no backend."""
+def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
+    """Apply our two defaults, wherever the caller has set up nothing. Starts no backend.
+
+    JAX's number of devices is fixed once it starts, so asking for few still leaves the usual number for later.
+    """
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = platformdirs.user_cache_path("transformer") / "compiled"
         with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
-            cache.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(cache))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+            _cache_programs()
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        count = min(cpu_devices or min(_cores(), MOST_CPU_DEVICES_BY_DEFAULT), MOST_CPU_DEVICES)
+        usual = min(_cores(), MOST_CPU_DEVICES_BY_DEFAULT)
+        count = cpu_devices if cpu_devices and exactly else max(cpu_devices or 0, usual)
         with contextlib.suppress(RuntimeError):  # The caller has already started JAX.
-            jax.config.update("jax_num_cpu_devices", count)
-    keep_freed_memory()
+            jax.config.update("jax_num_cpu_devices", min(count, MOST_CPU_DEVICES))
 
 
 def local_devices(count: int | None = None) -> Devices:
@@ -46,23 +44,6 @@ def local_devices(count: int | None = None) -> Devices:
     if count is not None and not 1 <= count <= len(available):
         raise TransformerError(f"--devices can't be {count}: JAX has {len(available)} on this host.")
     return tuple(available[:count])
-
-
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
-def gains_from_bfloat16() -> bool:
-    if on_cpu():
-        return "avx512_bf16" in _cpu_features()
-    # NVIDIA cards have bfloat16 from Ampere on. TPUs, which report no capability, all have it.
-    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    return not capability.startswith(("5.", "6.", "7."))
-
-
-def has_vnni() -> bool:
-    """Whether this is a CPU with AVX-512's instructions for 8-bit products."""
-    return on_cpu() and "avx512_vnni" in _cpu_features()
 
 
 def parallel(
@@ -83,7 +64,7 @@ def replicate(tree: Any, devices: Devices) -> Any:
 
 def share(tree: Any, devices: Devices) -> Any:
     """`replicate`, for arrays that are only read: CPU devices all use one copy."""
-    return replicate(jax.tree.map(_aligned, tree) if on_cpu() else tree, devices)
+    return replicate(jax.tree.map(_aligned, tree) if devices[0].platform == "cpu" else tree, devices)
 
 
 def distribute(tree: Any, devices: Devices) -> Any:
@@ -106,10 +87,17 @@ def _aligned(array: Any) -> np.ndarray:
     return aligned
 
 
-@functools.cache
-def _cpu_features() -> frozenset[str]:
-    description = Path("/proc/cpuinfo")
-    return frozenset(description.read_text().split() if description.exists() else ())
+def _cache_programs() -> None:
+    # A bounded cache needs each entry's time of use, which the unbounded one in "compiled" didn't record.
+    folder = platformdirs.user_cache_path("transformer") / "programs"
+    folder.mkdir(parents=True, exist_ok=True)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    for name, jaxs_default, ours in (
+        ("jax_compilation_cache_max_size", -1, COMPILATION_CACHE_BYTES),
+        ("jax_persistent_cache_min_compile_time_secs", 1.0, 0.0),
+    ):
+        if jax.config.values[name] == jaxs_default and name.upper() not in os.environ:
+            jax.config.update(name, ours)
 
 
 def _cores() -> int:

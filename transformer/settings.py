@@ -25,7 +25,9 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def checked(declaring: type, settings: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
+def checked(
+    declaring: type, settings: Mapping[str, Any], origin: str = "", none_is_absent: bool = False
+) -> dict[str, Any]:
     """The settings, converted to their declared types. A misspelt or impossible one is refused."""
     hints = _hints(declaring)
     where = f"{origin}: " if origin else ""
@@ -35,6 +37,8 @@ def checked(declaring: type, settings: Mapping[str, Any], origin: str = "") -> d
             close = difflib.get_close_matches(name, hints, n=1)
             advice = f" Did you mean {close[0]!r}?" if close else ""
             raise TransformerError(f"{where}unknown setting {name!r}.{advice}")
+        if value is None and none_is_absent:
+            continue
         try:
             converted[name] = msgspec.convert(_plain(value), hints[name])
         except msgspec.ValidationError as error:

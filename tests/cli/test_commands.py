@@ -26,6 +26,10 @@ assert "jax" not in sys.modules
     assert "--split-sentences" in shown
 
 
+def test_version(cli):
+    assert cli("--version")[:2] == cli("train", "--version")[:2] == (0, f"transformer {transformer.__version__}\n")
+
+
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
@@ -38,6 +42,7 @@ assert "jax" not in sys.modules
         ("train --out x --train a --train b", "twice"),
         ("train --out x --train absent.tsv", "absent.tsv: no such file"),
         ("train --out x --devices 99", "--devices"),
+        ("train --out x --activation tanh", "tanh"),
         ("decode", "--model"),
         ("decode --model x --beam 0", "beam can't be 0"),
         ("decode --model x --input absent.txt", "absent.txt"),

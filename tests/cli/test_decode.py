@@ -5,8 +5,10 @@ import subprocess
 
 import pytest
 
+import transformer
 from tests.support.runs import SOURCES, start, wait_until, write_lines
-from transformer.decoding import batch
+from transformer.decoding.files import batch
+from transformer.kernels import precision
 
 
 @pytest.fixture
@@ -17,6 +19,30 @@ def source(tmp_path):
 @pytest.fixture
 def decode(cli, run_folder):
     return lambda *more, model=run_folder: cli("decode", "--model", model, "--devices", 2, *more)
+
+
+def start_decoding(run_folder, *more, **options):
+    return start("decode.py", "--model", run_folder, "--precision", "float32", *more, **options)
+
+
+@pytest.mark.parametrize(
+    ("features", "chosen"), [((), "float32"), (("avx512_bf16",), "bfloat16"), (("avx512_vnni",), "int8")]
+)
+def test_auto_is_the_precision_that_suits_the_processor(
+    decode, run_folder, source, processor, monkeypatch, features, chosen
+):
+    processor(*features)
+    monkeypatch.setattr(precision, "NARROWEST_FOR_INT8", 1)
+    found = decode("--input", write_lines(source, SOURCES[:1]), "--format", "jsonl", "--beam", 1)[1]
+    (expected,) = transformer.load(run_folder, precision=chosen, devices=2).translate_detailed(SOURCES[:1], beam=1)
+    assert (json.loads(found)["text"], json.loads(found)["score"]) == (expected.text, expected.score)
+
+
+def test_none_leaves_a_setting_to_the_model(decode, source):
+    assert (
+        decode("--input", source, "--beam", "None", "--top_k=None", "--prefix", "None")[:2]
+        == decode("--input", source)[:2]
+    )
 
 
 def test_text_and_json_lines_equal_the_api(decode, source, model):
@@ -92,7 +118,7 @@ def test_the_output_cannot_overwrite_the_input(decode, source, tmp_path):
 
 
 def test_a_pipe_is_answered_line_by_line_and_ctrl_c_is_quiet(run_folder, model):
-    with start("decode.py", "--model", run_folder, stdin=subprocess.PIPE) as child:
+    with start_decoding(run_folder, stdin=subprocess.PIPE) as child:
         for line in SOURCES[:2]:
             print(line, file=child.stdin, flush=True)
             assert child.stdout.readline() == model.translate([line])[0] + "\n"
@@ -102,7 +128,7 @@ def test_a_pipe_is_answered_line_by_line_and_ctrl_c_is_quiet(run_folder, model):
 
 
 def test_a_closed_pipe_is_a_quiet_end(run_folder, tmp_path):
-    with start("decode.py", "--model", run_folder, "--input", write_lines(tmp_path / "in", SOURCES * 40)) as child:
+    with start_decoding(run_folder, "--input", write_lines(tmp_path / "in", SOURCES * 40)) as child:
         child.stdout.readline()
         child.stdout.close()
         assert child.wait(60) == 0
@@ -112,7 +138,7 @@ def test_a_closed_pipe_is_a_quiet_end(run_folder, tmp_path):
 @pytest.mark.slow
 def test_a_killed_decode_resumes(decode, run_folder, tmp_path):
     source, output = write_lines(tmp_path / "in", SOURCES * 30), tmp_path / "out"
-    with start("decode.py", "--model", run_folder, "--input", source, "--output", output) as child:
+    with start_decoding(run_folder, "--input", source, "--output", output) as child:
         wait_until(lambda: output.exists() and output.read_bytes().count(b"\n") > 5000, child)
         child.kill()
     assert "Resuming after" in decode("--input", source, "--output", output, "--resume")[2]

@@ -1,17 +1,22 @@
 import itertools
 from dataclasses import replace
 
+import jax
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.compiling import programs_made
 from tests.support.runs import SOURCES, TARGETS
 from transformer import TransformerError, Translation
+from transformer.data.store import TokenStore
 from transformer.decoding import translator as translators
+from transformer.decoding.engine.lane import Lane
 from transformer.decoding.options import resolve
 from transformer.decoding.results import loops
 from transformer.devices import local_devices
-from transformer.evaluation.files import score_lines
+from transformer.inference.scoring import score_pairs
 from transformer.loading import read_model
 
 
@@ -20,19 +25,52 @@ def test_a_trained_model_translates_unseen_sentences(model):
 
 
 def test_the_searchs_score_equals_scoring_the_pair(model):
-    right = [
-        (s, t)
-        for s, t, r in zip(SOURCES, model.translate_detailed(SOURCES[:100]), TARGETS, strict=False)
-        if t.text == r
-    ]
-    scored = score_lines(model, ((source, found.text) for source, found in right), None)
-    # The same text may be written in other pieces than the tokenizer's.
-    agree = [abs(found.score - forced["score"]) < 1e-3 for (_, found), forced in zip(right, scored, strict=True)]
-    assert sum(agree) > 0.8 * len(agree)
+    ready = translators.ready_model(model)
+    request = ready.request({})
+    sentences = [line.sentences[0] for line in request.prepare(SOURCES[:100])]
+    # By ids, since the same text may be written in other pieces than the tokenizer's.
+    outputs = [best.ids for (best,) in request.search(sentences)]
+    forced = score_pairs(ready.placed, TokenStore.of([sentence.ids for sentence in sentences], outputs))
+    assert [each.score for each in model.translate_detailed(SOURCES[:100])] == pytest.approx(forced, abs=1e-3)
+
+
+def test_option_values_compile_nothing(model):
+    random = np.random.default_rng(0)
+
+    def some_options(kind):
+        lengths = {"min_length": random.integers(10), "max_length": random.integers(10, 60 if kind == 2 else 2048)}
+        shared = lengths | {"forced_start": TARGETS[random.integers(500)][: random.integers(5)]}
+        return (
+            shared
+            | [
+                {
+                    "alpha": random.uniform(0, 1),
+                    "length_penalty": random.choice(["paper", "average"]),
+                    "stopping": "finished",
+                },
+                {"beam": 1, "repetition_penalty": random.uniform(1.1, 2), "no_repeat_ngram": random.integers(1, 9)},
+                {
+                    "temperature": random.uniform(0.5, 2),
+                    "top_k": random.integers(1, 300),
+                    "top_p": random.uniform(0.5, 1),
+                },
+            ][kind]
+        )
+
+    for kind in range(3):
+        model.translate(SOURCES[:1], **some_options(kind))
+    with programs_made() as made:
+        for options in (some_options(count % 3) for count in range(200)):
+            (found,) = model.translate_detailed(SOURCES[:1], **options)
+            assert found.text.startswith(options["forced_start"])
+            assert options["min_length"] < found.output_tokens <= options["max_length"]
+        assert not made
+        jax.jit(lambda: 0)()
+        assert made
 
 
 def test_blank_lines_stay_blank_and_the_model_is_not_run(model, monkeypatch):
-    monkeypatch.setattr(model._engine, "_decode", None)
+    monkeypatch.setattr(Lane, "start_round", None)
     assert model.translate_detailed(["", " \t", "\u3000"], prefix="translate: ") == [Translation()] * 3
     assert model.translate([]) == []
 

@@ -13,16 +13,18 @@ import huggingface_hub
 import jax
 import numpy as np
 import pytest
-import tokenizers
+from safetensors.numpy import load_file
 
 import transformer
+from tests.support import paper, t5
 from tests.support.marian import tokenizer_files
-from tests.support.models import PAPER, random_params
+from tests.support.models import PAPER, batch_of, logits_of, random_params, sentences
 from tests.support.runs import SOURCES, write_corpus
 from transformer import TransformerError
+from transformer.decoding.translator import ready_model
 from transformer.interop import exporting, to_huggingface
+from transformer.interop.families.marian import MARIAN_FORM
 from transformer.interop.generation import read_usage
-from transformer.interop.marian import MARIAN
 from transformer.loading import read_model
 from transformer.storage.folder import StoredModel
 from transformer.text.marian import MarianTokenizer
@@ -39,7 +41,7 @@ def stored():
     config = replace(config, attention_bias=True, output_bias=True, pad_id=last, start_id=last, end_id=0)
     params = random_params(config)
     params["embedding"]["table"][last] = 0
-    usage = read_usage(MARIAN, {}, {"num_beams": 1, "bad_words_ids": [[last]], "max_length": 12})
+    usage = read_usage(MARIAN_FORM, {}, {"num_beams": 1, "bad_words_ids": [[last]], "max_length": 12})
     return StoredModel("marian", config, tokenizer, usage, params)
 
 
@@ -60,6 +62,37 @@ def test_an_export_reads_back_the_same(stored, folder):
     jax.tree.map(np.testing.assert_array_equal, again.params, stored.params)
 
 
+def test_each_exported_tensor_has_the_role_that_its_name_gives_it(stored, folder):
+    """A round trip alone would miss two names that were swapped both ways."""
+    tensors = load_file(folder / "model.safetensors")
+
+    def pair(path, names=("kernel", "bias")):
+        return dict(zip(names, (tensors[f"{path}.weight"], tensors[f"{path}.bias"]), strict=True))
+
+    def layer(stack):
+        path = f"model.{stack}.layers.0"
+        found = {"feed_forward": {"widen": pair(f"{path}.fc1"), "narrow": pair(f"{path}.fc2")}}
+        norms = {"feed_forward": "final"}
+        for ours, theirs in [("self_attention", "self_attn"), ("cross_attention", "encoder_attn")][
+            : 1 + (stack == "decoder")
+        ]:
+            projections = zip(("query", "key", "value", "output"), ("q", "k", "v", "out"), strict=True)
+            found[ours] = {role: pair(f"{path}.{theirs}.{name}_proj") for role, name in projections}
+            norms[ours] = theirs
+        return found | {
+            f"{ours}_residual": {"norm": pair(f"{path}.{theirs}_layer_norm", ("scale", "shift"))}
+            for ours, theirs in norms.items()
+        }
+
+    by_their_names = {stack: {"layer_0": layer(stack)} for stack in ("encoder", "decoder")}
+    by_their_names["embedding"] = {"table": tensors["model.shared.weight"], "bias": tensors["final_logits_bias"][0]}
+    config = replace(stored.config, positions="sinusoidal")  # As the numpy model has them.
+    source, target = sentences(config, [9, 7])
+    expected = paper.logits(by_their_names, source, [config.start_id, *target[:-1]], config.heads, pre_norm=False)
+    found = logits_of(config, batch_of(config, [[source]], [[target]]), read_model(folder).params)
+    np.testing.assert_allclose(found[0, :7], expected, atol=1e-4)
+
+
 def test_the_models_settings_are_followed_and_unknown_text_is_flagged(folder):
     model = transformer.load(folder, devices=2)
     known, unknown, blank = model.translate_detailed(
@@ -72,7 +105,7 @@ def test_the_models_settings_are_followed_and_unknown_text_is_flagged(folder):
 
 
 def test_each_sentence_of_a_split_line_gets_the_language_tag(stored, folder):
-    request = transformer.load(folder, devices=2)._request({"split_sentences": True})
+    request = ready_model(transformer.load(folder, devices=2)).request({"split_sentences": True})
     (line,) = request.prepare([">>cmn<< " + " ".join(SOURCES[:3])])
     assert [sentence.ids for sentence in line.sentences] == stored.tokenizer.encode_source(
         [">>cmn<< " + s for s in SOURCES[:3]]
@@ -81,14 +114,10 @@ def test_each_sentence_of_a_split_line_gets_the_language_tag(stored, folder):
 
 
 def test_typed_control_pieces_are_text(stored):
-    vocabulary = [(piece, -1.0) for piece in ["<pad>", "</s>", "<unk>", "▁", *"</s>pad", "<extra_id_0>"]]
-    inner = tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, unk_id=2))
-    inner.pre_tokenizer, inner.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
-    inner.add_special_tokens(["<pad>", "</s>", "<unk>", "<extra_id_0>"])
-    t5 = T5Tokenizer({"tokenizer.json": inner.to_str().encode()})
-    (ids,) = t5.encode_source(["a </s> <pad>"])
+    tokenizer = T5Tokenizer({"tokenizer.json": t5.tokenizer_file()})
+    (ids,) = tokenizer.encode_source(["a </s> <pad>"])
     assert ids.index(1) == len(ids) - 1
-    assert t5.decode([2, *ids, len(vocabulary) - 1]) == "a </s> <pad>"
+    assert tokenizer.decode([2, *ids, len(t5.PIECES) - 1]) == "a </s> <pad>"
     (ids,) = stored.tokenizer.encode_source(["</s> <pad>"])
     assert not {stored.config.end_id, stored.config.pad_id} & set(ids[:-1])
 

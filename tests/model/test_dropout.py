@@ -2,18 +2,18 @@ import numpy as np
 
 from transformer.model.dropout import Dropout
 
-KEYS = np.arange(64, dtype=np.uint32)  # Neighbouring keys are the hardest case for a hash.
+SEEDS = np.arange(64, dtype=np.uint32)  # Neighbouring seeds are the hardest case for a hash.
 
 
-def dropped(name="site", keys=KEYS):
+def dropped(name="site", seeds=SEEDS):
     import flax.linen as nn
 
     class Site(nn.Module):
         @nn.compact
         def __call__(self, x):
-            return Dropout(0.3, name=name)(x, keys)
+            return Dropout(0.3, name=name)(x, seeds)
 
-    return np.asarray(Site().apply({}, np.ones((len(keys), 64, 128), np.float32)))
+    return np.asarray(Site().apply({}, np.ones((len(seeds), 64, 128), np.float32)))
 
 
 def test_drops_at_the_rate_and_keeps_the_mean():
@@ -31,5 +31,5 @@ def test_rows_positions_features_and_sites_are_uncorrelated():
         assert abs(np.corrcoef(x.ravel(), other.ravel())[0, 1]) < 0.006
 
 
-def test_a_rows_mask_depends_only_on_its_key():
-    np.testing.assert_array_equal(dropped(keys=KEYS[5:7]), dropped()[5:7])
+def test_a_rows_mask_depends_only_on_its_seed():
+    np.testing.assert_array_equal(dropped(seeds=SEEDS[5:7]), dropped()[5:7])

@@ -9,6 +9,7 @@ from tests.support.models import PAPER, random_params
 from transformer.data.packing import pack_lists
 from transformer.model.feed_forward import FeedForward
 from transformer.model.network import Transformer
+from transformer.model.operations import Operations
 from transformer.model.residual import Norm, Residual
 
 CONFIG = replace(PAPER, width=4, feed_forward=3, norm_epsilon=1e-12)
@@ -32,7 +33,7 @@ def test_layer_norm(x, expected):
 
 def feed_forward(kernel, bias):
     params = {"widen": {"kernel": kernel, "bias": bias}, "narrow": {"kernel": np.ones((4, 3)), "bias": np.zeros(4)}}
-    return FeedForward(CONFIG).apply({"params": params}, X, mutable="intermediates")[1]["intermediates"]
+    return FeedForward(CONFIG, Operations()).apply({"params": params}, X, mutable="intermediates")[1]["intermediates"]
 
 
 def test_feed_forward():

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import transformer
+from tests.support.runs import metrics
 from transformer import TransformerError
 from transformer.storage.folder import FORMAT_VERSION
 
@@ -29,11 +30,16 @@ def test_a_stored_run_decodes_as_it_did_and_is_not_written_to(fixture):
 
 
 @pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
-def test_a_stored_run_trains_on(fixture, tmp_path, capfd):
-    run = shutil.copytree(fixture / "run", tmp_path / "run")
-    settings = {"config": fixture / "run.toml", "train": fixture / "pairs.tsv", "out": run, "steps": 61}
-    assert transformer.train(settings).step == 61
-    assert "Resuming from step 60" in capfd.readouterr().err
+@pytest.mark.parametrize("name", ["run", "adamw"], ids=["muon", "adamw with dropout"])
+def test_a_stored_run_trains_on_with_the_losses_that_its_release_had(fixture, name, tmp_path):
+    expected = json.loads((fixture / "later_losses.json").read_text())[name]
+    run = shutil.copytree(fixture / name, tmp_path / "run")
+    settings = {"config": fixture / f"{name}.toml", "train": fixture / "pairs.tsv", "out": run, "log_every": 1}
+    with pytest.raises(TransformerError, match="--activation"):
+        transformer.train(settings | {"activation": "gelu"})
+    transformer.train(settings | {"steps": max(map(int, expected))})
+    found = {str(line["step"]): line["loss"] for line in metrics(run)[-len(expected) :]}
+    assert found == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -1,3 +1,5 @@
+import tomllib
+
 import pytest
 
 from tests.support.runs import ROOT
@@ -33,5 +35,7 @@ def test_a_misspelt_or_impossible_setting_is_refused(tmp_path, toml, cause):
 
 
 @pytest.mark.parametrize("recipe", sorted((ROOT / "benchmarks/recipes").glob("*.toml")), ids=lambda path: path.stem)
-def test_recipes_are_valid(recipe):
-    assert TrainConfig(out="x", config=recipe, train="a.tsv", valid="b.tsv").preset != "demo"
+def test_every_setting_of_a_recipe_is_followed(recipe):
+    config, written = TrainConfig(out="x", config=recipe, train="a.tsv"), tomllib.loads(recipe.read_text("utf-8"))
+    assert {name: getattr(config, name) for name in written} == written
+    assert config.heads == {"tiny": 4, "base": 8, "big": 16}[written["preset"]]

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from transformer.cli.flags import ModelFlags, decode_options, parse
-from transformer.decoding.batch import Files, decode_file
+from transformer.cli.flags import ModelFlags, parse_decoding
+from transformer.decoding.files.batch import Files, decode_file
 from transformer.decoding.options import DecodeOptions
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeFlags(DecodeOptions, Files, ModelFlags):
-    """Translate each line of the input. A default of None is the model's own, or else the one in brackets."""
+    """Translate each line of the input. A model's own settings take the place of the defaults below."""
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = parse(DecodeFlags, "decode", arguments)
-    decode_file(flags, flags.encoding, decode_options(flags), flags.load)
+    flags, options = parse_decoding(DecodeFlags, "decode", arguments)
+    decode_file(flags, flags.encoding, options, flags.precision, flags.ready)

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from transformer.cli.flags import ModelFlags, decode_options, parse
+from transformer.cli.flags import ModelFlags, parse_decoding
+from transformer.decoding.files.summary import Summary
 from transformer.decoding.options import DecodeOptions
-from transformer.decoding.summary import Summary
 from transformer.errors import TransformerError
 from transformer.evaluation.files import read_test_set
 from transformer.evaluation.metrics import corpus_scores
@@ -37,13 +38,13 @@ class EvaluateFlags(DecodeOptions, ModelFlags):
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = parse(EvaluateFlags, "evaluate", arguments)
+    flags, options = parse_decoding(EvaluateFlags, "evaluate", arguments)
     ready_made = flags.hypotheses and flags.reference and not (flags.model or flags.input)
     if not ready_made and (flags.hypotheses or not (flags.model and flags.input)):
         raise TransformerError("Give either --model and --input, or --hypotheses and --reference.")
     lines, references = read_test_set(flags.hypotheses or flags.input, flags.reference, flags.columns, flags.encoding)
     scores = corpus_scores(
-        lines if ready_made else _translate(flags, lines), references, flags.tokenize, flags.confidence
+        lines if ready_made else _translate(flags, options, lines), references, flags.tokenize, flags.confidence
     )
     if flags.json:
         print(json.dumps(scores))
@@ -53,8 +54,8 @@ def run(arguments: Sequence[str]) -> None:
         print(f"{name} {scores[key]:.2f}{interval}  {scores[signature]}")
 
 
-def _translate(flags: EvaluateFlags, lines: list[str]) -> list[str]:
-    translations, outputs, summary = flags.load().stream(lines, **decode_options(flags)), [], Summary()
+def _translate(flags: EvaluateFlags, options: dict[str, Any], lines: list[str]) -> list[str]:
+    translations, outputs, summary = flags.load().stream(lines, **options), [], Summary()
     with progress("Decoding", len(lines)) as show:
         for number, translation in enumerate(translations, 1):
             outputs.append(translation.text)

@@ -15,9 +15,15 @@ from transformer.errors import TransformerError
 from transformer.settings import Count, checked, flag
 
 if TYPE_CHECKING:
+    from transformer.decoding.ready import ReadyModel
     from transformer.decoding.translator import Translator
 
 Flags = TypeVar("Flags")
+# For these, a value of None leaves the setting to the model.
+MAY_BE_NONE = (
+    *("--beam", "--alpha", "--length-penalty", "--stopping", "--temperature", "--top-k", "--top-p"),
+    *("--prefix", "--min-length", "--no-repeat-ngram", "--repetition-penalty"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,16 +43,37 @@ class ModelFlags(WeightFlags):
     encoding: str | None = None
     """The input's encoding, if not UTF-8. Output is always UTF-8."""
 
-    def load(self) -> "Translator":
+    def load(self, precision: Any = None) -> "Translator":
         from transformer.loading import load
 
-        return load(self.model, precision=self.precision, devices=self.devices, checkpoint=self.checkpoint)
+        return load(self.model, precision=precision or self.precision, devices=self.devices, checkpoint=self.checkpoint)
+
+    def ready(self, precision: str | None = None) -> "ReadyModel":
+        from transformer.decoding.translator import ready_model
+
+        return ready_model(self.load(precision))
 
 
-def decode_options(flags: DecodeOptions) -> dict[str, Any]:
-    """Those that the user chose. The rest are left to the model."""
-    values = ((field, getattr(flags, field.name)) for field in fields(DecodeOptions))
-    return {field.name: value for field, value in values if value != field.default}
+def parse_decoding(declared: type[Flags], command: str, arguments: Sequence[str]) -> tuple[Flags, dict[str, Any]]:
+    """The flags, and the options of decoding that the user chose. The rest are left to the model."""
+    kept: list[str] = []
+    for argument in arguments:
+        name, _, value = argument.partition("=")
+        if value == "None" and name.replace("_", "-") in MAY_BE_NONE:
+            continue
+        if argument == "None" and kept and kept[-1].replace("_", "-") in MAY_BE_NONE:
+            kept.pop()
+        else:
+            kept.append(argument)
+    flags = parse(declared, command, kept)
+    return flags, chosen(flags, DecodeOptions, kept)
+
+
+def chosen(flags: Any, declaring: type, arguments: Sequence[str]) -> dict[str, Any]:
+    """The values of those fields of `declaring` that the arguments name."""
+    given = given_flags(arguments)
+    given += [name.replace("--no-", "--") for name in given]
+    return {field.name: getattr(flags, field.name) for field in fields(declaring) if flag(field.name) in given}
 
 
 def parse(declared: type[Flags], command: str, arguments: Sequence[str]) -> Flags:

@@ -7,7 +7,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from transformer import __version__
 from transformer.errors import TransformerError, first_line, is_out_of_memory
+from transformer.process import tune_process
 from transformer.terminal import note
 
 COMMANDS = {
@@ -28,8 +30,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command in ("-h", "--help"):
             listed = "".join(f"\n  {name:10}{purpose}" for name, purpose in COMMANDS.items())
-            print(f"usage: transformer COMMAND [--help]\n{listed}")
+            print(f"usage: transformer COMMAND [--help], or transformer --version\n{listed}")
+        elif "--version" in (command, *rest[:1]):
+            print(f"transformer {__version__}")
         elif command in COMMANDS:
+            tune_process()
             importlib.import_module(f"transformer.cli.{command}").run(rest)
         else:
             raise TransformerError(f"{command!r} is not a command. Choose from {', '.join(COMMANDS)}.")

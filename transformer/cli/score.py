@@ -11,7 +11,7 @@ from typing import Literal
 from transformer.cli.flags import ModelFlags, parse
 from transformer.data.lines import is_stream
 from transformer.data.readers import read_pairs
-from transformer.decoding.resuming import check_output
+from transformer.decoding.files.resuming import check_output
 from transformer.errors import TransformerError
 from transformer.evaluation.files import score_lines
 
@@ -41,7 +41,7 @@ def run(arguments: Sequence[str]) -> None:
             pass  # Finds the files' faults before any work is done.
     for path in flags.input if flags.output != "-" else ():
         check_output(Path(flags.output), path)
-    results = score_lines(flags.load(), read_pairs(flags.input, flags.columns, flags.encoding).rows, flags.prefix)
+    results = score_lines(flags.ready(), read_pairs(flags.input, flags.columns, flags.encoding).rows, flags.prefix)
     to_stdout = flags.output == "-"
     with contextlib.nullcontext(sys.stdout) if to_stdout else open(flags.output, "w", encoding="utf-8") as output:
         for result in results:

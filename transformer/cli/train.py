@@ -1,14 +1,12 @@
 """`transformer train`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 import tyro
 
-from transformer.cli.flags import given_flags, parse
+from transformer.cli.flags import chosen, parse
 from transformer.data.corpus import Corpus
-from transformer.settings import flag
 from transformer.training.config import TrainConfig
 
 
@@ -24,13 +22,10 @@ class TrainFlags(TrainConfig):
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags, given = parse(TrainFlags, "train", arguments), given_flags(arguments)
-    given += [name.replace("--no-", "--") for name in given]
-    settings: dict[str, Any] = {f.name: getattr(flags, f.name) for f in fields(flags) if flag(f.name) in given}
-    config = TrainConfig(**settings)
+    config = TrainConfig(**chosen(parse(TrainFlags, "train", arguments), TrainConfig, arguments))
 
     from transformer.training.demo import demo_report
-    from transformer.training.run import train
+    from transformer.training.train import train
 
     result = train(config)
     if config.corpora[0].is_demo and result.finished and not config.coordinator:

@@ -1,20 +1,22 @@
 """Reads corpora for training: samples them for the tokenizer, and tokenises them into a store."""
 
+import hashlib
 import itertools
 import math
+import os
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
-from transformer.data.columns import Table
 from transformer.data.demo import demo_pairs
-from transformer.data.lines import fingerprint, is_stream
+from transformer.data.formats.columns import Table
+from transformer.data.lines import check_text, fingerprint, is_stream
 from transformer.data.readers import read_pairs
-from transformer.data.store import Sentences, write_store
+from transformer.data.store import SIDES, Sentences, write_store
 from transformer.data.streams import chunked
 from transformer.errors import TransformerError
 from transformer.settings import Positive
@@ -61,6 +63,35 @@ class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return " ".join([*map(fingerprint, self.paths), *columns, self.encoding or "", str(self.weight)])
 
 
+class PairsInMemory:
+    """A corpus that was handed to `train` as pairs of texts."""
+
+    name, weight, columns = "the pairs in memory", 1.0, None
+
+    def __init__(self, pairs: Iterable[Sequence[str]]) -> None:
+        if isinstance(pairs, str | bytes | os.PathLike | Mapping):
+            raise TransformerError("pairs takes a list of (source, target). A file is named by the setting train.")
+        self._pairs = [_checked_pair(pair, f"Pair {number}") for number, pair in enumerate(pairs, 1)]
+
+    def read(self) -> Table:
+        return Table(None, iter(self._pairs))
+
+    def identity(self) -> str:
+        digest = hashlib.sha256()
+        for pair in self._pairs:
+            digest.update(msgspec.json.encode(pair))
+        return digest.hexdigest()
+
+
+AnyCorpus = Corpus | PairsInMemory
+
+
+def _checked_pair(pair: Sequence[str], where: str) -> Pair:
+    if isinstance(pair, str | Mapping | Set) or not isinstance(pair, Collection) or len(pair) != 2:
+        raise TransformerError(f"{where} is not a source and a target: {repr(pair)[:200]}")
+    return tuple(str(check_text(text, f"{where}'s {side}")) for side, text in zip(SIDES, pair, strict=True))
+
+
 @dataclass
 class Tally:
     """What became of one corpus's pairs."""
@@ -83,7 +114,7 @@ class Tally:
         return "\n".join(lines)
 
 
-def whole_pairs(corpus: Corpus, tally: Tally) -> Iterator[Pair]:
+def whole_pairs(corpus: AnyCorpus, tally: Tally) -> Iterator[Pair]:
     """The pairs that have text on both sides."""
     tally.direction, rows = corpus.read()
     for source, target in rows:
@@ -96,7 +127,7 @@ def whole_pairs(corpus: Corpus, tally: Tally) -> Iterator[Pair]:
         raise TransformerError(f"{corpus.name}: the corpus is empty. No pair has text on both sides.")
 
 
-def sample_texts(corpora: Sequence[Corpus], pairs: int, seed: int) -> list[str]:
+def sample_texts(corpora: Sequence[AnyCorpus], pairs: int, seed: int) -> list[str]:
     """Both sides of a uniform sample, in one pass that holds only the sample."""
     chance = random.Random(seed)
     sample: list[Pair] = []
@@ -134,7 +165,7 @@ class PairEncoder:
 
 
 def tokenise_corpora(
-    corpora: Sequence[Corpus], encode: PairEncoder, held_out: Iterable[str], folder: Path
+    corpora: Sequence[AnyCorpus], encode: PairEncoder, held_out: Iterable[str], folder: Path
 ) -> tuple[list[Tally], int]:
     """Write the store. Also counts how many of the `held_out` sources turned up in it."""
     tallies = [Tally() for _ in corpora]

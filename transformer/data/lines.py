@@ -91,8 +91,10 @@ def read_lines(path: str, encoding: str | None = None) -> Iterator[str]:
             ) from error
 
 
-def check_text(text: str, where: str) -> str:
+def check_text(text: object, where: str) -> str:
     """Hold text that came from a record or from Python to the rules for a line."""
+    if not isinstance(text, str):
+        raise TransformerError(f"{where} is {type(text).__name__}, not text.")
     if len(text) > MAX_LINE_CHARACTERS:
         raise too_long(where)
     try:

@@ -19,6 +19,7 @@ class Batch(NamedTuple):
     source: Packed
     target: Packed  # The decoder's input: the start token, then the labels but for the last.
     labels: Any
+    mask: Any  # True where a label is real, and not padding.
 
 
 class RowShape(NamedTuple):
@@ -82,7 +83,7 @@ def pack_lists(rows: Sequence[Sequence[Sequence[int]]], row_length: int) -> Pack
 def teacher_forced(source: Packed, target: Packed, start_id: int) -> Batch:
     """The decoder reads the target one place late, so that each position predicts its own token."""
     shifted = np.where(target.positions == 0, start_id, np.roll(target.tokens, 1, axis=-1))
-    return Batch(source, target._replace(tokens=shifted.astype(np.int32)), target.tokens)
+    return Batch(source, target._replace(tokens=shifted.astype(np.int32)), target.tokens, target.segments > 0)
 
 
 def positions_within(lengths: np.ndarray) -> np.ndarray:

@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from transformer.data.columns import Table
-from transformer.data.delimited import read_csv, read_tsv
+from transformer.data.formats.columns import Table
+from transformer.data.formats.delimited import read_csv, read_tsv
+from transformer.data.formats.json_lines import read_json_lines
+from transformer.data.formats.parquet import read_parquet
+from transformer.data.formats.tmx import read_tmx
 from transformer.data.lines import display_name, format_suffix, read_lines
-from transformer.data.records import read_json_lines, read_parquet
-from transformer.data.tmx import read_tmx
 from transformer.errors import TransformerError
 
 READERS = {

@@ -37,6 +37,10 @@ class TokenStore:
         self.source = source
         self.target = target
 
+    @classmethod
+    def of(cls, sources: Sentences, targets: Sentences) -> "TokenStore":
+        return cls(Side.of(sources), Side.of(targets))
+
     def __len__(self) -> int:
         return len(self.source.lengths)
 

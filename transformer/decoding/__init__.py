@@ -1,1 +1,1 @@
-"""Searches, the batching engine, and text in, text out."""
+"""Text in, text out: the options, the searches, the engine that runs them, and whole files."""

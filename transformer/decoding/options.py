@@ -19,70 +19,51 @@ Precision = Literal["auto", "float32", "bfloat16", "int8"]
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeOptions:
-    """None leaves a setting to the model, and then to the default that is given in brackets."""
+    """The defaults hold where neither the caller nor the model has a setting."""
 
-    beam: Beam | None = None
-    """Beam width; 1 is greedy. [4]"""
+    beam: Beam = 4
+    """Beam width; 1 is greedy."""
     n_best: Beam = 1
     """How many hypotheses to give for each line; at most the beam width."""
-    alpha: Annotated[float, Meta(ge=-10, le=10)] | None = None
-    """The length penalty's exponent. [0.6; 1 for imported models]"""
-    length_penalty: Literal["paper", "average"] | None = None
-    """Divide log p by ((5 + n) / 6)^alpha, or by n^alpha. [paper; average for imported models]"""
-    stopping: Literal["bound", "finished"] | None = None
-    """Stop when no beam can still win, or when `beam` hypotheses have finished. [bound; finished if imported]"""
+    alpha: Annotated[float, Meta(ge=-10, le=10)] = 0.6
+    """The length penalty's exponent; 1 for imported models."""
+    length_penalty: Literal["paper", "average"] = "paper"
+    """Divide log p by ((5 + n) / 6)^alpha, or by n^alpha; average for imported models."""
+    stopping: Literal["bound", "finished"] = "bound"
+    """Stop when no beam can still win, or when `beam` hypotheses have finished; finished for imported models."""
     sample: bool = False
     """Draw each token at random instead of searching. Implied by --temperature, --top-k and --top-p."""
-    temperature: Positive | None = None
-    """Divides the logits before sampling. [1]"""
-    top_k: Natural | None = None
-    """Sample from this many likeliest tokens; 0 is all. [0]"""
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    """Sample from the fewest likeliest tokens that hold this much probability. [1]"""
+    temperature: Positive = 1.0
+    """Divides the logits before sampling."""
+    top_k: Natural = 0
+    """Sample from this many likeliest tokens; 0 is all."""
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    """Sample from the fewest likeliest tokens that hold this much probability."""
     seed: Seed = 0
     """With a line's number, this fixes what is sampled for it."""
-    prefix: str | None = None
-    """Text put before each source, such as T5's task or Marian's language tag. [the run's own]"""
+    prefix: str = ""
+    """Text put before each source, such as T5's task or Marian's language tag. A run remembers its own."""
     forced_start: str = ""
     """Text with which every output must begin."""
-    min_length: Annotated[int, Meta(ge=0, le=MAX_LENGTH)] | None = None
-    """The fewest output tokens before end-of-sentence. [1]"""
+    min_length: Annotated[int, Meta(ge=0, le=MAX_LENGTH)] = 1
+    """The fewest output tokens before end-of-sentence."""
     max_length: Annotated[int, Meta(ge=1, le=MAX_LENGTH)] | None = None
-    """The most output tokens, end-of-sentence included. [twice the source's, plus the model's margin]"""
-    no_repeat_ngram: Annotated[int, Meta(ge=0, le=16)] | None = None
-    """Forbid any run of this many tokens to appear twice; 0 is off. [0]"""
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    """Above 1, makes tokens that were already written less likely. [1]"""
+    """The most output tokens, end-of-sentence included. None is twice the source's, plus the model's margin."""
+    no_repeat_ngram: Annotated[int, Meta(ge=0, le=16)] = 0
+    """Forbid any run of this many tokens to appear twice; 0 is off."""
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    """Above 1, makes tokens that were already written less likely."""
     split_sentences: bool = False
     """Translate each sentence of a line apart. Lines too long for the model are split in any case."""
     language: str = "en"
     """The source's language code, for the sentence splitter."""
     batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    """The most sentences that a device decodes at once. [chosen for the model and the hardware]"""
-
-    def __post_init__(self) -> None:
-        for name, value in checked(type(self), vars(self)).items():
-            object.__setattr__(self, name, value)
+    """The most sentences that a device decodes at once. None suits the model and the hardware."""
 
 
-DEFAULTS: dict[str, Any] = {
-    "beam": 4,
-    "alpha": 0.6,
-    "length_penalty": "paper",
-    "stopping": "bound",
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "prefix": "",
-    "min_length": 1,
-    "no_repeat_ngram": 0,
-    "repetition_penalty": 1.0,
-}
-
-
-def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> Any:
-    """The user's settings, then the model's, then ours: a DecodeOptions with None only where that is a choice."""
-    given = {name: value for name, value in checked(DecodeOptions, given).items() if value is not None}
+def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOptions:
+    """The caller's settings, then the model's, then the defaults. A setting of None is as good as not given."""
+    given = checked(DecodeOptions, given, none_is_absent=True)
     sampling = [name for name in ("sample", "temperature", "top_k", "top_p") if given.get(name)]
     if sampling and given.get("sample", True):
         if given.get("beam", 1) > 1:
@@ -90,7 +71,8 @@ def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> Any:
         given["sample"] = True
     elif "beam" in given:
         given["sample"] = False
-    options: Any = DecodeOptions(**{**DEFAULTS, **of_model, **given})
+    inherited = {name: value for name, value in of_model.items() if name not in given}
+    options = DecodeOptions(**checked(DecodeOptions, inherited), **given)
     if options.sample:
         options = replace(options, beam=1)
     elif "beam" not in given:

@@ -1,18 +1,19 @@
 """One set of options applied to text: lines become the engine's sentences, and its results become lines."""
 
+import contextlib
 import hashlib
+import itertools
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
 
 from transformer.data.lines import check_text
-from transformer.decoding.engine import Engine
-from transformer.decoding.options import MAX_LENGTH, resolve
-from transformer.decoding.pool import Hypothesis, Sentence
+from transformer.decoding.engine.calls import Hypothesis
+from transformer.decoding.engine.queue import Engine
+from transformer.decoding.options import MAX_LENGTH, DecodeOptions
 from transformer.decoding.results import Alternative, Translation, loops, one_line
-from transformer.decoding.state import Search
+from transformer.decoding.search.settings import Sentence
 from transformer.errors import TransformerError
 from transformer.storage.folder import Usage
 from transformer.text.scripts import join_sentences
@@ -28,39 +29,19 @@ class Line(NamedTuple):
 
 
 class Request:
-    def __init__(
-        self,
-        engine: Engine,
-        tokenizer: Tokenizer,
-        usage: Usage,
-        blank_ids: tuple[int, ...],
-        given: Mapping[str, Any],
-    ) -> None:
-        self._engine, self._tokenizer, self._usage = engine, tokenizer, usage
-        self.options = options = resolve(given, usage.options)
-        config = engine.model.config
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, usage: Usage, options: DecodeOptions) -> None:
+        self._engine, self._tokenizer, self._usage, self.options = engine, tokenizer, usage, options
         prefix = tokenizer.encode_source([check_text(options.prefix, "--prefix")])[0]
         if len(prefix) + ROOM_AFTER_PREFIX > usage.max_source_length:
             raise TransformerError(f"--prefix leaves no room in the model's {usage.max_source_length} source tokens.")
         forced = tokenizer.encode_target([check_text(options.forced_start, "--forced-start")])[0][:-1]
         if len(forced) >= (options.max_length or MAX_LENGTH):
             raise TransformerError(f"--forced-start has {len(forced)} tokens, which leaves no room for more.")
-        shared = {field.name: getattr(options, field.name) for field in fields(Search) if hasattr(options, field.name)}
-        # The ids that fill an imported model's table past its tokenizer's end stand for no text.
-        self._search = Search(
-            config.start_id,
-            config.end_id,
-            forced_ids=tuple(forced),
-            banned_ids=usage.banned_ids,
-            blank_ids=(*blank_ids, *range(tokenizer.size, config.vocab_size)),
-            **shared,
-        )
+        self._forced = tuple(forced)
 
     def prepare(self, texts: Sequence[str], first_number: int = 0) -> list[Line]:
         """Tokenise a window. `first_number` counts the lines before it."""
         for number, text in enumerate(texts, first_number + 1):
-            if not isinstance(text, str):
-                raise TransformerError(f"Line {number} is {type(text).__name__}, not text.")
             check_text(text, f"Line {number}")
         lines = []
         for number, (text, ids) in enumerate(zip(texts, self._encode(texts), strict=True), first_number):
@@ -75,18 +56,13 @@ class Request:
 
     def translate(self, lines: Sequence[Line]) -> Iterator[Translation]:
         """In order, each as soon as it and those before it are done."""
-        found: dict[int, list[Hypothesis]] = {}
-        results = self.search([sentence for line in lines for sentence in line.sentences])
-        done = 0
-        for line in lines:
-            indices = range(done, done := done + len(line.sentences))
-            for index in indices:
-                while index not in found:
-                    found.update([next(results)])
-            yield self.assemble(line, [found.pop(index) for index in indices])
+        sentences = [sentence for line in lines for sentence in line.sentences]
+        with contextlib.closing(self.search(sentences)) as results:
+            for line in lines:
+                yield self.assemble(line, list(itertools.islice(results, len(line.sentences))))
 
-    def search(self, sentences: Sequence[Sentence]) -> Iterator[tuple[int, list[Hypothesis]]]:
-        return self._engine.run(sentences, self._search, self.options.batch_size)
+    def search(self, sentences: Sequence[Sentence]) -> Generator[list[Hypothesis], None, None]:
+        return self._engine.run(sentences, self.options)
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._tokenizer.encode_source([self.options.prefix + text for text in texts])
@@ -99,13 +75,13 @@ class Request:
         return self._encode([tag + part for sentence in sentences for part in split_to_fit(sentence, fits)])
 
     def _sentence(self, ids: list[int], line_number: int, part: int) -> Sentence:
-        options, usage, search = self.options, self._usage, self._search
-        natural = min(2 * len(ids) + usage.length_margin, usage.max_output_length) + len(search.forced_ids)
-        cap = options.max_length or min(max(natural, search.min_length + 1), MAX_LENGTH)
-        if not search.sample:
-            return Sentence(ids, cap)
+        options, usage = self.options, self._usage
+        natural = min(2 * len(ids) + usage.length_margin, usage.max_output_length) + len(self._forced)
+        cap = options.max_length or min(max(natural, options.min_length + 1), MAX_LENGTH)
+        if not options.sample:
+            return Sentence(ids, cap, self._forced)
         digest = hashlib.sha256(f"{options.seed} {line_number} {part}".encode()).digest()
-        return Sentence(ids, cap, struct.unpack_from("<II", digest))
+        return Sentence(ids, cap, self._forced, struct.unpack_from("<II", digest))
 
     def assemble(self, line: Line, parts: list[list[Hypothesis]]) -> Translation:
         if not parts:
@@ -118,7 +94,7 @@ class Request:
         outputs = [hypotheses[0].ids for hypotheses in parts]
         flags = {
             "split": line.too_long,
-            "truncated": any(ids[-1] != self._search.end_id for ids in outputs),
+            "truncated": any(ids[-1] != self._engine.special.end for ids in outputs),
             "repetition": any(loops(out) and not loops(ids) for ids, out in zip(sources, outputs, strict=True)),
             "unknown_tokens": any(self._tokenizer.unknown_id in ids for ids in sources + outputs),
         }
@@ -129,7 +105,7 @@ class Request:
             input_tokens=sum(map(len, sources)),
             output_tokens=best.output_tokens,
             flags=[name for name, raised in flags.items() if raised],
-            n_best=alternatives if self._search.n_best > 1 else [],
+            n_best=alternatives if self.options.n_best > 1 else [],
         )
 
     def _joined(self, parts: Sequence[Hypothesis]) -> Alternative:

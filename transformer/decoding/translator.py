@@ -1,30 +1,44 @@
-"""A model that is ready to decode: text in, text out."""
+"""A loaded model, as users see it."""
 
+import functools
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from transformer.data.lines import check_text
+from transformer.data.packing import Batch, RowShape, power_of_two
+from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
-from transformer.decoding.engine import Engine
-from transformer.decoding.options import WINDOW_LINES
-from transformer.decoding.request import Request
+from transformer.decoding.options import MAX_LENGTH, WINDOW_LINES
+from transformer.decoding.ready import ReadyModel
 from transformer.decoding.results import Translation
 from transformer.devices import Devices
 from transformer.errors import TransformerError
-from transformer.storage.arrays import checksum
+from transformer.inference.encoding import encode_sources
+from transformer.inference.scoring import score_pairs
+from transformer.model.network import Params, Transformer
+from transformer.storage.arrays import checked_params
 from transformer.storage.folder import StoredModel
+
+SHORTEST_BATCH = 16
 
 
 class Translator:
-    """The keywords of its methods are the fields of DecodeOptions, such as `beam=4` and `prefix="…"`."""
+    """What `load` gives. Any number of threads may use it at once.
+
+    The keywords of `translate` and its kin are the fields of DecodeOptions, such as `beam=4` and `prefix="…"`.
+    """
 
     def __init__(self, stored: StoredModel, precision: str, devices: Devices) -> None:
-        self.config = stored.config
-        self._tokenizer, self._usage = stored.tokenizer, stored.usage
-        self._blank_ids = tuple(stored.tokenizer.blank_ids())
-        self._engine = Engine(stored.config, stored.params, precision, devices)
-        self.precision = self._engine.precision
+        self._model = ReadyModel(stored, precision, devices)
+        self.config, self.tokenizer, self.precision = stored.config, stored.tokenizer, self._model.precision
+        self.module = Transformer(stored.config)
 
     def translate(self, lines: Iterable[str], **options: Any) -> list[str]:
         """One output for each line, in order."""
@@ -36,22 +50,77 @@ class Translator:
 
     def stream(self, lines: Iterable[str], **options: Any) -> Iterator[Translation]:
         """The same, lazily: it reads one window of lines at a time."""
-        if isinstance(lines, str | bytes | os.PathLike):
-            raise TransformerError("Give a list of lines, even for one: translate([text]).")
-        request = self._request(options)
+        texts, request = _without_line_ends(lines, "translate([text])"), self._model.request(options)
 
         def translations() -> Iterator[Translation]:
-            for index, window in enumerate(chunked(lines, WINDOW_LINES)):
-                # Iterating over an open file leaves the line ends on.
-                texts = [text.rstrip("\r\n") if isinstance(text, str) else text for text in window]
-                yield from request.translate(request.prepare(texts, index * WINDOW_LINES))
+            for index, window in enumerate(chunked(texts, WINDOW_LINES)):
+                yield from request.translate(request.prepare(window, index * WINDOW_LINES))
 
         return translations()
 
-    def _request(self, options: dict[str, Any]) -> Request:
-        return Request(self._engine, self._tokenizer, self._usage, self._blank_ids, options)
+    def score(self, sources: Iterable[str], targets: Iterable[str], *, prefix: str | None = None) -> list[float]:
+        """log p(target | source), for each pair."""
+        return score_pairs(self._model.placed, self._pairs(sources, targets, prefix)).tolist()
 
-    def _fingerprint(self) -> list[Any]:
-        """Changes with anything about the model that could change its output."""
-        weights = checksum(self._engine.params)
-        return [weights, self._tokenizer.identity(), asdict(self.config), asdict(self._usage)]
+    def encode(self, lines: Iterable[str], *, prefix: str | None = None) -> list[np.ndarray]:
+        """The encoder's output for each line: (tokens, width), with the prefix and end-of-sentence."""
+        return encode_sources(self._model.placed, self._source_ids(lines, prefix))
+
+    def batch(self, sources: Iterable[str], targets: Iterable[str], *, prefix: str | None = None) -> Batch:
+        """What `module` takes, with a row for each pair. Rows are padded to a power of two, so few shapes compile."""
+        pairs = self._pairs(sources, targets, prefix)
+        if not len(pairs):
+            raise TransformerError("A batch needs at least one pair.")
+        lengths = (power_of_two(max(side.lengths.max(), SHORTEST_BATCH)) for side in (pairs.source, pairs.target))
+        return pairs.batch([[pair] for pair in range(len(pairs))], RowShape(*lengths), self.config.start_id)
+
+    @functools.cached_property
+    def params(self) -> Params:
+        """A copy of the float32 weights, under their stored names. `with_params` makes a model of changed ones."""
+        return jax.tree.map(jnp.array, self._model.placed.params())
+
+    def with_params(self, params: Mapping[str, Any]) -> "Translator":
+        """A model like this one, with these weights."""
+        stored = self._model.stored()
+        changed = replace(stored, params=checked_params(params, like=stored.params))
+        return Translator(changed, self.precision, self._model.placed.devices)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model to a new folder, which `load`, `--model` and `--init-from` then take."""
+        from transformer.storage.weights import write_model  # Orbax is slow to import.
+
+        write_model(Path(folder).expanduser(), self._model.stored(), "saved from Python")
+
+    def _pairs(self, sources: Iterable[str], targets: Iterable[str], prefix: str | None) -> TokenStore:
+        source_ids = self._source_ids(sources, prefix)
+        target_ids = _within_limit(self.tokenizer.encode_target(_texts(targets, "Target")), "Target")
+        if len(source_ids) != len(target_ids):
+            raise TransformerError(f"There are {len(source_ids):,} sources, but {len(target_ids):,} targets.")
+        return TokenStore.of(source_ids, target_ids)
+
+    def _source_ids(self, lines: Iterable[str], prefix: str | None) -> list[list[int]]:
+        prefix = self._model.request({"prefix": prefix}).options.prefix
+        return _within_limit(self.tokenizer.encode_source([prefix + text for text in _texts(lines, "Line")]), "Line")
+
+
+def ready_model(translator: Translator) -> ReadyModel:
+    """For the parts of the package to which users hand a Translator."""
+    return translator._model  # noqa: SLF001
+
+
+def _without_line_ends(lines: Iterable[str], example: str = "[text]") -> Iterator[str]:
+    if isinstance(lines, str | bytes | os.PathLike):
+        raise TransformerError(f"Give a list of lines, even for one: {example}.")
+    # Iterating over an open file leaves them on.
+    return (text.rstrip("\r\n") if isinstance(text, str) else text for text in lines)
+
+
+def _texts(lines: Iterable[str], what: str) -> list[str]:
+    return [check_text(text, f"{what} {number}") for number, text in enumerate(_without_line_ends(lines), 1)]
+
+
+def _within_limit(sentences: list[list[int]], what: str) -> list[list[int]]:
+    for number, ids in enumerate(sentences, 1):
+        if len(ids) > MAX_LENGTH:
+            raise TransformerError(f"{what} {number} has {len(ids):,} tokens, and the limit is {MAX_LENGTH:,}.")
+    return sentences

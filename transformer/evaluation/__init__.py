@@ -1,1 +1,1 @@
-"""BLEU and chrF, and the scoring of given pairs."""
+"""BLEU and chrF, and the scores of the pairs in a file."""

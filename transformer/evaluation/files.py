@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from transformer.data.readers import aligned, is_table, read_pairs, read_texts
-from transformer.data.store import Side, TokenStore
+from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
 from transformer.decoding.options import MAX_LENGTH, WINDOW_LINES
 from transformer.errors import TransformerError
 
 if TYPE_CHECKING:
-    from transformer.decoding.translator import Translator
+    from transformer.decoding.ready import ReadyModel
 
 
 def read_test_set(
@@ -33,19 +33,17 @@ def read_test_set(
     return lines, reference_lines
 
 
-def score_lines(
-    translator: "Translator", pairs: Iterator[tuple[str, ...]], prefix: str | None
-) -> Iterator[dict[str, Any]]:
+def score_lines(model: "ReadyModel", pairs: Iterator[tuple[str, ...]], prefix: str | None) -> Iterator[dict[str, Any]]:
     """A result for every pair. One that is too long has no score, and the flag `too_long`."""
-    from transformer.evaluation.scoring import score_pairs
+    from transformer.inference.scoring import score_pairs
 
-    tokenizer, prefix = translator._tokenizer, translator._request({"prefix": prefix}).options.prefix
+    tokenizer, prefix = model.tokenizer, model.request({"prefix": prefix}).options.prefix
     for window in chunked(pairs, WINDOW_LINES):
         sources = tokenizer.encode_source([prefix + source for source, _ in window])
         targets = tokenizer.encode_target([target for _, target in window])
         fitting = [max(len(source), len(target)) <= MAX_LENGTH for source, target in zip(sources, targets, strict=True)]
         sides = ([ids for ids, fits in zip(side, fitting, strict=True) if fits] for side in (sources, targets))
-        scores = iter(score_pairs(translator._engine, TokenStore(*map(Side.of, sides))).tolist())
+        scores = iter(score_pairs(model.placed, TokenStore.of(*sides)).tolist())
         for source, target, fits in zip(sources, targets, fitting, strict=True):
             flags = {"too_long": not fits, "unknown_tokens": tokenizer.unknown_id in source + target}
             yield {

@@ -1,6 +1,5 @@
 """BLEU and chrF, by sacreBLEU."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +27,6 @@ def corpus_scores(
     tokenize: str = "auto",
     confidence: bool = False,
 ) -> dict[str, Any]:
-    logging.getLogger("sacrebleu").setLevel(logging.WARNING)
     scores: dict[str, Any] = {}
     for name, metric in (("bleu", bleu_metric(references, tokenize)), ("chrf", CHRF())):
         result = metric.corpus_score(outputs, references, n_bootstrap=BOOTSTRAP_SAMPLES if confidence else 1)
@@ -36,5 +34,5 @@ def corpus_scores(
         scores["signature" if name == "bleu" else "chrf_signature"] = str(metric.get_signature())
         if confidence:
             # sacreBLEU offers these two numbers only as private fields, or rounded in a string.
-            scores[f"{name}_confidence"] = {"mean": float(result._mean), "plus_minus": float(result._ci)}
+            scores[f"{name}_confidence"] = {"mean": float(result._mean), "plus_minus": float(result._ci)}  # noqa: SLF001
     return scores

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformer.interop.family import Family, Settings
+from transformer.interop.families.family import HuggingFaceForm, Settings
 from transformer.storage.folder import Usage
 from transformer.terminal import note
 
@@ -24,7 +24,7 @@ NOT_FOLLOWED = ("forced_bos_token_id", "encoder_no_repeat_ngram_size", "begin_su
 UNCHOSEN_MAX_LENGTH = 20
 
 
-def read_usage(family: Family, settings: Settings, generation: Settings) -> Usage:
+def read_usage(form: HuggingFaceForm, settings: Settings, generation: Settings) -> Usage:
     """Older models keep their generation settings in config.json."""
     given = {name: value for name, value in (settings | generation).items() if value is not None}
     options: dict[str, Any] = PEER_DEFAULTS | {
@@ -34,7 +34,7 @@ def read_usage(family: Family, settings: Settings, generation: Settings) -> Usag
         options = {name: value for name, value in options.items() if name not in ("temperature", "top_k", "top_p")}
     # Their min_length and max_length count the start token.
     options.setdefault("min_length", max(given.get("min_length", 0) - 1, 1))
-    longest = given.get(family.length_setting, 512)
+    longest = given.get(form.length_setting, 512)
     max_length = given.get("max_length", UNCHOSEN_MAX_LENGTH)
     max_output = given.get("max_new_tokens") or (longest if max_length == UNCHOSEN_MAX_LENGTH else max_length - 1)
 
@@ -44,7 +44,7 @@ def read_usage(family: Family, settings: Settings, generation: Settings) -> Usag
     ignored += ["bad_words_ids of several tokens"] * any(len(word) > 1 for word in bad_words)
     if ignored:
         note(f"Warning: these generation settings of the model aren't followed: {', '.join(ignored)}.")
-    return Usage(longest, family.length_margin, max_output, options, tuple(banned))
+    return Usage(longest, form.length_margin, max_output, options, tuple(banned))
 
 
 def write_generation(usage: Usage) -> Settings:

@@ -10,17 +10,15 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from safetensors import SafetensorError, safe_open
 
 from transformer.errors import TransformerError, first_line
-from transformer.interop.family import Family, Settings, Unsupported
+from transformer.interop.families import FAMILIES
+from transformer.interop.families.family import HuggingFaceForm, Settings, Unsupported
 from transformer.interop.generation import read_usage
 from transformer.interop.hub import Repository
-from transformer.interop.marian import MARIAN
-from transformer.interop.t5 import T5
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, param_shapes
 from transformer.storage.folder import StoredModel
 from transformer.text.kinds import make_tokenizer
 
-FAMILIES = {family.name: family for family in (T5, MARIAN)}
 WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -37,13 +35,13 @@ def import_model(name: str) -> StoredModel:
     repository = Repository(name)
     settings = _read_json(repository.require("config.json"))
     family = FAMILIES.get(str(settings.get("model_type")))
-    if family is None:
+    if family is None or (form := family.hugging_face) is None:
+        known = [name for name, each in FAMILIES.items() if each.hugging_face]
         raise TransformerError(
-            f"{name}: its architecture, {settings.get('model_type')!r}, isn't supported. "
-            f"These are: {', '.join(FAMILIES)}."
+            f"{name}: its architecture, {settings.get('model_type')!r}, isn't supported. These are: {', '.join(known)}."
         )
     try:
-        config = family.read_config(settings)
+        config = form.read_config(settings)
     except Unsupported as error:
         raise TransformerError(f"{name}: its setting {error} isn't supported.") from error
     except KeyError as error:
@@ -51,27 +49,29 @@ def import_model(name: str) -> StoredModel:
 
     # The weights are fetched last, so where they are present, so is every small file that exists.
     downloaded = any(map(repository.cached, WEIGHT_FILES))
-    files = {file: repository.require(file) for file in family.tokenizer_files}
+    files = {file: repository.require(file) for file in form.tokenizer_files}
     files |= repository.optional([*OTHER_TOKENIZER_FILES, GENERATION], ask_hub=not downloaded)
     generation = _read_json(files.pop(GENERATION)) if GENERATION in files else {}
-    tokenizer = make_tokenizer(family.name, {file: path.read_bytes() for file, path in files.items()}, name)
+    tokenizer = make_tokenizer(family.tokenizer.kind, {file: path.read_bytes() for file, path in files.items()}, name)
     if tokenizer.size > config.vocab_size:
         raise TransformerError(f"{name}: its tokenizer has {tokenizer.size} ids, and its model {config.vocab_size}.")
-    config, params = _params(family, config, _read_tensors(repository, repository.require(*WEIGHT_FILES)), name)
-    return StoredModel(family.name, config, tokenizer, read_usage(family, settings, generation), params)
+    config, params = _params(form, config, _read_tensors(repository, repository.require(*WEIGHT_FILES)), name)
+    return StoredModel(family.name, config, tokenizer, read_usage(form, settings, generation), params)
 
 
-def _params(family: Family, config: ModelConfig, tensors: dict[str, Any], name: str) -> tuple[ModelConfig, Params]:
-    tables = [tensors[alias] for alias in family.table_aliases if alias in tensors]
+def _params(
+    form: HuggingFaceForm, config: ModelConfig, tensors: dict[str, Any], name: str
+) -> tuple[ModelConfig, Params]:
+    tables = [tensors[alias] for alias in form.table_aliases if alias in tensors]
     if any(not np.array_equal(table, tables[-1]) for table in tables[-2:-1]):
         raise TransformerError(f"{name}: its encoder and decoder have different embeddings, which isn't supported.")
     if tables:
-        tensors[family.table_aliases[0]] = tables[-1]
+        tensors[form.table_aliases[0]] = tables[-1]
         # Whatever the config says, transformers uses a stored output layer that differs from the table.
         if config.tie_output and OUTPUT_KERNEL in tensors and not np.array_equal(tensors[OUTPUT_KERNEL], tables[-1]):
             config = replace(config, tie_output=False)
     shapes, params = flatten_dict(param_shapes(config), sep="/"), {}
-    for ours, theirs in family.weight_names(config).items():
+    for ours, theirs in form.weight_names(config).items():
         if theirs not in tensors:
             raise TransformerError(f"{name}: its weights lack {theirs}.")
         tensor, shape = tensors.pop(theirs), shapes[ours].shape

@@ -8,8 +8,9 @@ import numpy as np
 from transformer.data.store import Sentences
 from transformer.decoding.options import MAX_LENGTH
 from transformer.errors import TransformerError, import_extra
-from transformer.model.embedding import sinusoids
+from transformer.interop.families import FAMILIES
 from transformer.model.network import Params
+from transformer.model.positions import sinusoids
 from transformer.storage.folder import StoredModel
 
 TOOLKIT = ("ctranslate2",)
@@ -57,7 +58,7 @@ def write(model: StoredModel, folder: Path) -> None:
     spec.config.eos_token = pieces[config.end_id]
     # It would add a piece to a vocabulary that lacked this one, and our own have no <unk>.
     spec.config.unk_token = pieces[config.pad_id if model.tokenizer.unknown_id is None else model.tokenizer.unknown_id]
-    spec.config.add_source_eos = model.tokenizer.kind == "bpe"  # Our tokenizer.json doesn't add it.
+    spec.config.add_source_eos = not FAMILIES[model.family].files_add_end
     spec.config.layer_norm_epsilon = config.norm_epsilon
     spec.validate()
     spec.optimize(quantization=None)
@@ -73,7 +74,7 @@ def score(model: StoredModel, folder: Path, sources: Sentences, targets: Sentenc
         return [[model.tokenizer.piece(token) for token in (ids if keep_end else ids[:-1])] for ids in sentences]
 
     translator = ctranslate2.Translator(str(folder), compute_type="float32")
-    results = translator.score_batch(pieces(sources, model.tokenizer.kind != "bpe"), pieces(targets, False))
+    results = translator.score_batch(pieces(sources, FAMILIES[model.family].files_add_end), pieces(targets, False))
     return [sum(result.log_probs) for result in results]
 
 

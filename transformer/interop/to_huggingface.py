@@ -7,40 +7,38 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 
+from transformer.atomic import write_json
 from transformer.data.store import Sentences
 from transformer.errors import TransformerError
+from transformer.interop.families import FAMILIES
+from transformer.interop.families.marian import MARIAN, MARIAN_FORM
 from transformer.interop.generation import write_generation
-from transformer.interop.importing import FAMILIES, GENERATION
-from transformer.interop.marian import MARIAN
-from transformer.storage.files import write_json
+from transformer.interop.importing import GENERATION
 from transformer.storage.folder import StoredModel
-from transformer.terminal import note
 
 TOOLKIT = ("transformers", "torch")
 
 
 def write(model: StoredModel, folder: Path) -> None:
     config, usage = model.config, model.usage
-    family = FAMILIES.get(model.family, MARIAN)  # The nearest to our own runs.
+    family, form = FAMILIES[model.family], FAMILIES[model.family].hugging_face
+    if form is None:
+        family, form = MARIAN, MARIAN_FORM  # The nearest, so that the error can say what stands in the way.
     ids = {"pad_token_id": config.pad_id, "decoder_start_token_id": config.start_id, "eos_token_id": config.end_id}
-    settings = family.write_config(config) | ids | {"model_type": family.name, "is_encoder_decoder": True}
-    settings[family.length_setting] = max(usage.max_source_length, usage.max_output_length + 1)
+    settings = form.write_config(config) | ids | {"model_type": family.name, "is_encoder_decoder": True}
+    settings[form.length_setting] = max(usage.max_source_length, usage.max_output_length + 1)
 
     ours = asdict(config) | {"tokenizer": model.tokenizer.kind}
-    read_back = asdict(family.read_config(settings)) | {"tokenizer": family.name}
+    read_back = asdict(form.read_config(settings)) | {"tokenizer": family.tokenizer.kind}
     if lost := [f"{name} = {value!r}" for name, value in ours.items() if value != read_back[name]]:
         raise TransformerError(f"transformers' {family.name} can't express {', '.join(lost)}. Try --to ctranslate2.")
 
     params = flatten_dict(model.params, sep="/")
-    tensors = {theirs: np.ascontiguousarray(params[name]) for name, theirs in family.weight_names(config).items()}
+    tensors = {theirs: np.ascontiguousarray(params[name]) for name, theirs in form.weight_names(config).items()}
     if not config.tie_output:
         # Where the output layer is untied, transformers may not tie the two stacks' embeddings either.
-        tensors |= dict.fromkeys(family.table_aliases, tensors[family.table_aliases[0]])
-    if family is MARIAN:
-        tensors["final_logits_bias"] = tensors["final_logits_bias"][None]
-        if params["embedding/table"][config.start_id].any():
-            note("Warning: CTranslate2's converter assumes a start row of zeros, which this model lacks.")
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        tensors |= dict.fromkeys(form.table_aliases, tensors[form.table_aliases[0]])
+    save_file(form.finish_export(config, tensors), folder / "model.safetensors", metadata={"format": "pt"})
     write_json(folder / "config.json", settings)
     write_json(folder / GENERATION, write_generation(usage) | ids)
     for name, contents in model.tokenizer.files.items():

@@ -1,100 +1,71 @@
 """Scaled dot-product attention (paper §3.2.1) and multi-head attention (§3.2.2)."""
 
-from typing import Any, Protocol, Self
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from transformer.model.config import ModelConfig
-from transformer.model.linear import Linear, product
+from transformer.model.linear import Linear
+from transformer.model.masks import Mask
+from transformer.model.residual import Vectors
+
+if TYPE_CHECKING:
+    from transformer.model.operations import Operations
 
 Heads = Float[Array, "batch length heads depth"]
-# Finite, so that a padding position, which sees nothing, gets even weights instead of NaN.
+KeysAndValues = tuple[Heads, Heads]
+Weights = Float[Array, "batch heads queries keys"]
+Attention = Callable[[Heads, Heads, Heads, Mask, bool], tuple[Heads, Weights | None]]
+# The paper's -∞. Finite, so that a position that sees nothing gets even weights instead of NaN.
 MASKED = -1e30
 
 
-class Memory(Protocol):
-    """The keys and values that queries look at: whole rows in training, cached pages in decoding."""
-
-    @property
-    def keys(self) -> Array: ...
-
-    @property
-    def values(self) -> Array: ...
-
-    def holding(self, keys: Heads, values: Heads) -> Self: ...
-
-    def weights(self, queries: Heads) -> Array:
-        """softmax(QKᵀ), over the keys that each query may see."""
-
-    def mix(self, weights: Array) -> Heads:
-        """The weighted sums of the values."""
-
-
-class RowMemory(struct.PyTreeNode):
-    mask: Bool[Array, "batch 1 queries keys"]
-    bias: Float[Array, "heads queries keys"] | None
-    dtype: Any = struct.field(pytree_node=False)  # Of the products' operands.
-    keys: Any = None
-    values: Any = None
-
-    def holding(self, keys: Heads, values: Heads) -> Self:
-        return self.replace(keys=keys.astype(self.dtype), values=values.astype(self.dtype))
-
-    def weights(self, queries: Heads) -> Float[Array, "batch heads queries keys"]:
-        scores = product("bqhd,bkhd->bhqk", queries, self.keys)
-        if self.bias is not None:
-            scores = scores + self.bias
-        return jax.nn.softmax(jnp.where(self.mask, scores, MASKED))
-
-    def mix(self, weights: Float[Array, "batch heads queries keys"]) -> Heads:
-        return product("bhqk,bkhd->bqhd", weights, self.values)
-
-
-def same_sentence(
-    query_segments: Int[Array, "batch queries"], key_segments: Int[Array, "batch keys"]
-) -> Bool[Array, "batch 1 queries keys"]:
-    return (query_segments[:, :, None] == key_segments[:, None, :])[:, None]
+def dot_product_attention(
+    queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool = True
+) -> tuple[Heads, Weights]:
+    """softmax(QKᵀ / √d) V (paper, equation 1) for each head, and the weights that the softmax gave."""
+    scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys)
+    if scaled:
+        scores = scores / math.sqrt(queries.shape[-1])
+    if mask.bias is not None:
+        scores = scores + mask.bias
+    weights = jax.nn.softmax(jnp.where(mask.visible, scores, MASKED))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, values), weights
 
 
 class MultiHeadAttention(nn.Module):
+    """Concat(head₁, …, headₕ) Wᴼ, where headᵢ = Attention(QWᵢ^Q, KWᵢ^K, VWᵢ^V).
+
+    The heads' matrices stand side by side: `query` is all the Wᵢ^Q, and likewise `key` and `value`.
+    """
+
     config: ModelConfig
+    operations: "Operations"
 
     def setup(self) -> None:
-        config = self.config
-        inner = config.heads * config.head_width
-        self.query = Linear(inner, config.attention_bias)
-        self.key = Linear(inner, config.attention_bias)
-        self.value = Linear(inner, config.attention_bias)
-        self.output = Linear(config.width, config.attention_bias)
-        # The first three as one matrix. Only weights that were prepared for decoding have it.
-        self.fused = Linear(3 * inner, config.attention_bias)
+        config, product = self.config, self.operations.product
+        all_heads = config.heads * config.head_width
+        self.query = Linear(all_heads, config.attention_bias, product)
+        self.key = Linear(all_heads, config.attention_bias, product)
+        self.value = Linear(all_heads, config.attention_bias, product)
+        self.output = Linear(config.width, config.attention_bias, product)
 
-    def attend_to_self(self, x: Float[Array, "batch length width"], memory: Memory) -> tuple[Array, Memory]:
-        """Adds x's keys and values to the memory, then attends to it."""
-        if self.has_variable("params", "fused"):
-            queries, keys, values = jnp.split(self._heads(self.fused(x)), 3, axis=-2)
-        else:
-            queries, (keys, values) = self._heads(self.query(x)), self.keys_and_values(x)
-        memory = memory.holding(keys, values)
-        return self._attend(queries, memory), memory
+    def keys_and_values(self, attended: Vectors) -> KeysAndValues:
+        """A step of its own, so that decoding can keep them from one token to the next."""
+        return self._split_heads(self.key(attended)), self._split_heads(self.value(attended))
 
-    def attend_to(self, x: Float[Array, "batch length width"], memory: Memory) -> Array:
-        return self._attend(self._heads(self.query(x)), memory)
-
-    def keys_and_values(self, x: Float[Array, "batch length width"]) -> tuple[Heads, Heads]:
-        return self._heads(self.key(x)), self._heads(self.value(x))
-
-    def _attend(self, queries: Heads, memory: Memory) -> Float[Array, "batch length width"]:
-        if self.config.scale_attention:
-            queries = queries * self.config.head_width**-0.5
-        weights = memory.weights(queries)
+    def __call__(self, x: Vectors, keys: Heads, values: Heads, mask: Mask) -> Vectors:
+        queries = self._split_heads(self.query(x))
+        heads, weights = self.operations.attention(queries, keys, values, mask, self.config.scale_attention)
         self.sow("intermediates", "weights", weights)
-        return self.output(memory.mix(weights).reshape(*queries.shape[:2], -1))
+        concatenated = heads.reshape(*x.shape[:2], -1)
+        return self.output(concatenated)
 
     @nn.nowrap
-    def _heads(self, x: Array) -> Heads:
-        return x.reshape(*x.shape[:2], -1, self.config.head_width)
+    def _split_heads(self, x: Float[Array, "batch length heads*depth"]) -> Heads:
+        return x.reshape(*x.shape[:2], self.config.heads, self.config.head_width)

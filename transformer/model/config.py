@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]
+# "sinusoidal" alternates sines and cosines; "sinusoidal_halves" puts all the sines first.
+Positions = Literal["sinusoidal", "sinusoidal_halves", "relative", "none"]
 
 
 @dataclass(frozen=True)
@@ -11,19 +13,18 @@ class ModelConfig:
     """The defaults are the paper's base model."""
 
     vocab_size: int = 37_000
-    width: int = 512
-    feed_forward: int = 2048
-    heads: int = 8
-    head_width: int = 64
-    encoder_layers: int = 6
+    width: int = 512  # d_model
+    feed_forward: int = 2048  # d_ff
+    heads: int = 8  # h
+    head_width: int = 64  # d_k and d_v
+    encoder_layers: int = 6  # N
     decoder_layers: int = 6
-    dropout: float = 0.1
+    dropout: float = 0.1  # P_drop
 
     norm: Literal["layer", "rms"] = "layer"
     norm_position: Literal["post", "pre"] = "post"
     norm_epsilon: float = 1e-5
-    # "sinusoidal" alternates sines and cosines; "sinusoidal_halves" puts all the sines first.
-    positions: Literal["sinusoidal", "sinusoidal_halves", "relative", "none"] = "sinusoidal"
+    positions: Positions = "sinusoidal"
     relative_buckets: int = 32
     relative_max_distance: int = 128
     activation: Activation = "relu"

@@ -1,63 +1,87 @@
 """The decoder (paper §3.1)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import flax.linen as nn
 
-from transformer.model.attention import Heads, Memory, MultiHeadAttention
+from transformer.model.attention import Heads, KeysAndValues, MultiHeadAttention
 from transformer.model.config import ModelConfig
-from transformer.model.dropout import Dropout, RowKeys
+from transformer.model.dropout import Dropout, DropoutSeeds
 from transformer.model.feed_forward import FeedForward
+from transformer.model.masks import Mask
+from transformer.model.operations import Operations
 from transformer.model.residual import Norm, Residual, Vectors
+
+# For decoding a token at a time: keeps the new keys and values, and returns them with all the earlier ones.
+Cache = Callable[[Heads, Heads], KeysAndValues]
 
 
 class DecoderLayer(nn.Module):
-    """Masked self-attention, attention over the source, then a feed-forward network."""
+    """Masked self-attention, attention over the encoder's output, then a feed-forward network."""
 
     config: ModelConfig
+    operations: Operations
 
     def setup(self) -> None:
-        self.self_attention = MultiHeadAttention(self.config)
+        self.self_attention = MultiHeadAttention(self.config, self.operations)
         self.self_attention_residual = Residual(self.config)
-        self.cross_attention = MultiHeadAttention(self.config)
+        self.cross_attention = MultiHeadAttention(self.config, self.operations)
         self.cross_attention_residual = Residual(self.config)
-        self.feed_forward = FeedForward(self.config)
+        self.feed_forward = FeedForward(self.config, self.operations)
         self.feed_forward_residual = Residual(self.config)
 
-    def __call__(self, x: Vectors, written: Memory, source: Memory, keys: RowKeys) -> tuple[Vectors, Memory]:
-        update, written = self.self_attention.attend_to_self(self.self_attention_residual.branch(x), written)
-        x = self.self_attention_residual.join(x, update, keys)
+    def __call__(
+        self,
+        x: Vectors,
+        source: KeysAndValues,
+        target_mask: Mask,
+        source_mask: Mask,
+        seeds: DropoutSeeds,
+        cache: Cache | None,
+    ) -> Vectors:
+        branch = self.self_attention_residual.branch(x)
+        keys, values = self.self_attention.keys_and_values(branch)
+        if cache is not None:
+            keys, values = cache(keys, values)
+        x = self.self_attention_residual.join(x, self.self_attention(branch, keys, values, target_mask), seeds)
 
-        update = self.cross_attention.attend_to(self.cross_attention_residual.branch(x), source)
-        x = self.cross_attention_residual.join(x, update, keys)
+        branch = self.cross_attention_residual.branch(x)
+        x = self.cross_attention_residual.join(x, self.cross_attention(branch, *source, source_mask), seeds)
 
-        update = self.feed_forward(self.feed_forward_residual.branch(x))
-        return self.feed_forward_residual.join(x, update, keys), written
+        branch = self.feed_forward_residual.branch(x)
+        return self.feed_forward_residual.join(x, self.feed_forward(branch), seeds)
 
 
 class Decoder(nn.Module):
+    """A stack of N layers."""
+
     config: ModelConfig
+    operations: Operations
     remat: bool = False
 
     def setup(self) -> None:
         layer = nn.remat(DecoderLayer) if self.remat else DecoderLayer
-        self.layer = [layer(self.config) for _ in range(self.config.decoder_layers)]
+        self.layer = [layer(self.config, self.operations) for _ in range(self.config.decoder_layers)]
         self.dropout = Dropout(self.config.dropout)
         self.norm = Norm(self.config)
 
-    def read_source(self, encoded: Vectors) -> list[tuple[Heads, Heads]]:
-        """Each layer's keys and values for the source, which are the same at every step."""
+    def read_source(self, encoded: Vectors) -> list[KeysAndValues]:
+        """Each layer's keys and values for the encoder's output, which are the same for every target token."""
         return [layer.cross_attention.keys_and_values(encoded) for layer in self.layer]
 
     def __call__(
-        self, x: Vectors, written: Sequence[Memory], source: Sequence[Memory], keys: RowKeys
-    ) -> tuple[Vectors, list[Memory]]:
-        """`written` and `source` hold a memory for each layer. The first comes back with x added to it."""
-        x = self.dropout(x, keys)
-        extended = []
-        for layer, layer_written, layer_source in zip(self.layer, written, source, strict=True):
-            x, memory = layer(x, layer_written, layer_source, keys)
-            extended.append(memory)
+        self,
+        x: Vectors,
+        sources: Sequence[KeysAndValues],
+        target_mask: Mask,
+        source_mask: Mask,
+        seeds: DropoutSeeds = None,
+        caches: Sequence[Cache] | None = None,
+    ) -> Vectors:
+        """`sources` and `caches` have an entry for each layer."""
+        x = self.dropout(x, seeds)
+        for index, layer in enumerate(self.layer):
+            x = layer(x, sources[index], target_mask, source_mask, seeds, caches[index] if caches else None)
         if self.config.norm_position == "pre":
             x = self.norm(x)
-        return (x * self.config.width**-0.5 if self.config.scale_output else x), extended
+        return x * self.config.width**-0.5 if self.config.scale_output else x

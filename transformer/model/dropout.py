@@ -10,18 +10,21 @@ from jaxtyping import Array, Float, UInt32
 
 # A random number for each row, or None for no dropout. A row's masks depend on nothing else about the
 # batch, so they are the same however it is divided among devices and micro-batches.
-RowKeys = UInt32[Array, " batch"] | None
+DropoutSeeds = UInt32[Array, " batch"] | None
 
 
 class Dropout(nn.Module):
+    """Zeroes each number with probability `rate`, and scales the rest so that the mean stays the same."""
+
     rate: float
 
-    def __call__(self, x: Float[Array, "batch ..."], keys: RowKeys) -> Float[Array, "batch ..."]:
-        if keys is None or self.rate == 0:
+    def __call__(self, x: Float[Array, "batch ..."], seeds: DropoutSeeds) -> Float[Array, "batch ..."]:
+        if seeds is None or self.rate == 0:
             return x
+        # Stored runs go on with these masks, so the modules' names must not change.
         site = np.uint32(zlib.crc32("/".join(self.path).encode()))
         places = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-        starts = _scramble(keys ^ site).reshape(-1, *[1] * places.ndim)
+        starts = _scramble(seeds ^ site).reshape(-1, *[1] * places.ndim)
         kept = _scramble(starts + places * np.uint32(0x9E3779B9)) >= np.uint32(self.rate * 2**32)
         return jnp.where(kept, x * (1 / (1 - self.rate)), 0)
 

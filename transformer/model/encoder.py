@@ -2,38 +2,51 @@
 
 import flax.linen as nn
 
-from transformer.model.attention import Memory, MultiHeadAttention
+from transformer.model.attention import MultiHeadAttention
 from transformer.model.config import ModelConfig
-from transformer.model.dropout import Dropout, RowKeys
+from transformer.model.dropout import Dropout, DropoutSeeds
 from transformer.model.feed_forward import FeedForward
+from transformer.model.masks import Mask
+from transformer.model.operations import Operations
 from transformer.model.residual import Norm, Residual, Vectors
 
 
 class EncoderLayer(nn.Module):
-    """Self-attention, then a feed-forward network, each inside a residual block."""
+    """Self-attention, then a feed-forward network, each inside a residual connection."""
 
     config: ModelConfig
+    operations: Operations
 
-    @nn.compact
-    def __call__(self, x: Vectors, memory: Memory, keys: RowKeys) -> Vectors:
-        residual = Residual(self.config, name="self_attention_residual")
-        attention = MultiHeadAttention(self.config, name="self_attention")
-        update, _ = attention.attend_to_self(residual.branch(x), memory)
-        x = residual.join(x, update, keys)
+    def setup(self) -> None:
+        self.self_attention = MultiHeadAttention(self.config, self.operations)
+        self.self_attention_residual = Residual(self.config)
+        self.feed_forward = FeedForward(self.config, self.operations)
+        self.feed_forward_residual = Residual(self.config)
 
-        residual = Residual(self.config, name="feed_forward_residual")
-        update = FeedForward(self.config, name="feed_forward")(residual.branch(x))
-        return residual.join(x, update, keys)
+    def __call__(self, x: Vectors, mask: Mask, seeds: DropoutSeeds) -> Vectors:
+        branch = self.self_attention_residual.branch(x)
+        keys, values = self.self_attention.keys_and_values(branch)
+        x = self.self_attention_residual.join(x, self.self_attention(branch, keys, values, mask), seeds)
+
+        branch = self.feed_forward_residual.branch(x)
+        return self.feed_forward_residual.join(x, self.feed_forward(branch), seeds)
 
 
 class Encoder(nn.Module):
+    """A stack of N layers."""
+
     config: ModelConfig
+    operations: Operations
     remat: bool = False
 
-    @nn.compact
-    def __call__(self, x: Vectors, memory: Memory, keys: RowKeys) -> Vectors:
+    def setup(self) -> None:
         layer = nn.remat(EncoderLayer) if self.remat else EncoderLayer
-        x = Dropout(self.config.dropout, name="dropout")(x, keys)
-        for index in range(self.config.encoder_layers):
-            x = layer(self.config, name=f"layer_{index}")(x, memory, keys)
-        return Norm(self.config, name="norm")(x) if self.config.norm_position == "pre" else x
+        self.layer = [layer(self.config, self.operations) for _ in range(self.config.encoder_layers)]
+        self.dropout = Dropout(self.config.dropout)
+        self.norm = Norm(self.config)
+
+    def __call__(self, x: Vectors, mask: Mask, seeds: DropoutSeeds) -> Vectors:
+        x = self.dropout(x, seeds)
+        for layer in self.layer:
+            x = layer(x, mask, seeds)
+        return self.norm(x) if self.config.norm_position == "pre" else x

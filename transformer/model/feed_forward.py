@@ -9,9 +9,10 @@ from jaxtyping import Array, Float
 
 from transformer.model.config import Activation, ModelConfig
 from transformer.model.linear import Linear
+from transformer.model.operations import Operations
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
+    "relu": jax.nn.relu,  # max(0, x)
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "swish": jax.nn.silu,
@@ -19,17 +20,19 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 
 
 class FeedForward(nn.Module):
-    """Widen, activate, narrow: max(0, xW₁ + b₁)W₂ + b₂."""
+    """Widen, activate, narrow: max(0, xW₁ + b₁) W₂ + b₂ (paper, equation 2)."""
 
     config: ModelConfig
+    operations: Operations
 
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         config = self.config
-        widened = Linear(config.feed_forward, config.feed_forward_bias, name="widen")(x)
+        linear = functools.partial(Linear, use_bias=config.feed_forward_bias, product=self.operations.product)
+        widened = linear(config.feed_forward, name="widen")(x)
         activated = ACTIVATIONS[config.activation](widened)
         if config.gated:
-            activated = activated * Linear(config.feed_forward, config.feed_forward_bias, name="gate")(x)
+            activated = activated * linear(config.feed_forward, name="gate")(x)
         self.sow("intermediates", "widened", widened)
         self.sow("intermediates", "activated", activated)
-        return Linear(config.width, config.feed_forward_bias, name="narrow")(activated)
+        return linear(config.width, name="narrow")(activated)

@@ -1,90 +1,68 @@
-"""The whole model (paper, figure 1): over whole rows for training, or a step at a time for decoding."""
+"""The whole model (paper, figure 1)."""
 
+from dataclasses import replace
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from transformer.data.packing import Packed
-from transformer.model.attention import Heads, RowMemory, same_sentence
-from transformer.model.cache import Cache, PagedMemory
 from transformer.model.config import ModelConfig
 from transformer.model.decoder import Decoder
-from transformer.model.dropout import RowKeys
-from transformer.model.embedding import Embedding, RelativeBias
+from transformer.model.dropout import DropoutSeeds
+from transformer.model.embedding import Embedding
 from transformer.model.encoder import Encoder
+from transformer.model.masks import Mask, key_minus_query, not_later, same_sentence
+from transformer.model.operations import Operations
+from transformer.model.positions import RelativeBias
 from transformer.model.residual import Vectors
 
 Params = dict[str, Any]
 
 
 class Transformer(nn.Module):
+    """The encoder-decoder.
+
+    `source` and `target` are each three (batch, length) arrays: the `tokens`, their `positions` in their
+    sentences, and the `segments` that masks.py describes. The target is already shifted right: each of its
+    sentences begins with the start token. Dropout is on only when `dropout_seeds` are given.
+    """
+
     config: ModelConfig
-    attention_dtype: Any = jnp.float32
-    remat: bool = False  # Recompute each layer in the backward pass, to save memory.
+    operations: Operations = Operations()
+    remat: bool = False  # Recompute each layer in the backward pass, instead of keeping its values.
 
     def setup(self) -> None:
-        self.embedding = Embedding(self.config)
-        self.encoder = Encoder(self.config, self.remat)
-        self.decoder = Decoder(self.config, self.remat)
+        self.embedding = Embedding(self.config, self.operations)
+        self.encoder = Encoder(self.config, self.operations, self.remat)
+        self.decoder = Decoder(self.config, self.operations, self.remat)
         self.encoder_positions = RelativeBias(self.config, causal=False)
         self.decoder_positions = RelativeBias(self.config, causal=True)
 
-    def __call__(self, source: Packed, target: Packed, keys: RowKeys = None) -> Float[Array, "batch target vocab"]:
+    def __call__(
+        self, source: Packed, target: Packed, dropout_seeds: DropoutSeeds = None
+    ) -> Float[Array, "batch target vocab"]:
         """The logits of the token that follows each target position."""
-        return self.embedding.logits(self.decode(source, target, keys))
+        encoded = self.encode(source, dropout_seeds)
+        return self.embedding.logits(self.decode(encoded, source, target, dropout_seeds))
 
-    def encode(self, source: Packed, keys: RowKeys = None) -> Vectors:
-        x = self.embedding(source.tokens, source.positions, longest=source.tokens.shape[1])
-        return self.encoder(x, self._own_row(source, self.encoder_positions), keys)
+    def encode(self, source: Packed, dropout_seeds: DropoutSeeds = None) -> Vectors:
+        """The left half of the figure: a vector for each source token."""
+        length = source.tokens.shape[1]
+        x = self.embedding(source.tokens, source.positions, length)
+        mask = Mask(same_sentence(source.segments, source.segments), self.encoder_positions(key_minus_query(length)))
+        return self.encoder(x, mask, dropout_seeds)
 
-    def read_source(self, source: Packed, keys: RowKeys = None) -> list[tuple[Heads, Heads]]:
-        """All that the decoder needs of the source: each layer's keys and values."""
-        return self.decoder.read_source(self.encode(source, keys))
-
-    def decode(self, source: Packed, target: Packed, keys: RowKeys = None) -> Vectors:
-        """The vectors that the output layer turns into logits."""
-        across = RowMemory(same_sentence(target.segments, source.segments), None, self.attention_dtype)
-        sources = [across.holding(*layer) for layer in self.read_source(source, keys)]
-        return self.decode_from(sources, target, keys)
-
-    def decode_from(self, sources: list[RowMemory], target: Packed, keys: RowKeys = None) -> Vectors:
-        written = [self._own_row(target, self.decoder_positions)] * len(sources)
-        x = self.embedding(target.tokens, target.positions, longest=target.tokens.shape[1])
-        return self.decoder(x, written, sources, keys)[0]
-
-    def step(
-        self,
-        cache: Cache,
-        tokens: Int[Array, "slots beams"],
-        positions: Int[Array, " slots"],
-        running: Bool[Array, " slots"],
-        longest: int,
-    ) -> tuple[Float[Array, "vocab slots*beams"], Cache, Bool[Array, " slots"]]:
-        """Read one token for each beam. Also says which slots were served: the rest found no free page."""
-        table, page = cache.written_table.claim(positions, running)
-        bias = self.decoder_positions(table.key_minus_query(positions))
-        bias = None if bias is None else bias.swapaxes(1, 2)[:, :, None]
-        written = [PagedMemory(table, *layer, positions, bias, page) for layer in cache.written]
-        sources = [PagedMemory(cache.source_table, *layer, positions) for layer in cache.source]
-        x = self.embedding(tokens, positions[:, None], longest)
-        x, extended = self.decoder(x, written, sources, None)
-        stored = [(memory.keys, memory.values) for memory in extended]
-        cache = cache._replace(written_table=table, written=stored)
-        return self.embedding.logit_columns(x), cache, page < len(table.owner)
-
-    @nn.nowrap
-    def _own_row(self, rows: Packed, relative_bias: RelativeBias) -> RowMemory:
-        # A sentence's tokens lie side by side, so distances in the row are distances in the sentence.
-        places = jnp.arange(rows.tokens.shape[1])
-        key_minus_query = places - places[:, None]
-        mask = same_sentence(rows.segments, rows.segments)
-        if relative_bias.causal:
-            mask = mask & (key_minus_query <= 0)
-        bias = relative_bias(key_minus_query)
-        return RowMemory(mask, None if bias is None else bias.transpose(2, 0, 1), self.attention_dtype)
+    def decode(self, encoded: Vectors, source: Packed, target: Packed, dropout_seeds: DropoutSeeds = None) -> Vectors:
+        """The right half of the figure, up to the output layer: a vector for each target token."""
+        length = target.tokens.shape[1]
+        x = self.embedding(target.tokens, target.positions, length)
+        so_far = same_sentence(target.segments, target.segments) & not_later(length)
+        target_mask = Mask(so_far, self.decoder_positions(key_minus_query(length)))
+        source_mask = Mask(same_sentence(target.segments, source.segments))
+        return self.decoder(x, self.decoder.read_source(encoded), target_mask, source_mask, dropout_seeds)
 
 
 def initial_params(config: ModelConfig, seed: int) -> Params:
@@ -94,7 +72,12 @@ def initial_params(config: ModelConfig, seed: int) -> Params:
 
 
 def param_shapes(config: ModelConfig) -> Params:
-    return jax.eval_shape(lambda rows: Transformer(config).init(jax.random.key(0), rows, rows), _ONE_TOKEN)["params"]
+    # A stack's layers are alike, and tracing each would take a second of every start.
+    shallow = Transformer(replace(config, encoder_layers=1, decoder_layers=1))
+    shapes = jax.eval_shape(lambda rows: shallow.init(jax.random.key(0), rows, rows), _ONE_TOKEN)["params"]
+    for stack, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
+        shapes[stack] |= {f"layer_{index}": shapes[stack]["layer_0"] for index in range(layers)}
+    return shapes
 
 
 def count_params(params: Params) -> int:

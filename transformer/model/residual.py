@@ -5,14 +5,13 @@ import jax
 from jaxtyping import Array, Float
 
 from transformer.model.config import ModelConfig
-from transformer.model.dropout import Dropout, RowKeys
-from transformer.model.linear import weight
+from transformer.model.dropout import Dropout, DropoutSeeds
 
 Vectors = Float[Array, "batch length width"]
 
 
 class Norm(nn.Module):
-    """LayerNorm, or RMS norm, which neither centres nor shifts."""
+    """LayerNorm: scale · (x - mean) / √(variance + ε) + shift. T5's RMS norm neither centres nor shifts."""
 
     config: ModelConfig
 
@@ -23,15 +22,18 @@ class Norm(nn.Module):
         if centres:
             x = x - x.mean(axis=-1, keepdims=True)
         x = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.config.norm_epsilon)
-        x = x * weight(self, "scale", nn.initializers.ones, shape)
+        x = x * self.param("scale", nn.initializers.ones, shape)
         if centres:
-            x = x + weight(self, "shift", nn.initializers.zeros, shape)
+            x = x + self.param("shift", nn.initializers.zeros, shape)
         self.sow("intermediates", "after", x)
         return x
 
 
 class Residual(nn.Module):
-    """Norm(x + Sublayer(x)) as in the paper, or x + Sublayer(Norm(x)). The sub-layer runs between the calls."""
+    """LayerNorm(x + Sublayer(x)) as in the paper, or with pre-norm x + Sublayer(LayerNorm(x)).
+
+    It is used as `join(x, Sublayer(branch(x)))`.
+    """
 
     config: ModelConfig
 
@@ -42,8 +44,8 @@ class Residual(nn.Module):
     def branch(self, x: Vectors) -> Vectors:
         return self.norm(x) if self.config.norm_position == "pre" else x
 
-    def join(self, x: Vectors, update: Vectors, keys: RowKeys) -> Vectors:
-        total = x + self.dropout(update, keys)
+    def join(self, x: Vectors, update: Vectors, seeds: DropoutSeeds) -> Vectors:
+        total = x + self.dropout(update, seeds)
         self.sow("intermediates", "input", x)
         self.sow("intermediates", "update", update)
         self.sow("intermediates", "sum", total)

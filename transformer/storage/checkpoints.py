@@ -3,8 +3,6 @@
 import contextlib
 import itertools
 import json
-import logging
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,8 +19,6 @@ from transformer.storage.arrays import checksum
 from transformer.terminal import note
 
 Result = TypeVar("Result")
-# Orbax logs tracebacks for failures that it also raises, and those we report in one line.
-logging.getLogger("absl").setLevel(logging.CRITICAL + 1)
 
 
 class DamagedCheckpoint(TransformerError):
@@ -47,7 +43,10 @@ def read_record(folder: Path, step: int) -> dict[str, Any]:
 
 def read_item(folder: Path, step: int, item: str) -> dict[str, Any]:
     """The "params" or the "optimizer", as numpy arrays, which suit any devices."""
-    expected = read_record(folder, step)["checksums"].get(item)
+    record = read_record(folder, step)
+    if item in record.get("empty", ()):
+        return {}
+    expected = record["checksums"].get(item)
     path = epath.Path(_path(folder, step).absolute() / item)
     try:
         # The handler, unlike a checkpointer, waits for no other host.
@@ -56,17 +55,10 @@ def read_item(folder: Path, step: int, item: str) -> dict[str, Any]:
             as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
             tree = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
-        _silence_abandoned_reads()
         raise DamagedCheckpoint(folder, step, first_line(error)[:80]) from error
     if checksum(tree) != expected:
         raise DamagedCheckpoint(folder, step, f"the checksum of its {item} is wrong")
     return tree
-
-
-def _silence_abandoned_reads() -> None:
-    """When one read fails, orbax closes its event loop, and each read still under way would print a traceback."""
-    report = sys.unraisablehook
-    sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)
 
 
 def first_whole(folder: Path, steps: Iterable[int], read: Callable[[int], Result]) -> tuple[int, Result]:
@@ -123,8 +115,11 @@ class CheckpointWriter:
     def save(self, step: int, items: dict[str, Any], record: dict[str, Any], keep: Sequence[int] = ()) -> None:
         """`items` holds trees of numpy arrays. Checkpoints in `keep` stay, however old they are."""
         contents = record | {"checksums": {name: checksum(tree) for name, tree in items.items()}}
+        # Orbax refuses a tree with no arrays, such as plain SGD's state.
+        if empty := [name for name, tree in items.items() if not tree]:
+            contents["empty"] = empty
         sealed = {"contents": contents, "checksum": _record_checksum(contents)}
-        trees = {name: ocp.args.PyTreeSave(tree) for name, tree in items.items()}
+        trees = {name: ocp.args.PyTreeSave(tree) for name, tree in items.items() if tree}
         self.wait()
         self._policy.chosen = keep
         with self._reporting_failure():

@@ -1,15 +1,19 @@
 """A model's folder: `config.json` and `tokenizer/`. Its weights are in `checkpoints/`."""
 
+import contextlib
 import json
+import shutil
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from transformer.atomic import write_atomically, write_json
 from transformer.errors import TransformerError, first_line
 from transformer.model.config import ModelConfig
-from transformer.storage.files import write_atomically, write_json
 from transformer.text.kinds import make_tokenizer
 from transformer.text.tokenizer import Tokenizer
 
@@ -86,7 +90,25 @@ def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
 
 def check_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise TransformerError(f"{folder}: already exists and isn't empty. Choose another --output.")
+        raise TransformerError(f"{folder}: already exists and isn't empty. Choose another folder.")
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a place to write, whose contents appear in `folder` only once they are whole."""
+    check_unused(folder)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        partial = Path(scratch, "partial")
+        partial.mkdir()
+        yield partial
+        if not folder.exists():
+            partial.rename(folder)
+            return
+        # An empty folder may be a mount, or someone's working directory, so it is filled and not replaced.
+        for path in sorted(partial.iterdir(), key=lambda path: path.name == CONFIG):
+            shutil.move(path, folder)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

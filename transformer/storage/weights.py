@@ -1,5 +1,6 @@
-"""Chooses, or averages, the weights of a run."""
+"""Chooses or averages the weights of a run, and saves a model that has no run."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from transformer.errors import TransformerError
 from transformer.storage import checkpoints
-from transformer.storage.folder import StoredModel, check_unused, is_model_folder, read_folder, write_folder
+from transformer.storage.folder import StoredModel, check_unused, is_model_folder, new_folder, read_folder, write_folder
 
 
 def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
@@ -35,11 +36,16 @@ def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[
         params = jax.tree.map(lambda leaf: leaf.astype(np.float64), checkpoints.read_item(folder, step, "params"))
         total = params if total is None else jax.tree.map(np.add, total, params)
     mean = jax.tree.map(lambda leaf: (leaf / len(steps)).astype(np.float32), total)
-    write_folder(output, model)
-    writer = checkpoints.CheckpointWriter(output, keep_latest=1)
-    writer.save(steps[-1], {"params": mean}, {"summary": f"the mean of steps {', '.join(map(str, steps))}"})
-    writer.close()
+    write_model(output, replace(model, params=mean), f"the mean of steps {', '.join(map(str, steps))}", steps[-1])
     return steps
+
+
+def write_model(folder: Path, model: StoredModel, summary: str, step: int = 0) -> None:
+    """A folder with one checkpoint, and no run to go on with."""
+    with new_folder(folder) as partial:
+        write_folder(partial, model)
+        with contextlib.closing(checkpoints.CheckpointWriter(partial, keep_latest=1)) as writer:
+            writer.save(step, {"params": model.params}, {"summary": summary})
 
 
 def _steps(folder: Path, checkpoint: str | int) -> list[int]:

@@ -1,5 +1,6 @@
 """Records every stage of one sentence, from the layers that train and decode."""
 
+import functools
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer.data.packing import pack_lists, power_of_two, teacher_forced
-from transformer.decoding.translator import Translator
+from transformer.data.packing import Batch, pack_lists, power_of_two, teacher_forced
+from transformer.decoding.ready import ReadyModel
+from transformer.decoding.translator import Translator, ready_model
 from transformer.devices import local_devices
 from transformer.errors import TransformerError
 from transformer.loading import read_model
 from transformer.model.config import ModelConfig
-from transformer.model.network import Transformer
+from transformer.model.network import Params, Transformer
 from transformer.storage.folder import StoredModel
 from transformer.tracing.labels import labels
 
@@ -43,12 +45,11 @@ class Trace:
 
 
 def trace(
-    model: str | os.PathLike[str], text: str, *, prefix: str | None = None, checkpoint: str | int = "best"
+    model: Translator | str | os.PathLike[str], text: str, *, prefix: str | None = None, checkpoint: str | int = "best"
 ) -> Trace:
-    """Decode `text` greedily in float32, and record what every layer did."""
-    devices = local_devices()[:1]
-    stored = read_model(model, checkpoint)
-    request = Translator(stored, "float32", devices)._request({"beam": 1, "prefix": prefix})
+    """Decode `text` greedily in float32, and record what every layer did. `model` is a loaded one, or a name."""
+    ready = _in_float32(model, checkpoint)
+    stored, request = ready.stored(), ready.request({"beam": 1, "prefix": prefix})
     (line,) = request.prepare([text])
     if not line.sentences:
         raise TransformerError("There is no text to trace.")
@@ -56,7 +57,7 @@ def trace(
     if len(source) > (limit := min(MAX_SOURCE_TOKENS, stored.usage.max_source_length)):
         raise TransformerError(f"The text has {len(source):,} tokens, and a trace of this model takes at most {limit}.")
     sentence = line.sentences[0]._replace(cap=min(line.sentences[0].cap, MAX_OUTPUT_TOKENS))
-    ((_, hypotheses),) = request.search([sentence])
+    (hypotheses,) = request.search([sentence])
     translation, output = request.assemble(line, [hypotheses]), hypotheses[0].ids
 
     probabilities, sown = _replay(stored, source, output)
@@ -84,18 +85,31 @@ def trace(
     )
 
 
+def _in_float32(model: Translator | str | os.PathLike[str], checkpoint: str | int) -> ReadyModel:
+    if not isinstance(model, Translator):
+        devices = local_devices()[:1]
+        return ReadyModel(read_model(model, checkpoint), "float32", devices)
+    if checkpoint != "best":
+        raise TransformerError("A loaded model has only one set of weights. Give `checkpoint` to `load` instead.")
+    ready = ready_model(model)
+    return ready if ready.precision == "float32" else ReadyModel(ready.stored(), "float32", ready.placed.devices[:1])
+
+
 def _replay(stored: StoredModel, source: list[int], output: list[int]) -> tuple[np.ndarray, dict[str, Any]]:
     """No position sees its future, so one pass over the whole output repeats every step of decoding."""
     length = power_of_two(max(len(source), len(output), 32))
     batch = teacher_forced(pack_lists([[source]], length), pack_lists([[output]], length), stored.config.start_id)
 
-    @jax.jit
-    def replay(params: Any, batch: Any) -> Any:
-        logits, sown = Transformer(stored.config).apply({"params": params}, *batch[:2], mutable="intermediates")
-        return jax.nn.softmax(logits), sown["intermediates"]
-
-    probabilities, sown = jax.device_get(replay(stored.params, batch))
+    # Left to themselves, accelerators round float32 operands to fewer bits.
+    with jax.default_matmul_precision("highest"):
+        probabilities, sown = jax.device_get(_recorded(stored.config, stored.params, batch))
     return probabilities[0, : len(output)], sown
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _recorded(config: ModelConfig, params: Params, batch: Batch) -> Any:
+    logits, sown = Transformer(config).apply({"params": params}, batch.source, batch.target, mutable="intermediates")
+    return jax.nn.softmax(logits), sown["intermediates"]
 
 
 def _layers(sown: dict[str, Any], count: int, length: int, source_length: int) -> list[dict[str, Arrays]]:

@@ -1,7 +1,7 @@
 """The settings of training. The flags of `train.py` and the keys of its TOML file are these fields."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from transformer.data.corpus import DEMO, Corpus
 from transformer.errors import TransformerError
+from transformer.model.config import Activation, Positions
 from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, checked
 from transformer.training.presets import FINE_TUNING, PRESETS
 
@@ -61,6 +62,10 @@ class TrainConfig:
     """Layers in the decoder."""
     norm_position: Literal["post", "pre"] | None = None
     """LayerNorm after each residual sum, as in the paper, or before each sub-layer."""
+    activation: Activation | None = None
+    """Of the feed-forward networks. The paper's is relu."""
+    positions: Positions | None = None
+    """How the model knows the order of tokens: the paper's sinusoidal, or T5's relative."""
     dropout: Fraction = 0.15
     """On the embeddings and on each sub-layer's output."""
 
@@ -78,8 +83,8 @@ class TrainConfig:
     """Adam's peak rate. With --init-from, the default suits the model's family."""
     muon_rate: Positive = 0.01
     """Muon's peak rate."""
-    schedule: Literal["inverse_sqrt", "linear"] = "linear"
-    """After the warm-up, decay as in the paper, or in a line to zero."""
+    schedule: Literal["inverse_sqrt", "linear", "constant"] = "linear"
+    """After the warm-up, decay as in the paper, or in a line to zero, or not at all."""
     warmup_steps: Natural | None = None
     """By default, a tenth of the run."""
     weight_decay: NonNegative = 0.1
@@ -134,7 +139,8 @@ class TrainConfig:
     """A host that is silent for this many seconds is lost, and the others stop."""
 
     def __init__(self, **settings: Any) -> None:
-        for name, value in layered(settings).items():
+        given = _with_file(settings)
+        for name, value in (_defaults(given) | given | {"_given": given}).items():
             object.__setattr__(self, name, value)
         self._check_data()
         self._check_combinations()
@@ -161,8 +167,6 @@ class TrainConfig:
             raise TransformerError("--out must be a local or mounted folder.")
         if self.train and self.corpus:
             raise TransformerError("Give either --train or [[corpus]] tables, not both.")
-        if self.valid and not (self.train or self.corpus):
-            raise TransformerError("--valid needs --train.")
         for corpus in filter(None, (*self.corpora, self.validation)):
             if len(corpus.paths) not in (1, 2):
                 raise TransformerError(
@@ -190,17 +194,31 @@ class TrainConfig:
             raise TransformerError("--hosts and --host-id need --coordinator.")
 
 
-def layered(settings: dict[str, Any]) -> dict[str, Any]:
-    """The preset's settings, then the TOML file's, then these."""
+def chosen_settings(config: TrainConfig) -> dict[str, Any]:
+    """Those that the user gave, in the TOML file or directly."""
+    given = vars(config)["_given"]
+    if len(given) < len(fields(config)):
+        return dict(given)
+    # `dataclasses.replace` passes every setting on, chosen or not.
+    usual = {field.name: field.default for field in fields(config)} | _defaults(given)
+    return {name: value for name, value in given.items() if name == "preset" or value != usual[name]}
+
+
+def _with_file(settings: dict[str, Any]) -> dict[str, Any]:
+    """The TOML file's settings, then these."""
     given = _checked(settings)
     if given.get("config"):
         from_file = _checked(_read_toml(given["config"]), origin=given["config"])
         if given.get("train"):
             from_file.pop("corpus", None)
         given = from_file | given
+    return {name: value for name, value in given.items() if value is not None or name != "preset"}
+
+
+def _defaults(given: dict[str, Any]) -> dict[str, Any]:
     has_data = given.get("train") or given.get("corpus")
     preset = given.get("preset") or ("tiny" if has_data else "demo")
-    return PRESETS[preset] | (FINE_TUNING if given.get("init_from") else {}) | given | {"preset": preset}
+    return PRESETS[preset] | (FINE_TUNING if given.get("init_from") else {}) | {"preset": preset}
 
 
 def _checked(settings: dict[str, Any], origin: str = "") -> dict[str, Any]:

@@ -12,17 +12,17 @@ import msgspec
 import numpy as np
 
 from transformer import hosts, terminal
-from transformer.allocator import release_freed_memory
 from transformer.errors import TransformerError
+from transformer.process import release_freed_memory
 from transformer.storage.checkpoints import CheckpointWriter
 from transformer.training.feeding import Fed, feeds
-from transformer.training.optimizer import rate_factor
-from transformer.training.progress import Progress
 from transformer.training.reporting import Log
-from transformer.training.setup import Run
-from transformer.training.step import Outcome
+from transformer.training.run.progress import Progress
+from transformer.training.run.run import Run
+from transformer.training.step.optimizer import rate_factor
+from transformer.training.step.state import DeviceState
+from transformer.training.step.step import Outcome
 from transformer.training.throughput import Meter
-from transformer.training.trainer import Trainer
 from transformer.training.validation import validate
 
 MOST_SKIPPED_IN_A_ROW = 20
@@ -31,10 +31,10 @@ PROFILE_AFTER, PROFILE_STEPS = 2, 3
 
 class Loop:
     def __init__(
-        self, run: Run, trainer: Trainer, progress: Progress, writer: CheckpointWriter, log: Log | None
+        self, run: Run, state: DeviceState, progress: Progress, writer: CheckpointWriter, log: Log | None
     ) -> None:
         """Only the leading host has a log."""
-        self._run, self._trainer, self._progress, self._writer, self._log = run, trainer, progress, writer, log
+        self._run, self._state, self._progress, self._writer, self._log = run, state, progress, writer, log
         self._meter = Meter()
         self._under_way: deque[tuple[Fed, Outcome]] = deque()
         self._agreed_stop = 0
@@ -46,13 +46,13 @@ class Loop:
         """Train to the end, or to a request to stop, which it returns."""
         run, progress = self._run, self._progress
         config, plan, first = run.config, run.plan, progress.step
-        batches = feeds(self._trainer, run.data, plan, config.seed, accumulate, first, progress.position)
+        batches = feeds(self._state, run.data, plan, config.seed, accumulate, first, progress.position)
         bar = terminal.progress("Training", plan.steps, first) if self._log else contextlib.nullcontext(lambda *_: None)
         with contextlib.closing(batches), bar as show, contextlib.ExitStack() as profiling:
             for fed in batches:
                 if config.profile and fed.step - first == PROFILE_AFTER + 1:
                     profiling.enter_context(jax.profiler.trace(config.profile))
-                self._under_way.append((fed, self._trainer.step(fed.feed, self._rate(fed.step), requested_stop())))
+                self._under_way.append((fed, self._state.step(fed.feed, self._rate(fed.step), requested_stop())))
                 if fed.step == first + 1:
                     self._meter.reset()  # Compiling isn't training.
                 # The steps' scratch space moves about in the heap at first, and then less and less.
@@ -103,7 +103,8 @@ class Loop:
                 self._write(
                     loss=progress.loss / tokens,
                     cross_entropy=progress.cross_entropy / tokens,
-                    learning_rate=plan.learning_rate * self._rate(fed.step),
+                    # Only the user's own optimizer knows its rate.
+                    learning_rate=math.nan if self._run.own_optimizer else plan.learning_rate * self._rate(fed.step),
                     gradient_norm=float(norm),
                     epoch=fed.step / plan.steps_in_epoch,
                     skipped_steps=progress.skipped,
@@ -116,9 +117,10 @@ class Loop:
 
     def _checkpoint(self, validates: bool) -> None:
         started = time.perf_counter()
-        params = self._trainer.params()
-        items = {"params": params, "optimizer": self._trainer.optimizer_state()}
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(items)):
+        params = self._state.params()
+        items = {"params": params, "optimizer": self._state.optimizer_state()}
+        # An optimizer of the user's may hold infinity on purpose, as the best loss so far.
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params if self._run.own_optimizer else items)):
             raise _diverged("The weights are no longer finite, and weren't saved")
         record = self._validate(params) if validates else {}
         record["progress"] = msgspec.to_builtins(self._progress)
@@ -130,7 +132,7 @@ class Loop:
 
     def _validate(self, params: Any) -> dict[str, Any]:
         assert self._run.validation
-        found = validate(self._run, self._run.validation, params, self._trainer.local)
+        found = validate(self._run, self._run.validation, params, self._state.local)
         # Hosts that rounded differently could disagree about when to stop.
         loss, bleu = hosts.from_leader([found.loss, found.bleu])
         score = bleu if self._run.config.best_by == "bleu" else -loss

@@ -10,6 +10,8 @@ _BASE: dict[str, Any] = {
     "encoder_layers": 6,
     "decoder_layers": 6,
     "norm_position": "post",
+    "activation": "relu",
+    "positions": "sinusoidal",
     "vocab_size": 37_000,
     "dropout": 0.1,
     "batch_tokens": 25_000,
@@ -29,6 +31,8 @@ _TINY: dict[str, Any] = {
     "encoder_layers": 4,
     "decoder_layers": 4,
     "norm_position": "pre",
+    "activation": "relu",
+    "positions": "sinusoidal",
     "vocab_size": 8000,
 }
 
@@ -72,7 +76,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # What the initial model decides when there is one.
-ARCHITECTURE = ("width", "feed_forward", "heads", "encoder_layers", "decoder_layers", "norm_position")
+ARCHITECTURE = (
+    *("width", "feed_forward", "heads", "encoder_layers", "decoder_layers"),
+    *("norm_position", "activation", "positions"),
+)
 
 # With --init-from, these replace the preset's.
 FINE_TUNING: dict[str, Any] = dict.fromkeys((*ARCHITECTURE, "vocab_size", "learning_rate", "warmup_steps")) | {
@@ -82,5 +89,3 @@ FINE_TUNING: dict[str, Any] = dict.fromkeys((*ARCHITECTURE, "vocab_size", "learn
     "dropout": 0.1,
     "epochs": 3,
 }
-# Adam's steps have the size of the rate, and T5's weights are far larger than Marian's.
-FINE_TUNING_RATES = {"t5": 1e-3, "marian": 5e-5, "transformer": 3e-4}

@@ -7,7 +7,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from transformer.storage.files import write_atomically
+from transformer.atomic import write_atomically
 from transformer.terminal import note
 
 

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from transformer.decoding.translator import Translator
+from transformer.data.preparation import ValidationSet
+from transformer.decoding.translator import Translator, ready_model
 from transformer.devices import Devices
 from transformer.evaluation.metrics import bleu_metric
-from transformer.evaluation.scoring import score_pairs
+from transformer.inference.scoring import score_pairs
 from transformer.model.network import Params
-from transformer.training.preparation import ValidationSet
-from transformer.training.setup import Run
+from transformer.training.run.run import Run
 
 SAMPLES = 3
 
@@ -22,7 +22,7 @@ class Validation(NamedTuple):
 
 def validate(run: Run, data: ValidationSet, params: Params, devices: Devices) -> Validation:
     translator = Translator(replace(run.model, params=params), run.plan.precision, devices)
-    loss = -score_pairs(translator._engine, data.store).sum() / data.store.target.lengths.sum()
+    loss = -score_pairs(ready_model(translator).placed, data.store).sum() / data.store.target.lengths.sum()
     sources, references = zip(*data.pairs[: run.config.bleu_lines], strict=True)
     outputs = translator.translate(sources, beam=1)
     bleu = bleu_metric([references], run.config.bleu_tokenize).corpus_score(outputs, [references]).score

@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+from flax.errors import ScopeParamShapeError
+
+from tests.support.engines import placed, uncached
+from tests.support.hardware import AVX2, GPU, VNNI
+from tests.support.models import SHALLOW, random_params, sentences
+from transformer.data.store import TokenStore
+from transformer.devices import local_devices
+from transformer.inference.placed import PlacedModel
+from transformer.inference.scoring import score_pairs
+
+SOURCES, TARGETS = sentences(SHALLOW, [9, 30, 2, 17, 40]), sentences(SHALLOW, [12, 25, 1, 40, 8], seed=1)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "precision", "per_token"), [(AVX2, "float32", 1e-5), (VNNI, "int8", 0.05), (GPU, "bfloat16", 0.02)]
+)
+def test_scores_equal_the_plain_models_and_the_stored_weights_are_kept(hardware, precision, per_token):
+    model = placed(SHALLOW, precision=precision, hardware=hardware)
+    for source, target, score in zip(
+        SOURCES, TARGETS, score_pairs(model, TokenStore.of(SOURCES, TARGETS)), strict=True
+    ):
+        assert score == pytest.approx(uncached(SHALLOW, source, target)[1], abs=per_token * len(target))
+    jax.tree.map(np.testing.assert_array_equal, model.params(), random_params(SHALLOW))
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_flax_checks_the_shapes_of_prepared_weights(precision):
+    params = jax.tree.map(np.copy, random_params(SHALLOW))
+    for name in ("query", "key", "value"):
+        params["encoder"]["layer_0"]["self_attention"][name]["kernel"] = np.ones((8, 16), np.float32)
+    with pytest.raises(ScopeParamShapeError, match="self_attention/key"):
+        score_pairs(PlacedModel(SHALLOW, params, precision, local_devices(2), AVX2), TokenStore.of(SOURCES, TARGETS))

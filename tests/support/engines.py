@@ -1,0 +1,44 @@
+"""Engines with random weights, and the plain model to check them by."""
+
+import functools
+
+import numpy as np
+from scipy.special import log_softmax
+
+from tests.support.hardware import AVX2
+from tests.support.models import batch_of, logits_of, random_params
+from transformer.decoding.engine.queue import Engine
+from transformer.decoding.options import DecodeOptions
+from transformer.decoding.search.settings import Sentence, SpecialTokens
+from transformer.devices import local_devices
+from transformer.inference.placed import PlacedModel
+
+LENGTHS = [3, 40, 17, 1, 16, 33, 8, 25, 12, 5, 30, 2, 19, 7, 32, 9, 4, 21, 14, 6]
+
+
+@functools.cache
+def placed(config, devices=2, precision="float32", hardware=AVX2):
+    return PlacedModel(config, random_params(config), precision, local_devices(devices), hardware)
+
+
+def engine_for(config, **placing):
+    return Engine(placed(config, **placing), SpecialTokens(config.start_id, config.end_id))
+
+
+def start(engine, sources, cap=None, **options):
+    sentences = [Sentence(ids, cap or len(ids) + 5) for ids in sources]
+    return engine.run(sentences, DecodeOptions(**{"beam": 1, "min_length": 0, "batch_size": 4} | options))
+
+
+def decode(engine, sources, **options):
+    return list(start(engine, sources, **options))
+
+
+def best_ids(found):
+    return [best.ids for best, *_ in found]
+
+
+def uncached(config, source, output, length=48):
+    """Each position's log-probabilities, and the output's."""
+    log_probs = log_softmax(logits_of(config, batch_of(config, [[source]], [[output]], length))[0], axis=-1)
+    return log_probs[: len(output)], log_probs[np.arange(len(output)), output].sum()

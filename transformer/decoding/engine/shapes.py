@@ -1,0 +1,148 @@
+"""Chooses the compiled shapes for a set of sentences, and the order in which to start them."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from transformer.data.packing import power_of_two, round_up
+from transformer.decoding.engine.cache import PAGE
+from transformer.inference.placed import Network
+from transformer.model.config import ModelConfig
+
+FEWEST_SLOTS = 4  # Unless there is only one.
+# Where the weights don't fit in a processor's caches, a few sentences do best on one device, which reads them once.
+CACHED_WEIGHTS, SMALL_CROWD = 8_000_000, 16
+SHORTEST_LENGTH = 256
+LAST_WAVES = 3
+# With nobody waiting for a slot or an answer, the host needs to hear from the devices only now and then.
+LONG_ROUND_STEPS = 32
+# With several callers, a round is as short as it can be while the host's part in it stays small.
+SHARED_ROUND_WEIGHTS = 100_000_000
+
+
+class Use(NamedTuple):
+    """How much of a pool its sentences take up, on the device where it is most."""
+
+    devices: int
+    slots: int
+    source_pages: int
+    written_pages: int
+    length: int
+
+
+class EncoderShape(NamedTuple):
+    rows: int
+    length: int
+
+    @property
+    def pages(self) -> int:
+        return self.rows * self.length // PAGE
+
+
+@dataclass(frozen=True)
+class PoolShape:
+    """The sizes of a pool, for each of its devices. Each shape is compiled once for each kind of search."""
+
+    devices: int
+    slots: int
+    source_pages: int
+    written_pages: int
+    length: int  # The most output tokens in a slot.
+    scan_steps: int
+
+    def can_stand_for(self, wanted: "PoolShape") -> bool:
+        """Large enough, and not so large that its idle slots make each step much slower."""
+        large_enough = self.devices >= wanted.devices and self.source_pages >= wanted.source_pages
+        return (
+            large_enough
+            and wanted.slots <= self.slots
+            and self.slots * self.devices <= 4 * wanted.slots * wanted.devices
+        )
+
+    def holding(self, use: Use, encoder: EncoderShape) -> "PoolShape":
+        """With room for the sentences under way, and for the encoder's next load."""
+        return replace(
+            self,
+            devices=max(self.devices, use.devices),
+            slots=self.slots if use.slots <= self.slots else round_up(use.slots, FEWEST_SLOTS),
+            source_pages=_doubled_to(self.source_pages, use.source_pages + encoder.pages),
+            written_pages=_doubled_to(self.written_pages, use.written_pages),
+            length=_doubled_to(self.length, use.length),
+        )
+
+
+def round_steps(network: Network, crowded: bool) -> int:
+    shared = SHARED_ROUND_WEIGHTS // _weights_in_a_step(network.config)
+    return min(shared, LONG_ROUND_STEPS) if crowded else LONG_ROUND_STEPS
+
+
+def default_slots(network: Network, beam: int) -> int:
+    return max(network.kernels.hardware.sizes.decoding_rows // beam, 1)
+
+
+def choose_shapes(
+    network: Network, lengths: np.ndarray, devices: int, most_slots: int, crowded: bool
+) -> tuple[PoolShape, EncoderShape]:
+    """For sources of these lengths. `crowded` says that other callers are likely to join.
+
+    Every size comes from a short ladder, so that few shapes are ever compiled. None depends on the options:
+    a pool grows when its outputs turn out to be long.
+    """
+    hardware, heavy = network.kernels.hardware, _weights_in_a_step(network.config) > CACHED_WEIGHTS
+    longest, sizes = int(lengths.max()), hardware.sizes
+    length = power_of_two(max(2 * longest, SHORTEST_LENGTH))
+    if len(lengths) == 1 and not crowded:
+        devices = slots = 1
+    elif crowded and heavy and len(lengths) <= min(SMALL_CROWD, most_slots):
+        devices, slots = 1, min(power_of_two(max(len(lengths), FEWEST_SLOTS)), most_slots)
+    else:
+        slots = 1 if len(lengths) <= devices and not crowded else _slots(lengths.sum() / longest / devices, most_slots)
+    few = slots <= (SMALL_CROWD if crowded else FEWEST_SLOTS)
+    encoder_length = power_of_two(max(longest, 64 if few else 128))
+    steps = min(sizes.scan_steps, slots) if hardware.is_cpu else sizes.scan_steps
+    if slots == 1:
+        pages = encoder_length // PAGE
+        return PoolShape(devices, 1, pages, 2 * pages, length, steps), EncoderShape(1, power_of_two(max(longest, 32)))
+
+    encoder_rows = max(power_of_two(slots * sizes.encoder_tokens_per_slot) // encoder_length, 1)
+    encoder = EncoderShape(encoder_rows, encoder_length)
+    # Weighted by length, since a long sentence also stays long.
+    typical_pages = (lengths * np.ceil(lengths / PAGE)).sum() / lengths.sum()
+    # The few sentences of a small crowd say little about the next ones.
+    pages = slots * _ladder(max(typical_pages, 4 if crowded and few else 2))
+    # The sentences that are encoded ahead need source pages too.
+    return PoolShape(devices, slots, pages + encoder.pages, max(pages, length // PAGE), length, steps), encoder
+
+
+def starting_order(lengths: np.ndarray, slots: int) -> list[int]:
+    """Roughly the input's order, which keeps the mix of lengths steady, but with no long one left till last."""
+    if len(lengths) == 1:
+        return [0]
+    latest_start = lengths.sum() / slots - 1.5 * lengths
+    starts = np.where(latest_start > 0, latest_start * np.linspace(0, 1, len(lengths)), latest_start)
+    order = np.argsort(starts, kind="stable").tolist()
+    # The last few waves of sentences go by falling length, so that the slots all end at about the same time.
+    last = sorted(order[-LAST_WAVES * slots :], key=lambda index: -lengths[index])
+    return order[: -len(last)] + last
+
+
+def _slots(busy: float, most: int) -> int:
+    """`busy` slots would have work until the longest sentence ends. A few more are worth their idle time."""
+    for slots in (most, most // 2, most * 3 // 8, most // 4):
+        if FEWEST_SLOTS < slots <= 1.25 * busy:
+            return slots
+    return min(FEWEST_SLOTS if busy < 8 else 16, most)
+
+
+def _weights_in_a_step(config: ModelConfig) -> int:
+    layer = 6 * config.heads * config.head_width + 2 * config.feed_forward
+    return config.width * (config.decoder_layers * layer + config.vocab_size)
+
+
+def _ladder(at_least: float) -> int:
+    return 3 if 2 < at_least <= 3.5 else power_of_two(at_least)
+
+
+def _doubled_to(size: int, at_least: int) -> int:
+    return size * power_of_two(at_least / size)

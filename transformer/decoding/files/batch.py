@@ -1,0 +1,142 @@
+"""Decodes a file or a stream of any length, with one line out for each line in."""
+
+import contextlib
+import itertools
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Literal
+
+from transformer.data.lines import STDIN, fingerprint, is_stream
+from transformer.data.readers import is_table, read_texts
+from transformer.data.streams import chunked, chunks_as_they_come, prefetched
+from transformer.decoding.files.record import check_same, make_record, read_record
+from transformer.decoding.files.resuming import check_output, is_begun, reopen_output, start_output
+from transformer.decoding.files.summary import Summary
+from transformer.decoding.options import WINDOW_LINES
+from transformer.decoding.results import Translation
+from transformer.errors import TransformerError
+from transformer.terminal import note, progress
+
+if TYPE_CHECKING:
+    from transformer.decoding.ready import ReadyModel
+    from transformer.decoding.request import Line, Request
+
+# A stream that pauses for this long has its lines answered without waiting for a whole window.
+PAUSE_SECONDS = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class Files:
+    input: str = STDIN
+    """Lines of text, or a table (see --columns); - is standard input."""
+    output: str = "-"
+    """A file; - is standard output."""
+    columns: str | None = None
+    """The column of a TSV, CSV, JSON Lines, Parquet or TMX input to translate; by default, the first."""
+    format: Literal["text", "jsonl"] = "text"
+    """jsonl gives each line's text, score, token counts and flags."""
+    resume: bool = False
+    """Go on with an interrupted --output."""
+    shard: str | None = None
+    """I/N: decode only the Ith of N consecutive parts of --input, counting from 1."""
+
+
+def decode_file(
+    files: Files, encoding: str | None, options: dict[str, Any], precision: str, load: Callable[[str], "ReadyModel"]
+) -> None:
+    """A file is read through before the model is loaded, so that its faults are found at once."""
+    _check(files, options)
+    streaming = is_stream(files.input)
+    lines = read_texts(files.input, files.columns, encoding)
+    first, total = 0, None
+    if not streaming:
+        first, total = _part(files.shard, sum(1 for _ in read_texts(files.input, files.columns, encoding)))
+    if is_table(files.input) and not files.columns:
+        note(f"{files.input}: translating its first column. --columns chooses another.")
+
+    path = Path(files.output)
+    before = read_record(path) if files.resume and is_begun(path) else None
+    # What auto means may differ on this machine, or in this release.
+    model = load(before["precision"] if before and precision == "auto" else precision)
+    request = model.request(options)
+    with contextlib.ExitStack() as stack:
+        output, done = sys.stdout.buffer, 0
+        if before:
+            check_same(path, before, make_record(_reading(files, encoding), model, request.options), model.stored())
+            output, done = reopen_output(path, WINDOW_LINES)
+            stack.enter_context(output)
+        elif files.output != "-":
+            record = None if streaming else make_record(_reading(files, encoding), model, request.options)
+            output = stack.enter_context(start_output(path, record))
+        if done:
+            note(f"Resuming after line {done:,}.")
+        if total is None:
+            windows = chunks_as_they_come(lines, WINDOW_LINES, PAUSE_SECONDS, ahead=WINDOW_LINES)
+        else:
+            windows = chunked(itertools.islice(lines, first + done, first + total), WINDOW_LINES)
+        # A bar would be drawn through the answers on a terminal.
+        show = lambda *_: None  # noqa: E731
+        if total is not None and not output.isatty():
+            show = stack.enter_context(progress("Decoding", total, done))
+        summary = Summary()
+        for number, translation in enumerate(_translations(request, windows, first + done), first + done + 1):
+            _write(output, translation, files.format)
+            summary.add(number, translation)
+            show(done + summary.lines, summary.speed())
+    note(str(summary))
+
+
+def _translations(request: "Request", windows: Iterator[list[str]], lines_before: int) -> Iterator[Translation]:
+    def prepared() -> Iterator[list["Line"]]:
+        number = lines_before
+        for window in windows:
+            yield request.prepare(window, number)
+            number += len(window)
+
+    # The next window is read and tokenised while the devices work.
+    for window in prefetched(prepared(), ahead=1):
+        yield from request.translate(window)
+
+
+def _write(output: IO[bytes], translation: Translation, form: str) -> None:
+    line = translation.text
+    if form == "jsonl":
+        fields = {name: value for name, value in vars(translation).items() if name != "n_best" or value}
+        line = json.dumps(fields, ensure_ascii=False, default=vars)
+    output.write(line.encode() + b"\n")
+    output.flush()
+
+
+def _check(files: Files, options: dict[str, Any]) -> None:
+    if options.get("n_best", 1) > 1 and files.format != "jsonl":
+        raise TransformerError("--n-best needs --format jsonl: text output has one line for each input line.")
+    if (files.resume or files.shard) and is_stream(files.input):
+        raise TransformerError("--resume and --shard need a file for --input.")
+    if files.output != "-":
+        check_output(Path(files.output), files.input)
+    elif files.resume:
+        raise TransformerError("--resume needs a file for --output.")
+
+
+def _part(shard: str | None, lines: int) -> tuple[int, int]:
+    """The number of lines before the shard, and in it."""
+    match = re.fullmatch(r"(\d+)/(\d+)", shard or "1/1")
+    index, count = map(int, match.groups()) if match else (0, 0)
+    if not 1 <= index <= count:
+        raise TransformerError(f"--shard can't be {shard}. Give I/N, with I from 1 to N, as in 2/8.")
+    first = lines * (index - 1) // count
+    return first, lines * index // count - first
+
+
+def _reading(files: Files, encoding: str | None) -> dict[str, Any]:
+    return {
+        "input": fingerprint(files.input),
+        "encoding": encoding,
+        "columns": files.columns,
+        "format": files.format,
+        "shard": files.shard,
+    }

@@ -1,0 +1,104 @@
+"""The rules that ban, force or penalise tokens. They are lists of tokens, so that they need no row of logits."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer.decoding.search.settings import Search, Settings
+from transformer.decoding.search.state import Slots
+from transformer.kernels.prediction import NO_TOKEN, Columns, Prediction, TokenLists, logits_of, with_logits
+
+MOST_LEADING_BLANKS = 3
+
+
+class Rules(NamedTuple):
+    """For each row's next token. Where one is forced, no other rule applies."""
+
+    forced: Int[Array, "rows 1"]
+    banned: TokenLists
+    penalised: TokenLists | None
+    penalty: Float[Array, "rows 1"]
+
+
+class Choices(NamedTuple):
+    """Each beam's best tokens under the rules, best first."""
+
+    tokens: Int[Array, "slots beams count"]
+    log_probs: Float[Array, "slots beams count"]  # By the model.
+    scores: Float[Array, "slots beams count"]  # The same, after the rules.
+
+
+def next_rules(search: Search, settings: Settings, slots: Slots) -> Rules:
+    forced = jnp.take_along_axis(settings.forced, slots.position[:, None], axis=1, mode="clip")
+
+    def by_row(tokens: Int[Array, "slots beams listed"]) -> TokenLists:
+        return jnp.where(forced[..., None] == NO_TOKEN, tokens, NO_TOKEN).reshape(-1, tokens.shape[-1])
+
+    banned = _fixed_bans(search, settings, slots)
+    if search.bans_repeats:
+        repeats = jnp.where(_completes_repeat(settings.no_repeat_ngram, slots), slots.live.tokens, NO_TOKEN)
+        banned = jnp.concatenate([banned, repeats], axis=-1)
+    return Rules(
+        jnp.repeat(forced, search.beam, axis=0),
+        by_row(banned),
+        None if slots.live.distinct is None else by_row(slots.live.distinct),
+        jnp.repeat(settings.repetition_penalty[:, None], search.beam, axis=0),
+    )
+
+
+def best_choices(search: Search, rules: Rules, prediction: Prediction, count: int) -> Choices:
+    named = rules.forced if rules.penalised is None else jnp.hstack([rules.penalised, rules.forced])
+    tokens, logits, normaliser = prediction.candidates(count, rules.banned, named)
+    log_probs = scores = logits - normaliser[:, None]
+    if rules.penalised is not None:
+        # As in transformers, beam search penalises log-probabilities and greedy decoding penalises logits.
+        zero = normaliser[:, None] if search.beam > 1 else 0
+        lowered = _penalised(logits - zero, rules.penalty) + zero - normaliser[:, None]
+        places = np.arange(tokens.shape[1])
+        scores = jnp.where((places >= len(places) - named.shape[1]) & (places < len(places) - 1), lowered, scores)
+    scores = jnp.where((rules.forced == NO_TOKEN) | (tokens == rules.forced), scores, -jnp.inf)
+    scores, best = jax.lax.top_k(scores, min(count, scores.shape[1]))
+    # A place with no token can be among the best only with a score of -inf, but is still read as an id.
+    tokens = jnp.maximum(jnp.take_along_axis(tokens, best, axis=1), 0)
+    log_probs = jnp.where(jnp.isneginf(scores), -jnp.inf, jnp.take_along_axis(log_probs, best, axis=1))
+    return Choices(*(each.reshape(-1, search.beam, each.shape[1]) for each in (tokens, log_probs, scores)))
+
+
+def ruled_logits(rules: Rules, logits: Columns) -> Columns:
+    """The same rules on whole rows, for sampling. A forced token is left to the caller."""
+    if rules.penalised is not None:
+        logits = with_logits(logits, rules.penalised, _penalised(logits_of(logits, rules.penalised), rules.penalty))
+    return with_logits(logits, rules.banned, -jnp.inf)
+
+
+def _penalised(values: Array, penalty: Array) -> Array:
+    return jnp.where(values < 0, values * penalty, values / penalty)
+
+
+def _fixed_bans(search: Search, settings: Settings, slots: Slots) -> Int[Array, "slots beams listed"]:
+    special, position = search.special, slots.position[:, None]
+    needs_text = ~slots.live.has_text & bool(special.blank)
+    must_write = needs_text & ((position >= MOST_LEADING_BLANKS) | (position >= settings.cap[:, None] - 1))
+    groups = (
+        ((special.end,), needs_text | (position < settings.min_length[:, None])),
+        (special.blank, must_write),
+        (special.banned, jnp.ones_like(needs_text)),
+    )
+    lists = [jnp.where(when[..., None], np.array(ids, np.int32), NO_TOKEN) for ids, when in groups if ids]
+    return jnp.concatenate(lists, axis=-1)
+
+
+def _completes_repeat(sizes: Int[Array, " slots"], slots: Slots) -> Bool[Array, "slots beams length"]:
+    """Which written tokens came after the same `size - 1` tokens that the hypothesis now ends with."""
+    tokens, position, size = slots.live.tokens, slots.position[:, None, None], sizes[:, None, None]
+    places = jnp.arange(tokens.shape[-1])
+
+    def match_one_more(back: Array, matches: Array) -> Array:
+        latest = jnp.take_along_axis(tokens, jnp.maximum(position - back, 0), axis=-1)
+        return matches & ((jnp.roll(tokens, back, axis=-1) == latest) | (back >= size))
+
+    written = jnp.broadcast_to((places >= size - 1) & (places < position), tokens.shape)
+    return jax.lax.fori_loop(1, jnp.where(slots.running, sizes, 0).max(), match_one_more, written)

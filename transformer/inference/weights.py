@@ -1,0 +1,81 @@
+"""Stored weights in the forms that multiply fastest, and how the model is made to take them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array
+
+from transformer.kernels.forms import Kernels
+from transformer.model.network import Params
+
+# The stored tree, flattened, with each kernel converted, and with JOINED in place of three of them.
+Weights = dict[str, Any]
+# Self-attention multiplies one input by these three kernels, which is faster as one product.
+JOINED, PARTS = "self_attention/joined/kernel", [f"self_attention/{name}/kernel" for name in ("query", "key", "value")]
+TABLE, OUTPUT = "embedding/table", "embedding/kernel"
+
+
+def prepared(params: Params, kernels: Kernels) -> Weights:
+    weights = flatten_dict(params, sep="/")
+    for layer in [name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0])]:
+        weights[layer + JOINED] = np.concatenate([weights.pop(layer + part) for part in PARTS])
+    if kernels.precision == "float32":
+        return weights
+    # Looking tokens up stays exact: a tied output layer converts a copy of the table.
+    output = kernels.converted_output(weights.pop(OUTPUT, weights[TABLE]))
+    converted = {name: kernels.converted(weight) for name, weight in weights.items() if name.endswith("/kernel")}
+    return weights | converted | {OUTPUT: output}
+
+
+def stored_again(weights: Weights) -> Params:
+    """Undoes `prepared`, for float32."""
+    params: dict[str, Any] = {}
+    for name, weight in weights.items():
+        if name.endswith(JOINED):
+            params |= dict(zip(_part_names(name), np.split(weight, len(PARTS)), strict=True))
+        else:
+            params[name] = weight
+    return unflatten_dict(params, sep="/")
+
+
+class SharedProduct:
+    """Multiplies by a kernel, but only once for an input that comes several times in a row."""
+
+    def __init__(self, kernel: Any, kernels: Kernels) -> None:
+        self.kernel, self._kernels = kernel, kernels
+        self._input: Array | None = None
+
+    def __call__(self, x: Array) -> Array:
+        if x is not self._input:
+            self._input, self._result = x, self._kernels.product(x, self.kernel)
+        return self._result
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """What the model holds in place of a stored kernel: some of a prepared one's outputs. Flax checks its shape."""
+
+    whole: SharedProduct
+    first: int
+    shape: tuple[int, int]
+
+    def times(self, x: Array) -> Array:
+        return self.whole(x)[..., self.first : self.first + self.shape[0]]
+
+
+def with_stand_ins(weights: Weights, kernels: Kernels) -> Params:
+    """A tree with the stored names and shapes, and an output layer of its own. It serves for one trace."""
+    params = {name: weight for name, weight in weights.items() if not name.endswith("/kernel")}
+    for name, weight in ({OUTPUT: weights[TABLE]} | weights).items():
+        if name.endswith("/kernel"):
+            parts = _part_names(name) if name.endswith(JOINED) else [name]
+            whole, (outputs, inputs) = SharedProduct(weight, kernels), weight.shape
+            size = outputs // len(parts)
+            params |= {part: StandIn(whole, index * size, (size, inputs)) for index, part in enumerate(parts)}
+    return unflatten_dict(params, sep="/")
+
+
+def _part_names(joined: str) -> list[str]:
+    return [joined.removesuffix(JOINED) + part for part in PARTS]

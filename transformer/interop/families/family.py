@@ -1,0 +1,47 @@
+"""All that is particular to a family of models."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transformer.model.config import ModelConfig
+from transformer.text.tokenizer import Tokenizer
+
+Settings = dict[str, Any]  # The contents of a config.json.
+Tensors = dict[str, Any]  # By transformers' names.
+
+
+@dataclass(frozen=True)
+class HuggingFaceForm:
+    """How transformers stores the family's models. Their `model_type` is the family's name."""
+
+    read_config: Callable[[Settings], ModelConfig]
+    write_config: Callable[[ModelConfig], Settings]
+    # Our name for each weight, with slashes, and theirs.
+    weight_names: Callable[[ModelConfig], dict[str, str]]
+    # The names under which a file may hold the shared embedding table.
+    table_aliases: tuple[str, ...]
+    tokenizer_files: tuple[str, ...]
+    length_setting: str  # The setting that holds the longest input, in tokens.
+    length_margin: int
+    # The last changes to the tensors before they are written.
+    finish_export: Callable[[ModelConfig, Tensors], Tensors] = lambda _, tensors: tensors
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    tokenizer: type[Tokenizer]
+    fine_tuning_rate: float
+    hugging_face: HuggingFaceForm | None
+    # The rows of the embedding table that training leaves as they are.
+    frozen_rows: Callable[[ModelConfig], tuple[int, ...]] = lambda _: ()
+    # Whether the tokenizer's files, in another toolkit's hands, add end-of-sentence to a source.
+    files_add_end: bool = True
+
+
+class Unsupported(Exception):
+    """A setting that our model has no counterpart for."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        super().__init__(f"{name} = {value!r}")

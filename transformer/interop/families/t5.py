@@ -1,0 +1,103 @@
+"""T5 and Flan-T5."""
+
+from transformer.interop.families.family import Family, HuggingFaceForm, Settings, Unsupported
+from transformer.model.config import Activation, ModelConfig
+from transformer.text.t5 import T5Tokenizer
+
+FEED_FORWARDS: dict[str, tuple[Activation, bool]] = {
+    "relu": ("relu", False),
+    "gelu": ("gelu", False),
+    "gated-gelu": ("gelu_tanh", True),
+    "gated-relu": ("relu", True),
+    "gated-silu": ("swish", True),
+}
+
+
+def read_config(settings: Settings) -> ModelConfig:
+    feed_forward = settings.get("feed_forward_proj", "relu")
+    if feed_forward not in FEED_FORWARDS:
+        raise Unsupported("feed_forward_proj", feed_forward)
+    activation, gated = FEED_FORWARDS[feed_forward]
+    tied = settings.get("tie_word_embeddings", True)
+    return ModelConfig(
+        vocab_size=settings["vocab_size"],
+        width=settings["d_model"],
+        feed_forward=settings["d_ff"],
+        heads=settings["num_heads"],
+        head_width=settings["d_kv"],
+        encoder_layers=settings["num_layers"],
+        decoder_layers=settings.get("num_decoder_layers") or settings["num_layers"],
+        dropout=settings.get("dropout_rate", 0.1),
+        norm="rms",
+        norm_position="pre",
+        norm_epsilon=settings.get("layer_norm_epsilon", 1e-6),
+        positions="relative",
+        relative_buckets=settings.get("relative_attention_num_buckets", 32),
+        relative_max_distance=settings.get("relative_attention_max_distance", 128),
+        activation=activation,
+        gated=gated,
+        feed_forward_bias=False,
+        scale_embeddings=False,
+        scale_attention=False,
+        scale_output=bool(settings.get("scale_decoder_outputs", tied)),
+        tie_output=tied,
+        pad_id=settings.get("pad_token_id", 0),
+        start_id=settings.get("decoder_start_token_id") or 0,
+        end_id=settings.get("eos_token_id", 1),
+    )
+
+
+def write_config(config: ModelConfig) -> Settings:
+    names = {kind: name for name, kind in FEED_FORWARDS.items()}
+    return {
+        "architectures": ["T5ForConditionalGeneration"],
+        "vocab_size": config.vocab_size,
+        "d_model": config.width,
+        "d_ff": config.feed_forward,
+        "num_heads": config.heads,
+        "d_kv": config.head_width,
+        "num_layers": config.encoder_layers,
+        "num_decoder_layers": config.decoder_layers,
+        "dropout_rate": config.dropout,
+        "layer_norm_epsilon": config.norm_epsilon,
+        "relative_attention_num_buckets": config.relative_buckets,
+        "relative_attention_max_distance": config.relative_max_distance,
+        "feed_forward_proj": names.get((config.activation, config.gated), "relu"),
+        "tie_word_embeddings": config.tie_output,
+        "scale_decoder_outputs": config.scale_output,
+    }
+
+
+def weight_names(config: ModelConfig) -> dict[str, str]:
+    attention = {"query": "q", "key": "k", "value": "v", "output": "o"}
+    feed_forward = {"narrow": "wo"} | ({"widen": "wi_0", "gate": "wi_1"} if config.gated else {"widen": "wi"})
+    first = ("self_attention", "SelfAttention", attention)
+    last = ("feed_forward", "DenseReluDense", feed_forward)
+    stacks = {
+        "encoder": (config.encoder_layers, [first, last]),
+        "decoder": (config.decoder_layers, [first, ("cross_attention", "EncDecAttention", attention), last]),
+    }
+    names = {"embedding/table": "shared.weight"} | ({} if config.tie_output else {"embedding/kernel": "lm_head.weight"})
+    for stack, (layers, sublayers) in stacks.items():
+        names[f"{stack}/norm/scale"] = f"{stack}.final_layer_norm.weight"
+        names[f"{stack}_positions/table"] = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        for layer in range(layers):
+            for place, (ours, theirs, kernels) in enumerate(sublayers):
+                our_path, their_path = f"{stack}/layer_{layer}/{ours}", f"{stack}.block.{layer}.layer.{place}"
+                names[f"{our_path}_residual/norm/scale"] = f"{their_path}.layer_norm.weight"
+                for our_kernel, their_kernel in kernels.items():
+                    names[f"{our_path}/{our_kernel}/kernel"] = f"{their_path}.{theirs}.{their_kernel}.weight"
+    return names
+
+
+T5_FORM = HuggingFaceForm(
+    read_config,
+    write_config,
+    weight_names,
+    table_aliases=("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
+    tokenizer_files=("tokenizer.json",),
+    length_setting="n_positions",
+    length_margin=128,  # An instruction may be much shorter than its answer.
+)
+# Adam's steps have the size of the rate, and T5's weights are far larger than Marian's.
+T5 = Family("t5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=T5_FORM)

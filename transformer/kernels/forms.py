@@ -1,0 +1,73 @@
+"""The form of each operation for some hardware and a precision."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from transformer.kernels import int8, products
+from transformer.kernels.attention import attention
+from transformer.kernels.hardware import Hardware
+from transformer.kernels.prediction import Columns, Prediction, StoredLogits
+from transformer.model.operations import Operations
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Its products take stored kernels, or those that `converted` has made of them. int8 takes only the latter."""
+
+    hardware: Hardware
+    precision: str  # "float32", "bfloat16" or "int8".
+
+    @property
+    def operations(self) -> Operations:
+        """What the model is handed in place of its plain definitions."""
+        rows_attention = functools.partial(attention, self.hardware, self.attention_dtype)
+        return Operations(self.product, rows_attention, self.output_layer)
+
+    @property
+    def attention_dtype(self) -> Any:
+        """On a CPU, attention's many small products are no faster in bfloat16."""
+        return jnp.float32 if self.precision == "float32" or self.hardware.is_cpu else jnp.bfloat16
+
+    def converted(self, kernel: Float[Array, "outputs inputs"]) -> Array | int8.Quantized:
+        return int8.quantize(kernel) if self.precision == "int8" else self.rounded(kernel)
+
+    def converted_output(self, kernel: Float[Array, "vocab width"]) -> Array | int8.QuantizedTable:
+        return int8.quantize_table(self.hardware, kernel) if self.precision == "int8" else self.rounded(kernel)
+
+    def rounded(self, kernel: Array) -> Array:
+        """Differentiable, so that training keeps float32 weights."""
+        return kernel.astype(jnp.bfloat16) if self.precision == "bfloat16" else kernel
+
+    def product(self, x: Float[Array, "... inputs"], kernel: Array | int8.Quantized) -> Float[Array, "... outputs"]:
+        rows = x.reshape(-1, x.shape[-1])
+        if isinstance(kernel, int8.Quantized):
+            y = int8.project(self.hardware, rows, kernel)
+        else:
+            y = products.project(self.hardware, rows, self.rounded(kernel))
+        return y.reshape(*x.shape[:-1], -1)
+
+    def output_layer(
+        self, x: Float[Array, "... width"], kernel: Array | int8.QuantizedTable, bias: Array | None
+    ) -> Float[Array, "... vocab"]:
+        if isinstance(kernel, int8.QuantizedTable):
+            return self._logit_columns(x, kernel, bias).T.reshape(*x.shape[:-1], -1)
+        logits = self.product(x, kernel)
+        return logits if bias is None else logits + bias
+
+    def prediction(
+        self, x: Float[Array, "... width"], kernel: Array | int8.QuantizedTable, bias: Array | None
+    ) -> Prediction:
+        """The output layer for a search."""
+        return StoredLogits(self._logit_columns(x, kernel, bias))
+
+    def _logit_columns(self, x: Array, kernel: Array | int8.QuantizedTable, bias: Array | None) -> Columns:
+        rows = x.reshape(-1, x.shape[-1])
+        if isinstance(kernel, int8.QuantizedTable):
+            columns = int8.project_to_columns(self.hardware, rows, kernel)
+        else:
+            columns = products.project_to_columns(self.hardware, rows, self.rounded(kernel))
+        return columns if bias is None else columns + bias[:, None]

@@ -1,0 +1,109 @@
+"""Products of 8-bit weights and inputs. Each row of inputs is rounded afresh, with its own scale."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+from jaxtyping import Array, Float
+
+from transformer.kernels.hardware import Hardware
+from transformer.kernels.products import at_least_two
+
+
+class Quantized(NamedTuple):
+    """A layer's kernel, whose transpose is `input_scale[:, None] * values * output_scale`."""
+
+    values: Any  # (inputs, outputs)
+    input_scale: Float[Array, " inputs"]
+    output_scale: Float[Array, " outputs"]
+    totals: Any  # Of each output's values.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.output_scale), len(self.input_scale)
+
+
+class QuantizedTable(NamedTuple):
+    """The output layer, which is `mean + output_scale[:, None] * values * input_scale`."""
+
+    values: Any  # (outputs, inputs), as a left operand.
+    input_scale: Float[Array, " inputs"]
+    output_scale: Float[Array, " outputs"]
+    mean: Float[Array, " inputs"]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.output_scale), len(self.input_scale)
+
+
+@jax.jit
+def quantize(kernel: Float[Array, "outputs inputs"]) -> Quantized:
+    values, input_scale, output_scale = _balanced(kernel.astype(jnp.float32))
+    return Quantized(values.T.astype(jnp.int8), input_scale, output_scale, values.sum(axis=1).astype(jnp.int32))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def quantize_table(hardware: Hardware, table: Float[Array, "outputs inputs"]) -> QuantizedTable:
+    # What all tokens share would use up most of the 8 bits, and it tells none of them apart.
+    mean = table.astype(jnp.float32).mean(axis=0)
+    values, input_scale, output_scale = _balanced(table - mean)
+    return QuantizedTable(_left_operand(hardware, values), input_scale, output_scale, mean)
+
+
+def project(hardware: Hardware, rows: Float[Array, "rows inputs"], kernel: Quantized) -> Float[Array, "rows outputs"]:
+    values, scale = _rounded(rows * kernel.input_scale)
+    sums = _integer_product(_left_operand(hardware, at_least_two(values)), kernel.values, right_axis=0)[: len(rows)]
+    return (sums - _offset(hardware) * kernel.totals) * scale[:, None] * kernel.output_scale
+
+
+def project_to_columns(
+    hardware: Hardware, rows: Float[Array, "rows inputs"], table: QuantizedTable
+) -> Float[Array, "outputs rows"]:
+    values, scale = _rounded(rows * table.input_scale)
+    sums = _integer_product(table.values, at_least_two(values).astype(jnp.int8), right_axis=1)[:, : len(rows)]
+    # As products, since XLA would join a reduction to the pass over all the logits, and split that pass in two.
+    totals, shared = values @ jnp.ones_like(table.mean), rows @ table.mean
+    return (sums - _offset(hardware) * totals.astype(jnp.int32)) * scale * table.output_scale[:, None] + shared
+
+
+def _balanced(matrix: Array) -> tuple[Array, Array, Array]:
+    """Inputs that are always large meet small weights, so evening out the columns evens out the inputs too."""
+    input_scale = jnp.maximum(jnp.sqrt(jnp.square(matrix).mean(axis=0)), 1e-12)
+    values, output_scale = _rounded(matrix / input_scale)
+    return values, input_scale, output_scale
+
+
+def _rounded(matrix: Array) -> tuple[Array, Array]:
+    """Whole numbers up to ±127, and each row's scale."""
+    scale = jnp.maximum(jnp.abs(matrix).max(axis=1), 1e-30) / 127
+    return jax.lax.round(matrix * (1 / scale)[:, None], jax.lax.RoundingMethod.TO_NEAREST_EVEN), scale
+
+
+def _offset(hardware: Hardware) -> int:
+    """VNNI multiplies unsigned bytes by signed ones, over twice as fast as it does two signed ones."""
+    return 128 if hardware.vnni else 0
+
+
+def _left_operand(hardware: Hardware, values: Array) -> Array:
+    return (values + _offset(hardware)).astype(jnp.uint8 if _offset(hardware) else jnp.int8)
+
+
+def _result_shape(left: Any, right: Any, *, right_axis: int) -> Any:
+    return left.update(shape=(left.shape[0], right.shape[1 - right_axis]), dtype=jnp.dtype("int32"))
+
+
+def _lower(context: Any, left: Any, right: Any, *, right_axis: int) -> list[Any]:
+    result = ir.RankedTensorType.get(context.avals_out[0].shape, ir.IntegerType.get_signless(32))
+    return [stablehlo.dot_general(result, left, right, stablehlo.DotDimensionNumbers.get([], [], [1], [right_axis]))]
+
+
+# `lax.dot_general` would widen operands of different types to 32 bits first.
+_primitive = Primitive("integer_product")
+_primitive.def_abstract_eval(_result_shape)
+mlir.register_lowering(_primitive, _lower)
+_integer_product = jax.jit(_primitive.bind, static_argnames="right_axis")

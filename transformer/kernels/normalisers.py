@@ -1,0 +1,66 @@
+"""The output layer as the loss sees it: a sum of normalisers, computed without ever holding all the logits."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from transformer.data.packing import round_up
+from transformer.kernels.hardware import Hardware
+from transformer.kernels.products import einsum
+
+CHUNK_MULTIPLE = 16
+
+
+def _summed_normalisers(
+    hardware: Hardware,
+    x: Float[Array, "tokens width"],
+    kernel: Float[Array, "vocab width"],
+    bias: Float[Array, " vocab"] | None,
+    weights: Float[Array, " tokens"],
+) -> Float[Array, ""]:
+    """Σ weight · logsumexp(output_layer(x, kernel, bias)), in the kernel's precision."""
+    return _with_gradients(hardware, x, kernel, bias, weights)[0]
+
+
+def _with_gradients(
+    hardware: Hardware, x: Array, kernel: Array, bias: Array | None, weights: Array
+) -> tuple[Array, tuple]:
+    """Takes the gradients while a chunk's logits are at hand, so that they are neither kept nor recomputed."""
+    chunks = math.ceil(len(x) / hardware.sizes.loss_tokens)
+    padding = round_up(len(x), chunks * CHUNK_MULTIPLE) - len(x)
+
+    def add_chunk(sums: tuple, chunk: tuple[Array, Array]) -> tuple[tuple, Array]:
+        rows, row_weights = chunk
+        logits = einsum(hardware, "rw,vw->vr", rows, kernel)
+        if bias is not None:
+            logits = logits + bias[:, None]
+        highest = logits.max(axis=0)
+        exponentials = jnp.exp(logits - highest)
+        totals = exponentials.sum(axis=0)
+        # The gradient is the softmax. Its division is moved to the small side of each product.
+        shares = row_weights / totals
+        terms = (
+            (row_weights * (highest + jnp.log(totals))).sum(),
+            einsum(hardware, "vr,rw->vw", exponentials, (rows * shares[:, None]).astype(kernel.dtype)),
+            None if bias is None else (exponentials * shares).sum(axis=1),
+        )
+        by_rows = einsum(hardware, "vr,vw->rw", exponentials, kernel) * shares[:, None]
+        return jax.tree.map(jnp.add, sums, terms), by_rows
+
+    zeros = jnp.zeros(()), jnp.zeros(kernel.shape), None if bias is None else jnp.zeros(bias.shape)
+    chunked = (
+        jnp.pad(x, ((0, padding), (0, 0))).reshape(chunks, -1, x.shape[1]),
+        jnp.pad(weights, (0, padding)).reshape(chunks, -1),
+    )
+    (total, by_kernel, by_bias), by_x = jax.lax.scan(add_chunk, zeros, chunked)
+    return total, (by_x.reshape(-1, x.shape[1])[: len(x)], by_kernel.astype(kernel.dtype), by_bias)
+
+
+def _scale_gradients(_: Hardware, gradients: tuple, cotangent: Array) -> tuple:
+    return *jax.tree.map(lambda gradient: (gradient * cotangent).astype(gradient.dtype), gradients), None
+
+
+summed_normalisers = jax.custom_vjp(_summed_normalisers, nondiff_argnums=(0,))
+summed_normalisers.defvjp(_with_gradients, _scale_gradients)

@@ -1,0 +1,50 @@
+"""Chooses the precision of the products, and tries it on the user's device before it is used."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from transformer.errors import first_line
+from transformer.kernels.forms import Kernels
+from transformer.kernels.hardware import Hardware
+from transformer.terminal import note
+
+# In narrower models, the weights sit in the processor's caches and rounding the inputs costs more than it saves.
+NARROWEST_FOR_INT8 = 512
+# Several times int8's rounding error, and far below that of a product that overflows.
+LARGEST_ERROR = 0.05
+
+
+def training_precision(asked: str, hardware: Hardware) -> str:
+    if asked != "auto":
+        return asked
+    return "bfloat16" if hardware.bfloat16 else "float32"
+
+
+def decoding_precision(asked: str, hardware: Hardware, width: int) -> str:
+    int8_gains = hardware.vnni and width >= NARROWEST_FOR_INT8
+    return "int8" if asked == "auto" and int8_gains else training_precision(asked, hardware)
+
+
+@functools.cache
+def checked_kernels(hardware: Hardware, precision: str, device: Any) -> Kernels:
+    """The kernels of that precision, or float32's if they don't give the plain product on this device."""
+    kernels = Kernels(hardware, precision)
+    if precision != "float32" and (fault := _fault(kernels, device)):
+        note(f"Warning: {precision} products fail their check on this device ({fault}). Using float32.")
+        return Kernels(hardware, "float32")
+    return kernels
+
+
+def _fault(kernels: Kernels, device: Any) -> str | None:
+    x, kernel = np.random.default_rng(0).standard_normal((2, 32, 64), np.float32)
+    try:
+        multiply = jax.jit(lambda x, kernel: kernels.product(x, kernels.converted(kernel)))
+        found = np.asarray(multiply(*jax.device_put((x, kernel), device)))
+    except jax.errors.JaxRuntimeError as error:
+        return first_line(error)
+    exact = x @ kernel.T
+    difference = np.linalg.norm(found - exact) / np.linalg.norm(exact)
+    return None if difference < LARGEST_ERROR else f"they are off by {difference:.0%}"

@@ -1,0 +1,31 @@
+"""What each position may attend to (paper §3.2.3).
+
+A row of a batch may hold several sentences, end to end. `segments` gives each token its sentence's number in
+the row, and gives padding 0.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Mask(NamedTuple):
+    visible: Bool[Array, "batch 1 queries keys"]
+    bias: Float[Array, "heads queries keys"] | None = None  # Added to the scores. Only relative positions have one.
+
+
+def same_sentence(
+    query_segments: Int[Array, "batch queries"], key_segments: Int[Array, "batch keys"]
+) -> Bool[Array, "batch 1 queries keys"]:
+    return (query_segments[:, :, None] == key_segments[:, None, :])[:, None]
+
+
+def not_later(length: int) -> Bool[Array, "queries keys"]:
+    """The decoder's mask, with which no position sees its future."""
+    return key_minus_query(length) <= 0
+
+
+def key_minus_query(length: int) -> Int[Array, "queries keys"]:
+    places = jnp.arange(length)
+    return places - places[:, None]

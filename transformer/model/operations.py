@@ -1,0 +1,19 @@
+"""The three operations in which the model spends its time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxtyping import Array
+
+from transformer.model.attention import Attention, dot_product_attention
+from transformer.model.embedding import output_layer
+from transformer.model.linear import Product, product
+
+
+@dataclass(frozen=True)
+class Operations:
+    """The defaults are the plain definitions. A caller may hand the model other ways to compute the same."""
+
+    product: Product = product
+    attention: Attention = dot_product_attention
+    output_layer: Callable[[Array, Array, Array | None], Array] = output_layer

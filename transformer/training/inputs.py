@@ -1,0 +1,56 @@
+"""What a run is made from: its settings, and the pairs and optimizer that a program may hand to `train`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optax
+
+from transformer.data.corpus import AnyCorpus, Corpus, PairsInMemory
+from transformer.errors import TransformerError
+from transformer.training.config import TrainConfig, chosen_settings
+
+OUR_OPTIMIZERS_SETTINGS = ("optimizer", "learning_rate", "muon_rate", "weight_decay", "shard_optimizer")
+# An optax optimizer has its own schedule. Ours scales its updates only if the user asks for that.
+WITH_OWN_OPTIMIZER = {"schedule": "constant", "warmup_steps": 0}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: TrainConfig
+    corpora: tuple[AnyCorpus, ...]
+    validation: Corpus | None
+    own_optimizer: optax.GradientTransformation | None = None
+
+
+def gather_inputs(config: TrainConfig, optimizer: Any, pairs: Iterable[Sequence[str]] | None) -> Inputs:
+    names_files = bool(config.train or config.corpus)
+    if config.valid and not names_files and pairs is None:
+        raise TransformerError("--valid needs --train.")
+    if optimizer is None and pairs is None:
+        return Inputs(config, config.corpora, config.validation)
+
+    chosen = chosen_settings(config) | {"config": None}
+    if optimizer is not None:
+        _check_own_optimizer(optimizer, chosen)
+        chosen = WITH_OWN_OPTIMIZER | chosen
+    if pairs is None:
+        return Inputs(TrainConfig(**chosen), config.corpora, config.validation, optimizer)
+    if names_files:
+        raise TransformerError("Give either pairs or the files to train on, not both.")
+    if not config.valid:
+        for name in filter(chosen.get, ("patience", "columns", "encoding")):
+            raise TransformerError(f"With pairs, {name} needs valid.")
+    validation = config.validation if config.valid else None
+    return Inputs(TrainConfig(**{"preset": "tiny"} | chosen), (PairsInMemory(pairs),), validation, optimizer)
+
+
+def _check_own_optimizer(optimizer: Any, chosen: dict[str, Any]) -> None:
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TransformerError(
+            f"optimizer takes an optax optimizer, such as optax.lion(1e-4), not {type(optimizer).__name__}. "
+            "Ours are named in the settings."
+        )
+    clashes = [name for name in OUR_OPTIMIZERS_SETTINGS if chosen.get(name) is not None and chosen[name] is not False]
+    if clashes:
+        raise TransformerError(f"With an optimizer of your own, leave out the settings of ours: {', '.join(clashes)}.")

@@ -1,0 +1,42 @@
+"""Cross-entropy with label smoothing (paper §5.4)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from transformer.data.packing import Batch
+from transformer.kernels.forms import Kernels
+from transformer.kernels.normalisers import summed_normalisers
+from transformer.model.dropout import DropoutSeeds
+from transformer.model.network import Transformer
+
+
+class Totals(NamedTuple):
+    """Summed, not averaged: devices and micro-batches hold different numbers of tokens."""
+
+    loss: Float[Array, ""]  # With smoothing.
+    cross_entropy: Float[Array, ""]
+    tokens: Float[Array, ""]
+
+
+def summed_loss(model: Transformer, kernels: Kernels, batch: Batch, seeds: DropoutSeeds, smoothing: float) -> Totals:
+    """-log p(token) is logsumexp(logits) - logits[token]. Only the first term needs every logit.
+
+    `model` is bound to its weights.
+    """
+    encoded = model.encode(batch.source, seeds)
+    x = model.decode(encoded, batch.source, batch.target, seeds).reshape(-1, model.config.width)
+    kernel, bias = kernels.rounded(model.embedding.kernel), model.embedding.bias
+    labels, real = batch.labels.ravel(), batch.mask.ravel().astype(jnp.float32)
+
+    normalisers = summed_normalisers(kernels.hardware, x, kernel, bias, real)
+    exact = kernel.astype(jnp.float32)
+    # Rounded as in the product above, so that the two terms' errors cancel.
+    x = x.astype(kernel.dtype).astype(jnp.float32) * real[:, None]
+    label_logits, mean_logits = (x * exact[labels]).sum(), (x.sum(axis=0) * exact.mean(axis=0)).sum()
+    if bias is not None:
+        label_logits += (bias[labels] * real).sum()
+        mean_logits += bias.mean() * real.sum()
+    loss = normalisers - (1 - smoothing) * label_logits - smoothing * mean_logits
+    return Totals(loss, normalisers - label_logits, real.sum())

@@ -1,0 +1,136 @@
+"""The weights and optimizer state on the devices, and the compiled step that moves them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from transformer.data.packing import RowShape
+from transformer.data.store import TokenStore
+from transformer.devices import AXIS, Devices, distribute, parallel, replicate
+from transformer.errors import TransformerError
+from transformer.kernels.hardware import Hardware
+from transformer.model.config import ModelConfig
+from transformer.model.network import Params
+from transformer.training.step import sharding
+from transformer.training.step.optimizer import make_optimizer, state_names
+from transformer.training.step.step import Feed, Outcome, StepSettings, train_step
+
+CPU_ACTIVATION_BYTES = 2**30
+UNKNOWN_DEVICE_BYTES = 2**34
+
+
+class DeviceState:
+    def __init__(
+        self, settings: StepSettings, devices: Devices, params: Params, named: dict[str, Any] | None = None
+    ) -> None:
+        """`devices` are those of all hosts. `named` is a checkpoint's optimizer state."""
+        self.settings, self.devices = settings, devices
+        self._places = [place for place, device in enumerate(devices) if device.process_index == jax.process_index()]
+        self.local = tuple(devices[place] for place in self._places)
+        optimizer = make_optimizer(settings.optimizer)
+        self._state_shapes = jax.eval_shape(optimizer.init, params)
+        self._names = state_names(settings.optimizer, self._state_shapes)
+        if named is None:
+            with jax.default_device(self.local[0]):
+                state = jax.device_get(optimizer.init(params))
+        else:
+            state = self._from_named(named)
+        if settings.shard_optimizer:
+            shards = jax.tree.map(lambda leaf: sharding.in_shards(leaf, len(devices))[self._places], state)
+            self._state = distribute(shards, self.local)
+        else:
+            self._state = replicate(state, self.local)
+        self._params = replicate(params, self.local)
+
+    def feed(
+        self,
+        store: TokenStore,
+        rows: Sequence[Sequence[int]],
+        shape: RowShape,
+        seeds: np.ndarray,
+        accumulate: int,
+    ) -> Feed:
+        """This host's share of a step's rows, with empty rows added so that they divide evenly."""
+        per_device = accumulate * math.ceil(len(rows) / (len(self.devices) * accumulate))
+        own = [place * per_device + row for place in self._places for row in range(per_device)]
+        own_rows = [rows[row] if row < len(rows) else [] for row in own]
+        feed = Feed(store.batch(own_rows, shape, self.settings.model.start_id), seeds.take(own, mode="clip"))
+        divided = jax.tree.map(lambda leaf: leaf.reshape(len(self.local), accumulate, -1, *leaf.shape[1:]), feed)
+        return distribute(divided, self.local)
+
+    def step(self, feed: Feed, rate_factor: float, stop: int = 0) -> Outcome:
+        """Returns at once. Reading the outcome waits for the devices."""
+        self._params, self._state, outcome = _compiled_step(self.settings, self.devices)(
+            self._params, self._state, feed, np.float32(rate_factor), np.full(len(self.local), stop, np.int32)
+        )
+        return outcome
+
+    def params(self) -> Params:
+        return _copy_to_host(self._params)
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """In unsharded shapes, so that any number of devices can go on from it."""
+        if not self.settings.shard_optimizer:
+            return self._named(_copy_to_host(self._state))
+        gather = _compiled_gather(self.devices)
+
+        # An array at a time, since the whole state may not fit on a device.
+        def whole(shards: Any, like: Any) -> np.ndarray:
+            return sharding.from_shards(np.array(gather(shards)), like)
+
+        return self._named(jax.tree.map(whole, self._state, self._state_shapes))
+
+    def _named(self, state: Any) -> dict[str, Any]:
+        return dict(zip(self._names, jax.tree.leaves(state), strict=True))
+
+    def _from_named(self, named: dict[str, Any]) -> Any:
+        shapes, structure = jax.tree.flatten(self._state_shapes)
+        if named.keys() != set(self._names):
+            raise TransformerError("The run was begun with another kind of optimizer. Give the same one again.")
+        arrays = [named[name] for name in self._names]
+        leaves = [
+            jax.random.wrap_key_data(a) if _is_random_key(like) else a for a, like in zip(arrays, shapes, strict=True)
+        ]
+        return jax.tree.unflatten(structure, leaves)
+
+
+def micro_batches(
+    config: ModelConfig, params: int, rows: int, shape: RowShape, devices: Devices, hardware: Hardware
+) -> int:
+    """How many a step needs, by a rough count of the floats that the backward pass keeps."""
+
+    def floats(length: int, attentions: int) -> int:
+        return length * (attentions * (9 * config.width + 3 * config.heads * length) + 3 * config.feed_forward)
+
+    row_bytes = 4 * (config.encoder_layers * floats(shape.source, 1) + config.decoder_layers * floats(shape.target, 2))
+    budget = CPU_ACTIVATION_BYTES
+    if not hardware.is_cpu:
+        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", UNKNOWN_DEVICE_BYTES)
+        budget = int(0.7 * memory) - 5 * 4 * params  # Weights, two moments, gradients and their running sum.
+    return math.ceil(math.ceil(rows / len(devices)) / max(budget // row_bytes, 1))
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled_step(settings: StepSettings, devices: Devices) -> Callable[..., Any]:
+    state_axis = 0 if settings.shard_optimizer else None
+    step = functools.partial(train_step, settings)
+    return parallel(step, devices, (None, state_axis, 0, None, 0), (None, state_axis, None), donate=(0, 1))
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled_gather(devices: Devices) -> Callable[..., Any]:
+    return parallel(lambda shard: jax.lax.all_gather(shard, AXIS), devices, in_axes=0, out_axes=None)
+
+
+def _copy_to_host(tree: Any) -> Any:
+    # A view would share memory that the next step is given to overwrite.
+    return jax.tree.map(lambda leaf: np.array(jax.random.key_data(leaf) if _is_random_key(leaf) else leaf), tree)
+
+
+def _is_random_key(leaf: Any) -> bool:
+    """Optimizers that add noise have one in their state, and numpy has no type for it."""
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
