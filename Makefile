@@ -14,13 +14,14 @@ example: .venv/installed
 	$(BIN)/transformer trace --model runs/qa --text "什么是机器学习？" --output runs/qa/trace.html
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
+# With the compiler as users have it, which the other tests trade for time.
 test-peers: .venv/installed-dev .venv/installed-peers
-	$(BIN)/python -m pytest -q -n 2 -m peers
+	JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS= $(BIN)/python -m pytest -q -n 2 -m peers
 
 bench: .venv/installed-peers
 	$(BIN)/python benchmarks/decoding.py --data $(DATA)/newstest2014 --json runs/bench/decoding.json

@@ -121,7 +121,7 @@ def cost_by_length(line: str, lengths: Sequence[int]) -> dict[str, Any]:
 
     from transformer.data.packing import Packed, pack_lists, power_of_two
     from transformer.decoding.translator import ready_model
-    from transformer.model.masks import Mask, key_minus_query, not_later
+    from transformer.model.masks import Mask, distances, not_later
 
     translator = _our_model("float32")
     placed = ready_model(translator).placed
@@ -135,7 +135,7 @@ def cost_by_length(line: str, lengths: Sequence[int]) -> dict[str, Any]:
     @jax.jit
     def next_token(weights: Any, sources: Any, target: Packed, last: int) -> Any:
         model, length = placed.network.bind(weights), target.tokens.shape[1]
-        so_far, whole = Mask(not_later(length), model.decoder_positions(key_minus_query(length))), Mask(np.True_)
+        so_far, whole = Mask(not_later(length), model.decoder_positions(distances(length))), Mask(np.True_)
         x = model.decoder(model.embedding(target.tokens, target.positions, length), sources, so_far, whole)
         return model.embedding.logits(x[:, last]).argmax()
 

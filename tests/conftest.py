@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import signal
@@ -5,10 +6,13 @@ import signal
 # Before JAX starts. Child processes inherit these, and so share compiled programs with the tests.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-# The tests' programs are small and many, so compiling takes longer than running. Later XLAs may lack these flags.
+# The tests' programs are small and many, so compiling takes longer than running. Later XLAs may lack the flag.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 if importlib.metadata.version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false")
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import jax
 import pytest
 from filelock import FileLock
 from hypothesis import settings
@@ -21,6 +25,7 @@ from transformer.kernels import hardware
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 devices.configure()
+gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 # No result may depend on the processor at hand. Child processes are given their precision.
 hardware.cpu_features = frozenset
 # A shell ignores SIGINT for background jobs, and our children would inherit that.
@@ -42,13 +47,23 @@ def run_folder(shared):
         if not folder.exists():
             data = write_corpus(shared, 4000)
             recipe = {"steps": 240, "valid_every": 80, "optimizer": "muon", "batch_tokens": 1000, "dropout": 0}
+            # This run is long enough to gain from optimised code.
+            before = jax.config.values["jax_disable_most_optimizations"]
+            jax.config.update("jax_disable_most_optimizations", False)
             transformer.train(SMALL | data | recipe | {"out": folder})
+            jax.config.update("jax_disable_most_optimizations", before)
     return folder
 
 
 @pytest.fixture(scope="session")
 def model(run_folder):
     return transformer.load(run_folder, precision="float32", devices=2)
+
+
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    """Drawing them takes longer than the steps of most tests' runs. Runs that a module shares still have them."""
+    monkeypatch.setattr("transformer.training.reporting.Log.draw", lambda _: None)
 
 
 @pytest.fixture

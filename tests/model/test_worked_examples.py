@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
@@ -48,5 +49,5 @@ def test_only_positions_tell_word_orders_apart(positions, same):
     ids = {"我": 5, "爱": 6, "你": 7}
     rows = pack_lists([[[ids[word] for word in sentence.split()]] for sentence in ("我 爱 你", "你 爱 我")], 3)
     model = Transformer(replace(PAPER, positions=positions))
-    first, second = model.apply({"params": random_params(PAPER)}, rows, method=Transformer.encode)
+    first, second = jax.jit(lambda params: model.apply({"params": params}, rows, method="encode"))(random_params(PAPER))
     assert np.allclose(first, second[::-1], atol=1e-5) == same

@@ -6,10 +6,13 @@
     §3.2.2  Concat(head₁, …, headₕ) Wᴼ              attention.py: MultiHeadAttention
     §3.2.3  what each position may attend to        masks.py
     §3.3    max(0, xW₁ + b₁) W₂ + b₂, equation 2    feed_forward.py
-    §3.4    embeddings, and the output layer        embedding.py
+    §3.4    embeddings, and the output layer        embedding.py; the softmax is left to the loss or the search
     §3.5    PE(pos, 2i) and PE(pos, 2i + 1)         positions.py: sinusoids
-    §5.4    dropout                                 dropout.py
+    §5.4    dropout                                 dropout.py; used in residual.py and at the foot of each stack
 
 config.py has the sizes, and the switches that turn the paper's model into T5 or Marian. The learning rate
 (equation 3) and label smoothing are part of training: see optimizer.py and loss.py in training/step/.
+
+`self.sow` names a value for `transformer.trace`, and does nothing otherwise. Flax makes a part's weights only
+if the part is called, so those that the paper's model doesn't use add none.
 """

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Heads = Float[Array, "batch length heads depth"]
 KeysAndValues = tuple[Heads, Heads]
 Weights = Float[Array, "batch heads queries keys"]
+# Other forms than the plain one may never hold the weights.
 Attention = Callable[[Heads, Heads, Heads, Mask, bool], tuple[Heads, Weights | None]]
 # The paper's -∞. Finite, so that a position that sees nothing gets even weights instead of NaN.
 MASKED = -1e30
@@ -34,7 +35,7 @@ def dot_product_attention(
         scores = scores / math.sqrt(queries.shape[-1])
     if mask.bias is not None:
         scores = scores + mask.bias
-    weights = jax.nn.softmax(jnp.where(mask.visible, scores, MASKED))
+    weights = jax.nn.softmax(jnp.where(mask.visible, scores, MASKED), axis=-1)
     return jnp.einsum("bhqk,bkhd->bqhd", weights, values), weights
 
 

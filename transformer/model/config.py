@@ -30,6 +30,7 @@ class ModelConfig:
     activation: Activation = "relu"
     gated: bool = False
 
+    # Which linear maps add a b.
     attention_bias: bool = False
     feed_forward_bias: bool = True
     output_bias: bool = False

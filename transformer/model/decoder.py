@@ -12,7 +12,7 @@ from transformer.model.masks import Mask
 from transformer.model.operations import Operations
 from transformer.model.residual import Norm, Residual, Vectors
 
-# For decoding a token at a time: keeps the new keys and values, and returns them with all the earlier ones.
+# Keeps a new token's keys and values, and returns them with all the earlier ones. decoding/engine/ has one.
 Cache = Callable[[Heads, Heads], KeysAndValues]
 
 
@@ -33,7 +33,7 @@ class DecoderLayer(nn.Module):
     def __call__(
         self,
         x: Vectors,
-        source: KeysAndValues,
+        source_keys_and_values: KeysAndValues,
         target_mask: Mask,
         source_mask: Mask,
         seeds: DropoutSeeds,
@@ -46,7 +46,8 @@ class DecoderLayer(nn.Module):
         x = self.self_attention_residual.join(x, self.self_attention(branch, keys, values, target_mask), seeds)
 
         branch = self.cross_attention_residual.branch(x)
-        x = self.cross_attention_residual.join(x, self.cross_attention(branch, *source, source_mask), seeds)
+        keys, values = source_keys_and_values
+        x = self.cross_attention_residual.join(x, self.cross_attention(branch, keys, values, source_mask), seeds)
 
         branch = self.feed_forward_residual.branch(x)
         return self.feed_forward_residual.join(x, self.feed_forward(branch), seeds)
@@ -79,7 +80,7 @@ class Decoder(nn.Module):
         caches: Sequence[Cache] | None = None,
     ) -> Vectors:
         """`sources` and `caches` have an entry for each layer."""
-        x = self.dropout(x, seeds)
+        x = self.dropout(x, seeds)  # Of the sum of embedding and position (§5.4).
         for index, layer in enumerate(self.layer):
             x = layer(x, sources[index], target_mask, source_mask, seeds, caches[index] if caches else None)
         if self.config.norm_position == "pre":

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt32
 
-# A random number for each row, or None for no dropout. A row's masks depend on nothing else about the
-# batch, so they are the same however it is divided among devices and micro-batches.
+# A new random number for each row at each step, or None for no dropout. What a row loses depends on nothing
+# else about the batch, so it is the same however the batch is divided.
 DropoutSeeds = UInt32[Array, " batch"] | None
+GOLDEN_RATIO = np.uint32(0x9E3779B9)  # Of 2³². Its multiples spread evenly.
 
 
 class Dropout(nn.Module):
@@ -21,11 +22,11 @@ class Dropout(nn.Module):
     def __call__(self, x: Float[Array, "batch ..."], seeds: DropoutSeeds) -> Float[Array, "batch ..."]:
         if seeds is None or self.rate == 0:
             return x
-        # Stored runs go on with these masks, so the modules' names must not change.
+        # A resumed run must drop what it would have dropped, so the modules' names must not change.
         site = np.uint32(zlib.crc32("/".join(self.path).encode()))
         places = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
         starts = _scramble(seeds ^ site).reshape(-1, *[1] * places.ndim)
-        kept = _scramble(starts + places * np.uint32(0x9E3779B9)) >= np.uint32(self.rate * 2**32)
+        kept = _scramble(starts + places * GOLDEN_RATIO) >= np.uint32(self.rate * 2**32)
         return jnp.where(kept, x * (1 / (1 - self.rate)), 0)
 
 

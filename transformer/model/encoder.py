@@ -46,7 +46,7 @@ class Encoder(nn.Module):
         self.norm = Norm(self.config)
 
     def __call__(self, x: Vectors, mask: Mask, seeds: DropoutSeeds) -> Vectors:
-        x = self.dropout(x, seeds)
+        x = self.dropout(x, seeds)  # Of the sum of embedding and position (§5.4).
         for layer in self.layer:
             x = layer(x, mask, seeds)
         return self.norm(x) if self.config.norm_position == "pre" else x

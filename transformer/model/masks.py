@@ -23,9 +23,10 @@ def same_sentence(
 
 def not_later(length: int) -> Bool[Array, "queries keys"]:
     """The decoder's mask, with which no position sees its future."""
-    return key_minus_query(length) <= 0
+    return distances(length) <= 0
 
 
-def key_minus_query(length: int) -> Int[Array, "queries keys"]:
+def distances(length: int) -> Int[Array, "queries keys"]:
+    """The key's place in the row, minus the query's."""
     places = jnp.arange(length)
     return places - places[:, None]

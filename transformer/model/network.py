@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from transformer.data.packing import Packed
@@ -14,7 +15,7 @@ from transformer.model.decoder import Decoder
 from transformer.model.dropout import DropoutSeeds
 from transformer.model.embedding import Embedding
 from transformer.model.encoder import Encoder
-from transformer.model.masks import Mask, key_minus_query, not_later, same_sentence
+from transformer.model.masks import Mask, distances, not_later, same_sentence
 from transformer.model.operations import Operations
 from transformer.model.positions import RelativeBias
 from transformer.model.residual import Vectors
@@ -38,6 +39,7 @@ class Transformer(nn.Module):
         self.embedding = Embedding(self.config, self.operations)
         self.encoder = Encoder(self.config, self.operations, self.remat)
         self.decoder = Decoder(self.config, self.operations, self.remat)
+        # T5's, in place of the figure's positional encoding, which `embedding` adds.
         self.encoder_positions = RelativeBias(self.config, causal=False)
         self.decoder_positions = RelativeBias(self.config, causal=True)
 
@@ -52,7 +54,7 @@ class Transformer(nn.Module):
         """The left half of the figure: a vector for each source token."""
         length = source.tokens.shape[1]
         x = self.embedding(source.tokens, source.positions, length)
-        mask = Mask(same_sentence(source.segments, source.segments), self.encoder_positions(key_minus_query(length)))
+        mask = Mask(same_sentence(source.segments, source.segments), self.encoder_positions(distances(length)))
         return self.encoder(x, mask, dropout_seeds)
 
     def decode(self, encoded: Vectors, source: Packed, target: Packed, dropout_seeds: DropoutSeeds = None) -> Vectors:
@@ -60,7 +62,7 @@ class Transformer(nn.Module):
         length = target.tokens.shape[1]
         x = self.embedding(target.tokens, target.positions, length)
         so_far = same_sentence(target.segments, target.segments) & not_later(length)
-        target_mask = Mask(so_far, self.decoder_positions(key_minus_query(length)))
+        target_mask = Mask(so_far, self.decoder_positions(distances(length)))
         source_mask = Mask(same_sentence(target.segments, source.segments))
         return self.decoder(x, self.decoder.read_source(encoded), target_mask, source_mask, dropout_seeds)
 
@@ -68,7 +70,7 @@ class Transformer(nn.Module):
 def initial_params(config: ModelConfig, seed: int) -> Params:
     """Random weights, as numpy arrays."""
     variables = Transformer(config).lazy_init(jax.random.key(seed), _ONE_TOKEN, _ONE_TOKEN)
-    return jax.device_get(variables["params"])
+    return jax.tree.map(np.asarray, variables["params"])
 
 
 def param_shapes(config: ModelConfig) -> Params:

@@ -12,7 +12,7 @@ from transformer.model.linear import Product, product
 
 @dataclass(frozen=True)
 class Operations:
-    """The defaults are the plain definitions. A caller may hand the model other ways to compute the same."""
+    """The defaults are the plain definitions. kernels/ has other ways to compute the same."""
 
     product: Product = product
     attention: Attention = dot_product_attention

@@ -13,8 +13,11 @@ from transformer.model.config import ModelConfig
 def sinusoids(config: ModelConfig, length: int) -> Float[np.ndarray, "length width"]:
     """PE(pos, 2i) = sin(pos / 10000^(2i / width)), and PE(pos, 2i + 1) is the cosine of the same angle."""
     angles = np.arange(length)[:, None] / 10_000 ** (np.arange(0, config.width, 2) / config.width)
-    axis = 1 if config.positions == "sinusoidal_halves" else 2
-    return np.stack([np.sin(angles), np.cos(angles)], axis).reshape(length, -1).astype(np.float32)
+    if config.positions == "sinusoidal_halves":
+        return np.hstack([np.sin(angles), np.cos(angles)], dtype=np.float32)
+    encoding = np.empty((length, config.width), np.float32)
+    encoding[:, 0::2], encoding[:, 1::2] = np.sin(angles), np.cos(angles)
+    return encoding
 
 
 class RelativeBias(nn.Module):
@@ -24,22 +27,22 @@ class RelativeBias(nn.Module):
     causal: bool
 
     @nn.compact
-    def __call__(self, key_minus_query: Int[Array, "queries keys"]) -> Float[Array, "heads queries keys"] | None:
+    def __call__(self, distances: Int[Array, "queries keys"]) -> Float[Array, "heads queries keys"] | None:
         config = self.config
         if config.positions != "relative":
             return None
         table = self.param("table", nn.initializers.normal(1.0), (config.relative_buckets, config.heads))
         reach = config.relative_max_distance
         by_offset = jnp.asarray(table)[self._buckets(np.arange(-reach, reach + 1))]
-        return by_offset[jnp.clip(key_minus_query, -reach, reach) + reach].transpose(2, 0, 1)
+        return by_offset[jnp.clip(distances, -reach, reach) + reach].transpose(2, 0, 1)
 
     def _buckets(self, offsets: np.ndarray) -> np.ndarray:
         """Near distances have a bucket each, and far ones share buckets that widen logarithmically."""
         count = self.config.relative_buckets // (1 if self.causal else 2)
-        distances = np.maximum(-offsets, 0) if self.causal else np.abs(offsets)
+        apart = np.maximum(-offsets, 0) if self.causal else np.abs(offsets)
         near = count // 2
         # In float32, as the published weights were trained: some distances lie exactly on a boundary.
-        ratios = np.log(np.maximum(distances, near) / near).astype(np.float32)
+        ratios = np.log(np.maximum(apart, near) / near).astype(np.float32)
         spread = ratios / np.float32(math.log(self.config.relative_max_distance / near)) * (count - near)
-        buckets = np.where(distances < near, distances, np.minimum(near + spread.astype(int), count - 1))
+        buckets = np.where(apart < near, apart, np.minimum(near + spread.astype(int), count - 1))
         return buckets if self.causal else buckets + count * (offsets > 0)
