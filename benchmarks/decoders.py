@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +113,19 @@ def one_at_a_time(toolkit: str, settings: dict[str, Any], lines: list[str], repe
 
     speed()  # Ours compiles a few shapes.
     return {"tokens_per_second": spread([speed() for _ in range(repeats)])}
+
+
+def from_threads(lines: list[str], repeats: int, threads: int = 8) -> dict[str, Any]:
+    """Single sentences from several threads at once, in turn with the same from one thread."""
+    decode = ours("auto")
+
+    def speed(count: int) -> float:
+        with ThreadPoolExecutor(count) as pool:
+            seconds, tokens = timed(lambda: sum(pool.map(lambda line: decode([line], 1, None)[0][1], lines)))
+        return tokens / seconds
+
+    # The first pass compiles.
+    return {"times_one_thread": spread([speed(threads) / speed(1) for _ in range(1 + repeats)][1:])}
 
 
 def cost_by_length(line: str, lengths: Sequence[int]) -> dict[str, Any]:

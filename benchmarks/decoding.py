@@ -17,9 +17,9 @@ from tokenizers import Tokenizer
 
 from transformer.data.lines import read_lines
 
-Part = Literal["throughput", "transformers", "single", "start", "length", "memory"]
+Part = Literal["throughput", "transformers", "single", "threads", "start", "length", "memory"]
 PEER_BATCHES = (16, 32, 64)
-SINGLE_LINES = 10
+SINGLE_LINES, THREADED_LINES = 10, 48
 # Twice t5-small's weights: those that a source token passes through, and those that each beam's token does.
 SOURCE_FLOPS, OUTPUT_FLOPS = 44.0e6, 76.9e6
 
@@ -60,6 +60,12 @@ def compare_single(engines: dict[str, tuple], lines: list[str], repeats: int) ->
     return results
 
 
+def compare_threads(lines: list[str], repeats: int) -> dict[str, Any]:
+    found = in_own_process("decoders.from_threads", lines[:THREADED_LINES], repeats)
+    print(f"threads eight make {shown(found['times_one_thread'], 2)} times the tokens/s of one")
+    return found
+
+
 def decode_command(*arguments: str | Path) -> list[str | Path]:
     return [sys.executable, Path(__file__).parents[1] / "decode.py", "--model", MODEL, "--prefix", PREFIX, *arguments]
 
@@ -98,7 +104,7 @@ def main(
     data: Path,
     json: Path | None = None,
     repeats: int = 3,
-    parts: tuple[Part, ...] = ("throughput", "transformers", "single", "start", "length", "memory"),
+    parts: tuple[Part, ...] = ("throughput", "transformers", "single", "threads", "start", "length", "memory"),
 ) -> None:
     """Args:
     data: newstest2014's folder, with test.en and test.de, and their every tenth line as every10th.en and .de.
@@ -124,6 +130,7 @@ def main(
                 engines, lines, references, repeats, results["peak_flops"]["float32"]
             ),
             "single": lambda: compare_single(engines, lines, repeats),
+            "threads": lambda: compare_threads(lines, repeats),
             "start": lambda: start_times(scratch, repeats),
             "length": lambda: in_own_process("decoders.cost_by_length", lines[0], (16, 32, 64, 128)),
             "memory": lambda: memory_by_input(scratch, data),

@@ -49,6 +49,7 @@ def test_version(cli):
         ("decode --model ./absent --input in.txt", "absent"),
         ("decode --model x --input in.txt --shard 0/2", "I from 1"),
         ("decode --model x --input in.txt --output no/folder", "--output"),
+        ("decode --model x --no-sample --top-k 3", "--no-sample"),
         ("decode --model x --resume", "--input"),
         ("decode --model x --n-best 2", "jsonl"),
         ("evaluate --reference in.txt", "--hypotheses"),

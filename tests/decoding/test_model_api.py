@@ -86,6 +86,12 @@ def test_the_weights_handed_in_are_copied(model):
     assert copy.score(SOURCES, TARGETS) == before != model.with_params(params).score(SOURCES, TARGETS)
 
 
+def test_what_a_caller_does_to_the_params_does_not_reach_the_next(model):
+    table = np.array(model.params["embedding"]["table"])
+    model.params["embedding"].pop("table").delete()
+    np.testing.assert_array_equal(model.params["embedding"]["table"], table)
+
+
 def with_table(model, table):
     return model.with_params(model.params | {"embedding": model.params["embedding"] | {"table": table}})
 

@@ -10,6 +10,7 @@ def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
     (tmp_path / "run.toml").write_text('\ufeffpreset = "base"\ndropout = 0.2\nseed = 5\n', encoding="utf-8")
     config = TrainConfig(out="x", config=tmp_path / "run.toml", seed=7)
     assert (config.width, config.dropout, config.seed) == (512, 0.2, 7)
+    assert TrainConfig(**vars(config)) == config
 
 
 @pytest.mark.parametrize(

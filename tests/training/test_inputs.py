@@ -59,7 +59,9 @@ def test_a_schedule_is_followed_only_when_it_is_asked_for():
     config = dataclasses.replace(TrainConfig(out="x", preset="base"), out="y")
     assert (found := gather_inputs(config, LION, PAIRS).config).schedule == "constant"
     assert (found.warmup_steps, found.width) == (0, 512)
-    found = gather_inputs(TrainConfig(out="x", schedule="linear", warmup_steps=5), LION, PAIRS).config
+    found = gather_inputs(
+        TrainConfig(out="x", schedule="linear", warmup_steps=5), optax.MultiSteps(LION, 2), PAIRS
+    ).config
     assert (found.schedule, found.warmup_steps) == ("linear", 5)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import tyro
 
-from transformer.decoding.options import DecodeOptions, Precision
+from transformer.decoding.options import SAMPLING, DecodeOptions, Precision
 from transformer.errors import TransformerError
 from transformer.settings import Count, checked, flag
 
@@ -66,7 +66,10 @@ def parse_decoding(declared: type[Flags], command: str, arguments: Sequence[str]
         else:
             kept.append(argument)
     flags = parse(declared, command, kept)
-    return flags, chosen(flags, DecodeOptions, kept)
+    options = chosen(flags, DecodeOptions, kept)
+    if options.get("sample") is False and any(map(options.get, SAMPLING)):
+        raise TransformerError("--no-sample can't go with --temperature, --top-k or --top-p.")
+    return flags, options
 
 
 def chosen(flags: Any, declaring: type, arguments: Sequence[str]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ MAX_BEAM = 64
 MAX_LENGTH = 2048
 # Lines are decoded in windows of this many, so that memory stays flat however long the input is.
 WINDOW_LINES = 4096
+SAMPLING = ("sample", "temperature", "top_k", "top_p")  # Any of them turns it on.
 Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
 
@@ -64,7 +65,7 @@ class DecodeOptions:
 def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOptions:
     """The caller's settings, then the model's, then the defaults. A setting of None is as good as not given."""
     given = checked(DecodeOptions, given, none_is_absent=True)
-    sampling = [name for name in ("sample", "temperature", "top_k", "top_p") if given.get(name)]
+    sampling = [name for name in SAMPLING if given.get(name)]
     if sampling and given.get("sample", True):
         if given.get("beam", 1) > 1:
             raise TransformerError(f"{flag(sampling[0])} is for sampling, which can't go with --beam {given['beam']}.")

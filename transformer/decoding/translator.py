@@ -1,6 +1,5 @@
 """A loaded model, as users see it."""
 
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -39,6 +38,7 @@ class Translator:
         self._model = ReadyModel(stored, precision, devices)
         self.config, self.tokenizer, self.precision = stored.config, stored.tokenizer, self._model.precision
         self.module = Transformer(stored.config)
+        self._params: Params | None = None
 
     def translate(self, lines: Iterable[str], **options: Any) -> list[str]:
         """One output for each line, in order."""
@@ -74,10 +74,13 @@ class Translator:
         lengths = (power_of_two(max(side.lengths.max(), SHORTEST_BATCH)) for side in (pairs.source, pairs.target))
         return pairs.batch([[pair] for pair in range(len(pairs))], RowShape(*lengths), self.config.start_id)
 
-    @functools.cached_property
+    @property
     def params(self) -> Params:
         """A copy of the float32 weights, under their stored names. `with_params` makes a model of changed ones."""
-        return jax.tree.map(jnp.array, self._model.placed.params())
+        # JAX's arrays can't be changed, so they are copied again only if a caller has donated them.
+        if self._params is None or any(leaf.is_deleted() for leaf in jax.tree.leaves(self._params)):
+            self._params = jax.tree.map(jnp.array, self._model.placed.params())
+        return jax.tree.map(lambda leaf: leaf, self._params)
 
     def with_params(self, params: Mapping[str, Any]) -> "Translator":
         """A model like this one, with these weights."""

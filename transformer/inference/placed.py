@@ -52,7 +52,11 @@ class PlacedModel:
 
     def params(self) -> Params:
         """The stored float32 weights, to be read and not changed."""
-        return self._params or stored_again(jax.device_get(self.weights))
+        return stored_again(jax.device_get(self.weights)) if self._params is None else self._params
+
+    def forget_params(self) -> None:
+        """Free the memory of the stored weights, where they are a second copy. Only the prepared ones remain."""
+        self._params = {}
 
     def weights_on(self, device_count: int) -> Weights:
         """For the first device alone, or for all."""

@@ -1,1 +1,1 @@
-"""Faster forms of the model's product, attention and output layer, and every choice that depends on hardware."""
+"""Faster forms of the model's product, attention and output layer, chosen from a description of the hardware."""

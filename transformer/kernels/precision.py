@@ -40,11 +40,15 @@ def checked_kernels(hardware: Hardware, precision: str, device: Any) -> Kernels:
 
 def _fault(kernels: Kernels, device: Any) -> str | None:
     x, kernel = np.random.default_rng(0).standard_normal((2, 32, 64), np.float32)
+
+    def both_products(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+        inner, output = kernels.converted(kernel), kernels.converted_output(kernel)
+        return kernels.product(x, inner), kernels.output_layer(x, output, None)
+
     try:
-        multiply = jax.jit(lambda x, kernel: kernels.product(x, kernels.converted(kernel)))
-        found = np.asarray(multiply(*jax.device_put((x, kernel), device)))
+        found = np.array(jax.device_get(jax.jit(both_products)(*jax.device_put((x, kernel), device))))
     except jax.errors.JaxRuntimeError as error:
         return first_line(error)
     exact = x @ kernel.T
-    difference = np.linalg.norm(found - exact) / np.linalg.norm(exact)
+    difference = np.linalg.norm(found - exact, axis=(1, 2)).max() / np.linalg.norm(exact)
     return None if difference < LARGEST_ERROR else f"they are off by {difference:.0%}"

@@ -139,6 +139,7 @@ class TrainConfig:
     """A host that is silent for this many seconds is lost, and the others stop."""
 
     def __init__(self, **settings: Any) -> None:
+        settings.pop("_given", None)  # It comes along with `vars(config)`.
         given = _with_file(settings)
         for name, value in (_defaults(given) | given | {"_given": given}).items():
             object.__setattr__(self, name, value)

@@ -46,7 +46,7 @@ def gather_inputs(config: TrainConfig, optimizer: Any, pairs: Iterable[Sequence[
 
 
 def _check_own_optimizer(optimizer: Any, chosen: dict[str, Any]) -> None:
-    if not isinstance(optimizer, optax.GradientTransformation):
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise TransformerError(
             f"optimizer takes an optax optimizer, such as optax.lion(1e-4), not {type(optimizer).__name__}. "
             "Ours are named in the settings."

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.engines import LENGTHS, best_ids, decode, engine_for, start
 from tests.support.models import SHALLOW, sentences
+from transformer.decoding.engine import queue
 from transformer.decoding.engine.pool import Pool
 from transformer.decoding.options import DecodeOptions
 from transformer.decoding.search.settings import Sentence
@@ -26,7 +27,7 @@ def rounds(monkeypatch):
 
     def watched(self, scans):
         real(self, scans)
-        seen.append({work.job.call for ledger in self.ledgers for work in ledger.working.values()})
+        seen.append(self.working_calls())
 
     monkeypatch.setattr(Pool, "start_round", watched)
     return seen
@@ -54,18 +55,29 @@ def test_a_short_call_does_not_wait_for_a_long_file(rounds):
     assert best_ids([first, *long]) == answers * 20
 
 
-def test_a_short_call_does_not_wait_for_long_outputs_that_hold_every_slot(rounds):
+def test_a_short_call_does_not_wait_for_long_outputs_that_hold_every_slot(rounds, monkeypatch):
+    monkeypatch.setattr(queue, "default_slots", lambda *_: 4)
     engine = engine_for(SHALLOW)
-    jobs = [Sentence(SOURCES[0], 1)] + [Sentence(SOURCES[0], 200)] * 8
+    jobs = [Sentence(SOURCES[0], 1)] + [Sentence(SOURCES[0], 200)] * 30
     long = engine.run(jobs, DecodeOptions(beam=1, min_length=200))
     next(long)
     (call,) = rounds[0]
-    (short,) = best_ids(decode(engine, SOURCES[:1], batch_size=None))
+    short = [best_ids(decode(engine, [source], batch_size=None))[0] for source in SOURCES[:2]]
     assert len(call.found) == 1
     outputs = best_ids(long)
-    assert short == expected()[0]
-    assert [len(ids) for ids in outputs] == [200] * 8
-    assert outputs == outputs[:1] * 8
+    assert short == expected()[:2]
+    assert [len(ids) for ids in outputs] == [200] * 30
+    assert outputs == outputs[:1] * 30
+
+
+def test_a_stream_that_is_put_aside_takes_no_time_from_other_kinds(rounds):
+    answers, engine = expected(beam=2), engine_for(SHALLOW)
+    paused = start(engine, SOURCES * 3, beam=2)
+    first = next(paused)
+    rounds.clear()
+    decode(engine, SOURCES)
+    assert {call.options.beam for calls in rounds for call in calls} == {1}
+    assert best_ids([first, *paused]) == answers * 3
 
 
 def test_a_caller_who_leaves_frees_the_slots(rounds):

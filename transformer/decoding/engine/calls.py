@@ -19,7 +19,9 @@ class Call:
     sentences: Sequence[Sentence]
     options: DecodeOptions
     found: dict[int, list[Hypothesis]] = field(default_factory=dict)  # By the sentence's index. It only grows.
-    begun: bool = False  # Whether any of its sentences has had a slot.
+    admitted: bool = False  # Whether any of its sentences has been encoded.
+    begun: bool = False  # Whether any has had a slot.
+    awaited: bool = False  # Whether its caller is waiting at this moment.
     error: Exception | None = None
     abandoned: bool = False
 

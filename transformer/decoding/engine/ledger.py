@@ -9,7 +9,7 @@ import numpy as np
 
 from transformer.data.packing import pack_lists
 from transformer.decoding.engine.cache import PAGE, pages_for
-from transformer.decoding.engine.calls import Hypothesis, Job
+from transformer.decoding.engine.calls import Call, Hypothesis, Job
 from transformer.decoding.engine.messages import Report, idle_orders, sealed
 from transformer.decoding.engine.shapes import EncoderShape, PoolShape, Use
 from transformer.decoding.search.settings import slot_settings
@@ -107,6 +107,7 @@ class Ledger:
             rows[row].append(job.sentence.ids)
             room[row] -= length
             self.ready.append(Work(job, pages))
+            job.call.admitted = True
             most -= 1
         waiting.extendleft(reversed(passed_over))
         return np.stack([*pack_lists(rows, encoder.length), page])
@@ -117,6 +118,7 @@ class Ledger:
         # Some pages are left for the sentences under way, which would otherwise wait for the newcomers.
         spare_pages = len(self._written.free) - len(self.working) // 4
         count = max(min(spare_pages, len(self.ready)), 0)
+        self.ready = deque(sorted(self.ready, key=lambda work: work.job.call.begun))
         starting = {slot: self.ready.popleft() for slot in np.flatnonzero(self._orders.room == 0)[:count].tolist()}
         starts = np.zeros(self.shape.slots, bool)
         for slot, work in starting.items():
@@ -143,12 +145,12 @@ class Ledger:
             self._free(slot)
         return len(slots)
 
-    def drop_unwanted(self) -> None:
-        """Free what is held for callers who have gone."""
-        for slot in [slot for slot, work in self.working.items() if not work.job.call.is_open]:
+    def drop(self, calls: set[Call]) -> None:
+        """Free what is held for these."""
+        for slot in [slot for slot, work in self.working.items() if work.job.call in calls]:
             self._free(slot)
         for work in list(self.ready):
-            if not work.job.call.is_open:
+            if work.job.call in calls:
                 self.ready.remove(work)
                 self._source.give_back(work.source_pages)
 

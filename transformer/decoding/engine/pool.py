@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer.decoding.engine.calls import Job
+from transformer.decoding.engine.calls import Call, Job
 from transformer.decoding.engine.ledger import Ledger
 from transformer.decoding.engine.messages import Report, opened
 from transformer.decoding.engine.programs import State, empty_state, encoding_program, round_program
@@ -27,14 +27,17 @@ class Pool:
         self._encode = encoding_program(model.network, self._devices)
         self._run_round = round_program(model.network, search, shape, self._devices)
         empty = empty_state(model.network, search, shape)
-        self.state = self._moved(empty, old) if old else jax.tree.map(self._filled, empty)
+        self.state = jax.tree.map(self._filled, empty) if old is None else self._moved(empty, old)
         self._like_a_report = Report.of(empty.slots)
         self._reports: jax.Array | None = None
         # Loading and compiling leave gaps in the heap, which matter only beside a large cache.
         self._untidy = shape.slots > FEWEST_SLOTS
 
-    def __len__(self) -> int:
-        return sum(map(len, self.ledgers))
+    def jobs(self) -> list[Job]:
+        return [work.job for ledger in self.ledgers for work in (*ledger.ready, *ledger.working.values())]
+
+    def working_calls(self) -> set[Call]:
+        return {work.job.call for ledger in self.ledgers for work in ledger.working.values()}
 
     @property
     def use(self) -> Use:
@@ -73,6 +76,8 @@ class Pool:
 
     def _worth_encoding(self, waiting: deque[Job], encoder: EncoderShape) -> bool:
         """All devices encode at once, so one with a few idle slots waits until the others have room too."""
+        if not waiting[0].call.admitted:
+            return True  # So that it is there to take the next free slot.
         if all(ledger.idle_slots <= 0 for ledger in self.ledgers):
             return False
         full_load = all(ledger.free_source_pages >= encoder.pages for ledger in self.ledgers)

@@ -5,24 +5,31 @@ own answer has come, another takes over.
 """
 
 import contextlib
-import math
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
+from typing import NamedTuple
 
 from transformer.decoding.engine.calls import Call, Hypothesis
 from transformer.decoding.engine.lane import Lane
+from transformer.decoding.engine.shapes import SMALL_CROWD, default_slots
 from transformer.decoding.options import DecodeOptions
 from transformer.decoding.search.settings import Search, Sentence, SpecialTokens
 from transformer.errors import TransformerError, is_out_of_memory
 from transformer.inference.placed import PlacedModel
 from transformer.terminal import note
 
-Kind = tuple[Search, int | None]  # With the batch size.
 # Threads' calls don't always overlap, so the engine expects company until this many in a row have come alone.
 CALLS_TO_BE_ALONE = 3
 GATHERING_SECONDS = 0.0005
+
+
+class Kind(NamedTuple):
+    """Calls of one kind share a lane."""
+
+    search: Search
+    batch_size: int | None
+    overtaking: bool = False  # A small lane, for short calls that long outputs were holding up.
 
 
 class Engine:
@@ -34,14 +41,14 @@ class Engine:
         self._someone_runs = False
         # Only the caller who runs the rounds touches these.
         self._lanes: dict[Kind, Lane] = {}
-        self._fitting_slots: dict[int, float] = defaultdict(lambda: math.inf)  # By beam width.
+        self._fitting_slots: dict[int, int] = {}  # By beam width, once memory has run out.
 
     def run(self, sentences: Sequence[Sentence], options: DecodeOptions) -> Generator[list[Hypothesis], None, None]:
         """Each sentence's hypotheses, in order. The devices work on while the caller deals with them."""
         call = Call(sentences, options)
         with self._news:
             self._lone_calls = 0 if self._open_calls() else self._lone_calls + 1
-            self._calls[call] = Search.of(options, self.special), options.batch_size
+            self._calls[call] = Kind(Search.of(options, self.special), options.batch_size)
         try:
             for place in range(len(sentences)):
                 if place not in call.found:
@@ -55,7 +62,7 @@ class Engine:
         def settled() -> bool:
             return place in call.found or call.error is not None
 
-        runs = False
+        runs, call.awaited = False, True
         try:
             with self._news:
                 self._news.wait_for(lambda: settled() or not self._someone_runs)
@@ -67,6 +74,7 @@ class Engine:
                 if call.is_open:
                     self._start_round()
         finally:
+            call.awaited = False
             if runs:
                 with self._news:
                     self._someone_runs = False
@@ -85,12 +93,23 @@ class Engine:
 
     def _start_round(self) -> None:
         calls, crowded = self._gathered_calls()
-        kinds = dict.fromkeys(calls.values())
         # Idle lanes give up their pools only now, since the next call is often like the last.
-        self._lanes = {kind: self._lanes.get(kind) or self._new_lane(*kind) for kind in kinds}
-        for kind in kinds:
-            with self._recovering(kind):
-                self._lanes[kind].start_round([call for call in calls if calls[call] == kind], crowded)
+        self._lanes = {kind: self._lanes.get(kind) or self._new_lane(kind) for kind in dict.fromkeys(calls.values())}
+        for kind, lane in list(self._lanes.items()):
+            own = [call for call in calls if calls[call] == kind]
+            # A stream that its caller has put aside keeps its place, but takes no time from the others.
+            if any(call.awaited for call in own):
+                with self._recovering(kind):
+                    lane.start_round(own, crowded)
+                self._let_overtake(kind, lane.held_up())
+
+    def _let_overtake(self, kind: Kind, calls: list[Call]) -> None:
+        """A second pool is for short calls only, and not where the caller or the memory has set a limit."""
+        if calls and kind.batch_size is None and kind.search.beam not in self._fitting_slots:
+            with self._news:
+                self._calls |= {
+                    call: kind._replace(overtaking=True) for call in calls if len(call.sentences) <= SMALL_CROWD
+                }
 
     def _gathered_calls(self) -> tuple[dict[Call, Kind], bool]:
         """The open calls, and whether there is company. Threads that were answered together come back together."""
@@ -107,8 +126,11 @@ class Engine:
         self._calls = {call: kind for call, kind in self._calls.items() if call.is_open}
         return dict(self._calls)
 
-    def _new_lane(self, search: Search, batch_size: int | None) -> Lane:
-        return Lane(self._model, search, batch_size, self._fitting_slots[search.beam])
+    def _new_lane(self, kind: Kind) -> Lane:
+        beam = kind.search.beam
+        slots = kind.batch_size or default_slots(self._model.network, beam)
+        limits = self._fitting_slots.get(beam, slots), SMALL_CROWD if kind.overtaking else slots
+        return Lane(self._model, kind.search, min(slots, *limits))
 
     @contextlib.contextmanager
     def _recovering(self, kind: Kind) -> Iterator[None]:
@@ -116,24 +138,24 @@ class Engine:
         try:
             yield
         except Exception as error:
-            slots, beam = self._lanes.pop(kind).slots, kind[0].beam
+            lane, beam = self._lanes.pop(kind), kind.search.beam
             if not is_out_of_memory(error):
                 self._fail(kind, error)
-            elif slots > 1:
-                self._fitting_slots[beam] = slots // 2
-                note(f"Out of device memory. Going on with {slots // 2} sentences at a time.")
+            elif lane.slots > 1:
+                self._fitting_slots[beam] = lane.slots // 2
+                note(f"Out of device memory. Going on with {lane.slots // 2} sentences at a time.")
             else:
                 # The fault was with one sentence, and says nothing of how many others fit.
                 self._fitting_slots.pop(beam, None)
                 advice = "One sentence doesn't fit in the device's memory. Lower --beam or --max-length."
-                self._fail(kind, TransformerError(advice))
+                self._fail(kind, TransformerError(advice), only=lane.moving)
         except BaseException:
             del self._lanes[kind]
             raise
 
-    def _fail(self, kind: Kind, error: Exception) -> None:
+    def _fail(self, kind: Kind, error: Exception, only: Collection[Call] = ()) -> None:
         with self._news:
-            for call, its_kind in self._open_calls().items():
-                if its_kind == kind:
-                    call.error = error
+            calls = [call for call, its_kind in self._open_calls().items() if its_kind == kind]
+            for call in [call for call in calls if call in only] or calls:
+                call.error = error
             self._news.notify_all()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer.data.packing import power_of_two, round_up
+from transformer.data.packing import power_of_two
 from transformer.decoding.engine.cache import PAGE
 from transformer.inference.placed import Network
 from transformer.model.config import ModelConfig
@@ -51,21 +51,23 @@ class PoolShape:
     length: int  # The most output tokens in a slot.
     scan_steps: int
 
-    def can_stand_for(self, wanted: "PoolShape") -> bool:
-        """Large enough, and not so large that its idle slots make each step much slower."""
-        large_enough = self.devices >= wanted.devices and self.source_pages >= wanted.source_pages
+    def is_enough_for(self, wanted: "PoolShape") -> bool:
         return (
-            large_enough
-            and wanted.slots <= self.slots
-            and self.slots * self.devices <= 4 * wanted.slots * wanted.devices
+            self.devices >= wanted.devices and self.slots >= wanted.slots and self.source_pages >= wanted.source_pages
         )
 
+    def is_wasteful_for(self, wanted: "PoolShape") -> bool:
+        """Whether its idle slots would make each step much slower."""
+        return self.slots * self.devices > 4 * wanted.slots * wanted.devices
+
+    def can_hold(self, use: Use, encoder: EncoderShape) -> bool:
+        return use.slots <= self.slots and self.holding(use, encoder) == self
+
     def holding(self, use: Use, encoder: EncoderShape) -> "PoolShape":
-        """With room for the sentences under way, and for the encoder's next load."""
+        """With the pages for the sentences under way, and for the encoder's next load."""
         return replace(
             self,
             devices=max(self.devices, use.devices),
-            slots=self.slots if use.slots <= self.slots else round_up(use.slots, FEWEST_SLOTS),
             source_pages=_doubled_to(self.source_pages, use.source_pages + encoder.pages),
             written_pages=_doubled_to(self.written_pages, use.written_pages),
             length=_doubled_to(self.length, use.length),

@@ -72,6 +72,7 @@ def decode_file(
         elif files.output != "-":
             record = None if streaming else make_record(_reading(files, encoding), model, request.options)
             output = stack.enter_context(start_output(path, record))
+        model.placed.forget_params()
         if done:
             note(f"Resuming after line {done:,}.")
         if total is None:

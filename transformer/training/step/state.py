@@ -89,7 +89,11 @@ class DeviceState:
 
     def _from_named(self, named: dict[str, Any]) -> Any:
         shapes, structure = jax.tree.flatten(self._state_shapes)
-        if named.keys() != set(self._names):
+        fits = (
+            _is_random_key(like) or named[name].shape == like.shape
+            for name, like in zip(self._names, shapes, strict=True)
+        )
+        if named.keys() != set(self._names) or not all(fits):
             raise TransformerError("The run was begun with another kind of optimizer. Give the same one again.")
         arrays = [named[name] for name in self._names]
         leaves = [
