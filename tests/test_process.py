@@ -7,7 +7,7 @@ import sys
 from tests.support.runs import ROOT
 
 PROGRAM = """
-import ctypes, logging, os, sys
+import ctypes, gc, logging, os, sys
 
 os.cpu_count, os.sched_getaffinity = lambda: 2, lambda _: {0, 1}
 opened, real = [], ctypes.CDLL.__getattr__
@@ -15,7 +15,8 @@ ctypes.CDLL.__getattr__ = lambda library, name: opened.append(name) or real(libr
 
 def host():
     tuning = {"mallopt", "malloc_trim", "madvise"} & set(opened)
-    return logging.getLogger("absl").level, sys.unraisablehook, os.environ.get("TOKENIZERS_PARALLELISM"), tuning
+    tuning |= {os.environ.get("TOKENIZERS_PARALLELISM"), gc.get_threshold()}
+    return logging.getLogger("absl").level, sys.unraisablehook, tuning
 
 before = host()
 import jax, transformer

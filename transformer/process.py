@@ -1,6 +1,7 @@
 """Settings of the whole process. They are the program's to choose, so only the commands apply them unasked."""
 
 import ctypes
+import gc
 import importlib.util
 import logging
 import mmap
@@ -10,6 +11,7 @@ import sys
 
 # Huge pages back this much of the heap. It is below the size at which glibc would give the heap's end back.
 HUGE_PAGE_BYTES = 3 * 2**29
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
 TRIM_THRESHOLD, MMAP_MAX, ARENA_MAX = -1, -4, -8  # From malloc.h.
 
 _tuned = _heap_is_ours = False
@@ -18,14 +20,16 @@ _tuned = _heap_is_ours = False
 def tune_process() -> None:
     """Set the process up as the commands do, for speed on a CPU and for quiet. Call it before JAX starts.
 
-    It makes glibc keep freed memory in one heap, keeps `tokenizers` to one thread, and stops orbax from
-    logging the failures that it also raises.
+    It makes glibc keep freed memory in one heap, keeps `tokenizers` to one thread, runs Python's garbage
+    collector less often, and stops orbax from logging the failures that it also raises.
     """
     global _tuned, _heap_is_ours
     if _tuned:
         return
     _tuned, _heap_is_ours = True, _heap_gains()
     _quieten_libraries()
+    # Importing and tracing make millions of objects that stay, and each collection would visit them again.
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     if _heap_is_ours:
         _keep_freed_memory()
 
