@@ -45,9 +45,10 @@ class StoredLogits(NamedTuple):
 
     def candidates(self, count: int, banned: TokenLists, named: TokenLists) -> Candidates:
         normaliser = normalisers(self.columns)
-        allowed = with_logits(self.columns, banned, -jnp.inf)
+        # Each -inf is made from what was last read. That orders the write after it, so XLA needs no copy.
+        allowed = with_logits(self.columns, banned, normaliser[:, None] - jnp.inf)
         named_logits = logits_of(allowed, named)
-        logits, tokens = top_tokens(with_logits(allowed, named, -jnp.inf), count)
+        logits, tokens = top_tokens(with_logits(allowed, named, named_logits - jnp.inf), count)
         return Candidates(jnp.hstack([tokens, named]), jnp.hstack([logits, named_logits]), normaliser)
 
     def logits(self) -> Columns:
