@@ -30,6 +30,7 @@ class Usage:
     max_output_length: int = 1024
     options: dict[str, Any] = field(default_factory=dict)  # Defaults for DecodeOptions.
     banned_ids: tuple[int, ...] = ()
+    renormalises: bool = False  # Beam search shares out the probability that the rules take away.
 
 
 @dataclass(frozen=True)
