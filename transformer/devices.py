@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 import numpy as np
-import platformdirs
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from transformer.errors import TransformerError
+from transformer.program_cache import cache_programs
 
 AXIS = "devices"
 Devices = tuple[Any, ...]
@@ -19,7 +19,6 @@ Devices = tuple[Any, ...]
 # devices, XLA's thread pool uses the remaining cores.
 MOST_CPU_DEVICES_BY_DEFAULT = 4
 MOST_CPU_DEVICES = 64
-COMPILATION_CACHE_BYTES = 2**30
 
 
 def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
@@ -29,7 +28,7 @@ def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
     """
     if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
-            _cache_programs()
+            cache_programs()
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         usual = min(_cores(), MOST_CPU_DEVICES_BY_DEFAULT)
         count = cpu_devices if cpu_devices and exactly else max(cpu_devices or 0, usual)
@@ -85,19 +84,6 @@ def _aligned(array: Any) -> np.ndarray:
     aligned = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
     aligned[...] = array
     return aligned
-
-
-def _cache_programs() -> None:
-    # A bounded cache needs each entry's time of use, which the unbounded one in "compiled" didn't record.
-    folder = platformdirs.user_cache_path("transformer") / "programs"
-    folder.mkdir(parents=True, exist_ok=True)
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    for name, jaxs_default, ours in (
-        ("jax_compilation_cache_max_size", -1, COMPILATION_CACHE_BYTES),
-        ("jax_persistent_cache_min_compile_time_secs", 1.0, 0.0),
-    ):
-        if jax.config.values[name] == jaxs_default and name.upper() not in os.environ:
-            jax.config.update(name, ours)
 
 
 def _cores() -> int:

@@ -1,6 +1,9 @@
 """The errors that users see."""
 
+import contextlib
 import importlib
+import os
+from collections.abc import Iterator
 from types import ModuleType
 
 
@@ -16,6 +19,15 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         raise TransformerError(
             f'{purpose} needs {module}. In the project\'s folder, run: pip install ".[{extra}]"'
         ) from error
+
+
+@contextlib.contextmanager
+def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """A failed write, as on a full disk, doesn't say which file it was to."""
+    try:
+        yield
+    except OSError as error:
+        raise TransformerError(f"{path}: {error.strerror or first_line(error)}.") from error
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ import mmap
 import os
 import platform
 import sys
+import warnings
 
 # Huge pages back this much of the heap. It is below the size at which glibc would give the heap's end back.
 HUGE_PAGE_BYTES = 3 * 2**29
@@ -43,6 +44,7 @@ def release_freed_memory() -> None:
 def _quieten_libraries() -> None:
     logging.getLogger("absl").setLevel(logging.CRITICAL + 1)
     logging.getLogger("sacrebleu").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # The next start is only slower.
     # When one read fails, orbax closes its event loop, and each read still under way would print a traceback.
     report = sys.unraisablehook
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else report(event)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, inspect
 
 from transformer.errors import TransformerError
 
@@ -42,10 +42,43 @@ def checked(
         try:
             converted[name] = msgspec.convert(_plain(value), hints[name])
         except msgspec.ValidationError as error:
-            choices = typing.get_args(hints[name]) if typing.get_origin(hints[name]) is typing.Literal else ()
-            reason = f"Choose from {', '.join(choices)}" if choices else error
-            raise TransformerError(f"{where}{name} can't be {value!r}. {reason}.") from error
+            kind = inspect.type_info(hints[name])
+            _check_tables(kind, _plain(value), f"{where}[[{name}]]")
+            raise TransformerError(f"{where}{name} can't be {repr(value)[:200]}. It takes {_allowed(kind)}.") from error
     return converted
+
+
+def _check_tables(kind: inspect.Type, tables: Any, origin: str) -> None:
+    """If the setting is a list of tables, name the fault inside one."""
+    if isinstance(table_kind := getattr(kind, "item_type", None), inspect.StructType) and isinstance(tables, list):
+        for table in tables:
+            if isinstance(table, Mapping):
+                checked(table_kind.cls, table, origin)
+
+
+def _allowed(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.UnionType(types=kinds):
+            return " or ".join(_allowed(each) for each in kinds if not isinstance(each, inspect.NoneType))
+        case inspect.LiteralType(values=choices):
+            return f"one of {', '.join(map(str, choices))}"
+        case inspect.IntType():
+            return ("an even number" if kind.multiple_of == 2 else "a whole number") + _range(kind)
+        case inspect.FloatType():
+            return "a number" + _range(kind)
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.VarTupleType(item_type=item):
+            return f"a list, each of whose entries is {_allowed(item)}"
+        case inspect.StructType(fields=fields):
+            return f"a table with {' and '.join(field.name for field in fields if field.required)}"
+    return "text"
+
+
+def _range(kind: inspect.IntType | inspect.FloatType) -> str:
+    bounds = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
+    limits = [f"{words} {bound:,.15g}" for words, bound in bounds.items() if bound is not None]
+    return f" that is {' and '.join(limits)}" if limits else ""
 
 
 @functools.cache

@@ -1,15 +1,25 @@
 """Notes and progress bars. All go to stderr, since stdout is for results."""
 
 import contextlib
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 
 PLAIN_PROGRESS_SECONDS = 30
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    """Work goes on when nobody reads its notes."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            print("\n".join(map(escaped, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+def escaped(text: str) -> str:
+    """Messages quote users' text and file names, which must not act on a terminal."""
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
 
 
 def duration(seconds: float) -> str:
@@ -20,8 +30,8 @@ def duration(seconds: float) -> str:
 @contextlib.contextmanager
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `show(done, detail="")`: a bar on a terminal, and elsewhere a plain line now and then."""
-    if not sys.stderr.isatty():
-        yield _plain_progress(title, total, done)
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield _plain_progress(title, total)
         return
     from rich import progress as bars
     from rich.console import Console
@@ -39,12 +49,15 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
         yield lambda done, detail="": bar.update(task, completed=done, detail=detail)
 
 
-def _plain_progress(title: str, total: int | None, first: int) -> Callable[..., None]:
-    started = shown = time.monotonic()
+def _plain_progress(title: str, total: int | None) -> Callable[..., None]:
+    first, started, shown = None, 0.0, 0.0
 
     def show(done: int, detail: str = "") -> None:
-        nonlocal shown
+        nonlocal first, started, shown
         now = time.monotonic()
+        # The estimate starts from the first result, since the time until then went on compiling.
+        if first is None:
+            first, started, shown = done, now, now
         if now - shown < PLAIN_PROGRESS_SECONDS or done == first:
             return
         shown = now

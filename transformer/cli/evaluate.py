@@ -3,16 +3,19 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformer.cli.flags import ModelFlags, parse_decoding
 from transformer.decoding.files.summary import Summary
 from transformer.decoding.options import DecodeOptions
 from transformer.errors import TransformerError
 from transformer.evaluation.files import read_test_set
-from transformer.evaluation.metrics import corpus_scores
+from transformer.evaluation.metrics import bleu_metric, corpus_scores
 from transformer.terminal import note, progress
 from transformer.training.config import BleuTokenizer
+
+if TYPE_CHECKING:
+    from transformer.decoding.translator import Translator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +33,7 @@ class EvaluateFlags(DecodeOptions, ModelFlags):
     columns: tuple[str, str] | None = None
     """The source's and the target's column, in files of pairs."""
     tokenize: BleuTokenizer = "auto"
-    """sacreBLEU's tokeniser: auto is zh for Chinese references and otherwise 13a."""
+    """sacreBLEU's tokeniser: auto is zh for Chinese, char for other scripts without spaces, and otherwise 13a."""
     confidence: bool = False
     """Add 95% confidence intervals, by bootstrap resampling."""
     json: bool = False
@@ -43,9 +46,11 @@ def run(arguments: Sequence[str]) -> None:
     if not ready_made and (flags.hypotheses or not (flags.model and flags.input)):
         raise TransformerError("Give either --model and --input, or --hypotheses and --reference.")
     lines, references = read_test_set(flags.hypotheses or flags.input, flags.reference, flags.columns, flags.encoding)
-    scores = corpus_scores(
-        lines if ready_made else _translate(flags, options, lines), references, flags.tokenize, flags.confidence
-    )
+    bleu = bleu_metric(references, flags.tokenize)
+    model = None if ready_made else flags.load()
+    scores = corpus_scores(_translate(model, options, lines) if model else lines, references, bleu, flags.confidence)
+    if model:
+        scores["precision"] = model.precision
     if flags.json:
         print(json.dumps(scores))
         return
@@ -54,8 +59,8 @@ def run(arguments: Sequence[str]) -> None:
         print(f"{name} {scores[key]:.2f}{interval}  {scores[signature]}")
 
 
-def _translate(flags: EvaluateFlags, options: dict[str, Any], lines: list[str]) -> list[str]:
-    translations, outputs, summary = flags.load().stream(lines, **options), [], Summary()
+def _translate(model: "Translator", options: dict[str, Any], lines: list[str]) -> list[str]:
+    translations, outputs, summary = model.stream(lines, **options), [], Summary(model.precision)
     with progress("Decoding", len(lines)) as show:
         for number, translation in enumerate(translations, 1):
             outputs.append(translation.text)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from transformer import __version__
 from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.process import tune_process
-from transformer.terminal import note
+from transformer.terminal import escaped, note
 
 COMMANDS = {
     "train": "train or fine-tune a model, or resume a run",
@@ -25,8 +25,7 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", newline="\n")
+    _open_streams()
     try:
         if command in ("-h", "--help"):
             listed = "".join(f"\n  {name:10}{purpose}" for name, purpose in COMMANDS.items())
@@ -40,15 +39,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise TransformerError(f"{command!r} is not a command. Choose from {', '.join(COMMANDS)}.")
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has what it wanted. Python would complain as it flushed stdout at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return 0  # The reader of stdout has what it wanted. Other files' errors come with their names.
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
-        note(f"error: {_explained(error)}")
+        note(f"error: {escaped(_explained(error))}")
         return 2
+    finally:
+        _leave_streams()
     return 0
+
+
+def _open_streams() -> None:
+    # The number of a stream that was closed at the start would otherwise go to the next file opened.
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="\n")
+
+
+def _leave_streams() -> None:
+    """Python would complain, and change the exit status, as it flushed a broken stream at exit."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _explained(error: Exception) -> str:

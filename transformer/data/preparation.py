@@ -1,7 +1,8 @@
 """Turns the named files into a token store in the run's folder, or finds that it is already there."""
 
 import json
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -9,9 +10,14 @@ import numpy as np
 
 from transformer.atomic import write_json
 from transformer.data.batches import Share
-from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairEncoder, Tally, tokenise_corpora, whole_pairs
-from transformer.data.store import Side, TokenStore, open_store
+from transformer.data.corpus import Pair
+from transformer.data.selection import Selection
+from transformer.data.store import STORE_FILES, Side, TokenStore, open_store
+from transformer.data.tally import Tally
+from transformer.data.tokenising import PairEncoder, tokenise_corpora
 from transformer.errors import TransformerError
+
+MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Manifest:
     key: list[str]
     tallies: list[Tally]
     also_in_validation: int
-    sizes: dict[str, int]
+    checksums: dict[str, int] = field(default_factory=dict)  # Release 0.1 had none.
 
 
 @dataclass(frozen=True)
@@ -38,62 +44,61 @@ class ValidationSet:
     report: str
 
 
-def read_validation(corpus: Corpus, training: AnyCorpus) -> tuple[list[Pair], Tally]:
-    """Named fields follow the training data's direction, in whatever order this file has them."""
-    if corpus.columns is None and (names := training.read().names):
-        own = corpus.read().names or ()
-        if [name.casefold() for name in own[::-1]] == [name.casefold() for name in names]:
-            corpus = msgspec.structs.replace(corpus, columns=own[::-1])
-    tally = Tally()
-    return list(whole_pairs(corpus, tally)), tally
-
-
 def encode_validation(name: str, pairs: list[Pair], tally: Tally, encode: PairEncoder) -> ValidationSet:
     store = TokenStore.of(*encode(pairs, tally))
     if not len(store):
-        raise TransformerError(tally.describe(name).splitlines()[0])
+        raise TransformerError(tally.counts(name))
     return ValidationSet(pairs, store, tally.describe(name))
 
 
 def prepare(
-    folder: Path,
-    corpora: tuple[AnyCorpus, ...],
-    identities: list[str],
-    encode: PairEncoder,
-    held_out: list[Pair],
+    folder: Path, selection: Selection, identities: list[str], encode: PairEncoder, validation: list[Pair], how: str
 ) -> Prepared:
-    key = [*identities, encode.tokenizer.identity(), encode.prefix, str(encode.max_length)]
-    manifest = _read_manifest(folder)
+    """`identities` are the corpora's. `how` names all else that decides the store, besides `encode`'s settings."""
+    key = [*identities, encode.tokenizer.identity(), encode.prefix, str(encode.max_length), how]
+    manifest = read_manifest(folder)
     lines = []
-    if manifest and manifest.key == key and manifest.sizes == _sizes(folder):
+    if manifest and manifest.key == key and manifest.checksums == _checksums(folder):
         lines.append(f"Reusing the prepared data in {folder}.")
     else:
-        (folder / "manifest.json").unlink(missing_ok=True)
-        tallies, overlap = tokenise_corpora(corpora, encode, (source for source, _ in held_out), folder)
-        manifest = Manifest(key, tallies, overlap, _sizes(folder))
-        write_json(folder / "manifest.json", manifest)
+        if manifest and manifest.key == key:
+            lines.append(f"The prepared data in {folder} was damaged, and has been prepared again.")
+        (folder / MANIFEST).unlink(missing_ok=True)
+        tallies, overlap = tokenise_corpora(selection, encode, (source for source, _ in validation), folder)
+        for corpus, identity in zip(selection.corpora, identities, strict=True):
+            if corpus.identity() != identity:
+                raise TransformerError(f"{corpus.name}: changed while it was being read.")
+        manifest = Manifest(key, tallies, overlap, _checksums(folder))
+        write_json(folder / MANIFEST, manifest)
 
     store = open_store(folder, encode.tokenizer.size)
-    described = list(zip(corpora, manifest.tallies, strict=True))
+    described = list(zip(selection.corpora, manifest.tallies, strict=True))
     lines += [tally.describe(corpus.name) for corpus, tally in described]
     lines.append(f"Tokens in a sentence: source {_lengths(store.source)}; target {_lengths(store.target)}.")
     if manifest.also_in_validation:
         lines.append(
-            f"Warning: {manifest.also_in_validation:,} of {len(held_out):,} validation sentences are also in the "
+            f"Warning: {manifest.also_in_validation:,} of {len(validation):,} validation sentences are also in the "
             "training data, so validation scores will be too high."
         )
     return Prepared(store, [Share(tally.kept, corpus.weight) for corpus, tally in described], "\n".join(lines))
 
 
-def _read_manifest(folder: Path) -> Manifest | None:
+def read_manifest(folder: Path) -> Manifest | None:
     try:
-        return msgspec.convert(json.loads((folder / "manifest.json").read_bytes()), Manifest)
+        return msgspec.convert(json.loads((folder / MANIFEST).read_bytes()), Manifest)
     except (OSError, ValueError):
         return None
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.suffix in (".tokens", ".lengths")}
+def _checksums(folder: Path) -> dict[str, int]:
+    checksums = {}
+    for name in STORE_FILES:
+        if (folder / name).is_file():
+            checksums[name] = 0
+            with (folder / name).open("rb") as file:
+                while block := file.read(2**20):
+                    checksums[name] = zlib.crc32(block, checksums[name])
+    return checksums
 
 
 def _lengths(side: Side) -> str:

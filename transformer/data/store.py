@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from transformer.data.packing import Batch, Packed, RowShape, pack, positions_within, teacher_forced
+from transformer.errors import naming
 
 SIDES = ("source", "target")
+STORE_FILES = tuple(f"{side}.{kind}" for side in SIDES for kind in ("tokens", "lengths"))
 Sentences = Sequence[Sequence[int]]
 
 
@@ -24,6 +26,9 @@ class Side:
     def of(cls, sentences: Sentences) -> "Side":
         tokens = np.array([token for sentence in sentences for token in sentence], np.int32)
         return cls(tokens, np.array([len(sentence) for sentence in sentences], np.int32))
+
+    def sentence(self, index: int) -> list[int]:
+        return self.tokens[self._ends[index] - self.lengths[index] : self._ends[index]].tolist()
 
     def packed(self, rows: Sequence[Sequence[int]], row_length: int) -> Packed:
         chosen = np.array([index for row in rows for index in row], np.int64)
@@ -52,7 +57,7 @@ class TokenStore:
 
 def write_store(folder: Path, chunks: Iterable[tuple[Sentences, Sentences]], vocab_size: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
+    with naming(folder), contextlib.ExitStack() as stack:
         files = [[stack.enter_context(path.open("wb")) for path in _paths(folder, side)] for side in SIDES]
         for chunk in chunks:
             for (tokens, lengths), sentences in zip(files, chunk, strict=True):
@@ -66,6 +71,17 @@ def open_store(folder: Path, vocab_size: int) -> TokenStore:
         return Side(np.memmap(tokens, _token_type(vocab_size), "r"), np.memmap(lengths, "<i4", "r"))
 
     return TokenStore(*(open_side(*_paths(folder, side)) for side in SIDES))
+
+
+def some_sources(folder: Path, vocab_size: int, count: int) -> list[list[int]]:
+    """Up to `count`, spread over the store's start. There are none if it is missing or plainly damaged."""
+    tokens, lengths = _paths(folder, "source")
+    try:
+        side = Side(np.memmap(tokens, _token_type(vocab_size), "r"), np.fromfile(lengths, "<i4", 2**20))
+    except (OSError, ValueError):
+        return []
+    found = [side.sentence(index) for index in range(0, len(side.lengths), len(side.lengths) // count + 1)]
+    return found if all(ids and min(ids) > 0 and max(ids) < vocab_size for ids in found) else []
 
 
 def _paths(folder: Path, side: str) -> tuple[Path, Path]:

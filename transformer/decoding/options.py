@@ -15,6 +15,7 @@ MAX_LENGTH = 2048
 WINDOW_LINES = 4096
 SAMPLING = ("sample", "temperature", "top_k", "top_p")  # Any of them turns it on.
 Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]
+SourceLength = Annotated[int, Meta(ge=2, le=MAX_LENGTH)]
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
 
 
@@ -56,8 +57,10 @@ class DecodeOptions:
     """Above 1, makes tokens that were already written less likely."""
     split_sentences: bool = False
     """Translate each sentence of a line apart. Lines too long for the model are split in any case."""
+    max_source_length: SourceLength | None = None
+    """Lines with more tokens are split. None is the length that the model was trained on."""
     language: str = "en"
-    """The source's language code, for the sentence splitter."""
+    """The source's language code, such as de or pt-BR, for the sentence splitter."""
     batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
     """The most sentences that a device decodes at once. None suits the model and the hardware."""
 

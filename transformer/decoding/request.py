@@ -5,53 +5,81 @@ import hashlib
 import itertools
 import math
 import struct
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from transformer.data.lines import check_text
+from transformer.data.streams import chunked_by_size
+from transformer.data.tokenising import CHUNK_CHARACTERS
 from transformer.decoding.engine.calls import Hypothesis
 from transformer.decoding.engine.queue import Engine
 from transformer.decoding.options import MAX_LENGTH, DecodeOptions
-from transformer.decoding.results import Alternative, Translation, loops, one_line
+from transformer.decoding.results import Alternative, NoFiniteScore, Translation, loops, one_line
 from transformer.decoding.search.settings import Sentence
 from transformer.errors import TransformerError
 from transformer.storage.folder import Usage
 from transformer.text.scripts import join_sentences
-from transformer.text.sentences import split_sentences, split_to_fit
+from transformer.text.sentences import bare_language, split_sentences, split_to_fit
+from transformer.text.tidying import SourceHabits, has_words
 from transformer.text.tokenizer import Tokenizer
 
 ROOM_AFTER_PREFIX = 8
 
 
 class Line(NamedTuple):
-    sentences: list[Sentence]  # None for a blank line, and several for one that was split.
-    too_long: bool = False
+    # None for a blank line, and several for one that was split. A text is copied, and not decoded.
+    parts: list[Sentence | str]
+    flags: tuple[str, ...] = ()
+
+    @property
+    def sentences(self) -> list[Sentence]:
+        return [part for part in self.parts if isinstance(part, Sentence)]
 
 
 class Request:
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, usage: Usage, options: DecodeOptions) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, usage: Usage, habits: SourceHabits, tidy: Callable[[str], str], options: DecodeOptions
+    ) -> None:
         self._engine, self._tokenizer, self._usage, self.options = engine, tokenizer, usage, options
+        self._limit = options.max_source_length or usage.max_source_length
+        self._language = bare_language(options.language)
+        self._tidy = tidy
+        # Where a source without words may be a task of the model's, such as a sum, it is only flagged.
+        self._copies = tokenizer.translates(options.prefix) and not habits.is_common(habits.wordless)
         prefix = tokenizer.encode_source([check_text(options.prefix, "--prefix")])[0]
-        if len(prefix) + ROOM_AFTER_PREFIX > usage.max_source_length:
-            raise TransformerError(f"--prefix leaves no room in the model's {usage.max_source_length} source tokens.")
+        if options.prefix and len(prefix) + ROOM_AFTER_PREFIX > self._limit:
+            raise TransformerError(f"--prefix leaves no room in the {self._limit} tokens that a source may have.")
         forced = tokenizer.encode_target([check_text(options.forced_start, "--forced-start")])[0][:-1]
         if len(forced) >= (options.max_length or MAX_LENGTH):
             raise TransformerError(f"--forced-start has {len(forced)} tokens, which leaves no room for more.")
         self._forced = tuple(forced)
 
-    def prepare(self, texts: Sequence[str], first_number: int = 0) -> list[Line]:
+    def source_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text whole, as the model is given it."""
+        return self._encode([self._tidy(text) for text in texts])
+
+    def prepare(self, texts: Sequence[str], first_number: int = 0, copying: bool = True) -> list[Line]:
         """Tokenise a window. `first_number` counts the lines before it."""
-        for number, text in enumerate(texts, first_number + 1):
-            check_text(text, f"Line {number}")
+        tidied = [self._tidy(check_text(text, f"Line {number}")) for number, text in enumerate(texts, first_number + 1)]
         lines = []
-        for number, (text, ids) in enumerate(zip(texts, self._encode(texts), strict=True), first_number):
-            tag, rest = self._tokenizer.split_language_tag(text)
-            too_long = len(ids) > self._usage.max_source_length
+        for number, (text, source, ids) in enumerate(zip(texts, tidied, self._encode(tidied), strict=True)):
+            tag, rest = self._tokenizer.split_language_tag(source)
             if not rest.replace("\ufeff", "").strip():
                 lines.append(Line([]))
                 continue
-            parts = self._split(tag, rest) if too_long or self.options.split_sentences else [ids]
-            lines.append(Line([self._sentence(part, number, index) for index, part in enumerate(parts)], too_long))
+            flags = () if has_words(rest) else ("no_words",)
+            if flags and copying and self._copies and not self._forced:
+                lines.append(Line([(rest if tag else text).strip()], flags))
+                continue
+            too_long = len(ids) > self._limit
+            pieces = self._split(tag, rest) if too_long or self.options.split_sentences else [(rest, ids)]
+            parts = [
+                piece
+                if copying and self._copies and not has_words(piece) and not (index == 0 and self._forced)
+                else self._sentence(piece_ids, first_number + number, index)
+                for index, (piece, piece_ids) in enumerate(pieces)
+            ]
+            lines.append(Line(parts, ("split",) * too_long + flags))
         return lines
 
     def translate(self, lines: Sequence[Line]) -> Iterator[Translation]:
@@ -65,35 +93,38 @@ class Request:
         return self._engine.run(sentences, self.options)
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return self._tokenizer.encode_source([self.options.prefix + text for text in texts])
+        # A tokenizer holds about a hundred bytes for each character of a batch.
+        chunks = chunked_by_size((self.options.prefix + text for text in texts), len, CHUNK_CHARACTERS)
+        return [ids for chunk in chunks for ids in self._tokenizer.encode_source(chunk)]
 
-    def _split(self, tag: str, text: str) -> list[list[int]]:
-        def fits(part: str) -> bool:
-            return len(self._encode([tag + part])[0]) <= self._usage.max_source_length
+    def _split(self, tag: str, text: str) -> list[tuple[str, list[int]]]:
+        def fits(piece: str) -> bool:
+            return len(self._encode([tag + piece])[0]) <= self._limit
 
-        sentences = split_sentences(text, self.options.language)
-        return self._encode([tag + part for sentence in sentences for part in split_to_fit(sentence, fits)])
+        pieces = [piece for sentence in split_sentences(text, self._language) for piece in split_to_fit(sentence, fits)]
+        return list(zip(pieces, self._encode([tag + piece for piece in pieces]), strict=True))
 
     def _sentence(self, ids: list[int], line_number: int, part: int) -> Sentence:
         options, usage = self.options, self._usage
-        natural = min(2 * len(ids) + usage.length_margin, usage.max_output_length) + len(self._forced)
+        forced = self._forced if part == 0 else ()
+        natural = min(2 * len(ids) + usage.length_margin, usage.max_output_length) + len(forced)
         cap = options.max_length or min(max(natural, options.min_length + 1), MAX_LENGTH)
         if not options.sample:
-            return Sentence(ids, cap, self._forced)
+            return Sentence(ids, cap, forced)
         digest = hashlib.sha256(f"{options.seed} {line_number} {part}".encode()).digest()
-        return Sentence(ids, cap, self._forced, struct.unpack_from("<II", digest))
+        return Sentence(ids, cap, forced, struct.unpack_from("<II", digest))
 
-    def assemble(self, line: Line, parts: list[list[Hypothesis]]) -> Translation:
-        if not parts:
+    def assemble(self, line: Line, found: list[list[Hypothesis]]) -> Translation:
+        """`found` has the hypotheses for each of the line's sentences."""
+        if not line.parts:
             return Translation()
-        if not all(hypotheses and math.isfinite(hypotheses[0].log_prob) for hypotheses in parts):
-            raise TransformerError("No output has a finite score: the weights are broken, or the rules ban all.")
+        if not all(hypotheses and math.isfinite(hypotheses[0].log_prob) for hypotheses in found):
+            raise NoFiniteScore("No output has a finite score: the weights are broken, or the rules ban all.")
         # The nth best of a split line joins the nth best of each of its sentences.
-        alternatives = [self._joined(hypotheses) for hypotheses in zip(*parts, strict=False)]
+        alternatives = [self._joined(line, nth) for nth in (zip(*found, strict=False) if found else [()])]
         sources = [sentence.ids for sentence in line.sentences]
-        outputs = [hypotheses[0].ids for hypotheses in parts]
+        outputs = [hypotheses[0].ids for hypotheses in found]
         flags = {
-            "split": line.too_long,
             "truncated": any(ids[-1] != self._engine.special.end for ids in outputs),
             "repetition": any(loops(out) and not loops(ids) for ids, out in zip(sources, outputs, strict=True)),
             "unknown_tokens": any(self._tokenizer.unknown_id in ids for ids in sources + outputs),
@@ -104,15 +135,16 @@ class Request:
             best.score,
             input_tokens=sum(map(len, sources)),
             output_tokens=best.output_tokens,
-            flags=[name for name, raised in flags.items() if raised],
+            flags=[*line.flags, *(name for name, raised in flags.items() if raised)],
             n_best=alternatives if self.options.n_best > 1 else [],
         )
 
-    def _joined(self, parts: Sequence[Hypothesis]) -> Alternative:
-        texts = [one_line(self._tokenizer.decode(part.ids)) for part in parts]
+    def _joined(self, line: Line, chosen: Sequence[Hypothesis]) -> Alternative:
+        decoded = (self._tokenizer.decode(hypothesis.ids) for hypothesis in chosen)
+        texts = [one_line(part if isinstance(part, str) else next(decoded)) for part in line.parts]
         return Alternative(
             texts[0] if len(texts) == 1 else join_sentences(texts),
-            score=sum(part.log_prob for part in parts),
-            ranking_score=sum(part.rank for part in parts),
-            output_tokens=sum(len(part.ids) for part in parts),
+            score=math.fsum(hypothesis.log_prob for hypothesis in chosen),
+            ranking_score=math.fsum(hypothesis.rank for hypothesis in chosen),
+            output_tokens=sum(len(hypothesis.ids) for hypothesis in chosen),
         )

@@ -4,9 +4,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from transformer.errors import TransformerError
+
 _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
 # A loop is some phrase, many times in a row: at least LOOP_REPEATS times, and over LOOP_TOKENS tokens.
 LOOP_REPEATS, LOOP_TOKENS, LONGEST_PHRASE = 3, 8, 32
+
+
+class NoFiniteScore(TransformerError):
+    """Training tells it from other failures, since there it means that the run has diverged."""
 
 
 @dataclass(frozen=True)

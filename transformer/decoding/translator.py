@@ -1,5 +1,6 @@
 """A loaded model, as users see it."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -59,8 +60,11 @@ class Translator:
         return translations()
 
     def score(self, sources: Iterable[str], targets: Iterable[str], *, prefix: str | None = None) -> list[float]:
-        """log p(target | source), for each pair."""
-        return score_pairs(self._model.placed, self._pairs(sources, targets, prefix)).tolist()
+        """log p(target | source), for each pair. One with a blank side gets nan, since it would score best."""
+        sources, targets = _texts(sources, "Line"), _texts(targets, "Target")
+        scores = score_pairs(self._model.placed, self._pairs(sources, targets, prefix)).tolist()
+        pairs = zip(sources, targets, scores, strict=True)
+        return [score if source.strip() and target.strip() else math.nan for source, target, score in pairs]
 
     def encode(self, lines: Iterable[str], *, prefix: str | None = None) -> list[np.ndarray]:
         """The encoder's output for each line: (tokens, width), with the prefix and end-of-sentence."""
@@ -102,8 +106,7 @@ class Translator:
         return TokenStore.of(source_ids, target_ids)
 
     def _source_ids(self, lines: Iterable[str], prefix: str | None) -> list[list[int]]:
-        prefix = self._model.request({"prefix": prefix}).options.prefix
-        return _within_limit(self.tokenizer.encode_source([prefix + text for text in _texts(lines, "Line")]), "Line")
+        return _within_limit(self._model.request({"prefix": prefix}).source_ids(_texts(lines, "Line")), "Line")
 
 
 def ready_model(translator: Translator) -> ReadyModel:

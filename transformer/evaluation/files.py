@@ -1,13 +1,21 @@
-"""Evaluates and scores files."""
+"""Reads a test set, and scores a file of pairs."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from transformer.data.formats.columns import Table
+from transformer.data.lines import display_name, is_stream
 from transformer.data.readers import aligned, is_table, read_pairs, read_texts
+from transformer.data.rereading import CheckedRows
 from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
+from transformer.decoding.files.output import check_output, open_output
+from transformer.decoding.files.summary import FlagCounts
 from transformer.decoding.options import MAX_LENGTH, WINDOW_LINES
 from transformer.errors import TransformerError
+from transformer.evaluation.metrics import References
+from transformer.terminal import note
 
 if TYPE_CHECKING:
     from transformer.decoding.ready import ReadyModel
@@ -15,7 +23,7 @@ if TYPE_CHECKING:
 
 def read_test_set(
     path: str, references: Sequence[str], columns: Sequence[str] | None, encoding: str | None
-) -> tuple[list[str], list[list[str]]]:
+) -> tuple[list[str], References]:
     """The lines of `path`, and those of each reference. Without references, `path` is a file of pairs."""
     if references:
         # Where a table stands for one side, it is the source's column, or for a reference the target's.
@@ -26,29 +34,82 @@ def read_test_set(
             aligned(paths, [read_texts(name, side if is_table(name) else None, encoding) for name, side in sides])
         )
     else:
-        rows = [pair for pair in read_pairs([path], columns, encoding).rows if any(pair)]
-    if not rows:
-        raise TransformerError(f"{path}: has no lines to evaluate.")
-    lines, *reference_lines = map(list, zip(*rows, strict=True))
-    return lines, reference_lines
+        table = read_pairs([path], columns, encoding)
+        rows = list(table.rows)
+        _report(table, path)
+    kept = [row for row in rows if any(map(str.strip, row[1:]))]
+    if not kept:
+        raise TransformerError(f"{path}: has no lines with a reference to evaluate.")
+    if unreferenced := sum(1 for row in rows if row[0].strip() and not any(map(str.strip, row[1:]))):
+        note(f"Warning: left out {unreferenced:,} of {len(rows):,} lines, whose references are all blank.")
+    lines, *translations = zip(*kept, strict=True)
+    return list(lines), [[text if text.strip() else None for text in each] for each in translations]
 
 
-def score_lines(model: "ReadyModel", pairs: Iterator[tuple[str, ...]], prefix: str | None) -> Iterator[dict[str, Any]]:
-    """A result for every pair. One that is too long has no score, and the flag `too_long`."""
+def score_file(
+    paths: Sequence[str],
+    read: Callable[[], Table],
+    output: str,
+    form: str,
+    prefix: str | None,
+    load: Callable[[], "ReadyModel"],
+) -> None:
+    """Files are read through before the model is loaded, so that their faults are found at once."""
+    name, tables = " and ".join(map(display_name, paths)), []
+
+    def rows() -> Iterator[tuple[str, ...]]:
+        tables.append(read())
+        return tables[-1].rows
+
+    for path in paths:
+        check_output(output, path)
+    checked = None if any(map(is_stream, paths)) else CheckedRows(rows, name)
+    results = _scores(load(), checked.between(0, checked.count) if checked else rows(), prefix)
+    flags, number = FlagCounts(), 0
+    with open_output(output) as opened:
+        opened.cut(0)
+        for number, result in enumerate(results, 1):
+            plain = "nan" if result["score"] is None else f"{result['score']:.6f}"
+            opened.write((json.dumps(result) if form == "jsonl" else plain).encode() + b"\n")
+            flags.add(number, result["flags"])
+    _report(tables[0], name)
+    note(f"{number:,} pair{'s' * (number != 1)}. {flags}")
+
+
+def _scores(model: "ReadyModel", pairs: Iterable[tuple[str, ...]], prefix: str | None) -> Iterator[dict[str, Any]]:
     from transformer.inference.scoring import score_pairs
 
-    tokenizer, prefix = model.tokenizer, model.request({"prefix": prefix}).options.prefix
-    for window in chunked(pairs, WINDOW_LINES):
-        sources = tokenizer.encode_source([prefix + source for source, _ in window])
-        targets = tokenizer.encode_target([target for _, target in window])
-        fitting = [max(len(source), len(target)) <= MAX_LENGTH for source, target in zip(sources, targets, strict=True)]
-        sides = ([ids for ids, fits in zip(side, fitting, strict=True) if fits] for side in (sources, targets))
-        scores = iter(score_pairs(model.placed, TokenStore.of(*sides)).tolist())
-        for source, target, fits in zip(sources, targets, fitting, strict=True):
-            flags = {"too_long": not fits, "unknown_tokens": tokenizer.unknown_id in source + target}
-            yield {
-                "score": next(scores) if fits else None,
-                "input_tokens": len(source),
-                "output_tokens": len(target),
-                "flags": [name for name, raised in flags.items() if raised],
-            }
+    tokenizer, request = model.tokenizer, model.request({"prefix": prefix})
+
+    def results() -> Iterator[dict[str, Any]]:
+        for window in chunked(pairs, WINDOW_LINES):
+            sources = request.source_ids([source for source, _ in window])
+            targets = tokenizer.encode_target([target for _, target in window])
+            found = [
+                _unscored(pair, source, target, tokenizer.unknown_id)
+                for pair, source, target in zip(window, sources, targets, strict=True)
+            ]
+            fit = [place for place, result in enumerate(found) if not {"empty", "too_long"} & set(result["flags"])]
+            store = TokenStore.of([sources[place] for place in fit], [targets[place] for place in fit])
+            for place, score in zip(fit, score_pairs(model.placed, store).tolist(), strict=True):
+                found[place]["score"] = score
+            yield from found
+
+    return results()
+
+
+def _unscored(pair: tuple[str, ...], source: list[int], target: list[int], unknown: int | None) -> dict[str, Any]:
+    flags = {
+        "empty": not all(map(str.strip, pair)),
+        "too_long": max(len(source), len(target)) > MAX_LENGTH,
+        "unknown_tokens": unknown in source + target,
+    }
+    raised = [name for name, is_raised in flags.items() if is_raised]
+    return {"score": None, "input_tokens": len(source), "output_tokens": len(target), "flags": raised}
+
+
+def _report(table: Table, name: str) -> None:
+    for reason, count in table.skipped.items():
+        note(f"Warning: {name}: skipped {count:,} {reason}.")
+    for warning in table.warnings():
+        note(f"Warning: {warning}")

@@ -1,34 +1,32 @@
 """BLEU and chrF, by sacreBLEU."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
 from transformer.errors import TransformerError, first_line
-from transformer.text.scripts import is_chinese
+from transformer.text.scripts import writing_of
 
 BOOTSTRAP_SAMPLES = 1000
+TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}
+# A whole list of lines for each reference translation. None stands where one lacks a line.
+References = Sequence[Sequence[str | None]]
 
 
-def bleu_metric(references: Sequence[Sequence[str]], tokenize: str = "auto") -> BLEU:
-    """`references` holds a whole list of lines for each reference translation."""
+def bleu_metric(references: References, tokenize: str = "auto") -> BLEU:
     if tokenize == "auto":
-        tokenize = "zh" if is_chinese(references[0]) else "13a"
+        tokenize = TOKENIZERS[writing_of(filter(None, itertools.chain(*references)))]
     try:
         return BLEU(tokenize=tokenize, force=tokenize == "none")
     except (ImportError, RuntimeError) as error:
         raise TransformerError(f"sacreBLEU's {tokenize} tokeniser can't be used: {first_line(error)}") from error
 
 
-def corpus_scores(
-    outputs: Sequence[str],
-    references: Sequence[Sequence[str]],
-    tokenize: str = "auto",
-    confidence: bool = False,
-) -> dict[str, Any]:
+def corpus_scores(outputs: Sequence[str], references: References, bleu: BLEU, confidence: bool) -> dict[str, Any]:
     scores: dict[str, Any] = {}
-    for name, metric in (("bleu", bleu_metric(references, tokenize)), ("chrf", CHRF())):
+    for name, metric in (("bleu", bleu), ("chrf", CHRF())):
         result = metric.corpus_score(outputs, references, n_bootstrap=BOOTSTRAP_SAMPLES if confidence else 1)
         scores[name] = result.score
         scores["signature" if name == "bleu" else "chrf_signature"] = str(metric.get_signature())

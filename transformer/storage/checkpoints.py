@@ -1,8 +1,12 @@
 """A run's checkpoints, saved by orbax: each has the weights, the optimizer's state and a small record."""
 
 import contextlib
+import errno
 import itertools
 import json
+import os
+import re
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,16 +18,32 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from transformer.errors import TransformerError, first_line
+from transformer.atomic import write_json
+from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.storage.arrays import checksum
 from transformer.terminal import note
 
 Result = TypeVar("Result")
+SECONDS_BEFORE_RETRY = 0.5
+MOST_LISTINGS = 5
 
 
 class DamagedCheckpoint(TransformerError):
     def __init__(self, folder: Path, step: int, reason: str) -> None:
         super().__init__(f"The checkpoint {_path(folder, step)} is damaged ({reason}).")
+
+
+class PrunedCheckpoint(TransformerError):
+    pass
+
+
+class SaveFailed(TransformerError):
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(
+            f"A checkpoint couldn't be saved in {folder / 'checkpoints'}: {reason}. Earlier checkpoints are whole, "
+            "and the same command goes on from the last of them."
+        )
+        self.reason = reason
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -32,13 +52,17 @@ def saved_steps(folder: Path) -> list[int]:
 
 
 def read_record(folder: Path, step: int) -> dict[str, Any]:
-    try:
-        record = json.loads((_path(folder, step) / "record" / "metadata").read_bytes())
+    def read() -> dict[str, Any]:
+        record = json.loads(_record_path(folder, step).read_bytes())
         if record["checksum"] != _record_checksum(record["contents"]):
             raise ValueError("its record's checksum is wrong")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedCheckpoint(folder, step, first_line(error)) from error
-    return record["contents"]
+        return record["contents"]
+
+    return _patiently(folder, step, read)
+
+
+def update_record(folder: Path, step: int, changes: dict[str, Any]) -> None:
+    write_json(_record_path(folder, step), _sealed(read_record(folder, step) | changes))
 
 
 def read_item(folder: Path, step: int, item: str) -> dict[str, Any]:
@@ -46,19 +70,57 @@ def read_item(folder: Path, step: int, item: str) -> dict[str, Any]:
     record = read_record(folder, step)
     if item in record.get("empty", ()):
         return {}
-    expected = record["checksums"].get(item)
     path = epath.Path(_path(folder, step).absolute() / item)
-    try:
+
+    def read() -> dict[str, Any]:
         # The handler, unlike a checkpointer, waits for no other host.
         with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
             shapes = handler.metadata(path).tree
             as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
             tree = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+        if checksum(tree) != record["checksums"].get(item):
+            raise ValueError(f"the checksum of its {item} is wrong")
+        return tree
+
+    return _patiently(folder, step, read)
+
+
+def _patiently(folder: Path, step: int, read: Callable[[], Result]) -> Result:
+    """A first failure may pass, or come from a run that is deleting the checkpoint. Only a second is believed."""
+    with contextlib.suppress(Exception):
+        return read()
+    time.sleep(SECONDS_BEFORE_RETRY)
+    try:
+        return read()
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
+        if not _path(folder, step).exists():
+            raise PrunedCheckpoint(f"{folder}: its run deleted checkpoint {step} as it was being read.") from error
+        if fault := _systems_fault(error):
+            raise TransformerError(
+                f"The checkpoint {_path(folder, step)} can't be read now ({fault}). Nothing was changed."
+            ) from error
         raise DamagedCheckpoint(folder, step, first_line(error)[:80]) from error
-    if checksum(tree) != expected:
-        raise DamagedCheckpoint(folder, step, f"the checksum of its {item} is wrong")
-    return tree
+
+
+def _systems_fault(error: BaseException | None) -> str | None:
+    """What went wrong, if it was the machine and not the files' contents."""
+    if error is None:
+        return None
+    if is_out_of_memory(error):
+        return "out of memory"
+    tensorstores = re.search(r"os_error_code='(\d+)'", str(error))
+    code = int(tensorstores[1]) if tensorstores else getattr(error, "errno", None)
+    if code and code not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR):
+        return os.strerror(code)
+    return _systems_fault(error.__cause__)
+
+
+def listing_again(read: Callable[[], Result]) -> Result:
+    """`read` lists the checkpoints and reads some. A run that is still training may delete one in between."""
+    for _ in range(MOST_LISTINGS - 1):
+        with contextlib.suppress(PrunedCheckpoint):
+            return read()
+    return read()
 
 
 def first_whole(folder: Path, steps: Iterable[int], read: Callable[[int], Result]) -> tuple[int, Result]:
@@ -82,6 +144,14 @@ def best_first(folder: Path) -> list[int]:
         return (-np.inf if score is None else score), step
 
     return sorted(saved_steps(folder), key=merit, reverse=True)
+
+
+def has_scores(folder: Path) -> bool:
+    for step in saved_steps(folder):
+        with contextlib.suppress(DamagedCheckpoint):
+            if "score" in read_record(folder, step):
+                return True
+    return False
 
 
 def set_aside_after(folder: Path, step: int) -> None:
@@ -118,7 +188,7 @@ class CheckpointWriter:
         # Orbax refuses a tree with no arrays, such as plain SGD's state.
         if empty := [name for name, tree in items.items() if not tree]:
             contents["empty"] = empty
-        sealed = {"contents": contents, "checksum": _record_checksum(contents)}
+        sealed = _sealed(contents)
         trees = {name: ocp.args.PyTreeSave(tree) for name, tree in items.items() if tree}
         self.wait()
         self._policy.chosen = keep
@@ -144,15 +214,19 @@ class CheckpointWriter:
             yield
         except Exception as error:
             full = any(sign in str(error) for sign in ("No space left", "ENOSPC", "quota", "File too large"))
-            reason = "the disk is full" if full else first_line(error)
-            raise TransformerError(
-                f"A checkpoint couldn't be saved in {self._folder}: {reason}. Earlier checkpoints are whole, "
-                "and the same command goes on from the last of them."
-            ) from error
+            raise SaveFailed(self._folder, "the disk is full" if full else first_line(error)) from error
 
 
 def _path(folder: Path, step: int) -> Path:
     return folder / "checkpoints" / str(step)
+
+
+def _record_path(folder: Path, step: int) -> Path:
+    return _path(folder, step) / "record" / "metadata"
+
+
+def _sealed(contents: dict[str, Any]) -> dict[str, Any]:
+    return {"contents": contents, "checksum": _record_checksum(contents)}
 
 
 def _record_checksum(contents: dict[str, Any]) -> int:

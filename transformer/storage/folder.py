@@ -12,9 +12,10 @@ from typing import Any
 import msgspec
 
 from transformer.atomic import write_atomically, write_json
-from transformer.errors import TransformerError, first_line
+from transformer.errors import TransformerError, first_line, naming
 from transformer.model.config import ModelConfig
 from transformer.text.kinds import make_tokenizer
+from transformer.text.tidying import SourceHabits
 from transformer.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -25,6 +26,7 @@ CONFIG = "config.json"
 class Usage:
     """How a model expects to be decoded."""
 
+    source_habits: SourceHabits | None = field(default=None, kw_only=True)  # Of what it was trained on here.
     max_source_length: int = 512  # In tokens. Longer lines are split.
     length_margin: int = 64  # Output is capped at twice the source's tokens, plus this.
     max_output_length: int = 1024
@@ -100,10 +102,14 @@ def new_folder(folder: Path) -> Iterator[Path]:
     check_unused(folder)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    with naming(folder), tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as scratch:
         partial = Path(scratch, "partial")
         partial.mkdir()
-        yield partial
+        try:
+            yield partial
+        except TransformerError as error:
+            error.args = (str(error).replace(str(partial), str(folder)),)  # The user knows it by this name.
+            raise
         if not folder.exists():
             partial.rename(folder)
             return

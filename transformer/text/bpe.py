@@ -3,12 +3,13 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
 from transformer.text.scripts import count_han
+from transformer.text.tidying import SourceHabits, Tidier, guess_habits
 from transformer.text.tokenizer import Tokenizer
 
 PAD_ID, START_ID, END_ID = 0, 1, 2
@@ -19,6 +20,7 @@ RESERVED = len(CONTROL_PIECES) + len(BYTE_PIECES)
 WORD = r" ?\p{Han}+| ?[\p{L}\p{M}&&\P{Han}]+| ?\p{N}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 # Like the number of distinct words, a useful number of merges grows with the root of the corpus's size.
 MERGES_PER_ROOT_CHARACTER = 6
+LONGEST_PIECE = 32  # In characters.
 
 
 class BpeTokenizer(Tokenizer):
@@ -43,6 +45,12 @@ class BpeTokenizer(Tokenizer):
         reserved = [token for token in range(RESERVED) if not self.decode([token]).strip()]
         return reserved + [token for token in range(RESERVED, self.size) if self.piece(token).isspace()]
 
+    def guess_habits(self) -> SourceHabits:
+        return guess_habits(map(self.piece, range(RESERVED, self.size)))
+
+    def tidier(self, habits: SourceHabits) -> Callable[[str], str]:
+        return Tidier(habits)
+
 
 def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> BpeTokenizer:
     """Learn at most `vocab_size` pieces, and fewer from a small corpus."""
@@ -59,7 +67,7 @@ def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> 
         min_frequency=2,
         initial_alphabet=alphabet,
         limit_alphabet=len(alphabet),
-        max_token_length=32,
+        max_token_length=LONGEST_PIECE,
         show_progress=False,
     )
     learner.train_from_iterator(texts, trainer)

@@ -2,8 +2,10 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
+
+from transformer.text.tidying import SourceHabits
 
 
 class Tokenizer(ABC):
@@ -38,6 +40,18 @@ class Tokenizer(ABC):
 
     def identity(self) -> str:
         return hashlib.sha256(b"".join(contents for _, contents in sorted(self.files.items()))).hexdigest()
+
+    def guess_habits(self) -> SourceHabits:
+        """For a model that has no record of how its sources were written."""
+        return SourceHabits()
+
+    def tidier(self, habits: SourceHabits) -> Callable[[str], str]:
+        """What to do to a source before it is encoded. Imported tokenizers have rules of their own."""
+        return str
+
+    def translates(self, prefix: str) -> bool:
+        """Whether a model with this tokenizer is being asked to translate, as far as its prefix tells."""
+        return True
 
     def split_language_tag(self, text: str) -> tuple[str, str]:
         """A leading instruction that each sentence of the text needs, and the rest."""

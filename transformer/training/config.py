@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from transformer.data.corpus import DEMO, Corpus
+from transformer.decoding.options import SourceLength
 from transformer.errors import TransformerError
 from transformer.model.config import Activation, Positions
 from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, checked
@@ -26,6 +27,8 @@ class TrainConfig:
     """One file of pairs, or two aligned files. With no data, the synthetic demo is trained."""
     valid: tuple[str, ...] = ()
     """Validation data, in the same forms."""
+    valid_split: Count | None = None
+    """In place of --valid: hold out this many training pairs, sharing no source with the rest."""
     columns: tuple[str | int, ...] | None = None
     """The source's and the target's column: names, language tags, or numbers from 1."""
     encoding: str | None = None
@@ -49,6 +52,8 @@ class TrainConfig:
     """The tokenizer learns from this many pairs, drawn with the seed."""
     max_length: Annotated[int, Meta(ge=2, le=2048)] = 256
     """Pairs with more tokens on either side are skipped."""
+    max_source_length: SourceLength | None = None
+    """Decoding splits lines with more tokens. By default, about the longest source that is trained on."""
 
     width: Annotated[int, Meta(ge=2, le=16384, multiple_of=2)] | None = None
     """The paper's d_model."""
@@ -72,9 +77,9 @@ class TrainConfig:
     steps: Count | None = None
     """The run's total. By default it follows from --epochs. A larger number extends a run."""
     epochs: Positive = 12
-    """Without --steps: passes over the corpus, made longer if need be to outlast the warm-up."""
+    """Without --steps: passes over the corpus. A larger number extends a run."""
     max_steps: Count = 100_000
-    """Without --steps: the most steps that --epochs may come to."""
+    """Without --steps: the most steps that the epochs may come to. The default binds only a preset's epochs."""
     batch_tokens: Count = 2048
     """Real target tokens in a step, over all devices and hosts."""
     optimizer: Literal["adam", "adamw", "muon"] = "muon"
@@ -101,7 +106,7 @@ class TrainConfig:
     bleu_lines: Count = 3000
     """Validation BLEU is of the greedy output for this many lines."""
     bleu_tokenize: BleuTokenizer = "auto"
-    """sacreBLEU's tokeniser: auto is zh for Chinese references and otherwise 13a."""
+    """sacreBLEU's tokeniser: auto is zh for Chinese, char for other scripts without spaces, and otherwise 13a."""
     best_by: Literal["bleu", "loss"] = "bleu"
     """What makes a checkpoint the best."""
     patience: Count | None = None
@@ -159,13 +164,15 @@ class TrainConfig:
     def validation(self) -> Corpus | None:
         if self.valid:
             return Corpus(self.valid, 1.0, self.columns, self.encoding)
-        return None if self.train or self.corpus else Corpus(DEMO + "valid")
+        return None if self.train or self.corpus or self.valid_split else Corpus(DEMO + "valid")
 
     def _check_data(self) -> None:
         if not self.out:
             raise TransformerError("Name the run's folder with --out.")
         if "://" in self.out:
             raise TransformerError("--out must be a local or mounted folder.")
+        if self.valid and self.valid_split:
+            raise TransformerError("Give either --valid or --valid-split, not both.")
         if self.train and self.corpus:
             raise TransformerError("Give either --train or [[corpus]] tables, not both.")
         for corpus in filter(None, (*self.corpora, self.validation)):
@@ -186,8 +193,8 @@ class TrainConfig:
             raise TransformerError(f"heads ({self.heads}) must divide width ({self.width}).")
         if self.shard_optimizer and self.optimizer == "muon":
             raise TransformerError("--shard-optimizer needs --optimizer adam or adamw: Muon uses whole matrices.")
-        if self.patience and not self.validation:
-            raise TransformerError("--patience needs --valid.")
+        if self.patience and not (self.validation or self.valid_split):
+            raise TransformerError("--patience needs --valid or --valid-split.")
         placed = self.hosts is not None and self.host_id is not None and self.host_id < self.hosts
         if self.coordinator not in (None, "auto") and not placed:
             raise TransformerError("--coordinator HOST:PORT needs --hosts N, and --host-id from 0 to N - 1.")
@@ -212,6 +219,12 @@ def _with_file(settings: dict[str, Any]) -> dict[str, Any]:
         from_file = _checked(_read_toml(given["config"]), origin=given["config"])
         if given.get("train"):
             from_file.pop("corpus", None)
+        # A length among the flags replaces the file's, in whichever unit each is.
+        for name, other in (("steps", "epochs"), ("epochs", "steps")):
+            if given.get(name):
+                from_file.pop(other, None)
+        if given.get("valid") or given.get("valid_split"):
+            from_file = {name: value for name, value in from_file.items() if name not in ("valid", "valid_split")}
         given = from_file | given
     return {name: value for name, value in given.items() if value is not None or name != "preset"}
 

@@ -39,7 +39,7 @@ def gather_inputs(config: TrainConfig, optimizer: Any, pairs: Iterable[Sequence[
     if names_files:
         raise TransformerError("Give either pairs or the files to train on, not both.")
     if not config.valid:
-        for name in filter(chosen.get, ("patience", "columns", "encoding")):
+        for name in filter(chosen.get, ("columns", "encoding", *(() if config.valid_split else ("patience",)))):
             raise TransformerError(f"With pairs, {name} needs valid.")
     validation = config.validation if config.valid else None
     return Inputs(TrainConfig(**{"preset": "tiny"} | chosen), (PairsInMemory(pairs),), validation, optimizer)

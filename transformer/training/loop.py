@@ -12,9 +12,10 @@ import msgspec
 import numpy as np
 
 from transformer import hosts, terminal
+from transformer.decoding.results import NoFiniteScore
 from transformer.errors import TransformerError
 from transformer.process import release_freed_memory
-from transformer.storage.checkpoints import CheckpointWriter
+from transformer.storage.checkpoints import CheckpointWriter, update_record
 from transformer.training.feeding import Fed, feeds
 from transformer.training.reporting import Log
 from transformer.training.run.progress import Progress
@@ -42,10 +43,19 @@ class Loop:
     def out_of_patience(self) -> bool:
         return self._progress.validations_since_best() >= (self._run.config.patience or math.inf)
 
+    def catch_up(self) -> None:
+        """Make the validation that failed at the step from which the run goes on."""
+        if self._progress.owes_validation:
+            record = self._validate(self._state.params()) | {"progress": msgspec.to_builtins(self._progress)}
+            if hosts.is_leader():
+                update_record(self._run.folder, self._progress.step, record)
+
     def run(self, accumulate: int, requested_stop: Callable[[], int]) -> int:
         """Train to the end, or to a request to stop, which it returns."""
         run, progress = self._run, self._progress
         config, plan, first = run.config, run.plan, progress.step
+        if self._log and first < plan.steps:
+            terminal.note("Compiling the training step, which can take minutes. Estimates leave that time out.")
         batches = feeds(self._state, run.data, plan, config.seed, accumulate, first, progress.position)
         bar = terminal.progress("Training", plan.steps, first) if self._log else contextlib.nullcontext(lambda *_: None)
         with contextlib.closing(batches), bar as show, contextlib.ExitStack() as profiling:
@@ -122,13 +132,27 @@ class Loop:
         # An optimizer of the user's may hold infinity on purpose, as the best loss so far.
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params if self._run.own_optimizer else items)):
             raise _diverged("The weights are no longer finite, and weren't saved")
-        record = self._validate(params) if validates else {}
-        record["progress"] = msgspec.to_builtins(self._progress)
-        self._writer.save(self._progress.step, items, record, self._progress.best_steps(self._run.config.keep_best))
+        try:
+            record = self._validate(params) if validates else {}
+        except NoFiniteScore as error:
+            raise _diverged("The model's scores on the validation data are no longer finite") from error
+        except Exception:
+            # Hosts save together, and the others may not have failed.
+            if jax.process_count() == 1:
+                self._progress.owes_validation = True
+                self._save(items, {})
+                self._writer.wait()
+                terminal.note(f"Validation failed, but step {self._progress.step} is saved.")
+            raise
+        self._save(items, record)
         if self._log:
             self._log.draw()
         release_freed_memory()
         self._meter.exclude(time.perf_counter() - started)
+
+    def _save(self, items: dict[str, Any], record: dict[str, Any]) -> None:
+        record = record | {"progress": msgspec.to_builtins(self._progress)}
+        self._writer.save(self._progress.step, items, record, self._progress.best_steps(self._run.config.keep_best))
 
     def _validate(self, params: Any) -> dict[str, Any]:
         assert self._run.validation
@@ -136,8 +160,9 @@ class Loop:
         # Hosts that rounded differently could disagree about when to stop.
         loss, bleu = hosts.from_leader([found.loss, found.bleu])
         score = bleu if self._run.config.best_by == "bleu" else -loss
-        self._progress.scores.append((self._progress.step, score))
         self._write(valid_loss=loss, valid_bleu=bleu)
+        self._progress.scores.append((self._progress.step, score))
+        self._progress.owes_validation = False
         summary = f"validation loss {loss:.3f}, BLEU {bleu:.2f}"
         if self._log:
             samples = "".join(f"\n  {source[:200]!r} → {output[:200]!r}" for source, output in found.samples)

@@ -2,12 +2,15 @@
 
 import contextlib
 import importlib.util
+import io
 import json
 import math
+import time
 from pathlib import Path
 from typing import Any
 
 from transformer.atomic import write_atomically
+from transformer.errors import naming
 from transformer.terminal import note
 
 
@@ -20,9 +23,7 @@ class Log:
         write_atomically(self._path, "".join(json.dumps(line) + "\n" for line in self._lines).encode())
         self._events = None
         if all(map(importlib.util.find_spec, ("tensorboardX", "matplotlib"))):
-            from tensorboardX import SummaryWriter
-
-            self._events = SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_step + 1, flush_secs=5)
+            self._events = _Events(folder / "tensorboard", resumed_step + 1)
         else:
             note('For TensorBoard events and curves.png, install the plots extra: pip install ".[plots]"')
 
@@ -30,11 +31,10 @@ class Log:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         line = {"step": step} | dict.fromkeys(values) | finite  # JSON has no NaN.
         self._lines.append(line)
-        with self._path.open("a") as file:
+        with naming(self._path), self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")
         if self._events:
-            for name, value in finite.items():
-                self._events.add_scalar(name, value, step)
+            self._events.add(step, finite)
 
     def draw(self) -> None:
         if not self._events:
@@ -59,11 +59,38 @@ class Log:
             axes.set(title=title, xlabel="step")
             axes.legend()
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.14)
-        figure.savefig(self._folder / "curves.png")
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png")
+        write_atomically(self._folder / "curves.png", picture.getvalue())
 
     def close(self) -> None:
         if self._events:
             self._events.close()
+
+
+class _Events:
+    """SummaryWriter writes in a thread, which a full disk would end with a traceback, leaving the run to hang."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+
+        folder.mkdir(exist_ok=True)
+        self._folder, self._writer = folder, EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        self._write(first_step, session_log={"status": "START"})  # Hides the later steps of earlier starts.
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        self._write(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in values.items()]})
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # The write that failed has been reported.
+            self._writer.close()
+
+    def _write(self, step: int, **contents: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        with naming(self._folder):
+            self._writer.write_event(Event(step=step, wall_time=time.time(), **contents))
+            self._writer.flush()
 
 
 def _read(path: Path) -> list[dict[str, Any]]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import jax
 import msgspec
 import optax
@@ -23,20 +22,19 @@ from transformer.kernels.hardware import hardware_of
 from transformer.kernels.precision import checked_kernels
 from transformer.model.network import count_params, initial_params, param_shapes
 from transformer.storage import checkpoints
-from transformer.storage.folder import is_model_folder
+from transformer.storage.weights import best_origin
 from transformer.terminal import note
 from transformer.training.config import TrainConfig
 from transformer.training.inputs import gather_inputs
 from transformer.training.loop import Loop
 from transformer.training.reporting import Log
+from transformer.training.run.ownership import exclusive
 from transformer.training.run.progress import Progress
 from transformer.training.run.run import Run, open_run
 from transformer.training.step.optimizer import OptimizerSettings
 from transformer.training.step.state import DeviceState, micro_batches
 from transformer.training.step.step import StepSettings
 from transformer.training.stopping import TIME_LIMIT, stop_requests
-
-LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def train(
 
         def opened() -> Run:
             if hosts.is_leader():
-                stack.enter_context(_exclusive(folder))
+                stack.enter_context(exclusive(folder))
             return open_run(inputs, folder, hardware_of(devices[0]))
 
         return _train(hosts.leader_first(opened), devices, deadline)
@@ -111,17 +109,20 @@ def _train(run: Run, devices: Devices, deadline: float) -> TrainResult:
         log = stack.enter_context(contextlib.closing(Log(folder, progress.step))) if hosts.is_leader() else None
         writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, config.keep_latest)))
         loop = Loop(run, state, progress, writer, log)
+        loop.catch_up()
         stop = 0 if loop.out_of_patience() else loop.run(accumulate, requested_stop)
 
     finished = progress.step == plan.steps or loop.out_of_patience()
     if progress.skipped:
         say(f"{progress.skipped} steps were skipped, because their loss or gradient wasn't finite.")
+    used = f"Decoding will use {best_origin(folder)}." if checkpoints.saved_steps(folder) else ""
     if finished:
         early = f" early, after {config.patience} validations without a new best," if loop.out_of_patience() else ""
-        say(f"Finished{early} at step {progress.step}. The model is in {folder}.")
+        say(f"Finished{early} at step {progress.step}. The model is in {folder}. {used}")
     else:
         cause = "the time limit" if stop == TIME_LIMIT else signal.Signals(stop).name
-        say(f"Stopped by {cause}, and saved step {progress.step} of {plan.steps}. Run the same command to resume.")
+        saved = f"saved step {progress.step} of {plan.steps}"
+        say(f"Stopped by {cause}, and {saved}. Run the same command to resume. {used}")
     if stop == signal.SIGINT:
         raise KeyboardInterrupt
     if stop == signal.SIGTERM:
@@ -158,24 +159,6 @@ def _all_devices(config: TrainConfig) -> Devices:
     if len(local) < jax.local_device_count():
         raise TransformerError("With several hosts, each uses all its devices. Leave out --devices.")
     return tuple(jax.devices())
-
-
-@contextlib.contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    ours = (folder / LOCK).exists() or is_model_folder(folder)
-    # Users may keep their own files in the folder, but none that a run would write over.
-    for name in ("config.json", "metrics.jsonl", "tokenizer", "checkpoints"):
-        if (folder / name).exists() and not ours:
-            raise TransformerError(f"{folder}: has a {name} that isn't from one of our runs. Choose another --out.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK, thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout as error:
-        raise TransformerError(f"{folder}: is in use by another training run.") from error
-    with contextlib.ExitStack() as stack:
-        stack.callback(lock.release)
-        yield
 
 
 @contextlib.contextmanager

@@ -1,20 +1,21 @@
 """Decodes a file or a stream of any length, with one line out for each line in."""
 
 import contextlib
-import itertools
+import functools
 import json
 import re
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from transformer.data.lines import STDIN, fingerprint, is_stream
+from transformer.data.lines import STDIN, canonical_encoding, check_encoding, fingerprint, is_stream
 from transformer.data.readers import is_table, read_texts
+from transformer.data.rereading import CheckedRows
 from transformer.data.streams import chunked, chunks_as_they_come, prefetched
+from transformer.decoding.files.output import STDOUT, check_output, open_output
 from transformer.decoding.files.record import check_same, make_record, read_record
-from transformer.decoding.files.resuming import check_output, is_begun, reopen_output, start_output
+from transformer.decoding.files.resuming import ResumableOutput, is_begun
 from transformer.decoding.files.summary import Summary
 from transformer.decoding.options import WINDOW_LINES
 from transformer.decoding.results import Translation
@@ -33,10 +34,10 @@ PAUSE_SECONDS = 0.02
 class Files:
     input: str = STDIN
     """Lines of text, or a table (see --columns); - is standard input."""
-    output: str = "-"
+    output: str = STDOUT
     """A file; - is standard output."""
     columns: str | None = None
-    """The column of a TSV, CSV, JSON Lines, Parquet or TMX input to translate; by default, the first."""
+    """The column of a table, such as TSV, CSV or JSON Lines, to translate; by default, the first."""
     format: Literal["text", "jsonl"] = "text"
     """jsonl gives each line's text, score, token counts and flags."""
     resume: bool = False
@@ -50,11 +51,11 @@ def decode_file(
 ) -> None:
     """A file is read through before the model is loaded, so that its faults are found at once."""
     _check(files, options)
-    streaming = is_stream(files.input)
-    lines = read_texts(files.input, files.columns, encoding)
-    first, total = 0, None
-    if not streaming:
-        first, total = _part(files.shard, sum(1 for _ in read_texts(files.input, files.columns, encoding)))
+    check_encoding(encoding)
+    read = functools.partial(read_texts, files.input, files.columns, encoding)
+    lines = None if is_stream(files.input) else CheckedRows(read, files.input)
+    reading = _reading(files, encoding) if lines and files.output != STDOUT else None
+    first, total = _part(files.shard, lines.count) if lines else (0, None)
     if is_table(files.input) and not files.columns:
         note(f"{files.input}: translating its first column. --columns chooses another.")
 
@@ -63,31 +64,27 @@ def decode_file(
     # What auto means may differ on this machine, or in this release.
     model = load(before["precision"] if before and precision == "auto" else precision)
     request = model.request(options)
+    record = make_record(reading, model, request.options) if reading else None
+    if before and record:
+        check_same(path, before, record, model.stored())
+    model.placed.forget_params()
     with contextlib.ExitStack() as stack:
-        output, done = sys.stdout.buffer, 0
-        if before:
-            check_same(path, before, make_record(_reading(files, encoding), model, request.options), model.stored())
-            output, done = reopen_output(path, WINDOW_LINES)
-            stack.enter_context(output)
-        elif files.output != "-":
-            record = None if streaming else make_record(_reading(files, encoding), model, request.options)
-            output = stack.enter_context(start_output(path, record))
-        model.placed.forget_params()
-        if done:
+        opened = stack.enter_context(open_output(files.output))
+        output = ResumableOutput(opened, path, record, WINDOW_LINES, before)
+        if done := output.lines:
             note(f"Resuming after line {done:,}.")
-        if total is None:
-            windows = chunks_as_they_come(lines, WINDOW_LINES, PAUSE_SECONDS, ahead=WINDOW_LINES)
-        else:
-            windows = chunked(itertools.islice(lines, first + done, first + total), WINDOW_LINES)
-        # A bar would be drawn through the answers on a terminal.
         show = lambda *_: None  # noqa: E731
-        if total is not None and not output.isatty():
-            show = stack.enter_context(progress("Decoding", total, done))
-        summary = Summary()
+        if lines and total is not None:
+            windows = chunked(lines.between(first + done, first + total), WINDOW_LINES)
+            if not opened.is_terminal:  # A bar would be drawn through the answers.
+                show = stack.enter_context(progress("Decoding", total, done))
+        else:
+            windows = chunks_as_they_come(read(), WINDOW_LINES, PAUSE_SECONDS, ahead=WINDOW_LINES)
+        summary = Summary(model.precision)
         for number, translation in enumerate(_translations(request, windows, first + done), first + done + 1):
-            _write(output, translation, files.format)
+            output.write(_line(translation, files.format))
             summary.add(number, translation)
-            show(done + summary.lines, summary.speed())
+            show(output.lines, summary.speed())
     note(str(summary))
 
 
@@ -103,13 +100,12 @@ def _translations(request: "Request", windows: Iterator[list[str]], lines_before
         yield from request.translate(window)
 
 
-def _write(output: IO[bytes], translation: Translation, form: str) -> None:
+def _line(translation: Translation, form: str) -> bytes:
     line = translation.text
     if form == "jsonl":
         fields = {name: value for name, value in vars(translation).items() if name != "n_best" or value}
         line = json.dumps(fields, ensure_ascii=False, default=vars)
-    output.write(line.encode() + b"\n")
-    output.flush()
+    return line.encode() + b"\n"
 
 
 def _check(files: Files, options: dict[str, Any]) -> None:
@@ -117,9 +113,8 @@ def _check(files: Files, options: dict[str, Any]) -> None:
         raise TransformerError("--n-best needs --format jsonl: text output has one line for each input line.")
     if (files.resume or files.shard) and is_stream(files.input):
         raise TransformerError("--resume and --shard need a file for --input.")
-    if files.output != "-":
-        check_output(Path(files.output), files.input)
-    elif files.resume:
+    check_output(files.output, files.input)
+    if files.resume and files.output == STDOUT:
         raise TransformerError("--resume needs a file for --output.")
 
 
@@ -136,7 +131,7 @@ def _part(shard: str | None, lines: int) -> tuple[int, int]:
 def _reading(files: Files, encoding: str | None) -> dict[str, Any]:
     return {
         "input": fingerprint(files.input),
-        "encoding": encoding,
+        "encoding": canonical_encoding(encoding),
         "columns": files.columns,
         "format": files.format,
         "shard": files.shard,

@@ -1,6 +1,8 @@
 """The hidden file beside an output that says how it was made, so that only the same decode goes on with it."""
 
+import hashlib
 import json
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from transformer.atomic import write_json
+from transformer.data.lines import canonical_encoding
 from transformer.decoding.options import DecodeOptions
 from transformer.errors import TransformerError
-from transformer.model.config import ModelConfig
-from transformer.storage.folder import StoredModel, Usage
+from transformer.storage.folder import StoredModel
 from transformer.terminal import note
 
 if TYPE_CHECKING:
@@ -19,10 +21,15 @@ if TYPE_CHECKING:
 
 VERSION = 2  # Version 1 has no number, and its checksum is of the weights as that release prepared them.
 Record = dict[str, Any]
+LONGEST_NAME = 255 - len("..resume.json.partial")  # In bytes.
 
 
 def record_path(output: Path) -> Path:
-    return output.with_name(f".{output.name}.resume.json")
+    """Beside the file itself, by whatever link it is named."""
+    output = output.resolve()
+    spelt = os.fsencode(output.name)
+    name = output.name if len(spelt) <= LONGEST_NAME else hashlib.sha256(spelt).hexdigest()
+    return output.with_name(f".{name}.resume.json")
 
 
 def make_record(reading: dict[str, Any], model: "ReadyModel", options: DecodeOptions) -> Record:
@@ -43,11 +50,12 @@ def read_record(output: Path) -> Record:
     try:
         record = json.loads(path.read_bytes())
         weights, tokenizer, config, usage = record["model"]
-        # Whatever has been added since the record was written stood at its default then.
-        model = [weights, tokenizer, msgspec.convert(config, ModelConfig), msgspec.convert(usage, Usage)]
-        record = _as_json({"version": 1, **asdict(DecodeOptions()), **record, "model": model})
+        record["model"] = [weights, tokenizer, dict(config), dict(usage)]
+        record["encoding"] = canonical_encoding(record["encoding"])
+        # An option that has been added since the record was written stood at its default then.
+        record = _as_json({"version": 1, **asdict(DecodeOptions()), **record})
         known = record["version"] <= VERSION and record["precision"] in ("float32", "bfloat16", "int8")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise TransformerError(
             f"{output}: can't be resumed without {path.name}, which says how it was made."
         ) from error
@@ -58,11 +66,14 @@ def read_record(output: Path) -> Record:
 
 def check_same(output: Path, before: Record, now: Record, model: StoredModel) -> None:
     unchecked = before["version"] == 1 and before["precision"] == "int8"
+    weights, tokenizer, *described = now["model"]
     if before["version"] == 1:
         from transformer.decoding.files.version_1 import first_releases_checksum
 
         weights = before["model"][0] if unchecked else first_releases_checksum(model.params, before["precision"])
-        now = now | {"version": 1, "model": [weights, *now["model"][1:]]}
+    # A later release may know more about the same model.
+    described = [{name: new.get(name) for name in old} for old, new in zip(before["model"][2:], described, strict=True)]
+    now = now | {"version": before["version"], "model": [weights, tokenizer, *described]}
     if changed := [name.replace("_", " ") for name in now if before.get(name) != now[name]]:
         raise TransformerError(
             f"{output}: can't be resumed, since these have changed: {', '.join(changed)}. "

@@ -1,51 +1,74 @@
-"""Opens an output file so that an interrupted decode can be continued."""
+"""Writes an output so that an interrupted decode can be continued, and finds how much of one can be kept."""
 
-import contextlib
-import os
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
-from transformer.data.lines import COMPRESSIONS
+from transformer.decoding.files.output import Output
 from transformer.decoding.files.record import Record, record_path, write_record
 from transformer.errors import TransformerError
+from transformer.terminal import note
 
 
-def check_output(output: Path, input_path: str) -> None:
-    if output.suffix.lower() in COMPRESSIONS:
-        raise TransformerError(f"{output}: output is plain text. Pipe it through a compressor instead.")
-    if output.is_dir() or not output.parent.is_dir():
-        raise TransformerError(f"{output}: --output must be a file in a folder that exists.")
-    with contextlib.suppress(OSError):
-        # Standard input may have been redirected from the same file.
-        read = os.fstat(0) if input_path == "-" else os.stat(os.path.expanduser(input_path))
-        if output.is_file() and os.path.samestat(read, output.stat()):
-            raise TransformerError(f"{output}: is also the input, which the output would overwrite.")
+def is_begun(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
 
 
-def is_begun(output: Path) -> bool:
-    return output.exists() and output.stat().st_size > 0
+class ResumableOutput:
+    """Adds each whole window's checksum to the record. There is no `record` if the input can't be read again.
 
-
-def start_output(output: Path, record: Record | None) -> IO[bytes]:
-    """An empty file. There is no `record` if the input can't be read again."""
-    file = output.open("wb")
-    if output.is_file() and not output.is_symlink():
-        record_path(output).unlink(missing_ok=True)
-        if record:
-            write_record(output, record)
-    return file
-
-
-def reopen_output(output: Path, window: int) -> tuple[IO[bytes], int]:
-    """The file, and how many lines it already holds.
-
-    It is cut back to whole windows, since a line's rounding may depend on the lines that are decoded with it.
+    Only whole windows are kept, since a line's rounding may depend on the lines that are decoded with it.
     """
-    file = output.open("r+b")
-    lines = size = 0
-    for count, line in enumerate(file, 1):
-        if count % window == 0 and line.endswith(b"\n"):
-            lines, size = count, file.tell()
-    file.seek(size)
-    file.truncate()
-    return file, lines
+
+    def __init__(self, output: Output, path: Path, record: Record | None, window: int, before: Record | None) -> None:
+        self._output, self._path, self._window = output, path, window
+        self._record = record if output.is_file else None
+        self._checksums, size = _kept(path, window, before) if before else ([], 0)
+        self.lines, self._checksum = len(self._checksums) * window, 0
+        # In this order, no record ever vouches for lines that aren't its own.
+        if self._record:
+            self._write_record()
+        elif output.is_file:
+            record_path(path).unlink(missing_ok=True)
+        output.cut(size)
+
+    def write(self, line: bytes) -> None:
+        self._output.write(line)
+        self.lines, self._checksum = self.lines + 1, zlib.crc32(line, self._checksum)
+        if self._record and self.lines % self._window == 0:
+            self._checksums.append(self._checksum)
+            self._checksum = 0
+            self._output.sync()
+            self._write_record()
+
+    def _write_record(self) -> None:
+        assert self._record
+        write_record(self._path, self._record | {"windows": self._checksums})
+
+
+def _kept(path: Path, window: int, before: Record) -> tuple[list[int], int]:
+    """The checksums of the windows that can stay, and their size in bytes."""
+    found, recorded = list(_windows(path, window)), before.get("windows")
+    if recorded is None:
+        if found:
+            note(f"{path}: an earlier release began it, so the lines that it already holds can't be checked.")
+        recorded = [checksum for checksum, _ in found]
+    kept = found[: len(recorded)]
+    for index, (checksum, _) in enumerate(kept):
+        if checksum != recorded[index]:
+            raise TransformerError(
+                f"{path}: can't be resumed, since lines {index * window + 1:,} to {(index + 1) * window:,} are not "
+                "as this decode wrote them. Leave out --resume to start again."
+            )
+    return recorded[: len(kept)], kept[-1][1] if kept else 0
+
+
+def _windows(path: Path, window: int) -> Iterator[tuple[int, int]]:
+    """Each whole window's checksum, and where it ends."""
+    with path.open("rb") as file:
+        checksum = 0
+        for count, line in enumerate(file, 1):
+            checksum = zlib.crc32(line, checksum)
+            if count % window == 0 and line.endswith(b"\n"):
+                yield checksum, file.tell()
+                checksum = 0

@@ -1,9 +1,7 @@
 """What a run settles at its first start."""
 
 import math
-from dataclasses import dataclass, replace
-
-import numpy as np
+from dataclasses import dataclass
 
 from transformer.data.batches import choose_row_shape, rows_in_epoch
 from transformer.data.packing import RowShape, round_up
@@ -12,10 +10,12 @@ from transformer.data.store import TokenStore
 from transformer.interop.families.family import Family
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.precision import training_precision
-from transformer.storage.folder import Usage
-from transformer.training.config import TrainConfig
+from transformer.model.config import ModelConfig
+from transformer.model.network import count_params, param_shapes
+from transformer.training.config import TrainConfig, chosen_settings
 
 FEWEST_STEPS = 400
+MOST_PARAMETERS_FOR_A_TOKEN = 50  # Good runs on small corpora have fewer than 10.
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,7 @@ def make_plan(config: TrainConfig, data: Prepared, family: Family, hardware: Har
     rows = min(max(round(config.batch_tokens / row_tokens), 1), epoch_rows)
     if rows > 16:
         rows = round_up(rows - 2, 4)  # Divides among devices with less padding.
-    by_epochs = max(math.ceil(config.epochs * epoch_rows / rows), FEWEST_STEPS, 2 * (config.warmup_steps or 0))
-    steps = config.steps or min(by_epochs, config.max_steps)
+    steps = total_steps(config, epoch_rows / rows)
     return Plan(
         steps=steps,
         warmup_steps=steps // 10 if config.warmup_steps is None else config.warmup_steps,
@@ -52,13 +51,29 @@ def make_plan(config: TrainConfig, data: Prepared, family: Family, hardware: Har
     )
 
 
-def learnt_usage(store: TokenStore, prefix: str, initial: Usage | None) -> Usage:
-    """Decoding's limits follow the lengths that the model is trained on."""
-    sources, targets = store.source.lengths, store.target.lengths
-    usage = initial or Usage(max_source_length=32, length_margin=16, max_output_length=2048)
-    return replace(
-        usage,
-        max_source_length=max(round_up(sources.max(), 16), usage.max_source_length),
-        length_margin=max(int(np.quantile(targets - 2 * sources, 0.999, method="higher")) + 8, usage.length_margin),
-        options=usage.options | {"prefix": prefix},
-    )
+def total_steps(config: TrainConfig, steps_in_epoch: float) -> int:
+    """A length that the user chose is followed. Only a preset's own is held within its bounds."""
+    chosen = chosen_settings(config)
+    steps = max(math.ceil(round(config.epochs * steps_in_epoch, 6)), 1)
+    if "epochs" in chosen:
+        return config.steps or min(steps, chosen.get("max_steps", steps))
+    if not config.init_from:
+        steps = max(steps, FEWEST_STEPS, 2 * (config.warmup_steps or 0))
+    return config.steps or min(steps, config.max_steps)
+
+
+def advice(config: TrainConfig, plan: Plan, model: ModelConfig, store: TokenStore) -> list[str]:
+    """Warnings about a plan that will be followed, but is unlikely to be what the user meant."""
+    size, tokens = count_params(param_shapes(model)), int(store.target.lengths.sum())
+    warnings = []
+    if config.steps and "epochs" in chosen_settings(config):
+        warnings.append("--steps sets the length of this run, so --epochs is not used.")
+    if plan.warmup_steps >= plan.steps:
+        warnings.append(f"the run ends within its {plan.warmup_steps:,} steps of warm-up. See --warmup-steps.")
+    if not config.init_from and config.preset != "demo" and size > MOST_PARAMETERS_FOR_A_TOKEN * tokens:
+        smaller = "more data" if config.preset == "tiny" else "--preset tiny"
+        warnings.append(
+            f"the preset {config.preset} is too large for the data: {size:,} parameters for {tokens:,} target tokens, "
+            f"over {plan.steps / plan.steps_in_epoch:,.0f} epochs. Try {smaller}, or fine-tune with --init-from."
+        )
+    return [f"Warning: {warning}" for warning in warnings]

@@ -16,6 +16,7 @@ class Progress:
     cross_entropy: float = 0.0
     tokens: float = 0.0
     scores: list[tuple[int, float]] = field(default_factory=list)  # Each validation's step and score.
+    owes_validation: bool = False  # This step's failed.
 
     def best_steps(self, count: int) -> list[int]:
         return [step for step, _ in sorted(self.scores, key=lambda scored: scored[::-1], reverse=True)[:count]]

@@ -1,64 +1,53 @@
-"""What is recorded of a run, and what may change when it is started again."""
+"""What may change when a run is started again."""
 
-from dataclasses import dataclass, fields, replace
+import itertools
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from transformer.data.corpus import AnyCorpus, Corpus
 from transformer.errors import TransformerError
+from transformer.loading import read_model
 from transformer.settings import flag
-from transformer.training.config import TrainConfig
+from transformer.storage.arrays import checksum
+from transformer.storage.checkpoints import has_scores
+from transformer.training.config import TrainConfig, chosen_settings
 from transformer.training.inputs import Inputs
-from transformer.training.run.plan import Plan
+from transformer.training.run.plan import total_steps
+from transformer.training.run.record import Identities, RunRecord, recorded_settings
 from transformer.training.step.optimizer import rate_factor
 
-OWN_OPTIMIZER = "the caller's own"
-# The data is compared by its contents, and the rest of these don't change what a step computes.
+LENGTH = ("steps", "epochs", "max_steps")
+# The data and the initial model are compared by their contents. The rest don't change what a step computes.
 MAY_CHANGE = {
     *("out", "train", "valid", "columns", "encoding", "corpus", "preset", "config", "init_from"),
-    *("steps", "epochs", "max_steps", "valid_every", "patience", "time_limit"),
+    *(*LENGTH, "valid_every", "patience", "time_limit", "max_source_length"),
     *("save_every", "keep_latest", "keep_best", "log_every", "profile"),
     *("precision", "devices", "accumulate", "remat", "shard_optimizer"),
     *("coordinator", "hosts", "host_id", "peer_timeout"),
 }
+# These may change only while there is no score that later ones must be compared with.
+SCORING = {"bleu_lines", "bleu_tokenize", "best_by"}
 
 
-@dataclass(frozen=True)
-class Identities:
-    """Checksums of what a run is made from."""
-
-    training_data: list[str]
-    validation_data: str | None
-    tokenizer: str = ""
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    """The `training` part of `config.json`."""
-
-    settings: dict[str, Any]
-    plan: Plan
-    identities: Identities
-
-
-def recorded_settings(inputs: Inputs) -> dict[str, Any]:
-    settings = {field.name: getattr(inputs.config, field.name) for field in fields(TrainConfig)}
-    if inputs.own_optimizer:
-        settings["optimizer"] = OWN_OPTIMIZER
-    return msgspec.json.decode(msgspec.json.encode(settings))
-
-
-def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord) -> None:
-    differences = [
-        f"the {name.replace('_', ' ')} has changed"
-        for name, identity in vars(identities).items()
-        if identity != getattr(record.identities, name)
-    ]
-    now = recorded_settings(inputs)
+def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, folder: Path) -> None:
+    same = {
+        "training data": _same_training_data(inputs, identities, record),
+        "validation data": identities.validation_data == record.identities.validation_data
+        or _same_pairs(inputs.validation, record.settings, record.identities.validation_data, record.reading_rules),
+        "tokenizer": identities.tokenizer == record.identities.tokenizer,
+    }
+    differences = [f"the {name} has changed" for name, is_same in same.items() if not is_same]
+    now, free = recorded_settings(inputs), MAY_CHANGE | (set() if has_scores(folder) else SCORING)
+    changed = [name for name in record.settings if name in now and name not in free]
+    if not _same_initial_model(inputs.config.init_from, record):
+        changed.insert(0, "init_from")
     differences += [
-        f"{flag(name)} was {before!r} and is now {now[name]!r}"
-        for name, before in record.settings.items()
-        if name in now and name not in MAY_CHANGE and before != now[name]
+        f"{flag(name)} was {record.settings[name]!r} and is now {now[name]!r}"
+        for name in changed
+        if record.settings[name] != now[name]
     ]
     if differences:
         raise TransformerError(
@@ -67,12 +56,15 @@ def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord) ->
         )
 
 
-def continued_plan(config: TrainConfig, plan: Plan, step: int) -> tuple[Plan, list[str]]:
-    """The stored plan with the changes that are allowed, and what to tell the user about them."""
-    notes = []
-    steps = config.steps or plan.steps
+def continued(inputs: Inputs, identities: Identities, record: RunRecord, step: int) -> tuple[RunRecord, list[str]]:
+    """The record with the changes that are allowed, and what to tell the user about them."""
+    config, plan, notes = inputs.config, record.plan, []
+    steps, setting = _new_total(config, record)
     if steps < plan.steps:
-        raise TransformerError(f"{config.out} is a run of {plan.steps} steps. --steps can extend it, but not cut it.")
+        raise TransformerError(
+            f"{config.out} is a run of {plan.steps} steps ({plan.steps / plan.steps_in_epoch:.1f} epochs). "
+            f"{flag(setting)} can extend it, but not cut it."
+        )
     if steps > plan.steps:
         old, new = (rate_factor(config.schedule, step + 1, plan.warmup_steps, total) for total in (plan.steps, steps))
         effect = "The schedule doesn't depend on the total, so it just goes on."
@@ -82,4 +74,59 @@ def continued_plan(config: TrainConfig, plan: Plan, step: int) -> tuple[Plan, li
     precision = plan.precision if config.precision == "auto" else config.precision
     if precision != plan.precision:
         notes.append(f"Changing the precision from {plan.precision} to {precision}.")
-    return replace(plan, steps=steps, precision=precision, valid_every=config.valid_every or plan.valid_every), notes
+
+    # The record holds the values that were used.
+    unused = [name for name in LENGTH if steps == plan.steps or (config.steps and name != "steps")]
+    settings = recorded_settings(inputs) | {name: record.settings[name] for name in unused}
+    settings["init_from"] = config.init_from or record.settings["init_from"]
+    plan = replace(plan, steps=steps, precision=precision, valid_every=config.valid_every or plan.valid_every)
+    return replace(record, settings=settings, plan=plan, identities=identities), notes
+
+
+def _new_total(config: TrainConfig, record: RunRecord) -> tuple[int, str]:
+    """The steps that are now asked for, and the setting that asks for them."""
+    if config.steps:
+        return config.steps, "steps"
+    chosen, plan = chosen_settings(config), record.plan
+    # Release 0.1 took a file's steps over --epochs, and its command must go on with the run that it began.
+    had_steps = record.settings["steps"] and record.reading_rules > 1
+    for name in ("epochs", "max_steps"):
+        if name in chosen and (chosen[name] != record.settings[name] or had_steps):
+            return total_steps(config, plan.steps_in_epoch), name
+    return plan.steps, "steps"
+
+
+def _same_training_data(inputs: Inputs, identities: Identities, record: RunRecord) -> bool:
+    before = record.identities.training_data
+    tables = record.settings["corpus"] or [{}]
+    if not len(inputs.corpora) == len(before) == len(tables):
+        return False
+    return all(
+        now == then or _same_pairs(corpus, record.settings | _given(table), then, record.reading_rules)
+        for corpus, table, now, then in zip(inputs.corpora, tables, identities.training_data, before, strict=True)
+    )
+
+
+def _given(table: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in table.items() if value}
+
+
+def _same_pairs(corpus: AnyCorpus | None, settings: dict[str, Any], identity: str | None, rules: int) -> bool:
+    """Whether these are the recorded files, and a new --encoding or --columns reads them as the old ones did."""
+    if not isinstance(corpus, Corpus):
+        return False
+    before = msgspec.structs.replace(corpus, columns=settings["columns"], encoding=settings["encoding"])
+    both = itertools.zip_longest(*(filter(any, each.read(rules).rows) for each in (before, corpus)))
+    return before.identity() == identity and all(old == new for old, new in both)
+
+
+def _same_initial_model(name: str | None, record: RunRecord) -> bool:
+    """It is read again only under a new name, since the run no longer needs it."""
+    before = record.settings["init_from"]
+    if name in (None, before):
+        return True
+    if before is None:
+        return False
+    if Path(name).expanduser().resolve() == Path(before).expanduser().resolve():
+        return True
+    return record.initial_weights is not None and checksum(read_model(name).params) == record.initial_weights

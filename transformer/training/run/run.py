@@ -1,37 +1,40 @@
 """A run, and how its folder is made ready: for a first start, or for going on."""
 
+import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from sacrebleu.metrics import BLEU
 
-from transformer.data.corpus import PairEncoder, sample_texts
-from transformer.data.preparation import Prepared, ValidationSet, encode_validation, prepare, read_validation
+from transformer.atomic import write_atomically
+from transformer.data.corpus import Pair
+from transformer.data.preparation import Prepared, ValidationSet, encode_validation, prepare
+from transformer.data.readers import READING_RULES
+from transformer.data.selection import Selection, hold_out, in_direction_of
+from transformer.data.tally import Tally, whole_pairs
+from transformer.data.tokenising import PairEncoder
 from transformer.errors import TransformerError
+from transformer.evaluation.metrics import bleu_metric
 from transformer.hosts import is_leader
-from transformer.interop.families import FAMILIES, OWN
+from transformer.interop.families import FAMILIES
 from transformer.kernels.hardware import Hardware
-from transformer.loading import read_model
-from transformer.model.config import ModelConfig
-from transformer.settings import flag
+from transformer.storage.arrays import checksum
 from transformer.storage.checkpoints import saved_steps
-from transformer.storage.folder import StoredModel, Usage, is_model_folder, read_folder, write_folder
+from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
+from transformer.storage.weights import with_habits
 from transformer.terminal import note
-from transformer.text.bpe import train_bpe
 from transformer.training.config import TrainConfig
 from transformer.training.inputs import Inputs
-from transformer.training.presets import ARCHITECTURE
-from transformer.training.run.plan import Plan, learnt_usage, make_plan
-from transformer.training.run.resuming import (
-    Identities,
-    RunRecord,
-    check_same_run,
-    continued_plan,
-    recorded_settings,
-)
+from transformer.training.run import ownership
+from transformer.training.run.first_model import check_architecture, model_to_fine_tune, new_model
+from transformer.training.run.plan import Plan, advice, make_plan
+from transformer.training.run.record import Identities, RunRecord, data_identities, recorded_settings
+from transformer.training.run.resuming import check_same_run, continued
+from transformer.training.run.usage import learnt_usage
 
-TOKENIZER_SETTINGS = ("vocab_size", "max_han_piece", "tokenizer_sample", "seed", "init_from")
+TOKENIZER_SETTINGS = ("vocab_size", "max_han_piece", "tokenizer_sample", "max_length", "seed", "init_from", "valid_split")
 
 
 @dataclass(frozen=True)
@@ -44,37 +47,58 @@ class Run:
     plan: Plan
     data: Prepared
     validation: ValidationSet | None
+    bleu: BLEU
     own_optimizer: Any
 
 
 def open_run(inputs: Inputs, folder: Path, hardware: Hardware) -> Run:
-    config, valid = inputs.config, inputs.validation
-    identities = Identities([corpus.identity() for corpus in inputs.corpora], valid.identity() if valid else None)
-    held_out, tally = read_validation(valid, inputs.corpora[0]) if valid else ([], None)
-    model, record = _previous(folder)
-    saved = saved_steps(folder)
-    if saved and model and record:
-        identities = replace(identities, tokenizer=model.tokenizer.identity())
-        check_same_run(inputs, identities, record)
+    config, identities = inputs.config, data_identities(inputs)
+    earlier_model, earlier = _previous(folder)
+    resumed = earlier if saved_steps(folder) else None
+    if resumed and earlier_model:
+        identities = replace(identities, tokenizer=earlier_model.tokenizer.identity())
+        check_same_run(inputs, identities, resumed, folder)
         # The record of an earlier release's run may not have every setting.
-        _check_architecture(config, model.config, config.out)
-        plan, notes = continued_plan(config, record.plan, saved[-1])
+        check_architecture(config, earlier_model.config, config.out)
+        record, notes = continued(inputs, identities, resumed, saved_steps(folder)[-1])
+
+    rules = resumed.reading_rules if resumed else READING_RULES
+    selection, held_out, tally = _select(inputs, rules)
+    # Made now, so that a tokeniser that can't be used is found before any work.
+    bleu = bleu_metric([[target for _, target in held_out[: config.bleu_lines]]], config.bleu_tokenize)
+    if resumed and earlier_model:
+        model = earlier_model
+    elif config.init_from:
+        model = model_to_fine_tune(config, selection, config.init_from)
     else:
-        model = _first_model(inputs, identities, model, record)
-        identities = replace(identities, tokenizer=model.tokenizer.identity())
-        plan, notes = None, []
+        model = new_model(config, selection, earlier_model if _same_vocabulary(config, identities, earlier) else None)
 
     prefix = model.usage.options.get("prefix", "") if config.prefix is None else config.prefix
-    encode = PairEncoder(model.tokenizer, prefix, config.max_length)
-    data = prepare(folder / "data", inputs.corpora, identities.training_data, encode, held_out)
-    validation = encode_validation(valid.name, held_out, tally, encode) if valid and tally else None
-    if plan is None:
-        plan = make_plan(config, data, FAMILIES[model.family], hardware)
-        model = replace(model, usage=learnt_usage(data.store, prefix, model.usage if config.init_from else None))
+    habits = model.usage.source_habits if rules > 1 else None
+    tidy = model.tokenizer.tidier(habits) if habits else str
+    encode = PairEncoder(model.tokenizer, tidy, prefix, config.max_length)
     if is_leader():
-        write_folder(folder, model, msgspec.to_builtins(RunRecord(recorded_settings(inputs), plan, identities)))
+        ownership.claim(folder, ownership.PREPARED_DATA)
+    how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(habits))}"
+    data = prepare(folder / "data", selection, identities.training_data, encode, held_out, how)
+    name = inputs.validation.name if inputs.validation else str(folder / ownership.HELD_OUT)
+    validation = encode_validation(name, held_out, tally, encode) if held_out else None
+
+    if resumed:
+        model = with_habits(model, folder)
+    else:
+        plan = make_plan(config, data, FAMILIES[model.family], hardware)
+        identities = replace(identities, tokenizer=model.tokenizer.identity())
+        initial_weights = checksum(model.params) if config.init_from else None
+        record = RunRecord(recorded_settings(inputs), plan, identities, rules, initial_weights)
+        usage, notes = learnt_usage(config, data.store, prefix, model.usage)
+        model, notes = replace(model, usage=usage), notes + advice(config, plan, model.config, data.store)
+    if config.max_source_length:
+        model = replace(model, usage=replace(model.usage, max_source_length=config.max_source_length))
+    if is_leader():
+        _write(folder, model, record, held_out if config.valid_split else [])
         note("\n".join([data.report, *([validation.report] if validation else []), *notes]))
-    return Run(config, folder, model, plan, data, validation, inputs.own_optimizer)
+    return Run(config, folder, model, record.plan, data, validation, bleu, inputs.own_optimizer)
 
 
 def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
@@ -84,36 +108,29 @@ def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
     return model, None if training is None else msgspec.convert(training, RunRecord)
 
 
-def _first_model(
-    inputs: Inputs, identities: Identities, previous: StoredModel | None, record: RunRecord | None
-) -> StoredModel:
-    config = inputs.config
-    if config.init_from:
-        return _initial_model(config, config.init_from)
-    if (
-        previous
-        and record
-        and record.identities.training_data == identities.training_data
-        and all(record.settings[name] == getattr(config, name) for name in TOKENIZER_SETTINGS)
-    ):
-        tokenizer = previous.tokenizer
-    else:
-        texts = sample_texts(inputs.corpora, config.tokenizer_sample, config.seed)
-        tokenizer = train_bpe(texts, config.vocab_size or 0, config.max_han_piece)
-    sizes: dict[str, Any] = {name: getattr(config, name) for name in ARCHITECTURE}
-    head_width = sizes["width"] // sizes["heads"]
-    model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=config.dropout, **sizes)
-    return StoredModel(OWN.name, model, tokenizer, Usage(), params={})
+def _select(inputs: Inputs, rules: int) -> tuple[Selection, list[Pair], Tally]:
+    """What to train on, and the pairs to validate on."""
+    selection, tally = Selection(inputs.corpora, rules), Tally()
+    if inputs.config.valid_split:
+        return *hold_out(selection, inputs.config.valid_split), tally
+    if inputs.validation is None:
+        return selection, [], tally
+    corpus = in_direction_of(inputs.corpora[0], inputs.validation, rules)
+    return selection, list(whole_pairs(corpus, rules, tally)), tally
 
 
-def _initial_model(config: TrainConfig, name: str) -> StoredModel:
-    model = read_model(name)
-    _check_architecture(config, model.config, name)
-    return replace(model, config=replace(model.config, dropout=config.dropout))
+def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRecord | None) -> bool:
+    return (
+        earlier is not None
+        and (earlier.reading_rules, earlier.identities.training_data) == (READING_RULES, identities.training_data)
+        and all(earlier.settings[name] == getattr(config, name) for name in TOKENIZER_SETTINGS)
+    )
 
 
-def _check_architecture(config: TrainConfig, model: ModelConfig, name: str) -> None:
-    for setting in (*ARCHITECTURE, "vocab_size"):
-        asked, fixed = getattr(config, setting), getattr(model, setting)
-        if asked not in (None, fixed) and not (setting == "vocab_size" and asked > fixed):
-            raise TransformerError(f"{flag(setting)} can't be {asked}: in {name} it is {fixed}.")
+def _write(folder: Path, model: StoredModel, record: RunRecord, held_out: list[Pair]) -> None:
+    if held_out:
+        ownership.claim(folder, [ownership.HELD_OUT])
+        records = [{"source": source, "target": target} for source, target in held_out]
+        write_atomically(folder / ownership.HELD_OUT, msgspec.json.Encoder().encode_lines(records))
+    ownership.claim(folder, ownership.MODEL_AND_LOGS)
+    write_folder(folder, model, msgspec.to_builtins(record))

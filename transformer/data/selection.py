@@ -1,0 +1,93 @@
+"""Which pairs are trained on, which are held out for validation, and which the tokenizer learns from."""
+
+import hashlib
+import heapq
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from transformer.data.corpus import AnyCorpus, Corpus, Pair
+from transformer.data.tally import Tally, whole_pairs
+from transformer.errors import TransformerError
+from transformer.terminal import progress
+from transformer.text.tidying import SourceHabits, Tidier
+
+_PLAIN = Tidier(SourceHabits())
+
+
+@dataclass(frozen=True)
+class Selection:
+    corpora: tuple[AnyCorpus, ...]
+    rules: int  # Of reading. A run keeps those that it began with.
+    held_out: frozenset[int] = frozenset()  # The keys of the sources that --valid-split has taken.
+
+    def pairs_of(self, corpus: AnyCorpus, tally: Tally) -> Iterator[Pair]:
+        for pair in whole_pairs(corpus, self.rules, tally):
+            if self.held_out and source_key(pair[0]) in self.held_out:
+                tally.skip("held out for validation")
+            else:
+                yield pair
+
+    def pairs(self) -> Iterator[Pair]:
+        with progress("Reading pairs", total=None) as show:
+            everything = (pair for corpus in self.corpora for pair in self.pairs_of(corpus, Tally()))
+            for count, pair in enumerate(everything, 1):
+                if count % 4096 == 0:
+                    show(count)
+                yield pair
+
+
+def source_key(source: str) -> int:
+    """The same for sources that differ only in case, spacing or typography."""
+    return int.from_bytes(hashlib.blake2b(_PLAIN(source).casefold().encode(), digest_size=8).digest())
+
+
+def hold_out(selection: Selection, count: int) -> tuple[Selection, list[Pair]]:
+    """Take `count` pairs, or nearly: a source goes with all its pairs. The choice depends on the sources alone."""
+    groups: dict[int, list[Pair]] = {}
+    highest: list[int] = []
+    total = 0
+    for pair in selection.pairs():
+        total, key = total + 1, source_key(pair[0])
+        if key not in groups and (len(highest) < 2 * count or key > highest[0]):
+            groups[key] = []
+            heapq.heappush(highest, key)
+            if len(highest) > 2 * count:
+                del groups[heapq.heappop(highest)]
+        if key in groups and len(groups[key]) <= count:
+            groups[key].append(pair)
+    keys: list[int] = []
+    pairs: list[Pair] = []
+    for key in sorted(groups, reverse=True):
+        if len(pairs) + len(groups[key]) <= count:
+            keys.append(key)
+            pairs += groups[key]
+    if count >= total:
+        raise TransformerError(f"--valid-split {count} would leave none of the {total:,} pairs to train on.")
+    if not pairs:
+        raise TransformerError(f"--valid-split {count} is too few: a source goes with all its pairs, and has more.")
+    return Selection(selection.corpora, selection.rules, frozenset(keys)), pairs
+
+
+def in_direction_of(training: AnyCorpus, corpus: Corpus, rules: int) -> Corpus:
+    """Named fields follow the training data's direction, in whatever order this file has them."""
+    if corpus.columns is None and (names := training.read(rules).names):
+        own = corpus.read(rules).names or ()
+        if [name.casefold() for name in own[::-1]] == [name.casefold() for name in names]:
+            return msgspec.structs.replace(corpus, columns=own[::-1])
+    return corpus
+
+
+def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[str], bool]) -> list[Pair]:
+    """A uniform sample of those whose sides may fit, in one pass that holds only the sample."""
+    chance = random.Random(seed)
+    sample: list[Pair] = []
+    for seen, pair in enumerate((pair for pair in selection.pairs() if all(map(may_fit, pair))), 1):
+        if seen <= size:
+            sample.append(pair)
+        elif (place := math.floor(chance.random() * seen)) < size:
+            sample[place] = pair
+    return sample

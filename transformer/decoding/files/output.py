@@ -1,0 +1,83 @@
+"""Where a command's lines go: standard output, or a file that it alone writes."""
+
+import contextlib
+import os
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import portalocker
+
+from transformer.data.lines import COMPRESSIONS
+from transformer.errors import TransformerError, naming
+
+STDOUT = "-"
+
+
+class Output:
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name = file, name
+        self.is_terminal = file.isatty()
+        # Unlike a pipe or a device, a file that was named can be cut back and resumed.
+        self.is_file = name != STDOUT and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+
+    def cut(self, size: int) -> None:
+        if self.is_file:
+            self._file.truncate(size)
+
+    def write(self, line: bytes) -> None:
+        try:
+            self._file.write(line)
+            self._file.flush()
+        except OSError as error:
+            if self._name == STDOUT and isinstance(error, BrokenPipeError):
+                raise
+            with naming("standard output" if self._name == STDOUT else self._name):
+                raise
+
+    def sync(self) -> None:
+        with naming(self._name):
+            os.fsync(self._file.fileno())
+
+
+def check_output(name: str, input_path: str) -> None:
+    if name == STDOUT:
+        return
+    output = Path(name)
+    if output.suffix.lower() in COMPRESSIONS:
+        raise TransformerError(f"{output}: output is plain text. Pipe it through a compressor instead.")
+    if output.is_dir() or not output.parent.is_dir():
+        raise TransformerError(f"{output}: --output must be a file in a folder that exists.")
+    with contextlib.suppress(OSError):
+        # Standard input may have been redirected from the same file.
+        read = os.fstat(0) if input_path == "-" else os.stat(os.path.expanduser(input_path))
+        if output.is_file() and os.path.samestat(read, output.stat()):
+            raise TransformerError(f"{output}: is also the input, which the output would overwrite.")
+
+
+@contextlib.contextmanager
+def open_output(name: str) -> Iterator[Output]:
+    """A file keeps its contents until they are `cut`, so that a refusal loses nothing."""
+    if name in (STDOUT, "/dev/stdout"):
+        yield Output(sys.stdout.buffer, STDOUT)
+        return
+    file = open(name, "ab")  # noqa: SIM115
+    try:
+        output = Output(file, name)
+        if output.is_file:
+            _lock(file, name)
+        yield output
+    finally:
+        with naming(name):
+            file.close()
+
+
+def _lock(file: IO[bytes], name: str) -> None:
+    try:
+        portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
+    except portalocker.AlreadyLocked as error:
+        raise TransformerError(f"{name}: another command is writing to it. Choose another --output.") from error
+    except portalocker.LockException:
+        pass  # Some network file systems have no locks.

@@ -1,0 +1,79 @@
+"""Users may keep their own files in a run's folder. Only what a run made is ever replaced."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import filelock
+
+from transformer.atomic import write_json
+from transformer.data.preparation import MANIFEST, read_manifest
+from transformer.data.store import STORE_FILES
+from transformer.errors import TransformerError
+from transformer.storage.folder import CONFIG, is_model_folder
+
+LOCK = ".lock"
+CLAIMS = ".made.json"  # Lists the names that runs have begun to write.
+PREPARED_DATA = tuple(f"data/{name}" for name in (*STORE_FILES, MANIFEST))
+MODEL_AND_LOGS = (CONFIG, "tokenizer", "checkpoints", "metrics.jsonl", "curves.png")
+HELD_OUT = "held_out.jsonl"
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    _check_free(folder, (*MODEL_AND_LOGS, *PREPARED_DATA))
+    if (folder / LOCK).exists() and (folder / LOCK).stat().st_size:  # Locking would empty it.
+        raise _not_ours(folder, LOCK)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise TransformerError(f"{folder}: is in use by another training run.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def claim(folder: Path, names: Sequence[str]) -> None:
+    """Call it just before writing them, so that a start that fails sooner leaves no claim on the names."""
+    _check_free(folder, names)
+    if not (claimed := _claimed(folder)).issuperset(names):
+        write_json(folder / CLAIMS, sorted(claimed.union(names)))
+
+
+def _check_free(folder: Path, names: Sequence[str]) -> None:
+    claimed = _claimed(folder)
+    for name in names:
+        if os.path.lexists(folder / name) and name not in claimed:
+            raise _not_ours(folder, name)
+    # A run's data may have been deleted, and the user's put in its place.
+    if _is_json(folder / "data" / MANIFEST) and not read_manifest(folder / "data"):
+        raise _not_ours(folder, f"data/{MANIFEST}")
+    if (folder / CONFIG).exists() and not is_model_folder(folder):
+        raise _not_ours(folder, CONFIG)
+
+
+def _claimed(folder: Path) -> set[str]:
+    # Release 0.1 kept no list, and a copy of a folder may lack its hidden files.
+    if not _is_json(folder / CLAIMS):
+        if not is_model_folder(folder):
+            return set()
+        settings = (json.loads((folder / CONFIG).read_bytes()).get("training") or {}).get("settings", {})
+        return {*MODEL_AND_LOGS, *PREPARED_DATA, *([HELD_OUT] if settings.get("valid_split") else [])}
+    return set(json.loads((folder / CLAIMS).read_bytes()))
+
+
+def _is_json(path: Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _not_ours(folder: Path, name: str) -> TransformerError:
+    return TransformerError(f"{folder}: has a {name} that isn't from one of our runs. Move it, or choose another --out.")

@@ -1,0 +1,44 @@
+"""What is recorded of a run: the `training` part of its `config.json`."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import msgspec
+
+from transformer.training.config import TrainConfig
+from transformer.training.inputs import Inputs
+from transformer.training.run.plan import Plan
+
+OWN_OPTIMIZER = "the caller's own"
+
+
+@dataclass(frozen=True)
+class Identities:
+    """Checksums of what a run is made from."""
+
+    training_data: list[str]
+    validation_data: str | None
+    tokenizer: str = ""
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    settings: dict[str, Any]
+    plan: Plan
+    identities: Identities
+    # The defaults are those of release 0.1, which recorded neither.
+    reading_rules: int = 1
+    initial_weights: int | None = None  # The checksum of those that were fine-tuned.
+
+
+def data_identities(inputs: Inputs) -> Identities:
+    split = f"{inputs.config.valid_split} held out" if inputs.config.valid_split else None
+    validation = inputs.validation.identity() if inputs.validation else split
+    return Identities([corpus.identity() for corpus in inputs.corpora], validation)
+
+
+def recorded_settings(inputs: Inputs) -> dict[str, Any]:
+    settings = {field.name: getattr(inputs.config, field.name) for field in fields(TrainConfig)}
+    if inputs.own_optimizer:
+        settings["optimizer"] = OWN_OPTIMIZER
+    return msgspec.json.decode(msgspec.json.encode(settings))
