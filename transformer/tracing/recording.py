@@ -10,6 +10,8 @@ import numpy as np
 
 from transformer.data.packing import Batch, pack_lists, power_of_two, teacher_forced
 from transformer.decoding.ready import ReadyModel
+from transformer.decoding.request import Line
+from transformer.decoding.search.settings import Sentence
 from transformer.decoding.translator import Translator, ready_model
 from transformer.devices import local_devices
 from transformer.errors import TransformerError
@@ -51,14 +53,9 @@ def trace(
     ready = _in_float32(model, checkpoint)
     stored, request = ready.stored(), ready.request({"beam": 1, "prefix": prefix})
     (line,) = request.prepare([text])
-    if not line.sentences:
-        raise TransformerError("There is no text to trace.")
-    (source,) = stored.tokenizer.encode_source([request.options.prefix + text])
-    if len(source) > (limit := min(MAX_SOURCE_TOKENS, stored.usage.max_source_length)):
-        raise TransformerError(f"The text has {len(source):,} tokens, and a trace of this model takes at most {limit}.")
-    sentence = line.sentences[0]._replace(cap=min(line.sentences[0].cap, MAX_OUTPUT_TOKENS))
-    (hypotheses,) = request.search([sentence])
-    translation, output = request.assemble(line, [hypotheses]), hypotheses[0].ids
+    sentence = _only_sentence(line, min(MAX_SOURCE_TOKENS, stored.usage.max_source_length))
+    (hypotheses,) = request.search([sentence._replace(cap=min(sentence.cap, MAX_OUTPUT_TOKENS))])
+    translation, source, output = request.assemble(line, [hypotheses]), sentence.ids, hypotheses[0].ids
 
     probabilities, sown = _replay(stored, source, output)
     best = np.argsort(-probabilities, kind="stable")[:, :LIKELIEST].tolist()
@@ -93,6 +90,19 @@ def _in_float32(model: Translator | str | os.PathLike[str], checkpoint: str | in
         raise TransformerError("A loaded model has only one set of weights. Give `checkpoint` to `load` instead.")
     ready = ready_model(model)
     return ready if ready.precision == "float32" else ReadyModel(ready.stored(), "float32", ready.placed.devices[:1])
+
+
+def _only_sentence(line: Line, limit: int) -> Sentence:
+    if not line.sentences:
+        raise TransformerError("There is no text to trace.")
+    tokens = sum(len(sentence.ids) for sentence in line.sentences)
+    if line.too_long or tokens > limit:
+        # Each part of a split line has its own prefix and end-of-sentence, so their sum is not the text's length.
+        count = f"{tokens:,}" if len(line.sentences) == 1 and not line.too_long else "too many"
+        raise TransformerError(f"The text has {count} tokens, and a trace of this model takes at most {limit}.")
+    if len(line.sentences) > 1:
+        raise TransformerError(f"This model splits the text into {len(line.sentences)} sentences. Trace one at a time.")
+    return line.sentences[0]
 
 
 def _replay(stored: StoredModel, source: list[int], output: list[int]) -> tuple[np.ndarray, dict[str, Any]]:
