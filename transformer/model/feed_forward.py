@@ -32,7 +32,10 @@ class FeedForward(nn.Module):
         widened = linear(config.feed_forward, name="widen")(x)
         activated = ACTIVATIONS[config.activation](widened)
         if config.gated:
-            activated = activated * linear(config.feed_forward, name="gate")(x)
+            gates = linear(config.feed_forward, name="gate")(x)
+            self.sow("intermediates", "ungated", activated)
+            self.sow("intermediates", "gates", gates)
+            activated = activated * gates
         self.sow("intermediates", "widened", widened)
         self.sow("intermediates", "activated", activated)
         return linear(config.width, name="narrow")(activated)

@@ -25,6 +25,7 @@ MAX_SOURCE_TOKENS, MAX_OUTPUT_TOKENS = 64, 128
 LIKELIEST = 5
 SUBLAYERS = ("self_attention", "cross_attention", "feed_forward")
 Arrays = dict[str, np.ndarray]
+Sown = dict[str, Any]  # What the modules recorded, nested as they are. Each leaf has an array for each call.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Trace:
     encoder: list[dict[str, Arrays]] = field(repr=False)  # By layer, then by sub-layer.
     decoder: list[dict[str, Arrays]] = field(repr=False)
     probabilities: np.ndarray = field(repr=False)
+    logits: np.ndarray = field(repr=False)
+    likeliest_ids: list[list[int]] = field(repr=False)
+    decoder_embedding: Arrays = field(repr=False)
+    encoder_norm: Arrays = field(repr=False)  # The norm that ends a pre-norm stack. Empty in a post-norm model.
+    decoder_norm: Arrays = field(repr=False)
+    output_bias: np.ndarray | None = field(repr=False)
+    unknown_id: int | None
 
 
 def trace(
@@ -57,28 +65,38 @@ def trace(
     (hypotheses,) = request.search([sentence._replace(cap=min(sentence.cap, MAX_OUTPUT_TOKENS))])
     translation, source, output = request.assemble(line, [hypotheses]), sentence.ids, hypotheses[0].ids
 
-    probabilities, sown = _replay(stored, source, output)
+    logits, probabilities, sown = _replay(stored, source, output)
     best = np.argsort(-probabilities, kind="stable")[:, :LIKELIEST].tolist()
     output_pieces = labels(stored.tokenizer, output)
 
     def label(step: int, token: int) -> str:
         return output_pieces[step] if token == output[step] else labels(stored.tokenizer, [token])[0]
 
+    config, params = stored.config, stored.params
     return Trace(
-        stored.config,
-        request.options.prefix + text,
-        translation.text,
-        translation.flags,
-        source,
-        labels(stored.tokenizer, source),
-        output,
-        output_pieces,
-        [[(label(step, token), float(probabilities[step, token])) for token in row] for step, row in enumerate(best)],
+        config=config,
+        text=request.options.prefix + text,
+        output=translation.text,
+        flags=translation.flags,
+        source_ids=source,
+        source_pieces=labels(stored.tokenizer, source),
+        output_ids=output,
+        output_pieces=output_pieces,
+        likeliest=[
+            [(label(step, token), float(probabilities[step, token])) for token in row] for step, row in enumerate(best)
+        ],
+        likeliest_ids=best,
         # The embedding is called for the source first.
-        {name: calls[0][0, : len(source)] for name, calls in sown["embedding"].items()},
-        _layers(sown["encoder"], stored.config.encoder_layers, len(source), len(source)),
-        _layers(sown["decoder"], stored.config.decoder_layers, len(output), len(source)),
-        probabilities,
+        embedding={name: calls[0][0, : len(source)] for name, calls in sown["embedding"].items()},
+        decoder_embedding={name: calls[1][0, : len(output)] for name, calls in sown["embedding"].items()},
+        encoder=_layers(sown["encoder"], params["encoder"], config.encoder_layers, len(source), len(source)),
+        decoder=_layers(sown["decoder"], params["decoder"], config.decoder_layers, len(output), len(source)),
+        encoder_norm=_norm(sown["encoder"], params["encoder"], len(source)),
+        decoder_norm=_norm(sown["decoder"], params["decoder"], len(output)),
+        logits=logits,
+        probabilities=probabilities,
+        output_bias=np.array(params["embedding"]["bias"]) if config.output_bias else None,
+        unknown_id=stored.tokenizer.unknown_id,
     )
 
 
@@ -105,30 +123,38 @@ def _only_sentence(line: Line, limit: int) -> Sentence:
     return line.sentences[0]
 
 
-def _replay(stored: StoredModel, source: list[int], output: list[int]) -> tuple[np.ndarray, dict[str, Any]]:
+def _replay(stored: StoredModel, source: list[int], output: list[int]) -> tuple[np.ndarray, np.ndarray, Sown]:
     """No position sees its future, so one pass over the whole output repeats every step of decoding."""
     length = power_of_two(max(len(source), len(output), 32))
     batch = teacher_forced(pack_lists([[source]], length), pack_lists([[output]], length), stored.config.start_id)
 
     # Left to themselves, accelerators round float32 operands to fewer bits.
     with jax.default_matmul_precision("highest"):
-        probabilities, sown = jax.device_get(_recorded(stored.config, stored.params, batch))
-    return probabilities[0, : len(output)], sown
+        logits, probabilities, sown = jax.device_get(_recorded(stored.config, stored.params, batch))
+    return logits[0, : len(output)], probabilities[0, : len(output)], sown
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _recorded(config: ModelConfig, params: Params, batch: Batch) -> Any:
     logits, sown = Transformer(config).apply({"params": params}, batch.source, batch.target, mutable="intermediates")
-    return jax.nn.softmax(logits), sown["intermediates"]
+    return logits, jax.nn.softmax(logits), sown["intermediates"]
 
 
-def _layers(sown: dict[str, Any], count: int, length: int, source_length: int) -> list[dict[str, Arrays]]:
-    def sublayer(layer: dict[str, Any], name: str) -> Arrays:
-        residual = dict(layer[f"{name}_residual"])
-        norm = {f"norm_{when}": calls for when, calls in residual.pop("norm").items()}
-        found = {key: calls[0][0] for key, calls in (layer[name] | residual | norm).items()}
+def _layers(sown: Sown, params: Params, count: int, length: int, source_length: int) -> list[dict[str, Arrays]]:
+    def sublayer(layer: str, name: str) -> Arrays:
+        residual = sown[layer][f"{name}_residual"]
+        found = {key: calls[0][0] for key, calls in (sown[layer][name] | residual).items() if key != "norm"}
         keys = source_length if name == "cross_attention" else length
-        return {key: array[:, :length, :keys] if key == "weights" else array[:length] for key, array in found.items()}
+        arrays = {key: array[:, :length, :keys] if key == "weights" else array[:length] for key, array in found.items()}
+        return arrays | _norm(residual, params[layer][f"{name}_residual"], length)
 
-    layers = (sown[f"layer_{index}"] for index in range(count))
-    return [{name: sublayer(layer, name) for name in SUBLAYERS if name in layer} for layer in layers]
+    layers = (f"layer_{index}" for index in range(count))
+    return [{name: sublayer(layer, name) for name in SUBLAYERS if name in sown[layer]} for layer in layers]
+
+
+def _norm(sown: Sown, params: Params, length: int) -> Arrays:
+    """What went into and came out of a module's norm, and its γ and β. Nothing, if the module ran none."""
+    if "norm" not in sown:
+        return {}
+    recorded = {f"norm_{when}": calls[0][0, :length] for when, calls in sown["norm"].items()}
+    return recorded | {f"norm_{name}": np.array(learnt) for name, learnt in params["norm"].items()}
