@@ -12,10 +12,19 @@ def account(trace: Trace) -> str:
     return "\n".join(_lines(trace))
 
 
+def unknown_notes(trace: Trace) -> Iterator[str]:
+    """What was lost to the vocabulary, which the input and the answer themselves don't show."""
+    if count := sum(token == trace.unknown_id for token in trace.source_ids):
+        yield f"The input has {count} <unk>: text that the vocabulary can't spell, and that the model never sees."
+    if count := sum(token == trace.unknown_id for token in trace.output_ids):
+        yield f"The model wrote {count} <unk>, which stands for no known text and is dropped from the answer."
+
+
 def _lines(trace: Trace) -> Iterator[str]:
     source, written = trace.source_pieces, [START, *trace.output_pieces]
     yield f"Input:  {printable(trace.text)}"
     yield f"Answer: {printable(trace.output)}" + (f"  (flags: {', '.join(trace.flags)})" if trace.flags else "")
+    yield from unknown_notes(trace)
     yield f"\n1. Tokens: {len(source)} in, {len(trace.output_ids)} out"
     yield "   " + "  ".join(f"{piece}={token}" for piece, token in zip(source, trace.source_ids, strict=True))
 
