@@ -1,0 +1,205 @@
+"""A trace as a worked calculation, in the order in which the model ran it.
+
+A row is one named quantity with its formula. A stage is a few rows under one heading, such as one norm.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from transformer.model.config import ModelConfig
+from transformer.tracing.recording import Arrays, Trace
+
+ACTIVATIONS = {  # Each one's name, and its definition.
+    "relu": ("ReLU", "max(0, h)"),
+    "gelu": ("GELU", "h · Φ(h), where Φ is the normal distribution function"),
+    "gelu_tanh": ("GELU", "h · (1 + tanh(√(2 / π) · (h + 0.044715 · h³))) / 2"),
+    "swish": ("Swish", "h / (1 + exp(−h))"),
+}
+ATTENTION = {  # Each kind's heading, and what it does.
+    "encoder": ("Self-attention", "Each token gathers from the tokens that matter to it."),
+    "masked": ("Masked self-attention", "The newest token looks back as far as the start token, and never ahead."),
+    "cross": ("Cross-attention", "The newest token consults the source: K and V are made from the encoder's output."),
+}
+SUBSCRIPTS = "₁₂₃₄"
+
+
+@dataclass(frozen=True)
+class Row:
+    symbol: str
+    formula: str | None  # None for what is learnt, or carried over from further up.
+    meaning: str
+    values: np.ndarray  # (tokens, numbers), or (1, numbers) for what all tokens share.
+
+
+@dataclass(frozen=True)
+class Stage:
+    title: str
+    explanation: str
+    rows: list[Row]
+    attention: str | None = None  # For a stage that is drawn as links too: its sub-layer's name.
+
+    @property
+    def result(self) -> Row:
+        return self.rows[-1]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The encoder or the decoder."""
+
+    embedding: list[Stage]
+    layers: list[list[Stage]]
+    ending: list[Stage]
+
+
+def encoder_stages(trace: Trace) -> Stack:
+    config = trace.config
+    layers = [_layer(config, arrays, number) for number, arrays in enumerate(trace.encoder, 1)]
+    ending = _ending(config, layers, trace.encoder_norm, "the encoder's output")
+    return Stack([_embedding(config, trace.embedding)], layers, [ending])
+
+
+def decoder_stages(trace: Trace) -> Stack:
+    config = trace.config
+    layers = [_layer(config, arrays, number) for number, arrays in enumerate(trace.decoder, 1)]
+    ending = _ending(config, layers, trace.decoder_norm, "the decoder's output")
+    return Stack([_embedding(config, trace.decoder_embedding)], layers, [ending, _output(config, ending.result)])
+
+
+def _embedding(config: ModelConfig, arrays: Arrays) -> Stage:
+    factor = math.sqrt(config.width) if config.scale_embeddings else 1
+    rows = [Row("t", "E[id]", "the id's row of the table", arrays["embedding"] / factor)]
+    explanation = "The token's id picks a learnt vector from the table E."
+    if config.scale_embeddings:
+        rows.append(Row("e", f"t · √{config.width}", "scaled by √width", arrays["embedding"]))
+    total = rows[-1].symbol
+    if "position_encoding" in arrays:
+        order = "all the sines first" if config.positions == "sinusoidal_halves" else "in turn"
+        explanation += (
+            " A pattern of waves says where the token stands: PE holds the sine and the cosine of"
+            f" position / 10000^(2i / {config.width}) for i = 0, 1, 2…, {order}. Positions count from 0."
+        )
+        rows.append(Row("p", "PE(position)", "the position's waves", arrays["position_encoding"]))
+        total += " + p"
+    elif config.positions == "relative":
+        explanation += " This model adds no position to it: distances enter as a bias in attention."
+    return Stage("Embedding", explanation, [*rows, Row("x₁", total, "the input of layer 1", arrays["sum"])])
+
+
+def _layer(config: ModelConfig, sublayers: dict[str, Arrays], number: int) -> list[Stage]:
+    """Sub-layer i turns xᵢ into xᵢ₊₁, and its other rows have the subscript i too."""
+    origin = "the embedded token" if number == 1 else f"the result of layer {number - 1}"
+    x = Row("x₁", None, origin, sublayers["self_attention"]["input"])
+    stages = [Stage("The layer's input", "", [x])]
+    for index, (name, arrays) in enumerate(sublayers.items()):
+        subscript, next_x = SUBSCRIPTS[index], f"x{SUBSCRIPTS[index + 1]}"
+        if config.norm_position == "pre":
+            stages.append(_norm(config, arrays, x, subscript, f"z{subscript}"))
+        if name == "feed_forward":
+            stages.append(_feed_forward(config, arrays, stages[-1].result))
+        else:
+            masked = "cross_attention" in sublayers
+            kind = "cross" if name == "cross_attention" else "masked" if masked else "encoder"
+            stages.append(replace(_attention(config, arrays, stages[-1].result, subscript, kind), attention=name))
+        total = next_x if config.norm_position == "pre" else f"s{subscript}"
+        stages.append(_residual(arrays, x, stages[-1].result, total))
+        if config.norm_position == "post":
+            stages.append(_norm(config, arrays, stages[-1].result, subscript, next_x))
+        x = stages[-1].result
+    return [*stages, Stage("The layer's result", "", [_again(x, f"the result of layer {number}")])]
+
+
+def _attention(config: ModelConfig, arrays: Arrays, x: Row, subscript: str, kind: str) -> Stage:
+    title, purpose = ATTENTION[kind]
+    scale = f" / √{config.head_width}" if config.scale_attention else ""
+    bias = " + bias(distance)" if config.positions == "relative" and kind != "cross" else ""
+    mask = " + mask" if kind == "masked" else ""
+    explanation = (
+        f"{purpose} A head's shares are softmax(QKᵀ{scale}{bias}{mask}), and add up to 100%."
+        " Attention mixes the values V by each head's shares, then joins the heads through a learnt matrix."
+    )
+    others = "the encoder's output" if kind == "cross" else f"each token's {x.symbol}"
+    gathered = Row(f"a{subscript}", f"Attention({x.symbol}, {others})", "what all heads gathered", arrays["update"])
+    return Stage(title, explanation, [_again(x, "attention's input"), gathered])
+
+
+def _feed_forward(config: ModelConfig, arrays: Arrays, x: Row) -> Stage:
+    def linear(vector: str, name: str) -> str:
+        return f"{vector} W{name}" + (f" + b{name}" if config.feed_forward_bias else "")
+
+    activation, definition = ACTIVATIONS[config.activation]
+    rows = [
+        _again(x, "the feed-forward's input"),
+        Row("h", linear(x.symbol, "₁"), "widened", arrays["widened"]),
+        Row("u", f"{activation}(h)", "activated", arrays["ungated" if config.gated else "activated"]),
+    ]
+    if config.gated:
+        rows.append(Row("g", linear(x.symbol, "₃"), "the gates", arrays["gates"]))
+        rows.append(Row("v", "u ⊙ g", "gated", arrays["activated"]))
+    rows.append(Row("f", linear(rows[-1].symbol, "₂"), "narrowed", arrays["update"]))
+    explanation = f"The vector is widened, activated and narrowed on its own. {activation}(h) = {definition}."
+    return Stage("Feed-forward network", explanation, rows)
+
+
+def _residual(arrays: Arrays, x: Row, update: Row, symbol: str) -> Stage:
+    total = Row(symbol, f"{x.symbol} + {update.symbol}", "the sum", arrays["sum"])
+    explanation = "The update is added to the token's vector, so that nothing it already had is lost."
+    return Stage("Residual sum", explanation, [_again(x, "before the update"), total])
+
+
+def _norm(config: ModelConfig, arrays: Arrays, x: Row, subscript: str, symbol: str) -> Stage:
+    centres = config.norm == "layer"
+    before = arrays["norm_before"].astype(np.float64)
+    mean = before.mean(axis=-1, keepdims=True) if centres else np.zeros((1, 1))
+    size = np.sqrt(np.square(before - mean).mean(axis=-1, keepdims=True))
+    normalised = (before - mean) / np.sqrt(size**2 + config.norm_epsilon)
+
+    mu, sigma, r, n, gamma, beta = (letter + subscript for letter in "μσrnγβ")
+    of_all = f"of all {config.width} numbers"
+    scale = Row(gamma, None, "the learnt scale", arrays["norm_scale"][None])
+    if centres:
+        rows = [
+            Row(mu, f"mean({x.symbol})", f"the mean {of_all}", mean),
+            Row(sigma, f"√mean(({x.symbol} − {mu})²)", f"the deviation {of_all}", size),
+            Row(n, f"({x.symbol} − {mu}) / √({sigma}² + ε)", "normalised", normalised),
+            scale,
+            Row(beta, None, "the learnt shift", arrays["norm_shift"][None]),
+        ]
+    else:
+        rows = [
+            Row(r, f"√mean({x.symbol}²)", f"the root mean square {of_all}", size),
+            Row(n, f"{x.symbol} / √({r}² + ε)", "normalised", normalised),
+            scale,
+        ]
+    result = Row(
+        symbol, f"{gamma} ⊙ {n}" + (f" + {beta}" if centres else ""), "the norm's result", arrays["norm_after"]
+    )
+    epsilon = np.format_float_positional(config.norm_epsilon)
+    explanation = f"It brings {x.symbol} to a steady size, so that layers can be stacked. ε = {epsilon}."
+    return Stage("LayerNorm" if centres else "RMS norm", explanation, [*rows, result])
+
+
+def _ending(config: ModelConfig, layers: list[list[Stage]], norm: Arrays, meaning: str) -> Stage:
+    last = Row("x", None, f"the result of layer {len(layers)}", layers[-1][-1].result.values)
+    if not norm:
+        output = Row("y", "x", meaning, last.values)
+        return Stage("After the last layer", "That layer ended with a norm, so no other is needed.", [last, output])
+    final = _norm(config, norm, last, "", "y")
+    rows = [last, *final.rows[:-1], replace(final.result, meaning=meaning)]
+    return Stage(f"Final {final.title}, after the last layer", final.explanation, rows)
+
+
+def _output(config: ModelConfig, y: Row) -> Stage:
+    if config.scale_output:
+        row = Row("o", f"y / √{config.width}", "scaled by 1 / √width", y.values / math.sqrt(config.width))
+    else:
+        row = Row("o", "y", "unscaled", y.values)
+    matrix = "the embedding table E" if config.tie_output else "a learnt matrix"
+    return Stage("Output layer", f"Each piece is scored by the product of o with w, its row of {matrix}.", [row])
+
+
+def _again(row: Row, meaning: str) -> Row:
+    """A row repeated where it is used, to save scrolling back."""
+    return replace(row, formula=None, meaning=f"{meaning}, from above")
