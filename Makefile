@@ -3,7 +3,7 @@ BIN := .venv/bin
 # For the benchmarks: a folder that holds multi30k/ and newstest2014/.
 DATA ?= data
 
-.PHONY: demo example test test-slow test-peers check format bench
+.PHONY: demo example test test-slow test-browser test-peers check format bench
 
 demo: .venv/installed
 	$(BIN)/python train.py --out runs/demo
@@ -18,6 +18,10 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+# Needs chromium on the PATH.
+test-browser: .venv/installed-dev .venv/installed-browser
+	$(BIN)/python -m pytest -q -m browser tests/tracing
 
 # With the compiler as users have it, which the other tests trade for time.
 test-peers: .venv/installed-dev .venv/installed-peers

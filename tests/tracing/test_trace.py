@@ -6,6 +6,7 @@ import pytest
 
 import transformer
 from tests.support.runs import ROOT, SOURCES
+from tests.tracing.traces import long_trace, random_model
 from transformer import TransformerError
 from transformer.tracing.account import account
 from transformer.tracing.page import page
@@ -39,6 +40,7 @@ def test_a_trace_equals_greedy_decoding(run_folder):
     )
     np.testing.assert_array_equal(trace.embedding["sum"], trace.encoder[0]["self_attention"]["input"])
     assert f"Answer: {trace.output}" in account(trace)
+    assert "<unk>" not in account(trace)
 
 
 @pytest.mark.peers
@@ -74,3 +76,16 @@ def test_users_text_stays_text_and_bytes_show_as_characters(run_folder):
 def test_what_cannot_be_traced_is_refused(run_folder, text, cause):
     with pytest.raises(TransformerError, match=cause):
         transformer.trace(run_folder, text)
+
+
+def test_a_text_that_decoding_would_split_is_refused():
+    with pytest.raises(TransformerError, match="into 2 sentences"):
+        transformer.trace(random_model("pre-norm", options={"split_sentences": True}), "It is new. It is old.")
+
+
+def test_the_account_says_what_unk_has_cost():
+    trace = long_trace("post-norm")
+    written = trace.output_pieces.count("<unk>")
+    assert "<unk>" not in trace.output
+    assert "The input has 1 <unk>" in account(trace)
+    assert re.search(f"wrote {written} <unk>.* dropped from the answer", account(trace))

@@ -1,0 +1,181 @@
+"""The page's controls, by mouse and by keyboard, with a sentence of 50 tokens."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.tracing.traces import TOKENS, long_trace
+
+pytestmark = pytest.mark.browser
+
+PHONE, DESKTOP = (390, 720), (1280, 800)
+# Neither scrolled away nor covered.
+IN_VIEW = """element => {
+    const { left, right, top, bottom } = element.getBoundingClientRect();
+    return [left + 3, right - 3].every(x => element.contains(document.elementFromPoint(x, (top + bottom) / 2)));
+}"""
+CENTRE = "element => scrollBy(0, element.getBoundingClientRect().top + element.offsetHeight / 2 - innerHeight / 2)"
+
+
+@pytest.fixture
+def trace():
+    return long_trace("post-norm")
+
+
+def numbers(tab, stack):
+    return tab.locator(f"#{stack} .numbers").all_text_contents()
+
+
+def thousandths(cells):
+    return [round(10 * float(text.rstrip("%"))) for text in cells.all_text_contents()]
+
+
+def check_links(links, weights, heading, keys):
+    shares = thousandths(links.locator(".keys .token:not([hidden]) small"))
+    assert sum(shares) == 1000
+    np.testing.assert_allclose(shares, 1000 * weights, atol=1)
+    strongest, caption = np.argmax(shares), links.locator(".caption").inner_text()
+    assert caption.startswith(heading)
+    assert f"looks most at {keys[strongest]} (no. {strongest + 1}, {shares[strongest] / 10}%)" in caption
+
+
+def check_encoder(tab, trace, heading, token, layer=0, head=slice(None)):
+    weights = np.atleast_2d(trace.encoder[layer]["self_attention"]["weights"][head, token]).mean(axis=0)
+    check_links(tab.locator("#encoder .links"), weights, f"{heading} token {token + 1}:", trace.source_pieces)
+
+
+def check_decoder(tab, trace, heading, step, layer=0, head=slice(None)):
+    attended = {"self_attention": ["<start>", *trace.output_pieces][: step + 1], "cross_attention": trace.source_pieces}
+    for links, (name, keys) in zip(tab.locator("#decoder .links").all(), attended.items(), strict=True):
+        weights = np.atleast_2d(trace.decoder[layer][name]["weights"][head, step, : len(keys)]).mean(axis=0)
+        check_links(links, weights, f"{heading} step {step + 1}:", keys)
+
+
+def test_a_click_pins_a_token_and_the_pointer_only_previews(browse, trace):
+    tab = browse(trace)
+    first = numbers(tab, "encoder")
+    tab.locator("#encoder .queries button").nth(5).click()
+    pinned, height = numbers(tab, "encoder"), tab.evaluate("document.body.offsetHeight")
+    assert pinned != first
+
+    tab.locator(".matrix tbody th").nth(9).hover()
+    check_encoder(tab, trace, "Preview of", 9)
+    assert (numbers(tab, "encoder"), tab.evaluate("document.body.offsetHeight")) == (pinned, height)
+    tab.mouse.wheel(0, 200)
+    tab.locator("#encoder .row").last.hover()
+    check_encoder(tab, trace, "Pinned", 5)
+    assert numbers(tab, "encoder") == pinned
+
+    tab.locator(".matrix tbody tr").first.locator("td").first.click()
+    assert numbers(tab, "encoder") == first
+
+
+def test_enter_pins_a_token_and_the_focus_only_previews(browse, trace):
+    tab = browse(trace)
+    first = numbers(tab, "encoder")
+    for _ in range(3):
+        tab.keyboard.press("Tab")
+    check_encoder(tab, trace, "Preview of", 2)
+    assert numbers(tab, "encoder") == first
+    tab.keyboard.press("Enter")
+    pinned = numbers(tab, "encoder")
+    assert pinned != first
+
+    tab.locator(".matrix button").last.focus()
+    check_encoder(tab, trace, "Preview of", len(trace.source_ids) - 1)
+    tab.keyboard.press("Tab")
+    check_encoder(tab, trace, "Pinned", 2)
+    assert numbers(tab, "encoder") == pinned
+
+    tab.press("#token", "ArrowDown")
+    tab.press("#encoder-layer", "ArrowDown")
+    tab.press("#encoder-head", "Home")
+    check_encoder(tab, trace, "Pinned", 3, layer=1, head=0)
+
+
+def test_steps_are_taken_by_button_slider_and_token(browse, trace):
+    tab = browse(trace)
+    for act, step in (
+        (lambda: tab.press("#previous", "Enter"), 0),
+        (lambda: tab.click("#next"), 1),
+        (lambda: tab.keyboard.press("Enter"), 2),
+        (lambda: tab.press("#step", "End"), TOKENS - 1),
+        (lambda: tab.press("#next", "Enter"), TOKENS - 1),
+        (lambda: tab.click("#previous"), TOKENS - 2),
+        (lambda: tab.locator("#decoder .queries button").nth(40).click(), 40),
+    ):
+        act()
+        assert tab.inner_text("#step-number") == f"{step + 1} of {TOKENS}"
+        assert tab.inner_text("#choice").startswith(f"Step {step + 1} writes {trace.output_pieces[step]}")
+        check_decoder(tab, trace, "Pinned", step)
+
+
+def test_an_earlier_decoder_token_is_previewed_under_its_own_number(browse, trace):
+    tab = browse(trace)
+    tab.fill("#step", "9")
+    pinned = numbers(tab, "decoder")
+    tab.locator("#decoder .queries button").nth(3).hover()
+    check_decoder(tab, trace, "Preview of", 3)
+    assert (tab.inner_text("#step-number"), numbers(tab, "decoder")) == ("preview 4", pinned)
+    tab.mouse.move(0, 0)
+    check_decoder(tab, trace, "Pinned", 8)
+    assert tab.inner_text("#step-number") == f"9 of {TOKENS}"
+
+
+def test_controls_and_numbers_agree_after_back(browse, trace):
+    tab = browse(trace)
+    tab.locator("#embedding-tokens button").nth(4).click()
+    tab.fill("#step", "12")
+    for stack in ("encoder", "decoder"):
+        tab.select_option(f"#{stack}-layer", label="2")
+        tab.select_option(f"#{stack}-head", label="1")
+    before = numbers(tab, "encoder"), numbers(tab, "decoder")
+    tab.goto("about:blank")
+    tab.go_back()
+    tab.wait_for_function("performance.getEntriesByType('navigation')[0].loadEventEnd > 0")
+    controls = tab.locator(".controls :is(select, input)").evaluate_all("all => all.map(control => +control.value)")
+    assert controls == [4, 1, 0, 12, 1, 0]
+    check_encoder(tab, trace, "Pinned", 4, layer=1, head=0)
+    check_decoder(tab, trace, "Pinned", 11, layer=1, head=0)
+    assert (numbers(tab, "encoder"), numbers(tab, "decoder")) == before
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_a_long_sentence_stays_in_view(browse, trace, size):
+    tab = browse(trace, size)
+    assert tab.evaluate("document.documentElement.scrollWidth") <= size[0]
+    shares = np.reshape(thousandths(tab.locator(".matrix td")), (len(trace.source_ids), -1))
+    assert set(shares.sum(axis=1)) == {1000}
+
+    tab.select_option("#token", index=len(trace.source_ids) - 1)
+    matrix = tab.locator(".matrix")
+    matrix.evaluate(CENTRE)
+    matrix.evaluate("box => box.scrollLeft = box.scrollWidth")
+    for last in ("thead th", "tbody th", "td"):
+        assert matrix.locator(last).last.evaluate(IN_VIEW), last
+
+    for step in (TOKENS, 25, 1):
+        tab.fill("#step", str(step))
+        for links in tab.locator(".links").all():
+            links.evaluate(CENTRE)
+            assert links.locator("[aria-pressed=true]").evaluate(IN_VIEW)
+            assert links.locator(".caption").evaluate("caption => caption.scrollHeight <= caption.clientHeight")
+        assert all(tab.locator(control).evaluate(IN_VIEW) for control in ("#previous", "#next", "#step-number"))
+
+
+def test_special_pieces_are_explained(browse, trace):
+    tab = browse(trace)
+    assert tab.locator("#legend dt").all_inner_texts() == ["▁", "</s>", "<start>", "<unk>", "龘 1/3"]
+    assert f"wrote {trace.output_pieces.count('<unk>')} <unk>" in tab.inner_text("header")
+    tab.fill("#step", str(trace.output_pieces.index("<unk>") + 1))
+    assert "forbid the likelier pieces" in tab.inner_text("#choice")
+    assert "dropped from the answer" in tab.inner_text("#choice")
+
+
+def test_markup_in_the_users_text_stays_text(browse, trace):
+    markup = "</script><img src=x>"
+    pieces = [markup] * len(trace.source_ids), [markup] * TOKENS
+    tab = browse(replace(trace, text=markup, output=markup, source_pieces=pieces[0], output_pieces=pieces[1]))
+    assert tab.locator("img").count() == 0
+    assert all(markup in tab.inner_text(place) for place in ("#input", "#answer", ".matrix", ".caption", "#choice"))
