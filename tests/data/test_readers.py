@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import tracemalloc
 import zipfile
 
 import pyarrow
@@ -11,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 from transformer import TransformerError
-from transformer.data.lines import MAX_LINE_CHARACTERS
+from transformer.data.lines import MAX_LINE_CHARACTERS, canonical_encoding
 from transformer.data.readers import read_pairs, read_texts
 
 PAIRS = [('"Wait," she said.', "“等等，”她说。"), ("Tea; then, a nap", "喝茶，再小睡"), ("It rains.", "下雨了。")]
@@ -26,6 +27,13 @@ def zipped(**files):
         for name, contents in files.items():
             archive.writestr(name, contents)
     return buffer.getvalue()
+
+
+def deflate64():
+    """Only its directory says so: Python can't write that method."""
+    contents = bytearray(zipped(**{"a.tsv": TSV}))
+    contents[contents.index(b"PK\1\2") + 10] = 9
+    return bytes(contents)
 
 
 def as_csv(rows, delimiter=","):
@@ -47,15 +55,6 @@ def parquet(records):
 def tmx(pairs, doctype=""):
     unit = '<tu><tuv xml:lang="zh-CN"><seg>{1}</seg></tuv><tuv xml:lang="EN-US"><seg>{0}</seg></tuv></tu>\n'
     return f'{doctype}<tmx><header srclang="en-US"/><body>{"".join(unit.format(*pair) for pair in pairs)}</body></tmx>'
-
-
-@pytest.fixture
-def save(tmp_path):
-    def save(name, contents):
-        (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        return str(tmp_path / name)
-
-    return save
 
 
 def pairs(*paths, **options):
@@ -85,6 +84,11 @@ CLEAN = {
     "csv title": ("a.csv", "Pairs, 2026\n" + as_csv([("英", "中"), *PAIRS], ";"), {"columns": ["英", "中"]}),
     "flat json": ("a.jsonl", json_lines(FLAT) + "\n", {}),
     "nested json": ("a.json", json_lines(NESTED), {"columns": ["EN", "zh"]}),
+    "json array": ("a.json", json.dumps(FLAT), {}),
+    "pretty json array": ("a.json", "\ufeff\r\n" + json.dumps(NESTED, indent=2, ensure_ascii=False), {}),
+    "json array in gbk": ("a.json", json.dumps(FLAT, ensure_ascii=False).encode("gbk"), {"encoding": "gbk"}),
+    "json array on a long line": ("a.json.gz", gzip.compress(json.dumps(FLAT, indent=70_000).encode()), {}),
+    "tmx in utf-8-sig": ("a.tmx", "\ufeff" + tmx(PAIRS), {"encoding": "utf-8-sig"}),
     "flat parquet": ("a.parquet", parquet(FLAT), {}),
     "nested parquet": ("a.parquet", parquet(NESTED), {}),
     "tmx": ("a.tmx", tmx(PAIRS), {}),
@@ -114,7 +118,17 @@ REFUSED = {
     "unquoted comma": ("a.csv", "a,b\nc, d,e\n", {}, "line 2.*unquoted"),
     "either separator": ("a.csv", "a,b;c\n", {}, "separator"),
     "bad json": ("a.jsonl", json_lines(FLAT) + "{oops\n", {}, "line 4"),
-    "json array": ("a.json", json.dumps(FLAT), {}, "one object"),
+    "cut json array": ("a.json", json.dumps(FLAT, indent=1)[:-1], {}, "line 17.*cut short"),
+    "bad json array": ("a.json", '[\n{"en": oops}]', {}, "line 2.*not valid JSON"),
+    "text after a json array": ("a.json", json.dumps(FLAT) + json.dumps(FLAT), {}, "not valid JSON"),
+    "json array of numbers": ("a.json", "[1]", {}, "item 1.*one object"),
+    "half a surrogate in an array": ("a.json", '[{"en": "\\ud800", "zh": "b"}]', {}, "surrogate"),
+    "one object over several lines": ("a.json", json.dumps(FLAT[0], indent=1), {}, "array of objects"),
+    "cr and a last lf": ("a.tsv", TSV.replace("\n", "\r")[:-1] + "\n", {}, "CR alone"),
+    "cr, then blank lines": ("a.csv", "a,b\rc,d\r\n\n", {}, "CR alone"),
+    "cr in json lines": ("a.jsonl", json_lines(FLAT).replace("\n", "\r") + "\n", {}, "CR alone"),
+    "cr under a header": ("a.tsv", "en\tzh\n" + TSV.replace("\n", "\r"), {}, "CR alone"),
+    "deflate64": ("a.zip", deflate64(), {}, "Deflate64.*Unpack"),
     "missing field": ("a.jsonl", json_lines([*FLAT, {"en": "a"}]), {}, "line 4.*'zh'"),
     "three languages": ("a.jsonl", json_lines([{"de": "a", "en": "b", "zh": "c"}]), {}, "--columns"),
     "half a surrogate": ("a.jsonl", '{"en": "\\ud800", "zh": "b"}', {}, "surrogate"),
@@ -153,3 +167,135 @@ def test_a_missing_file_and_a_folder(tmp_path):
 def test_one_column_keeps_blank_rows_in_their_places(save):
     assert list(read_texts(save("a.tsv", "en\tzh\na\tb\n\nc\td\n"), "zh")) == ["b", "", "d"]
     assert list(read_texts(save("a.jsonl", '\n{"text": "a"}\n'))) == ["", "a"]
+
+
+@pytest.mark.parametrize("text", ["One.\rTwo.\n", "One.\rTwo, too.\rThree.\r\n"])
+def test_plain_text_with_cr_line_ends_is_refused(save, text):
+    with pytest.raises(TransformerError, match="CR alone"):
+        list(read_texts(save("a.txt", text)))
+
+
+def test_rows_wider_than_the_first_are_counted(sample):
+    table = read_pairs([sample("tab.tsv")])
+    assert len(list(table.rows)) == 3
+    (warning,) = table.warnings()
+    assert "tab.tsv has 1 row wider than the first (line 2)" in warning
+
+
+WARNED = {
+    "many wider": ("a\tb\n" + "c\td\te\n" * 7, None, "7 rows wider than the first (lines 2, 3, 4, 5, 6, …)"),
+    "stray tab in the first": ("1.\ta\tb\nc\td\n", None, "1 row narrower than the first (line 2)"),
+    "title": ("Pairs\n\nen\tzh\na\tb\n", ["en", "zh"], "1 row above the header (line 1)"),
+    "even": ("a\tb\tnote\n\nc\td\t\t\n", None, ""),
+}
+
+
+@pytest.mark.parametrize(("contents", "columns", "expected"), WARNED.values(), ids=WARNED)
+def test_warns_of_uneven_rows(save, contents, columns, expected):
+    table = read_pairs([save("a.tsv", contents)], columns)
+    list(table.rows)
+    assert [expected in warning for warning in table.warnings()] == ([True] if expected else [])
+
+
+def test_a_row_with_text_only_in_other_columns_is_counted(save):
+    for path in save("a.tsv", "\t\tnote\n\n"), save("a.jsonl", '{"id": 1, "en": null, "zh": ""}\n\n'):
+        table = read_pairs([path])
+        assert list(table.rows) == [("", "")] * 2
+        assert table.skipped.total() == 1
+
+
+def test_the_sample_array(sample):
+    assert pairs(sample("array.json")) == [("Wait.", "Warten."), ("Go.", "Los.")]
+    assert list(read_texts(sample("array.json"), "de")) == ["Warten.", "Los."]
+
+
+TABLES = {
+    "a.tsv": TSV,
+    "a.tsv.gz": gzip.compress(TSV.encode()),
+    "a.zip": zipped(**{"a.csv": as_csv(PAIRS)}),
+    "a.txt": TSV,
+    "a.csv": as_csv(PAIRS, ";"),
+    "spaced.csv": "Wait, Warte\nGo, Los\n",
+    "a.jsonl": json_lines(NESTED),
+    "a.json": json.dumps(FLAT),
+    "a.parquet": parquet(FLAT),
+    "a.tmx": tmx(PAIRS),
+    "a.xlf": "<xliff/>",
+    "a.po": 'msgid "Go"\nmsgstr "Los"\n',
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_two_tables_are_not_two_sides(save, name):
+    with pytest.raises(TransformerError, match=rf"{name}: is a table.*\[\[corpus\]\]"):
+        pairs(save(name, TABLES[name]), save("other" + name, TABLES[name]))
+
+
+def test_one_table_is_not_a_side(save):
+    with pytest.raises(TransformerError, match=r"b\.tsv: is a table"):
+        pairs(save("a.en", "a\nb\nc\n"), save("b.tsv", TSV))
+
+
+LONE = ["Well, yes.", '"No," he said.', "Tea\ttime", "Go."]
+SIDES = {
+    **dict.fromkeys(["a.txt", "a.tsv", "a.csv", "a.po", "a.json"], "\n".join(LONE)),
+    "a.jsonl": json_lines({"id": 1, "text": text} for text in LONE),
+    "a.parquet": parquet([{"text": text} for text in LONE]),
+}
+
+
+@pytest.mark.parametrize("name", SIDES)
+def test_a_lone_column_is_a_side_whatever_its_suffix(save, name):
+    path = save(name, SIDES[name])
+    assert pairs(path, path) == [(text, text) for text in LONE]
+
+
+def test_numbered_or_indented_lines_are_a_side(save):
+    path = save("a.txt", "1.\tOpen it.\n2.\tShut it.\n\tThen go.\n")
+    assert len(pairs(path, path)) == 3
+
+
+BLANKS = "\n" * 50_000
+MOSTLY_BLANK = {
+    "a.jsonl": BLANKS + json_lines(FLAT),
+    "a.json": BLANKS + "[" + BLANKS + json.dumps(FLAT)[1:],
+    "a.tsv": BLANKS + TSV,
+    "a.csv": BLANKS + as_csv(PAIRS),
+    "a.po": BLANKS + 'msgid "Go"\nmsgstr "Los"\n',
+}
+
+
+@pytest.mark.parametrize("name", MOSTLY_BLANK)
+def test_blank_lines_take_no_memory(save, name):
+    path = save(name, MOSTLY_BLANK[name])
+    tracemalloc.start()
+    try:
+        assert pairs(path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 6 * len(BLANKS)  # A list would take 8 bytes for each.
+
+
+RED = "\x1b[31m"
+WITH_CONTROLS = {
+    "first row": ("a.tsv", f"{RED}en\tzh\n", r"holds: \x1b[31men, zh."),
+    "field": ("a.jsonl", json_lines([{RED: "a", "b\n": "b"}]), r"are \x1b[31m, b\n."),
+    "entry": ("a.zip", zipped(**{RED: "", "好\u202e": ""}), r"(\x1b[31m, 好\u202e)"),
+    "language": ("a.tmx", tmx(PAIRS).replace("zh-CN", "z\x9bh"), r"z\x9bh"),
+}
+
+
+@pytest.mark.parametrize(("name", "contents", "expected"), WITH_CONTROLS.values(), ids=WITH_CONTROLS)
+def test_messages_escape_control_characters(save, name, contents, expected):
+    with pytest.raises(TransformerError) as caught:
+        pairs(save(name, contents), columns=["fr", "de"])
+    assert expected in str(caught.value)
+    assert str(caught.value).isprintable()
+
+
+def test_each_encoding_has_one_name():
+    assert {canonical_encoding(name) for name in (None, "utf-8", "UTF8", "utf-8-sig")} == {""}
+    assert canonical_encoding("CP936") == canonical_encoding("GBK") == "gbk"
+    with pytest.raises(TransformerError, match="--encoding nonsense"):
+        canonical_encoding("nonsense")

@@ -116,7 +116,8 @@ class Tally:
 
 def whole_pairs(corpus: AnyCorpus, tally: Tally) -> Iterator[Pair]:
     """The pairs that have text on both sides."""
-    tally.direction, rows = corpus.read()
+    table = corpus.read()
+    tally.direction, rows = table.names, table.rows
     for source, target in rows:
         if source.strip() and target.strip():
             tally.first = tally.first or (source, target)

@@ -2,55 +2,131 @@
 
 import codecs
 import contextlib
+import functools
 import hashlib
 import io
 import lzma
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
 
-from transformer.errors import TransformerError, first_line
+from transformer.data.formats.line_ends import ends_in_cr, refuse_cr_ends
+from transformer.data.formats.markup import refuse_markup
+from transformer.data.formats.remote import open_remote
+from transformer.data.formats.wording import escaped, listed, reason
+from transformer.errors import TransformerError
 
 MAX_LINE_CHARACTERS = 100_000
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
+SERVER_SCRIPTS = ("", ".php", ".asp", ".aspx", ".jsp", ".cgi")
 STDIN = "-"
 
 
+@dataclass(frozen=True)
+class InputFile:
+    """A path, a URL or standard input, and the encoding of its text."""
+
+    path: str
+    encoding: str | None = None
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        return display_name(self.path)
+
+    @property
+    def stored_name(self) -> PurePosixPath:
+        """The name, in lower case, whose suffixes give the compression and the format."""
+        whole = self.path.lower()
+        if url := re.search(r"https?://[^/?#]*([^?#]*)", whole):
+            name = PurePosixPath(url[1])
+            if name.suffix not in SERVER_SCRIPTS:  # Only the query names the file in get.php?file=a.csv.
+                return name
+        return PurePosixPath(whole)
+
+    @functools.cached_property
+    def suffix(self) -> str:
+        """The suffix under any compression: ".tsv" for PAIRS.TSV.GZ."""
+        name = self.stored_name
+        if name.suffix == ".zip":
+            with _open_stored(self.path) as file, zipfile.ZipFile(file) as archive:
+                return PurePosixPath(_only_entry(archive, self.name).lower()).suffix
+        return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
+
+    @contextlib.contextmanager
+    def open_bytes(self) -> Iterator[IO[bytes]]:
+        compression = COMPRESSIONS.get(self.stored_name.suffix)
+        with _open_stored(self.path) as file:
+            if compression == "zip":
+                with zipfile.ZipFile(file) as archive, _open_only_entry(archive, self.name) as entry:
+                    yield entry
+            elif compression:
+                from fsspec.compression import compr
+
+                with compr[compression](file, mode="rb") as expanded:
+                    yield expanded
+            else:
+                yield file
+
+    def pieces(self, size: int) -> Iterator[str]:
+        """The text in pieces, each of which ends at an LF or after `size` characters."""
+        check_encoding(self.encoding)
+        number = 1
+        with self.open_bytes() as file:
+            text = io.TextIOWrapper(file, self.encoding or "utf-8", newline="\n")
+            try:
+                while piece := text.readline(size):
+                    number += piece[-1] == "\n"
+                    yield piece
+            except UnicodeError as error:
+                # Text is decoded in blocks, so the fault may lie some lines past the last one read.
+                ahead = error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+                raise TransformerError(
+                    f"{self.name}, line {number + ahead}: not valid {codecs.lookup(text.encoding).name}. "
+                    "Name the file's encoding, as in --encoding gbk or --encoding utf-16."
+                ) from error
+
+    def opening(self) -> str:
+        """The start of its first line with text. A stream shows nothing, since looking would use it up."""
+        if is_stream(self.path):
+            return ""
+        starts = (piece.removeprefix("\ufeff").strip() for piece in self.pieces(MAX_LINE_CHARACTERS))
+        return next(filter(None, starts), "")
+
+    def split_at_lf(self) -> Iterator[str]:
+        """The lines, without their ends."""
+        for number, whole in enumerate(self.pieces(MAX_LINE_CHARACTERS + len("\ufeff\r\n")), 1):
+            line = whole.rstrip("\r\n")
+            if number == 1:
+                line = line.removeprefix("\ufeff")
+                if not whole.endswith("\n") and "\r" in line:
+                    raise ends_in_cr(self.name)
+            if len(line) > MAX_LINE_CHARACTERS:
+                raise too_long(f"{self.name}, line {number}")
+            yield line
+
+    def lines(self) -> Iterator[str]:
+        """The lines, unless they show that the file is not made of lines of text."""
+        return refuse_markup(refuse_cr_ends(self.split_at_lf(), self.name), self.name, self.suffix)
+
+
+def read_lines(path: str, encoding: str | None = None) -> Iterator[str]:
+    """The lines, without their ends. Only LF ends a line."""
+    return InputFile(path, encoding).lines()
+
+
 def display_name(path: str) -> str:
-    return "standard input" if path == STDIN else path
+    return "standard input" if path == STDIN else escaped(path)
 
 
 def is_stream(path: str) -> bool:
     """Whether the path can be read only once, like a pipe."""
     return path == STDIN or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path))
-
-
-def format_suffix(path: str) -> str:
-    """The suffix under any compression, in lower case: ".tsv" for PAIRS.TSV.GZ."""
-    name = PurePosixPath(path.lower())
-    if name.suffix == ".zip":
-        with _open_stored(path) as file, zipfile.ZipFile(file) as archive:
-            return PurePosixPath(_only_entry(archive, path).lower()).suffix
-    return PurePosixPath(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
-
-
-@contextlib.contextmanager
-def open_bytes(path: str) -> Iterator[IO[bytes]]:
-    compression = COMPRESSIONS.get(PurePosixPath(path.lower()).suffix)
-    with _open_stored(path) as file:
-        if compression == "zip":
-            with zipfile.ZipFile(file) as archive, archive.open(_only_entry(archive, path)) as entry:
-                yield entry
-        elif compression:
-            from fsspec.compression import compr
-
-            with compr[compression](file, mode="rb") as expanded:
-                yield expanded
-        else:
-            yield file
 
 
 def fingerprint(path: str) -> str:
@@ -62,33 +138,14 @@ def check_encoding(encoding: str | None) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError as error:
-        raise TransformerError(f"--encoding {encoding} is not a known text encoding.") from error
+        raise TransformerError(f"--encoding {escaped(str(encoding))} is not a known text encoding.") from error
 
 
-def read_lines(path: str, encoding: str | None = None) -> Iterator[str]:
-    """The lines, without their ends. Only LF ends a line."""
+def canonical_encoding(encoding: str | None) -> str:
+    """One name for all the spellings of an encoding. UTF-8, the default, has the empty name."""
     check_encoding(encoding)
-    name, count = display_name(path), 0
-    with open_bytes(path) as file:
-        text = io.TextIOWrapper(file, encoding or "utf-8", newline="\n")
-        try:
-            while whole := text.readline(MAX_LINE_CHARACTERS + len("\ufeff\r\n")):
-                count += 1
-                line = whole.rstrip("\r\n")
-                if count == 1:
-                    line = line.removeprefix("\ufeff")
-                    if not whole.endswith("\n") and "\r" in line:
-                        raise TransformerError(f"{name}: its lines end in CR alone. Save it with LF or CRLF.")
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise too_long(f"{name}, line {count}")
-                yield line
-        except UnicodeError as error:
-            # Text is decoded in blocks, so the fault may lie some lines past the last one read.
-            ahead = error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
-            raise TransformerError(
-                f"{name}, line {count + ahead + 1}: not valid {codecs.lookup(text.encoding).name}. "
-                "Name the file's encoding, as in --encoding gbk or --encoding utf-16."
-            ) from error
+    name = codecs.lookup(encoding or "utf-8").name
+    return "" if name in ("utf-8", "utf-8-sig") else name
 
 
 def check_text(text: object, where: str) -> str:
@@ -110,38 +167,39 @@ def too_long(where: str) -> TransformerError:
 
 @contextlib.contextmanager
 def _open_stored(path: str) -> Iterator[Any]:
+    name = display_name(path)
     try:
         with _opener(path) as file:
             yield file
     except FileNotFoundError as error:
-        raise TransformerError(f"{path}: no such file.") from error
+        raise TransformerError(f"{name}: no such file.") from error
     except IsADirectoryError as error:
-        raise TransformerError(f"{path}: is a folder, not a file.") from error
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise TransformerError(f"{display_name(path)}: can't be read: {first_line(error)}") from error
+        raise TransformerError(f"{name}: is a folder, not a file.") from error
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError) as error:
+        raise TransformerError(f"{name}: can't be read: {reason(error)}") from error
 
 
-def _opener(path: str) -> Any:
+def _opener(path: str) -> IO[bytes]:
     if path == STDIN:
         # Not sys.stdin: Python aborts at exit if a thread is still waiting on that object.
         return open(0, "rb", closefd=False)
-    if "://" not in path:
-        return open(os.path.expanduser(path), "rb")
-    import fsspec
-
-    try:
-        system, name = fsspec.url_to_fs(path)
-    except (ImportError, ValueError) as error:
-        raise TransformerError(f"{path}: {first_line(error)}") from error
-    return system.open(name, "rb")
+    return open_remote(path) if "://" in path else open(os.path.expanduser(path), "rb")
 
 
-def _only_entry(archive: zipfile.ZipFile, path: str) -> str:
+def _only_entry(archive: zipfile.ZipFile, name: str) -> str:
     # macOS adds a folder of file attributes to the archives that it makes.
-    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
-    if len(names) != 1:
-        listed = ", ".join(names[:10]) + (", …" if len(names) > 10 else "")
-        raise TransformerError(f"{path}: holds {len(names)} files ({listed}). Unpack it and name one.")
-    if archive.getinfo(names[0]).flag_bits & 1:
-        raise TransformerError(f"{path}: is protected by a password. Unpack it first.")
-    return names[0]
+    entries = [entry for entry in archive.namelist() if not entry.endswith("/") and not entry.startswith("__MACOSX/")]
+    if len(entries) != 1:
+        raise TransformerError(f"{name}: holds {len(entries)} files ({listed(entries)}). Unpack it and name one.")
+    if archive.getinfo(entries[0]).flag_bits & 1:
+        raise TransformerError(f"{name}: is protected by a password. Unpack it first.")
+    return entries[0]
+
+
+def _open_only_entry(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    try:
+        return archive.open(_only_entry(archive, name))
+    except NotImplementedError as error:
+        raise TransformerError(
+            f"{name}: is compressed by a method that can't be read, such as Deflate64. Unpack it first."
+        ) from error

@@ -3,44 +3,49 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from transformer.data.formats import first_rules
 from transformer.data.formats.columns import Table
-from transformer.data.formats.delimited import read_csv, read_tsv
-from transformer.data.formats.json_lines import read_json_lines
-from transformer.data.formats.parquet import read_parquet
-from transformer.data.formats.tmx import read_tmx
-from transformer.data.lines import display_name, format_suffix, read_lines
+from transformer.data.formats.delimited import read_tsv
+from transformer.data.formats.sides import read_sides
+from transformer.data.formats.suffixes import reader_for
+from transformer.data.lines import InputFile, display_name
 from transformer.errors import TransformerError
 
-READERS = {
-    ".tsv": read_tsv,
-    ".csv": read_csv,
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-    ".json": read_json_lines,
-    ".parquet": read_parquet,
-    ".tmx": read_tmx,
-}
-SPREADSHEETS = (".xlsx", ".xls", ".ods")
+# Goes up whenever a file that was accepted would give other rows, since a run must go on over the same data.
+READING_RULES = 2
 
 
-def read_pairs(paths: Sequence[str], columns: Sequence[str] | None = None, encoding: str | None = None) -> Table:
+def read_pairs(
+    paths: Sequence[str], columns: Sequence[str] | None = None, encoding: str | None = None, rules: int = READING_RULES
+) -> Table:
     """Two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise."""
-    if len(paths) == 2:
-        return Table(None, aligned(paths, [read_lines(path, encoding) for path in paths]))
-    (path,) = paths
-    return READERS.get(_suffix(path), read_tsv)(path, columns, 2, encoding)
+    if rules == 1:
+        return _read_by_first_rules(paths, columns, encoding)
+    if rules != READING_RULES:
+        raise TransformerError(f"This version has no reading rules {rules}. Was the run begun by a newer one?")
+    files = [InputFile(path, encoding) for path in paths]
+    if len(files) == 2:
+        return Table(None, aligned(paths, read_sides(files)))
+    (file,) = files
+    return (reader_for(file) or read_tsv)(file, columns, 2)
+
+
+def read_column(path: str, column: str | None = None, encoding: str | None = None) -> Table:
+    """The lines of a text file, or one column of a table: the first, unless another is chosen."""
+    file = InputFile(path, encoding)
+    reader = reader_for(file)
+    if reader is None and not column:
+        return Table(None, ((line,) for line in file.lines()))
+    return (reader or read_tsv)(file, [column] if column else None, 1)
 
 
 def read_texts(path: str, column: str | None = None, encoding: str | None = None) -> Iterator[str]:
-    """The lines of a text file, or one column of a table: the first, unless another is chosen."""
-    reader = READERS.get(_suffix(path), read_tsv if column else None)
-    if reader is None:
-        return read_lines(path, encoding)
-    return (text for (text,) in reader(path, [column] if column else None, 1, encoding).rows)
+    """Just the texts of `read_column`."""
+    return (text for (text,) in read_column(path, column, encoding).rows)
 
 
 def is_table(path: str) -> bool:
-    return _suffix(path) in READERS
+    return reader_for(InputFile(path)) is not None
 
 
 def aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tuple[str, ...]]:
@@ -58,8 +63,9 @@ def aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tu
         raise TransformerError(f"The files aren't aligned: {found}.")
 
 
-def _suffix(path: str) -> str:
-    suffix = format_suffix(path)
-    if suffix in SPREADSHEETS:
-        raise TransformerError(f"{path}: spreadsheets can't be read. Save it as CSV or TSV.")
-    return suffix
+def _read_by_first_rules(paths: Sequence[str], columns: Sequence[str] | None, encoding: str | None) -> Table:
+    files = [first_rules.FirstRulesFile(path, encoding) for path in paths]
+    if len(files) == 2:
+        return Table(None, aligned(paths, [file.lines() for file in files]))
+    (file,) = files
+    return first_rules.read_table(file, columns)

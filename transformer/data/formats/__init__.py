@@ -1,1 +1,1 @@
-"""A reader for each format of table."""
+"""A reader for each format, and the parts that they share."""

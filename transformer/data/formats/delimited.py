@@ -2,35 +2,39 @@
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from transformer.data.formats.columns import Table, are_numbers, find_name
-from transformer.data.lines import check_text, display_name, read_lines
+from transformer.data.formats.wording import Occurrences, listed, reason, shown
+from transformer.data.lines import InputFile, check_text
 from transformer.errors import TransformerError
 
 FIRST_ROWS = 50  # The header and the separator are looked for in these.
+SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab"}
 Row = tuple[int, list[str]]  # The line number and the cells.
 # The csv module ends a row at a lone CR, so this stands in for it. Decoded text never holds a surrogate.
 HIDDEN_CR = "\ud800"
 
 
-def read_tsv(path: str, columns: Sequence[str] | None, count: int, encoding: str | None) -> Table:
+def read_tsv(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
     """TSV has no quoting: sentences often begin with a quotation mark."""
-    rows = ((number, line.split("\t")) for number, line in enumerate(read_lines(path, encoding), 1))
-    return _select(rows, display_name(path), columns, count, separator="\t")
+    rows = ((number, line.split("\t")) for number, line in enumerate(file.lines(), 1))
+    return _Selection(file.name, "\t").table(rows, columns, count)
 
 
-def read_csv(path: str, columns: Sequence[str] | None, count: int, encoding: str | None) -> Table:
-    lines = read_lines(path, encoding)
+def read_csv(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
+    lines = file.lines()
     first = list(itertools.islice(lines, FIRST_ROWS))
     if first and first[0].lower().startswith("sep=") and len(first[0]) == len("sep=;"):  # Excel's hint.
         separator, first[0] = first[0][-1], ""
     else:
-        separator = _separator(first, path, columns)
-    return _select(_csv_rows(itertools.chain(first, lines), separator, path), path, columns, count, separator)
+        separator = _separator(first, file.name, columns)
+    rows = csv_rows(itertools.chain(first, lines), separator, file.name)
+    return _Selection(file.name, separator).table(rows, columns, count)
 
 
-def _csv_rows(lines: Iterable[str], separator: str, path: str, strict: bool = True) -> Iterator[Row]:
+def csv_rows(lines: Iterable[str], separator: str, path: str, strict: bool = True) -> Iterator[Row]:
     hidden = (line.replace("\r", HIDDEN_CR) + "\n" for line in lines)
     reader = csv.reader(hidden, delimiter=separator, strict=strict, skipinitialspace=True)
     number = 1
@@ -42,14 +46,14 @@ def _csv_rows(lines: Iterable[str], separator: str, path: str, strict: bool = Tr
             )
             number = reader.line_num + 1
     except csv.Error as error:
-        raise TransformerError(f"{path}, line {number}: not valid CSV ({error}). Check its quotes.") from error
+        raise TransformerError(f"{path}, line {number}: not valid CSV ({reason(error)}). Check its quotes.") from error
 
 
 def _separator(lines: list[str], path: str, columns: Sequence[str] | None) -> str:
     """The one that reveals the named header, or else divides the most rows evenly."""
     even_rows = {}
-    for separator in ",;\t":
-        rows = [cells for _, cells in _csv_rows(lines, separator, path, strict=False)]
+    for separator in SEPARATORS:
+        rows = [cells for _, cells in csv_rows(lines, separator, path, strict=False)]
         widths = [len(cells) for cells in rows if len(cells) > 1]
         even_rows[separator] = max(map(widths.count, widths), default=0)
         named = columns and not are_numbers(columns)
@@ -58,7 +62,8 @@ def _separator(lines: list[str], path: str, columns: Sequence[str] | None) -> st
     best, second = sorted(even_rows, key=lambda separator: -even_rows[separator])[:2]
     if even_rows[best] and even_rows[best] == even_rows[second]:
         raise TransformerError(
-            f"{path}: its separator could be {best!r} or {second!r}. Add a header, and name it in --columns."
+            f"{path}: its separator could be the {SEPARATORS[best]} or the {SEPARATORS[second]}. "
+            "Add a header, and name it in --columns."
         )
     return best
 
@@ -68,43 +73,83 @@ def _places(names: Sequence[str], header: list[str], path: str) -> list[int] | N
     return places if len(places) == len(names) else None
 
 
-def _select(rows: Iterator[Row], path: str, columns: Sequence[str] | None, count: int, separator: str) -> Table:
-    if columns is None or are_numbers(columns):
-        numbers = [int(column) for column in columns] if columns else range(1, count + 1)
-        if 0 in numbers:
-            raise TransformerError("--columns counts from 1.")
-        return Table(None, _cells(rows, [number - 1 for number in numbers], path, separator, width=None))
-    first: list[str] = []
-    for _, cells in itertools.islice(rows, FIRST_ROWS):
-        if places := _places(columns, cells, path):
-            names = tuple(cells[place].strip() for place in places)
-            return Table(names, _cells(rows, places, path, separator, len(cells)))
-        first = first if any(first) else cells
-    raise TransformerError(
-        f"{path}: no header row has {' and '.join(columns)}. Its first row is {str(first)[:200]}. "
-        "--columns also takes numbers."
-    )
+def _has_text(cells: Iterable[str]) -> bool:
+    return any(map(str.strip, cells))
 
 
-def _cells(
-    rows: Iterator[Row], places: list[int], path: str, separator: str, width: int | None
-) -> Iterator[tuple[str, ...]]:
-    needed = max(places) + 1
-    for number, cells in rows:
-        if not any(map(str.strip, cells)):
-            yield ("",) * len(places)
-            continue
-        if len(cells) < needed:
-            raise TransformerError(
-                f"{path}, line {number}: has {len(cells)} of {needed} columns, separated by {separator!r}. "
-                "If it is a title, remove it or name the header's columns with --columns."
-            )
-        if width is None and separator != "\t":
-            width = len(cells)
-        # A stray separator shifts the cells after it, and would silently pair the wrong text.
-        if width is not None and any(map(str.strip, cells[width:])):
-            raise TransformerError(
-                f"{path}, line {number}: has {len(cells)} columns, but the first row has {width}. "
-                f"Is there an unquoted {separator!r} in its text, or a title above the header?"
-            )
-        yield tuple(cells[place] for place in places)
+class _Selection:
+    """Takes the chosen cells from each row, and keeps count of the rows that don't fit the first."""
+
+    def __init__(self, path: str, separator: str) -> None:
+        self._path, self._separator = path, separator
+        self._separator_name = SEPARATORS.get(separator, f'"{shown(separator)}"')
+        self._skipped: Counter[str] = Counter()
+        self._above_header, self._wider, self._narrower = Occurrences(), Occurrences(), Occurrences()
+
+    def table(self, rows: Iterator[Row], columns: Sequence[str] | None, count: int) -> Table:
+        if columns is None or are_numbers(columns):
+            numbers = [int(column) for column in columns] if columns else range(1, count + 1)
+            if 0 in numbers:
+                raise TransformerError("--columns counts from 1.")
+            header, names, places = None, None, [number - 1 for number in numbers]
+        else:
+            header, places = self._find_header(rows, columns)
+            names = tuple(header[place].strip() for place in places)
+        return Table(names, self._cells(rows, places, header), self._skipped, self._warnings)
+
+    def _find_header(self, rows: Iterator[Row], columns: Sequence[str]) -> tuple[list[str], list[int]]:
+        first: list[str] = []
+        for number, cells in itertools.islice(rows, FIRST_ROWS):
+            if places := _places(columns, cells, self._path):
+                return cells, places
+            if _has_text(cells):
+                first = first or cells
+                self._above_header.add(number)
+        found = f"Its first row holds: {listed(first)}" if first else "Its first rows are blank"
+        raise TransformerError(
+            f"{self._path}: no header row has {' and '.join(map(shown, columns))}. {found}. "
+            "--columns also takes numbers."
+        )
+
+    def _cells(self, rows: Iterator[Row], places: list[int], header: list[str] | None) -> Iterator[tuple[str, ...]]:
+        needed, first = max(places) + 1, header
+        # Tables of sentences without a header often have a note on only some of their rows.
+        may_be_uneven = header is None and self._separator == "\t"
+        for number, cells in rows:
+            if not _has_text(cells):
+                yield ("",) * len(places)
+                continue
+            if len(cells) < needed:
+                raise TransformerError(
+                    f"{self._path}, line {number}: has {len(cells)} of {needed} columns, with the "
+                    f"{self._separator_name} as separator. "
+                    "If it is a title, remove it or name the header's columns with --columns."
+                )
+            first = first or cells
+            # A stray separator shifts the cells after it, and would silently pair the wrong text.
+            if len(cells) > len(first) and _has_text(cells[len(first) :]):
+                if not may_be_uneven:
+                    raise TransformerError(
+                        f"{self._path}, line {number}: has {len(cells)} columns, but the first row has {len(first)}. "
+                        f"Is there an unquoted {self._separator_name} in its text, or a title above the header?"
+                    )
+                self._wider.add(number)
+            elif header is None and len(cells) < len(first) and _has_text(first[len(cells) :]):
+                self._narrower.add(number)
+            chosen = tuple(cells[place] for place in places)
+            if not _has_text(chosen):
+                self._skipped["with text only in other columns"] += 1
+            yield chosen
+
+    def _warnings(self) -> list[str]:
+        stray = f"A stray {self._separator_name}"
+        findings = [
+            (self._above_header, "above the header", "What stands there is taken for a title, and is not read."),
+            (self._wider, "wider than the first", f"{stray} in a row makes the wrong cells its text."),
+            (self._narrower, "narrower than the first", f"{stray} in the first row makes the wrong cells its text."),
+        ]
+        return [
+            f"{self._path} has {rows.describe('row', quality)}. {meaning}"
+            for rows, quality, meaning in findings
+            if rows.count
+        ]

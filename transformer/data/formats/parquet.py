@@ -1,24 +1,21 @@
 """Reads Parquet."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from transformer.data.formats.columns import Table
-from transformer.data.formats.records import Record, select_fields
-from transformer.data.lines import open_bytes
-from transformer.errors import TransformerError, first_line, import_extra
+from transformer.data.formats.records import Record
+from transformer.data.formats.wording import reason
+from transformer.data.lines import InputFile
+from transformer.errors import TransformerError, import_extra
 
 
-def read_parquet(path: str, columns: Sequence[str] | None, count: int, encoding: str | None) -> Table:
+def parquet_records(file: InputFile) -> Iterator[Record]:
     parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
-
-    def records() -> Iterator[Record]:
-        with open_bytes(path) as file:
-            try:
-                batches = parquet.ParquetFile(file).iter_batches(batch_size=4096)
-                rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-                yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-            except ValueError as error:
-                raise TransformerError(f"{path}: not valid Parquet: {first_line(error)}") from error
-
-    return select_fields(records(), path, columns, count)
+    name = file.name
+    with file.open_bytes() as stored:
+        try:
+            batches = parquet.ParquetFile(stored).iter_batches(batch_size=4096)
+            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+        except ValueError as error:
+            raise TransformerError(f"{name}: not valid Parquet: {reason(error)}") from error

@@ -1,10 +1,12 @@
 """Takes the chosen fields from records, which are flat or hold a `translation` object."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from transformer.data.formats.columns import Table, choose
+from transformer.data.formats.wording import shown
 from transformer.data.lines import check_text
 from transformer.errors import TransformerError
 
@@ -12,16 +14,30 @@ Record = tuple[str, dict[str, Any]]  # Where it stands, and its fields. A blank 
 
 
 def select_fields(records: Iterator[Record], path: str, columns: Sequence[str] | None, count: int) -> Table:
-    head = []
-    for where, record in records:
-        head.append((where, record))
-        if record:
+    blank = ("",) * count
+    leading_blanks = 0
+    for first in records:
+        if first[1]:
             break
+        leading_blanks += 1
     else:
-        return Table(None, iter([("",) * count] * len(head)))
-    fields = _fields(head[-1][1])
-    names = choose(columns, [name for name in fields if isinstance(fields[name], str | None)], count, path)
-    return Table(names, (_texts(*record, names) for record in itertools.chain(head, records)))
+        return Table(None, itertools.repeat(blank, leading_blanks))
+    names = choose(columns, text_fields(first[1]), count, path)
+    skipped: Counter[str] = Counter()
+
+    def rows() -> Iterator[tuple[str, ...]]:
+        yield from itertools.repeat(blank, leading_blanks)
+        for where, record in itertools.chain([first], records):
+            texts = _texts(where, record, names) if record else blank
+            if record and not any(map(str.strip, texts)):
+                skipped["with no text in the chosen fields"] += 1
+            yield texts
+
+    return Table(names, rows(), skipped)
+
+
+def text_fields(record: dict[str, Any]) -> list[str]:
+    return [name for name, value in _fields(record).items() if isinstance(value, str | None)]
 
 
 def _fields(record: dict[str, Any]) -> dict[str, Any]:
@@ -32,6 +48,6 @@ def _fields(record: dict[str, Any]) -> dict[str, Any]:
 def _texts(where: str, record: dict[str, Any], names: tuple[str, ...]) -> tuple[str, ...]:
     fields = _fields(record)
     for name in names:
-        if record and not (name in fields and isinstance(fields[name], str | None)):
-            raise TransformerError(f"{where}: has no text field {name!r}.")
-    return tuple(check_text(fields.get(name) or "", where) for name in names)
+        if not (name in fields and isinstance(fields[name], str | None)):
+            raise TransformerError(f"{where}: has no text field '{shown(name)}'.")
+    return tuple(check_text(fields[name] or "", where) for name in names)

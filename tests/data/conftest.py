@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(name, contents):
+        (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        return str(tmp_path / name)
+
+    return save
+
+
+@pytest.fixture
+def sample():
+    return lambda name: str(Path(__file__).with_name("samples") / name)
