@@ -299,3 +299,8 @@ def test_each_encoding_has_one_name():
     assert canonical_encoding("CP936") == canonical_encoding("GBK") == "gbk"
     with pytest.raises(TransformerError, match="--encoding nonsense"):
         canonical_encoding("nonsense")
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_array_can_be_left_half_read(save):
+    assert next(read_pairs([save("a.json", json.dumps(FLAT, indent=1))]).rows) == PAIRS[0]

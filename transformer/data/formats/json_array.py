@@ -1,5 +1,6 @@
 """Reads a JSON array of objects, without holding all of it."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from transformer.data.lines import InputFile
 from transformer.errors import TransformerError
 
 PIECE_CHARACTERS = 65_536
+PARSING_ERRORS = (ijson.JSONError, ValueError, ArithmeticError)
 
 
 def json_array_records(file: InputFile) -> Iterator[Record]:
@@ -35,9 +37,13 @@ def _items(file: InputFile) -> Iterator[Any]:
             yield from parsed
             parsed.clear()
         parser.close()
-    except (ijson.JSONError, ValueError, ArithmeticError) as error:
+    except PARSING_ERRORS as error:
         problem = "its array is cut short" if isinstance(error, ijson.IncompleteJSONError) else "not valid JSON"
         raise TransformerError(f"{file.name}, line {line}: {problem}.") from error
+    finally:
+        # A parser that is left in the middle of the array prints a traceback when it is collected.
+        with contextlib.suppress(*PARSING_ERRORS):
+            parser.close()
     yield from parsed
 
 
