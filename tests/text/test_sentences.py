@@ -1,8 +1,10 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer.text.scripts import is_chinese, join_sentences
-from transformer.text.sentences import split_sentences, split_to_fit
+from transformer import TransformerError
+from transformer.text.scripts import join_sentences, writing_of
+from transformer.text.sentences import bare_language, split_sentences, split_to_fit
 
 SIX = ["Dr. Lee came in.", "It weighs 3.5 kilos.", "Is it raining?", "We left.", "The bus was late!", "Nobody minded."]
 
@@ -25,13 +27,48 @@ def test_a_long_sentence_is_cut_at_a_clause():
     assert split_to_fit("one two, three four five", lambda part: len(part) < 20) == ["one two,", "three four five"]
 
 
-@given(st.text(max_size=200) | st.text("ab .,!。我", max_size=200))
+@given(st.text(max_size=200) | st.text('aB .,!。我"(”', max_size=200))
 def test_splitting_loses_nothing(text):
     parts = [part for each in split_sentences(text, "en") for part in split_to_fit(each, lambda part: len(part) <= 9)]
     assert all(len(part) <= 9 for part in parts)
     assert "".join("".join(parts).split()) == "".join(text.split())
 
 
-def test_references_are_chinese_by_majority():
-    assert is_chinese(["我喜欢 Python 和 JAX。"])
-    assert not is_chinese(["Die Stadt 北京 ist sehr groß."])
+@pytest.mark.parametrize("marks", ['""', "“”", "„“", "«»", "()", "''"])
+def test_a_long_quotation_is_split(marks):
+    inside = ["The bridge is closed.", "The ferry isn't here.", "Dr. Lee will walk."]
+    expected = [f"She said, {marks[0]}{inside[0]}", inside[1], inside[2] + marks[1]]
+    assert split_sentences(" ".join(expected), "en") == expected
+
+
+def test_a_chinese_quotation_is_split_and_a_short_one_is_not():
+    assert split_sentences("“桥关了。船晚了。我们走路。”", "zh") == ["“桥关了。", "船晚了。", "我们走路。”"]
+    whole = 'She wrote "Go. Now." on the wall of the old station.'
+    assert split_sentences(whole, "en") == [whole]
+
+
+def test_a_language_is_found_by_any_of_its_codes():
+    assert set(map(bare_language, ["de", "de-DE", "de_AT", "DE", "deu"])) == {"de"}
+    assert bare_language("cmn_Hans") == "zh"
+    for unknown in ("zz", "German", "", "und", "x-mine"):
+        with pytest.raises(TransformerError, match="--language can't be"):
+            bare_language(unknown)
+
+
+@pytest.mark.parametrize(
+    ("text", "writing"),
+    [
+        ("我喜欢 Python 和 JAX。", "chinese"),
+        ("Die Stadt 北京 ist sehr groß.", "spaced"),
+        ("나는 책을 좋아한다.", "spaced"),
+        ("मुझे किताब पसंद है।", "spaced"),
+        ("東京都の天気予報。", "unspaced"),
+        ("ฉันชอบหนังสือ", "unspaced"),
+        ("ຂ້ອຍມັກປຶ້ມ", "unspaced"),
+        ("ខ្ញុំចូលចិត្តសៀវភៅ", "unspaced"),
+        ("စာအုပ်ကြိုက်တယ်", "unspaced"),
+        ("བོད་ཡིག", "unspaced"),
+    ],
+)
+def test_the_writing_is_that_of_most_of_the_text(text, writing):
+    assert writing_of([text]) == writing

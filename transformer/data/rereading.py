@@ -1,36 +1,49 @@
-"""Reads a file twice: once to find its faults and its length, and once to work on it."""
+"""Reads a command's input. A file is read twice: once to find its faults and its length, and once to work on it."""
 
 import itertools
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 
+from transformer.data.formats.columns import Table
+from transformer.data.lines import display_name, is_stream
 from transformer.data.streams import chunked
 from transformer.errors import TransformerError
 
-Row = TypeVar("Row")
+Row = tuple[str, ...]
 BLOCK_ROWS = 256
 
 
-class CheckedRows(Generic[Row]):
-    """Gives only rows that are as the first reading found them."""
+class InputRows:
+    """Of a file, it gives only rows that are as the first reading found them."""
 
-    def __init__(self, read: Callable[[], Iterator[Row]], name: str) -> None:
-        self._read, self._name = read, name
-        self.count = 0
-        self._checksums = []
-        for block in chunked(read(), BLOCK_ROWS):
-            self.count += len(block)
-            self._checksums.append(_checksum(block))
+    def __init__(self, paths: Sequence[str], read: Callable[[], Table]) -> None:
+        self._name, self._read = " and ".join(map(display_name, paths)), read
+        self.count: int | None = None  # A stream's isn't known.
+        self._first_reading: Table | None = None
+        self._checksums: list[int] = []
+        if not any(map(is_stream, paths)):
+            self._first_reading, self.count = read(), 0
+            for block in chunked(self._first_reading.rows, BLOCK_ROWS):
+                self.count += len(block)
+                self._checksums.append(_checksum(block))
 
-    def between(self, first: int, stop: int) -> Iterator[Row]:
+    def between(self, first: int = 0, stop: int | None = None) -> Iterator[Row]:
         # Reading on to the end finds a file that has grown.
-        return itertools.islice(self._again(), first, stop if stop < self.count else None)
+        rows = self._streamed() if self.count is None else self._again()
+        return itertools.islice(rows, first, None if stop == self.count else stop)
+
+    def warnings(self) -> list[str]:
+        """Once the rows have been read."""
+        return self._first_reading.remarks(self._name) if self._first_reading else []
+
+    def _streamed(self) -> Iterator[Row]:
+        self._first_reading = self._read()
+        yield from self._first_reading.rows
 
     def _again(self) -> Iterator[Row]:
-        for block, checksum in itertools.zip_longest(chunked(self._read(), BLOCK_ROWS), self._checksums):
+        for block, checksum in itertools.zip_longest(chunked(self._read().rows, BLOCK_ROWS), self._checksums):
             if block is None or _checksum(block) != checksum:
                 raise TransformerError(f"{self._name}: changed while it was being read, so the output is not whole.")
             yield from block

@@ -11,12 +11,14 @@ from transformer.decoding.search.settings import SpecialTokens
 from transformer.devices import Devices
 from transformer.inference.placed import PlacedModel
 from transformer.storage.folder import StoredModel
+from transformer.text.tidying import SourceHabits
 
 
 class ReadyModel:
     def __init__(self, stored: StoredModel, precision: str, devices: Devices) -> None:
         config, tokenizer = stored.config, stored.tokenizer
         self.config, self.tokenizer, self.usage = config, tokenizer, stored.usage
+        self._tidy = tokenizer.tidier(stored.usage.source_habits or SourceHabits())
         self.placed = PlacedModel(config, stored.params, precision, devices)
         self.precision = self.placed.network.kernels.precision
         self._without_weights = replace(stored, params={})
@@ -31,4 +33,4 @@ class ReadyModel:
         return resolve(given, self.usage.options)
 
     def request(self, given: Mapping[str, Any]) -> Request:
-        return Request(self._engine, self.tokenizer, self.usage, self.options(given))
+        return Request(self._engine, self.tokenizer, self.usage, self._tidy, self.options(given))

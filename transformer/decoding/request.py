@@ -38,9 +38,10 @@ class Line(NamedTuple):
 
 class Request:
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, usage: Usage, habits: SourceHabits, tidy: Callable[[str], str], options: DecodeOptions
+        self, engine: Engine, tokenizer: Tokenizer, usage: Usage, tidy: Callable[[str], str], options: DecodeOptions
     ) -> None:
         self._engine, self._tokenizer, self._usage, self.options = engine, tokenizer, usage, options
+        habits = usage.source_habits or SourceHabits()
         self._limit = options.max_source_length or usage.max_source_length
         self._language = bare_language(options.language)
         self._tidy = tidy

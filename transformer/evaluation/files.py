@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from transformer.data.formats.columns import Table
-from transformer.data.lines import display_name, is_stream
-from transformer.data.readers import aligned, is_table, read_pairs, read_texts
-from transformer.data.rereading import CheckedRows
+from transformer.data.readers import aligned, is_table, read_column, read_pairs
+from transformer.data.rereading import InputRows
 from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
 from transformer.decoding.files.output import check_output, open_output
@@ -30,13 +29,14 @@ def read_test_set(
         source, target = (columns[0], columns[-1]) if columns else (None, "2")
         paths = [path, *references]
         sides = zip(paths, [source] + [target] * len(references), strict=True)
-        rows = list(
-            aligned(paths, [read_texts(name, side if is_table(name) else None, encoding) for name, side in sides])
-        )
+        tables = [read_column(name, side if is_table(name) else None, encoding) for name, side in sides]
+        rows = list(aligned(paths, [(text for (text,) in table.rows) for table in tables]))
     else:
-        table = read_pairs([path], columns, encoding)
-        rows = list(table.rows)
-        _report(table, path)
+        paths, tables = [path], [read_pairs([path], columns, encoding)]
+        rows = list(tables[0].rows)
+    for name, table in zip(paths, tables, strict=True):
+        for remark in table.remarks(name):
+            note(remark)
     kept = [row for row in rows if any(map(str.strip, row[1:]))]
     if not kept:
         raise TransformerError(f"{path}: has no lines with a reference to evaluate.")
@@ -55,16 +55,10 @@ def score_file(
     load: Callable[[], "ReadyModel"],
 ) -> None:
     """Files are read through before the model is loaded, so that their faults are found at once."""
-    name, tables = " and ".join(map(display_name, paths)), []
-
-    def rows() -> Iterator[tuple[str, ...]]:
-        tables.append(read())
-        return tables[-1].rows
-
     for path in paths:
         check_output(output, path)
-    checked = None if any(map(is_stream, paths)) else CheckedRows(rows, name)
-    results = _scores(load(), checked.between(0, checked.count) if checked else rows(), prefix)
+    pairs = InputRows(paths, read)
+    results = _scores(load(), pairs.between(), prefix)
     flags, number = FlagCounts(), 0
     with open_output(output) as opened:
         opened.cut(0)
@@ -72,8 +66,7 @@ def score_file(
             plain = "nan" if result["score"] is None else f"{result['score']:.6f}"
             opened.write((json.dumps(result) if form == "jsonl" else plain).encode() + b"\n")
             flags.add(number, result["flags"])
-    _report(tables[0], name)
-    note(f"{number:,} pair{'s' * (number != 1)}. {flags}")
+    note("\n".join([*pairs.warnings(), f"{number:,} pair{'s' * (number != 1)}. {flags}"]))
 
 
 def _scores(model: "ReadyModel", pairs: Iterable[tuple[str, ...]], prefix: str | None) -> Iterator[dict[str, Any]]:
@@ -106,10 +99,3 @@ def _unscored(pair: tuple[str, ...], source: list[int], target: list[int], unkno
     }
     raised = [name for name, is_raised in flags.items() if is_raised]
     return {"score": None, "input_tokens": len(source), "output_tokens": len(target), "flags": raised}
-
-
-def _report(table: Table, name: str) -> None:
-    for reason, count in table.skipped.items():
-        note(f"Warning: {name}: skipped {count:,} {reason}.")
-    for warning in table.warnings():
-        note(f"Warning: {warning}")

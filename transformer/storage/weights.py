@@ -12,8 +12,8 @@ from transformer.data.store import some_sources
 from transformer.errors import TransformerError
 from transformer.storage import checkpoints
 from transformer.storage.folder import StoredModel, check_unused, is_model_folder, new_folder, read_folder, write_folder
-from transformer.text.bpe import BpeTokenizer
-from transformer.text.tidying import survey
+from transformer.text.bpe import RESERVED, BpeTokenizer
+from transformer.text.tidying import guess_habits, survey
 
 SOURCES_SURVEYED = 4000
 
@@ -24,7 +24,9 @@ def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
 
     def read() -> StoredModel:
         steps = _steps(folder, checkpoint)
-        step, params = checkpoints.first_whole(folder, steps, lambda step: checkpoints.read_item(folder, step, "params"))
+        step, params = checkpoints.first_whole(
+            folder, steps, lambda step: checkpoints.read_item(folder, step, "params")
+        )
         return replace(model, params=params, origin=_origin(folder, step, checkpoint, len(steps)))
 
     return checkpoints.listing_again(read)
@@ -37,13 +39,16 @@ def best_origin(folder: Path) -> str:
 
 
 def with_habits(model: StoredModel, folder: Path) -> StoredModel:
-    """Release 0.1 didn't record how a run's sources are written, but its prepared data tells."""
+    """Release 0.1 didn't record how a run's sources are written, but its prepared data tells, or else its pieces."""
     if model.usage.source_habits or model.tokenizer.kind != BpeTokenizer.kind:
         return model
     prefix = model.usage.options.get("prefix", "")
     sources = some_sources(folder / "data", model.tokenizer.size, SOURCES_SURVEYED)
-    habits = survey(model.tokenizer.decode(ids).removeprefix(prefix) for ids in sources)
-    return replace(model, usage=replace(model.usage, source_habits=habits)) if sources else model
+    if sources:
+        habits = survey(model.tokenizer.decode(ids).removeprefix(prefix) for ids in sources)
+    else:
+        habits = guess_habits(map(model.tokenizer.piece, range(RESERVED, model.tokenizer.size)))
+    return replace(model, usage=replace(model.usage, source_habits=habits))
 
 
 def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[int]:

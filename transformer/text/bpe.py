@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
 from transformer.text.scripts import count_han
-from transformer.text.tidying import SourceHabits, Tidier, guess_habits
+from transformer.text.tidying import SourceHabits, Tidier
 from transformer.text.tokenizer import Tokenizer
 
 PAD_ID, START_ID, END_ID = 0, 1, 2
@@ -44,9 +44,6 @@ class BpeTokenizer(Tokenizer):
     def blank_ids(self) -> list[int]:
         reserved = [token for token in range(RESERVED) if not self.decode([token]).strip()]
         return reserved + [token for token in range(RESERVED, self.size) if self.piece(token).isspace()]
-
-    def guess_habits(self) -> SourceHabits:
-        return guess_habits(map(self.piece, range(RESERVED, self.size)))
 
     def tidier(self, habits: SourceHabits) -> Callable[[str], str]:
         return Tidier(habits)

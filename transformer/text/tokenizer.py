@@ -41,10 +41,6 @@ class Tokenizer(ABC):
     def identity(self) -> str:
         return hashlib.sha256(b"".join(contents for _, contents in sorted(self.files.items()))).hexdigest()
 
-    def guess_habits(self) -> SourceHabits:
-        """For a model that has no record of how its sources were written."""
-        return SourceHabits()
-
     def tidier(self, habits: SourceHabits) -> Callable[[str], str]:
         """What to do to a source before it is encoded. Imported tokenizers have rules of their own."""
         return str

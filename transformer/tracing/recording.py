@@ -60,7 +60,7 @@ def trace(
     """Decode `text` greedily in float32, and record what every layer did. `model` is a loaded one, or a name."""
     ready = _in_float32(model, checkpoint)
     stored, request = ready.stored(), ready.request({"beam": 1, "prefix": prefix})
-    (line,) = request.prepare([text])
+    (line,) = request.prepare([text], copying=False)
     sentence = _only_sentence(line, min(MAX_SOURCE_TOKENS, stored.usage.max_source_length))
     (hypotheses,) = request.search([sentence._replace(cap=min(sentence.cap, MAX_OUTPUT_TOKENS))])
     translation, source, output = request.assemble(line, [hypotheses]), sentence.ids, hypotheses[0].ids
@@ -114,9 +114,10 @@ def _only_sentence(line: Line, limit: int) -> Sentence:
     if not line.sentences:
         raise TransformerError("There is no text to trace.")
     tokens = sum(len(sentence.ids) for sentence in line.sentences)
-    if line.too_long or tokens > limit:
+    was_split = "split" in line.flags
+    if was_split or tokens > limit:
         # Each part of a split line has its own prefix and end-of-sentence, so their sum is not the text's length.
-        count = f"{tokens:,}" if len(line.sentences) == 1 and not line.too_long else "too many"
+        count = f"{tokens:,}" if len(line.sentences) == 1 and not was_split else "too many"
         raise TransformerError(f"The text has {count} tokens, and a trace of this model takes at most {limit}.")
     if len(line.sentences) > 1:
         raise TransformerError(f"This model splits the text into {len(line.sentences)} sentences. Trace one at a time.")

@@ -21,6 +21,11 @@ class Table:
     warnings: Callable[[], list[str]] = field(default=list)
     """Gives whole sentences about what may have been misread or was left out."""
 
+    def remarks(self, name: str) -> list[str]:
+        """Both, as lines for the user."""
+        skipped = [f"{name}: skipped {count:,} {reason}." for reason, count in self.skipped.items()]
+        return [f"Warning: {remark}" for remark in (*skipped, *self.warnings())]
+
 
 def are_numbers(columns: Sequence[str]) -> bool:
     return all(column.isdecimal() for column in columns)

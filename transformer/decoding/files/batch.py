@@ -1,7 +1,6 @@
 """Decodes a file or a stream of any length, with one line out for each line in."""
 
 import contextlib
-import functools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -9,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from transformer.data.lines import STDIN, canonical_encoding, check_encoding, fingerprint, is_stream
-from transformer.data.readers import is_table, read_texts
-from transformer.data.rereading import CheckedRows
+from transformer.data.lines import STDIN, canonical_encoding, fingerprint, is_stream
+from transformer.data.readers import is_table, read_column
+from transformer.data.rereading import InputRows
 from transformer.data.streams import chunked, chunks_as_they_come, prefetched
 from transformer.decoding.files.output import STDOUT, check_output, open_output
 from transformer.decoding.files.record import check_same, make_record, read_record
@@ -51,11 +50,9 @@ def decode_file(
 ) -> None:
     """A file is read through before the model is loaded, so that its faults are found at once."""
     _check(files, options)
-    check_encoding(encoding)
-    read = functools.partial(read_texts, files.input, files.columns, encoding)
-    lines = None if is_stream(files.input) else CheckedRows(read, files.input)
-    reading = _reading(files, encoding) if lines and files.output != STDOUT else None
-    first, total = _part(files.shard, lines.count) if lines else (0, None)
+    rows = InputRows([files.input], lambda: read_column(files.input, files.columns, encoding))
+    reading = None if rows.count is None or files.output == STDOUT else _reading(files, encoding)
+    first, total = (0, None) if rows.count is None else _part(files.shard, rows.count)
     if is_table(files.input) and not files.columns:
         note(f"{files.input}: translating its first column. --columns chooses another.")
 
@@ -74,18 +71,19 @@ def decode_file(
         if done := output.lines:
             note(f"Resuming after line {done:,}.")
         show = lambda *_: None  # noqa: E731
-        if lines and total is not None:
-            windows = chunked(lines.between(first + done, first + total), WINDOW_LINES)
+        lines = (text for (text,) in rows.between(first + done, None if total is None else first + total))
+        if total is None:
+            windows = chunks_as_they_come(lines, WINDOW_LINES, PAUSE_SECONDS, ahead=WINDOW_LINES)
+        else:
+            windows = chunked(lines, WINDOW_LINES)
             if not opened.is_terminal:  # A bar would be drawn through the answers.
                 show = stack.enter_context(progress("Decoding", total, done))
-        else:
-            windows = chunks_as_they_come(read(), WINDOW_LINES, PAUSE_SECONDS, ahead=WINDOW_LINES)
         summary = Summary(model.precision)
         for number, translation in enumerate(_translations(request, windows, first + done), first + done + 1):
             output.write(_line(translation, files.format))
             summary.add(number, translation)
             show(output.lines, summary.speed())
-    note(str(summary))
+    note("\n".join([*rows.warnings(), str(summary)]))
 
 
 def _translations(request: "Request", windows: Iterator[list[str]], lines_before: int) -> Iterator[Translation]:

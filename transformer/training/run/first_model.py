@@ -39,7 +39,7 @@ def new_model(config: TrainConfig, selection: Selection, earlier: StoredModel | 
 def model_to_fine_tune(config: TrainConfig, selection: Selection, name: str) -> StoredModel:
     model = read_model(name)
     check_architecture(config, model.config, name)
-    habits = model.usage.source_habits or model.tokenizer.guess_habits()
+    habits = model.usage.source_habits or SourceHabits()
     habits += _habits(_sample(config, selection, MOST_SURVEYED))
     usage = replace(model.usage, source_habits=habits)
     return replace(model, config=replace(model.config, dropout=config.dropout), usage=usage)

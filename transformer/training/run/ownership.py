@@ -76,4 +76,6 @@ def _is_json(path: Path) -> bool:
 
 
 def _not_ours(folder: Path, name: str) -> TransformerError:
-    return TransformerError(f"{folder}: has a {name} that isn't from one of our runs. Move it, or choose another --out.")
+    return TransformerError(
+        f"{folder}: has a {name} that isn't from one of our runs. Move it, or choose another --out."
+    )

@@ -34,7 +34,15 @@ from transformer.training.run.record import Identities, RunRecord, data_identiti
 from transformer.training.run.resuming import check_same_run, continued
 from transformer.training.run.usage import learnt_usage
 
-TOKENIZER_SETTINGS = ("vocab_size", "max_han_piece", "tokenizer_sample", "max_length", "seed", "init_from", "valid_split")
+TOKENIZER_SETTINGS = (
+    "vocab_size",
+    "max_han_piece",
+    "tokenizer_sample",
+    "max_length",
+    "seed",
+    "init_from",
+    "valid_split",
+)
 
 
 @dataclass(frozen=True)
