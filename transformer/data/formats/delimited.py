@@ -85,6 +85,7 @@ class _Selection:
         self._separator_name = SEPARATORS.get(separator, f'"{shown(separator)}"')
         self._skipped: Counter[str] = Counter()
         self._above_header, self._wider, self._narrower = Occurrences(), Occurrences(), Occurrences()
+        self._all_quoted: bool | None = None  # None until a row is seen.
 
     def table(self, rows: Iterator[Row], columns: Sequence[str] | None, count: int) -> Table:
         if columns is None or are_numbers(columns):
@@ -139,6 +140,10 @@ class _Selection:
             chosen = tuple(cells[place] for place in places)
             if not _has_text(chosen):
                 self._skipped["with text only in other columns"] += 1
+            elif self._all_quoted is not False:
+                self._all_quoted = len(cells) > 1 and all(
+                    text.startswith('"') and text.endswith('"') for text in chosen
+                )
             yield chosen
 
     def _warnings(self) -> list[str]:
@@ -148,8 +153,11 @@ class _Selection:
             (self._wider, "wider than the first", f"{stray} in a row makes the wrong cells its text."),
             (self._narrower, "narrower than the first", f"{stray} in the first row makes the wrong cells its text."),
         ]
-        return [
+        warnings = [
             f"{self._path} has {rows.describe('row', quality)}. {meaning}"
             for rows, quality, meaning in findings
             if rows.count
         ]
+        if self._all_quoted and self._separator == "\t":
+            warnings.append(f"{self._path} has quotes around every text. TSV keeps them; name it .csv to drop them.")
+        return warnings
