@@ -66,6 +66,11 @@ def no_curves(monkeypatch):
     monkeypatch.setattr("transformer.training.reporting.Log.draw", lambda _: None)
 
 
+@pytest.fixture(autouse=True)
+def no_waiting_for_damage_to_pass(monkeypatch):
+    monkeypatch.setattr("transformer.storage.checkpoints.SECONDS_BEFORE_RETRY", 0)
+
+
 @pytest.fixture
 def processor(monkeypatch):
     """Names the features that the CPU is taken to have. Until then it has none beyond AVX2."""

@@ -1,13 +1,13 @@
 """Notes and progress bars. All go to stderr, since stdout is for results."""
 
 import contextlib
-import re
 import sys
 import time
+import unicodedata
 from collections.abc import Callable, Iterator
 
 PLAIN_PROGRESS_SECONDS = 30
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Controls, formatting marks, surrogates and line breaks.
 
 
 def note(message: str) -> None:
@@ -19,7 +19,7 @@ def note(message: str) -> None:
 
 def escaped(text: str) -> str:
     """Messages quote users' text and file names, which must not act on a terminal."""
-    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
+    return "".join(ascii(each)[1:-1] if unicodedata.category(each) in INVISIBLE_CATEGORIES else each for each in text)
 
 
 def duration(seconds: float) -> str:

@@ -37,7 +37,11 @@ def test_version(cli):
         ("train", "--out"),
         ("train --out x --stpes 3", "--steps"),
         ("train --out x --steps many", "--steps"),
-        ("train --out x --steps 0", "steps can't be 0"),
+        ("train --out x --steps 0", "steps can't be 0. It takes a whole number that is at least 1 and below"),
+        ("train --out x --train a --valid b --valid-split 5", "not both"),
+        ("train --out x --train in\x1b[2J.tsv", "in\\x1b[2J.tsv: no such file"),
+        ("decode --model x --beam 65", "It takes a whole number that is at least 1 and at most 64."),
+        ("decode --model x --top-p 2", "It takes a number that is above 0 and at most 1."),
         ("train --out x --preset huge", "huge"),
         ("train --out x --train a --train b", "twice"),
         ("train --out x --train absent.tsv", "absent.tsv: no such file"),
@@ -84,18 +88,52 @@ def test_evaluate_equals_sacrebleus_command(cli, tmp_path, texts, tokenize):
     assert ours["bleu_confidence"]["plus_minus"] == pytest.approx(bleu["confidence_var"], abs=1e-5)
 
 
+def bleu_of(cli, folder, outputs, *references):
+    output, *paths = (write_lines(folder / str(n), lines) for n, lines in enumerate([outputs, *references]))
+    _, printed, said = cli("evaluate", "--hypotheses", output, "--reference", *paths, "--json")
+    return json.loads(printed), said
+
+
+def test_japanese_is_scored_by_characters(cli, tmp_path):
+    outputs, references = ["今日は雨が降っています。"], ["今日は雪が降っています。"]
+    scores, _ = bleu_of(cli, tmp_path, outputs, references)
+    # Of the 12 characters, the one wrong spoils 1, 2, 3 and 4 of the n-grams.
+    assert scores["bleu"] == pytest.approx(100 * (11 / 12 * 9 / 11 * 7 / 10 * 5 / 9) ** 0.25)
+
+
+def test_a_blank_reference_is_absent(cli, tmp_path):
+    first = "the dog ran across the wide road"
+    whole = [first, "the answer that she gave to us was yes"]
+    scores, _ = bleu_of(cli, tmp_path, [first, "yes"], whole, ["a dog ran over the wide road", " "])
+    assert scores["bleu"] == pytest.approx(100 * np.exp(1 - 16 / 8))  # All is right, but it is half as long.
+    scores, said = bleu_of(cli, tmp_path, [first, "yes"], [first, ""])
+    assert (scores["bleu"], "left out 1 of 2 lines" in said) == (pytest.approx(100), True)
+
+
+def test_an_int8_model_scores_and_a_blank_pair_is_flagged(cli, run_folder, model, tmp_path):
+    pairs = write_lines(tmp_path / "pairs.tsv", [f" {SOURCES[0]}\t{TARGETS[0]}", "\t", f"{SOURCES[0]}\t"])
+    flags = "--model", run_folder, "--devices", 2, "--precision", "int8", "--format", "jsonl"
+    status, printed, said = cli("score", *flags, "--input", pairs)
+    right, *blank = map(json.loads, printed.splitlines())
+    assert (status, right["score"]) == (0, pytest.approx(model.score(SOURCES[:1], TARGETS[:1])[0], abs=0.2))
+    assert [(each["score"], each["flags"]) for each in blank] == [(None, ["empty"])] * 2
+    assert "empty on 2 (line 2, 3)" in said
+    assert np.isnan(model.score(["", SOURCES[0]], ["", " "])).all()
+
+
 def test_evaluate_and_score_a_model(cli, run_folder, tmp_path):
     sides = write_lines(tmp_path / "en", SOURCES[:20]), write_lines(tmp_path / "zh", TARGETS[:20])
     model = "--model", run_folder, "--devices", 2
     scores = json.loads(cli("evaluate", *model, "--input", sides[0], "--reference", sides[1], "--json")[1])
     assert scores["bleu"] > 80
     assert "tok:zh" in scores["signature"]
+    assert scores["precision"] == "float32"
     pairs = [f"{SOURCES[0]}\t{TARGETS[0]}", f"{SOURCES[0]}\t{TARGETS[1]}", "", "a\t" + "猫 " * 3000]
     right, wrong, blank, too_long = map(
         float, cli("score", *model, "--input", write_lines(tmp_path / "p", pairs))[1].split()
     )
-    assert max(wrong, blank) < right < 0
-    assert np.isnan(too_long)
+    assert wrong < right < 0
+    assert np.isnan([blank, too_long]).all()
 
 
 def test_average_is_the_mean(cli, run_folder, tmp_path):

@@ -33,7 +33,8 @@ def test_auto_is_the_precision_that_suits_the_processor(
 ):
     processor(*features)
     monkeypatch.setattr(precision, "NARROWEST_FOR_INT8", 1)
-    found = decode("--input", write_lines(source, SOURCES[:1]), "--format", "jsonl", "--beam", 1)[1]
+    _, found, said = decode("--input", write_lines(source, SOURCES[:1]), "--format", "jsonl", "--beam", 1)
+    assert f"tokens/s in {chosen}." in said
     (expected,) = transformer.load(run_folder, precision=chosen, devices=2).translate_detailed(SOURCES[:1], beam=1)
     assert (json.loads(found)["text"], json.loads(found)["score"]) == (expected.text, expected.score)
 
@@ -133,6 +134,13 @@ def test_a_closed_pipe_is_a_quiet_end(run_folder, tmp_path):
         child.stdout.close()
         assert child.wait(60) == 0
         assert len(child.stderr.read().splitlines()) == 1
+
+
+def test_a_closed_stderr_is_ignored(run_folder, source, tmp_path, model):
+    with start_decoding(run_folder, "--input", source, "--output", tmp_path / "out") as child:
+        child.stderr.close()
+        assert child.wait(60) == 0
+    assert (tmp_path / "out").read_text().splitlines() == model.translate(source.read_text().splitlines())
 
 
 @pytest.mark.slow

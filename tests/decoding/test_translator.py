@@ -18,6 +18,7 @@ from transformer.decoding.results import loops
 from transformer.devices import local_devices
 from transformer.inference.scoring import score_pairs
 from transformer.loading import read_model
+from transformer.text.tidying import INVISIBLE, survey
 
 
 def test_a_trained_model_translates_unseen_sentences(model):
@@ -88,6 +89,40 @@ def test_sentences_are_split_on_request_and_each_gets_the_prefix(model):
     assert joined.input_tokens == sum(each.input_tokens for each in apart)
 
 
+def test_a_forced_start_begins_the_line_and_not_each_sentence(model):
+    (joined,) = model.translate([" ".join(SOURCES[:2])], forced_start="猫", split_sentences=True)
+    assert joined == model.translate(SOURCES[:1], forced_start="猫")[0] + model.translate(SOURCES[1:2])[0]
+
+
+def test_the_length_at_which_lines_are_split_can_be_set(model):
+    two = [" ".join(SOURCES[:2])]
+    longer = max(map(len, model.tokenizer.encode_source(SOURCES[:2])))
+    (split,) = model.translate_detailed(two, max_source_length=longer)
+    assert (split.text, split.flags) == ("".join(model.translate(SOURCES[:2])), ["split"])
+    assert "split" not in model.translate_detailed([" ".join(SOURCES[:6])], max_source_length=200)[0].flags
+
+
+def test_spacing_and_typography_change_nothing(model):
+    line = SOURCES[0]
+    variants = [f"\t{line}", f" {line} ", line.replace(" ", "\u00a0"), line.replace(" ", " \u200b "), f"\ufeff{line}"]
+    assert model.translate_detailed(variants) == model.translate_detailed([line] * len(variants))
+
+
+def test_a_line_without_words_is_copied_and_flagged(model):
+    lines = ["-", "42", "...", "3.5 %", "👩‍🔬"]
+    assert model.translate_detailed(lines) == [Translation(line, flags=["no_words"]) for line in lines]
+    (numbered,) = model.translate([f"{SOURCES[0]} 42."], split_sentences=True)
+    assert numbered == model.translate(SOURCES[:1])[0] + "42."
+
+
+def test_a_run_that_knows_such_lines_only_flags_them(run_folder):
+    stored = read_model(run_folder)
+    sums = replace(stored, usage=replace(stored.usage, source_habits=survey(["1 + 2", "one and two"])))
+    (found,) = translators.Translator(sums, "float32", local_devices(2)).translate_detailed(["1 + 2"])
+    assert "no_words" in found.flags
+    assert found.output_tokens > 0
+
+
 def test_output_at_the_cap_is_flagged(model):
     (cut,) = model.translate_detailed(SOURCES[:1], max_length=2)
     assert (cut.output_tokens, cut.flags) == (2, ["truncated"])
@@ -121,7 +156,7 @@ def test_one_output_for_each_line_in_order(model, lines):
     found = model.translate_detailed(lines, beam=1)
     assert len(found) == len(lines)
     for line, translation in zip(lines, found, strict=True):
-        assert len(translation.text.splitlines()) == bool(line.replace("\ufeff", "").strip())
+        assert len(translation.text.splitlines()) == bool(line.translate(dict.fromkeys(map(ord, INVISIBLE))).strip())
         (alone,) = model.translate_detailed([line], beam=1)
         assert (translation.text, translation.score) == (alone.text, pytest.approx(alone.score, abs=1e-3))
 
@@ -150,6 +185,7 @@ def test_streaming_is_lazy(model, monkeypatch):
         (["a", "b" * 100_001], {}, "Line 2.*100,000"),
         (["a"], {"baem": 2}, "Did you mean 'beam'"),
         (["a"], {"beam": 1000}, "64"),
+        (["a"], {"language": "zz"}, "--language can't be 'zz'"),
         (["a"], {"beam": 2, "n_best": 3}, "--n-best"),
         (["a"], {"beam": 2, "top_k": 3}, "sampling"),
         (["a"], {"min_length": 9, "max_length": 3}, "--min-length"),

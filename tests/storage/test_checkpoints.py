@@ -1,8 +1,14 @@
 import contextlib
+import errno
+import shutil
 
 import numpy as np
+import pytest
 
+from transformer import TransformerError
+from transformer.storage import checkpoints
 from transformer.storage.checkpoints import CheckpointWriter, read_item
+from transformer.storage.weights import average, read_run
 
 
 def test_an_optimizer_with_no_state_is_saved(tmp_path):
@@ -10,3 +16,51 @@ def test_an_optimizer_with_no_state_is_saved(tmp_path):
         writer.save(1, {"params": {"weight": np.ones(2)}, "optimizer": {}}, {})
     assert read_item(tmp_path, 1, "optimizer") == {}
     assert read_item(tmp_path, 1, "params")["weight"].tolist() == [1, 1]
+
+
+@pytest.fixture
+def run(run_folder, tmp_path):
+    return shutil.copytree(run_folder, tmp_path / "run")
+
+
+def failing(patch, *errors):
+    """The next reads of arrays fail with these, or call them."""
+    real, waiting = checkpoints.ocp.PyTreeCheckpointHandler.restore, list(errors)
+
+    def restore(*arguments, **keywords):
+        if waiting and not callable(waiting[0]):
+            raise Exception("While reading an array") from waiting.pop(0)
+        if waiting:
+            waiting.pop(0)()
+        return real(*arguments, **keywords)
+
+    patch.setattr(checkpoints.ocp.PyTreeCheckpointHandler, "restore", restore)
+
+
+FAULTS = [OSError(errno.EIO, "I/O"), MemoryError(), ValueError("UNAVAILABLE: Error reading [os_error_code='24']")]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_machines_faults_are_not_damage(run_folder, monkeypatch, capfd, fault):
+    failing(monkeypatch, fault, fault, fault)
+    with pytest.raises(TransformerError, match="240 can't be read now"):
+        read_run(run_folder, "latest")
+    assert read_run(run_folder, "latest").origin.startswith("step 240")
+    assert "damaged" not in capfd.readouterr().err
+
+
+def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_way_to_the_new_one(run, monkeypatch, capfd):
+    failing(monkeypatch, lambda: (run / "checkpoints/240").rename(run / "checkpoints/320"))
+    assert read_run(run, "latest").origin.startswith("step 320")
+    assert "damaged" not in capfd.readouterr().err
+
+
+def test_a_full_disk_leaves_no_half_written_average(run_folder, tmp_path, monkeypatch):
+    async def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(TransformerError, match="mean: couldn't be written: the disk"):
+        patch.setattr(checkpoints.ocp.JsonCheckpointHandler, "_save_fn", fail)
+        average(run_folder, tmp_path / "mean", 2)
+    assert not list(tmp_path.iterdir())
+    assert average(run_folder, tmp_path / "mean", 2) == [160, 240]

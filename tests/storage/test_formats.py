@@ -42,6 +42,13 @@ def test_a_stored_run_trains_on_with_the_losses_that_its_release_had(fixture, na
     assert found == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
+def test_a_stored_run_takes_no_notice_of_spacing(fixture):
+    model = transformer.load(fixture / "run", precision="float32", devices=2)
+    clean, *variants = model.translate_detailed(["I drink tea.", "\tI drink tea. ", "I\u00a0drink\u00a0tea."], beam=1)
+    assert variants == [clean] * 2
+
+
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(TransformerError, match="Upgrade"):

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import json
 import random
 import shutil
 import signal
@@ -197,8 +196,30 @@ def test_early_stopping_and_the_best_checkpoint_survive_restarts(settings, tmp_p
     results = [transformer.train(patient) for _ in range(6)]
     assert [(result.step, result.finished) for result in results[3:]] == [(4, False), (5, True), (5, True)]
     assert checkpoints.saved_steps(tmp_path) == [2, 4, 5]
+    said = capfd.readouterr().err
+    assert "Compiling" in said
+    assert "Decoding will use step 2 (the best" in said.splitlines()[-1]
     transformer.load(tmp_path, devices=2)
     assert "step 2 (the best" in capfd.readouterr().err
+
+
+def test_a_step_whose_validation_fails_is_saved_and_validated_later(settings, unbroken, tmp_path, monkeypatch):
+    def exhaust(*_):
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(TransformerError, match="Out of memory"):
+        patch.setattr(loop, "validate", exhaust)
+        transformer.train(settings | {"out": tmp_path, "bleu_tokenize": "char"})
+    assert checkpoints.saved_steps(tmp_path) == [5]
+    transformer.train(settings | {"out": tmp_path})
+    assert losses(tmp_path) == losses(unbroken)
+    with pytest.raises(TransformerError, match="--bleu-tokenize was"):
+        transformer.train(settings | {"out": tmp_path, "bleu_tokenize": "char"})
+
+
+def test_a_run_that_diverges_before_a_validation_is_told_about_the_rate(settings, tmp_path):
+    with pytest.raises(TransformerError, match="lower --learning-rate"):
+        transformer.train(settings | {"out": tmp_path, "learning_rate": 1e12, "clip_norm": 0})
 
 
 def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatch):
@@ -228,14 +249,6 @@ def test_data_is_described_reused_and_redone(settings, tmp_path, monkeypatch, ca
     assert "Reusing" in report()
     corpora.pop()
     assert "Reusing" not in report()
-
-
-def test_validation_follows_the_training_datas_direction(settings, tmp_path, monkeypatch, capfd):
-    train = write_lines(tmp_path / "t.jsonl", [json.dumps({"en": "Yes.", "zh": "是。"})])
-    valid = write_lines(tmp_path / "v.jsonl", [json.dumps({"zh": "不。", "en": "No."})])
-    monkeypatch.setattr(loop.Loop, "run", lambda *_: 1)
-    transformer.train(settings | {"out": tmp_path / "run", "train": train, "valid": valid})
-    assert capfd.readouterr().err.count("Direction: en → zh") == 2
 
 
 def test_an_empty_corpus_is_refused(settings, tmp_path):

@@ -9,6 +9,7 @@ from transformer.cli.flags import ModelFlags, parse
 from transformer.data.readers import read_pairs
 from transformer.errors import TransformerError
 from transformer.evaluation.files import score_file
+from transformer.terminal import note
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,5 +32,7 @@ def run(arguments: Sequence[str]) -> None:
     flags = parse(ScoreFlags, "score", arguments)
     if len(flags.input) not in (1, 2):
         raise TransformerError("--input takes one file of pairs, or two aligned files.")
+    if flags.columns and len(flags.input) == 2:
+        note("Warning: --columns is not used: of two aligned files, the first is the source.")
     read = functools.partial(read_pairs, flags.input, flags.columns, flags.encoding)
     score_file(flags.input, read, flags.output, flags.format, flags.prefix, flags.ready)

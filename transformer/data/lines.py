@@ -18,8 +18,9 @@ from typing import IO, Any
 from transformer.data.formats.line_ends import ends_in_cr, refuse_cr_ends
 from transformer.data.formats.markup import refuse_markup
 from transformer.data.formats.remote import open_remote
-from transformer.data.formats.wording import escaped, listed, reason
+from transformer.data.formats.wording import listed, reason
 from transformer.errors import TransformerError
+from transformer.terminal import escaped
 
 MAX_LINE_CHARACTERS = 100_000
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import msgspec
 
 from transformer.data.corpus import AnyCorpus, Corpus, Pair
+from transformer.data.formats.columns import folded
 from transformer.data.tally import Tally, whole_pairs
 from transformer.errors import TransformerError
 from transformer.terminal import progress
@@ -76,9 +77,17 @@ def in_direction_of(training: AnyCorpus, corpus: Corpus, rules: int) -> Corpus:
     """Named fields follow the training data's direction, in whatever order this file has them."""
     if corpus.columns is None and (names := training.read(rules).names):
         own = corpus.read(rules).names or ()
-        if [name.casefold() for name in own[::-1]] == [name.casefold() for name in names]:
+        comparable = str.casefold if rules == 1 else _without_region
+        theirs, ours = list(map(comparable, names)), list(map(comparable, own))
+        if len(set(ours)) == 1:  # Two variants of one language.
+            theirs, ours = list(map(folded, names)), list(map(folded, own))
+        if ours[::-1] == theirs:
             return msgspec.structs.replace(corpus, columns=own[::-1])
     return corpus
+
+
+def _without_region(name: str) -> str:
+    return folded(name).partition("-")[0]
 
 
 def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[str], bool]) -> list[Pair]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from transformer.data.corpus import AnyCorpus, Pair
+from transformer.data.formats.wording import shown
 from transformer.errors import TransformerError
 
 CHARACTERS_NAMED = 10
@@ -30,7 +31,7 @@ class Tally:
     def describe(self, name: str) -> str:
         lines = [self.counts(name)]
         if self.direction:
-            lines.append(f"  Direction: {' → '.join(self.direction)} (--columns chooses another).")
+            lines.append(f"  Direction: {' → '.join(map(shown, self.direction))} (--columns chooses another).")
         if self.first:
             lines.append(f"  First pair: {' → '.join(repr(text[:200]) for text in self.first)}")
         lines += [f"  Warning: {warning}" for warning in self.warnings]

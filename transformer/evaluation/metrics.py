@@ -27,7 +27,8 @@ def bleu_metric(references: References, tokenize: str = "auto") -> BLEU:
 def corpus_scores(outputs: Sequence[str], references: References, bleu: BLEU, confidence: bool) -> dict[str, Any]:
     scores: dict[str, Any] = {}
     for name, metric in (("bleu", bleu), ("chrf", CHRF())):
-        result = metric.corpus_score(outputs, references, n_bootstrap=BOOTSTRAP_SAMPLES if confidence else 1)
+        samples = BOOTSTRAP_SAMPLES if confidence else 1
+        result = metric.corpus_score(outputs, references, samples)  # type: ignore[arg-type]
         scores[name] = result.score
         scores["signature" if name == "bleu" else "chrf_signature"] = str(metric.get_signature())
         if confidence:

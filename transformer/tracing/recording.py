@@ -45,13 +45,14 @@ class Trace:
     encoder: list[dict[str, Arrays]] = field(repr=False)  # By layer, then by sub-layer.
     decoder: list[dict[str, Arrays]] = field(repr=False)
     probabilities: np.ndarray = field(repr=False)
-    logits: np.ndarray = field(repr=False)
-    likeliest_ids: list[list[int]] = field(repr=False)
-    decoder_embedding: Arrays = field(repr=False)
-    encoder_norm: Arrays = field(repr=False)  # The norm that ends a pre-norm stack. Empty in a post-norm model.
-    decoder_norm: Arrays = field(repr=False)
-    output_bias: np.ndarray | None = field(repr=False)
-    unknown_id: int | None
+    logits: np.ndarray = field(repr=False, default_factory=lambda: np.empty((0, 0)))
+    likeliest_ids: list[list[int]] = field(repr=False, default_factory=list)
+    decoder_embedding: Arrays = field(repr=False, default_factory=dict)
+    # The norms that end pre-norm stacks. Empty in a post-norm model.
+    encoder_norm: Arrays = field(repr=False, default_factory=dict)
+    decoder_norm: Arrays = field(repr=False, default_factory=dict)
+    output_bias: np.ndarray | None = field(repr=False, default=None)
+    unknown_id: int | None = None
 
 
 def trace(

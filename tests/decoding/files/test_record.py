@@ -34,7 +34,8 @@ def test_it_goes_on_in_its_own_precision_whatever_auto_means_now(resume, precisi
     status, text, said = resume(precision)
     assert (status, text) == (0, whole(precision))
     assert "Resuming after line 4" in said
-    assert ("can't be checked" in said) == (precision == "int8")
+    assert "the lines that it already holds can't be checked" in said
+    assert ("weights are the same can't be checked" in said) == (precision == "int8")
 
 
 def test_changes_are_still_refused(resume):

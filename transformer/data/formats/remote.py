@@ -5,8 +5,9 @@ import io
 from collections.abc import Iterator
 from typing import IO, Any
 
-from transformer.data.formats.wording import escaped, reason
+from transformer.data.formats.wording import reason
 from transformer.errors import TransformerError
+from transformer.terminal import escaped
 
 
 def open_remote(url: str) -> IO[bytes]:

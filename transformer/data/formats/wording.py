@@ -1,25 +1,14 @@
 """Puts text from a user's file into messages, where it must not be able to drive the terminal."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from transformer.errors import first_line
+from transformer.terminal import escaped
 
 MAX_CHARACTERS = 80
 MAX_LISTED = 10
 MAX_LINE_NUMBERS = 5
-INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Controls, formatting marks, surrogates and line breaks.
-
-
-def escaped(text: str) -> str:
-    """The text with its control characters spelt out, as in \\x1b."""
-    return "".join(
-        character.encode("unicode_escape").decode()
-        if unicodedata.category(character) in INVISIBLE_CATEGORIES
-        else character
-        for character in text
-    )
 
 
 def shown(text: str) -> str:
