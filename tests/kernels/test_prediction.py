@@ -24,3 +24,12 @@ def test_candidates_leave_out_the_banned_and_add_the_named():
     np.testing.assert_array_equal(found.logits[:, :5], np.take_along_axis(logits, order[:, [1, 3, 4, 2, 400]], 1))
     assert np.isneginf(found.logits[:, 5:]).all()
     np.testing.assert_allclose(found.normaliser, logsumexp(logits, axis=1), rtol=1e-6)
+    assert found.unnamed_normaliser is None
+
+
+def test_the_unnamed_tokens_normaliser_is_exact_beside_a_banned_token_that_holds_nearly_all():
+    logits = np.random.default_rng(0).standard_normal((6, 500)).astype(np.float32)
+    logits[:, 0] = 40
+    banned, named = np.zeros((6, 1), int), np.tile([1, NO_TOKEN], (6, 1))
+    found = jax.jit(lambda: StoredLogits(jax.numpy.asarray(logits.T)).candidates(3, banned, named, True))()
+    np.testing.assert_allclose(found.unnamed_normaliser, logsumexp(logits[:, 2:], axis=1), rtol=1e-6)

@@ -23,12 +23,15 @@ class Candidates(NamedTuple):
     tokens: Int[Array, "rows count"]
     logits: Float[Array, "rows count"]
     normaliser: Float[Array, " rows"]  # log Σ exp(logit) over the whole vocabulary, banned tokens too.
+    # The same over the tokens that are neither banned nor named, if it was asked for. It is summed on its own:
+    # a banned token may hold so much of the whole that a difference would be all rounding.
+    unnamed_normaliser: Float[Array, " rows"] | None = None
 
 
 class Prediction(Protocol):
     """The next token of each row."""
 
-    def candidates(self, count: int, banned: TokenLists, named: TokenLists) -> Candidates:
+    def candidates(self, count: int, banned: TokenLists, named: TokenLists, sums_unnamed: bool = False) -> Candidates:
         """The `count` best tokens that are neither banned nor named, best first, and then the `named` ones.
 
         A place that holds a banned token, or none, has a logit of -inf.
@@ -43,13 +46,19 @@ class StoredLogits(NamedTuple):
 
     columns: Columns
 
-    def candidates(self, count: int, banned: TokenLists, named: TokenLists) -> Candidates:
+    def candidates(self, count: int, banned: TokenLists, named: TokenLists, sums_unnamed: bool = False) -> Candidates:
         normaliser = normalisers(self.columns)
         # Each -inf is made from what was last read. That orders the write after it, so XLA needs no copy.
         allowed = with_logits(self.columns, banned, normaliser[:, None] - jnp.inf)
         named_logits = logits_of(allowed, named)
-        logits, tokens = top_tokens(with_logits(allowed, named, named_logits - jnp.inf), count)
-        return Candidates(jnp.hstack([tokens, named]), jnp.hstack([logits, named_logits]), normaliser)
+        unnamed = with_logits(allowed, named, named_logits - jnp.inf)
+        logits, tokens = top_tokens(unnamed, count)
+        return Candidates(
+            jnp.hstack([tokens, named]),
+            jnp.hstack([logits, named_logits]),
+            normaliser,
+            normalisers(unnamed) if sums_unnamed else None,
+        )
 
     def logits(self) -> Columns:
         return self.columns

@@ -31,6 +31,7 @@ class Usage:
     options: dict[str, Any] = field(default_factory=dict)  # Defaults for DecodeOptions.
     banned_ids: tuple[int, ...] = ()
     renormalises: bool = False  # Beam search shares out the probability that the rules take away.
+    forces_end: bool = False  # The last place under the length cap is kept for end-of-sentence.
 
 
 @dataclass(frozen=True)

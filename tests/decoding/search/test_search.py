@@ -40,12 +40,13 @@ def _run(search, settings, table):
     return run_scans(search, settings, model, slots, cache, settings.cap, steps=2, scans=cap)[0]
 
 
-def run(table, forced=(), banned=(), blank=(), each=None, **shared):
+def run(table, forced=(), banned=(), blank=(), each=None, renormalises=False, forces_end=False, **shared):
     """`each` gives every slot some options of its own."""
     count, cap = table.shape[:2]
     options = [DecodeOptions(**{"beam": 1, "min_length": 0} | shared | own) for own in each or [{}] * count]
     settings = slot_settings([Sentence([], cap, forced, (slot, 0)) for slot in range(count)], options, cap)
-    slots = jax.device_get(_run(Search.of(options[0], SpecialTokens(START, END, banned, blank)), settings, table))
+    special = SpecialTokens(START, END, banned, blank, renormalises, forces_end)
+    slots = jax.device_get(_run(Search.of(options[0], special), settings, table))
     found = [
         [(tuple(tokens[:length].tolist()), score) for tokens, length, score, _ in zip(*slot, strict=True)][: own.n_best]
         for own, *slot in zip(options, *slots.finished, strict=True)
@@ -190,6 +191,36 @@ def test_a_wide_beam_follows_each_slots_own_rules():
             for tokens in every_output(4)
         }
         assert best == max(ranks, key=ranks.get)
+
+
+def renormalised_rank(table, tokens, penalty, size, min_length):
+    """With START banned, and the end forced in the table's last place."""
+    total = 0
+    for place, token in enumerate(tokens[: len(table) - 1]):
+        values = np.array(plainly_ruled(table, tokens[:place], penalty, size, True))
+        values[[START, END] if place < min_length else [START]] = -np.inf
+        total += values[token] - np.logaddexp.reduce(values) if np.isfinite(values[token]) else -np.inf
+    return total / len(tokens)
+
+
+def test_a_wide_beam_that_renormalises_and_forces_the_end_equals_brute_force():
+    table, each = tables(len(RULES), 5), [rules | {"min_length": slot // 8} for slot, rules in enumerate(RULES)]
+    table[..., START] += 20
+    model = {"banned": (START,), "blank": (END,), "renormalises": True, "forces_end": True}
+    found = run(table, each=each, beam=24, length_penalty="average", alpha=1, **model)[0]
+    outputs = [tokens for tokens in every_output(5) if tokens[-1] == END != tokens[0] and START not in tokens]
+    for one, rules, ((tokens, value),) in zip(table, each, found, strict=True):
+        best = max(outputs, key=lambda output: renormalised_rank(one, output, *rules.values()))
+        assert tokens == best or (tokens == best[:-1] and len(best) == 5)
+        assert value == pytest.approx(score(one, tokens), rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"sample": True, "top_k": 1}])
+def test_a_forced_end_is_left_out_unless_the_model_chose_it(options):
+    table = tables(60, 3)
+    free, forced = ([tokens for ((tokens, _),) in run(table, forces_end=on, **options)[0]] for on in (False, True))
+    assert forced == [tokens if tokens[-1] == END else tokens[:-1] for tokens in free]
+    assert {tokens[-1] == END for tokens in free if len(tokens) == 3} == {False, True}
 
 
 def test_the_nucleus_equals_sorting():

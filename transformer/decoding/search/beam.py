@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from transformer.decoding.search.rules import best_choices, next_rules
+from transformer.decoding.search.rules import best_choices, next_rules, with_forced_end
 from transformer.decoding.search.settings import Search, Settings
 from transformer.decoding.search.state import Finished, Slots, extended, ranked
-from transformer.kernels.prediction import Prediction
+from transformer.kernels.prediction import NO_TOKEN, Prediction
 
 Tree = TypeVar("Tree")
 
@@ -21,6 +21,7 @@ def beam_step(
     beams, count = search.beam, len(slots.running)
     # A beam has one way to end, so its best `beams + 1` tokens hold all that can go on.
     choices = best_choices(search, next_rules(search, settings, slots), prediction, beams + 1)
+    choices = with_forced_end(search, settings, slots, choices)
 
     # Twice the beam's width, since up to half of them may end here.
     best = jax.lax.top_k((slots.live.score[..., None] + choices.scores).reshape(count, -1), 2 * beams)[1]
@@ -34,7 +35,7 @@ def beam_step(
     ends = (stops | at_cap[:, None]) & (jnp.arange(2 * beams) < beams) & (candidates.score > -jnp.inf)
     length = jnp.broadcast_to(position[:, None], ends.shape)
     rank = jnp.where(ends, ranked(settings, candidates.score, length), -jnp.inf)
-    ended = Finished(candidates.tokens, length, candidates.log_prob, rank)
+    ended = Finished(candidates.tokens, length - (tokens == NO_TOKEN), candidates.log_prob, rank)
     pooled = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), slots.finished, ended)
     finished = _take(pooled, jax.lax.top_k(pooled.rank, search.kept)[1])
 

@@ -21,6 +21,8 @@ class Rules(NamedTuple):
     banned: TokenLists
     penalised: TokenLists | None
     penalty: Float[Array, "rows 1"]
+    # For a search that renormalises: a token that can't be chosen, but whose probability isn't shared out.
+    withheld: Int[Array, "rows 1"] | None
 
 
 class Choices(NamedTuple):
@@ -41,30 +43,54 @@ def next_rules(search: Search, settings: Settings, slots: Slots) -> Rules:
     if search.bans_repeats:
         repeats = jnp.where(_completes_repeat(settings.no_repeat_ngram, slots), slots.live.tokens, NO_TOKEN)
         banned = jnp.concatenate([banned, repeats], axis=-1)
+    # transformers has no rule that an output must hold text, so ours must leave the other tokens' scores alone.
+    withheld = jnp.where(_needs_text(search, slots), search.special.end, NO_TOKEN)[..., None]
     return Rules(
         jnp.repeat(forced, search.beam, axis=0),
         by_row(banned),
         None if slots.live.distinct is None else by_row(slots.live.distinct),
         jnp.repeat(settings.repetition_penalty[:, None], search.beam, axis=0),
+        by_row(withheld) if search.renormalises else None,
     )
 
 
 def best_choices(search: Search, rules: Rules, prediction: Prediction, count: int) -> Choices:
-    named = rules.forced if rules.penalised is None else jnp.hstack([rules.penalised, rules.forced])
-    tokens, logits, normaliser = prediction.candidates(count, rules.banned, named)
+    named = jnp.hstack([each for each in (rules.penalised, rules.withheld, rules.forced) if each is not None])
+    tokens, logits, normaliser, unnamed = prediction.candidates(count, rules.banned, named, search.renormalises)
+    first_named = tokens.shape[1] - named.shape[1]
     log_probs = scores = logits - normaliser[:, None]
     if rules.penalised is not None:
         # As in transformers, beam search penalises log-probabilities and greedy decoding penalises logits.
         zero = normaliser[:, None] if search.beam > 1 else 0
         lowered = _penalised(logits - zero, rules.penalty) + zero - normaliser[:, None]
-        places = np.arange(tokens.shape[1])
-        scores = jnp.where((places >= len(places) - named.shape[1]) & (places < len(places) - 1), lowered, scores)
+        places = np.arange(tokens.shape[1]) - first_named
+        scores = jnp.where((places >= 0) & (places < rules.penalised.shape[1]), lowered, scores)
     scores = jnp.where((rules.forced == NO_TOKEN) | (tokens == rules.forced), scores, -jnp.inf)
+    if unnamed is not None:
+        scores = _renormalised(rules, tokens, scores, first_named, unnamed - normaliser)
     scores, best = jax.lax.top_k(scores, min(count, scores.shape[1]))
     # A place with no token can be among the best only with a score of -inf, but is still read as an id.
     tokens = jnp.maximum(jnp.take_along_axis(tokens, best, axis=1), 0)
     log_probs = jnp.where(jnp.isneginf(scores), -jnp.inf, jnp.take_along_axis(log_probs, best, axis=1))
     return Choices(*(each.reshape(-1, search.beam, each.shape[1]) for each in (tokens, log_probs, scores)))
+
+
+def with_forced_end(search: Search, settings: Settings, slots: Slots, choices: Choices) -> Choices:
+    """In the last place under the cap, each beam has one choice: to end, at no cost to its score.
+
+    A beam that wouldn't have ended there gets NO_TOKEN, so that its output is still known to be cut short.
+    """
+    if not search.special.forces_end:
+        return choices
+    # An output of one token keeps it, since it must hold text.
+    is_last = ((slots.position == settings.cap - 1) & (slots.position > 0))[:, None, None]
+    ends_anyway = choices.tokens == search.special.end
+    forced = Choices(
+        jnp.where(ends_anyway, choices.tokens, NO_TOKEN),
+        jnp.where(ends_anyway, choices.log_probs, 0),
+        jnp.where(np.arange(choices.tokens.shape[-1]) == 0, 0, -jnp.inf),
+    )
+    return jax.tree.map(lambda last, other: jnp.where(is_last, last, other), forced, choices)
 
 
 def ruled_logits(rules: Rules, logits: Columns) -> Columns:
@@ -78,12 +104,25 @@ def _penalised(values: Array, penalty: Array) -> Array:
     return jnp.where(values < 0, values * penalty, values / penalty)
 
 
+def _renormalised(
+    rules: Rules, tokens: TokenLists, scores: Array, first_named: int, unnamed: Float[Array, " rows"]
+) -> Array:
+    """The scores as log-probabilities among what the rules leave. `unnamed` is that of all the unnamed tokens."""
+    unnamed = jnp.where(rules.forced == NO_TOKEN, unnamed[:, None], -jnp.inf)
+    total = jax.nn.logsumexp(jnp.hstack([unnamed, scores[:, first_named:]]), axis=1, keepdims=True)
+    return jnp.where(jnp.isneginf(scores) | (tokens == rules.withheld), -jnp.inf, scores - total)
+
+
+def _needs_text(search: Search, slots: Slots) -> Bool[Array, "slots beams"]:
+    return ~slots.live.has_text & bool(search.special.blank)
+
+
 def _fixed_bans(search: Search, settings: Settings, slots: Slots) -> Int[Array, "slots beams listed"]:
     special, position = search.special, slots.position[:, None]
-    needs_text = ~slots.live.has_text & bool(special.blank)
-    must_write = needs_text & ((position >= MOST_LEADING_BLANKS) | (position >= settings.cap[:, None] - 1))
+    needs_text, last_chance = _needs_text(search, slots), settings.cap[:, None] - 1 - special.forces_end
+    must_write = needs_text & ((position >= MOST_LEADING_BLANKS) | (position >= last_chance))
     groups = (
-        ((special.end,), needs_text | (position < settings.min_length[:, None])),
+        ((special.end,), (needs_text & (not search.renormalises)) | (position < settings.min_length[:, None])),
         (special.blank, must_write),
         (special.banned, jnp.ones_like(needs_text)),
     )

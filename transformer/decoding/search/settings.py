@@ -14,10 +14,14 @@ TINY = float(np.finfo(np.float32).tiny)  # Anything less would become 0.
 
 
 class SpecialTokens(NamedTuple):
+    """The tokens that every search with a model treats apart, and how. Usage explains the last two fields."""
+
     start: int
     end: int
     banned: tuple[int, ...] = ()
     blank: tuple[int, ...] = ()  # If there are any, every output must hold some other token.
+    renormalises: bool = False
+    forces_end: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Search:
     has_top_p: bool
     penalises_repeats: bool
     bans_repeats: bool
+    renormalises: bool
 
     @classmethod
     def of(cls, options: DecodeOptions, special: SpecialTokens) -> "Search":
@@ -44,6 +49,7 @@ class Search:
             has_top_p=options.sample and options.top_p < 1,
             penalises_repeats=options.repetition_penalty != 1,
             bans_repeats=options.no_repeat_ngram > 0,
+            renormalises=special.renormalises and options.beam > 1,  # It changes no choice within one hypothesis.
         )
 
 
