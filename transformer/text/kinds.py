@@ -1,8 +1,10 @@
 """The tokenizer classes, by the kind that a model's folder names."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 
 from transformer.errors import TransformerError, first_line
+from transformer.text.added_tokens import with_added_tokens
 from transformer.text.bpe import BpeTokenizer
 from transformer.text.marian import MarianTokenizer
 from transformer.text.t5 import T5Tokenizer
@@ -12,8 +14,20 @@ TOKENIZERS: dict[str, type[Tokenizer]] = {each.kind: each for each in (BpeTokeni
 
 
 def make_tokenizer(kind: str, files: Mapping[str, bytes], model_name: str) -> Tokenizer:
-    try:
+    with _reading(model_name):
         return TOKENIZERS[kind](files)
+
+
+def import_tokenizer(kind: str, files: Mapping[str, bytes], model_name: str) -> Tokenizer:
+    """From the files that transformers wrote, and not those of one of our folders."""
+    with _reading(model_name):
+        return TOKENIZERS[kind](with_added_tokens(files))
+
+
+@contextlib.contextmanager
+def _reading(model_name: str) -> Iterator[None]:
+    try:
+        yield
     except TransformerError:
         raise
     except Exception as error:  # The tokenizers library raises plain Exception.

@@ -2,29 +2,36 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
 import tokenizers
 
-from transformer.text.tokenizer import Tokenizer
+from transformer.text.added_tokens import ImportedTokenizer
 
 
-class T5Tokenizer(Tokenizer):
+class T5Tokenizer(ImportedTokenizer):
     kind = "t5"
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         super().__init__(files)
         definition = json.loads(files["tokenizer.json"])
-        vocabulary, added = definition["model"]["vocab"], definition["added_tokens"]
-        self._control = {token["id"]: token["content"] for token in added if token["special"]}
+        vocabulary = definition["model"]["vocab"]
+        # A token takes the spaces before it, which some of these files would otherwise make a piece of.
+        gathered = {token.id: asdict(token) | {"lstrip": True} for token in self.added}
+        added = {token["id"]: token for token in definition["added_tokens"]} | gathered
+        self._control = {number: str(token["content"]) for number, token in added.items() if token["special"]}
+        unspellable = self._control.keys() - gathered.keys()
         # A typed </s> must stay text. Words hold no spaces, so no text can spell these names.
-        for token in added:
-            if token["special"] and token["id"] < len(vocabulary):
-                vocabulary[token["id"]][0] = f"control {token['id']}"
-            elif token["special"]:
-                vocabulary.append([f"control {token['id']}", 0.0])
-            elif token["id"] >= len(vocabulary):
+        for number, token in sorted(added.items()):
+            vocabulary += [[f"<unused {unused}>", 0.0] for unused in range(len(vocabulary), number)]
+            if number in unspellable and number < len(vocabulary):
+                vocabulary[number][0] = f"control {number}"
+            elif number in unspellable:
+                vocabulary.append([f"control {number}", 0.0])
+            elif number >= len(vocabulary):
                 vocabulary.append([token["content"], -1e9])  # Keeps the ids of later tokens in place.
-        definition |= {"added_tokens": [token for token in added if not token["special"]], "post_processor": None}
+        spellable = [token for number, token in sorted(added.items()) if number not in unspellable]
+        definition |= {"added_tokens": spellable, "post_processor": None}
         definition |= {"truncation": None, "padding": None}
         self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
         self._spaces = [token for token, (piece, _) in enumerate(vocabulary) if not piece.replace("▁", "").strip()]
