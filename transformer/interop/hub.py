@@ -6,24 +6,33 @@ from pathlib import Path
 
 from transformer.errors import TransformerError, first_line
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HUB_NAME = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?")
+TOKEN_HINT = "set HF_TOKEN to a token that may read it, or run: hf auth login"
 
 
 class Repository:
+    """A folder, or `name` or `name@revision` on the hub. All its files come from one commit."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._folder = Path(name).expanduser()
         self._is_local = self._folder.is_dir()
-        if not self._is_local and (self._folder.exists() or not _HUB_NAME.fullmatch(name)):
+        if self._is_local:
+            return
+        if self._folder.exists() or not (parts := _HUB_NAME.fullmatch(name)):
             raise TransformerError(f"{name}: no such model folder.")
+        self._hub_name, self._revision = parts["repository"], parts["revision"]
 
     def cached(self, file: str) -> Path | None:
         if self._is_local:
             return self._folder / file if (self._folder / file).is_file() else None
-        from huggingface_hub import try_to_load_from_cache
+        from huggingface_hub import errors, try_to_load_from_cache
 
-        found = try_to_load_from_cache(self.name, file)
-        return Path(found) if isinstance(found, str) else None
+        try:
+            found = try_to_load_from_cache(self._hub_name, file, revision=self._revision)
+        except errors.HFValidationError as error:
+            raise TransformerError(f"{self.name}: no such folder, and not a name that the hub allows.") from error
+        return self._pinned(found) if isinstance(found, str) else None
 
     def find(self, file: str) -> Path | None:
         """The file, downloaded if need be, or None if the model has none of that name."""
@@ -32,21 +41,13 @@ class Repository:
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return Path(hf_hub_download(self.name, file))
-        except errors.LocalEntryNotFoundError as error:
-            # A mirror's plain 404 lacks the header by which the client tells a missing file from a missing hub.
-            if isinstance(error.__cause__, errors.HfHubHTTPError) and error.__cause__.response.status_code == 404:
-                return None
-            raise TransformerError(
-                f"{self.name}: is not a folder here, and its {file} can't be downloaded: the Hugging Face hub "
-                "is out of reach or refuses. Check the name and the network."
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise TransformerError(f"{self.name}: no such folder, and no such open model on the hub.") from error
+            return self._pinned(hf_hub_download(self._hub_name, file, revision=self._revision))
         except Exception as error:  # The hub's client passes on its HTTP library's errors.
-            raise TransformerError(f"{self.name}: {file} can't be downloaded: {first_line(error)}") from error
+            # A mirror's plain 404 lacks the header by which the client tells a missing file from a missing hub.
+            unsure = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and (not unsure or _status(error) == 404):
+                return None
+            raise TransformerError(f"{self.name}: {_explained(error, file)}") from error
 
     def require(self, *choices: str) -> Path:
         """The first of these files that the model has. One that is already here needs no network."""
@@ -59,3 +60,36 @@ class Repository:
 
     def optional(self, files: Sequence[str], ask_hub: bool) -> dict[str, Path]:
         return {file: found for file in files if (found := self.find(file) if ask_hub else self.cached(file))}
+
+    def _pinned(self, found: str) -> Path:
+        """A branch may move between two downloads, so the first file's commit becomes the revision."""
+        path = Path(found)
+        self._revision = path.parent.name  # The cache keeps a folder for each commit.
+        return path
+
+
+def _explained(error: Exception, file: str) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return f"is gated. Accept its terms on its page on the hub, and then {TOKEN_HINT}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "the hub has this model, but no such branch, tag or commit of it."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"no such folder, and no such open model on the hub. If it is private, {TOKEN_HINT}"
+    if _status(error) in (401, 403):
+        return f"is not a folder here, and the hub refuses its {file}. If it is gated or private, {TOKEN_HINT}"
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        return (
+            f"is not a folder here, and its {file} can't be downloaded: the Hugging Face hub "
+            "is out of reach or refuses. Check the name and the network."
+        )
+    return f"{file} can't be downloaded: {first_line(error)}"
+
+
+def _status(error: Exception) -> int | None:
+    """The HTTP status behind an error of the hub's client."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    answers = [each for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)]
+    return answers[0].response.status_code if answers else None
