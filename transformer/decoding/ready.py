@@ -9,8 +9,24 @@ from transformer.decoding.options import DecodeOptions, resolve
 from transformer.decoding.request import Request
 from transformer.decoding.search.settings import SpecialTokens
 from transformer.devices import Devices
+from transformer.errors import TransformerError
 from transformer.inference.placed import PlacedModel
+from transformer.settings import checked, flag
 from transformer.storage.folder import StoredModel
+from transformer.text.bpe import BpeTokenizer
+
+# What an imported model's files call our options.
+GENERATION_NAMES = {
+    "beam": "num_beams",
+    "alpha": "length_penalty",
+    "min_length": "min_new_tokens",
+    "no_repeat_ngram": "no_repeat_ngram_size",
+    "repetition_penalty": "repetition_penalty",
+    "sample": "do_sample",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
 
 
 class ReadyModel:
@@ -22,13 +38,41 @@ class ReadyModel:
         self._without_weights = replace(stored, params={})
         # The ids that fill an imported model's table past its tokenizer's end stand for no text.
         blank = (*tokenizer.blank_ids(), *range(tokenizer.size, config.vocab_size))
-        self._engine = Engine(self.placed, SpecialTokens(config.start_id, config.end_id, self.usage.banned_ids, blank))
+        special = SpecialTokens(
+            config.start_id, config.end_id, banned_ids(stored), blank, self.usage.renormalises, self.usage.forces_end
+        )
+        self._engine = Engine(self.placed, special)
+        self._faults = _faulty_options(stored)
 
     def stored(self) -> StoredModel:
         return replace(self._without_weights, params=self.placed.params())
 
     def options(self, given: Mapping[str, Any]) -> DecodeOptions:
+        for name, fault in self._faults.items():
+            if given.get(name) is None:
+                raise TransformerError(fault)
         return resolve(given, self.usage.options)
 
     def request(self, given: Mapping[str, Any]) -> Request:
         return Request(self._engine, self.tokenizer, self.usage, self.options(given))
+
+
+def banned_ids(model: StoredModel) -> tuple[int, ...]:
+    """The tokens that are never written. In our own vocabularies, padding and the start are in no target."""
+    config = model.config
+    control = (config.pad_id, config.start_id) if isinstance(model.tokenizer, BpeTokenizer) else ()
+    return tuple(token for token in (*model.usage.banned_ids, *control) if token < config.vocab_size)
+
+
+def _faulty_options(model: StoredModel) -> dict[str, str]:
+    """A message for each of the model's own options that can't be followed. A caller may still replace it."""
+    faults = {}
+    for name, value in model.usage.options.items():
+        try:
+            checked(DecodeOptions, {name: value})
+        except TransformerError as error:
+            faults[name] = (
+                f"The model ({model.origin}) has the generation setting {GENERATION_NAMES.get(name, name)}, "
+                f"which can't be followed: {error} Give {flag(name)} to replace it."
+            )
+    return faults

@@ -1,58 +1,148 @@
 """Hugging Face's generation settings, to and from our decoding defaults."""
 
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal
 
+from msgspec import Meta
+
+from transformer.decoding.ready import GENERATION_NAMES
 from transformer.interop.families.family import HuggingFaceForm, Settings
+from transformer.settings import Count, Natural, checked
 from transformer.storage.folder import Usage
 from transformer.terminal import note
 
-OPTIONS = {
-    "num_beams": "beam",
-    "length_penalty": "alpha",
-    "min_new_tokens": "min_length",
-    "no_repeat_ngram_size": "no_repeat_ngram",
-    "repetition_penalty": "repetition_penalty",
-    "do_sample": "sample",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-}
 # How transformers and CTranslate2 rank hypotheses, and when they stop.
 PEER_DEFAULTS = {"length_penalty": "average", "alpha": 1.0, "stopping": "finished"}
-NOT_FOLLOWED = ("forced_bos_token_id", "encoder_no_repeat_ngram_size", "begin_suppress_tokens", "sequence_bias")
-# Older versions of transformers wrote this default into every config. No model means it.
+PEER_TOP_K = 50
+# Each setting that we have no counterpart for, with the value at which it does nothing.
+NOT_FOLLOWED: Settings = {
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "diversity_penalty": 0,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_decoder_ids": [],
+    "guidance_scale": 1,
+    "max_time": None,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "stop_strings": [],
+    "token_healing": False,
+    "watermarking_config": None,
+}
+NOT_FOLLOWED_IN_SAMPLING: Settings = {
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "min_p": 0,
+    "num_beams": 1,
+    "top_h": None,
+    "typical_p": 1,
+}
+# Older versions of transformers wrote this default into every config.json. No model means it.
 UNCHOSEN_MAX_LENGTH = 20
 
 
-def read_usage(form: HuggingFaceForm, settings: Settings, generation: Settings) -> Usage:
-    """Older models keep their generation settings in config.json."""
-    given = {name: value for name, value in (settings | generation).items() if value is not None}
-    options: dict[str, Any] = PEER_DEFAULTS | {
-        ours: given[theirs] for theirs, ours in OPTIONS.items() if theirs in given
-    }
-    if not options.get("sample"):
-        options = {name: value for name, value in options.items() if name not in ("temperature", "top_k", "top_p")}
-    # Their min_length and max_length count the start token.
-    options.setdefault("min_length", max(given.get("min_length", 0) - 1, 1))
-    longest = given.get(form.length_setting, 512)
-    max_length = given.get("max_length", UNCHOSEN_MAX_LENGTH)
-    max_output = given.get("max_new_tokens") or (longest if max_length == UNCHOSEN_MAX_LENGTH else max_length - 1)
+@dataclass(frozen=True)
+class Limits:
+    """The settings that aren't simply one of our options. Their min_length and max_length count the start token."""
 
-    bad_words = given.get("bad_words_ids", [])
-    banned = [word[0] for word in bad_words if len(word) == 1] + given.get("suppress_tokens", [])
-    ignored = [name for name in NOT_FOLLOWED if given.get(name)]
-    ignored += ["bad_words_ids of several tokens"] * any(len(word) > 1 for word in bad_words)
-    if ignored:
+    min_length: Natural = 0
+    max_length: Annotated[int, Meta(ge=2)] | None = None
+    max_new_tokens: Count | None = None
+    bad_words_ids: tuple[tuple[Natural, ...], ...] = ()
+    suppress_tokens: tuple[Natural, ...] = ()
+    renormalize_logits: bool = False
+    forced_eos_token_id: Natural | tuple[Natural, ...] = ()
+    early_stopping: bool | Literal["never"] = True
+
+
+def read_usage(form: HuggingFaceForm, settings: Settings, generation: Settings, model_name: str = "") -> Usage:
+    """`settings` is config.json, where older models keep their generation settings."""
+    given = _chosen(settings, generation)
+    named = {field.name: given[field.name] for field in fields(Limits) if field.name in given}
+    limits = Limits(**checked(Limits, named, model_name))
+    ends = _ids(settings.get("eos_token_id", given.get("eos_token_id", ())))
+    if ignored := _not_followed(given, limits, settings, ends):
         note(f"Warning: these generation settings of the model aren't followed: {', '.join(ignored)}.")
-    return Usage(longest, form.length_margin, max_output, options, tuple(banned))
+    longest = settings.get(form.length_setting) or 512
+    # As in transformers, end-of-sentence can't be a bad word.
+    bad_tokens = [word[0] for word in limits.bad_words_ids if len(word) == 1 and word[0] not in ends]
+    return Usage(
+        max_source_length=longest,
+        length_margin=form.length_margin,
+        max_output_length=limits.max_new_tokens or (limits.max_length - 1 if limits.max_length else longest),
+        options=_options(given, limits),
+        banned_ids=(*bad_tokens, *limits.suppress_tokens),
+        renormalises=limits.renormalize_logits,
+        forces_end=bool(ends) and _ids(limits.forced_eos_token_id) == ends,
+    )
 
 
-def write_generation(usage: Usage) -> Settings:
-    settings = {theirs: usage.options[ours] for theirs, ours in OPTIONS.items() if ours in usage.options}
-    if settings.get("min_new_tokens") == 1:
+def write_generation(usage: Usage, end_id: int) -> Settings:
+    settings = {theirs: usage.options[ours] for ours, theirs in GENERATION_NAMES.items() if ours in usage.options}
+    if settings.get("min_new_tokens") == _least_length(usage.renormalises):
         del settings["min_new_tokens"]
-    if settings.get("num_beams", 1) > 1:
-        settings["early_stopping"] = True
+    if settings.get("do_sample"):
+        settings.setdefault("top_k", 0)
+    if settings.get("num_beams", 1) != 1:
+        settings["early_stopping"] = "never" if usage.options.get("stopping") == "bound" else True
     if usage.banned_ids:
         settings["bad_words_ids"] = [[token] for token in usage.banned_ids]
+    if usage.renormalises:
+        settings["renormalize_logits"] = True
+    if usage.forces_end:
+        settings["forced_eos_token_id"] = end_id
     return settings | {"max_length": usage.max_output_length + 1}
+
+
+def _chosen(settings: Settings, generation: Settings) -> Settings:
+    """The settings of both files, without the defaults that transformers writes into config.json unasked."""
+    unasked = {"max_length": UNCHOSEN_MAX_LENGTH, "early_stopping": False}
+    older = {name: value for name, value in settings.items() if value != unasked.get(name)}
+    if generation:
+        older.pop("forced_eos_token_id", None)
+    return {name: value for name, value in (older | generation).items() if value is not None}
+
+
+def _options(given: Settings, limits: Limits) -> dict[str, Any]:
+    """They are checked only when they are used, since a caller may replace them."""
+    options = PEER_DEFAULTS | {ours: given[theirs] for ours, theirs in GENERATION_NAMES.items() if theirs in given}
+    if options.get("sample"):
+        options.setdefault("top_k", PEER_TOP_K)
+    else:
+        options = {name: value for name, value in options.items() if name not in ("temperature", "top_k", "top_p")}
+    if limits.early_stopping == "never":
+        options["stopping"] = "bound"
+    options.setdefault("min_length", max(limits.min_length - 1, _least_length(limits.renormalize_logits)))
+    return options
+
+
+def _least_length(renormalises: bool) -> int:
+    """An output holds text in any case, and a minimum that the model didn't ask for would shift renormalised scores."""
+    return 0 if renormalises else 1
+
+
+def _not_followed(given: Settings, limits: Limits, settings: Settings, ends: tuple[int, ...]) -> list[str]:
+    idle = NOT_FOLLOWED | (NOT_FOLLOWED_IN_SAMPLING if given.get("do_sample") else {})
+    names = [name for name, value in idle.items() if given.get(name, value) != value]
+    names += [
+        f"{name} other than config.json's"
+        for name in ("decoder_start_token_id", "eos_token_id")
+        if settings.get(name) is not None and _ids(given.get(name, settings[name])) != _ids(settings[name])
+    ]
+    cases = {
+        "bad_words_ids of several tokens": any(len(word) > 1 for word in limits.bad_words_ids),
+        "forced_eos_token_id other than end-of-sentence": _ids(limits.forced_eos_token_id) not in ((), ends),
+        "early_stopping = false": not limits.early_stopping and given.get("num_beams", 1) != 1,
+    }
+    return names + [name for name, applies in cases.items() if applies]
+
+
+def _ids(one_or_several: Any) -> tuple[int, ...]:
+    return tuple(one_or_several) if isinstance(one_or_several, list | tuple) else (one_or_several,)

@@ -17,7 +17,10 @@ from transformer.interop.hub import Repository
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, param_shapes
 from transformer.storage.folder import StoredModel
-from transformer.text.kinds import make_tokenizer
+from transformer.terminal import note
+from transformer.text.added_tokens import OLDER_LIST
+from transformer.text.kinds import import_tokenizer
+from transformer.text.tokenizer import Tokenizer
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -25,8 +28,9 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-# Kept only so that an export can hand them on.
-OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", "spiece.model")
+# They name the added tokens, and an export hands them on.
+OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", OLDER_LIST, "spiece.model")
+TARGET_VOCABULARY = "target_vocab.json"
 GENERATION = "generation_config.json"
 OUTPUT_KERNEL = "lm_head.weight"
 
@@ -49,14 +53,38 @@ def import_model(name: str) -> StoredModel:
 
     # The weights are fetched last, so where they are present, so is every small file that exists.
     downloaded = any(map(repository.cached, WEIGHT_FILES))
-    files = {file: repository.require(file) for file in form.tokenizer_files}
-    files |= repository.optional([*OTHER_TOKENIZER_FILES, GENERATION], ask_hub=not downloaded)
-    generation = _read_json(files.pop(GENERATION)) if GENERATION in files else {}
-    tokenizer = make_tokenizer(family.tokenizer.kind, {file: path.read_bytes() for file, path in files.items()}, name)
+    found = repository.optional([GENERATION], ask_hub=not downloaded)
+    usage = read_usage(form, settings, _read_json(found[GENERATION]) if found else {}, name)
+    tokenizer = _read_tokenizer(repository, form, family.tokenizer.kind, downloaded)
+    # Unless an earlier release fetched them: it never asked for the list that alone explains Marian's spare ids.
+    has_spare_ids = "vocab.json" in tokenizer.files and tokenizer.size < config.vocab_size
+    if downloaded and has_spare_ids and _lists_added_tokens(repository):
+        tokenizer = _read_tokenizer(repository, form, family.tokenizer.kind, downloaded)
     if tokenizer.size > config.vocab_size:
         raise TransformerError(f"{name}: its tokenizer has {tokenizer.size} ids, and its model {config.vocab_size}.")
     config, params = _params(form, config, _read_tensors(repository, repository.require(*WEIGHT_FILES)), name)
-    return StoredModel(family.name, config, tokenizer, read_usage(form, settings, generation), params)
+    return StoredModel(family.name, config, tokenizer, usage, params, origin=name)
+
+
+def _read_tokenizer(repository: Repository, form: HuggingFaceForm, kind: str, downloaded: bool) -> Tokenizer:
+    files = {file: repository.require(file) for file in form.tokenizer_files}
+    files |= repository.optional([*OTHER_TOKENIZER_FILES, TARGET_VOCABULARY], ask_hub=not downloaded)
+    settings = _read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    targets, sources = files.pop(TARGET_VOCABULARY, None), files.get("vocab.json")
+    if settings.get("separate_vocabs", targets and sources and _read_json(targets) != _read_json(sources)):
+        raise TransformerError(
+            f"{repository.name}: its targets have a vocabulary of their own (separate_vocabs, {TARGET_VOCABULARY}), "
+            "which isn't supported."
+        )
+    return import_tokenizer(kind, {file: path.read_bytes() for file, path in files.items()}, repository.name)
+
+
+def _lists_added_tokens(repository: Repository) -> bool:
+    try:
+        return repository.find(OLDER_LIST) is not None
+    except TransformerError:
+        note(f"Warning: {repository.name} has ids without a token, and the hub can't be asked for its {OLDER_LIST}.")
+        return False
 
 
 def _params(

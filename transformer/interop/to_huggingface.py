@@ -17,6 +17,7 @@ from transformer.interop.importing import GENERATION
 from transformer.storage.folder import StoredModel
 
 TOOLKIT = ("transformers", "torch")
+BANS_IN_WEIGHTS = False
 
 
 def write(model: StoredModel, folder: Path) -> None:
@@ -40,7 +41,7 @@ def write(model: StoredModel, folder: Path) -> None:
         tensors |= dict.fromkeys(form.table_aliases, tensors[form.table_aliases[0]])
     save_file(form.finish_export(config, tensors), folder / "model.safetensors", metadata={"format": "pt"})
     write_json(folder / "config.json", settings)
-    write_json(folder / GENERATION, write_generation(usage) | ids)
+    write_json(folder / GENERATION, write_generation(usage, config.end_id) | ids)
     for name, contents in model.tokenizer.files.items():
         (folder / name).write_bytes(contents)
 
@@ -57,3 +58,16 @@ def score(model: StoredModel, folder: Path, sources: Sentences, targets: Sentenc
             -len(target) * theirs(input_ids=torch.tensor([source]), labels=torch.tensor([target])).loss.item()
             for source, target in zip(sources, targets, strict=True)
         ]
+
+
+def decode(model: StoredModel, folder: Path, sources: Sentences, most_tokens: int) -> list[list[int]]:
+    """Greedily, with the folder's banned tokens and none of its other rules."""
+    import torch
+    import transformers
+
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+    kept = ("bad_words_ids", "decoder_start_token_id", "eos_token_id", "pad_token_id")
+    settings = {name: getattr(theirs.generation_config, name) for name in kept}
+    theirs.generation_config = transformers.GenerationConfig(min_length=2, max_length=most_tokens + 1, **settings)
+    inputs = [torch.tensor([source]) for source in sources]
+    return [theirs.generate(ids, attention_mask=torch.ones_like(ids))[0, 1:].tolist() for ids in inputs]

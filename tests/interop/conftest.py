@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.marian import small_model
+from transformer.interop import to_huggingface
+
+
+@pytest.fixture(scope="session")
+def stored():
+    return small_model()
+
+
+@pytest.fixture
+def folder(stored, tmp_path):
+    (tmp_path / "marian").mkdir()
+    to_huggingface.write(stored, tmp_path / "marian")
+    return tmp_path / "marian"

@@ -1,0 +1,78 @@
+"""A model's generation settings are followed, named in a warning, or refused."""
+
+from dataclasses import replace
+
+import pytest
+
+import transformer
+from tests.support.marian import edit_json, published_settings
+from transformer import TransformerError
+from transformer.decoding.ready import banned_ids
+from transformer.decoding.translator import ready_model
+from transformer.interop.families.t5 import T5_FORM
+from transformer.interop.generation import PEER_DEFAULTS, read_usage, write_generation
+from transformer.loading import read_model
+from transformer.storage.folder import Usage
+
+
+def usage_of(**generation):
+    return read_usage(T5_FORM, {"eos_token_id": 0}, generation)
+
+
+def test_the_published_settings_are_all_followed(capfd):
+    usage = usage_of(**published_settings(7))
+    assert (usage.banned_ids, usage.renormalises, usage.forces_end, usage.max_output_length) == ((7,), True, True, 23)
+    assert not capfd.readouterr().err
+
+
+def test_defaults_in_an_old_config_change_nothing(capfd):
+    """A half-done decode is resumed only with an equal usage."""
+    defaults = {"max_length": 20, "early_stopping": False, "top_k": 50, "typical_p": 1.0, "num_beam_groups": 1}
+    assert read_usage(T5_FORM, defaults, {}) == Usage(512, 128, 512, PEER_DEFAULTS | {"min_length": 1})
+    assert not capfd.readouterr().err
+
+
+def test_settings_mean_what_they_do_in_transformers():
+    assert usage_of(do_sample=True).options["top_k"] == 50
+    assert usage_of(do_sample=True, top_k=0).options["top_k"] == 0
+    assert usage_of(max_length=20).max_output_length == 19
+    assert usage_of(early_stopping="never").options["stopping"] == "bound"
+    assert usage_of(bad_words_ids=[[0], [5]]).banned_ids == (5,)
+    config = {"eos_token_id": 0, "forced_eos_token_id": 0}
+    assert read_usage(T5_FORM, config, {}).forces_end
+    assert not read_usage(T5_FORM, config, {"num_beams": 4}).forces_end
+
+
+def test_an_export_that_samples_from_all_tokens_says_so():
+    assert write_generation(replace(Usage(), options={"sample": True}), 0)["top_k"] == 0
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"forced_bos_token_id": 0},
+        {"forced_eos_token_id": 5},
+        {"eos_token_id": [0, 5]},
+        {"encoder_repetition_penalty": 1.2},
+        {"bad_words_ids": [[4, 5]]},
+        {"early_stopping": False, "num_beams": 4},
+        {"typical_p": 0.9, "do_sample": True},
+        {"num_beams": 4, "do_sample": True},
+    ],
+)
+def test_a_setting_that_is_not_followed_is_named(settings, capfd):
+    usage_of(**settings)
+    assert f"aren't followed: {next(iter(settings))}" in capfd.readouterr().err
+
+
+def test_a_bad_setting_is_refused_until_the_caller_replaces_it(folder):
+    edit_json(folder / "generation_config.json", num_beams=100)
+    model = transformer.load(folder, precision="float32", devices=1)
+    with pytest.raises(TransformerError, match=f"{folder}.*num_beams.*100.*--beam"):
+        model.translate(["Hello."])
+    assert ready_model(model).options({"beam": 2}).beam == 2
+
+
+def test_our_own_control_pieces_are_banned_but_for_the_end(run_folder):
+    model = read_model(run_folder)
+    assert [model.tokenizer.piece(token) for token in banned_ids(model)] == ["<pad>", "<s>"]
