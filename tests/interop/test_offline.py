@@ -1,15 +1,9 @@
 """Import and export without the other toolkits, on folders that our own export writes."""
 
-import functools
-import hashlib
-import http.server
-import json
 import shutil
 import sys
-import threading
 from dataclasses import replace
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -17,43 +11,18 @@ from safetensors.numpy import load_file
 
 import transformer
 from tests.support import paper, t5
-from tests.support.marian import tokenizer_files
-from tests.support.models import PAPER, batch_of, logits_of, random_params, sentences
+from tests.support.marian import edit_json
+from tests.support.models import batch_of, logits_of, sentences
 from tests.support.runs import SOURCES, write_corpus
 from transformer import TransformerError
 from transformer.decoding.translator import ready_model
 from transformer.interop import exporting, to_huggingface
-from transformer.interop.families.marian import MARIAN_FORM
-from transformer.interop.generation import read_usage
 from transformer.loading import read_model
-from transformer.storage.folder import StoredModel
-from transformer.text.marian import MarianTokenizer
 from transformer.text.t5 import T5Tokenizer
 
 
-@pytest.fixture(scope="module")
-def stored():
-    tokenizer = MarianTokenizer(tokenizer_files())
-    last = tokenizer.size - 1
-    config = replace(
-        PAPER, encoder_layers=1, decoder_layers=1, vocab_size=tokenizer.size, positions="sinusoidal_halves"
-    )
-    config = replace(config, attention_bias=True, output_bias=True, pad_id=last, start_id=last, end_id=0)
-    params = random_params(config)
-    params["embedding"]["table"][last] = 0
-    usage = read_usage(MARIAN_FORM, {}, {"num_beams": 1, "bad_words_ids": [[last]], "max_length": 12})
-    return StoredModel("marian", config, tokenizer, usage, params)
-
-
-@pytest.fixture
-def folder(stored, tmp_path):
-    (tmp_path / "marian").mkdir()
-    to_huggingface.write(stored, tmp_path / "marian")
-    return tmp_path / "marian"
-
-
 def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    edit_json(folder / "config.json", **changes)
 
 
 def test_an_export_reads_back_the_same(stored, folder):
@@ -96,9 +65,10 @@ def test_each_exported_tensor_has_the_role_that_its_name_gives_it(stored, folder
 def test_the_models_settings_are_followed_and_unknown_text_is_flagged(folder):
     model = transformer.load(folder, devices=2)
     known, unknown, blank = model.translate_detailed(
-        [">>cmn<< " + SOURCES[0], "🦙 {amount}", ">>cmn<< "], min_length=11
+        [">>cmn<< " + SOURCES[0], "🦙 {amount}", ">>cmn<< "], min_length=23, max_length=23
     )
-    assert known.output_tokens == 12
+    assert known.output_tokens == 22  # The last place is end-of-sentence's, which the model didn't choose.
+    assert "truncated" in known.flags
     assert "unknown_tokens" in unknown.flags
     assert "<unk>" not in known.text + unknown.text
     assert blank.text == ""
@@ -129,6 +99,11 @@ def test_typed_control_pieces_are_text(stored):
         (lambda folder: edit_config(folder, share_encoder_decoder_embeddings=False), "share_encoder_decoder"),
         (lambda folder: edit_config(folder, encoder_layers=2), "weights lack model.encoder.layers.1"),
         (lambda folder: edit_config(folder, d_model=32), "shape"),
+        (lambda folder: edit_json(folder / "tokenizer_config.json", separate_vocabs=True), "separate_vocabs"),
+        (lambda folder: edit_json(folder / "target_vocab.json", other=0), "target_vocab.json"),
+        (lambda folder: edit_json(folder / "added_tokens.json", word="x"), "tokenizer can't be read"),
+        (lambda folder: edit_json(folder / "generation_config.json", max_length=0), "marian: max_length"),
+        (lambda folder: edit_json(folder / "generation_config.json", bad_words_ids=[3]), "marian: bad_words_ids"),
         (lambda folder: (folder / "target.spm").unlink(), "has no target.spm"),
         (lambda folder: (folder / "source.spm").write_text("x"), "tokenizer can't be read"),
         (lambda folder: (folder / "model.safetensors").write_text("x"), "damaged"),
@@ -140,38 +115,6 @@ def test_a_faulty_folder_is_refused(folder, monkeypatch, damage, cause):
     damage(folder)
     with pytest.raises(TransformerError, match=cause):
         read_model(folder)
-
-
-def test_no_network_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(TransformerError, match="network"):
-        read_model("example/never-downloaded")
-
-
-class Mirror(http.server.SimpleHTTPRequestHandler):
-    """Serves one folder as any model, and answers for other files with a plain 404."""
-
-    def translate_path(self, path):
-        return super().translate_path(path.rpartition("/")[2])
-
-    def end_headers(self):
-        self.send_header("X-Repo-Commit", "0" * 40)
-        self.send_header("ETag", hashlib.sha1(self.path.encode()).hexdigest())
-        super().end_headers()
-
-
-def test_a_first_download_through_a_mirror_does_without_optional_files(folder, tmp_path, monkeypatch):
-    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Mirror, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        mirrored = functools.partial(
-            huggingface_hub.hf_hub_download, endpoint=f"http://127.0.0.1:{server.server_port}", cache_dir=tmp_path
-        )
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", mirrored)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        assert not (folder / "spiece.model").exists()
-        assert read_model("example/mirrored").config == read_model(folder).config
-        server.shutdown()
 
 
 def test_fine_tuning_keeps_the_tokenizer_the_prefix_and_the_start_row(stored, folder, tmp_path):
@@ -200,5 +143,14 @@ def test_an_export_that_scores_differently_fails(stored, tmp_path, monkeypatch):
     monkeypatch.setattr(to_huggingface, "TOOLKIT", ("json",))
     monkeypatch.setattr(to_huggingface, "score", lambda *_: [-1.0] * len(exporting.CHECK_PAIRS))
     with pytest.raises(TransformerError, match="failed its check"):
+        exporting.export(stored, "huggingface", tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_export_that_writes_other_text_fails(stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(to_huggingface, "TOOLKIT", ("json",))
+    monkeypatch.setattr(exporting, "check_scores", lambda *_: 0.0)
+    monkeypatch.setattr(to_huggingface, "decode", lambda *_: [[stored.config.pad_id]] * len(exporting.CHECK_PAIRS))
+    with pytest.raises(TransformerError, match="other text, with '<pad>'"):
         exporting.export(stored, "huggingface", tmp_path / "out")
     assert not list(tmp_path.iterdir())

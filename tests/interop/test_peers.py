@@ -2,17 +2,21 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 import transformer
-from tests.support.marian import tokenizer_files
+from tests.support.marian import published_settings, tokenizer_files
 from tests.support.models import batch_of, logits_of
 from tests.support.runs import SMALL, SOURCES, write_corpus, write_lines
 from transformer import TransformerError
+from transformer.interop import to_ctranslate2, to_huggingface
 from transformer.interop.exporting import export
 from transformer.loading import read_model
+from transformer.text.kinds import import_tokenizer
 
 pytestmark = pytest.mark.peers
 
@@ -33,9 +37,11 @@ def their_model(name):
     return AutoTokenizer.from_pretrained(name), AutoModelForSeq2SeqLM.from_pretrained(name).eval()
 
 
-def generate(name, lines, **settings):
+def generate(name, lines, max_new_tokens=60, **settings):
     tokenizer, model = their_model(name)
-    outputs = model.generate(**tokenizer(lines, padding=True, return_tensors="pt"), max_new_tokens=60, **settings)
+    outputs = model.generate(
+        **tokenizer(lines, padding=True, return_tensors="pt"), max_new_tokens=max_new_tokens, **settings
+    )
     return [text.strip() for text in tokenizer.batch_decode(outputs, skip_special_tokens=True)]
 
 
@@ -63,9 +69,37 @@ def marian(tmp_path_factory):
             if "embed_positions" not in name:
                 tensor += 0.05 * torch.randn_like(tensor)  # Biases among them.
         model.model.shared.weight[last] = 0
-    model.generation_config.bad_words_ids = [[last]]
+    model.generation_config.update(**published_settings(last))
     model.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def tuned_marian(marian, shared):
+    folder = shared / "tuned_marian"
+    with FileLock(shared / "tuned_marian.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            settings = {"train": write_corpus(folder, 2000)["train"], "init_from": marian, "devices": 2}
+            transformer.train(
+                settings | {"out": folder / "run", "steps": 200, "batch_tokens": 500, "learning_rate": 0.005}
+            )
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
+def opus(tuned_marian, tmp_path_factory):
+    """Like the published models: it translates, but its likeliest token is the banned `<pad>`."""
+    folder, model = tmp_path_factory.mktemp("opus"), read_model(tuned_marian)
+    to_huggingface.write(with_bias(model, model.config.pad_id, 12), folder)
+    return folder
+
+
+def with_bias(model, token, bias):
+    biases = np.array(model.params["embedding"].get("bias", np.zeros(model.config.vocab_size, np.float32)))
+    biases[token] = bias
+    params = model.params | {"embedding": model.params["embedding"] | {"bias": biases}}
+    return replace(model, config=replace(model.config, output_bias=True), params=params)
 
 
 @pytest.mark.parametrize("name", [T5, FLAN, "marian"])
@@ -97,6 +131,60 @@ def test_tokens_and_logits_equal_transformers(name, marian):
 )
 def test_t5s_output_equals_transformers(options, settings):
     assert ours(T5, ENGLISH, prefix=PREFIX, **options) == generate(T5, [PREFIX + line for line in ENGLISH], **settings)
+
+
+def test_marians_beam_search_equals_transformers(opus):
+    model, lines = transformer.load(opus, precision="float32", devices=1), SOURCES[:30]
+    rules = {"repetition_penalty": 1.3, "no_repeat_ngram": 2, "min_length": 15}
+    their_rules = {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_new_tokens": 15}
+    assert model.translate(lines, **rules) == generate(opus, lines, None, early_stopping=True, **their_rules)
+    whole = model.translate_detailed(lines)
+    cap = int(np.median([each.output_tokens for each in whole]))
+    capped = model.translate_detailed(lines, max_length=cap)
+    assert [each.text for each in whole] == generate(opus, lines, None)
+    assert [each.text for each in whole] != generate(opus, lines, None, renormalize_logits=False)
+    assert [each.text for each in capped] == generate(opus, lines, cap)
+    cut = ["truncated" in each.flags for each in capped]
+    assert 0 < sum(cut) < len(cut)
+    assert all(flagged for flagged, each in zip(cut, whole, strict=True) if each.output_tokens > cap + 2)
+
+
+def test_marian_writes_the_same_in_ctranslate2(opus, tmp_path):
+    import ctranslate2
+
+    export(read_model(opus), "ctranslate2", tmp_path / "out")
+    theirs, (tokenizer, _) = ctranslate2.Translator(str(tmp_path / "out")), their_model(opus)
+    model, lines = transformer.load(opus, precision="float32", devices=1), SOURCES[:30]
+    pieces = [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
+    for beam in (1, 4):
+        found = theirs.translate_batch(pieces, beam_size=beam)
+        texts = [tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in found]
+        assert texts == model.translate(lines, beam=beam)
+
+
+def test_an_export_that_would_write_padding_fails(opus, tmp_path, monkeypatch):
+    monkeypatch.setattr(to_ctranslate2, "banned_ids", lambda _: ())
+    monkeypatch.setattr(to_ctranslate2, "BANS_IN_WEIGHTS", False)
+    with pytest.raises(TransformerError, match="other text, with '<pad>'"):
+        export(read_model(opus), "ctranslate2", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", [FLAN, "marian"])
+def test_added_tokens_equal_transformers(name, marian, tmp_path):
+    from transformers import AddedToken, AutoTokenizer
+
+    theirs = AutoTokenizer.from_pretrained(marian if name == "marian" else name)
+    theirs.add_tokens(["COVID", "COVID-19", "{x}", ">>new<<", AddedToken("ks", single_word=True)])
+    theirs.add_special_tokens({"additional_special_tokens": ["<sep>"]})
+    theirs.save_pretrained(tmp_path)
+    files = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    tokenizer = import_tokenizer("marian" if name == "marian" else "t5", files, name)
+    lines = [">>new<< the COVID-19 book<sep>at {x}s", "COVID <sep>  <sep> ks books <extra_id_0> 书{x}书"]
+    expected = theirs(lines, text_target=lines)
+    assert tokenizer.encode_source(lines) == expected["input_ids"]
+    assert tokenizer.encode_target(lines) == expected["labels"]
+    texts = theirs.batch_decode(expected["input_ids"], skip_special_tokens=True)
+    assert list(map(tokenizer.decode, expected["input_ids"])) == [text.strip() for text in texts]
 
 
 def test_a_downloaded_model_works_offline_in_the_default_precision(monkeypatch):
@@ -133,12 +221,10 @@ def test_flan_t5_exports_to_transformers(tmp_path, capfd):
     assert "gives the same scores" in capfd.readouterr().err
 
 
-def test_fine_tuned_marian_exports_to_transformers_and_on_to_ctranslate2(marian, tmp_path):
+def test_fine_tuned_marian_exports_to_transformers_and_on_to_ctranslate2(tuned_marian, tmp_path):
     import ctranslate2
 
-    settings = {"train": write_corpus(tmp_path, 2000)["train"], "init_from": marian, "devices": 2}
-    settings |= {"out": tmp_path / "run", "steps": 200, "batch_tokens": 500, "learning_rate": 0.005}
-    run, lines = transformer.train(settings).folder, SOURCES[:30]
+    run, lines = tuned_marian, SOURCES[:30]
     expected = ours(run, lines, beam=1)
     assert len(set(expected)) > 10
     export(read_model(run), "huggingface", tmp_path / "hf")
@@ -160,7 +246,13 @@ def test_our_runs_export_to_ctranslate2(norm_position, tmp_path):
 
     settings = {"out": tmp_path / "run", "train": write_corpus(tmp_path)["train"], "norm_position": norm_position}
     run = transformer.train(SMALL | settings | {"steps": 150}).folder
-    export(read_model(run), "ctranslate2", tmp_path / "out")
+    # A control piece is never written, however likely it is.
+    stored = read_model(run)
+    export(
+        with_bias(stored, stored.config.start_id, 30) if norm_position == "pre" else stored,
+        "ctranslate2",
+        tmp_path / "out",
+    )
     tokenizer = Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
     pieces = [tokenizer.encode(line).tokens for line in SOURCES[:50]]
     found = ctranslate2.Translator(str(tmp_path / "out")).translate_batch(pieces, beam_size=1, max_decoding_length=20)

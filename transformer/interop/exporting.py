@@ -4,14 +4,8 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from transformer.data.store import TokenStore
-from transformer.devices import local_devices
-from transformer.errors import TransformerError
-from transformer.inference.placed import PlacedModel
-from transformer.inference.scoring import score_pairs
 from transformer.interop import to_ctranslate2, to_huggingface
+from transformer.interop.checking import check_scores, check_text
 from transformer.storage.folder import StoredModel, new_folder
 from transformer.terminal import note
 
@@ -21,7 +15,6 @@ CHECK_PAIRS = [
     ("We will buy two books at school tomorrow.", "我们明天会在学校买两本书。"),
     ("Where is the station?", "Where is the station?"),
 ]
-TOLERANCE = 1e-3  # In log-probability, for each token.
 
 
 def export(model: StoredModel, to: str, output: Path) -> None:
@@ -30,7 +23,7 @@ def export(model: StoredModel, to: str, output: Path) -> None:
     with new_folder(output) as folder:
         target.write(model, folder)
         if all(map(importlib.util.find_spec, target.TOOLKIT)):
-            checked = f"{target.TOOLKIT[0]} gives the same scores, to {_difference(model, target, folder):.0e} a token."
+            checked = _check(model, target, folder)
         else:
             checked = f"It wasn't checked, which needs {' and '.join(target.TOOLKIT)}."
     note(f"Wrote {output}. {checked}")
@@ -38,15 +31,9 @@ def export(model: StoredModel, to: str, output: Path) -> None:
         note(f"The other toolkit won't add the run's prefix. Put {prefix!r} before each source.")
 
 
-def _difference(model: StoredModel, target: Any, folder: Path) -> float:
+def _check(model: StoredModel, target: Any, folder: Path) -> str:
     sources = model.tokenizer.encode_source([source for source, _ in CHECK_PAIRS])
     targets = model.tokenizer.encode_target([text for _, text in CHECK_PAIRS])
-    placed = PlacedModel(model.config, model.params, "float32", local_devices()[:1])
-    ours = score_pairs(placed, TokenStore.of(sources, targets))
-    difference = np.max(np.abs(ours - target.score(model, folder, sources, targets)) / list(map(len, targets)))
-    if not difference <= TOLERANCE:
-        raise TransformerError(
-            f"The export failed its check: scores in {target.TOOLKIT[0]} differ from ours by {difference:.3g} a token. "
-            "Nothing was written."
-        )
-    return float(difference)
+    difference = check_scores(model, target, folder, sources, targets)
+    check_text(model, target, folder, sources)
+    return f"{target.TOOLKIT[0]} gives the same scores, to {difference:.0e} a token, and writes the same text."

@@ -7,13 +7,28 @@ import numpy as np
 
 from transformer.data.store import Sentences
 from transformer.decoding.options import MAX_LENGTH
+from transformer.decoding.ready import banned_ids
 from transformer.errors import TransformerError, import_extra
 from transformer.interop.families import FAMILIES
 from transformer.model.network import Params
 from transformer.model.positions import sinusoids
-from transformer.storage.folder import StoredModel
+from transformer.storage.folder import StoredModel, Usage
+from transformer.terminal import note
 
 TOOLKIT = ("ctranslate2",)
+# A CTranslate2 model holds no list of banned tokens, so they get a bias that no logit makes up for.
+BANS_IN_WEIGHTS = True
+BANNED_BIAS = -1e4  # Finite in float16 too.
+# The options that translate_batch takes: our name, and then its name and default.
+OPTIONS: dict[str, tuple[str, float]] = {
+    "beam": ("beam_size", 2),
+    "alpha": ("length_penalty", 1),
+    "no_repeat_ngram": ("no_repeat_ngram_size", 0),
+    "repetition_penalty": ("repetition_penalty", 1),
+    "temperature": ("sampling_temperature", 1),
+    "top_k": ("sampling_topk", 1),
+    "top_p": ("sampling_topp", 1),
+}
 ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
 EXPRESSIBLE: dict[str, list[Any]] = {
     "norm": ["layer"],
@@ -42,7 +57,9 @@ def write(model: StoredModel, folder: Path) -> None:
     )
     embedding = params["embedding"]
     spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = embedding["table"]
-    _set_linear(spec.decoder.projection, {"kernel": embedding["table"]} | embedding)
+    bias = np.array(embedding.get("bias", np.zeros(config.vocab_size)), np.float32)
+    bias[list(banned_ids(model))] = BANNED_BIAS
+    _set_linear(spec.decoder.projection, {"kernel": embedding.get("kernel", embedding["table"]), "bias": bias})
     for stack, weights in ((spec.encoder, params["encoder"]), (spec.decoder, params["decoder"])):
         stack.scale_embeddings = config.scale_embeddings
         stack.position_encodings.encodings = sinusoids(config, MAX_LENGTH)  # Its own table differs from ours.
@@ -65,17 +82,47 @@ def write(model: StoredModel, folder: Path) -> None:
     spec.save(str(folder))
     for name, contents in model.tokenizer.files.items():
         (folder / name).write_bytes(contents)
+    _note_differences(model.usage)
 
 
 def score(model: StoredModel, folder: Path, sources: Sentences, targets: Sentences) -> list[float]:
+    target_pieces = [list(map(model.tokenizer.piece, ids[:-1])) for ids in targets]
+    results = _load(folder).score_batch(_source_pieces(model, sources), target_pieces)
+    return [sum(result.log_probs) for result in results]
+
+
+def decode(model: StoredModel, folder: Path, sources: Sentences, most_tokens: int) -> list[list[int]]:
+    """Greedily, and otherwise with the options that a user gets."""
+    results = _load(folder).translate_batch(
+        _source_pieces(model, sources), beam_size=1, max_decoding_length=most_tokens, return_end_token=True
+    )
+    ids = {model.tokenizer.piece(token): token for token in range(model.config.vocab_size)}
+    return [[ids[piece] for piece in result.hypotheses[0]] for result in results]
+
+
+def _load(folder: Path) -> Any:
     import ctranslate2
 
-    def pieces(sentences: Sentences, keep_end: bool) -> list[list[str]]:
-        return [[model.tokenizer.piece(token) for token in (ids if keep_end else ids[:-1])] for ids in sentences]
+    return ctranslate2.Translator(str(folder), compute_type="float32")
 
-    translator = ctranslate2.Translator(str(folder), compute_type="float32")
-    results = translator.score_batch(pieces(sources, FAMILIES[model.family].files_add_end), pieces(targets, False))
-    return [sum(result.log_probs) for result in results]
+
+def _source_pieces(model: StoredModel, sources: Sentences) -> list[list[str]]:
+    keep_end = FAMILIES[model.family].files_add_end
+    return [list(map(model.tokenizer.piece, ids if keep_end else ids[:-1])) for ids in sources]
+
+
+def _note_differences(usage: Usage) -> None:
+    options = usage.options
+    needed = [f"{name}={options[ours]}" for ours, (name, usual) in OPTIONS.items() if options.get(ours, usual) != usual]
+    if options.get("min_length", 0) > 1:
+        needed.append(f"min_decoding_length={options['min_length']}")
+    if needed:
+        note(f"CTranslate2 stores no generation settings. Give translate_batch the model's: {', '.join(needed)}.")
+    if usage.banned_ids and not usage.renormalises:
+        note(
+            "Warning: CTranslate2 shares out the probability of banned tokens, and this model's settings don't "
+            "(renormalize_logits), so its beam search may write other text there."
+        )
 
 
 def _set_layer(layer: Any, weights: Params) -> None:
