@@ -38,6 +38,15 @@ def test_it_goes_on_in_its_own_precision_whatever_auto_means_now(resume, precisi
     assert ("weights are the same can't be checked" in said) == (precision == "int8")
 
 
+def test_a_setting_that_the_release_misread_from_the_model_is_no_change(resume, tmp_path):
+    path = tmp_path / ".float32.txt.resume.json"
+    record = json.loads(path.read_text())
+    record["model"][3]["options"]["top_k"] = record["top_k"] = 7
+    path.write_text(json.dumps(record))
+    assert "changed: min length" in resume("float32", "--beam", 1, "--min-length", 2)[2]
+    assert resume("float32")[:2] == (0, whole("float32"))
+
+
 def test_changes_are_still_refused(resume):
     assert "changed: beam" in resume("float32", "--beam", 2)[2]
     assert "changed: precision" in resume("int8", "--beam", 1, "--precision", "float32")[2]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 VERSION = 2  # Version 1 has no number, and its checksum is of the weights as that release prepared them.
 Record = dict[str, Any]
+MISREAD = ("min_length", "top_k", "stopping")
 LONGEST_NAME = 255 - len("..resume.json.partial")  # In bytes.
 
 
@@ -73,6 +74,11 @@ def check_same(output: Path, before: Record, now: Record, model: StoredModel) ->
         weights = before["model"][0] if unchecked else first_releases_checksum(model.params, before["precision"])
     # A later release may know more about the same model.
     described = [{name: new.get(name) for name in old} for old, new in zip(before["model"][2:], described, strict=True)]
+    if before["version"] == 1:
+        # That release misread some generation settings. Those that the caller gave must still be the same.
+        (_, then), (_, usage) = before["model"][2:], now["model"][2:]
+        inherited = [name for name in MISREAD if _inherits(before, then, name) and _inherits(now, usage, name)]
+        now, described = now | {name: before[name] for name in inherited}, [described[0], then]
     now = now | {"version": before["version"], "model": [weights, tokenizer, *described]}
     if changed := [name.replace("_", " ") for name in now if before.get(name) != now[name]]:
         raise TransformerError(
@@ -81,6 +87,10 @@ def check_same(output: Path, before: Record, now: Record, model: StoredModel) ->
         )
     if unchecked:
         note(f"{output}: an earlier release began it in int8, so whether the weights are the same can't be checked.")
+
+
+def _inherits(record: Record, usage: Record, option: str) -> bool:
+    return record[option] == usage["options"].get(option, getattr(DecodeOptions(), option))
 
 
 def _as_json(record: Record) -> Record:
