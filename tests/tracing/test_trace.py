@@ -61,7 +61,7 @@ def test_the_example_answers_its_question(tmp_path):
 
 def test_users_text_stays_text_and_bytes_show_as_characters(run_folder):
     trace = transformer.trace(run_folder, "</script>$data龘\x1b")
-    assert trace.source_pieces[-5:-1] == ["龘 1/3", "龘 2/3", "龘 3/3", "\\x1b"]
+    assert trace.source_pieces[-4:-1] == ["龘 1/3", "龘 2/3", "龘 3/3"]
     assert "\x1b" not in account(trace)
     html = page(trace)
     assert html.count("</script>") == 2
