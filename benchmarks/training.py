@@ -7,7 +7,10 @@ from typing import Any, Literal
 import tyro
 from harness import in_own_process, shown, write_results
 
-from transformer.data.corpus import Corpus, PairEncoder, sample_texts, tokenise_corpora
+from transformer.data.corpus import Corpus
+from transformer.data.readers import READING_RULES
+from transformer.data.selection import Selection
+from transformer.data.tokenising import PairEncoder, tokenise_corpora
 from transformer.errors import TransformerError
 from transformer.model.config import ModelConfig
 from transformer.text.bpe import train_bpe
@@ -68,8 +71,9 @@ def main(
     for size in sizes:
         model = MODELS[size]
         with tempfile.TemporaryDirectory() as scratch:
-            tokenizer = train_bpe(sample_texts([corpus], 500_000, seed=0), model.vocab_size)
-            tokenise_corpora([corpus], PairEncoder(tokenizer, "", 256), [], Path(scratch))
+            selection = Selection((corpus,), READING_RULES)
+            tokenizer = train_bpe([text for pair in selection.pairs() for text in pair], model.vocab_size)
+            tokenise_corpora(selection, PairEncoder(tokenizer, str, "", 256), [], Path(scratch))
             work = model, Path(scratch), tokens, STEPS[size]
             found = {"ours": in_own_process("our_training.train", *work)}
             found |= {f"pytorch {name}": in_own_process("torch_training.train", *work, **modes[name]) for name in modes}

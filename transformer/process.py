@@ -42,7 +42,8 @@ def release_freed_memory() -> None:
 
 
 def _quieten_libraries() -> None:
-    logging.getLogger("absl").setLevel(logging.CRITICAL + 1)
+    for orbaxs in ("absl", "asyncio"):
+        logging.getLogger(orbaxs).setLevel(logging.CRITICAL + 1)
     logging.getLogger("sacrebleu").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # The next start is only slower.
     # When one read fails, orbax closes its event loop, and each read still under way would print a traceback.

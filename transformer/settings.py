@@ -42,10 +42,15 @@ def checked(
         try:
             converted[name] = msgspec.convert(_plain(value), hints[name])
         except msgspec.ValidationError as error:
-            kind = inspect.type_info(hints[name])
-            _check_tables(kind, _plain(value), f"{where}[[{name}]]")
-            raise TransformerError(f"{where}{name} can't be {repr(value)[:200]}. It takes {_allowed(kind)}.") from error
+            _check_tables(inspect.type_info(hints[name]), _plain(value), f"{where}[[{name}]]")
+            takes = allowed(declaring, name)
+            raise TransformerError(f"{where}{name} can't be {repr(value)[:200]}. It takes {takes}.") from error
     return converted
+
+
+def allowed(declaring: type, name: str) -> str:
+    """The values that a setting takes, in plain words."""
+    return _allowed(inspect.type_info(_hints(declaring)[name]))
 
 
 def _check_tables(kind: inspect.Type, tables: Any, origin: str) -> None:
@@ -70,6 +75,8 @@ def _allowed(kind: inspect.Type) -> str:
             return "true or false"
         case inspect.VarTupleType(item_type=item):
             return f"a list, each of whose entries is {_allowed(item)}"
+        case inspect.TupleType(item_types=items):
+            return f"{len(items)} values"
         case inspect.StructType(fields=fields):
             return f"a table with {' and '.join(field.name for field in fields if field.required)}"
     return "text"

@@ -12,7 +12,7 @@ import tyro
 
 from transformer.decoding.options import SAMPLING, DecodeOptions, Precision
 from transformer.errors import TransformerError
-from transformer.settings import Count, checked, flag
+from transformer.settings import Count, allowed, checked, flag
 
 if TYPE_CHECKING:
     from transformer.decoding.ready import ReadyModel
@@ -95,7 +95,7 @@ def parse(declared: type[Flags], command: str, arguments: Sequence[str]) -> Flag
     except SystemExit as ending:
         if not ending.code:
             raise
-        raise TransformerError(_unboxed(complaint.getvalue())) from None
+        raise TransformerError(_in_plain_words(declared, _unboxed(complaint.getvalue()))) from None
     checked(declared, vars(flags))
     return flags
 
@@ -103,6 +103,16 @@ def parse(declared: type[Flags], command: str, arguments: Sequence[str]) -> Flag
 def given_flags(arguments: Sequence[str]) -> list[str]:
     found = (re.match(r"--[a-z][\w-]*(?==|$)", argument) for argument in arguments)
     return [match[0].replace("_", "-") for match in found if match]
+
+
+def _in_plain_words(declared: type, complaint: str) -> str:
+    """Tyro describes a wrong value in Python's types."""
+    named = re.search(r"(?:Error parsing|invalid choice .* for argument) '?--([\w-]+)", complaint)
+    if not named:
+        return complaint
+    value = re.search(r"(?:from \[|invalid choice |base 10: |to float: )('.*?')", complaint)
+    given = value[1] if value else "that"
+    return f"--{named[1]} can't be {given}. It takes {allowed(declared, named[1].replace('-', '_'))}."
 
 
 def _unboxed(complaint: str) -> str:

@@ -1,5 +1,6 @@
 """A model's folder: `config.json` and `tokenizer/`. Its weights are in `checkpoints/`."""
 
+import atexit
 import contextlib
 import json
 import shutil
@@ -109,6 +110,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
         try:
             yield partial
         except TransformerError as error:
+            atexit.register(shutil.rmtree, scratch, ignore_errors=True)  # Writes still under way may make it again.
             error.args = (str(error).replace(str(partial), str(folder)),)  # The user knows it by this name.
             raise
         if not folder.exists():
