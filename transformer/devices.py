@@ -30,7 +30,7 @@ def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
         with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
             cache_programs()
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        usual = min(_cores(), MOST_CPU_DEVICES_BY_DEFAULT)
+        usual = min(cores(), MOST_CPU_DEVICES_BY_DEFAULT)
         count = cpu_devices if cpu_devices and exactly else max(cpu_devices or 0, usual)
         with contextlib.suppress(RuntimeError):  # The caller has already started JAX.
             jax.config.update("jax_num_cpu_devices", min(count, MOST_CPU_DEVICES))
@@ -63,7 +63,11 @@ def replicate(tree: Any, devices: Devices) -> Any:
 
 def share(tree: Any, devices: Devices) -> Any:
     """`replicate`, for arrays that are only read: CPU devices all use one copy."""
-    return replicate(jax.tree.map(_aligned, tree) if devices[0].platform == "cpu" else tree, devices)
+    if devices[0].platform == "cpu":
+        distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
+        aligned = jax.tree.map(_aligned, distinct)
+        tree = jax.tree.map(lambda leaf: aligned[id(leaf)], tree)
+    return replicate(tree, devices)
 
 
 def distribute(tree: Any, devices: Devices) -> Any:
@@ -86,5 +90,5 @@ def _aligned(array: Any) -> np.ndarray:
     return aligned
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

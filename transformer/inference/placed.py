@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 
-from transformer.devices import Devices, share
-from transformer.inference.weights import Weights, prepared, stored_again, with_stand_ins
+from transformer.devices import Devices, cores, share
+from transformer.inference.weights import Weights, is_lossless, prepared, stored_again, with_stand_ins
+from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.forms import Kernels
 from transformer.kernels.hardware import Hardware, hardware_of
-from transformer.kernels.precision import checked_kernels, decoding_precision
+from transformer.kernels.precision import decoding_kernels
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
 from transformer.model.operations import Operations
@@ -21,21 +22,30 @@ class Network:
     """All that a compiled program depends on. Models that differ only in their weights share their programs."""
 
     config: ModelConfig
-    kernels: Kernels
+    kernels: Kernels | NativeKernels
 
-    def bind(self, weights: Weights, attention: Any = None, output_layer: Any = None) -> Transformer:
-        """The model with prepared weights. The caller may have its own form of attention or of the output layer."""
-        defaults = self.kernels.operations
+    def bind(self, weights: Weights, live: Any = None, attention: Any = None, predicts: bool = False) -> Transformer:
+        """The model with prepared weights, and perhaps the caller's own form of attention.
+
+        If `live` is given, only the rows that it marks need be computed. If the model `predicts`, its output layer
+        gives a Prediction in place of the logits.
+        """
+        kernels = self.kernels
 
         def product(x: jax.Array, stand_in: Any) -> jax.Array:
             return stand_in.times(x)
 
         def output(x: jax.Array, stand_in: Any, bias: jax.Array | None) -> Any:
-            return (output_layer or defaults.output_layer)(x, stand_in.whole.kernel, bias)
+            kernel = stand_in.whole.kernel
+            return kernels.prediction(x, kernel, bias, live) if predicts else kernels.output_layer(x, kernel, bias)
 
-        operations = Operations(product, attention or defaults.attention, output)
+        operations = Operations(product, attention or kernels.attention(live), output)
         module = Transformer(replace(self.config, tie_output=False), operations)
-        return module.bind({"params": with_stand_ins(weights, self.kernels)})
+        return module.bind({"params": with_stand_ins(weights, functools.partial(kernels.product, live=live))})
+
+    def on(self, device_count: int) -> "Network":
+        """For that many devices at work, among which the cores are shared out."""
+        return replace(self, kernels=self.kernels.with_threads(max(cores() // device_count, 1)))
 
 
 class PlacedModel:
@@ -44,11 +54,11 @@ class PlacedModel:
     ) -> None:
         """`hardware` is what the programs are made for: by default, the devices' own."""
         hardware = hardware or hardware_of(devices[0])
-        kernels = checked_kernels(hardware, decoding_precision(precision, hardware, config.width), devices[0])
-        self.network, self.devices = Network(config, kernels), devices
+        kernels = decoding_kernels(precision, hardware, config, devices[0])
+        self.network, self.devices = Network(config, kernels).on(len(devices)), devices
         self.weights = share(prepared(params, kernels), devices)
-        # In float32 the prepared weights lose nothing, so they are the only copy.
-        self._params = None if kernels.precision == "float32" else params
+        # Prepared weights that lose nothing are the only copy.
+        self._params = None if is_lossless(kernels) else params
 
     def params(self) -> Params:
         """The stored float32 weights, to be read and not changed."""

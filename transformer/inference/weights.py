@@ -1,5 +1,6 @@
 """Stored weights in the forms that multiply fastest, and how the model is made to take them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
+from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.forms import Kernels
 from transformer.model.network import Params
 
@@ -17,11 +19,17 @@ JOINED, PARTS = "self_attention/joined/kernel", [f"self_attention/{name}/kernel"
 TABLE, OUTPUT = "embedding/table", "embedding/kernel"
 
 
-def prepared(params: Params, kernels: Kernels) -> Weights:
+def is_lossless(kernels: Kernels | NativeKernels) -> bool:
+    return isinstance(kernels, Kernels) and kernels.precision == "float32"
+
+
+def prepared(params: Params, kernels: Kernels | NativeKernels) -> Weights:
     weights = flatten_dict(params, sep="/")
-    for layer in [name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0])]:
+    for layer in [
+        name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0]) and kernels.joins_projections
+    ]:
         weights[layer + JOINED] = np.concatenate([weights.pop(layer + part) for part in PARTS])
-    if kernels.precision == "float32":
+    if is_lossless(kernels):
         return weights
     # Looking tokens up stays exact: a tied output layer converts a copy of the table.
     output = kernels.converted_output(weights.pop(OUTPUT, weights[TABLE]))
@@ -30,7 +38,7 @@ def prepared(params: Params, kernels: Kernels) -> Weights:
 
 
 def stored_again(weights: Weights) -> Params:
-    """Undoes `prepared`, for float32."""
+    """Undoes `prepared`, where that is lossless."""
     params: dict[str, Any] = {}
     for name, weight in weights.items():
         if name.endswith(JOINED):
@@ -43,13 +51,13 @@ def stored_again(weights: Weights) -> Params:
 class SharedProduct:
     """Multiplies by a kernel, but only once for an input that comes several times in a row."""
 
-    def __init__(self, kernel: Any, kernels: Kernels) -> None:
-        self.kernel, self._kernels = kernel, kernels
+    def __init__(self, kernel: Any, product: Callable[[Array, Any], Array]) -> None:
+        self.kernel, self._product = kernel, product
         self._input: Array | None = None
 
     def __call__(self, x: Array) -> Array:
         if x is not self._input:
-            self._input, self._result = x, self._kernels.product(x, self.kernel)
+            self._input, self._result = x, self._product(x, self.kernel)
         return self._result
 
 
@@ -65,13 +73,13 @@ class StandIn:
         return self.whole(x)[..., self.first : self.first + self.shape[0]]
 
 
-def with_stand_ins(weights: Weights, kernels: Kernels) -> Params:
+def with_stand_ins(weights: Weights, product: Callable[[Array, Any], Array]) -> Params:
     """A tree with the stored names and shapes, and an output layer of its own. It serves for one trace."""
     params = {name: weight for name, weight in weights.items() if not name.endswith("/kernel")}
     for name, weight in ({OUTPUT: weights[TABLE]} | weights).items():
         if name.endswith("/kernel"):
             parts = _part_names(name) if name.endswith(JOINED) else [name]
-            whole, (outputs, inputs) = SharedProduct(weight, kernels), weight.shape
+            whole, (outputs, inputs) = SharedProduct(weight, product), weight.shape
             size = outputs // len(parts)
             params |= {part: StandIn(whole, index * size, (size, inputs)) for index, part in enumerate(parts)}
     return unflatten_dict(params, sep="/")

@@ -2,30 +2,51 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer.kernels import int8, products
+from transformer.kernels import int8, pages, products
 from transformer.kernels.attention import attention
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.prediction import Columns, Prediction, StoredLogits
+from transformer.model.attention import Attention, KeysAndValues
+from transformer.model.config import ModelConfig
 from transformer.model.operations import Operations
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Its products take stored kernels, or those that `converted` has made of them. int8 takes only the latter."""
+    """Its products take stored kernels, or those that `converted` has made of them. int8 takes only the latter.
+
+    These are the forms that XLA compiles. With its fixed shapes, they gain nothing from knowing which rows are `live`.
+    """
 
     hardware: Hardware
     precision: str  # "float32", "bfloat16" or "int8".
+    description: ClassVar[str] = "XLA's kernels"
+    joins_projections: ClassVar[bool] = True
 
     @property
     def operations(self) -> Operations:
         """What the model is handed in place of its plain definitions."""
-        rows_attention = functools.partial(attention, self.hardware, self.attention_dtype)
-        return Operations(self.product, rows_attention, self.output_layer)
+        return Operations(self.product, self.attention(), self.output_layer)
+
+    def attention(self, live: Any = None) -> Attention:
+        return functools.partial(attention, self.hardware, self.attention_dtype)
+
+    def empty_pages(self, config: ModelConfig, count: int, entries: int) -> tuple[Any, Any]:
+        return pages.empty_pages(config, self.attention_dtype, count, entries)
+
+    def store(self, stored: tuple[Any, Any], page: Array, first: Array, new: KeysAndValues) -> tuple[Any, Any]:
+        return pages.store(stored, page, first, new)
+
+    def paged_attention(self, live: Any) -> Any:
+        return functools.partial(pages.paged_attention, self.hardware)
+
+    def with_threads(self, threads: int) -> "Kernels":
+        return self  # XLA has threads of its own.
 
     @property
     def attention_dtype(self) -> Any:
@@ -42,7 +63,9 @@ class Kernels:
         """Differentiable, so that training keeps float32 weights."""
         return kernel.astype(jnp.bfloat16) if self.precision == "bfloat16" else kernel
 
-    def product(self, x: Float[Array, "... inputs"], kernel: Array | int8.Quantized) -> Float[Array, "... outputs"]:
+    def product(
+        self, x: Float[Array, "... inputs"], kernel: Array | int8.Quantized, live: Any = None
+    ) -> Float[Array, "... outputs"]:
         rows = x.reshape(-1, x.shape[-1])
         if isinstance(kernel, int8.Quantized):
             y = int8.project(self.hardware, rows, kernel)
@@ -59,7 +82,7 @@ class Kernels:
         return logits if bias is None else logits + bias
 
     def prediction(
-        self, x: Float[Array, "... width"], kernel: Array | int8.QuantizedTable, bias: Array | None
+        self, x: Float[Array, "... width"], kernel: Array | int8.QuantizedTable, bias: Array | None, live: Any = None
     ) -> Prediction:
         """The output layer for a search."""
         return StoredLogits(self._logit_columns(x, kernel, bias))

@@ -7,8 +7,12 @@ import jax
 import numpy as np
 
 from transformer.errors import first_line
+from transformer.kernels.cpu.attention import DEPTH_MULTIPLE
+from transformer.kernels.cpu.checking import working_library
+from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.forms import Kernels
 from transformer.kernels.hardware import Hardware
+from transformer.model.config import ModelConfig
 from transformer.terminal import note
 
 # In narrower models, the weights sit in the processor's caches and rounding the inputs costs more than it saves.
@@ -21,6 +25,13 @@ def training_precision(asked: str, hardware: Hardware) -> str:
     if asked != "auto":
         return asked
     return "bfloat16" if hardware.bfloat16 else "float32"
+
+
+def decoding_kernels(asked: str, hardware: Hardware, config: ModelConfig, device: Any) -> Kernels | NativeKernels:
+    if asked != "bfloat16" and hardware.native and (library := working_library(hardware.native)):
+        precision = "int8" if asked == "auto" else asked
+        return NativeKernels(hardware, precision, library, attends=config.head_width % DEPTH_MULTIPLE == 0)
+    return checked_kernels(hardware, decoding_precision(asked, hardware, config.width), device)
 
 
 def decoding_precision(asked: str, hardware: Hardware, width: int) -> str:

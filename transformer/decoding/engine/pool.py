@@ -24,9 +24,10 @@ class Pool:
         """The sentences of the `old` pool go on in this one from where they are, each on the same device."""
         self.shape, self.ledgers = shape, [Ledger(shape) for _ in range(shape.devices)]
         self._devices, self._weights = model.devices[: shape.devices], model.weights_on(shape.devices)
-        self._encode = encoding_program(model.network, self._devices)
-        self._run_round = round_program(model.network, search, shape, self._devices)
-        empty = empty_state(model.network, search, shape)
+        network = model.network.on(shape.devices)
+        self._encode = encoding_program(network, self._devices)
+        self._run_round = round_program(network, search, shape, self._devices)
+        empty = empty_state(network, search, shape)
         self.state = jax.tree.map(self._filled, empty) if old is None else self._moved(empty, old)
         self._like_a_report = Report.of(empty.slots)
         self._reports: jax.Array | None = None

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from transformer.data.packing import Packed
 from transformer.decoding.engine import cache
-from transformer.decoding.engine.cache import PAGE, Keys, PagedMask, Values, Visible
+from transformer.decoding.engine.cache import PAGE, Visible
 from transformer.decoding.engine.messages import Orders, Report, idle_orders, opened, sealed
 from transformer.decoding.engine.shapes import PoolShape
 from transformer.decoding.search.scan import Stepper, run_scans
@@ -19,6 +19,7 @@ from transformer.decoding.search.state import Slots, new_slots, where_slots
 from transformer.devices import Devices, parallel
 from transformer.inference.placed import Network
 from transformer.inference.weights import Weights
+from transformer.kernels.pages import Keys, PagedMask, Values
 from transformer.kernels.prediction import Prediction
 from transformer.model.attention import Heads
 
@@ -47,9 +48,7 @@ def empty_state(network: Network, search: Search, shape: PoolShape) -> State:
     config = network.config
 
     def layers(pages: int, entries: int) -> Any:
-        zero = np.zeros((), network.kernels.attention_dtype)
-        values = np.broadcast_to(zero, (pages, config.heads, entries, config.head_width))
-        return [(values.swapaxes(2, 3), values)] * config.decoder_layers
+        return [network.kernels.empty_pages(config, pages, entries)] * config.decoder_layers
 
     entries = PAGE * search.beam
     visible: Any = np.zeros((shape.written_pages, search.beam, entries), bool)
@@ -60,11 +59,12 @@ def empty_state(network: Network, search: Search, shape: PoolShape) -> State:
 @functools.lru_cache(maxsize=16)
 def encoding_program(network: Network, devices: Devices) -> Callable[[Weights, Layers, Any], Layers]:
     def encode(weights: Weights, source: Layers, arrivals: Arrivals) -> Layers:
-        model, rows, page = network.bind(weights), Packed(*arrivals[:3]), arrivals[3].ravel()
+        rows, page = Packed(*arrivals[:3]), arrivals[3].ravel()
+        model = network.bind(weights, live=rows.segments > 0)
         layers = model.decoder.read_source(model.encode(rows))
         by_token = jax.tree.map(lambda heads: heads.reshape(len(page), 1, *heads.shape[2:]), layers)
         entry = rows.positions.ravel() % PAGE
-        return [cache.store(stored, page, entry, new) for stored, new in zip(source, by_token, strict=True)]
+        return [network.kernels.store(stored, page, entry, new) for stored, new in zip(source, by_token, strict=True)]
 
     return parallel(encode, devices, in_axes=(None, 0, 0), donate=[1])
 
@@ -92,16 +92,15 @@ def _stepper(network: Network, weights: Weights, source: Layers, orders: Orders,
     kernels, table = network.kernels, orders.written_table
     before_its_end = orders.source_table.distances(orders.source_length, beams=1) < 0
     source_mask = PagedMask(orders.source_table.owner, before_its_end[:, None])
-    attention = functools.partial(cache.paged_attention, kernels.hardware)
 
-    def step(written: Written, tokens: Array, positions: Array, moves: Array) -> tuple[Prediction, Written]:
-        model: Any = network.bind(weights, attention, kernels.prediction)
+    def step(written: Written, tokens: Array, positions: Array, live: Array) -> tuple[Prediction, Written]:
+        model: Any = network.bind(weights, live, kernels.paged_attention(live), predicts=True)
         beams, layers = tokens.shape[1], list(written.layers)
-        page, distances = table.page_at(positions, moves), table.distances(positions, beams)
+        page, distances = table.page_at(positions, live.any(axis=1)), table.distances(positions, beams)
         visible = cache.with_newest(written.visible, distances)
 
         def keep(layer: int, keys: Heads, values: Heads) -> tuple[Keys, Values]:
-            layers[layer] = cache.store(layers[layer], page, positions % PAGE * beams, (keys, values))
+            layers[layer] = kernels.store(layers[layer], page, positions % PAGE * beams, (keys, values))
             return layers[layer]
 
         x = model.embedding(tokens, positions[:, None], longest)

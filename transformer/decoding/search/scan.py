@@ -15,7 +15,7 @@ from transformer.kernels.prediction import Prediction
 
 
 class Stepper(NamedTuple):
-    # (cache, each beam's last token, each slot's position, which slots take the step) → (prediction, cache)
+    # (cache, each beam's last token, each slot's position, which beams count) → (prediction, cache)
     step: Callable[[Any, Array, Array, Array], tuple[Prediction, Any]]
     # (cache, each beam's parent) → cache
     follow: Callable[[Any, Array], Any]
@@ -40,7 +40,9 @@ def run_scans(
     def step(carry: tuple[Slots, Any], _: None) -> tuple[tuple[Slots, Any], None]:
         slots, cache = carry
         moves = moving(slots)
-        prediction, cache = model.step(cache, last_tokens(search, slots), slots.position, moves)
+        # At the first step, and where the rules leave few tokens, some beams are empty.
+        live = moves[:, None] & ~jnp.isneginf(slots.live.score)
+        prediction, cache = model.step(cache, last_tokens(search, slots), slots.position, live)
         stepped, parents = choose(search, settings, slots, prediction)
         parents = jnp.where(moves[:, None], parents, jnp.arange(search.beam))
         return (where_slots(moves, stepped, slots), model.follow(cache, parents)), None

@@ -1,0 +1,61 @@
+"""Attention that reads only what each query can see. A query that isn't live, or sees nothing, gets zeros."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from transformer.kernels.cpu.library import Library
+from transformer.kernels.pages import PagedMask
+from transformer.model.attention import Heads
+from transformer.model.masks import Mask
+
+DEPTH_MULTIPLE = 8
+Pages = Float[Array, "pages entries heads depth"]
+
+
+def row_attention(
+    library: Library,
+    live: Bool[Array, "batch queries"] | None,
+    queries: Heads,
+    keys: Heads,
+    values: Heads,
+    mask: Mask,
+    scaled: bool,
+) -> tuple[Heads, None]:
+    visible = jnp.broadcast_to(mask.visible, (len(queries), 1, queries.shape[1], keys.shape[1]))
+    live = np.ones(queries.shape[:2], bool) if live is None else live
+    arrays = queries, keys, values, _scale(queries, scaled), visible, _or_empty(mask.bias), live
+    return library.call("row_attention", _like(queries), *arrays), None
+
+
+def paged_attention(
+    library: Library,
+    live: Bool[Array, "slots beams"],
+    queries: Heads,
+    keys: Pages,
+    values: Pages,
+    mask: PagedMask,
+    scaled: bool,
+) -> tuple[Heads, None]:
+    arrays = queries, keys, values, _scale(queries, scaled), live, mask.owner, mask.visible, _or_empty(mask.bias)
+    return library.call("paged_attention", _like(queries), *arrays), None
+
+
+def store(library: Library, pages: Pages, entries: Int[Array, " runs"], runs: Heads) -> Pages:
+    """Write each run in place, from its entry on, counting through the pages. Those past the end are dropped."""
+    return library.call("store", _like(pages), pages, runs, entries, input_output_aliases={0: 0})
+
+
+def _scale(queries: Heads, scaled: bool) -> np.ndarray:
+    return np.float32([queries.shape[-1] ** -0.5 if scaled else 1])
+
+
+def _or_empty(bias: Array | None) -> Any:
+    return np.zeros(0, np.float32) if bias is None else bias
+
+
+def _like(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)

@@ -1,0 +1,131 @@
+"""Builds the native kernels with the system's compiler, keeps them in the user's cache, and calls them."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import jax
+import jaxlib
+import numpy as np
+import platformdirs
+
+from transformer.errors import first_line
+from transformer.terminal import note
+
+SOURCE = Path(__file__).with_name("source")
+KERNELS = ("product", "candidates", "paged_attention", "row_attention", "store")
+COMPILERS = ("c++", "g++", "clang++")
+FLAGS = ("-std=c++20", "-O3", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC", "-pthread", "-w")
+BUILD_SECONDS = 300
+
+
+class InstructionSet(NamedTuple):
+    features: tuple[str, ...]  # As the compiler names them.
+    panel: int  # Outputs in a panel of packed weights.
+    largest_weight: int  # In 8-bit products.
+
+
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+INSTRUCTION_SETS = {
+    "vnni": InstructionSet((*_AVX512, "avx512vnni"), 64, 127),
+    "avx512": InstructionSet(_AVX512, 64, 63),
+    "avx2": InstructionSet(_AVX2, 16, 63),
+}
+
+
+class Unavailable(Exception):
+    """Why the native kernels can't be had, in words for the user."""
+
+
+@dataclass(frozen=True)
+class Library:
+    """The kernels for one instruction set."""
+
+    instructions: str
+    threads: int = 1  # That one call may use.
+
+    @property
+    def instruction_set(self) -> InstructionSet:
+        return INSTRUCTION_SETS[self.instructions]
+
+    def call(self, kernel: str, results: Any, *arrays: Any, **options: Any) -> Any:
+        call = jax.ffi.ffi_call(f"{loaded(self.instructions)}_{kernel}", results, **options)
+        return call(*arrays, threads=np.int32(self.threads))
+
+
+@functools.cache
+def loaded(instructions: str) -> str:
+    """Registers the kernels with XLA. Returns the start of their names, which changes with all that decides them."""
+    flags = [*FLAGS, *(f"-m{feature}" for feature in INSTRUCTION_SETS[instructions].features)]
+    flags += shlex.split(os.environ.get("CXXFLAGS", ""))
+    described = repr([flags, jaxlib.__version__, platform.libc_ver()])
+    sources = [path.read_bytes() for path in sorted(SOURCE.iterdir())]
+    name = f"{instructions}_{hashlib.sha256(b''.join([described.encode(), *sources])).hexdigest()[:16]}"
+    try:
+        library = _open(name, flags)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(first_line(error)) from error
+    for kernel in KERNELS:
+        handler = jax.ffi.pycapsule(getattr(library, f"transformer_{kernel}"))
+        jax.ffi.register_ffi_target(f"{name}_{kernel}", handler, platform="cpu")
+    return name
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("transformer") / "kernels"
+
+
+def _open(name: str, flags: list[str]) -> ctypes.CDLL:
+    folder = cache_folder()
+    with contextlib.suppress(OSError):
+        if whole := _whole(folder, name):
+            return ctypes.CDLL(str(whole))
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        # The lock only saves work. Each process builds in a folder of its own, and moves the result into place.
+        with filelock.FileLock(folder / ".lock", timeout=BUILD_SECONDS):
+            return ctypes.CDLL(str(_whole(folder, name) or _build(folder, name, flags)))
+    with tempfile.TemporaryDirectory() as scratch:  # The cache is read-only or full, or allows no programs.
+        return ctypes.CDLL(str(_build(Path(scratch), name, flags)))
+
+
+def _whole(folder: Path, name: str) -> Path | None:
+    """A library's name ends in its checksum, since loading a damaged one would crash the process."""
+    for path in folder.glob(f"{name}.*.so"):
+        if path.name == _file_name(name, path):
+            return path
+        path.unlink(missing_ok=True)
+    return None
+
+
+def _file_name(name: str, library: Path) -> str:
+    return f"{name}.{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+
+def _build(folder: Path, name: str, flags: list[str]) -> Path:
+    compiler = (
+        shlex.split(os.environ.get("CXX", "")) or [found for each in COMPILERS if (found := shutil.which(each))][:1]
+    )
+    if not compiler or not shutil.which(compiler[0]):
+        raise Unavailable("no C++ compiler was found")
+    note("Building the native kernels. This is done once, and takes some seconds.")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch, "built.so")
+        command = [*compiler, *flags, f"-I{jax.ffi.include_dir()}", str(SOURCE / "calls.cc"), "-o", str(built)]
+        result = subprocess.run(command, capture_output=True, timeout=BUILD_SECONDS, errors="replace")
+        if result.returncode or not built.exists():
+            errors = [line for line in result.stderr.splitlines() if "error" in line]
+            raise Unavailable(f"{compiler[0]} failed: {(errors or ['with no message'])[0][:200]}")
+        return built.replace(folder / _file_name(name, built))

@@ -1,0 +1,139 @@
+// The kernels as XLA calls them. The Python files beside this folder give each array's shape.
+#include "attention.h"
+#include "candidates.h"
+#include "product.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace {
+
+// Every call has the same signature: its arrays, its results, and how many threads it may use.
+struct Call {
+  ffi::RemainingArgs arguments;
+  ffi::RemainingRets results;
+  int threads;
+
+  ffi::AnyBuffer array(int index) const { return *arguments.get<ffi::AnyBuffer>(index); }
+  ffi::AnyBuffer result(int index) const { return **results.get<ffi::AnyBuffer>(index); }
+  int64_t size(int index, int axis) const { return array(index).dimensions()[axis]; }
+  bool holds_floats(int index) const { return array(index).element_type() == ffi::F32; }
+
+  // Null for an array with no elements.
+  template <class Number>
+  const Number* in(int index) const {
+    return array(index).element_count() ? (const Number*)array(index).untyped_data() : nullptr;
+  }
+
+  template <class Number>
+  Number* out(int index) const {
+    return (Number*)result(index).untyped_data();
+  }
+
+  Weights weights(int first) const {
+    return {in<char>(first), size(first, 0), size(first, 1), in<float>(first + 1), in<float>(first + 2),
+            in<int32_t>(first + 3)};
+  }
+
+  Heads heads(int queries, int scale) const { return {size(queries, 2), size(queries, 3), *in<float>(scale)}; }
+};
+
+void call_product(const Call& call) {
+  enum { X, LIVE, WEIGHTS };
+  (call.holds_floats(WEIGHTS) ? product<float> : product<int32_t>)(
+      call.in<float>(X), call.in<bool>(LIVE), call.size(X, 0), call.size(X, 1), call.weights(WEIGHTS),
+      call.out<float>(0), call.result(0).dimensions()[1], call.threads);
+}
+
+void call_candidates(const Call& call) {
+  enum { X, LIVE, BANNED, NAMED, TABLE, MEAN, BIAS, WEIGHTS };
+  const OutputLayer layer{
+      .weights = call.weights(WEIGHTS),
+      .table = call.in<float>(TABLE),
+      .mean = call.in<float>(MEAN),
+      .bias = call.in<float>(BIAS),
+      .vocab = call.size(TABLE, 0),
+      .width = call.size(TABLE, 1),
+      .x = call.in<float>(X),
+      .live = call.in<bool>(LIVE),
+      .rows = call.size(X, 0),
+      .count = call.result(0).dimensions()[1],
+      .banned = {call.in<int32_t>(BANNED), call.size(BANNED, 1)},
+      .named = {call.in<int32_t>(NAMED), call.size(NAMED, 1)},
+      .tokens = call.out<int32_t>(0),
+      .logits = call.out<float>(1),
+      .normalisers = call.out<float>(2),
+  };
+  call.holds_floats(WEIGHTS) ? layer.run<float>(call.threads) : layer.run<int32_t>(call.threads);
+}
+
+void call_paged_attention(const Call& call) {
+  enum { QUERIES, KEYS, VALUES, SCALE, LIVE, OWNER, VISIBLE, BIAS };
+  const PagedAttention attention{
+      .heads = call.heads(QUERIES, SCALE),
+      .slots = call.size(QUERIES, 0),
+      .beams = call.size(QUERIES, 1),
+      .pages = call.size(KEYS, 0),
+      .entries = call.size(KEYS, 1),
+      .queries = call.in<float>(QUERIES),
+      .live = call.in<bool>(LIVE),
+      .owner = call.in<int32_t>(OWNER),
+      .visible = call.in<bool>(VISIBLE),
+      .views = call.size(VISIBLE, 1),
+      .bias = call.in<float>(BIAS),
+      .out = call.out<float>(0),
+  };
+  if (call.holds_floats(KEYS)) return attention.run(call.in<float>(KEYS), call.in<float>(VALUES), call.threads);
+  attention.run(call.in<BFloat16>(KEYS), call.in<BFloat16>(VALUES), call.threads);
+}
+
+RowAttention row_attention(const Call& call) {
+  enum { QUERIES, KEYS, VALUES, SCALE, VISIBLE, BIAS };
+  return {
+      .heads = call.heads(QUERIES, SCALE),
+      .rows = call.size(QUERIES, 0),
+      .query_count = call.size(QUERIES, 1),
+      .key_count = call.size(KEYS, 1),
+      .queries = call.in<float>(QUERIES),
+      .keys = call.in<float>(KEYS),
+      .values = call.in<float>(VALUES),
+      .visible = call.in<bool>(VISIBLE),
+      .bias = call.in<float>(BIAS),
+  };
+}
+
+void call_row_attention(const Call& call) {
+  enum { LIVE = 6 };
+  row_attention(call).run(call.in<bool>(LIVE), call.out<float>(0), call.threads);
+}
+
+// The result is the cache itself.
+void call_store(const Call& call) {
+  enum { CACHE, RUNS, ENTRIES };
+  const int64_t width = call.size(CACHE, 2) * call.size(CACHE, 3), size = call.array(CACHE).element_count();
+  const auto store_in = [&](auto* cache) {
+    const int64_t count = call.size(RUNS, 0), length = call.size(RUNS, 1) * width;
+    store_entries(call.in<float>(RUNS), call.in<int32_t>(ENTRIES), count, length, width, cache, size);
+  };
+  call.holds_floats(CACHE) ? store_in(call.out<float>(0)) : store_in(call.out<BFloat16>(0));
+}
+
+template <void (*kernel)(const Call&)>
+ffi::Error handle(ffi::RemainingArgs arguments, ffi::RemainingRets results, int32_t threads) try {
+  kernel({arguments, results, threads});
+  return ffi::Error::Success();
+} catch (const std::bad_alloc&) {
+  return {ffi::ErrorCode::kResourceExhausted, "Out of memory in a native kernel"};
+}
+
+}  // namespace
+
+#define EXPORT(name)                                           \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(transformer_##name, handle<call_##name>, \
+                                ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<int32_t>("threads"))
+
+EXPORT(product);
+EXPORT(candidates);
+EXPORT(paged_attention);
+EXPORT(row_attention);
+EXPORT(store);

@@ -1,0 +1,95 @@
+// Shares one call's work among the cores that have no device of their own.
+#pragma once
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+// A caller and its helper threads. A call lasts microseconds, so helpers spin for a while before they sleep.
+class Team {
+ public:
+  // Calls work(part) for each part. The caller takes any part that no helper has begun, so it never waits for one
+  // to wake.
+  static void share(int parts, const std::function<void(int)>& work) {
+    if (parts == 1) return work(0);
+    Team* team = hire();
+    team->run(parts, work);
+    std::lock_guard guard(idle_lock);
+    idle.push_back(team);
+  }
+
+ private:
+  static constexpr std::chrono::microseconds PATIENCE{200};
+  static inline std::mutex idle_lock;
+  static inline std::vector<Team*>& idle = *new std::vector<Team*>;  // Teams outlive the program's destructors.
+
+  const std::function<void(int)>* work = nullptr;
+  std::atomic<int> unclaimed{0}, unfinished{0}, sleepers{0};
+  int helpers = 0;
+  std::mutex lock;
+  std::condition_variable news;
+
+  static Team* hire() {
+    std::lock_guard guard(idle_lock);
+    if (idle.empty()) return new Team;
+    Team* team = idle.back();
+    idle.pop_back();
+    return team;
+  }
+
+  void run(int parts, const std::function<void(int)>& new_work) {
+    try {
+      for (; helpers < parts - 1; helpers++) std::thread([this] { help(); }).detach();
+    } catch (const std::system_error&) {  // The process may have no more threads. The rest then do more.
+    }
+    work = &new_work, unfinished = parts, unclaimed = parts;
+    if (sleepers) {
+      std::lock_guard guard(lock);
+      news.notify_all();
+    }
+    take_parts();
+    for (int spins = 0; unfinished; spins++) spins < 4096 ? _mm_pause() : std::this_thread::yield();
+  }
+
+  void take_parts() {
+    for (int left = unclaimed; left > 0; left = unclaimed) {
+      if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
+      (*work)(left - 1);
+      unfinished--;
+    }
+  }
+
+  [[noreturn]] void help() {
+    for (;;) {
+      const auto tired = std::chrono::steady_clock::now() + PATIENCE;
+      while (!unclaimed && std::chrono::steady_clock::now() < tired) _mm_pause();
+      if (!unclaimed) {
+        std::unique_lock guard(lock);
+        sleepers++;
+        news.wait(guard, [this] { return unclaimed > 0; });
+        sleepers--;
+      }
+      take_parts();
+    }
+  }
+};
+
+// Into how many parts `items` are worth dividing, when each costs about `cycles`.
+inline int parts_for(int threads, int64_t items, int64_t cycles) {
+  constexpr int64_t LEAST_CYCLES = 8000;
+  return std::max<int64_t>(std::min({int64_t{threads}, items, items * cycles / LEAST_CYCLES}), 1);
+}
+
+// Calls work(part, first, stop) for ranges that together cover the items.
+template <class Work>
+void in_parts(int parts, int64_t items, Work work) {
+  Team::share(parts, [&](int part) { work(part, items * part / parts, items * (part + 1) / parts); });
+}

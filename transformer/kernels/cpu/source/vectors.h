@@ -1,0 +1,130 @@
+// The processor's vectors. Only this file differs from one instruction set to the next.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX512BW__
+constexpr int LANES = 16, PANEL_VECTORS = 4, TILE_ROWS = 6;  // A tile's sums fill most of the registers.
+#else
+constexpr int LANES = 8, PANEL_VECTORS = 2, TILE_ROWS = 5;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef float Eight __attribute__((vector_size(32)));  // For attention, whose heads are narrow.
+
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <class Vector>
+inline Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+inline void store(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+template <class To, class From>
+inline To bits_as(From from) {
+  return load<To>(&from);
+}
+
+inline Eight load_eight(const float* from) { return load<Eight>(from); }
+
+inline Eight load_eight(const BFloat16* from) {
+  return (Eight)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16);
+}
+
+// A word is one float, or four bytes. Each lane gains the product of `input` and that lane's word of `weights`.
+inline void multiply_add(Floats& sums, float input, Floats weights) { sums += input * weights; }
+
+// The input's bytes are unsigned. Without VNNI, pairs are summed in 16 bits, so the weights may have only 7.
+inline void multiply_add(Ints& sums, int32_t input, Ints weights) {
+  const Ints inputs = input + Ints{};
+#if defined(__AVX512VNNI__)
+  // Given the intrinsic, GCC copies every sum to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
+#elif defined(__AVX512BW__)
+  sums += (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)inputs, (__m512i)weights), _mm512_set1_epi16(1));
+#else
+  sums += (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights), _mm256_set1_epi16(1));
+#endif
+}
+
+// Bit n is set unless lane n is at most `bound`. So it is set for NaN.
+inline unsigned lanes_above(Floats values, float bound) {
+#ifdef __AVX512BW__
+  return _mm512_cmp_ps_mask(values, _mm512_set1_ps(bound), _CMP_NLE_UQ);
+#else
+  return _mm256_movemask_ps(_mm256_cmp_ps(values, _mm256_set1_ps(bound), _CMP_NLE_UQ));
+#endif
+}
+
+// Bit n is set if any bit of lane n is.
+inline unsigned lanes_not_zero(Ints words) {
+#ifdef __AVX512BW__
+  return _mm512_test_epi32_mask((__m512i)words, (__m512i)words);
+#else
+  return _mm256_movemask_ps((__m256)(words != 0));
+#endif
+}
+
+// Lane n is the sum of the lanes of vectors[n].
+inline Eight sums_of(const Eight (&vectors)[8]) {
+  const auto four = [&](int first) {
+    const Eight* each = vectors + first;
+    return _mm256_hadd_ps(_mm256_hadd_ps(each[0], each[1]), _mm256_hadd_ps(each[2], each[3]));
+  };
+  const Eight low = four(0), high = four(4);
+  return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+}
+
+template <class Vector>
+inline Vector larger(Vector a, Vector b) {
+  return a > b ? a : b;
+}
+
+// Combines the lanes, half with half.
+template <class Vector, class Combine>
+inline float across_lanes(Vector vector, Combine combine) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four parts[sizeof vector / sizeof(Four)];
+  store(parts, vector);
+  Four four = parts[0];
+  for (unsigned part = 1; part < sizeof vector / sizeof(Four); part++) four = combine(four, parts[part]);
+  four = combine(four, Four{four[2], four[3], four[0], four[1]});
+  return combine(four[0], four[1]);
+}
+
+template <class Vector>
+inline float lane_sum(Vector vector) {
+  return across_lanes(vector, [](auto a, auto b) { return a + b; });
+}
+
+template <class Vector>
+inline float lane_maximum(Vector vector) {
+  return across_lanes(vector, [](auto a, auto b) { return larger(a, b); });
+}
+
+// Adding this to a small float leaves the nearest whole number in its lowest bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// e^x to within 3e-7 of its size, for x up to 88: 2^n e^r, where n is whole and r is small.
+template <class Vector>
+inline Vector exponential(Vector x) {
+  using Whole = decltype(x < x);
+  const Vector rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
+  const Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;  // In two parts, ln 2 loses no bits.
+  Vector series = r * (1.f / 720) + 1.f / 120;
+  for (float coefficient : {1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + coefficient;
+  const Vector power = (Vector)((((Whole)rounded + 127) & 0xFF) << 23);
+  return x < -87.f ? Vector{} : series * power;
+}
