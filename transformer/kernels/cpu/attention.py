@@ -12,7 +12,7 @@ from transformer.kernels.pages import PagedMask
 from transformer.model.attention import Heads
 from transformer.model.masks import Mask
 
-DEPTH_MULTIPLE = 8
+DEPTH_MULTIPLE = HEADS_IN_A_VECTOR = 8
 Pages = Float[Array, "pages entries heads depth"]
 
 
@@ -27,7 +27,7 @@ def row_attention(
 ) -> tuple[Heads, None]:
     visible = jnp.broadcast_to(mask.visible, (len(queries), 1, queries.shape[1], keys.shape[1]))
     live = np.ones(queries.shape[:2], bool) if live is None else live
-    arrays = queries, keys, values, _scale(queries, scaled), visible, _or_empty(mask.bias), live
+    arrays = queries, keys, values, _scale(queries, scaled), visible, _heads_last(mask.bias), live
     return library.call("row_attention", _like(queries), *arrays), None
 
 
@@ -40,7 +40,7 @@ def paged_attention(
     mask: PagedMask,
     scaled: bool,
 ) -> tuple[Heads, None]:
-    arrays = queries, keys, values, _scale(queries, scaled), live, mask.owner, mask.visible, _or_empty(mask.bias)
+    arrays = queries, keys, values, _scale(queries, scaled), live, mask.owner, mask.visible, _heads_last(mask.bias)
     return library.call("paged_attention", _like(queries), *arrays), None
 
 
@@ -53,8 +53,10 @@ def _scale(queries: Heads, scaled: bool) -> np.ndarray:
     return np.float32([queries.shape[-1] ** -0.5 if scaled else 1])
 
 
-def _or_empty(bias: Array | None) -> Any:
-    return np.zeros(0, np.float32) if bias is None else bias
+def _heads_last(bias: Array | None) -> Any:
+    if bias is None:
+        return np.zeros(0, np.float32)
+    return jnp.pad(jnp.moveaxis(bias, 0, -1), ((0, 0), (0, 0), (0, -len(bias) % HEADS_IN_A_VECTOR)))
 
 
 def _like(array: Array) -> jax.ShapeDtypeStruct:

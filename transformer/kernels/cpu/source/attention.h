@@ -13,77 +13,89 @@ struct Heads {
   float scale;  // Of the scores.
 
   int64_t width() const { return count * depth; }
+  int64_t groups() const { return (count + 7) / 8; }
 };
+
+// A number for each head, for each entry. Eight heads are a vector, so a softmax needs no sums across lanes.
+using ByHead = std::vector<float>;
 
 // The entries that a query sees. An entry is one position's keys, or its values, for all the heads.
 class Sight {
  public:
-  explicit Sight(Heads heads) : heads(heads) {}
+  explicit Sight(Heads heads) : heads(heads), stride(8 * heads.groups()) {}
 
+  const Heads heads;
+  const int64_t stride;  // Of a ByHead.
   std::vector<int64_t> entries;
-  std::vector<float> weights;  // For each head, a row of `padded()`.
+  ByHead weights;
 
-  int64_t padded() const { return (entries.size() + 7) / 8 * 8; }
-
-  // Sets `weights`, with bias(head, entry) added to each score. Any `values` are fetched, ready for `mix`.
-  template <class Number, class Bias>
-  void weigh(const float* query, const Number* keys, const Number* values, Bias bias) {
+  // Sets `weights`. `bias` is null, or like a ByHead of all the entries. Any `values` are fetched, ready for `mix`.
+  template <class Number>
+  void weigh(const float* query, const Number* keys, const Number* values, const float* bias) {
     dots(query, keys, values, weights);
-    for (int64_t head = 0; head < heads.count; head++) {
-      float* scores = weights.data() + head * padded();
-      for (size_t i = 0; i < entries.size(); i++) scores[i] = scores[i] * heads.scale + bias(head, entries[i]);
-      std::fill(scores + entries.size(), scores + padded(), -INFINITY);
+    for (int64_t group = 0; group < stride; group += 8) {
+      float* scores = weights.data() + group;
+      Eight highest = -INFINITY + Eight{}, total = {};
+      for (size_t i = 0; i < entries.size(); i++) {
+        Eight score = load_eight(scores + i * stride) * heads.scale;
+        if (bias) score += load_eight(bias + entries[i] * stride + group);
+        store(scores + i * stride, score);
+        highest = larger(highest, score);
+      }
+      for (size_t i = 0; i < entries.size(); i++) {
+        const Eight exponentials = exponential(load_eight(scores + i * stride) - highest);
+        store(scores + i * stride, exponentials);
+        total += exponentials;
+      }
+      const Eight inverse = 1 / total;
+      for (size_t i = 0; i < entries.size(); i++) store(scores + i * stride, load_eight(scores + i * stride) * inverse);
     }
-    for (int64_t head = 0; head < heads.count; head++) softmax(weights.data() + head * padded());
   }
 
-  // For each head and entry, the product of the head's part of `vector` and of the entry.
+  // For each entry and head, the product of the head's part of `vector` and of the entry.
   template <class Number>
-  void dots(const float* vector, const Number* stored, const Number* fetched, std::vector<float>& found) const {
-    found.resize(heads.count * padded());
-    for (size_t first = 0; first < entries.size(); first += 8) {
-      int64_t starts[8];
-      for (size_t i = 0; i < 8; i++) starts[i] = entries[std::min(first + i, entries.size() - 1)] * heads.width();
-      for (int64_t head = 0, place = 0; head < heads.count; head++) {
+  void dots(const float* vector, const Number* stored, const Number* fetched, ByHead& found) const {
+    found.resize(entries.size() * stride);
+    for (size_t i = 0; i < entries.size(); i++) {
+      const int64_t start = entries[i] * heads.width();
+      for (int64_t first = 0; first < heads.count; first += 8) {
         Eight sums[8] = {};
-        for (const int64_t stop = place + heads.depth; place < stop; place += 8) {
-          if (fetched && place * sizeof(Number) % 64 == 0)
-            for (int64_t start : starts) __builtin_prefetch(fetched + start + place, 0, 2);
 #pragma GCC unroll 8
-          for (int i = 0; i < 8; i++) sums[i] += load_eight(vector + place) * load_eight(stored + starts[i] + place);
+        for (int head = 0; head < 8; head++) {
+          if (first + head >= heads.count) break;
+          const int64_t place = (first + head) * heads.depth;
+          if (fetched)
+            for (int64_t d = 0; d < heads.depth; d += 64 / sizeof(Number)) __builtin_prefetch(fetched + start + place + d, 0, 2);
+          sums[head] = products(vector + place, stored + start + place);
         }
-        store(found.data() + head * padded() + first, sums_of(sums));
+        store(found.data() + i * stride + first, sums_of(sums));
       }
     }
   }
 
   // For each head, the sum of its part of each entry times that entry's share.
   template <class Number>
-  void mix(const std::vector<float>& shares, const Number* stored, float* out) const {
+  void mix(const ByHead& shares, const Number* stored, float* out) const {
     for (int64_t head = 0; head < heads.count; head++) {
-      const float* own = shares.data() + head * padded();
       int64_t place = head * heads.depth;
       const int64_t stop = place + heads.depth;
-      for (; place + 64 <= stop; place += 64) mix_vectors<8>(own, stored + place, out + place);
-      for (; place + 32 <= stop; place += 32) mix_vectors<4>(own, stored + place, out + place);
-      for (; place < stop; place += 8) mix_vectors<1>(own, stored + place, out + place);
+      for (; place + 64 <= stop; place += 64) mix_vectors<8>(shares.data() + head, stored + place, out + place);
+      for (; place + 32 <= stop; place += 32) mix_vectors<4>(shares.data() + head, stored + place, out + place);
+      for (; place < stop; place += 8) mix_vectors<1>(shares.data() + head, stored + place, out + place);
     }
   }
 
  private:
-  Heads heads;
-
-  void softmax(float* scores) const {
-    Eight highest = -INFINITY + Eight{}, total = {};
-    for (int64_t i = 0; i < padded(); i += 8) highest = larger(highest, load_eight(scores + i));
-    const float shift = lane_maximum(highest);
-    for (int64_t i = 0; i < padded(); i += 8) {
-      const Eight exponentials = exponential(load_eight(scores + i) - shift);
-      store(scores + i, exponentials);
-      total += exponentials;
-    }
-    const float inverse = 1 / lane_sum(total);
-    for (int64_t i = 0; i < padded(); i += 8) store(scores + i, load_eight(scores + i) * inverse);
+  // Their lanes sum to one head's dot product.
+  template <class Number>
+  Eight products(const float* a, const Number* b) const {
+    Eight sum = {};
+    int64_t d = 0;
+    for (; d + 32 <= heads.depth; d += 32)
+#pragma GCC unroll 4
+      for (int64_t v = d; v < d + 32; v += 8) sum += load_eight(a + v) * load_eight(b + v);
+    for (; d < heads.depth; d += 8) sum += load_eight(a + d) * load_eight(b + d);
+    return sum;
   }
 
   template <int VECTORS, class Number>
@@ -92,7 +104,7 @@ class Sight {
     for (size_t i = 0; i < entries.size(); i++) {
       const Number* entry = stored + entries[i] * heads.width();
 #pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++) sums[v] += shares[i] * load_eight(entry + 8 * v);
+      for (int v = 0; v < VECTORS; v++) sums[v] += shares[i * stride] * load_eight(entry + 8 * v);
     }
 #pragma GCC unroll 8
     for (int v = 0; v < VECTORS; v++) store(out + 8 * v, sums[v]);
@@ -108,7 +120,7 @@ struct PagedAttention {
   const int32_t* owner;   // (pages)
   const bool* visible;    // (pages, views, entries)
   int64_t views;          // One for each beam, or one for all.
-  const float* bias;      // (heads, pages, entries), or null.
+  const float* bias;      // (pages, entries, heads in whole groups), or null.
   float* out;
 
   template <class Number>
@@ -116,7 +128,6 @@ struct PagedAttention {
     std::vector<int32_t> first_page(slots, -1), next_page(pages);
     for (int32_t page = pages - 1; page >= 0; page--)
       if (owner[page] >= 0 && owner[page] < slots) next_page[page] = std::exchange(first_page[owner[page]], page);
-    const auto bias_of = [this](int64_t head, int64_t entry) { return bias ? bias[head * pages * entries + entry] : 0; };
     in_parts(parts_for(threads, slots, 8 * beams * heads.width()), slots, [&](int, int64_t first, int64_t stop) {
       Sight sight(heads);
       for (int64_t row = first * beams; row < stop * beams; row++) {
@@ -127,7 +138,7 @@ struct PagedAttention {
             if (seen[entry]) sight.entries.push_back(page * entries + entry);
         }
         // The first beam has brought most of what the others see.
-        sight.weigh(queries + row * heads.width(), keys, row % beams ? nullptr : values, bias_of);
+        sight.weigh(queries + row * heads.width(), keys, row % beams ? nullptr : values, bias);
         sight.mix(sight.weights, values, out + row * heads.width());
       }
     });
@@ -141,7 +152,7 @@ struct RowAttention {
   const float* queries;         // (rows, queries, width)
   const float *keys, *values;   // (rows, keys, width)
   const bool* visible;          // (rows, queries, keys)
-  const float* bias;            // (heads, queries, keys), or null.
+  const float* bias;            // (queries, keys, heads in whole groups), or null.
 
   void run(const bool* live, float* out, int threads) const {
     const int64_t count = rows * query_count;
@@ -156,17 +167,14 @@ struct RowAttention {
 
   int64_t row_start(int64_t query) const { return query / query_count * key_count * heads.width(); }
 
-  int64_t bias_place(int64_t head, int64_t query, int64_t key) const {
-    return (head * query_count + query % query_count) * key_count + key;
-  }
+  int64_t bias_start(int64_t query) const { return query % query_count * key_count * 8 * heads.groups(); }
 
   void weigh(int64_t query, bool is_live, Sight& sight) const {
     sight.entries.clear();
     for (int64_t key = 0; is_live && key < key_count; key++)
       if (visible[query * key_count + key]) sight.entries.push_back(key);
-    const int64_t first = bias_place(0, query, 0), stride = query_count * key_count;
-    const auto bias_of = [&](int64_t head, int64_t key) { return bias ? bias[first + head * stride + key] : 0; };
-    sight.weigh<float>(queries + query * heads.width(), keys + row_start(query), nullptr, bias_of);
+    const float* own_bias = bias ? bias + bias_start(query) : nullptr;
+    sight.weigh<float>(queries + query * heads.width(), keys + row_start(query), nullptr, own_bias);
   }
 };
 

@@ -43,6 +43,7 @@ class Rows {
 
   Rows(const float* x, const bool* live, int64_t count, int64_t inputs, const Weights& weights) : weights(weights) {
     if (!IS_FLOAT) rounded.reset(new Word[std::count(live, live + count, true) * weights.words]);
+    rows.reserve(count);
     for (int64_t number = 0; number < count; number++) {
       if (!live[number]) continue;
       Row row{number, (const Word*)(x + number * inputs), 1, 0, 0, 0};
@@ -143,11 +144,11 @@ class Rows {
   void sparse_row(size_t place, int64_t panel, Sums* out) const {
     const Row& row = rows[place];
     const char* values = weights.panel(panel);
-    const int64_t lines = weights.words * PANEL / 16;
+    // Many rows need most of the next panel, and fetch it as they go. A few need only their own words of it.
+    const int64_t fetched = rows.size() < 4 * TILE_ROWS ? 0 : weights.words * 4 * PANEL / (used.size() + 1) + 1;
     Sums sums[PANEL_VECTORS] = {};
     for (int32_t entry = row.first_used; entry < row.stop_used; entry++) {
-      // Many rows need most of the next panel. One row needs only its own words of it.
-      if (rows.size() >= 4 * TILE_ROWS && entry < lines) __builtin_prefetch(weights.panel(panel + 1) + 64 * entry, 0, 2);
+      __builtin_prefetch(weights.panel(panel + 1) + entry * fetched, 0, 2);
       const int64_t word = used[entry];
 #pragma GCC unroll 4
       for (int v = 0; v < PANEL_VECTORS; v++)
@@ -181,6 +182,7 @@ void product(const float* x, const bool* live, int64_t count, int64_t inputs, co
       float* to = y + (first_row + rows.rows[place].number) * outputs + panel * PANEL;
       if ((panel + 1) * PANEL > outputs) return (void)std::memcpy(to, found, 4 * (outputs - panel * PANEL));
       for (int v = 0; v < PANEL_VECTORS; v++) store(to + v * LANES, found[v]);
+      for (int place = PANEL; place < 2 * PANEL; place += 16) __builtin_prefetch(to + place, 1, 2);
     };
     in_parts(parts_for(threads, weights.panels, rows.panel_cycles()), weights.panels,
              [&](int, int64_t first, int64_t stop) { rows.multiply(first, stop, write); });
