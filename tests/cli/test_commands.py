@@ -112,6 +112,13 @@ def test_a_blank_reference_is_absent(cli, tmp_path):
     assert (scores["bleu"], "left out 1 of 2 lines" in said) == (pytest.approx(100), True)
 
 
+def test_markup_does_not_earn_bleu_unseen(cli, tmp_path):
+    assert "wrapped in tags" in bleu_of(cli, tmp_path, ["<p><b>xx yy</b></p>"], ["<p><b>It rains.</b></p>"])[1]
+    subtitles = ROOT / "tests/data/samples/talk.srt"
+    status, _, said = cli("evaluate", "--hypotheses", subtitles, "--reference", subtitles, "--beam", 3)
+    assert (status, "holds subtitles" in said, "not used: --beam" in said) == (2, True, True)
+
+
 def test_an_int8_model_scores_and_a_blank_pair_is_flagged(cli, run_folder, model, tmp_path):
     pairs = write_lines(tmp_path / "pairs.tsv", [f" {SOURCES[0]}\t{TARGETS[0]}", "\t", f"{SOURCES[0]}\t"])
     flags = "--model", run_folder, "--devices", 2, "--precision", "int8", "--format", "jsonl"

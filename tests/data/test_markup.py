@@ -1,8 +1,9 @@
 import pytest
 
+from tests.support.reading import read_texts
 from transformer import TransformerError
 from transformer.data.formats.markup import refuse_markup
-from transformer.data.readers import read_pairs, read_texts
+from transformer.data.readers import read_pairs
 
 
 def test_sgml_is_refused_wherever_it_is_given(sample):

@@ -11,9 +11,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from tests.support.reading import read_texts
 from transformer import TransformerError
 from transformer.data.lines import MAX_LINE_CHARACTERS, canonical_encoding
-from transformer.data.readers import read_pairs, read_texts
+from transformer.data.readers import read_pairs
 
 PAIRS = [('"Wait," she said.', "“等等，”她说。"), ("Tea; then, a nap", "喝茶，再小睡"), ("It rains.", "下雨了。")]
 TSV = "".join(f"{source}\t{target}\n" for source, target in PAIRS)

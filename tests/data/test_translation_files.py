@@ -4,9 +4,10 @@ import gzip
 
 import pytest
 
+from tests.support.reading import read_texts
 from transformer import TransformerError
 from transformer.data.formats.units import FIRST_UNITS
-from transformer.data.readers import read_pairs, read_texts
+from transformer.data.readers import read_pairs
 
 BLANK = ("", "")
 

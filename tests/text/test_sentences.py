@@ -41,6 +41,22 @@ def test_a_long_quotation_is_split(marks):
     assert split_sentences(" ".join(expected), "en") == expected
 
 
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ['"The bridge is closed (again).', "The ferry is late (as usual).", 'We will walk."'],
+        ['"He said "no".', 'She said "yes".', 'We stayed."'],
+        ["“I am tired.", "Go home.", "Sit down.”"],
+        ['"I want to go home.', 'Please call me."', "Then he left.", '"Do come back soon, all of you."'],
+        ["'The ferry is late.", "We'll walk.'"],
+        ['"Is it far from here to the station?" she asked.', "We stopped."],
+        ["他说：“桥已经关了。”", "“船也晚了。", "我们走路。”"],
+    ],
+)
+def test_quotations_and_brackets_hide_no_sentence(sentences):
+    assert split_sentences(("" if "。" in sentences[0] else " ").join(sentences), "en") == sentences
+
+
 def test_a_chinese_quotation_is_split_and_a_short_one_is_not():
     assert split_sentences("“桥关了。船晚了。我们走路。”", "zh") == ["“桥关了。", "船晚了。", "我们走路。”"]
     whole = 'She wrote "Go. Now." on the wall of the old station.'

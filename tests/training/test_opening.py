@@ -86,6 +86,19 @@ def test_a_start_that_failed_goes_on_beside_the_users_corpus(begin, out):
         begin(train=corpus)
 
 
+def test_a_run_that_the_release_was_preparing_goes_on(begin, out):
+    (out / "data").mkdir(parents=True)
+    for name in (".lock", "data/source.tokens", "data/source.lengths", "data/target.tokens", "data/target.lengths"):
+        (out / name).touch()
+    assert len(begin()[0].data.store) == 300
+
+
+def test_epochs_extend_a_finished_run_of_the_release_though_it_recorded_them_unused(begin, out):
+    shutil.copytree(RELEASED / "run", out)
+    (out / "config.json").write_text((out / "config.json").read_text().replace('"epochs": 1,', '"epochs": 70,'))
+    assert begin({}, config=RELEASED / "run.toml", train=RELEASED / "pairs.tsv", epochs=70)[0].plan.steps == 70
+
+
 @pytest.mark.parametrize("name", ["source.tokens", "target.lengths", "manifest.json"])
 def test_prepared_data_that_was_zeroed_is_prepared_again(begin, begun, out, name):
     begun()

@@ -217,9 +217,10 @@ def test_a_step_whose_validation_fails_is_saved_and_validated_later(settings, un
         transformer.train(settings | {"out": tmp_path, "bleu_tokenize": "char"})
 
 
-def test_a_run_that_diverges_before_a_validation_is_told_about_the_rate(settings, tmp_path):
+@pytest.mark.parametrize("steps", [8, 100])
+def test_a_run_that_diverges_is_told_about_the_rate(settings, tmp_path, steps):
     with pytest.raises(TransformerError, match="lower --learning-rate"):
-        transformer.train(settings | {"out": tmp_path, "learning_rate": 1e12, "clip_norm": 0})
+        transformer.train(settings | {"out": tmp_path, "steps": steps, "learning_rate": 1e12, "clip_norm": 0})
 
 
 def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatch):

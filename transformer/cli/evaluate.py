@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from transformer.cli.flags import ModelFlags, parse_decoding
+from transformer.cli.flags import ModelFlags, given_flags, parse_decoding
 from transformer.decoding.files.summary import Summary
 from transformer.decoding.options import DecodeOptions
 from transformer.errors import TransformerError
 from transformer.evaluation.files import read_test_set
 from transformer.evaluation.metrics import bleu_metric, corpus_scores
+from transformer.settings import flag
 from transformer.terminal import note, progress
 from transformer.training.config import BleuTokenizer
 
@@ -45,6 +46,12 @@ def run(arguments: Sequence[str]) -> None:
     ready_made = flags.hypotheses and flags.reference and not (flags.model or flags.input)
     if not ready_made and (flags.hypotheses or not (flags.model and flags.input)):
         raise TransformerError("Give either --model and --input, or --hypotheses and --reference.")
+    unused = [
+        *options,
+        *(name for name in ("precision", "devices", "checkpoint") if flag(name) in given_flags(arguments)),
+    ]
+    if ready_made and unused:
+        note(f"Warning: --hypotheses are not decoded, so these are not used: {', '.join(map(flag, unused))}.")
     lines, references = read_test_set(flags.hypotheses or flags.input, flags.reference, flags.columns, flags.encoding)
     bleu = bleu_metric(references, flags.tokenize)
     model = None if ready_made else flags.load()

@@ -39,11 +39,6 @@ def read_column(path: str, column: str | None = None, encoding: str | None = Non
     return (reader or read_tsv)(file, [column] if column else None, 1)
 
 
-def read_texts(path: str, column: str | None = None, encoding: str | None = None) -> Iterator[str]:
-    """Just the texts of `read_column`."""
-    return (text for (text,) in read_column(path, column, encoding).rows)
-
-
 def is_table(path: str) -> bool:
     return reader_for(InputFile(path)) is not None
 

@@ -1,6 +1,7 @@
 """Reads a test set, and scores a file of pairs."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,9 @@ from transformer.terminal import note
 
 if TYPE_CHECKING:
     from transformer.decoding.ready import ReadyModel
+
+SUBTITLE_TIMES = re.compile(r"\s*[\d:.,]+ --> [\d:.,]+")
+IN_TAGS = re.compile(r"\s*<[A-Za-z].*>\s*")
 
 
 def read_test_set(
@@ -43,7 +47,17 @@ def read_test_set(
     if unreferenced := sum(1 for row in rows if row[0].strip() and not any(map(str.strip, row[1:]))):
         note(f"Warning: left out {unreferenced:,} of {len(rows):,} lines, whose references are all blank.")
     lines, *translations = zip(*kept, strict=True)
+    for name, texts in zip(references or [path], translations, strict=True):
+        _check_for_markup(name, texts)
     return list(lines), [[text if text.strip() else None for text in each] for each in translations]
+
+
+def _check_for_markup(name: str, references: Sequence[str]) -> None:
+    """Markup that every output shares with its reference earns BLEU, whatever the text."""
+    if sum(1 for text in references if SUBTITLE_TIMES.match(text)) > len(references) / 10:
+        raise TransformerError(f"{name}: holds subtitles, whose times would be scored too. Give their text alone.")
+    if sum(1 for text in references if IN_TAGS.fullmatch(text)) > len(references) / 2:
+        note(f"Warning: {name}: most lines are wrapped in tags, which count as text and make the scores too high.")
 
 
 def score_file(

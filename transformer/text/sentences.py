@@ -3,14 +3,17 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from transformer.errors import TransformerError
 
 # Where to cut a sentence that is too long, best first: after a clause, between words, anywhere.
 _CUTS = (re.compile(r"(?<=[,;:]\s)|(?<=[，；：、])"), re.compile(r"(?<=\s)"), re.compile(r""))
-_ENCLOSING = re.compile(r"""(["“”„«»‹›「」『』()（）\[\]【】]|(?<!\w)['‘’]|['‘’](?!\w))""")
-LONG_QUOTATION_BYTES = 30  # In UTF-8, so that a Chinese character counts as a short word.
+_OPENING, _OTHER_MARKS = "“‘„«‹「『(（[【", '"”»›」』)）]】'
+_MARKS = re.escape(_OPENING + _OTHER_MARKS)
+# A quotation of a few letters stays whole. Otherwise, a mark that isn't an apostrophe.
+_ENCLOSING = re.compile(rf"([{_MARKS}]\b[ !#-'*-Z^-z]{{1,14}}[{_MARKS}])|[{_MARKS}]|(?<!\w)['’]|['’](?!\w)")
+_ASKS_OR_EXCLAIMS = re.compile(rf"[?!？！][{_MARKS}'’]+\s*$")
 
 
 @functools.lru_cache
@@ -27,35 +30,36 @@ def bare_language(code: str) -> str:
 
 
 def split_sentences(text: str, language: str) -> list[str]:
-    sentences = [part for sentence in _segments(text, language) for part in _split_quotations(sentence, language)]
-    return [sentence.strip() for sentence in sentences if sentence.strip()]
+    starts = sorted({0, *_starts(text, language), *_starts_in_quotations(text, language)})
+    sentences = (text[start:end].strip() for start, end in itertools.pairwise([*starts, len(text)]))
+    return list(filter(None, sentences))
 
 
-def _segments(text: str, language: str) -> list[str]:
-    """They join to the text."""
+def _starts(text: str, language: str) -> list[int]:
+    """Of each sentence but the first. Cutting at places loses nothing, whatever the splitter makes of odd text."""
     import sentencex
 
     starts, place = [], 0
     for sentence in filter(None, map(str.strip, sentencex.segment(language, text))):
-        # Nothing may be lost, whatever the splitter makes of odd text.
         if (start := text.find(sentence, place)) < 0:
-            return [text]
+            return []
         starts.append(start)
         place = start + len(sentence)
-    return [text[start:end] for start, end in itertools.pairwise([0, *starts[1:], len(text)])]
+    return starts[1:]
 
 
-def _split_quotations(sentence: str, language: str) -> list[str]:
-    """The splitter keeps a quotation or a bracket whole, however many sentences it holds."""
-    stretches = _ENCLOSING.split(sentence)
-    if len(stretches) == 1:
-        return stretches
-    parts = [""]
-    for stretch in stretches:
-        first, *rest = _segments(stretch, language) if len(stretch.encode()) > LONG_QUOTATION_BYTES else [stretch]
-        parts[-1] += first
-        parts += rest
-    return parts
+def _starts_in_quotations(text: str, language: str) -> Iterator[int]:
+    """The splitter keeps a quotation or a bracket whole, however many sentences it holds, so here it sees none."""
+    unquoted = _ENCLOSING.sub(lambda found: found[1] or " ", text)
+    for start in _starts(unquoted, language) if unquoted != text else ():
+        # As in: "Stop!" Tom said.
+        if text[start].islower() or _ASKS_OR_EXCLAIMS.search(text[max(start - 8, 0) : start]):
+            continue
+        marks = start
+        while text[marks - 1] != unquoted[marks - 1]:
+            marks -= 1
+        # Marks after a space open the new sentence. In Chinese, only their shapes tell.
+        yield marks if text[marks - 1].isspace() else len(text[:start].rstrip(_OPENING))
 
 
 def split_to_fit(sentence: str, fits: Callable[[str], bool]) -> list[str]:

@@ -108,7 +108,7 @@ class Loop:
                 progress.tokens += float(totals.tokens)
             tokens, rates = progress.tokens or math.nan, self._meter.rates()
             show(fed.step, f"loss {progress.loss / tokens:.3f}, {rates['tokens_per_second']:,.0f} tokens/s")
-            diverged = progress.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW
+            diverged = progress.skipped_in_a_row >= min(MOST_SKIPPED_IN_A_ROW, math.ceil(plan.steps / 2))
             if fed.step % self._run.config.log_every == 0 or fed.step == plan.steps or diverged:
                 self._write(
                     loss=progress.loss / tokens,
@@ -123,7 +123,7 @@ class Loop:
                 progress.loss = progress.cross_entropy = progress.tokens = 0.0
                 self._meter.reset()
             if diverged:
-                raise _diverged(f"The loss or gradient wasn't finite for {MOST_SKIPPED_IN_A_ROW} steps in a row")
+                raise _diverged(f"The loss or gradient wasn't finite for {progress.skipped_in_a_row} steps in a row")
 
     def _checkpoint(self, validates: bool) -> None:
         started = time.perf_counter()

@@ -46,6 +46,17 @@ def test_resuming_refuses_lines_that_it_did_not_write(decode, tmp_path, line, wi
     assert f"lines {window} are not as this decode wrote them" in said
 
 
+@pytest.mark.parametrize("meddle", [lambda path: path.write_text("foreign\n"), lambda path: path.unlink()])
+def test_an_output_that_another_program_changes_is_an_error(decode, tmp_path, monkeypatch, meddle):
+    def add(_, number, translation):
+        if number == 10:
+            meddle(tmp_path / "out")
+
+    monkeypatch.setattr(batch.Summary, "add", add)
+    status, _, said = decode(tmp_path / "out")
+    assert (status, "another program changed or removed it" in said) == (2, True)
+
+
 def test_resuming_keeps_only_the_windows_that_were_recorded(decode, tmp_path, model):
     decode(output := tmp_path / "out")
     output.write_text(output.read_text() + "something else\n" * 9)

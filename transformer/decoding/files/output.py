@@ -19,6 +19,7 @@ STDOUT = "-"
 class Output:
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
+        self._size: int | None = None  # That a file should have, once it has been cut.
         self.is_terminal = file.isatty()
         # Unlike a pipe or a device, a file that was named can be cut back and resumed.
         self.is_file = name != STDOUT and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
@@ -26,6 +27,7 @@ class Output:
     def cut(self, size: int) -> None:
         if self.is_file:
             self._file.truncate(size)
+            self._size = size
 
     def write(self, line: bytes) -> None:
         try:
@@ -36,10 +38,18 @@ class Output:
                 raise
             with naming("standard output" if self._name == STDOUT else self._name):
                 raise
+        if self._size is not None:
+            self._size += len(line)
 
-    def sync(self) -> None:
+    def confirm(self) -> None:
+        """Make sure that a file holds what was written. Other programs take no notice of its lock."""
+        if self._size is None:
+            return
         with naming(self._name):
             os.fsync(self._file.fileno())
+        found = os.fstat(self._file.fileno())
+        if found.st_size != self._size or not found.st_nlink:
+            raise TransformerError(f"{self._name}: another program changed or removed it, so it is not whole.")
 
 
 def check_output(name: str, input_path: str) -> None:
@@ -69,6 +79,7 @@ def open_output(name: str) -> Iterator[Output]:
         if output.is_file:
             _lock(file, name)
         yield output
+        output.confirm()
     finally:
         with naming(name):
             file.close()

@@ -38,7 +38,7 @@ class ResumableOutput:
         if self._record and self.lines % self._window == 0:
             self._checksums.append(self._checksum)
             self._checksum = 0
-            self._output.sync()
+            self._output.confirm()
             self._write_record()
 
     def _write_record(self) -> None:

@@ -61,7 +61,8 @@ def _claimed(folder: Path) -> set[str]:
     # Release 0.1 kept no list, and a copy of a folder may lack its hidden files.
     if not _is_json(folder / CLAIMS):
         if not is_model_folder(folder):
-            return set()
+            was_preparing = all((folder / name).exists() for name in (LOCK, *PREPARED_DATA[:-1]))
+            return set(PREPARED_DATA) if was_preparing else set()
         settings = (json.loads((folder / CONFIG).read_bytes()).get("training") or {}).get("settings", {})
         return {*MODEL_AND_LOGS, *PREPARED_DATA, *([HELD_OUT] if settings.get("valid_split") else [])}
     return set(json.loads((folder / CLAIMS).read_bytes()))

@@ -50,16 +50,19 @@ def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, fo
         if record.settings[name] != now[name]
     ]
     if differences:
+        moved = (
+            " Its --init-from needn't still exist." if "init_from" in changed and record.settings["init_from"] else ""
+        )
         raise TransformerError(
             f"{inputs.config.out} holds a different run: {'; '.join(differences)}. "
-            "Repeat its settings (they are in its config.json), or choose another --out."
+            f"Repeat its settings (they are in its config.json), or choose another --out.{moved}"
         )
 
 
 def continued(inputs: Inputs, identities: Identities, record: RunRecord, step: int) -> tuple[RunRecord, list[str]]:
     """The record with the changes that are allowed, and what to tell the user about them."""
     config, plan, notes = inputs.config, record.plan, []
-    steps, setting = _new_total(config, record)
+    steps, setting = _new_total(config, record, step)
     if steps < plan.steps:
         raise TransformerError(
             f"{config.out} is a run of {plan.steps} steps ({plan.steps / plan.steps_in_epoch:.1f} epochs). "
@@ -83,13 +86,14 @@ def continued(inputs: Inputs, identities: Identities, record: RunRecord, step: i
     return replace(record, settings=settings, plan=plan, identities=identities), notes
 
 
-def _new_total(config: TrainConfig, record: RunRecord) -> tuple[int, str]:
+def _new_total(config: TrainConfig, record: RunRecord, step: int) -> tuple[int, str]:
     """The steps that are now asked for, and the setting that asks for them."""
     if config.steps:
         return config.steps, "steps"
     chosen, plan = chosen_settings(config), record.plan
-    # Release 0.1 took a file's steps over --epochs, and its command must go on with the run that it began.
-    had_steps = record.settings["steps"] and record.reading_rules > 1
+    # Release 0.1 took a file's steps over --epochs, and its command must see the run that it began to its end.
+    extends_it = step == plan.steps < total_steps(config, plan.steps_in_epoch)
+    had_steps = record.settings["steps"] and (record.reading_rules > 1 or extends_it)
     for name in ("epochs", "max_steps"):
         if name in chosen and (chosen[name] != record.settings[name] or had_steps):
             return total_steps(config, plan.steps_in_epoch), name
