@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from transformer.kernels import int8, pages, products
 from transformer.kernels.attention import attention
 from transformer.kernels.hardware import Hardware
+from transformer.kernels.normalisers import summed_normalisers
 from transformer.kernels.prediction import Columns, Prediction, StoredLogits
 from transformer.model.attention import Attention, KeysAndValues
 from transformer.model.config import ModelConfig
@@ -25,8 +26,11 @@ class Kernels:
 
     hardware: Hardware
     precision: str  # "float32", "bfloat16" or "int8".
-    description: ClassVar[str] = "XLA's kernels"
     joins_projections: ClassVar[bool] = True
+
+    @property
+    def description(self) -> str:
+        return "XLA's kernels"
 
     @property
     def operations(self) -> Operations:
@@ -80,6 +84,10 @@ class Kernels:
             return self._logit_columns(x, kernel, bias).T.reshape(*x.shape[:-1], -1)
         logits = self.product(x, kernel)
         return logits if bias is None else logits + bias
+
+    def summed_normalisers(self, x: Array, kernel: Array, bias: Array | None, weights: Array) -> Float[Array, ""]:
+        """The output layer for the loss: Σ weight · logsumexp(logits). `kernel` is already `rounded`."""
+        return summed_normalisers(self.hardware, x, kernel, bias, weights)
 
     def prediction(
         self, x: Float[Array, "... width"], kernel: Array | int8.QuantizedTable, bias: Array | None, live: Any = None

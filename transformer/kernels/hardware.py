@@ -11,7 +11,12 @@ from transformer.errors import TransformerError
 
 # Each set's features as Linux names them, from the widest set down.
 _AVX512 = {"avx2", "fma", "avx512f", "avx512bw", "avx512dq", "avx512vl"}
-NATIVE_FEATURES = {"vnni": _AVX512 | {"avx512_vnni"}, "avx512": _AVX512, "avx2": {"avx2", "fma"}}
+NATIVE_FEATURES = {
+    "bf16": _AVX512 | {"avx512_vnni", "avx512_bf16"},
+    "vnni": _AVX512 | {"avx512_vnni"},
+    "avx512": _AVX512,
+    "avx2": {"avx2", "fma"},
+}
 KERNELS_SETTING = "TRANSFORMER_KERNELS"
 
 

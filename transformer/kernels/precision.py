@@ -1,15 +1,19 @@
 """Chooses the precision of the products, and tries it on the user's device before it is used."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from transformer.devices import Devices, cores
 from transformer.errors import first_line
 from transformer.kernels.cpu.attention import DEPTH_MULTIPLE
 from transformer.kernels.cpu.checking import working_library
 from transformer.kernels.cpu.forms import NativeKernels
+from transformer.kernels.cpu.library import INSTRUCTION_SETS
+from transformer.kernels.cpu.training import NativeTraining
 from transformer.kernels.forms import Kernels
 from transformer.kernels.hardware import Hardware
 from transformer.model.config import ModelConfig
@@ -25,6 +29,15 @@ def training_precision(asked: str, hardware: Hardware) -> str:
     if asked != "auto":
         return asked
     return "bfloat16" if hardware.bfloat16 else "float32"
+
+
+def training_kernels(precision: str, hardware: Hardware, config: ModelConfig, devices: Devices) -> Kernels:
+    """`devices` are this host's."""
+    can_be_native = hardware.native and (precision == "float32" or INSTRUCTION_SETS[hardware.native].has_bfloat16)
+    if can_be_native and (library := working_library(hardware.native)):
+        library = replace(library, threads=max(cores() // len(devices), 1))
+        return NativeTraining(hardware, precision, library, attends=config.head_width % DEPTH_MULTIPLE == 0)
+    return checked_kernels(hardware, precision, devices[0])
 
 
 def decoding_kernels(asked: str, hardware: Hardware, config: ModelConfig, device: Any) -> Kernels | NativeKernels:

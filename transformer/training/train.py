@@ -19,7 +19,7 @@ from transformer.devices import Devices, configure, local_devices
 from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.interop.families import FAMILIES
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.precision import checked_kernels
+from transformer.kernels.precision import training_kernels
 from transformer.model.network import count_params, initial_params, param_shapes
 from transformer.storage import checkpoints
 from transformer.storage.weights import best_origin
@@ -72,11 +72,12 @@ def train(
         return _train(hosts.leader_first(opened), devices, deadline)
 
 
-def _step_settings(run: Run) -> StepSettings:
-    config, plan, device = run.config, run.plan, jax.local_devices()[0]
+def _step_settings(run: Run, devices: Devices) -> StepSettings:
+    config, plan = run.config, run.plan
+    local = tuple(device for device in devices if device.process_index == jax.process_index())
     return StepSettings(
         run.model.config,
-        checked_kernels(hardware_of(device), plan.precision, device),
+        training_kernels(plan.precision, hardware_of(local[0]), run.model.config, local),
         OptimizerSettings(
             config.optimizer, plan.learning_rate, config.muon_rate, config.weight_decay, run.own_optimizer
         ),
@@ -100,7 +101,7 @@ def _train(run: Run, devices: Devices, deadline: float) -> TrainResult:
     say(
         f"{size:,} parameters, {run.model.config.vocab_size:,} pieces. {plan.steps:,} steps "
         f"({plan.steps / plan.steps_in_epoch:.1f} epochs) of {plan.rows} rows, in {accumulate} micro-batch(es), "
-        f"in {kernels.precision} on {len(devices)} × {devices[0].device_kind}."
+        f"in {kernels.precision} on {len(devices)} × {devices[0].device_kind}, with {kernels.description}."
     )
     if progress.step:
         say(f"Resuming from step {progress.step}.")
@@ -134,7 +135,7 @@ def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
     folder = run.folder
     if not checkpoints.saved_steps(folder):
         params = run.model.params or initial_params(run.model.config, run.config.seed)
-        return DeviceState(_step_settings(run), devices, params), Progress()
+        return DeviceState(_step_settings(run, devices), devices, params), Progress()
 
     def read(step: int) -> list[Any]:
         return [checkpoints.read_item(folder, step, item) for item in ("params", "optimizer")]
@@ -146,7 +147,7 @@ def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
 
     step, arrays = hosts.leader_first(newest)
     progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)
-    return DeviceState(_step_settings(run), devices, *arrays), progress
+    return DeviceState(_step_settings(run, devices), devices, *arrays), progress
 
 
 def _all_devices(config: TrainConfig) -> Devices:

@@ -24,7 +24,10 @@ from transformer.errors import first_line
 from transformer.terminal import note
 
 SOURCE = Path(__file__).with_name("source")
-KERNELS = ("product", "candidates", "paged_attention", "row_attention", "store")
+KERNELS = (
+    *("product", "candidates", "paged_attention", "row_attention", "store"),
+    *("attention_gradients", "matrix_product", "normalisers"),
+)
 COMPILERS = ("c++", "g++", "clang++")
 FLAGS = ("-std=c++20", "-O3", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC", "-pthread", "-w")
 BUILD_SECONDS = 300
@@ -35,10 +38,15 @@ class InstructionSet(NamedTuple):
     panel: int  # Outputs in a panel of packed weights.
     largest_weight: int  # In 8-bit products.
 
+    @property
+    def has_bfloat16(self) -> bool:
+        return "avx512bf16" in self.features
+
 
 _AVX2 = ("avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 INSTRUCTION_SETS = {
+    "bf16": InstructionSet((*_AVX512, "avx512vnni", "avx512bf16"), 64, 127),
     "vnni": InstructionSet((*_AVX512, "avx512vnni"), 64, 127),
     "avx512": InstructionSet(_AVX512, 64, 63),
     "avx2": InstructionSet(_AVX2, 16, 63),

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer.data.packing import Batch
+from transformer.data.packing import Batch, Packed
 from transformer.kernels.forms import Kernels
-from transformer.kernels.normalisers import summed_normalisers
 from transformer.model.dropout import DropoutSeeds
 from transformer.model.network import Transformer
 
@@ -25,12 +24,12 @@ def summed_loss(model: Transformer, kernels: Kernels, batch: Batch, seeds: Dropo
 
     `model` is bound to its weights.
     """
-    encoded = model.encode(batch.source, seeds)
-    x = model.decode(encoded, batch.source, batch.target, seeds).reshape(-1, model.config.width)
+    source, target = _with_lone_padding(batch.source, -1), _with_lone_padding(batch.target, -2)
+    x = model.decode(model.encode(source, seeds), source, target, seeds).reshape(-1, model.config.width)
     kernel, bias = kernels.rounded(model.embedding.kernel), model.embedding.bias
     labels, real = batch.labels.ravel(), batch.mask.ravel().astype(jnp.float32)
 
-    normalisers = summed_normalisers(kernels.hardware, x, kernel, bias, real)
+    normalisers = kernels.summed_normalisers(x, kernel, bias, real)
     exact = kernel.astype(jnp.float32)
     # Rounded as in the product above, so that the two terms' errors cancel.
     x = x.astype(kernel.dtype).astype(jnp.float32) * real[:, None]
@@ -40,3 +39,12 @@ def summed_loss(model: Transformer, kernels: Kernels, batch: Batch, seeds: Dropo
         mean_logits += bias.mean() * real.sum()
     loss = normalisers - (1 - smoothing) * label_logits - smoothing * mean_logits
     return Totals(loss, normalisers - label_logits, real.sum())
+
+
+def _with_lone_padding(rows: Packed, first: int) -> Packed:
+    """Gives each place of padding a segment of its own, counting down in twos from `first`.
+
+    Together, a row's padding would cost native attention as much as a sentence of that length.
+    """
+    lone = first - 2 * jnp.arange(rows.segments.shape[1])
+    return rows._replace(segments=jnp.where(rows.segments == 0, lone, rows.segments))

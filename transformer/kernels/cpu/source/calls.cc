@@ -1,6 +1,9 @@
 // The kernels as XLA calls them. The Python files beside this folder give each array's shape.
 #include "attention.h"
+#include "attention_gradients.h"
 #include "candidates.h"
+#include "matrices.h"
+#include "normalisers.h"
 #include "product.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -118,6 +121,59 @@ void call_store(const Call& call) {
   call.holds_floats(CACHE) ? store_in(call.out<float>(0)) : store_in(call.out<BFloat16>(0));
 }
 
+void call_attention_gradients(const Call& call) {
+  enum { BY_OUT = 6 };
+  const AttentionGradients gradients{
+      .attention = row_attention(call),
+      .by_out = call.in<float>(BY_OUT),
+      .by_queries = call.out<float>(0),
+      .by_keys = call.out<float>(1),
+      .by_values = call.out<float>(2),
+      .batches = call.result(3).dimensions()[0],
+      .by_bias = call.out<float>(3),
+  };
+  gradients.run(call.threads);
+}
+
+// Only an instruction set that has bfloat16 is asked to round.
+Multiply multiply(bool rounds) {
+#ifdef __AVX512BF16__
+  if (rounds) return MatrixProduct<BFloat16Words>::run;
+#endif
+  return MatrixProduct<FloatWords>::run;
+}
+
+void call_matrix_product(const Call& call) {
+  enum { ROUNDS, LEFT, RIGHT, SUMMED_AXES };
+  const auto lines = [&](int index) {
+    const Lines rows{call.in<float>(index), call.size(index, 0), call.size(index, 1), call.size(index, 1), false};
+    return call.in<int32_t>(SUMMED_AXES)[index - LEFT] ? rows : rows.transposed();
+  };
+  multiply(*call.in<bool>(ROUNDS))(lines(LEFT), lines(RIGHT), {call.out<float>(0), lines(RIGHT).count}, call.threads);
+}
+
+void call_normalisers(const Call& call) {
+  enum { ROUNDS, X, KERNEL, BIAS, WEIGHTS };
+  const Normalisers normalisers{
+      .multiply = multiply(*call.in<bool>(ROUNDS)),
+      .tokens = call.size(X, 0),
+      .vocab = call.size(KERNEL, 0),
+      .width = call.size(KERNEL, 1),
+      .x = call.in<float>(X),
+      .kernel = call.in<float>(KERNEL),
+      .bias = call.in<float>(BIAS),
+      .weights = call.in<float>(WEIGHTS),
+      .normalisers = call.out<float>(0),
+      .by_x = call.out<float>(1),
+      .by_kernel = call.out<float>(2),
+      .by_bias = call.out<float>(3),
+      .logits = call.out<float>(4),
+      .block = call.result(4).dimensions()[0],
+      .places = call.result(4).dimensions()[1],
+  };
+  normalisers.run(call.threads);
+}
+
 template <void (*kernel)(const Call&)>
 ffi::Error handle(ffi::RemainingArgs arguments, ffi::RemainingRets results, int32_t threads) try {
   kernel({arguments, results, threads});
@@ -137,3 +193,6 @@ EXPORT(candidates);
 EXPORT(paged_attention);
 EXPORT(row_attention);
 EXPORT(store);
+EXPORT(attention_gradients);
+EXPORT(matrix_product);
+EXPORT(normalisers);

@@ -128,3 +128,58 @@ inline Vector exponential(Vector x) {
   const Vector power = (Vector)((((Whole)rounded + 127) & 0xFF) << 23);
   return x < -87.f ? Vector{} : series * power;
 }
+
+// Zeros stand for all but the first `count` floats, and nothing else is read.
+inline Floats load_first(const float* from, int64_t count) {
+  if (count >= LANES) return load<Floats>(from);
+  if (count <= 0) return Floats{};
+#ifdef __AVX512BW__
+  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+#else
+  return _mm256_maskload_ps(from, (__m256i)(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count)));
+#endif
+}
+
+// The lanes of `a` and `b` in turn, which fill two vectors.
+inline void interleave(Floats a, Floats b, Floats& low, Floats& high) {
+#ifdef __AVX512BW__
+  const Ints places = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  low = _mm512_permutex2var_ps(a, (__m512i)places, b), high = _mm512_permutex2var_ps(a, (__m512i)(places + 8), b);
+#else
+  const Floats even = _mm256_unpacklo_ps(a, b), odd = _mm256_unpackhi_ps(a, b);
+  low = _mm256_permute2f128_ps(even, odd, 0x20), high = _mm256_permute2f128_ps(even, odd, 0x31);
+#endif
+}
+
+// How training's products hold their operands: as vectors of words, each word with NUMBERS terms of a sum.
+struct FloatWords {
+  static constexpr int NUMBERS = 1;
+
+  // Lane n has the nth word of a run of `count` numbers.
+  static Floats along(const float* run, int64_t count) { return load_first(run, count); }
+
+  // Lane n has the nth number of each of the first NUMBERS runs.
+  static Floats across(const float* run, int64_t count, int64_t, int64_t) { return load_first(run, count); }
+
+  static void multiply_add(Floats& sums, const float* word, Floats words) { sums += *word * words; }
+};
+
+#ifdef __AVX512BF16__
+struct BFloat16Words {
+  static constexpr int NUMBERS = 2;
+
+  static Floats along(const float* run, int64_t count) {
+    return (Floats)_mm512_cvtne2ps_pbh(load_first(run + LANES, count - LANES), load_first(run, count));
+  }
+
+  static Floats across(const float* run, int64_t count, int64_t stride, int64_t runs) {
+    Floats low, high;
+    interleave(load_first(run, count), load_first(run + stride, runs > 1 ? count : 0), low, high);
+    return (Floats)_mm512_cvtne2ps_pbh(high, low);
+  }
+
+  static void multiply_add(Floats& sums, const float* word, Floats words) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(_mm512_set1_ps(*word)), "v"(words));  // As with vpdpbusd.
+  }
+};
+#endif

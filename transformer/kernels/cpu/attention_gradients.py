@@ -1,0 +1,47 @@
+"""Native attention over whole rows, with its gradient. A query that sees nothing gets zeros, and gives none."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from transformer.kernels.cpu.attention import HEADS_IN_A_VECTOR, row_attention
+from transformer.kernels.cpu.library import Library
+from transformer.model.attention import Heads
+from transformer.model.masks import Mask
+
+# The rows are divided into batches for the threads. Each needs room for a gradient of the bias.
+MOST_BATCHES_WITH_BIAS = 8
+
+
+def attention(library: Library, queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> tuple[Heads, None]:
+    return _attend(library, scaled, queries, keys, values, mask), None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(library: Library, scaled: bool, queries: Heads, keys: Heads, values: Heads, mask: Mask) -> Heads:
+    return row_attention(library, None, queries, keys, values, mask, scaled)[0]
+
+
+def _forward(library: Library, scaled: bool, *operands: Heads | Mask) -> tuple[Heads, tuple]:
+    return _attend(library, scaled, *operands), operands
+
+
+def _backward(library: Library, scaled: bool, operands: tuple, by_out: Heads) -> tuple[Array, Array, Array, Mask]:
+    queries, keys, values, mask = operands
+    rows, length, heads, depth = queries.shape
+    visible = jnp.broadcast_to(mask.visible, (rows, 1, length, keys.shape[1]))
+    scale, bias, batches = np.float32([depth**-0.5 if scaled else 1]), np.zeros(0, np.float32), rows
+    if mask.bias is not None:
+        bias = jnp.pad(jnp.moveaxis(mask.bias, 0, -1), ((0, 0), (0, 0), (0, -heads % HEADS_IN_A_VECTOR)))
+        batches = min(rows, MOST_BATCHES_WITH_BIAS)
+    shapes = queries.shape, keys.shape, values.shape, (batches, *bias.shape)
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    *by_heads, by_bias = library.call("attention_gradients", results, queries, keys, values, scale, visible, bias, by_out)
+    by_bias = None if mask.bias is None else jnp.moveaxis(by_bias.sum(axis=0)[..., :heads], -1, 0)
+    return *by_heads, Mask(None, by_bias)
+
+
+_attend.defvjp(_forward, _backward)

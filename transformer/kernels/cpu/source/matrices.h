@@ -1,0 +1,150 @@
+// Products of float32 matrices that change at every step, and so are rounded and packed as they are used.
+//
+// A sum's terms are added in one order, however many threads share the work.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "team.h"
+#include "vectors.h"
+
+// An operand: `count` lines of `depth` numbers. A product is every line of one operand times every line of the other.
+struct Lines {
+  const float* numbers;
+  int64_t count, depth;
+  int64_t stride;    // Between the rows of the matrix.
+  bool are_columns;  // Of that matrix, or else its rows.
+
+  Lines transposed() const { return {numbers, depth, count, stride, !are_columns}; }
+
+  Lines some(int64_t first, int64_t most) const {
+    return {numbers + first * (are_columns ? 1 : stride), std::min(most, count - first), depth, stride, are_columns};
+  }
+
+  Lines some_depth(int64_t first, int64_t most) const { return transposed().some(first, most).transposed(); }
+};
+
+struct Sums {
+  float* numbers;
+  int64_t stride;
+  bool are_begun = false;  // Whether a product is added to them, or replaces them.
+
+  Sums from(int64_t row, int64_t column) const { return {numbers + row * stride + column, stride, are_begun}; }
+};
+
+template <class Words>
+class MatrixProduct {
+ public:
+  static void run(Lines left, Lines right, Sums sums, int threads) {
+    // Each part packs the whole of one operand, so it is the larger that is divided.
+    const bool by_rows = left.count >= right.count;
+    const int64_t unit = by_rows ? LANES : COLUMNS, units = (std::max(left.count, right.count) + unit - 1) / unit;
+    const int64_t cycles = unit * std::min(left.count, right.count) * left.depth / (LANES * Words::NUMBERS);
+    in_parts(parts_for(threads, units, cycles), units, [&](int, int64_t first, int64_t stop) {
+      const int64_t start = first * unit, count = (stop - first) * unit;
+      if (by_rows) return in_blocks(left.some(start, count), right, sums.from(start, 0));
+      in_blocks(left, right.some(start, count), sums.from(0, start));
+    });
+  }
+
+ private:
+  // A tile's sums stay in registers. A strip is the lines of `left`, and a panel those of `right`, packed together.
+  static constexpr int ROWS = 6, VECTORS = LANES / 4, COLUMNS = VECTORS * LANES, STRIP = 48;
+  // A block of `right` stays in the second cache while all of `left` passes.
+  static constexpr int BLOCK_WORDS = 128, BLOCK_COLUMNS = 32 * LANES, BLOCK_DEPTH = BLOCK_WORDS * Words::NUMBERS;
+
+  static void in_blocks(Lines left, Lines right, Sums sums) {
+    static thread_local std::vector<Floats> space((STRIP + BLOCK_COLUMNS) * BLOCK_WORDS / LANES);
+    for (int64_t column = 0; column < right.count; column += BLOCK_COLUMNS) {
+      Sums block = sums.from(0, column);
+      for (int64_t first = 0; first < left.depth; first += BLOCK_DEPTH, block.are_begun = true) {
+        const Lines columns = right.some(column, BLOCK_COLUMNS).some_depth(first, BLOCK_DEPTH);
+        multiply_block(left.some_depth(first, BLOCK_DEPTH), columns, block, (float*)space.data());
+      }
+    }
+  }
+
+  static void multiply_block(Lines left, Lines right, Sums sums, float* strip) {
+    const int64_t words = (left.depth + Words::NUMBERS - 1) / Words::NUMBERS;
+    float* panels = strip + STRIP * BLOCK_WORDS;
+    for (int64_t column = 0; column < right.count; column += COLUMNS)
+      pack(right.some(column, COLUMNS), COLUMNS, panels + column * BLOCK_WORDS);
+    for (int64_t first = 0; first < left.count; first += STRIP) {
+      const Lines rows = left.some(first, STRIP);
+      pack(rows, STRIP, strip);
+      for (int64_t column = 0; column < right.count; column += COLUMNS)
+        for (int64_t row = 0; row < rows.count; row += ROWS)
+          tile(strip + row, panels + column * BLOCK_WORDS, words, sums.from(first + row, column), rows.count - row,
+               right.count - column);
+    }
+  }
+
+  // For each word of depth, writes one word for each of `width` lines. Missing lines are zeros.
+  [[gnu::noinline]] static void pack(Lines lines, int width, float* to) {
+    if (lines.are_columns) {
+      for (int64_t d = 0; d < lines.depth; d += Words::NUMBERS, to += width)
+        for (int line = 0; line < width; line += LANES) {
+          const float* run = lines.numbers + d * lines.stride + line;
+          store(to + line, Words::across(run, lines.count - line, lines.stride, lines.depth - d));
+        }
+      return;
+    }
+    for (int line = 0; line < width; line += LANES)
+      for (int64_t d = 0; d < lines.depth; d += LANES * Words::NUMBERS) {
+        Floats square[LANES];
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++)
+          square[i] = Words::along(lines.numbers + (line + i) * lines.stride + d, line + i < lines.count ? lines.depth - d : 0);
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++) store(to + (d / Words::NUMBERS + i) * width + line, square[i]);
+      }
+  }
+
+  [[gnu::always_inline]] static void transpose(Floats (&square)[LANES]) {
+#pragma GCC unroll 4
+    for (int round = 0; round < __builtin_ctz(LANES); round++) {
+      Floats mixed[LANES];
+#pragma GCC unroll 8
+      for (int i = 0; i < LANES / 2; i++) interleave(square[i], square[i + LANES / 2], mixed[2 * i], mixed[2 * i + 1]);
+#pragma GCC unroll 16
+      for (int i = 0; i < LANES; i++) square[i] = mixed[i];
+    }
+  }
+
+  // Keeps no more than `rows` by `columns` of its sums.
+  [[gnu::noinline]] static void tile(const float* strip, const float* panel, int64_t words, Sums sums, int64_t rows,
+                                     int64_t columns) {
+    if (rows >= ROWS && columns >= COLUMNS) return whole_tile(strip, panel, words, sums);
+    float whole[ROWS][COLUMNS] = {};
+    const int64_t kept = std::min<int64_t>(rows, ROWS), bytes = 4 * std::min<int64_t>(columns, COLUMNS);
+    for (int row = 0; sums.are_begun && row < kept; row++) std::memcpy(whole[row], sums.from(row, 0).numbers, bytes);
+    whole_tile(strip, panel, words, {whole[0], COLUMNS, sums.are_begun});
+    for (int row = 0; row < kept; row++) std::memcpy(sums.from(row, 0).numbers, whole[row], bytes);
+  }
+
+  [[gnu::noinline]] static void whole_tile(const float* strip, const float* panel, int64_t words, Sums sums) {
+    Floats found[ROWS][VECTORS] = {};
+    for (int row = 0; row < ROWS; row++)
+      for (int column = 0; column < COLUMNS; column += 16) __builtin_prefetch(sums.from(row, column).numbers, 1);
+    for (int64_t word = 0; word < words; word++, strip += STRIP, panel += COLUMNS) {
+      Floats panel_words[VECTORS];
+#pragma GCC unroll 4
+      for (int v = 0; v < VECTORS; v++) panel_words[v] = load<Floats>(panel + v * LANES);
+#pragma GCC unroll 6
+      for (int row = 0; row < ROWS; row++)
+#pragma GCC unroll 4
+        for (int v = 0; v < VECTORS; v++) Words::multiply_add(found[row][v], strip + row, panel_words[v]);
+    }
+#pragma GCC unroll 6
+    for (int row = 0; row < ROWS; row++)
+#pragma GCC unroll 4
+      for (int v = 0; v < VECTORS; v++) {
+        float* to = sums.from(row, v * LANES).numbers;
+        store(to, sums.are_begun ? load<Floats>(to) + found[row][v] : found[row][v]);
+      }
+  }
+};
+
+using Multiply = void (*)(Lines left, Lines right, Sums sums, int threads);

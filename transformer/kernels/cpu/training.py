@@ -1,0 +1,98 @@
+"""The native form of each operation of training, with its gradient."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from transformer.data.packing import round_up
+from transformer.kernels.cpu import attention_gradients
+from transformer.kernels.cpu.library import Library
+from transformer.kernels.forms import Kernels
+from transformer.model.attention import Attention
+
+Matrix = Float[Array, "rows columns"]
+WIDEST_VECTOR = 16
+import os
+LOSS_TOKENS = int(os.environ.get("LT",256))
+
+
+@dataclass(frozen=True)
+class NativeTraining(Kernels):
+    """Its operands are float32. In bfloat16, the kernels round them as they read them."""
+
+    library: Library
+    attends: bool  # Whether the heads have a depth that native attention takes.
+
+    @property
+    def description(self) -> str:
+        return f"native {self.library.instructions} kernels"
+
+    @property
+    def rounds(self) -> np.ndarray:
+        return np.array([self.precision == "bfloat16"])
+
+    def attention(self, live: Any = None) -> Attention:
+        return functools.partial(attention_gradients.attention, self.library) if self.attends else super().attention()
+
+    def product(self, x: Float[Array, "... inputs"], kernel: Any, live: Any = None) -> Float[Array, "... outputs"]:
+        if os.environ.get("XP"): return super().product(x,kernel)
+        return _project(self, x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
+
+    def summed_normalisers(self, x: Array, kernel: Array, bias: Array | None, weights: Array) -> Float[Array, ""]:
+        return _summed_normalisers(self, x, kernel.astype(jnp.float32), bias, weights)
+
+    def multiply(self, left: Matrix, right: Matrix, summed: tuple[int, int]) -> Matrix:
+        """Sums over one axis of each."""
+        result = _floats(left.shape[1 - summed[0]], right.shape[1 - summed[1]])
+        return self.library.call("matrix_product", result, self.rounds, left, right, np.int32(summed))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _project(kernels: NativeTraining, rows: Matrix, kernel: Matrix) -> Matrix:
+    return kernels.multiply(rows, kernel, (1, 1))
+
+
+def _project_forward(kernels: NativeTraining, rows: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Matrix, Matrix]]:
+    return _project(kernels, rows, kernel), (rows, kernel)
+
+
+def _project_backward(kernels: NativeTraining, operands: tuple[Matrix, Matrix], by_out: Matrix) -> tuple[Matrix, Matrix]:
+    rows, kernel = operands
+    return kernels.multiply(by_out, kernel, (1, 0)), kernels.multiply(by_out, rows, (0, 0))
+
+
+_project.defvjp(_project_forward, _project_backward)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _summed_normalisers(kernels: NativeTraining, x: Array, kernel: Array, bias: Array | None, weights: Array) -> Array:
+    return _with_gradients(kernels, x, kernel, bias, weights)[0]
+
+
+def _with_gradients(
+    kernels: NativeTraining, x: Array, kernel: Array, bias: Array | None, weights: Array
+) -> tuple[Array, tuple]:
+    any_bias = np.zeros(0, np.float32) if bias is None else bias
+    # An odd number of vectors, so that the rows don't compete for the same places in the cache.
+    logits = _floats(min(len(x), LOSS_TOKENS), round_up(len(kernel), 2 * WIDEST_VECTOR) + WIDEST_VECTOR)
+    results = *(_floats(*like.shape) for like in (weights, x, kernel, any_bias)), logits
+    normalisers, by_x, by_kernel, by_bias, _ = kernels.library.call(
+        "normalisers", results, kernels.rounds, x, kernel, any_bias, weights
+    )
+    return (weights * normalisers).sum(), (by_x, by_kernel, None if bias is None else by_bias)
+
+
+def _scale_gradients(_: NativeTraining, gradients: tuple, cotangent: Array) -> tuple:
+    return *jax.tree.map(lambda gradient: gradient * cotangent, gradients), None
+
+
+_summed_normalisers.defvjp(_with_gradients, _scale_gradients)
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
