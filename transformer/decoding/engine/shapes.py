@@ -107,7 +107,7 @@ def choose_shapes(
         pages = encoder_length // PAGE
         return PoolShape(devices, 1, pages, 2 * pages, length, steps), EncoderShape(1, power_of_two(max(longest, 32)))
 
-    encoder_rows = max(power_of_two(slots * sizes.encoder_tokens_per_slot) // encoder_length, 1)
+    encoder_rows = max(power_of_two(slots * int(__import__('os').environ.get('ET',5))) // encoder_length, 1)
     encoder = EncoderShape(encoder_rows, encoder_length)
     # Weighted by length, since a long sentence also stays long.
     typical_pages = (lengths * np.ceil(lengths / PAGE)).sum() / lengths.sum()

@@ -5,15 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int, Shaped
 
+from transformer.data.packing import round_up
 from transformer.kernels.cpu.library import Library
 from transformer.kernels.pages import PagedMask
 from transformer.model.attention import Heads
 from transformer.model.masks import Mask
 
 DEPTH_MULTIPLE = HEADS_IN_A_VECTOR = 8
-Pages = Float[Array, "pages entries heads depth"]
+Pages = Shaped[Array, "pages entries size"]  # source/entries.h describes an entry.
 
 
 def row_attention(
@@ -42,6 +43,11 @@ def paged_attention(
 ) -> tuple[Heads, None]:
     arrays = queries, keys, values, _scale(queries, scaled), live, mask.owner, mask.visible, _heads_last(mask.bias)
     return library.call("paged_attention", _like(queries), *arrays), None
+
+
+def empty_pages(dtype: Any, count: int, entries: int, heads: int, depth: int) -> np.ndarray:
+    scales = 4 * round_up(heads, HEADS_IN_A_VECTOR) if dtype == np.int8 else 0
+    return np.broadcast_to(np.zeros((), dtype), (count, entries, heads * depth + scales))
 
 
 def store(library: Library, pages: Pages, entries: Int[Array, " runs"], runs: Heads) -> Pages:

@@ -63,7 +63,7 @@ def _found_and_expected(kernels: NativeKernels) -> dict[str, tuple]:
 
     def run() -> dict[str, tuple]:
         best = kernels.prediction(x, table, None).candidates(3, nothing, nothing)
-        empty, first = np.zeros(heads[0].shape, kernels.attention_dtype), np.zeros(1, np.int32)
+        empty, first = attention.empty_pages(kernels.attention_dtype, *heads[0].shape), np.zeros(1, np.int32)
         pages = [attention.store(kernels.library, empty, first, each) for each in heads[1:]]
         paged_mask, live = PagedMask(first, mask.visible[0]), np.ones((1, 11), bool)
         attended = dot_product_attention(*heads, mask)[0]

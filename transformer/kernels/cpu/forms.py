@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -36,8 +35,8 @@ class NativeKernels:
 
     @property
     def attention_dtype(self) -> Any:
-        """Of the cache. Attention's time goes on reading it."""
-        return jnp.bfloat16 if self.attends and self.precision == "int8" else jnp.float32
+        """Of the cache."""
+        return np.int8 if self.attends and self.precision == "int8" else np.float32
 
     def with_threads(self, threads: int) -> "NativeKernels":
         return replace(self, library=replace(self.library, threads=threads))
@@ -59,7 +58,7 @@ class NativeKernels:
     def empty_pages(self, config: ModelConfig, count: int, entries: int) -> tuple[Any, Any]:
         if not self.attends:
             return self._plain.empty_pages(config, count, entries)
-        pages = np.broadcast_to(np.zeros((), self.attention_dtype), (count, entries, config.heads, config.head_width))
+        pages = attention.empty_pages(self.attention_dtype, count, entries, config.heads, config.head_width)
         return pages, pages
 
     def store(self, stored: tuple[Any, Any], page: Array, first: Array, new: KeysAndValues) -> tuple[Any, Any]:

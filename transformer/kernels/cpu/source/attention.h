@@ -1,25 +1,17 @@
-// softmax(QKᵀ) V for one query, over only the keys that it can see. A head's depth is a multiple of 8.
+// softmax(QKᵀ) V for one query, over only the keys that it can see.
 #pragma once
 
 #include <cmath>
 #include <utility>
 #include <vector>
 
+#include "entries.h"
 #include "team.h"
-#include "vectors.h"
-
-struct Heads {
-  int64_t count, depth;
-  float scale;  // Of the scores.
-
-  int64_t width() const { return count * depth; }
-  int64_t groups() const { return (count + 7) / 8; }
-};
 
 // A number for each head, for each entry. Eight heads are a vector, so a softmax needs no sums across lanes.
 using ByHead = std::vector<float>;
 
-// The entries that a query sees. An entry is one position's keys, or its values, for all the heads.
+// The entries that a query sees.
 class Sight {
  public:
   explicit Sight(Heads heads) : heads(heads), stride(8 * heads.groups()) {}
@@ -56,58 +48,66 @@ class Sight {
   template <class Number>
   void dots(const float* vector, const Number* stored, const Number* fetched, ByHead& found) const {
     found.resize(entries.size() * stride);
-    for (size_t i = 0; i < entries.size(); i++) {
-      const int64_t start = entries[i] * heads.width();
-      for (int64_t first = 0; first < heads.count; first += 8) {
-        Eight sums[8] = {};
+    with_depth([&](auto lanes, auto depth) {
+      using Vector = decltype(lanes);
+      const int64_t size = entry_size<Number>(heads);
+      for (size_t i = 0; i < entries.size(); i++) {
+        const Number* entry = stored + entries[i] * size;
+        for (int64_t first = 0; first < heads.count; first += 8) {
+          Eight sums[8] = {};
 #pragma GCC unroll 8
-        for (int head = 0; head < 8; head++) {
-          if (first + head >= heads.count) break;
-          const int64_t place = (first + head) * heads.depth;
-          if (fetched)
-            for (int64_t d = 0; d < heads.depth; d += 64 / sizeof(Number)) __builtin_prefetch(fetched + start + place + d, 0, 2);
-          sums[head] = products(vector + place, stored + start + place);
+          for (int head = 0; head < 8; head++) {
+            if (first + head >= heads.count) break;
+            const int64_t start = (first + head) * depth;
+            for (int64_t d = 0; fetched && d < depth; d += 64 / sizeof(Number))
+              __builtin_prefetch(fetched + entries[i] * size + start + d, 0, 2);
+            Vector sum = {};
+            for (int64_t d = 0; d < depth; d += sizeof(Vector) / 4)
+              sum += load<Vector>(vector + start + d) * widened<Vector>(entry + start + d);
+            sums[head] = folded(sum);
+          }
+          Eight products = sums_of(sums);
+          if (IS_SCALED<Number>) products *= scales_of<Eight>(heads, entry, first);
+          store(found.data() + i * stride + first, products);
         }
-        store(found.data() + i * stride + first, sums_of(sums));
       }
-    }
+    });
   }
 
   // For each head, the sum of its part of each entry times that entry's share.
   template <class Number>
   void mix(const ByHead& shares, const Number* stored, float* out) const {
-    for (int64_t head = 0; head < heads.count; head++) {
-      int64_t place = head * heads.depth;
-      const int64_t stop = place + heads.depth;
-      for (; place + 64 <= stop; place += 64) mix_vectors<8>(shares.data() + head, stored + place, out + place);
-      for (; place + 32 <= stop; place += 32) mix_vectors<4>(shares.data() + head, stored + place, out + place);
-      for (; place < stop; place += 8) mix_vectors<1>(shares.data() + head, stored + place, out + place);
-    }
+    with_depth([&](auto lanes, auto depth) {
+      using Vector = decltype(lanes);
+      constexpr int WIDE = sizeof(Vector) / 4, VECTORS = UNROLLED<decltype(depth)> / WIDE;
+      const int64_t size = entry_size<Number>(heads);
+      for (int64_t place = 0; place < heads.width(); place += VECTORS * WIDE) {
+        const int64_t head = place / depth;
+        Vector sums[VECTORS] = {};
+        for (size_t i = 0; i < entries.size(); i++) {
+          const Number* entry = stored + entries[i] * size;
+          float share = shares[i * stride + head];
+          if (IS_SCALED<Number>) share *= scales_of<float>(heads, entry, head);
+#pragma GCC unroll 8
+          for (int v = 0; v < VECTORS; v++) sums[v] += share * widened<Vector>(entry + place + v * WIDE);
+        }
+#pragma GCC unroll 8
+        for (int v = 0; v < VECTORS; v++) store(out + place + v * WIDE, sums[v]);
+      }
+    });
   }
 
  private:
-  // Their lanes sum to one head's dot product.
-  template <class Number>
-  Eight products(const float* a, const Number* b) const {
-    Eight sum = {};
-    int64_t d = 0;
-    for (; d + 32 <= heads.depth; d += 32)
-#pragma GCC unroll 4
-      for (int64_t v = d; v < d + 32; v += 8) sum += load_eight(a + v) * load_eight(b + v);
-    for (; d < heads.depth; d += 8) sum += load_eight(a + d) * load_eight(b + d);
-    return sum;
-  }
+  // How much of a head is mixed at once: all of it, if its depth is a constant.
+  template <class Depth>
+  static constexpr int UNROLLED = std::max<int>(Depth{}, 8);
 
-  template <int VECTORS, class Number>
-  void mix_vectors(const float* shares, const Number* stored, float* out) const {
-    Eight sums[VECTORS] = {};
-    for (size_t i = 0; i < entries.size(); i++) {
-      const Number* entry = stored + entries[i] * heads.width();
-#pragma GCC unroll 8
-      for (int v = 0; v < VECTORS; v++) sums[v] += shares[i * stride] * load_eight(entry + 8 * v);
-    }
-#pragma GCC unroll 8
-    for (int v = 0; v < VECTORS; v++) store(out + 8 * v, sums[v]);
+  // The usual depths are constants, so that their loops unroll.
+  template <class Work>
+  void with_depth(Work work) const {
+    if (heads.depth == 64) return work(Floats{}, std::integral_constant<int64_t, 64>{});
+    if (heads.depth == 32) return work(Floats{}, std::integral_constant<int64_t, 32>{});
+    work(Eight{}, heads.depth);
   }
 };
 
@@ -177,22 +177,3 @@ struct RowAttention {
     sight.weigh<float>(queries + query * heads.width(), keys + row_start(query), nullptr, own_bias);
   }
 };
-
-inline void narrow(float number, float& to) { to = number; }
-
-// To the nearest, with ties to even. A NaN whose lowest bits are set must not carry into another number.
-inline void narrow(float number, BFloat16& to) {
-  const uint32_t bits = bits_as<uint32_t>(number);
-  to.bits = number != number ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
-
-// Writes runs of `length` numbers at the given entries of a cache. One past its end is dropped.
-template <class Number>
-void store_entries(const float* runs, const int32_t* entries, int64_t count, int64_t length, int64_t width,
-                   Number* cache, int64_t size) {
-  for (int64_t run = 0; run < count; run++) {
-    const int64_t start = entries[run] * width;
-    if (start < 0 || start + length > size) continue;
-    for (int64_t i = 0; i < length; i++) narrow(runs[run * length + i], cache[start + i]);
-  }
-}

@@ -84,7 +84,7 @@ void call_paged_attention(const Call& call) {
       .out = call.out<float>(0),
   };
   if (call.holds_floats(KEYS)) return attention.run(call.in<float>(KEYS), call.in<float>(VALUES), call.threads);
-  attention.run(call.in<BFloat16>(KEYS), call.in<BFloat16>(VALUES), call.threads);
+  attention.run(call.in<int8_t>(KEYS), call.in<int8_t>(VALUES), call.threads);
 }
 
 RowAttention row_attention(const Call& call) {
@@ -110,12 +110,12 @@ void call_row_attention(const Call& call) {
 // The result is the cache itself.
 void call_store(const Call& call) {
   enum { CACHE, RUNS, ENTRIES };
-  const int64_t width = call.size(CACHE, 2) * call.size(CACHE, 3), size = call.array(CACHE).element_count();
+  const Heads heads{call.size(RUNS, 2), call.size(RUNS, 3)};
   const auto store_in = [&](auto* cache) {
-    const int64_t count = call.size(RUNS, 0), length = call.size(RUNS, 1) * width;
-    store_entries(call.in<float>(RUNS), call.in<int32_t>(ENTRIES), count, length, width, cache, size);
+    store_entries(heads, call.in<float>(RUNS), call.in<int32_t>(ENTRIES), call.size(RUNS, 0), call.size(RUNS, 1), cache,
+                  call.size(CACHE, 0) * call.size(CACHE, 1));
   };
-  call.holds_floats(CACHE) ? store_in(call.out<float>(0)) : store_in(call.out<BFloat16>(0));
+  call.holds_floats(CACHE) ? store_in(call.out<float>(0)) : store_in(call.out<int8_t>(0));
 }
 
 template <void (*kernel)(const Call&)>

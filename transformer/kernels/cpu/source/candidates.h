@@ -99,11 +99,12 @@ struct OutputLayer {
     std::fill_n(tokens, rows * count, 0);
     std::fill_n(logits, rows * (count + named.length), -INFINITY);
     std::fill_n(normalisers, 2 * rows, 0);
-    const Rows<Word> input(x, live, rows, width, weights);
+    const auto& input = Rows<Word>::of(x, live, rows, width, weights);
     const size_t places = input.rows.size(), kept = count + (input.IS_FLOAT ? 0 : SPARE_CANDIDATES);
     const std::vector<uint64_t> listed = listed_tokens(input.rows);
     const int parts = parts_for(threads, weights.panels, input.panel_cycles());
     std::vector<Leaders> leaders(parts * places);
+    for (Leaders& each : leaders) each.best.reserve(kept);
     in_parts(parts, weights.panels, [&](int part, int64_t first, int64_t stop) {
       input.multiply(first, stop, [&](size_t place, int64_t panel, Outputs& found) {
         for (int v = 0; v < PANEL_VECTORS; v++) found[v] += load<Floats>(bias + panel * PANEL + v * LANES);

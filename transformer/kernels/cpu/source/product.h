@@ -5,7 +5,6 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
 #include <type_traits>
 #include <vector>
 
@@ -41,16 +40,11 @@ class Rows {
   };
   std::vector<Row> rows;
 
-  Rows(const float* x, const bool* live, int64_t count, int64_t inputs, const Weights& weights) : weights(weights) {
-    if (!IS_FLOAT) rounded.reset(new Word[std::count(live, live + count, true) * weights.words]);
-    rows.reserve(count);
-    for (int64_t number = 0; number < count; number++) {
-      if (!live[number]) continue;
-      Row row{number, (const Word*)(x + number * inputs), 1, 0, 0, 0};
-      if (!IS_FLOAT) round(x + number * inputs, inputs, rounded.get() + rows.size() * weights.words, row);
-      rows.push_back(row);
-    }
-    is_sparse = list_used_words();
+  // Each thread keeps one, since allocating its memory for each call would take a twentieth of the time.
+  static const Rows& of(const float* x, const bool* live, int64_t count, int64_t inputs, const Weights& weights) {
+    static thread_local Rows own;
+    own.take(x, live, count, inputs, weights);
+    return own;
   }
 
   // About what one panel costs: for few rows, that is reading it.
@@ -81,10 +75,24 @@ class Rows {
   }
 
  private:
-  const Weights& weights;
-  std::unique_ptr<Word[]> rounded;
+  static constexpr double MOST_USED = 0.4;  // Skipping pays up to this share of the words.
+  Weights weights;
+  std::vector<Word> rounded;
   std::vector<int32_t> used;  // The places of the words that aren't zero, row after row.
   bool is_sparse;
+
+  void take(const float* x, const bool* live, int64_t count, int64_t inputs, const Weights& new_weights) {
+    weights = new_weights;
+    rows.clear(), used.clear();
+    if (!IS_FLOAT && rounded.size() < count * weights.words) rounded.resize(count * weights.words);
+    for (int64_t number = 0; number < count; number++) {
+      if (!live[number]) continue;
+      Row row{number, (const Word*)(x + number * inputs), 1, 0, 0, 0};
+      if (!IS_FLOAT) round(x + number * inputs, inputs, rounded.data() + rows.size() * weights.words, row);
+      rows.push_back(row);
+    }
+    is_sparse = list_used_words();
+  }
 
   void round(const float* __restrict x, int64_t inputs, Word* words, Row& row) const {
     const float* __restrict scale = weights.input_scale;
@@ -107,6 +115,7 @@ class Rows {
   // After a ReLU, most words may be zero. Returns whether so few are used that it pays to skip the others.
   bool list_used_words() {
     const int64_t words = weights.words;
+    if (rows.empty() || rows[0].offset) return false;
     for (size_t place = 0; place < rows.size(); place++) {
       Row& row = rows[place];
       row.first_used = used.size();
@@ -116,7 +125,7 @@ class Rows {
           used.push_back(word + __builtin_ctz(lanes));
       for (; word < words; word++) used.push_back(word);
       row.stop_used = used.size();
-      if (row.offset || used.size() > (0.5 + 0.4 * place) * words) return false;
+      if (row.offset || used.size() > MOST_USED * (place + 1.25) * words) return false;
     }
     return true;
   }
@@ -177,7 +186,8 @@ void product(const float* x, const bool* live, int64_t count, int64_t inputs, co
   // More rows at once would push each other out of the cache.
   const int64_t block = std::max<int64_t>(65536 / weights.words / TILE_ROWS, 8) * TILE_ROWS;
   for (int64_t first_row = 0; first_row < count; first_row += block) {
-    const Rows<Word> rows(x + first_row * inputs, live + first_row, std::min(block, count - first_row), inputs, weights);
+    const int64_t taken = std::min(block, count - first_row);
+    const auto& rows = Rows<Word>::of(x + first_row * inputs, live + first_row, taken, inputs, weights);
     const auto write = [&](size_t place, int64_t panel, const Outputs& found) {
       float* to = y + (first_row + rows.rows[place].number) * outputs + panel * PANEL;
       if ((panel + 1) * PANEL > outputs) return (void)std::memcpy(to, found, 4 * (outputs - panel * PANEL));

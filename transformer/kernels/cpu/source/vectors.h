@@ -43,6 +43,26 @@ inline Eight load_eight(const BFloat16* from) {
   return (Eight)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16);
 }
 
+template <class Vector>
+inline Vector widened(const float* from) {
+  return load<Vector>(from);
+}
+
+template <class Vector>
+inline Vector widened(const int8_t* from) {
+#ifdef __AVX512BW__
+  if constexpr (sizeof(Vector) == 64) return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+  else
+#endif
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+}
+
+// Eight lanes with the same sum.
+inline Eight folded(Eight vector) { return vector; }
+#ifdef __AVX512BW__
+inline Eight folded(Floats vector) { return _mm512_castps512_ps256(vector) + _mm512_extractf32x8_ps(vector, 1); }
+#endif
+
 // A word is one float, or four bytes. Each lane gains the product of `input` and that lane's word of `weights`.
 inline void multiply_add(Floats& sums, float input, Floats weights) { sums += input * weights; }
 
