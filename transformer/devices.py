@@ -1,6 +1,7 @@
 """Device set-up, pmap and the compilation cache."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -79,13 +80,18 @@ def _sharding(devices: Devices, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), (AXIS,)), spec)
 
 
-def _aligned(array: Any) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """XLA uses numpy's memory in place if it begins at a multiple of 64 bytes."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _aligned(array: Any) -> np.ndarray:
     array = np.asarray(array)
     if array.ctypes.data % 64 == 0:
         return array
-    memory = np.empty(array.nbytes + 64, np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    aligned = aligned_empty(array.shape, array.dtype)
     aligned[...] = array
     return aligned
 

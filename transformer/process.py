@@ -1,5 +1,6 @@
 """Settings of the whole process. They are the program's to choose, so only the commands apply them unasked."""
 
+import atexit
 import ctypes
 import gc
 import importlib.util
@@ -31,6 +32,7 @@ def tune_process() -> None:
     _quieten_libraries()
     # Importing and tracing make millions of objects that stay, and each collection would visit them again.
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # Or they would all be visited once more, as the process ends.
     if _heap_is_ours:
         _keep_freed_memory()
 

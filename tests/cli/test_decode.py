@@ -34,7 +34,7 @@ def test_auto_is_the_precision_that_suits_the_processor(
     processor(*features)
     monkeypatch.setattr(precision, "NARROWEST_FOR_INT8", 1)
     _, found, said = decode("--input", write_lines(source, SOURCES[:1]), "--format", "jsonl", "--beam", 1)
-    assert f"tokens/s in {chosen}." in said
+    assert f"tokens/s in {chosen}, with XLA's kernels." in said
     (expected,) = transformer.load(run_folder, precision=chosen, devices=2).translate_detailed(SOURCES[:1], beam=1)
     assert (json.loads(found)["text"], json.loads(found)["score"]) == (expected.text, expected.score)
 

@@ -67,7 +67,9 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def _translate(model: "Translator", options: dict[str, Any], lines: list[str]) -> list[str]:
-    translations, outputs, summary = model.stream(lines, **options), [], Summary(model.precision)
+    from transformer.decoding.translator import ready_model
+
+    translations, outputs, summary = model.stream(lines, **options), [], Summary(ready_model(model).arithmetic)
     with progress("Decoding", len(lines)) as show:
         for number, translation in enumerate(translations, 1):
             outputs.append(translation.text)

@@ -37,6 +37,7 @@ class ReadyModel:
         self._tidy = tokenizer.tidier(stored.usage.source_habits or SourceHabits())
         self.placed = PlacedModel(config, stored.params, precision, devices)
         self.precision = self.placed.network.kernels.precision
+        self.arithmetic = f"{self.precision}, with {self.placed.network.kernels.description}"
         self._without_weights = replace(stored, params={})
         # The ids that fill an imported model's table past its tokenizer's end stand for no text.
         blank = (*tokenizer.blank_ids(), *range(tokenizer.size, config.vocab_size))

@@ -1,16 +1,21 @@
 """A model whose weights are prepared and on the devices."""
 
 import functools
+import mmap
+import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
+from transformer import executables
 from transformer.devices import Devices, cores, share
 from transformer.inference.weights import Weights, is_lossless, prepared, stored_again, with_stand_ins
 from transformer.kernels.cpu.forms import NativeKernels
+from transformer.kernels.cpu.library import loaded
 from transformer.kernels.forms import Kernels
-from transformer.kernels.hardware import Hardware, hardware_of
+from transformer.kernels.hardware import Hardware, cpu_features, hardware_of
 from transformer.kernels.precision import decoding_kernels
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
@@ -43,6 +48,13 @@ class Network:
         module = Transformer(replace(self.config, tie_output=False), operations)
         return module.bind({"params": with_stand_ins(weights, functools.partial(kernels.product, live=live))})
 
+    def kept(self, program: Any, devices: Devices, description: str) -> Callable[..., Any]:
+        """A program of this network that later starts needn't trace. Only the native path has been tried so."""
+        if not isinstance(self.kernels, NativeKernels):
+            return program
+        library = loaded(self.kernels.library.instructions).name
+        return executables.kept(program, devices, f"{description} {self} {library} {sorted(cpu_features())}")
+
     def on(self, device_count: int) -> "Network":
         """For that many devices at work, among which the cores are shared out."""
         return replace(self, kernels=self.kernels.with_threads(max(cores() // device_count, 1)))
@@ -59,6 +71,8 @@ class PlacedModel:
         self.weights = share(prepared(params, kernels), devices)
         # Prepared weights that lose nothing are the only copy.
         self._params = None if is_lossless(kernels) else params
+        if self._params is not None:
+            _page_out(params)
 
     def params(self) -> Params:
         """The stored float32 weights, to be read and not changed."""
@@ -75,3 +89,12 @@ class PlacedModel:
     @functools.cached_property
     def _first_devices_weights(self) -> Weights:
         return share(jax.tree.map(lambda leaf: leaf.addressable_data(0), self.weights), self.devices[:1])
+
+
+def _page_out(params: Params) -> None:
+    """Weights that are mapped from a file needn't stay in memory: they are read from it again if they are used."""
+    for owner in jax.tree.leaves(params):
+        while getattr(owner, "base", None) is not None:
+            if isinstance(owner.base, mmap.mmap) and getattr(owner, "mode", None) == "r" and os.name == "posix":
+                owner.base.madvise(mmap.MADV_DONTNEED)
+            owner = owner.base

@@ -1,6 +1,7 @@
 """Stored weights in the forms that multiply fastest, and how the model is made to take them."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
+from transformer.devices import cores
 from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.forms import Kernels
 from transformer.model.network import Params
@@ -17,6 +19,7 @@ Weights = dict[str, Any]
 # Self-attention multiplies one input by these three kernels, which is faster as one product.
 JOINED, PARTS = "self_attention/joined/kernel", [f"self_attention/{name}/kernel" for name in ("query", "key", "value")]
 TABLE, OUTPUT = "embedding/table", "embedding/kernel"
+MOST_THREADS = 8
 
 
 def is_lossless(kernels: Kernels | NativeKernels) -> bool:
@@ -32,9 +35,10 @@ def prepared(params: Params, kernels: Kernels | NativeKernels) -> Weights:
     if is_lossless(kernels):
         return weights
     # Looking tokens up stays exact: a tied output layer converts a copy of the table.
-    output = kernels.converted_output(weights.pop(OUTPUT, weights[TABLE]))
-    converted = {name: kernels.converted(weight) for name, weight in weights.items() if name.endswith("/kernel")}
-    return weights | converted | {OUTPUT: output}
+    with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as threads:
+        jobs = {OUTPUT: threads.submit(kernels.converted_output, weights.pop(OUTPUT, weights[TABLE]))}
+        jobs |= {name: threads.submit(kernels.converted, weights[name]) for name in weights if name.endswith("/kernel")}
+    return weights | {name: job.result() for name, job in jobs.items()}
 
 
 def stored_again(weights: Weights) -> Params:

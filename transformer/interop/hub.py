@@ -16,15 +16,15 @@ class Repository:
     def __init__(self, name: str) -> None:
         self.name = name
         self._folder = Path(name).expanduser()
-        self._is_local = self._folder.is_dir()
-        if self._is_local:
+        self.is_local = self._folder.is_dir()
+        if self.is_local:
             return
         if self._folder.exists() or not (parts := _HUB_NAME.fullmatch(name)):
             raise TransformerError(f"{name}: no such model folder.")
         self._hub_name, self._revision = parts["repository"], parts["revision"]
 
     def cached(self, file: str) -> Path | None:
-        if self._is_local:
+        if self.is_local:
             return self._folder / file if (self._folder / file).is_file() else None
         from huggingface_hub import errors, try_to_load_from_cache
 
@@ -36,7 +36,7 @@ class Repository:
 
     def find(self, file: str) -> Path | None:
         """The file, downloaded if need be, or None if the model has none of that name."""
-        if (found := self.cached(file)) or self._is_local:
+        if (found := self.cached(file)) or self.is_local:
             return found
         from huggingface_hub import errors, hf_hub_download
 
@@ -55,7 +55,7 @@ class Repository:
             for file in choices:
                 if found := look(file):
                     return found
-        lacks = "has no" if self._is_local else "is not a folder here, and on the hub it has no"
+        lacks = "has no" if self.is_local else "is not a folder here, and on the hub it has no"
         raise TransformerError(f"{self.name}: {lacks} {' or '.join(choices)}.")
 
     def optional(self, files: Sequence[str], ask_hub: bool) -> dict[str, Path]:

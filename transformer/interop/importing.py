@@ -112,18 +112,32 @@ def _params(
 def _read_tensors(repository: Repository, path: Path) -> dict[str, Any]:
     if path.name.endswith(".index.json"):
         shards = sorted({Path(shard).name for shard in _read_json(path).get("weight_map", {}).values()})
-        return {key: tensor for shard in shards for key, tensor in _read_file(repository.require(shard)).items()}
-    return _read_file(path)
+        paths = [repository.require(shard) for shard in shards]
+    else:
+        paths = [path]
+    return {key: tensor for each in paths for key, tensor in _read_file(each, repository.is_local).items()}
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _read_file(path: Path, may_change: bool) -> dict[str, Any]:
     if path.suffix != ".safetensors":
         return _read_pytorch(path)
     try:
         with safe_open(path, "numpy") as file:
-            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            mapped = {} if may_change else _mapped_floats(path)
+            return {key: mapped[key] if key in mapped else file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise TransformerError(f"{path}: is damaged: {first_line(error)}") from error
+
+
+def _mapped_floats(path: Path) -> dict[str, np.ndarray]:
+    """The float32 tensors of a file that safetensors has checked, without the copies that it would make."""
+    contents = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int.from_bytes(contents[:8].tobytes(), "little")
+    return {
+        key: contents[start:][slice(*entry["data_offsets"])].view("<f4").reshape(entry["shape"])
+        for key, entry in json.loads(contents[8:start].tobytes()).items()
+        if key != "__metadata__" and entry["dtype"] == "F32"
+    }
 
 
 def _read_pytorch(path: Path) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Kernels:
     precision: str  # "float32", "bfloat16" or "int8".
     description: ClassVar[str] = "XLA's kernels"
     joins_projections: ClassVar[bool] = True
+    skips_idle_rows: ClassVar[bool] = False
 
     @property
     def operations(self) -> Operations:

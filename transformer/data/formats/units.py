@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-import langcodes
-
 from transformer.data.formats.columns import Table, ambiguous, choose, folded, no_column
 from transformer.data.formats.wording import Occurrences, listed
 
@@ -68,6 +66,8 @@ def _languages(units: list[Unit]) -> list[str]:
 
 
 def _script(tag: str) -> str | None:
+    import langcodes  # Slow to import, and seldom needed.
+
     try:
         return langcodes.Language.get(tag).maximize().script
     except ValueError:  # Translation tools make up tags of their own.

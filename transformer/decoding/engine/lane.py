@@ -45,7 +45,7 @@ class Lane:
         pool = self._with_room()
         pool.admit(self._waiting, self._encoder)
         refills = self._waiting or any(ledger.idle_slots < 0 for ledger in pool.ledgers)
-        scans = int(__import__('os').environ.get('SC',1)) if refills else max(round_steps(self._model.network, crowded) // pool.shape.scan_steps, 1)
+        scans = max(round_steps(self._model.network, crowded, bool(refills)) // pool.shape.scan_steps, 1)
         pool.start_round(scans)
         self._steps_without_result += scans * pool.shape.scan_steps
 

@@ -66,7 +66,7 @@ def encoding_program(network: Network, devices: Devices) -> Callable[[Weights, L
         entry = rows.positions.ravel() % PAGE
         return [network.kernels.store(stored, page, entry, new) for stored, new in zip(source, by_token, strict=True)]
 
-    return parallel(encode, devices, in_axes=(None, 0, 0), donate=[1])
+    return network.kept(parallel(encode, devices, in_axes=(None, 0, 0), donate=[1]), devices, "encode")
 
 
 @functools.lru_cache(maxsize=48)
@@ -85,7 +85,8 @@ def round_program(
         )
         return slots, written, sealed(Report.of(slots))
 
-    return parallel(run_round, devices, in_axes=(None, 0, 0, 0, 0), donate=[2, 3])
+    program = parallel(run_round, devices, in_axes=(None, 0, 0, 0, 0), donate=[2, 3])
+    return network.kept(program, devices, f"round {search} {shape}")
 
 
 def _stepper(network: Network, weights: Weights, source: Layers, orders: Orders, longest: int) -> Stepper:

@@ -17,6 +17,8 @@ SHORTEST_LENGTH = 256
 LAST_WAVES = 3
 # With nobody waiting for a slot or an answer, the host needs to hear from the devices only now and then.
 LONG_ROUND_STEPS = 32
+# Where an idle slot costs little, it may wait this long, so that the devices seldom wait for the host or each other.
+REFILL_STEPS = int(__import__("os").environ.get("SC", 6))
 # With several callers, a round is as short as it can be while the host's part in it stays small.
 SHARED_ROUND_WEIGHTS = 100_000_000
 
@@ -74,7 +76,10 @@ class PoolShape:
         )
 
 
-def round_steps(network: Network, crowded: bool) -> int:
+def round_steps(network: Network, crowded: bool, refills: bool) -> int:
+    """`refills` says that sentences are waiting for slots."""
+    if refills:
+        return REFILL_STEPS if network.kernels.skips_idle_rows and not crowded else 1
     shared = SHARED_ROUND_WEIGHTS // _weights_in_a_step(network.config)
     return min(shared, LONG_ROUND_STEPS) if crowded else LONG_ROUND_STEPS
 
@@ -107,7 +112,7 @@ def choose_shapes(
         pages = encoder_length // PAGE
         return PoolShape(devices, 1, pages, 2 * pages, length, steps), EncoderShape(1, power_of_two(max(longest, 32)))
 
-    encoder_rows = max(power_of_two(slots * int(__import__('os').environ.get('ET',5))) // encoder_length, 1)
+    encoder_rows = max(power_of_two(slots * sizes.encoder_tokens_per_slot) // encoder_length, 1)
     encoder = EncoderShape(encoder_rows, encoder_length)
     # Weighted by length, since a long sentence also stays long.
     typical_pages = (lengths * np.ceil(lengths / PAGE)).sum() / lengths.sum()

@@ -78,7 +78,7 @@ def decode_file(
             windows = chunked(lines, WINDOW_LINES)
             if not opened.is_terminal:  # A bar would be drawn through the answers.
                 show = stack.enter_context(progress("Decoding", total, done))
-        summary = Summary(model.precision)
+        summary = Summary(model.arithmetic)
         for number, translation in enumerate(_translations(request, windows, first + done), first + done + 1):
             output.write(_line(translation, files.format))
             summary.add(number, translation)

@@ -30,8 +30,8 @@ class FlagCounts:
 
 
 class Summary:
-    def __init__(self, precision: str) -> None:
-        self._precision = precision
+    def __init__(self, arithmetic: str) -> None:
+        self._arithmetic = arithmetic
         self._lines = self._input_tokens = self._output_tokens = 0
         self._started = time.perf_counter()
         self._flags = FlagCounts()
@@ -48,5 +48,5 @@ class Summary:
     def __str__(self) -> str:
         return (
             f"{self._lines:,} line{'s' * (self._lines != 1)}, {self._input_tokens:,} input tokens, "
-            f"{self._output_tokens:,} output tokens, {self.speed()} in {self._precision}. {self._flags}"
+            f"{self._output_tokens:,} output tokens, {self.speed()} in {self._arithmetic}. {self._flags}"
         )

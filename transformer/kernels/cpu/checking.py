@@ -27,7 +27,7 @@ def working_library(instructions: str) -> Library | None:
     """None, after one note, if the kernels can't be built or give wrong results."""
     try:
         processor = zlib.crc32(" ".join(sorted(hardware.cpu_features())).encode())
-        passed = cache_folder() / f"{loaded(instructions)}.{processor:08x}.checked"
+        passed = cache_folder() / f"{loaded(instructions).name}.{processor:08x}.checked"
         if not passed.exists():
             _check(Library(instructions, threads=2))
             with contextlib.suppress(OSError):

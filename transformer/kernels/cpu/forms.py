@@ -28,6 +28,7 @@ class NativeKernels:
     library: Library
     attends: bool  # Whether the heads have a depth that native attention takes.
     joins_projections: ClassVar[bool] = False
+    skips_idle_rows: ClassVar[bool] = True
 
     @property
     def description(self) -> str:
@@ -42,10 +43,10 @@ class NativeKernels:
         return replace(self, library=replace(self.library, threads=threads))
 
     def converted(self, kernel: Float[np.ndarray, "outputs inputs"]) -> Packed:
-        return pack(self.library.instruction_set, self.precision, kernel)
+        return pack(self.library, self.precision, kernel)
 
     def converted_output(self, kernel: Float[np.ndarray, "vocab width"]) -> PackedTable:
-        return pack_table(self.library.instruction_set, self.precision, kernel)
+        return pack_table(self.library, self.precision, kernel)
 
     def product(self, x: Float[Array, "... inputs"], kernel: Packed, live: Live = None) -> Float[Array, "... outputs"]:
         return product(self.library, *_rows(x, live), kernel).reshape(*x.shape[:-1], -1)

@@ -33,16 +33,20 @@ BUILD_SECONDS = 300
 class InstructionSet(NamedTuple):
     features: tuple[str, ...]  # As the compiler names them.
     panel: int  # Outputs in a panel of packed weights.
-    largest_weight: int  # In 8-bit products.
 
 
 _AVX2 = ("avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 INSTRUCTION_SETS = {
-    "vnni": InstructionSet((*_AVX512, "avx512vnni"), 64, 127),
-    "avx512": InstructionSet(_AVX512, 64, 63),
-    "avx2": InstructionSet(_AVX2, 16, 63),
+    "vnni": InstructionSet((*_AVX512, "avx512vnni"), 64),
+    "avx512": InstructionSet(_AVX512, 64),
+    "avx2": InstructionSet(_AVX2, 16),
 }
+
+
+class Loaded(NamedTuple):
+    name: str  # Begins each kernel's name. It changes with all that decides them.
+    functions: ctypes.CDLL
 
 
 class Unavailable(Exception):
@@ -61,13 +65,13 @@ class Library:
         return INSTRUCTION_SETS[self.instructions]
 
     def call(self, kernel: str, results: Any, *arrays: Any, **options: Any) -> Any:
-        call = jax.ffi.ffi_call(f"{loaded(self.instructions)}_{kernel}", results, **options)
+        call = jax.ffi.ffi_call(f"{loaded(self.instructions).name}_{kernel}", results, **options)
         return call(*arrays, threads=np.int32(self.threads))
 
 
 @functools.cache
-def loaded(instructions: str) -> str:
-    """Registers the kernels with XLA. Returns the start of their names, which changes with all that decides them."""
+def loaded(instructions: str) -> Loaded:
+    """Also registers the kernels with XLA."""
     flags = [*FLAGS, *(f"-m{feature}" for feature in INSTRUCTION_SETS[instructions].features)]
     flags += shlex.split(os.environ.get("CXXFLAGS", ""))
     described = repr([flags, jaxlib.__version__, platform.libc_ver()])
@@ -80,7 +84,7 @@ def loaded(instructions: str) -> str:
     for kernel in KERNELS:
         handler = jax.ffi.pycapsule(getattr(library, f"transformer_{kernel}"))
         jax.ffi.register_ffi_target(f"{name}_{kernel}", handler, platform="cpu")
-    return name
+    return Loaded(name, library)
 
 
 def cache_folder() -> Path:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from transformer.kernels.cpu.library import InstructionSet, Library
+from transformer.kernels.cpu.library import Library
 from transformer.kernels.cpu.products import Packed, pack, product
 from transformer.kernels.prediction import Candidates, Columns, TokenLists
 
@@ -24,9 +24,9 @@ class PackedTable(NamedTuple):
         return self.rest.shape
 
 
-def pack_table(instructions: InstructionSet, precision: str, table: np.ndarray) -> PackedTable:
+def pack_table(library: Library, precision: str, table: np.ndarray) -> PackedTable:
     mean = table.mean(axis=0) if precision == "int8" else np.zeros(table.shape[1], np.float32)
-    return PackedTable(pack(instructions, precision, table, less=mean), mean, table)
+    return PackedTable(pack(library, precision, table, mean), mean, table)
 
 
 class RunningBest(NamedTuple):

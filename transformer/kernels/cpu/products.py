@@ -1,5 +1,7 @@
 """Weights packed into panels, and the product that skips idle rows."""
 
+import ctypes
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,10 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from transformer.data.packing import round_up
-from transformer.kernels.cpu.library import InstructionSet, Library
-
-# Packing goes by blocks, which stay in the processor's cache and need no large temporary arrays.
-BLOCK_OUTPUTS = 256
+from transformer.devices import aligned_empty
+from transformer.kernels.cpu.library import Library, loaded
 
 
 @jax.tree_util.register_dataclass
@@ -31,30 +31,25 @@ class Packed:
         return self.values, self.input_scale, self.output_scale, self.totals
 
 
-def pack(instructions: InstructionSet, precision: str, kernel: np.ndarray, less: np.ndarray | int = 0) -> Packed:
-    """Packs `kernel - less`."""
-    (outputs, inputs), panel = kernel.shape, instructions.panel
+def pack(library: Library, precision: str, kernel: np.ndarray, mean: np.ndarray | None = None) -> Packed:
+    """In 8 bits, it is `kernel - mean` that is packed."""
+    (outputs, inputs), panel = kernel.shape, library.instruction_set.panel
     dtype, in_word = (np.int8, 4) if precision == "int8" else (np.float32, 1)
-    padded = round_up(outputs, panel), round_up(inputs, in_word)
-    values = np.zeros((padded[0] // panel, padded[1] // in_word, panel, in_word), dtype)
-    output_scale, totals = np.ones(padded[0], np.float32), np.zeros(padded[0], np.int32)
-    starts = range(0, outputs, BLOCK_OUTPUTS)
-    input_scale = np.ones(inputs, np.float32)
-    if precision == "int8":
-        # Inputs that are always large meet small weights, so evening out the columns evens out the inputs too.
-        squares = sum(np.square(kernel[first : first + BLOCK_OUTPUTS] - less).sum(axis=0) for first in starts)
-        input_scale = np.maximum(np.sqrt(squares / outputs), 1e-12)
-    for first in starts:
-        block = (kernel[first : first + BLOCK_OUTPUTS] - less) / input_scale
-        if precision == "int8":
-            scale = np.maximum(np.abs(block).max(axis=1), 1e-30) / instructions.largest_weight
-            block = np.rint(np.nan_to_num(block / scale[:, None], copy=False))
-            output_scale[first:][: len(block)], totals[first:][: len(block)] = scale, block.sum(axis=1)
-        whole = np.zeros((round_up(len(block), panel), padded[1]), dtype)
-        whole[: len(block), :inputs] = block
-        words = whole.view(np.int32).reshape(-1, panel, padded[1] // in_word).swapaxes(1, 2)
-        values.view(np.int32)[first // panel :][: len(words), ..., 0] = words
-    return Packed(values, input_scale, output_scale, totals, (outputs, inputs))
+    places = round_up(outputs, panel)
+    packed = Packed(
+        aligned_empty((places // panel, math.ceil(inputs / in_word), panel, in_word), dtype),
+        aligned_empty((inputs,), np.float32),
+        aligned_empty((places,), np.float32),
+        aligned_empty((places,), np.int32),
+        (outputs, inputs),
+    )
+    for array in (packed.values[-1], *packed.arrays[1:]):  # The last panel may have unused places.
+        array.fill(0)
+    given = [np.ascontiguousarray(each, np.float32) for each in (kernel, np.zeros(inputs) if mean is None else mean)]
+    # The fields of source/packing.h's Packing.
+    words = [*(each.ctypes.data for each in given), outputs, inputs, *(each.ctypes.data for each in packed.arrays)]
+    loaded(library.instructions).functions.transformer_pack((ctypes.c_int64 * len(words))(*words), precision == "int8")
+    return packed
 
 
 def product(

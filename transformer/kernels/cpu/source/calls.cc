@@ -1,6 +1,7 @@
 // The kernels as XLA calls them. The Python files beside this folder give each array's shape.
 #include "attention.h"
 #include "candidates.h"
+#include "packing.h"
 #include "product.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -127,6 +128,11 @@ ffi::Error handle(ffi::RemainingArgs arguments, ffi::RemainingRets results, int3
 }
 
 }  // namespace
+
+// Python calls this one directly, before any program runs.
+extern "C" void transformer_pack(const Packing* packing, bool as_bytes) {
+  as_bytes ? packing->as_bytes() : packing->as_floats();
+}
 
 #define EXPORT(name)                                           \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(transformer_##name, handle<call_##name>, \

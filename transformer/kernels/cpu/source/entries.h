@@ -32,15 +32,10 @@ inline void write_entry(const Heads& heads, const float* numbers, float* entry) 
   std::copy_n(numbers, heads.width(), entry);
 }
 
-inline void write_entry(const Heads& heads, const float* __restrict numbers, int8_t* __restrict entry) {
-  const int64_t depth = heads.depth;
+inline void write_entry(const Heads& heads, const float* numbers, int8_t* entry) {
   for (int64_t head = 0; head < heads.count; head++) {
-    const float* own = numbers + head * depth;
-    int32_t largest = 0;  // Sizes are ordered as their bits are, with NaN highest.
-    for (int64_t d = 0; d < depth; d++) largest = std::max(largest, bits_as<int32_t>(own[d]) & INT32_MAX);
-    const float scale = std::max(bits_as<float>(largest), 1e-30f) / 127, inverse = 1 / scale;
-    for (int64_t d = 0; d < depth; d++) entry[head * depth + d] = bits_as<int32_t>(own[d] * inverse + ROUNDER);
-    store(entry + heads.width() + 4 * head, scale);
+    const int64_t start = head * heads.depth;
+    store(entry + heads.width() + 4 * head, round_to_bytes(numbers + start, heads.depth, 127, entry + start));
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -10,6 +11,12 @@
 constexpr int LANES = 16, PANEL_VECTORS = 4, TILE_ROWS = 6;  // A tile's sums fill most of the registers.
 #else
 constexpr int LANES = 8, PANEL_VECTORS = 2, TILE_ROWS = 5;
+#endif
+
+#ifdef __AVX512VNNI__
+constexpr int LARGEST_WEIGHT = 127;
+#else
+constexpr int LARGEST_WEIGHT = 63;  // Pairs of byte products are summed in 16 bits.
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
@@ -66,7 +73,7 @@ inline Eight folded(Floats vector) { return _mm512_castps512_ps256(vector) + _mm
 // A word is one float, or four bytes. Each lane gains the product of `input` and that lane's word of `weights`.
 inline void multiply_add(Floats& sums, float input, Floats weights) { sums += input * weights; }
 
-// The input's bytes are unsigned. Without VNNI, pairs are summed in 16 bits, so the weights may have only 7.
+// The input's bytes are unsigned.
 inline void multiply_add(Ints& sums, int32_t input, Ints weights) {
   const Ints inputs = input + Ints{};
 #if defined(__AVX512VNNI__)
@@ -136,6 +143,15 @@ inline float lane_maximum(Vector vector) {
 
 // Adding this to a small float leaves the nearest whole number in its lowest bits.
 constexpr float ROUNDER = 0x1.8p23f;
+
+// To whole numbers up to ±limit. Returns their scale.
+inline float round_to_bytes(const float* __restrict numbers, int64_t count, int limit, int8_t* __restrict bytes) {
+  int32_t largest = 0;  // Sizes are ordered as their bits are, with NaN highest.
+  for (int64_t i = 0; i < count; i++) largest = std::max(largest, bits_as<int32_t>(numbers[i]) & INT32_MAX);
+  const float scale = std::max(bits_as<float>(largest), 1e-30f) / limit, inverse = 1 / scale;
+  for (int64_t i = 0; i < count; i++) bytes[i] = bits_as<int32_t>(numbers[i] * inverse + ROUNDER);
+  return scale;
+}
 
 // e^x to within 3e-7 of its size, for x up to 88: 2^n e^r, where n is whole and r is small.
 template <class Vector>

@@ -1,0 +1,105 @@
+"""Keeps whole executables in the user's cache. JAX's own cache finds a program only after tracing it again."""
+
+import contextlib
+import functools
+import hashlib
+import math
+import os
+import pickle
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import flax
+import jax
+import jaxlib
+import platformdirs
+from jax.experimental import serialize_executable
+
+MOST_BYTES = 2**28
+DIGEST_BYTES = 32
+WORTH_CACHING = "jax_persistent_cache_min_compile_time_secs"
+_compiling = threading.Lock()
+
+
+def kept(program: Any, devices: Sequence[Any], description: str) -> Callable[..., Any]:
+    """The same pmap program. `description` must name all that it depends on, besides the code and its arguments.
+
+    Its first argument is taken to be the weights, whose shapes the description fixes.
+    """
+    by_shapes: dict[Any, Any] = {}
+
+    def run(weights: Any, *arguments: Any) -> Any:
+        shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments))
+        if shapes not in by_shapes:
+            named = repr([description, shapes, devices, _code(), os.environ.get("XLA_FLAGS"), jax.config.values])
+            path = _folder() / hashlib.sha256(named.encode()).hexdigest()
+            by_shapes[shapes] = _read(path, devices) or _compile(path, program.lower(weights, *arguments))
+        return by_shapes[shapes](weights, *arguments)
+
+    return run if jax.config.values["jax_enable_compilation_cache"] else program
+
+
+def _folder() -> Path:
+    return platformdirs.user_cache_path("transformer") / "executables"
+
+
+@functools.cache
+def _code() -> str:
+    digest = hashlib.sha256(repr([sys.version, jax.__version__, jaxlib.__version__, flax.__version__]).encode())
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _read(path: Path, devices: Sequence[Any]) -> Any:
+    """None unless it is whole. It is a pickle, so it must also be the user's own."""
+    with contextlib.suppress(Exception), path.open("rb") as file:
+        found, digest, contents = os.fstat(file.fileno()), file.read(DIGEST_BYTES), file.read()
+        if found.st_uid == os.getuid() and digest == hashlib.sha256(contents).digest():
+            with contextlib.suppress(OSError):
+                path.touch()
+            return serialize_executable.deserialize_and_load(*pickle.loads(contents), execution_devices=devices)
+    return None
+
+
+def _compile(path: Path, lowered: Any) -> Any:
+    """An executable that came from JAX's cache loses its code when it is stored again, so these stay out of it."""
+    events: list[str] = []
+
+    def listener(event: str, **_: Any) -> None:
+        events.append(event)
+
+    with _compiling:
+        before = jax.config.values[WORTH_CACHING]
+        jax.monitoring.register_event_listener(listener)
+        jax.config.update(WORTH_CACHING, math.inf)
+        try:
+            compiled = lowered.compile()
+        finally:
+            jax.config.update(WORTH_CACHING, before)
+            jax.monitoring.unregister_event_listener(listener)
+    if not any(event.endswith("cache_hits") for event in events):
+        _write(path, compiled)
+    return compiled
+
+
+def _write(path: Path, compiled: Any) -> None:
+    with contextlib.suppress(Exception):  # Without it, the next start is only slower.
+        contents = pickle.dumps(serialize_executable.serialize(compiled))
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(contents).digest() + contents)
+        os.replace(file.name, path)
+        _prune(path.parent)
+
+
+def _prune(folder: Path) -> None:
+    total = 0
+    for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime):
+        total += path.stat().st_size
+        if total > MOST_BYTES:
+            path.unlink()

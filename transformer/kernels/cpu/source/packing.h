@@ -1,0 +1,57 @@
+// Lays a kernel out in the panels that product.h reads. Every start does this, so it is native too.
+#pragma once
+
+#include <cmath>
+
+#include "product.h"
+
+// Of `kernel - mean`, which is (outputs, inputs). The scales, the totals and the last panel start as zeros.
+struct Packing {
+  const float *kernel, *mean;
+  int64_t outputs, inputs;
+  int32_t* values;
+  float *input_scale, *output_scale;
+  int32_t* totals;
+
+  void as_floats() const {
+    for (int64_t first = 0; first < outputs; first += PANEL)
+      place(first, (const int32_t*)kernel + first * inputs, inputs);
+  }
+
+  void as_bytes() const {
+    balance();
+    const int64_t words = (inputs + 3) / 4;
+    std::vector<float> inverse(inputs), balanced(inputs);
+    std::vector<int32_t> panel(PANEL * words);
+    for (int64_t i = 0; i < inputs; i++) inverse[i] = 1 / input_scale[i];
+    for (int64_t first = 0; first < outputs; first += PANEL) {
+      for (int64_t output = first; output < std::min(first + PANEL, outputs); output++) {
+        for (int64_t i = 0; i < inputs; i++) balanced[i] = (kernel[output * inputs + i] - mean[i]) * inverse[i];
+        int8_t* bytes = (int8_t*)&panel[(output - first) * words];
+        output_scale[output] = round_to_bytes(balanced.data(), inputs, LARGEST_WEIGHT, bytes);
+        int32_t total = 0;
+        for (int64_t i = 0; i < inputs; i++) total += bytes[i];
+        totals[output] = total;
+      }
+      place(first, panel.data(), words);
+    }
+  }
+
+ private:
+  // Inputs that are always large meet small weights, so evening out the columns evens out the inputs too.
+  void balance() const {
+    for (int64_t output = 0; output < outputs; output++) {
+      const float* row = kernel + output * inputs;
+      for (int64_t i = 0; i < inputs; i++) input_scale[i] += (row[i] - mean[i]) * (row[i] - mean[i]);
+    }
+    for (int64_t i = 0; i < inputs; i++) input_scale[i] = std::max(std::sqrt(input_scale[i] / outputs), 1e-12f);
+  }
+
+  // Transposes the panel that begins at this output.
+  void place(int64_t first, const int32_t* rows, int64_t words) const {
+    for (int64_t start = 0; start < words; start += 16)
+      for (int64_t output = 0; output < std::min<int64_t>(PANEL, outputs - first); output++)
+        for (int64_t word = start; word < std::min(start + 16, words); word++)
+          values[first * words + word * PANEL + output] = rows[output * words + word];
+  }
+};
