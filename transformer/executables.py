@@ -62,7 +62,8 @@ def _read(path: Path, devices: Sequence[Any]) -> Any:
         if found.st_uid == os.getuid() and digest == hashlib.sha256(contents).digest():
             with contextlib.suppress(OSError):
                 path.touch()
-            return serialize_executable.deserialize_and_load(*pickle.loads(contents), execution_devices=devices)
+            code, arguments, results = pickle.loads(contents)
+            return serialize_executable.deserialize_and_load(code, arguments, results, execution_devices=devices)
     return None
 
 

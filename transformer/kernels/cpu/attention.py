@@ -27,7 +27,7 @@ def row_attention(
     scaled: bool,
 ) -> tuple[Heads, None]:
     visible = jnp.broadcast_to(mask.visible, (len(queries), 1, queries.shape[1], keys.shape[1]))
-    live = np.ones(queries.shape[:2], bool) if live is None else live
+    live = jnp.ones(queries.shape[:2], bool) if live is None else live
     arrays = queries, keys, values, _scale(queries, scaled), visible, _heads_last(mask.bias), live
     return library.call("row_attention", _like(queries), *arrays), None
 
@@ -56,7 +56,7 @@ def store(library: Library, pages: Pages, entries: Int[Array, " runs"], runs: He
 
 
 def _scale(queries: Heads, scaled: bool) -> np.ndarray:
-    return np.float32([queries.shape[-1] ** -0.5 if scaled else 1])
+    return np.array([queries.shape[-1] ** -0.5 if scaled else 1], np.float32)
 
 
 def _heads_last(bias: Array | None) -> Any:

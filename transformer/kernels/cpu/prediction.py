@@ -41,7 +41,7 @@ class RunningBest(NamedTuple):
     def candidates(self, count: int, banned: TokenLists, named: TokenLists, sums_unnamed: bool = False) -> Candidates:
         rows, vocab = len(self.rows), self.packed.shape[0]
         count, places = min(count, vocab), len(self.packed.rest.output_scale)
-        bias = np.where(np.arange(places) < vocab, 0, -np.inf).astype(np.float32)
+        bias: Any = np.where(np.arange(places) < vocab, 0, -np.inf).astype(np.float32)
         if self.bias is not None:
             bias = jnp.pad(self.bias, (0, places - vocab), constant_values=-jnp.inf)
         results = (

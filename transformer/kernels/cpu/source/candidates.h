@@ -11,13 +11,25 @@ constexpr int SPARE_CANDIDATES = 7;
 // A logit this far below the best adds nothing to a float32 sum.
 constexpr float NEGLIGIBLE = 20;
 
-struct Scored {
-  float logit;
-  int32_t token;
+// A logit and its token as one number, which is larger for the better choice. Ties go to the lowest id.
+using Rank = int64_t;
 
-  // Ties go to the lowest id.
-  bool operator<(const Scored& other) const { return logit != other.logit ? logit > other.logit : token < other.token; }
-};
+// Turns a float's bits into an integer of the same order, and back.
+inline int32_t ordered(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+inline Rank rank_of(float logit, int32_t token) {
+  return Rank{ordered(bits_as<int32_t>(logit + 0.f))} << 32 | (INT32_MAX - token);
+}
+inline float logit_of(Rank rank) { return bits_as<float>(ordered(rank >> 32)); }
+inline int32_t token_of(Rank rank) { return INT32_MAX - int32_t(rank); }
+
+// Into a list that is best first, whose last drops out. It has no branch for the processor to mispredict.
+inline void insert(Rank rank, Rank* list, int64_t length) {
+  for (int64_t place = 0; place < length; place++) {
+    const Rank held = list[place];
+    list[place] = std::max(held, rank);
+    rank = std::min(held, rank);
+  }
+}
 
 // Σ exp(logit), as total · exp(highest).
 struct Mass {
@@ -34,30 +46,29 @@ struct Mass {
 struct Leaders {
   Floats exponentials = {};  // Of logit - highest.
   float highest = -INFINITY, to_beat = -INFINITY;
-  std::vector<Scored> best;
+  Rank* best;
 
-  void see(const Outputs& logits, int32_t first_token, size_t kept) {
+  void see(const Outputs& logits, int32_t first_token, int64_t kept) {
     Floats tops = logits[0], all = logits[0];
     for (int v = 1; v < PANEL_VECTORS; v++) tops = larger(tops, logits[v]), all += logits[v];
     if (lanes_above(tops, to_beat)) admit(logits, first_token, kept);
-    if (lanes_above(tops, highest - NEGLIGIBLE) || lanes_above(all, INFINITY))  // The second finds NaN.
-      for (const Floats& each : logits) exponentials += exponential(each - highest);
+    if (!lanes_above(tops, highest - NEGLIGIBLE) && !lanes_above(all, INFINITY)) return;  // The second finds NaN.
+    Floats sum = exponentials;
+    for (const Floats& each : logits) sum += exponential(each - highest);
+    exponentials = sum;
   }
 
-  void admit(const Outputs& logits, int32_t first_token, size_t kept) {
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-      for (unsigned lanes = lanes_above(logits[v], to_beat); lanes; lanes &= lanes - 1) {
-        const int lane = __builtin_ctz(lanes);
-        const Scored found{logits[v][lane], first_token + v * LANES + lane};
-        if (!(found.logit > to_beat)) continue;
-        if (best.size() == kept) best.pop_back();
-        best.insert(std::upper_bound(best.begin(), best.end(), found), found);
-        if (best.size() == kept) to_beat = best.back().logit;
-      }
+  void admit(const Outputs& logits, int32_t first_token, int64_t kept) {
+    uint64_t above = 0;
+    for (int v = 0; v < PANEL_VECTORS; v++) above |= uint64_t{lanes_above(logits[v], to_beat)} << v * LANES;
+    for (; above; above &= above - 1) {
+      const float logit = ((const float*)logits)[__builtin_ctzll(above)];
+      if (logit == logit) insert(rank_of(logit, first_token + __builtin_ctzll(above)), best, kept);
     }
-    if (best.empty() || best[0].logit == highest) return;
-    exponentials *= std::exp(highest - best[0].logit);
-    highest = best[0].logit;
+    to_beat = logit_of(best[kept - 1]);
+    if (logit_of(best[0]) == highest) return;
+    exponentials *= exponential(highest - logit_of(best[0]) + Floats{});
+    highest = logit_of(best[0]);
   }
 };
 
@@ -104,12 +115,13 @@ struct OutputLayer {
     const std::vector<uint64_t> listed = listed_tokens(input.rows);
     const int parts = parts_for(threads, weights.panels, input.panel_cycles());
     std::vector<Leaders> leaders(parts * places);
-    for (Leaders& each : leaders) each.best.reserve(kept);
+    std::vector<Rank> lists(leaders.size() * kept, rank_of(-INFINITY, 0));
+    for (size_t each = 0; each < leaders.size(); each++) leaders[each].best = &lists[each * kept];
     in_parts(parts, weights.panels, [&](int part, int64_t first, int64_t stop) {
       input.multiply(first, stop, [&](size_t place, int64_t panel, Outputs& found) {
         for (int v = 0; v < PANEL_VECTORS; v++) found[v] += load<Floats>(bias + panel * PANEL + v * LANES);
         for (uint64_t bits = listed[panel * places + place]; bits; bits &= bits - 1)
-          found[__builtin_ctzll(bits) / LANES][__builtin_ctzll(bits) % LANES] = -INFINITY;
+          ((float*)found)[__builtin_ctzll(bits)] = -INFINITY;
         leaders[part * places + place].see(found, panel * PANEL, kept);
       });
     });
@@ -142,24 +154,28 @@ struct OutputLayer {
   // Writes the row's best tokens. Returns the mass of all that aren't listed.
   Mass choose(int64_t row, const Leaders* leaders, int parts, size_t stride, size_t kept) const {
     Mass rough;
-    std::vector<Scored> best;
+    Rank* best = leaders->best;
     for (int part = 0; part < parts; part++) {
       const Leaders& each = leaders[part * stride];
       const float total = lane_sum(each.exponentials);
       rough.add(std::isnan(total) ? NAN : each.highest, total);
-      best.insert(best.end(), each.best.begin(), each.best.end());
+      for (size_t place = 0; part && place < kept; place++) insert(each.best[place], best, kept);
     }
-    std::sort(best.begin(), best.end());
-    best.resize(std::min(kept, best.size()));
     // The exact logits take the places of the rough ones.
-    for (const Scored& each : best) rough.add(each.logit, -1);
     Mass mass;
+    size_t found = 0;
+    for (; found < kept && logit_of(best[found]) > -INFINITY; found++) {
+      const int32_t token = token_of(best[found]);
+      const float logit = exact_logit(row, token);
+      rough.add(logit_of(best[found]), -1);
+      mass.add(logit);
+      best[found] = rank_of(logit, token);
+    }
     mass.add(rough.logarithm() + dot(x + row * width, mean, width));
-    for (Scored& each : best) mass.add(each.logit = exact_logit(row, each.token));
-    if (!std::isnan(mass.total)) std::sort(best.begin(), best.end());
-    for (size_t place = 0; place < std::min<size_t>(count, best.size()); place++) {
-      tokens[row * count + place] = best[place].token;
-      logits[row * (count + named.length) + place] = best[place].logit;
+    std::sort(best, best + found, std::greater{});
+    for (size_t place = 0; place < std::min<size_t>(count, found); place++) {
+      tokens[row * count + place] = token_of(best[place]);
+      logits[row * (count + named.length) + place] = logit_of(best[place]);
     }
     // The search must meet the NaN, and not take the row for one whose tokens are all banned.
     if (std::isnan(mass.total)) std::fill_n(logits + row * (count + named.length), count, NAN);
