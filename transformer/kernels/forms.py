@@ -27,6 +27,7 @@ class Kernels:
     hardware: Hardware
     precision: str  # "float32", "bfloat16" or "int8".
     joins_projections: ClassVar[bool] = True
+    skips_idle_rows: ClassVar[bool] = False
 
     @property
     def description(self) -> str:

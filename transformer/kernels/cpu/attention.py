@@ -5,15 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int, Shaped
 
+from transformer.data.packing import round_up
 from transformer.kernels.cpu.library import Library
 from transformer.kernels.pages import PagedMask
 from transformer.model.attention import Heads
 from transformer.model.masks import Mask
 
 DEPTH_MULTIPLE = HEADS_IN_A_VECTOR = 8
-Pages = Float[Array, "pages entries heads depth"]
+Pages = Shaped[Array, "pages entries size"]  # source/entries.h describes an entry.
 
 
 def row_attention(
@@ -26,7 +27,7 @@ def row_attention(
     scaled: bool,
 ) -> tuple[Heads, None]:
     visible = jnp.broadcast_to(mask.visible, (len(queries), 1, queries.shape[1], keys.shape[1]))
-    live = np.ones(queries.shape[:2], bool) if live is None else live
+    live = jnp.ones(queries.shape[:2], bool) if live is None else live
     arrays = queries, keys, values, _scale(queries, scaled), visible, _heads_last(mask.bias), live
     return library.call("row_attention", _like(queries), *arrays), None
 
@@ -44,13 +45,18 @@ def paged_attention(
     return library.call("paged_attention", _like(queries), *arrays), None
 
 
+def empty_pages(dtype: Any, count: int, entries: int, heads: int, depth: int) -> np.ndarray:
+    scales = 4 * round_up(heads, HEADS_IN_A_VECTOR) if dtype == np.int8 else 0
+    return np.broadcast_to(np.zeros((), dtype), (count, entries, heads * depth + scales))
+
+
 def store(library: Library, pages: Pages, entries: Int[Array, " runs"], runs: Heads) -> Pages:
     """Write each run in place, from its entry on, counting through the pages. Those past the end are dropped."""
     return library.call("store", _like(pages), pages, runs, entries, input_output_aliases={0: 0})
 
 
 def _scale(queries: Heads, scaled: bool) -> np.ndarray:
-    return np.float32([queries.shape[-1] ** -0.5 if scaled else 1])
+    return np.array([queries.shape[-1] ** -0.5 if scaled else 1], np.float32)
 
 
 def _heads_last(bias: Array | None) -> Any:

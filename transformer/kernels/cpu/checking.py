@@ -27,7 +27,7 @@ def working_library(instructions: str) -> Library | None:
     """None, after one note, if the kernels can't be built or give wrong results."""
     try:
         processor = zlib.crc32(" ".join(sorted(hardware.cpu_features())).encode())
-        passed = cache_folder() / f"{loaded(instructions)}.{processor:08x}.checked"
+        passed = cache_folder() / f"{loaded(instructions).name}.{processor:08x}.checked"
         if not passed.exists():
             _check(Library(instructions, threads=2))
             with contextlib.suppress(OSError):
@@ -63,7 +63,7 @@ def _found_and_expected(kernels: NativeKernels) -> dict[str, tuple]:
 
     def run() -> dict[str, tuple]:
         best = kernels.prediction(x, table, None).candidates(3, nothing, nothing)
-        empty, first = np.zeros(heads[0].shape, kernels.attention_dtype), np.zeros(1, np.int32)
+        empty, first = attention.empty_pages(kernels.attention_dtype, *heads[0].shape), np.zeros(1, np.int32)
         pages = [attention.store(kernels.library, empty, first, each) for each in heads[1:]]
         paged_mask, live = PagedMask(first, mask.visible[0]), np.ones((1, 11), bool)
         attended = dot_product_attention(*heads, mask)[0]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from transformer.kernels.cpu.library import InstructionSet, Library
+from transformer.kernels.cpu.library import Library
 from transformer.kernels.cpu.products import Packed, pack, product
 from transformer.kernels.prediction import Candidates, Columns, TokenLists
 
@@ -24,9 +24,9 @@ class PackedTable(NamedTuple):
         return self.rest.shape
 
 
-def pack_table(instructions: InstructionSet, precision: str, table: np.ndarray) -> PackedTable:
+def pack_table(library: Library, precision: str, table: np.ndarray) -> PackedTable:
     mean = table.mean(axis=0) if precision == "int8" else np.zeros(table.shape[1], np.float32)
-    return PackedTable(pack(instructions, precision, table, less=mean), mean, table)
+    return PackedTable(pack(library, precision, table, mean), mean, table)
 
 
 class RunningBest(NamedTuple):
@@ -41,7 +41,7 @@ class RunningBest(NamedTuple):
     def candidates(self, count: int, banned: TokenLists, named: TokenLists, sums_unnamed: bool = False) -> Candidates:
         rows, vocab = len(self.rows), self.packed.shape[0]
         count, places = min(count, vocab), len(self.packed.rest.output_scale)
-        bias = np.where(np.arange(places) < vocab, 0, -np.inf).astype(np.float32)
+        bias: Any = np.where(np.arange(places) < vocab, 0, -np.inf).astype(np.float32)
         if self.bias is not None:
             bias = jnp.pad(self.bias, (0, places - vocab), constant_values=-jnp.inf)
         results = (
