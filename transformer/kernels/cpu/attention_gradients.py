@@ -16,7 +16,9 @@ from transformer.model.masks import Mask
 MOST_BATCHES_WITH_BIAS = 8
 
 
-def attention(library: Library, queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> tuple[Heads, None]:
+def attention(
+    library: Library, queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool
+) -> tuple[Heads, None]:
     return _attend(library, scaled, queries, keys, values, mask), None
 
 
@@ -33,13 +35,15 @@ def _backward(library: Library, scaled: bool, operands: tuple, by_out: Heads) ->
     queries, keys, values, mask = operands
     rows, length, heads, depth = queries.shape
     visible = jnp.broadcast_to(mask.visible, (rows, 1, length, keys.shape[1]))
-    scale, bias, batches = np.float32([depth**-0.5 if scaled else 1]), np.zeros(0, np.float32), rows
+    scale, bias, batches = np.array([depth**-0.5 if scaled else 1], np.float32), np.zeros(0, np.float32), rows
     if mask.bias is not None:
         bias = jnp.pad(jnp.moveaxis(mask.bias, 0, -1), ((0, 0), (0, 0), (0, -heads % HEADS_IN_A_VECTOR)))
         batches = min(rows, MOST_BATCHES_WITH_BIAS)
     shapes = queries.shape, keys.shape, values.shape, (batches, *bias.shape)
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    *by_heads, by_bias = library.call("attention_gradients", results, queries, keys, values, scale, visible, bias, by_out)
+    *by_heads, by_bias = library.call(
+        "attention_gradients", results, queries, keys, values, scale, visible, bias, by_out
+    )
     by_bias = None if mask.bias is None else jnp.moveaxis(by_bias.sum(axis=0)[..., :heads], -1, 0)
     return *by_heads, Mask(None, by_bias)
 

@@ -17,8 +17,6 @@ from transformer.model.attention import Attention
 
 Matrix = Float[Array, "rows columns"]
 WIDEST_VECTOR = 16
-import os
-LOSS_TOKENS = int(os.environ.get("LT",256))
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,6 @@ class NativeTraining(Kernels):
         return functools.partial(attention_gradients.attention, self.library) if self.attends else super().attention()
 
     def product(self, x: Float[Array, "... inputs"], kernel: Any, live: Any = None) -> Float[Array, "... outputs"]:
-        if os.environ.get("XP"): return super().product(x,kernel)
         return _project(self, x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
 
     def summed_normalisers(self, x: Array, kernel: Array, bias: Array | None, weights: Array) -> Float[Array, ""]:
@@ -49,7 +46,7 @@ class NativeTraining(Kernels):
     def multiply(self, left: Matrix, right: Matrix, summed: tuple[int, int]) -> Matrix:
         """Sums over one axis of each."""
         result = _floats(left.shape[1 - summed[0]], right.shape[1 - summed[1]])
-        return self.library.call("matrix_product", result, self.rounds, left, right, np.int32(summed))
+        return self.library.call("matrix_product", result, self.rounds, left, right, np.array(summed, np.int32))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -61,7 +58,9 @@ def _project_forward(kernels: NativeTraining, rows: Matrix, kernel: Matrix) -> t
     return _project(kernels, rows, kernel), (rows, kernel)
 
 
-def _project_backward(kernels: NativeTraining, operands: tuple[Matrix, Matrix], by_out: Matrix) -> tuple[Matrix, Matrix]:
+def _project_backward(
+    kernels: NativeTraining, operands: tuple[Matrix, Matrix], by_out: Matrix
+) -> tuple[Matrix, Matrix]:
     rows, kernel = operands
     return kernels.multiply(by_out, kernel, (1, 0)), kernels.multiply(by_out, rows, (0, 0))
 
@@ -78,8 +77,9 @@ def _with_gradients(
     kernels: NativeTraining, x: Array, kernel: Array, bias: Array | None, weights: Array
 ) -> tuple[Array, tuple]:
     any_bias = np.zeros(0, np.float32) if bias is None else bias
+    block = min(len(x), kernels.hardware.sizes.loss_tokens)
     # An odd number of vectors, so that the rows don't compete for the same places in the cache.
-    logits = _floats(min(len(x), LOSS_TOKENS), round_up(len(kernel), 2 * WIDEST_VECTOR) + WIDEST_VECTOR)
+    logits = _floats(block, round_up(len(kernel), 2 * WIDEST_VECTOR) + WIDEST_VECTOR)
     results = *(_floats(*like.shape) for like in (weights, x, kernel, any_bias)), logits
     normalisers, by_x, by_kernel, by_bias, _ = kernels.library.call(
         "normalisers", results, kernels.rounds, x, kernel, any_bias, weights

@@ -33,6 +33,24 @@ struct Sums {
   Sums from(int64_t row, int64_t column) const { return {numbers + row * stride + column, stride, are_begun}; }
 };
 
+constexpr int CACHE_LINE = 16;  // Floats.
+
+// Fetches what is to be packed next, a little at a time, so that memory works while the processor multiplies.
+class Ahead {
+ public:
+  explicit Ahead(Lines lines) : matrix(lines.are_columns ? lines.transposed() : lines) {}
+
+  void fetch_one() {
+    if (matrix.count <= 0) return;
+    __builtin_prefetch(matrix.numbers + place, 0, 2);
+    if ((place += CACHE_LINE) >= matrix.depth) place = 0, matrix.numbers += matrix.stride, matrix.count--;
+  }
+
+ private:
+  Lines matrix;
+  int64_t place = 0;
+};
+
 template <class Words>
 class MatrixProduct {
  public:
@@ -73,10 +91,11 @@ class MatrixProduct {
     for (int64_t first = 0; first < left.count; first += STRIP) {
       const Lines rows = left.some(first, STRIP);
       pack(rows, STRIP, strip);
+      Ahead ahead(left.some(first + STRIP, STRIP));
       for (int64_t column = 0; column < right.count; column += COLUMNS)
         for (int64_t row = 0; row < rows.count; row += ROWS)
-          tile(strip + row, panels + column * BLOCK_WORDS, words, sums.from(first + row, column), rows.count - row,
-               right.count - column);
+          tile(strip + row, panels + column * BLOCK_WORDS, words, ahead, sums.from(first + row, column),
+               rows.count - row, right.count - column);
     }
   }
 
@@ -114,21 +133,23 @@ class MatrixProduct {
   }
 
   // Keeps no more than `rows` by `columns` of its sums.
-  [[gnu::noinline]] static void tile(const float* strip, const float* panel, int64_t words, Sums sums, int64_t rows,
-                                     int64_t columns) {
-    if (rows >= ROWS && columns >= COLUMNS) return whole_tile(strip, panel, words, sums);
+  [[gnu::noinline]] static void tile(const float* strip, const float* panel, int64_t words, Ahead& ahead, Sums sums,
+                                     int64_t rows, int64_t columns) {
+    if (rows >= ROWS && columns >= COLUMNS) return whole_tile(strip, panel, words, ahead, sums);
     float whole[ROWS][COLUMNS] = {};
     const int64_t kept = std::min<int64_t>(rows, ROWS), bytes = 4 * std::min<int64_t>(columns, COLUMNS);
     for (int row = 0; sums.are_begun && row < kept; row++) std::memcpy(whole[row], sums.from(row, 0).numbers, bytes);
-    whole_tile(strip, panel, words, {whole[0], COLUMNS, sums.are_begun});
+    whole_tile(strip, panel, words, ahead, {whole[0], COLUMNS, sums.are_begun});
     for (int row = 0; row < kept; row++) std::memcpy(sums.from(row, 0).numbers, whole[row], bytes);
   }
 
-  [[gnu::noinline]] static void whole_tile(const float* strip, const float* panel, int64_t words, Sums sums) {
+  [[gnu::noinline]] static void whole_tile(const float* strip, const float* panel, int64_t words, Ahead& ahead, Sums sums) {
     Floats found[ROWS][VECTORS] = {};
-    for (int row = 0; row < ROWS; row++)
-      for (int column = 0; column < COLUMNS; column += 16) __builtin_prefetch(sums.from(row, column).numbers, 1);
+    Ahead fetching = ahead;  // A copy stays in registers.
     for (int64_t word = 0; word < words; word++, strip += STRIP, panel += COLUMNS) {
+      constexpr int RUNS = COLUMNS / CACHE_LINE;
+      if (word < ROWS * RUNS) __builtin_prefetch(sums.from(word / RUNS, word % RUNS * CACHE_LINE).numbers);
+      else fetching.fetch_one();
       Floats panel_words[VECTORS];
 #pragma GCC unroll 4
       for (int v = 0; v < VECTORS; v++) panel_words[v] = load<Floats>(panel + v * LANES);
@@ -137,6 +158,7 @@ class MatrixProduct {
 #pragma GCC unroll 4
         for (int v = 0; v < VECTORS; v++) Words::multiply_add(found[row][v], strip + row, panel_words[v]);
     }
+    ahead = fetching;
 #pragma GCC unroll 6
     for (int row = 0; row < ROWS; row++)
 #pragma GCC unroll 4

@@ -1,0 +1,171 @@
+"""Training's native kernels, with their gradients, against the plain definitions."""
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+from tests.support.models import PAPER, T5_LIKE, random_params, sentences
+from transformer.data.packing import RowShape
+from transformer.data.store import Side, TokenStore
+from transformer.devices import local_devices
+from transformer.kernels import precision as choosing
+from transformer.kernels.cpu import checking
+from transformer.kernels.cpu.library import INSTRUCTION_SETS, Library, Unavailable
+from transformer.kernels.cpu.training import NativeTraining
+from transformer.kernels.forms import Kernels
+from transformer.kernels.hardware import NATIVE_FEATURES, Hardware
+from transformer.model.attention import dot_product_attention
+from transformer.model.embedding import output_layer
+from transformer.model.linear import product
+from transformer.model.masks import Mask
+from transformer.training.step.optimizer import OptimizerSettings
+from transformer.training.step.state import DeviceState
+from transformer.training.step.step import StepSettings
+
+DESCRIPTION, CPU = Path("/proc/cpuinfo"), Hardware("cpu")
+FEATURES = set(DESCRIPTION.read_text().split() if DESCRIPTION.exists() else ())
+SETS = [name for name, needed in NATIVE_FEATURES.items() if needed <= FEATURES]
+FORMS = [(name, "float32") for name in SETS] + [(n, "bfloat16") for n in SETS if INSTRUCTION_SETS[n].has_bfloat16]
+TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2}
+pytestmark = pytest.mark.skipif(not SETS, reason="The processor has none of the instruction sets.")
+
+
+def native(instructions, precision="float32", threads=1):
+    return NativeTraining(CPU, precision, Library(instructions, threads), attends=True)
+
+
+def normal(*shapes):
+    random = np.random.default_rng(0)
+    return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def with_gradients(function, *operands):
+    def run(*operands):
+        result, backward = jax.vjp(function, *operands)
+        return result, backward(np.random.default_rng(1).standard_normal(result.shape, np.float32))
+
+    return jax.tree.leaves(jax.device_get(jax.jit(run)(*operands)))
+
+
+def check(form, operation, expected, *operands):
+    """Near the plain results, and the same to the bit with more threads."""
+    alone, shared = (with_gradients(functools.partial(operation, native(*form, n)), *operands) for n in (1, 3))
+    for one, other, plain in zip(alone, shared, expected, strict=True):
+        np.testing.assert_array_equal(one, other)
+        assert np.linalg.norm(one - plain) <= TOLERANCE[form[1]] * (np.linalg.norm(plain) + 0.1)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 33, 5), (49, 257, 65), (301, 31, 530), (96, 128, 64)], ids=str)
+def test_the_product(shape):
+    rows, inputs, outputs = shape
+    operands = normal((rows, inputs), (outputs, inputs))
+    expected = with_gradients(product, *operands)
+    for form in FORMS:
+        check(form, NativeTraining.product, expected, *operands)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "vocab", "biased", "live"),
+    [
+        (1, 3, 1, False, 1),
+        (37, 9, 531, True, 0.7),
+        (1300, 24, 48, True, 0.9),
+        (9, 8, 17, True, 0),
+        (70, 65, 9, False, 1),
+    ],
+)
+def test_the_loss(tokens, width, vocab, biased, live):
+    x, kernel, bias = normal((tokens, width), (vocab, width), vocab)
+    random = np.random.default_rng(2)
+    weights = (random.random(tokens) < live) * random.random(tokens, np.float32)
+    operands = x, kernel / width**0.5, np.where(np.arange(vocab) == 3, -np.inf, bias + 100) if biased else None
+    expected = with_gradients(lambda *each: jax.nn.logsumexp(output_layer(*each), axis=1) @ weights, *operands)
+    for form in FORMS:
+        check(form, lambda kernels, *each: kernels.summed_normalisers(*each, weights), expected, *operands)
+
+
+@pytest.mark.parametrize(
+    ("rows", "queries", "keys", "heads", "depth", "biased", "seen"),
+    [
+        (1, 1, 1, 1, 8, False, 1),
+        (11, 13, 7, 3, 40, True, 0.3),
+        (3, 5, 19, 9, 32, True, 0.6),
+        (4, 9, 9, 2, 64, False, 0.5),
+        (2, 3, 4, 2, 16, True, 0),
+    ],
+)
+def test_attention(rows, queries, keys, heads, depth, biased, seen):
+    *operands, bias = normal((rows, queries, heads, depth), *[(rows, keys, heads, depth)] * 2, (heads, queries, keys))
+    operands.append(bias if biased else None)
+    visible = np.random.default_rng(2).random((rows, 1, queries, keys)) < seen
+
+    def attend(attention, queries, keys, values, bias):
+        return attention(queries, keys, values, Mask(visible, bias), not biased)[0]
+
+    sees_any = visible.any(axis=-1).reshape(rows, queries, 1, 1)
+    expected = with_gradients(lambda *each: attend(dot_product_attention, *each) * sees_any, *operands)
+    for name in SETS:
+        check((name, "float32"), lambda kernels, *each: attend(kernels.attention(), *each), expected, *operands)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_what_is_not_finite_spoils_its_own_token_and_the_sums(form, bad):
+    kernels, (x, kernel, heads) = native(*form), normal((5, 16), (21, 16), (1, 5, 2, 8))
+    x[2, 3] = bad
+    alone = Mask(np.eye(5, dtype=bool)[None, None])
+    operations = [
+        (kernels.product, kernel),
+        (lambda x, kernel: kernels.summed_normalisers(x, kernel, None, jnp.ones(5)), kernel),
+        (lambda x, heads: kernels.attention()(x.reshape(heads.shape), heads, heads, alone, True)[0], heads),
+    ]
+    for operation, other in operations:
+        result, by_x, by_other = with_gradients(operation, x, other)
+        assert not np.isfinite(result).all()
+        assert not np.isfinite(by_other).all()
+        assert np.isfinite(np.delete(by_x, 2, axis=0)).all()
+
+
+def gradient_of_a_step(config, kernels, devices=1, accumulate=1, remat=False):
+    config = replace(config, head_width=8, encoder_layers=1, decoder_layers=1, dropout=0.2)
+    store = TokenStore(Side.of(sentences(config, [20, 9, 11, 2, 1])), Side.of(sentences(config, [15, 10, 5, 2, 1], 1)))
+    settings = StepSettings(config, kernels, OptimizerSettings("adam", 0.01), remat=remat)
+    state = DeviceState(settings, local_devices(devices), random_params(config))
+    state.step(state.feed(store, [[0], [1, 2], [3, 4]], RowShape(23, 17), np.arange(3, dtype=np.uint32), accumulate), 1)
+    return ravel_pytree({name: leaf for name, leaf in state.optimizer_state().items() if name[:3] == "mu-"})[0]
+
+
+@pytest.mark.parametrize("config", [PAPER, T5_LIKE], ids=["paper", "t5"])
+def test_a_step_on_two_devices_in_micro_batches_with_remat_is_the_plain_step(config):
+    found = gradient_of_a_step(config, native(SETS[0], threads=2), devices=2, accumulate=2, remat=True)
+    expected = gradient_of_a_step(config, Kernels(CPU, "float32"))
+    assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
+
+
+def test_which_kernels_train(monkeypatch):
+    def chosen(precision, instructions, depth=8):
+        hardware = Hardware("cpu", native=instructions)
+        return choosing.training_kernels(precision, hardware, replace(PAPER, head_width=depth), local_devices(4))
+
+    monkeypatch.setattr(choosing, "cores", lambda: 32)
+    monkeypatch.setattr(choosing, "working_library", Library)
+    assert chosen("bfloat16", "bf16").library == Library("bf16", threads=8)
+    assert chosen("float32", "avx2").attends
+    assert not chosen("float32", "avx2", depth=12).attends
+    assert type(chosen("bfloat16", "avx2")) is type(chosen("float32", None)) is Kernels
+    monkeypatch.setattr(choosing, "working_library", lambda _: None)
+    assert type(chosen("float32", "avx2")) is Kernels
+
+
+def test_the_self_check_notices_a_wrong_gradient(monkeypatch):
+    checking._check(Library(SETS[0]))
+    right = NativeTraining.multiply
+    monkeypatch.setattr(NativeTraining, "multiply", lambda *each: right(*each) * (1.1 if each[-1] == (0, 0) else 1))
+    with pytest.raises(Unavailable, match="matrix product"):
+        checking._check(Library(SETS[0]))
