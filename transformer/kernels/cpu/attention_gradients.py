@@ -5,7 +5,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from transformer.kernels.cpu.attention import HEADS_IN_A_VECTOR, row_attention
 from transformer.kernels.cpu.library import Library
@@ -31,11 +30,11 @@ def _forward(library: Library, scaled: bool, *operands: Heads | Mask) -> tuple[H
     return _attend(library, scaled, *operands), operands
 
 
-def _backward(library: Library, scaled: bool, operands: tuple, by_out: Heads) -> tuple[Array, Array, Array, Mask]:
+def _backward(library: Library, scaled: bool, operands: tuple, by_out: Heads) -> tuple:
     queries, keys, values, mask = operands
     rows, length, heads, depth = queries.shape
     visible = jnp.broadcast_to(mask.visible, (rows, 1, length, keys.shape[1]))
-    scale, bias, batches = np.array([depth**-0.5 if scaled else 1], np.float32), np.zeros(0, np.float32), rows
+    scale, bias, batches = np.array([depth**-0.5 if scaled else 1], np.float32), jnp.zeros(0), rows
     if mask.bias is not None:
         bias = jnp.pad(jnp.moveaxis(mask.bias, 0, -1), ((0, 0), (0, 0), (0, -heads % HEADS_IN_A_VECTOR)))
         batches = min(rows, MOST_BATCHES_WITH_BIAS)
@@ -45,7 +44,7 @@ def _backward(library: Library, scaled: bool, operands: tuple, by_out: Heads) ->
         "attention_gradients", results, queries, keys, values, scale, visible, bias, by_out
     )
     by_bias = None if mask.bias is None else jnp.moveaxis(by_bias.sum(axis=0)[..., :heads], -1, 0)
-    return *by_heads, Mask(None, by_bias)
+    return *by_heads, mask._replace(visible=None, bias=by_bias)
 
 
 _attend.defvjp(_forward, _backward)

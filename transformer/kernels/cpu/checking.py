@@ -18,9 +18,9 @@ from transformer.kernels.cpu.library import Library, Unavailable, cache_folder, 
 from transformer.kernels.cpu.training import NativeTraining
 from transformer.kernels.pages import PagedMask
 from transformer.kernels.prediction import NO_TOKEN
-from transformer.model.attention import dot_product_attention
+from transformer.model.attention import Attention, dot_product_attention
 from transformer.model.linear import product
-from transformer.model.masks import Mask
+from transformer.model.masks import Mask, not_later
 from transformer.terminal import note
 
 # Several times the rounding error, and far below that of a product that overflows.
@@ -67,57 +67,51 @@ def _check(library: Library) -> None:
 
 
 def _decoding(kernels: NativeKernels) -> dict[str, tuple]:
-    random = np.random.default_rng(0)
-    x, kernel = random.standard_normal((13, 72), np.float32), random.standard_normal((300, 72), np.float32)
-    heads = random.standard_normal((3, 1, 11, 2, 16), np.float32)
-    packed, table, nothing = kernels.converted(kernel), kernels.converted_output(kernel), np.full((13, 1), NO_TOKEN)
-    sparse, mask = np.maximum(x - 2, 0), Mask(np.ones((1, 1, 11, 11), bool))
-
+    x, kernel, queries, keys, values = _normal((13, 72), (300, 72), *[(1, 11, 2, 16)] * 3)
+    packed, table, nothing = kernels.converted(kernel), kernels.converted_output(kernel), jnp.full((13, 1), NO_TOKEN)
+    sparse, mask = np.maximum(x - 2, 0), Mask(jnp.ones((1, 1, 11, 11), bool))
     best = kernels.prediction(x, table, None).candidates(3, nothing, nothing)
-    empty, first = attention.empty_pages(kernels.attention_dtype, *heads[0].shape), np.zeros(1, np.int32)
-    pages = [attention.store(kernels.library, empty, first, each) for each in heads[1:]]
-    paged_mask, live = PagedMask(first, mask.visible[0]), np.ones((1, 11), bool)
-    attended = dot_product_attention(*heads, mask)[0]
+    empty, first = jnp.asarray(attention.empty_pages(kernels.attention_dtype, *keys.shape)), jnp.zeros(1, jnp.int32)
+    key_pages, value_pages = (attention.store(kernels.library, empty, first, each) for each in (keys, values))
+    paged_mask, live = PagedMask(first, mask.visible[0]), jnp.ones((1, 11), bool)
+    cached = attention.paged_attention(kernels.library, live, queries, key_pages, value_pages, paged_mask, True)[0]
+    attended = dot_product_attention(queries, keys, values, mask)[0]
     return {
         "product": (kernels.product(x, packed), x @ kernel.T),
         "sparse product": (kernels.product(sparse, packed), sparse @ kernel.T),
         "output layer": (best.logits[:, :3], -np.sort(-x @ kernel.T)[:, :3]),
         "normaliser": (best.normaliser, np.logaddexp.reduce(x @ kernel.T, axis=1)),
-        "attention": (kernels.attention()(*heads, mask, True)[0], attended),
-        "cache": (
-            attention.paged_attention(kernels.library, live, heads[0], *pages, paged_mask, True)[0],
-            attended,
-        ),
+        "attention": (kernels.attention()(queries, keys, values, mask, True)[0], attended),
+        "cache": (cached, attended),
     }
 
 
 def _training(kernels: NativeTraining) -> dict[str, tuple]:
-    random = np.random.default_rng(0)
-    x, kernel = random.standard_normal((13, 72), np.float32), random.standard_normal((300, 72), np.float32) / 8
-    heads, bias = random.standard_normal((3, 2, 11, 2, 32), np.float32), random.standard_normal((2, 11, 11), np.float32)
-    visible = np.tri(11, dtype=bool)[None, None]
+    x, kernel, heads, bias = _normal((13, 72), (300, 72), (3, 2, 11, 2, 32), (2, 11, 11))
 
-    def both(native: Callable, plain: Callable, *operands: Any) -> tuple:
-        return _gradients(native, operands), _gradients(plain, operands)
+    def attend(form: Attention, heads: jax.Array, bias: jax.Array) -> jax.Array:
+        return form(heads[0], heads[1], heads[2], Mask(not_later(11)[None, None], bias), True)[0]
 
+    def loss(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return kernels.summed_normalisers(x, kernel, None, jnp.ones(len(x)))
+
+    def plain_loss(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return jax.nn.logsumexp(product(x, kernel), axis=1).sum()
+
+    attentions = [functools.partial(attend, form) for form in (kernels.attention(), dot_product_attention)]
     return {
-        "matrix product": both(kernels.product, product, x, kernel),
-        "loss": both(
-            lambda x, kernel: kernels.summed_normalisers(x, kernel, None, jnp.ones(len(x))),
-            lambda x, kernel: jax.nn.logsumexp(product(x, kernel), axis=1).sum(),
-            x,
-            kernel,
-        ),
-        "attention's gradient": both(
-            lambda heads, bias: kernels.attention()(*heads, Mask(visible, bias), True)[0],
-            lambda heads, bias: dot_product_attention(*heads, Mask(visible, bias))[0],
-            heads,
-            bias,
-        ),
+        "matrix product": tuple(_gradients(form, x, kernel) for form in (kernels.product, product)),
+        "loss": tuple(_gradients(form, x, kernel / 8) for form in (loss, plain_loss)),
+        "attention's gradient": tuple(_gradients(form, heads, bias) for form in attentions),
     }
 
 
-def _gradients(function: Callable, operands: tuple) -> jax.Array:
-    """The gradients of half the result's square, end to end. They show errors in the result too."""
+def _gradients(function: Callable, *operands: Any) -> jax.Array:
+    """Those of half the result's square, end to end. They show errors in the result too."""
     result, backward = jax.vjp(function, *operands)
     return jnp.concatenate([gradient.ravel() for gradient in backward(result)])
+
+
+def _normal(*shapes: tuple[int, ...]) -> list[Any]:
+    random = np.random.default_rng(0)
+    return [random.standard_normal(shape, np.float32) for shape in shapes]

@@ -7,13 +7,14 @@ struct AttentionGradients {
   RowAttention attention;
   const float* by_out;
   float *by_queries, *by_keys, *by_values;
-  // A batch is some rows, with a gradient of the bias to themselves. So no sum's order depends on the threads.
+  // Each batch of rows sums its own gradient of the bias, so that no sum's order depends on the threads.
   int64_t batches;
   float* by_bias;  // (batches, queries, keys, heads in whole groups), if there is a bias.
 
   void run(int threads) const {
     const int64_t rows = attention.rows, width = attention.heads.width();
-    const int64_t bias_size = attention.bias ? attention.query_count * attention.key_count * 8 * attention.heads.groups() : 0;
+    const int64_t pairs = attention.query_count * attention.key_count;
+    const int64_t bias_size = attention.bias ? pairs * 8 * attention.heads.groups() : 0;
     const int parts = parts_for(threads, batches, 32 * attention.query_count * width);
     in_parts(parts, batches, [&](int, int64_t first, int64_t stop) {
       Sight sight(attention.heads);

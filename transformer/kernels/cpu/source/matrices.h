@@ -113,8 +113,10 @@ class MatrixProduct {
       for (int64_t d = 0; d < lines.depth; d += LANES * Words::NUMBERS) {
         Floats square[LANES];
 #pragma GCC unroll 16
-        for (int i = 0; i < LANES; i++)
-          square[i] = Words::along(lines.numbers + (line + i) * lines.stride + d, line + i < lines.count ? lines.depth - d : 0);
+        for (int i = 0; i < LANES; i++) {
+          const int64_t count = line + i < lines.count ? lines.depth - d : 0;
+          square[i] = Words::along(lines.numbers + (line + i) * lines.stride + d, count);
+        }
         transpose(square);
 #pragma GCC unroll 16
         for (int i = 0; i < LANES; i++) store(to + (d / Words::NUMBERS + i) * width + line, square[i]);
@@ -143,10 +145,12 @@ class MatrixProduct {
     for (int row = 0; row < kept; row++) std::memcpy(sums.from(row, 0).numbers, whole[row], bytes);
   }
 
-  [[gnu::noinline]] static void whole_tile(const float* strip, const float* panel, int64_t words, Ahead& ahead, Sums sums) {
+  [[gnu::noinline]] static void whole_tile(const float* strip, const float* panel, int64_t words, Ahead& ahead,
+                                           Sums sums) {
     Floats found[ROWS][VECTORS] = {};
     Ahead fetching = ahead;  // A copy stays in registers.
     for (int64_t word = 0; word < words; word++, strip += STRIP, panel += COLUMNS) {
+      // First the places of this tile's sums are fetched, and then the next strip.
       constexpr int RUNS = COLUMNS / CACHE_LINE;
       if (word < ROWS * RUNS) __builtin_prefetch(sums.from(word / RUNS, word % RUNS * CACHE_LINE).numbers);
       else fetching.fetch_one();
