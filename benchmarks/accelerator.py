@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import in_own_process, shown, spread, timed, write_results
+from harness import shown, spread, timed, write_results
+from workers import in_own_process
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # Also where the package isn't installed.
 
@@ -69,8 +70,10 @@ def transformers_decoding(config: ModelConfig, count: int) -> dict[str, Any]:
     import torch
     from transformers import MarianConfig, MarianMTModel
 
+    from transformer import tune_process
     from transformer.interop.families.marian import write_config
 
+    tune_process()
     ids = {"pad_token_id": config.pad_id, "eos_token_id": config.end_id, "decoder_start_token_id": config.start_id}
     model = MarianMTModel(MarianConfig(**write_config(config), **ids)).eval()
     model = model.to("cuda", torch.bfloat16) if torch.cuda.is_available() else model

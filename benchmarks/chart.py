@@ -1,6 +1,7 @@
 """Draws the chart in docs/performance.md from the benchmarks' JSON files."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,13 @@ def draw_panel(axes: Any, title: str, results: dict[str, Any]) -> None:
 
 def main(decoding: Path, training: Path, output: Path) -> None:
     decoded, trained = (json.loads(path.read_text()) for path in (decoding, training))
-    panels = {f"Decoding, {search}": results for search, results in decoded["throughput"].items()}
-    panels["Decoding, one sentence at a time"] = decoded["single"]
+    panels = {f"Decoding, {search}": results for search, results in decoded.get("throughput", {}).items()}
+    if "single" in decoded:
+        panels["Decoding, one sentence at a time"] = decoded["single"]
     panels |= {f"Training {size}": trained[size] for size in trained["speedup"]}
     figure = Figure(figsize=(14, 6), layout="constrained")
     for index, (title, results) in enumerate(panels.items(), 1):
-        draw_panel(figure.add_subplot(2, 3, index), title, results)
+        draw_panel(figure.add_subplot(2, max(math.ceil(len(panels) / 2), 3), index), title, results)
     figure.savefig(output, dpi=80)
 
 

@@ -1,146 +1,122 @@
-"""Decoding speed beside CTranslate2 and transformers: t5-small, text in and text out."""
+"""Decoding speed beside CTranslate2 and transformers, text in and text out."""
 
+import contextlib
 import os
-import subprocess
 import sys
 import tempfile
-import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-import sacrebleu
 import tyro
-from decoders import MODEL, PREFIX
-from harness import CORES, in_own_process, shown, spread, write_results
-from huggingface_hub import constants, hf_hub_download
-from tokenizers import Tokenizer
-
-from transformer.data.lines import read_lines
+from command import memory_by_input, start_times
+from harness import write_results
+from latency import compare_single, compare_threads
+from lineup import HELD_TO_AVX2, Lineup
+from subject import SHORT_NAMES, T5_SMALL, Subject
+from throughput import add_shares_of_peak, compare_throughput, search_name
+from workers import in_own_process
 
 Part = Literal["throughput", "transformers", "single", "threads", "start", "length", "memory"]
-PEER_BATCHES = (16, 32, 64)
-SINGLE_LINES, THREADED_LINES = 10, 48
-# Twice t5-small's weights: those that a source token passes through, and those that each beam's token does.
-SOURCE_FLOPS, OUTPUT_FLOPS = 44.0e6, 76.9e6
+SINGLE_LINES, THREADED_LINES = 20, 48
+LENGTHS = (16, 32, 64, 128)
 
 
-def compare_throughput(
-    engines: dict[str, tuple], lines: list[str], references: list[str], repeats: int, peak: float
-) -> dict[str, Any]:
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    source_tokens = sum(map(len, tokenizer.encode_batch([PREFIX + line for line in lines])))
-    results: dict[str, Any] = {}
-    for search, beam in (("greedy", 1), ("beam 4", 4)):
-        results[search] = {}
-        for name, (toolkit, settings) in engines.items():
-            batches = {"ours": [None], "ctranslate2": PEER_BATCHES, "transformers": [32]}[toolkit]
-            runs = 1 if toolkit == "transformers" else repeats
-            found = results[search][name] = in_own_process(
-                "decoders.throughput", toolkit, settings, lines, beam, batches, runs
-            )
-            found["bleu"] = sacrebleu.corpus_bleu(found.pop("texts"), [references]).score
-            flops_per_token = SOURCE_FLOPS * source_tokens / found["output_tokens"] + OUTPUT_FLOPS * beam
-            found["share_of_peak"] = found["tokens_per_second"]["median"] * flops_per_token / peak
-            print(
-                f"{search:7} {name:20} {shown(found['tokens_per_second']):>20} tokens/s, BLEU {found['bleu']:.2f}, "
-                f"{found['share_of_peak']:.0%} of float32 peak, {found['peak_memory_mb'] or 0:,.0f} MB"
-            )
+@dataclass(frozen=True)
+class Flags:
+    data: Path
+    """newstest2014's folder, with test.en and test.de, or another like it."""
+    json: Path | None = None
+    """Where to write the results."""
+    repeats: int = 3
+    """Rounds, in each of which every side takes one timed pass."""
+    parts: tuple[Part, ...] = get_args(Part)
+    """What to measure. transformers adds that peer to throughput."""
+    model: str = "t5-small"
+    """t5-small, flan-t5-base, another T5 on the hub, or the folder of one of our runs."""
+    languages: tuple[str, str] = ("en", "de")
+    """The endings of the test files. A T5 is always asked for German."""
+    lines: int = 1000
+    """At most this many, taken evenly from the test set."""
+    precisions: tuple[Literal["float32", "auto"], ...] = ("float32", "auto")
+    """Ours. auto is compared with CTranslate2's int8."""
+    beams: tuple[int, ...] = (1, 4)
+    """The searches for throughput; 1 is greedy."""
+    peer_batches: tuple[int, ...] = ()
+    """The peers' batch size for each of --beams. By default, each peer's best on a sample."""
+    ctranslate2: bool = True
+    """Compare with CTranslate2."""
+    converted: Path | None = None
+    """A folder in which to keep this model for CTranslate2 from one run to the next."""
+    plain: bool = False
+    """Also time ours with TRANSFORMER_KERNELS=off."""
+    avx2: bool = False
+    """Hold every side to AVX2."""
+    tuned: bool = False
+    """Call tune_process() for ours and for CTranslate2, as the commands do. The Python API's default is not to."""
+
+
+def refusal(flags: Flags, subject: Subject) -> str | None:
+    if min(flags.lines, flags.repeats) < 1:
+        return "--lines and --repeats must be at least 1."
+    if flags.peer_batches and len(flags.peer_batches) != len(flags.beams):
+        return "--peer-batches needs one size for each of --beams."
+    if flags.plain and flags.avx2:
+        return "--plain can't go with --avx2: the library that does XLA's products chooses its own instructions."
+    if subject.is_run and "transformers" in flags.parts:
+        return "transformers can't load our runs. Name the other --parts."
+    return None
+
+
+def measure_throughput(flags: Flags, lineup: Lineup) -> dict[str, Any]:
+    lines, results = lineup.subject.sources(flags.lines), {}
+    for beam, batch in zip(flags.beams, flags.peer_batches or [None] * len(flags.beams), strict=True):
+        with_transformers = "transformers" in flags.parts
+        results[search_name(beam)] = compare_throughput(lineup, with_transformers, lines, beam, batch, flags.repeats)
+    if lineup.subject.model == T5_SMALL and not flags.avx2:
+        peak = in_own_process("our_training.product_peak")["flops"]["float32"]
+        source_tokens = next(iter(lineup.ours(flags.precisions[0]).values())).call("source_tokens", lines)
+        for beam in flags.beams:
+            add_shares_of_peak(results[search_name(beam)], source_tokens, beam, peak)
     return results
 
 
-def compare_single(engines: dict[str, tuple], lines: list[str], repeats: int) -> dict[str, Any]:
-    candidates = {name: engine for name, engine in engines.items() if engine[0] != "transformers"}
-    for name, (toolkit, settings) in engines.items():
-        if toolkit == "ctranslate2":
-            candidates[f"{name}, {CORES} threads"] = toolkit, settings | {"replicas": 1}
-    results = {}
-    for name, engine in candidates.items():
-        results[name] = in_own_process("decoders.one_at_a_time", *engine, lines[:SINGLE_LINES], repeats)
-        print(f"single  {name:32} {shown(results[name]['tokens_per_second'])} tokens/s")
+def measure_lengths(subject: Subject) -> dict[str, Any]:
+    results = in_own_process("lengths.cost_by_length", subject, subject.sources()[0], LENGTHS)
+    for name in ("cached", "uncached"):
+        print(f"length  {name:9}", ", ".join(f"{n} tokens {t:.2f} s" for n, t in results[name].items()))
     return results
 
 
-def compare_threads(lines: list[str], repeats: int) -> dict[str, Any]:
-    found = in_own_process("decoders.from_threads", lines[:THREADED_LINES], repeats)
-    print(f"threads eight make {shown(found['times_one_thread'], 2)} times the tokens/s of one")
-    return found
-
-
-def decode_command(*arguments: str | Path) -> list[str | Path]:
-    return [sys.executable, Path(__file__).parents[1] / "decode.py", "--model", MODEL, "--prefix", PREFIX, *arguments]
-
-
-def start_times(scratch: Path, repeats: int) -> dict[str, Any]:
-    """From starting decode.py to its first line: with an empty compilation cache, and then again."""
-    environment = os.environ | {"XDG_CACHE_HOME": str(scratch / "cache"), "HF_HOME": constants.HF_HOME}
-    seconds = []
-    for _ in range(1 + repeats):
-        started = time.perf_counter()
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(decode_command(), env=environment, text=True, **pipes) as child:
-            print("The house is small.", file=child.stdin, flush=True)
-            assert child.stdout and child.stdout.readline().strip()
-            seconds.append(time.perf_counter() - started)
-    print(f"start   cold {seconds[0]:.1f} s, warm {shown(spread(seconds[1:]), 1)} s")
-    warm = spread(seconds[1:])
-    return {"cold_seconds": seconds[0], "warm_seconds": warm, "compile_seconds": seconds[0] - warm["median"]}
-
-
-def memory_by_input(scratch: Path, data: Path) -> dict[str, Any]:
-    """The peak memory and BLEU of decode.py at beam 4, on every tenth line and on all of them."""
-    results = {}
-    for name in ("every10th", "test"):
-        child = subprocess.Popen(decode_command("--input", data / f"{name}.en", "--output", scratch / "output"))
-        _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0
-        outputs, references = list(read_lines(str(scratch / "output"))), list(read_lines(str(data / f"{name}.de")))
-        bleu, peak = sacrebleu.corpus_bleu(outputs, [references]).score, usage.ru_maxrss / 1024
-        results[f"{len(outputs)} lines"] = {"peak_memory_mb": peak, "bleu": bleu}
-        print(f"memory  {peak:,.0f} MB for {len(outputs):,} lines, BLEU {bleu:.2f}")
-    return results
-
-
-def main(
-    data: Path,
-    json: Path | None = None,
-    repeats: int = 3,
-    parts: tuple[Part, ...] = ("throughput", "transformers", "single", "threads", "start", "length", "memory"),
-) -> None:
-    """Args:
-    data: newstest2014's folder, with test.en and test.de, and their every tenth line as every10th.en and .de.
-    json: Where to write the results.
-    repeats: Timed passes for each figure.
-    parts: What to measure. transformers adds that peer to throughput.
-    """
-    lines, references = (list(read_lines(str(data / f"every10th.{side}"))) for side in ("en", "de"))
-    results: dict[str, Any] = {"peak_flops": in_own_process("our_training.product_peak")["flops"]}
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        in_own_process("decoders.convert_for_ctranslate2", scratch / "model")
-        engines = {
-            "ours float32": ("ours", {"precision": "float32"}),
-            "ctranslate2 float32": ("ctranslate2", {"precision": "float32", "folder": scratch / "model"}),
-            "ours auto": ("ours", {"precision": "auto"}),
-            "ctranslate2 int8": ("ctranslate2", {"precision": "int8", "folder": scratch / "model"}),
-        }
-        if "transformers" in parts:
-            engines["transformers float32"] = "transformers", {"precision": "float32"}
+def main(flags: Flags) -> None:
+    subject = Subject(SHORT_NAMES.get(flags.model, flags.model), flags.data, flags.languages)
+    if reason := refusal(flags, subject):
+        print(reason, file=sys.stderr)
+        sys.exit(2)
+    if flags.avx2:
+        os.environ.update(HELD_TO_AVX2)
+    results: dict[str, Any] = {
+        "model": subject.model,
+        "lines": len(subject.sources(flags.lines)),
+        "held_to_avx2": flags.avx2,
+        "tuned": flags.tuned,
+    }
+    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
+        scratch, rounds = Path(name), flags.repeats
+        converted = (flags.converted or scratch / "model") if flags.ctranslate2 else None
+        lineup = Lineup(subject, flags.precisions, flags.plain, flags.tuned, converted, stack)
         measures = {
-            "throughput": lambda: compare_throughput(
-                engines, lines, references, repeats, results["peak_flops"]["float32"]
-            ),
-            "single": lambda: compare_single(engines, lines, repeats),
-            "threads": lambda: compare_threads(lines, repeats),
-            "start": lambda: start_times(scratch, repeats),
-            "length": lambda: in_own_process("decoders.cost_by_length", lines[0], (16, 32, 64, 128)),
-            "memory": lambda: memory_by_input(scratch, data),
+            "throughput": lambda: measure_throughput(flags, lineup),
+            "single": lambda: compare_single(lineup, subject.sources(min(flags.lines, SINGLE_LINES)), rounds),
+            "threads": lambda: compare_threads(lineup, subject.sources(min(flags.lines, THREADED_LINES)), rounds),
+            "start": lambda: start_times(subject, scratch, rounds),
+            "length": lambda: measure_lengths(subject),
+            "memory": lambda: memory_by_input(subject, scratch, flags.lines),
         }
-        for part in filter(parts.__contains__, measures):
+        for part in filter(flags.parts.__contains__, measures):
             results[part] = measures[part]()
-            write_results(json, results)
-    for name in ("cached", "uncached") if "length" in results else ():
-        print(f"length  {name:9}", ", ".join(f"{n} tokens {t:.2f} s" for n, t in results["length"][name].items()))
+            write_results(flags.json, results)
 
 
 if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)
+    main(tyro.cli(Flags, description=__doc__))

@@ -1,33 +1,18 @@
-"""What the benchmarks share: separate processes, medians, and a description of the machine."""
+"""What the benchmarks share: passes taken in turn, medians, and a description of the machine."""
 
 import contextlib
-import importlib
 import importlib.metadata
 import json
-import multiprocessing
 import os
 import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_own_process(function: str, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-    """Call "module.function" in a new process, so that no two toolkits share threads or memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_call, function, arguments, keywords).result()
-
-
-def _call(function: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    module, name = function.split(".")
-    result = getattr(importlib.import_module(module), name)(*arguments, **keywords)
-    return {"peak_memory_mb": peak_memory_mb()} | result
 
 
 def peak_memory_mb(process: int | str = "self") -> float | None:
@@ -39,6 +24,20 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     started = time.perf_counter()
     result = work()
     return time.perf_counter() - started, result
+
+
+def in_turn(passes: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:
+    """Each one's results. A round has one pass of each, so that a machine whose speed drifts treats all alike."""
+    results: dict[str, list[Any]] = {name: [] for name in passes}
+    for number in range(rounds):
+        for name in reversed(list(passes)) if number % 2 else passes:  # Nobody is always first.
+            results[name].append(passes[name]())
+    return results
+
+
+def ratios(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:
+    """The spread of each round's own ratio."""
+    return spread([our / their for our, their in zip(ours, theirs, strict=True)])
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:

@@ -1,9 +1,10 @@
 """Times our training step, fed as `train.py` feeds it, and the machine's best matrix product."""
 
 import contextlib
+import itertools
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,8 +16,8 @@ from transformer.data.preparation import Prepared
 from transformer.data.store import open_store
 from transformer.devices import local_devices, parallel, replicate
 from transformer.interop.families import OWN
-from transformer.kernels.forms import Kernels
 from transformer.kernels.hardware import hardware_of
+from transformer.kernels.precision import checked_kernels
 from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, initial_params
 from transformer.training.config import TrainConfig
@@ -25,6 +26,7 @@ from transformer.training.run.plan import make_plan
 from transformer.training.step.optimizer import OptimizerSettings
 from transformer.training.step.state import DeviceState, micro_batches
 from transformer.training.step.step import StepSettings
+from transformer.training.throughput import Work
 
 
 def product_peak() -> dict[str, Any]:
@@ -36,7 +38,7 @@ def product_peak() -> dict[str, Any]:
     matrix = np.random.default_rng(0).standard_normal((size, size), np.float32)
     peaks = {}
     for name in ("float32", "bfloat16", "int8"):
-        kernels = Kernels(hardware, name)
+        kernels = checked_kernels(hardware, name, devices[0])
         multiply = parallel(lambda rows, kernel, _, k=kernels: k.product(rows, kernel), devices, (None, None, 0))
         arguments = *replicate((matrix, kernels.converted(matrix)), devices), np.zeros(len(devices))
         seconds = min(timed(lambda a=arguments, f=multiply: f(*a).block_until_ready())[0] for _ in range(8))
@@ -44,41 +46,70 @@ def product_peak() -> dict[str, Any]:
     return {"flops": peaks, "device": devices[0].device_kind, "devices": len(devices), "on_cpu": hardware.is_cpu}
 
 
+class Step(NamedTuple):
+    seconds: float
+    work: Work
+
+
+class Trainer:
+    """Has taken its first step, which compiles, and is ready for `passes` passes of `steps` steps each."""
+
+    def __init__(
+        self, model: ModelConfig, data: Path, tokens: int, steps: int, passes: int, precision: str, optimizer: str
+    ) -> None:
+        tune_process()
+        devices = local_devices()
+        hardware = hardware_of(devices[0])
+        store = open_store(data, model.vocab_size)
+        prepared = Prepared(store, [Share(len(store), 1)], "")
+        config = TrainConfig(out="unused", batch_tokens=tokens, steps=1 + steps * passes, precision=precision)
+        plan, params = make_plan(config, prepared, OWN, hardware), initial_params(model, seed=0)
+        kernels = checked_kernels(hardware, plan.precision, devices[0])
+        rates = OptimizerSettings(optimizer, 1e-4, config.muon_rate, config.weight_decay)
+        self.state = DeviceState(StepSettings(model, kernels, rates), devices, params)
+        accumulate = micro_batches(model, count_params(params), plan.rows, plan.row_shape, devices, hardware)
+        self.batches = feeds(self.state, prepared, plan, 0, accumulate, 0, Position())
+        first_seconds, first = timed(lambda: jax.device_get(self.state.step(next(self.batches).feed, 1.0)))
+        self.steps_in_a_pass = steps
+        self.facts = {
+            "precision": kernels.precision,
+            "first_step_seconds": first_seconds,
+            "first_loss": float(first.totals.loss / first.totals.tokens),
+            "first_gradient_norm": float(first.gradient_norm),
+            "micro_batches": accumulate,
+        }
+
+    def description(self) -> dict[str, Any]:
+        return self.facts
+
+    def take_steps(self) -> list[Step]:
+        """As in the training loop, one step is queued behind the one being waited for."""
+        batches = itertools.islice(self.batches, self.steps_in_a_pass)
+        queued = ((fed.work, self.state.step(fed.feed, 1.0)) for fed in batches)
+        steps, started = [], time.perf_counter()
+        for (work, outcome), _ in itertools.pairwise(itertools.chain(queued, [None])):
+            jax.block_until_ready(outcome)
+            steps.append(Step(time.perf_counter() - started, work))
+            started = time.perf_counter()
+        return steps
+
+    def timed_pass(self) -> dict[str, float]:
+        steps = self.take_steps()
+        seconds = sum(step.seconds for step in steps)
+        return {
+            "tokens_per_second": sum(step.work.target_tokens for step in steps) / seconds,
+            "flops_per_second": sum(step.work.flops for step in steps) / seconds,
+        }
+
+
 def train(
     model: ModelConfig, data: Path, tokens: int, steps: int, precision: str = "auto", profile: Path | None = None
 ) -> dict[str, Any]:
-    tune_process()
-    devices = local_devices()
-    hardware = hardware_of(devices[0])
-    store = open_store(data, model.vocab_size)
-    prepared = Prepared(store, [Share(len(store), 1)], "")
-    config = TrainConfig(out="unused", batch_tokens=tokens, steps=steps + 2, precision=precision)
-    plan, params = make_plan(config, prepared, OWN, hardware), initial_params(model, seed=0)
-    settings = StepSettings(model, Kernels(hardware, plan.precision), OptimizerSettings("adam", 1e-4))
-    state = DeviceState(settings, devices, params)
-    accumulate = micro_batches(model, count_params(params), plan.rows, plan.row_shape, devices, hardware)
-    batches = feeds(state, prepared, plan, 0, accumulate, 0, Position())
-    first_seconds, first = timed(lambda: jax.device_get(state.step(next(batches).feed, 1.0)))
-
-    # As in the training loop, one step is queued behind the one being waited for.
-    speeds, flops = [], []
+    trainer = Trainer(model, data, tokens, steps + 1, 1, precision, "adam")
     with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
-        started, fed = time.perf_counter(), next(batches)
-        outcome = state.step(fed.feed, 1.0)
-        while fed:
-            following = next(batches, None)
-            queued = state.step(following.feed, 1.0) if following else outcome
-            jax.block_until_ready(outcome)
-            seconds, started = time.perf_counter() - started, time.perf_counter()
-            speeds.append(fed.work.target_tokens / seconds)
-            flops.append(fed.work.flops / seconds)
-            fed, outcome = following, queued
-    return {
-        "precision": plan.precision,
-        "tokens_per_second": spread(speeds[1:] or speeds),
-        "model_flops_per_second": float(np.median(flops[1:] or flops)),
-        "first_step_seconds": first_seconds,
-        "first_loss": float(first.totals.loss / first.totals.tokens),
-        "first_gradient_norm": float(first.gradient_norm),
-        "micro_batches": accumulate,
+        taken = trainer.take_steps()
+    taken = taken[1:] or taken  # The first had none before it to wait behind.
+    return trainer.description() | {
+        "tokens_per_second": spread([step.work.target_tokens / step.seconds for step in taken]),
+        "model_flops_per_second": float(np.median([step.work.flops / step.seconds for step in taken])),
     }

@@ -9,6 +9,7 @@ import torch
 from harness import spread, timed
 from torch import nn
 
+from transformer import tune_process
 from transformer.data.packing import RowShape
 from transformer.data.store import TokenStore, open_store
 from transformer.model.config import ModelConfig
@@ -68,26 +69,43 @@ def bfloat16_speedup() -> dict[str, Any]:
     return {"speedup": seconds(torch.float32) / seconds(torch.bfloat16)}
 
 
-def train(config: ModelConfig, data: Path, tokens: int, steps: int, autocast: bool, compiled: bool) -> dict[str, Any]:
-    torch.manual_seed(0)
-    model = Peer(config).to(DEVICE)
-    loss_of = torch.compile(model, dynamic=True) if compiled else model
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
+class Trainer:
+    """Is warmed up for `passes` passes of `steps` steps each."""
 
-    def step(batch: list[torch.Tensor]) -> None:
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
-            loss = loss_of(*batch)
+    def __init__(
+        self, config: ModelConfig, data: Path, tokens: int, steps: int, passes: int, autocast: bool, compiled: bool
+    ) -> None:
+        tune_process()  # The allocator that ours trains with.
+        torch.manual_seed(0)
+        self.model, self.autocast = Peer(config).to(DEVICE), autocast
+        self.loss_of = torch.compile(self.model, dynamic=True) if compiled else self.model
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
+        batches = bucketed_batches(open_store(data, config.vocab_size), tokens, steps * passes)
+        self.passes = [batches[first::passes] for first in range(passes)]  # Each has short batches and long ones.
+        self.first_seconds, _ = timed(lambda: self.step(batches[-1]))
+        # A new shape may be compiled, or have kernels chosen for it. That isn't training, so it isn't timed.
+        for batch in batches[:-1] if compiled or autocast or DEVICE == "cuda" else []:
+            self.step(batch)
+
+    def description(self) -> dict[str, Any]:
+        return {"first_step_seconds": self.first_seconds}
+
+    def step(self, batch: list[torch.Tensor]) -> int:
+        """Returns the number of target tokens."""
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self.autocast):
+            loss = self.loss_of(*batch)
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return int((batch[2] != 0).sum())  # Reading it waits for a GPU.
 
-    batches = bucketed_batches(open_store(data, config.vocab_size), tokens, steps)
-    first_seconds, _ = timed(lambda: step(batches[-1]))
-    # A new shape may be compiled, or have GPU kernels chosen for it. That isn't training, so it isn't timed.
-    for batch in batches[:-1] if compiled or DEVICE == "cuda" else []:
-        step(batch)
-    speeds = [int((batch[2] != 0).sum()) / timed(lambda batch=batch: step(batch))[0] for batch in batches]
-    return {"tokens_per_second": spread(speeds), "first_step_seconds": first_seconds}
+    def timed_pass(self) -> dict[str, float]:
+        seconds, tokens = timed(lambda: sum(map(self.step, self.passes.pop())))
+        return {"tokens_per_second": tokens / seconds}
+
+
+def train(config: ModelConfig, data: Path, tokens: int, steps: int, autocast: bool, compiled: bool) -> dict[str, Any]:
+    trainer = Trainer(config, data, tokens, 1, steps, autocast, compiled)
+    speeds = [trainer.timed_pass()["tokens_per_second"] for _ in range(steps)]
+    return trainer.description() | {"tokens_per_second": spread(speeds)}

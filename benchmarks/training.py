@@ -1,11 +1,15 @@
 """Training speed beside PyTorch, on Multi30k's real lengths."""
 
+import contextlib
+import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import tyro
-from harness import in_own_process, shown, write_results
+from harness import in_turn, ratios, shown, spread, write_results
+from workers import Worker, in_own_process
 
 from transformer.data.corpus import Corpus
 from transformer.data.readers import READING_RULES
@@ -28,7 +32,9 @@ MODELS = {
     ),
     "base": ModelConfig(32_000),
 }
-STEPS = {"tiny": 15, "base": 3}
+STEPS_IN_A_PASS = {"tiny": 5, "base": 1}
+# PyTorch keeps its fused Adam beside tiny's own optimizer, since Muon's steps are slower.
+OPTIMIZERS = {"tiny": {"ours": "adam", "ours muon": "muon"}, "base": {"ours": "adam"}}
 
 
 def find_corpus(folder: Path) -> Corpus:
@@ -39,17 +45,44 @@ def find_corpus(folder: Path) -> Corpus:
     raise TransformerError(f"{folder}: has no train.en and train.de, plain or gzipped.")
 
 
-def peer_modes(compiled: bool) -> dict[str, dict[str, bool]]:
-    speedup = in_own_process("torch_training.bfloat16_speedup")["speedup"]
-    modes = {"float32": {"autocast": False, "compiled": False}}
+def peer_modes(precision: str, compiled: bool) -> dict[str, dict[str, bool]]:
+    speedup = 0 if precision == "float32" else in_own_process("torch_training.bfloat16_speedup")["speedup"]
+    modes = {"pytorch float32": {"autocast": False, "compiled": False}}
     # Where it is emulated, a bfloat16 step takes many minutes and can't be the best.
     if speedup > 0.5:
-        modes["bfloat16"] = {"autocast": True, "compiled": False}
-    else:
+        modes["pytorch bfloat16"] = {"autocast": True, "compiled": False}
+    elif precision != "float32":
         print(f"PyTorch's bfloat16 is left out: its matrix product has {speedup:.2f} times float32's speed here.")
     if compiled:
-        modes["compiled"] = {"autocast": speedup > 1, "compiled": True}
+        modes["pytorch compiled"] = {"autocast": speedup > 1, "compiled": True}
     return modes
+
+
+def tokenise(corpus: Corpus, vocab_size: int, folder: Path) -> None:
+    selection = Selection((corpus,), READING_RULES)
+    tokenizer = train_bpe([text for pair in selection.pairs() for text in pair], vocab_size)
+    tokenise_corpora(selection, PairEncoder(tokenizer, str, "", 256), [], folder)
+
+
+def compare(size: str, ours: dict[str, Worker], peers: dict[str, Worker], rounds: int, peak: dict) -> dict[str, Any]:
+    workers = ours | peers
+    passes = in_turn({name: partial(worker.call, "timed_pass") for name, worker in workers.items()}, rounds)
+    speeds = {name: [each["tokens_per_second"] for each in passes[name]] for name in workers}
+    found = {name: worker.call("description") for name, worker in workers.items()}
+    best_peer = max(peers, key=lambda name: statistics.median(speeds[name]))
+    flops_per_token = passes["ours"][0]["flops_per_second"] / speeds["ours"][0]
+    for name, result in found.items():
+        speed = result["tokens_per_second"] = spread(speeds[name])
+        result["share_of_peak"] = speed["median"] * flops_per_token / peak[found["ours"]["precision"]]
+        result["peak_memory_mb"] = workers[name].peak_memory_mb()
+        print(
+            f"{size:5} {name:17} {shown(speed):>22} target tokens/s, {result['share_of_peak']:.0%} of peak, "
+            f"first step {result['first_step_seconds']:.0f} s, {result['peak_memory_mb'] or 0:,.0f} MB"
+        )
+    for name in ours:
+        found[name]["speedup"] = ratios(speeds[name], speeds[best_peer])
+        print(f"{size:5} {name}: {shown(found[name]['speedup'], 2)} times {best_peer}")
+    return found
 
 
 def main(
@@ -58,6 +91,9 @@ def main(
     sizes: tuple[Literal["tiny", "base"], ...] = ("tiny", "base"),
     tokens: int = 4096,
     compiled: bool = True,
+    precision: Literal["auto", "float32"] = "auto",
+    repeats: int = 3,
+    steps: int | None = None,
 ) -> None:
     """Args:
     data: Multi30k's folder, with train.en and train.de, plain or gzipped.
@@ -65,30 +101,27 @@ def main(
     sizes: The models to time.
     tokens: Real target tokens in a step.
     compiled: Also try torch.compile, which takes minutes.
+    precision: float32 keeps bfloat16 from both sides, as on a processor that lacks it.
+    repeats: Rounds, in each of which every side takes one pass.
+    steps: Steps in a pass. By default 5 for tiny, and 1 for base.
     """
-    corpus, peak, modes = find_corpus(data), in_own_process("our_training.product_peak"), peer_modes(compiled)
-    results: dict[str, Any] = {"peak_flops": peak["flops"], "speedup": {}}
+    corpus, modes = find_corpus(data), peer_modes(precision, compiled)
+    peak = in_own_process("our_training.product_peak")["flops"]
+    results: dict[str, Any] = {"peak_flops": peak, "speedup": {}}
     for size in sizes:
-        model = MODELS[size]
-        with tempfile.TemporaryDirectory() as scratch:
-            selection = Selection((corpus,), READING_RULES)
-            tokenizer = train_bpe([text for pair in selection.pairs() for text in pair], model.vocab_size)
-            tokenise_corpora(selection, PairEncoder(tokenizer, str, "", 256), [], Path(scratch))
-            work = model, Path(scratch), tokens, STEPS[size]
-            found = {"ours": in_own_process("our_training.train", *work)}
-            found |= {f"pytorch {name}": in_own_process("torch_training.train", *work, **modes[name]) for name in modes}
-        speeds = {name: result["tokens_per_second"]["median"] for name, result in found.items()}
-        flops_per_token = found["ours"]["model_flops_per_second"] / speeds["ours"]
-        for name, result in found.items():
-            result["share_of_peak"] = speeds[name] * flops_per_token / peak["flops"][found["ours"]["precision"]]
-            print(
-                f"{size:5} {name:17} {shown(result['tokens_per_second']):>22} target tokens/s, "
-                f"{result['share_of_peak']:.0%} of peak, first step {result['first_step_seconds']:.0f} s, "
-                f"{result['peak_memory_mb'] or 0:,.0f} MB"
-            )
-        results[size] = found
-        results["speedup"][size] = speeds.pop("ours") / max(speeds.values())
-        print(f"{size:5} speedup {results['speedup'][size]:.2f}")
+        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+            tokenise(corpus, MODELS[size].vocab_size, Path(scratch))
+            work = MODELS[size], Path(scratch), tokens, steps or STEPS_IN_A_PASS[size], repeats
+            ours = {
+                name: stack.enter_context(Worker("our_training.Trainer", *work, precision, optimizer))
+                for name, optimizer in OPTIMIZERS[size].items()
+            }
+            peers = {
+                name: stack.enter_context(Worker("torch_training.Trainer", *work, **mode))
+                for name, mode in modes.items()
+            }
+            results[size] = compare(size, ours, peers, repeats, peak)
+        results["speedup"][size] = results[size]["ours"]["speedup"]["median"]
         write_results(json, results)
 
 

@@ -1,0 +1,81 @@
+"""Many lines at once, side by side."""
+
+from functools import partial
+from typing import Any
+
+from decoders import Pass
+from harness import CORES, in_turn, ratios, shown, spread
+from lineup import Lineup
+from workers import Worker
+
+FIRST_BATCH, LAST_USUAL_BATCH = 16, 64
+SAMPLE_LINES = 128
+# Twice t5-small's weights: those that a source token passes through, and those that each beam's token does.
+SOURCE_FLOPS, OUTPUT_FLOPS = 44.0e6, 76.9e6
+
+
+def search_name(beam: int) -> str:
+    return "greedy" if beam == 1 else f"beam {beam}"
+
+
+def best_batch(peer: Worker, lines: list[str], beam: int) -> int:
+    """Tries the usual sizes, and larger ones while they gain.
+
+    The sample is of lines of middling length. The peers sort a whole input, so their batches hold little padding.
+    """
+    by_length, speeds, batch = sorted(lines, key=len), {}, FIRST_BATCH
+    while True:
+        count = min(max(SAMPLE_LINES, CORES * batch), len(lines))
+        sample = by_length[(len(lines) - count) // 2 :][:count]
+        speeds[batch] = peer.call("all_at_once", sample, beam, batch).speed
+        best = max(speeds, key=speeds.__getitem__)
+        if batch >= len(lines) or (batch >= LAST_USUAL_BATCH and best != batch):
+            return best
+        batch *= 2
+
+
+def compare_throughput(
+    lineup: Lineup, transformers: bool, lines: list[str], beam: int, peer_batch: int | None, rounds: int
+) -> dict[str, Any]:
+    workers, rivals = {}, {}
+    for precision in lineup.precisions:
+        ours, peers = lineup.ours(precision), lineup.ctranslate2(precision)
+        peers |= lineup.transformers() if transformers else {}
+        workers |= ours | peers
+        rivals |= dict.fromkeys(ours, peers)
+    batches = {}
+    for name, worker in workers.items():
+        worker.call("warm_up", lines, beam)
+        batches[name] = None if name in rivals else peer_batch or best_batch(worker, lines, beam)
+    passes: dict[str, list[Pass]] = in_turn(
+        {name: partial(workers[name].call, "all_at_once", lines, beam, batches[name]) for name in workers}, rounds
+    )
+    speeds = {name: [each.speed for each in passes[name]] for name in workers}
+
+    results: dict[str, Any] = {}
+    for name, (first, *_) in passes.items():
+        found = results[name] = {
+            "tokens_per_second": spread(speeds[name]),
+            "batch": batches[name],
+            "output_tokens": first.tokens,
+            "bleu": lineup.subject.bleu(first.texts),
+        }
+        setting = workers[name].call("description") if name in rivals else f"batches of {batches[name]}"
+        found["setting"] = setting
+        speed = shown(found["tokens_per_second"])
+        print(f"{search_name(beam):7} {name:26} {speed:>22} tokens/s, BLEU {found['bleu']:.2f} ({setting})")
+    for name, peers in rivals.items():
+        against = results[name]["against"] = {}
+        for peer in peers:
+            same = sum(map(str.__eq__, passes[name][0].texts, passes[peer][0].texts))
+            against[peer] = {"ratio": ratios(speeds[name], speeds[peer]), "same_lines": same}
+            ratio = shown(against[peer]["ratio"], 2)
+            print(f"{search_name(beam):7} {name}: {ratio} times {peer}; {same:,} of {len(lines):,} lines are the same")
+    return results
+
+
+def add_shares_of_peak(results: dict[str, Any], source_tokens: int, beam: int, peak: float) -> None:
+    """For t5-small only."""
+    for found in results.values():
+        flops_per_token = SOURCE_FLOPS * source_tokens / found["output_tokens"] + OUTPUT_FLOPS * beam
+        found["share_of_peak"] = found["tokens_per_second"]["median"] * flops_per_token / peak
