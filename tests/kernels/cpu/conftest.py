@@ -1,0 +1,39 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.hardware import REAL_INSTRUCTION_SETS
+from transformer.kernels.cpu.forms import NativeKernels
+from transformer.kernels.cpu.library import COMPILERS, INSTRUCTION_SETS, Library
+from transformer.kernels.hardware import Hardware
+
+# Each set takes some seconds to build, so only the best is among the quick tests.
+EVERY_SET = [
+    pytest.param(name, marks=[pytest.mark.slow] if name in REAL_INSTRUCTION_SETS[1:] else [])
+    for name in INSTRUCTION_SETS
+]
+
+
+@pytest.fixture(scope="session")
+def best_instructions():
+    if not REAL_INSTRUCTION_SETS or not any(map(shutil.which, COMPILERS)):
+        pytest.skip("Native kernels need AVX2 and a C++ compiler.")
+    return REAL_INSTRUCTION_SETS[0]
+
+
+@pytest.fixture(params=EVERY_SET)
+def instructions(request, best_instructions):
+    if request.param not in REAL_INSTRUCTION_SETS:
+        pytest.skip(f"This processor's best is {best_instructions}.")
+    return request.param
+
+
+@pytest.fixture(params=["float32", "int8"])
+def kernels(request, instructions):
+    return NativeKernels(Hardware("cpu", native=instructions), request.param, Library(instructions), attends=True)
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)

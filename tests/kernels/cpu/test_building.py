@@ -1,0 +1,178 @@
+"""Building, caching and checking the kernels. To save time, the compiler here copies a library that is built."""
+
+import shlex
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+import transformer
+from tests.support.hardware import REAL_FEATURES
+from tests.support.runs import ROOT, SOURCES
+from transformer.kernels.cpu import checking, forms, library
+from transformer.kernels.hardware import KERNELS_SETTING
+
+GOING_WITHOUT = "Going on without the native kernels"
+USE_THE_KERNELS = """
+import sys
+import numpy as np
+from transformer.kernels.cpu.library import Library
+from transformer.kernels.cpu.products import pack, product
+
+library, ones = Library(sys.argv[1]), np.ones((1, 3), np.float32)
+print(product(library, ones, np.ones(1, bool), pack(library.instruction_set, "float32", ones)))
+"""
+
+
+class Machine:
+    """One with the real processor, an empty cache, and a compiler that is a shell script."""
+
+    def __init__(self, folder, instructions, built):
+        self.instructions, self.built = instructions, built
+        self.compiler, self.log, self.cache = folder / "compiler", folder / "log", folder / "cache"
+        self.log.touch()
+        self.set_compiler()
+
+    def set_compiler(self, before=""):
+        copy = f'for output; do :; done; cp {shlex.quote(str(self.built))} "$output"'
+        self.compiler.write_text(f"#!/bin/sh\necho >> {shlex.quote(str(self.log))}\n{before}\n{copy}\n")
+        self.compiler.chmod(0o755)
+
+    def builds(self):
+        return len(self.log.read_text())
+
+    def files(self, pattern):
+        return list(self.cache.rglob(pattern))
+
+    def assert_kernels_work(self, processes=1):
+        command = [sys.executable, "-c", USE_THE_KERNELS, self.instructions]
+        children = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) for _ in range(processes)]
+        assert [(child.communicate()[0], child.returncode) for child in children] == [("[[3.]]\n", 0)] * processes
+
+
+def forget_libraries():
+    library.loaded.cache_clear()
+    checking.working_library.cache_clear()
+
+
+@pytest.fixture(scope="module")
+def built(best_instructions):
+    return next(library.cache_folder().glob(f"{library.loaded(best_instructions)}.*.so"))
+
+
+@pytest.fixture
+def machine(best_instructions, built, tmp_path, monkeypatch, processor):
+    machine = Machine(tmp_path, best_instructions, built)
+    processor(*REAL_FEATURES)
+    monkeypatch.delenv(KERNELS_SETTING, raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(machine.cache))
+    monkeypatch.setenv("CXX", shlex.quote(str(machine.compiler)))
+    # The flags are part of the kernels' names, and XLA takes each name only once.
+    monkeypatch.setenv("CXXFLAGS", f"-DTEST_{uuid.uuid4().hex}")
+    forget_libraries()
+    yield machine
+    forget_libraries()
+
+
+@pytest.fixture
+def notes_of_plain_translation(model, run_folder, capfd):
+    """Loads and translates twice, and gives the notes about kernels."""
+
+    def translate():
+        for _ in range(2):
+            loaded = transformer.load(run_folder, precision="float32", devices=2)
+            assert not isinstance(loaded._model.placed.network.kernels, forms.NativeKernels)
+            assert loaded.translate(SOURCES[:3], beam=1) == model.translate(SOURCES[:3], beam=1)
+        return [line for line in capfd.readouterr().err.splitlines() if GOING_WITHOUT in line]
+
+    return translate
+
+
+def test_with_no_compiler_the_plain_path_translates(machine, notes_of_plain_translation, monkeypatch):
+    monkeypatch.delenv("CXX")
+    monkeypatch.setenv("PATH", str(machine.cache))
+    (note,) = notes_of_plain_translation()
+    assert "no C++ compiler" in note and "as fast" in note
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("echo 'calls.cc:1: error: too old' >&2; exit 1", "error: too old"),
+        ("exit 0", "with no message"),
+        ('for output; do :; done; echo text > "$output"; exit 0', ".so"),
+    ],
+    ids=["an error", "no output", "no library"],
+)
+def test_after_a_failed_build_the_plain_path_translates(machine, notes_of_plain_translation, script, reason):
+    machine.set_compiler(script)
+    (note,) = notes_of_plain_translation()
+    assert reason in note
+
+
+def test_a_build_that_gave_no_library_is_not_kept(machine):
+    machine.set_compiler('for output; do :; done; echo text > "$output"; exit 0')
+    with pytest.raises(library.Unavailable):
+        library.loaded(machine.instructions)
+    machine.set_compiler()
+    name = library.loaded(machine.instructions)
+    assert [path.read_bytes() for path in machine.files(f"{name}.*.so")] == [machine.built.read_bytes()]
+
+
+def test_after_a_failed_check_the_plain_path_translates(machine, notes_of_plain_translation, monkeypatch):
+    real = forms.product
+    monkeypatch.setattr(forms, "product", lambda *arguments: 1.01 * real(*arguments))
+    (note,) = notes_of_plain_translation()
+    assert "product fails its check" in note
+    assert not machine.files("*.checked")
+
+
+def test_turned_off_nothing_is_built_or_said(machine, notes_of_plain_translation, monkeypatch):
+    monkeypatch.setenv(KERNELS_SETTING, "off")
+    assert notes_of_plain_translation() == []
+    assert machine.builds() == 0
+
+
+def test_a_second_start_neither_builds_nor_checks(machine, monkeypatch):
+    checks = []
+    monkeypatch.setattr(checking, "_check", checks.append)
+    for _ in range(2):
+        forget_libraries()
+        assert checking.working_library(machine.instructions)
+    assert (machine.builds(), len(checks)) == (1, 1)
+
+
+def test_changed_source_is_built_again(machine, tmp_path, monkeypatch):
+    source = tmp_path / "source"
+    source.mkdir()
+    monkeypatch.setattr(library, "SOURCE", source)
+    for text in ("// One", "// Two"):
+        (source / "product.h").write_text(text)
+        forget_libraries()
+        library.loaded(machine.instructions)
+    assert machine.builds() == 2
+
+
+def test_an_unwritable_cache_only_costs_a_build(machine, capfd):
+    machine.cache.touch()  # Permissions wouldn't stop root, but a file in the folder's place does.
+    assert checking.working_library(machine.instructions)
+    assert machine.builds() == 1
+    assert GOING_WITHOUT not in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_damaged_library_is_built_again(machine):
+    machine.assert_kernels_work()
+    (cached,) = machine.files("*.so")
+    cached.write_bytes(cached.read_bytes()[:5000])
+    machine.assert_kernels_work()
+    assert machine.builds() == 2
+    assert [path.read_bytes() for path in machine.files("*.so")] == [machine.built.read_bytes()]
+
+
+@pytest.mark.slow
+def test_processes_that_start_together_build_once(machine):
+    machine.set_compiler("sleep 1")
+    machine.assert_kernels_work(processes=3)
+    assert machine.builds() == len(machine.files("*.so")) == 1
