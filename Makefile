@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # For the benchmarks: a folder that holds multi30k/ and newstest2014/.
 DATA ?= data
+KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,product candidates attention store)
 
-.PHONY: demo example test test-slow test-browser test-peers check format bench
+.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers check format bench
 
 demo: .venv/installed
 	$(BIN)/python train.py --out runs/demo
@@ -18,6 +19,16 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+# Python isn't built with AddressSanitizer, so its library is preloaded, with the C++ one whose exceptions it wraps.
+# A report ends the process, and would be lost if pytest captured the file descriptors.
+test-sanitized: .venv/installed-dev
+	CXX=g++ CXXFLAGS="-fsanitize=address -O1 -g1" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	$(BIN)/python -m pytest -q --capture=sys $(KERNEL_TESTS)
+
+test-wheel: .venv/installed-dev
+	$(BIN)/python -m pytest -q -m wheel tests/kernels/cpu/test_wheel.py
 
 # Needs chromium on the PATH.
 test-browser: .venv/installed-dev .venv/installed-browser
