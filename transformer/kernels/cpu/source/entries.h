@@ -1,0 +1,51 @@
+// An entry is one position's keys, or its values, for all the heads. It holds floats, or else bytes and then a
+// scale for each head: attention's time goes on reading its entries.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "vectors.h"
+
+struct Heads {
+  int64_t count, depth;  // The depth is a multiple of 8.
+  float scale;           // Of the scores.
+
+  int64_t width() const { return count * depth; }
+  int64_t groups() const { return (count + 7) / 8; }
+};
+
+template <class Number>
+constexpr bool IS_SCALED = std::is_same_v<Number, int8_t>;
+
+template <class Number>
+int64_t entry_size(const Heads& heads) {
+  return heads.width() + (IS_SCALED<Number> ? sizeof(Eight) * heads.groups() : 0);
+}
+
+template <class Vector, class Number>
+Vector scales_of(const Heads& heads, const Number* entry, int64_t first_head) {
+  return load<Vector>((const float*)(entry + heads.width()) + first_head);
+}
+
+inline void write_entry(const Heads& heads, const float* numbers, float* entry) {
+  std::copy_n(numbers, heads.width(), entry);
+}
+
+inline void write_entry(const Heads& heads, const float* numbers, int8_t* entry) {
+  for (int64_t head = 0; head < heads.count; head++) {
+    const int64_t start = head * heads.depth;
+    store(entry + heads.width() + 4 * head, round_to_bytes(numbers + start, heads.depth, 127, entry + start));
+  }
+}
+
+// Writes runs of `length` entries to a cache of `size`, each from its own place on. One past the end is dropped.
+template <class Number>
+void store_entries(const Heads& heads, const float* runs, const int32_t* places, int64_t count, int64_t length,
+                   Number* cache, int64_t size) {
+  for (int64_t run = 0; run < count; run++) {
+    if (places[run] < 0 || places[run] + length > size) continue;
+    for (int64_t i = 0; i < length; i++)
+      write_entry(heads, runs + (run * length + i) * heads.width(), cache + (places[run] + i) * entry_size<Number>(heads));
+  }
+}
