@@ -1,7 +1,6 @@
 """Native attention, over rows and over pages, against equation 1 in numpy."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,12 +10,18 @@ from transformer.kernels.pages import PagedMask
 from transformer.model.masks import Mask
 
 # Heads and their depth: on both sides of a vector of heads, and through each way of covering a depth.
-HEADS = [(1, 8), (3, 40), (8, 64), (17, 104)]
+HEADS = [(1, 8), (3, 32), (8, 64), (17, 40)]
 WORTH_EIGHT_THREADS = 9, 24
 ROWS, QUERIES, KEYS = 3, 13, 21
 SLOTS, BEAMS, PAGES, ENTRIES = 13, 3, 29, 5
 _row_attention = jax.jit(attention.row_attention, static_argnums=(0, 6))
-_paged_attention = jax.jit(attention.paged_attention, static_argnums=(0, 6))
+
+
+@jax.jit(static_argnames=("library", "dtype", "scaled"))
+def _paged_attention(library, dtype, live, queries, keys, values, mask, scaled):
+    empty, starts = attention.empty_pages(dtype, *keys.shape), np.arange(PAGES, dtype=np.int32) * ENTRIES
+    pages = [attention.store(library, empty, starts, each) for each in (keys, values)]
+    return attention.paged_attention(library, live, queries, *pages, mask, scaled)
 
 
 def attended(query, keys, values, bias, scaled):
@@ -57,6 +62,8 @@ class Rows:
 class Pages:
     """Some beams are dead, one slot has no page, and some pages have no owner."""
 
+    dtype = np.float32
+
     def __init__(self, random, heads, depth):
         self.queries = random.standard_normal((SLOTS, BEAMS, heads, depth), np.float32)
         self.keys, self.values = random.standard_normal((2, PAGES, ENTRIES, heads, depth), np.float32)
@@ -68,7 +75,7 @@ class Pages:
 
     def found(self, library, scaled):
         mask = PagedMask(self.owner, self.visible, self.bias)
-        return _paged_attention(library, self.live, self.queries, self.keys, self.values, mask, scaled)[0]
+        return _paged_attention(library, self.dtype, self.live, self.queries, self.keys, self.values, mask, scaled)[0]
 
     def expected(self, scaled):
         out = np.zeros_like(self.queries)
@@ -79,13 +86,19 @@ class Pages:
         return out
 
 
-def bfloat16_pages(random, heads, depth):
-    pages = Pages(random, heads, depth)
-    pages.keys, pages.values = pages.keys.astype(jnp.bfloat16), pages.values.astype(jnp.bfloat16)
-    return pages
+class BytePages(Pages):
+    """Their numbers lose nothing in 8 bits, so they are held to float32's tolerance."""
+
+    dtype = np.int8
+
+    def __init__(self, random, heads, depth):
+        super().__init__(random, heads, depth)
+        for numbers in (self.keys, self.values):
+            scale = np.abs(numbers).max(axis=-1, keepdims=True) / 127
+            numbers[:] = np.rint(numbers / scale) * scale
 
 
-@pytest.fixture(params=[Rows, Pages, bfloat16_pages])
+@pytest.fixture(params=[Rows, Pages, BytePages])
 def draw(request, random):
     return lambda heads=WORTH_EIGHT_THREADS: request.param(random, *heads)
 
@@ -136,6 +149,6 @@ def test_what_is_dead_or_unseen_is_never_read(instructions, draw, number):
 @pytest.mark.parametrize("spoilt", ["queries", "keys", "values"])
 def test_a_nan_reaches_only_the_heads_that_see_it(instructions, draw, spoilt):
     case = draw()
-    getattr(case, spoilt)[:, 1, 2, 3] = np.nan
+    getattr(case, spoilt)[:, 1, 2] = np.nan
     assert np.isnan(case.expected(True)).any()
     assert_equals_plain(case, instructions)

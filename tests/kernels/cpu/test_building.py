@@ -21,7 +21,7 @@ from transformer.kernels.cpu.library import Library
 from transformer.kernels.cpu.products import pack, product
 
 library, ones = Library(sys.argv[1]), np.ones((1, 3), np.float32)
-print(product(library, ones, np.ones(1, bool), pack(library.instruction_set, "float32", ones)))
+print(product(library, ones, np.ones(1, bool), pack(library, "float32", ones)))
 """
 
 
@@ -58,7 +58,7 @@ def forget_libraries():
 
 @pytest.fixture(scope="module")
 def built(best_instructions):
-    return next(library.cache_folder().glob(f"{library.loaded(best_instructions)}.*.so"))
+    return next(library.cache_folder().glob(f"{library.loaded(best_instructions).name}.*.so"))
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def test_a_build_that_gave_no_library_is_not_kept(machine):
     with pytest.raises(library.Unavailable):
         library.loaded(machine.instructions)
     machine.set_compiler()
-    name = library.loaded(machine.instructions)
+    name = library.loaded(machine.instructions).name
     assert [path.read_bytes() for path in machine.files(f"{name}.*.so")] == [machine.built.read_bytes()]
 
 

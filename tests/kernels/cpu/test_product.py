@@ -7,7 +7,7 @@ import pytest
 
 # Relative to the sizes of a row and of an output's weights. Without VNNI, weights have 7 bits.
 TOLERANCE = {"float32": 2e-6, "int8": 0.03}
-# Rows, inputs and outputs: on both sides of a word, a vector, a tile, a panel and a block of packing.
+# Rows, inputs and outputs: on both sides of a word, a vector, a tile and a panel.
 SHAPES = [(1, 1, 1), (2, 3, 17), (5, 16, 64), (7, 67, 65), (13, 130, 15), (31, 257, 300)]
 WORTH_EIGHT_THREADS = 23, 261, 1100
 
@@ -92,7 +92,6 @@ def test_a_non_finite_input_spoils_its_own_row_only(kernels, random, number):
         np.testing.assert_array_equal(found[2:], clean[2:])
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("number", [np.nan, np.inf])
 def test_a_non_finite_weight_is_not_hidden(kernels, random, number):
     x, kernel = operands(random, *SHAPES[-1])

@@ -19,7 +19,7 @@ def chosen(processor, monkeypatch):
 
 @pytest.mark.parametrize("setting", ["", "auto"])
 def test_the_best_set_is_the_default(chosen, setting):
-    assert [chosen(features, setting) for features in NATIVE_FEATURES.values()] == ["vnni", "avx512", "avx2"]
+    assert [chosen(features, setting) for features in NATIVE_FEATURES.values()] == list(NATIVE_FEATURES)
     assert chosen({"avx2", "fma", "avx512f"}, setting) == "avx2"
     assert chosen({"avx", "sse4_2"}, setting) is None
 
