@@ -73,6 +73,7 @@ class Trainer:
         self.steps_in_a_pass = steps
         self.facts = {
             "precision": kernels.precision,
+            "kernels": kernels.description,
             "first_step_seconds": first_seconds,
             "first_loss": float(first.totals.loss / first.totals.tokens),
             "first_gradient_norm": float(first.gradient_norm),

@@ -81,7 +81,8 @@ def compare(size: str, ours: dict[str, Worker], peers: dict[str, Worker], rounds
         )
     for name in ours:
         found[name]["speedup"] = ratios(speeds[name], speeds[best_peer])
-        print(f"{size:5} {name}: {shown(found[name]['speedup'], 2)} times {best_peer}")
+        setting = "{precision}, {kernels}".format(**found[name])
+        print(f"{size:5} {name} ({setting}): {shown(found[name]['speedup'], 2)} times {best_peer}")
     return found
 
 
