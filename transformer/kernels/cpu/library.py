@@ -132,4 +132,5 @@ def _build(folder: Path, name: str, flags: list[str]) -> Path:
         if result.returncode or not built.exists():
             errors = [line for line in result.stderr.splitlines() if "error" in line]
             raise Unavailable(f"{compiler[0]} failed: {(errors or ['with no message'])[0][:200]}")
+        ctypes.CDLL(str(built))  # What can't be loaded mustn't be kept.
         return built.replace(folder / _file_name(name, built))

@@ -174,6 +174,8 @@ class Rows {
         const int64_t first = panel * PANEL + v * LANES;
         const Ints whole = row.offset ? sums[v] - 128 * load<Ints>(weights.totals + first) : sums[v];
         outputs[v] = __builtin_convertvector(whole, Floats) * (row.scale * load<Floats>(weights.output_scale + first));
+        // If only some of these products were fused with a later sum, equal weights would give unequal logits.
+        asm("" : "+v"(outputs[v]));
       }
     }
   }
