@@ -51,6 +51,16 @@ def test_dead_rows_get_zeros_and_change_no_other(kernels, random, sparse):
         np.testing.assert_array_equal(found, np.where(live[:, None], whole, 0))
 
 
+def test_a_few_huge_inputs_leave_the_others_their_bits(kernels, random):
+    x, kernel = operands(random, 9, 1027, 70)
+    kernel[:35, [1, 6, 515, 1024]] = 0  # These outputs see only the small inputs.
+    huge = x.copy()
+    huge[:, [1, 6, 515, 1024]] = [-900, 400, 2000, -150]
+    found = product(kernels, huge, kernel)
+    assert_is_product(kernels, found, huge, kernel)
+    assert_is_product(kernels, found[:, :35], x, kernel[:35])
+
+
 def test_a_dense_neighbour_changes_no_sparse_row(kernels, random):
     dense, kernel = operands(random, *SHAPES[-1])
     sparse = mostly_zero(dense)

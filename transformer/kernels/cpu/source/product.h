@@ -5,7 +5,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "team.h"
@@ -37,6 +39,7 @@ class Rows {
     float scale;     // An input is scale · (byte - offset).
     int32_t offset;
     int32_t first_used, stop_used;  // Its part of `used`.
+    int32_t first_outlier, stop_outlier;
   };
   std::vector<Row> rows;
 
@@ -77,39 +80,65 @@ class Rows {
  private:
   static constexpr double MOST_USED = 0.4;  // Skipping pays up to this share of the words.
   Weights weights;
+  static constexpr int INPUTS_FOR_AN_OUTLIER = 64, WIDE_ROW = 1024;  // Narrower rows gained nothing.
+  std::vector<float> scratch;
   std::vector<Word> rounded;
+  std::vector<std::pair<int32_t, float>> outliers;  // Each input's place and value, row after row.
   std::vector<int32_t> used;  // The places of the words that aren't zero, row after row.
   bool is_sparse;
 
   void take(const float* x, const bool* live, int64_t count, int64_t inputs, const Weights& new_weights) {
     weights = new_weights;
-    rows.clear(), used.clear();
+    rows.clear(), used.clear(), outliers.clear();
+    if (!IS_FLOAT) scratch.resize(inputs);
     if (!IS_FLOAT && rounded.size() < count * weights.words) rounded.resize(count * weights.words);
     for (int64_t number = 0; number < count; number++) {
       if (!live[number]) continue;
-      Row row{number, (const Word*)(x + number * inputs), 1, 0, 0, 0};
+      Row row{number, (const Word*)(x + number * inputs), 1};
       if (!IS_FLOAT) round(x + number * inputs, inputs, rounded.data() + rows.size() * weights.words, row);
       rows.push_back(row);
     }
     is_sparse = list_used_words();
   }
 
-  void round(const float* __restrict x, int64_t inputs, Word* words, Row& row) const {
-    const float* __restrict scale = weights.input_scale;
+  void round(const float* __restrict x, int64_t inputs, Word* words, Row& row) {
+    float* balanced = scratch.data();
+    const float* scale = weights.input_scale;
     // Sizes are ordered as their bits are, with NaN highest, so a NaN spoils the row as it should.
     int32_t largest = 0, signs = 0;
     for (int64_t i = 0; i < inputs; i++) {
-      const int32_t bits = bits_as<int32_t>(x[i] * scale[i]);
+      const int32_t bits = bits_as<int32_t>(balanced[i] = x[i] * scale[i]);
       largest = std::max(largest, bits & INT32_MAX), signs |= bits;
     }
     // What comes from a ReLU needs no sign, and gains a bit.
     row.offset = signs < 0 ? 128 : 0;
-    row.scale = std::max(bits_as<float>(largest), 1e-30f) / (255 - row.offset);
+    row.first_outlier = outliers.size();
+    const float range = row.offset ? set_outliers_aside(inputs, bits_as<float>(largest)) : bits_as<float>(largest);
+    row.stop_outlier = outliers.size();
+    row.scale = std::max(range, 1e-30f) / (255 - row.offset);
+    for (int32_t each = row.first_outlier; each < row.stop_outlier; each++) outliers[each].second /= row.scale;
     row.words = words;
     const float inverse = 1 / row.scale, shift = ROUNDER + row.offset;
     words[weights.words - 1] = 0;
     uint8_t* __restrict bytes = (uint8_t*)words;
-    for (int64_t i = 0; i < inputs; i++) bytes[i] = bits_as<int32_t>(x[i] * scale[i] * inverse + shift);
+    for (int64_t i = 0; i < inputs; i++) bytes[i] = bits_as<int32_t>(balanced[i] * inverse + shift);
+  }
+
+  // A few huge inputs, as gated networks have, would leave the others hardly any bits. They stay floats instead.
+  // Returns a bound on the inputs that are left.
+  float set_outliers_aside(int64_t inputs, float largest) {
+    const auto count_above = [&, numbers = scratch.data()](float bound) {
+      int32_t count = 0;
+      for (int64_t i = 0; i < inputs; i++) count += std::abs(numbers[i]) > bound;
+      return count;
+    };
+    const int64_t most = inputs / INPUTS_FOR_AN_OUTLIER;
+    float bound = largest / 4;  // A smaller gain isn't worth its time.
+    if (inputs < WIDE_ROW || !(bound > 0) || count_above(bound) > most) return largest;
+    while (bound > largest / 1024 && count_above(bound / 2) <= most) bound /= 2;
+    for (int32_t i = 0; i < inputs; i++)
+      if (std::abs(scratch[i]) > bound) outliers.push_back({i, std::exchange(scratch[i], 0)});
+    return bound;
   }
 
   // After a ReLU, most words may be zero. Returns whether so few are used that it pays to skip the others.
@@ -167,13 +196,22 @@ class Rows {
   }
 
   void rescale(const Row& row, int64_t panel, const Sums* sums, Outputs& outputs) const {
-    for (int v = 0; v < PANEL_VECTORS; v++) {
-      if constexpr (IS_FLOAT) {
-        outputs[v] = sums[v];
-      } else {
-        const int64_t first = panel * PANEL + v * LANES;
-        const Ints whole = row.offset ? sums[v] - 128 * load<Ints>(weights.totals + first) : sums[v];
-        outputs[v] = __builtin_convertvector(whole, Floats) * (row.scale * load<Floats>(weights.output_scale + first));
+    if constexpr (IS_FLOAT) {
+      std::copy_n(sums, PANEL_VECTORS, outputs);
+    } else {
+      for (int v = 0; v < PANEL_VECTORS; v++) {
+        const Ints whole = sums[v] - (row.offset ? 128 * load<Ints>(weights.totals + panel * PANEL + v * LANES) : Ints{});
+        outputs[v] = __builtin_convertvector(whole, Floats);
+      }
+      for (int32_t each = row.first_outlier; each < row.stop_outlier; each++) {
+        const auto [input, value] = outliers[each];
+        for (int v = 0; v < PANEL_VECTORS; v++) {
+          const Ints words = load<Ints>(weights.panel(panel) + 4 * (input / 4 * PANEL + v * LANES));
+          outputs[v] += value * __builtin_convertvector(words << (24 - input % 4 * 8) >> 24, Floats);
+        }
+      }
+      for (int v = 0; v < PANEL_VECTORS; v++) {
+        outputs[v] *= row.scale * load<Floats>(weights.output_scale + panel * PANEL + v * LANES);
         // If only some of these products were fused with a later sum, equal weights would give unequal logits.
         asm("" : "+v"(outputs[v]));
       }
