@@ -17,7 +17,7 @@ from transformer.data.store import open_store
 from transformer.devices import local_devices, parallel, replicate
 from transformer.interop.families import OWN
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.precision import checked_kernels
+from transformer.kernels.precision import checked_kernels, training_kernels
 from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, initial_params
 from transformer.training.config import TrainConfig
@@ -64,7 +64,7 @@ class Trainer:
         prepared = Prepared(store, [Share(len(store), 1)], "")
         config = TrainConfig(out="unused", batch_tokens=tokens, steps=1 + steps * passes, precision=precision)
         plan, params = make_plan(config, prepared, OWN, hardware), initial_params(model, seed=0)
-        kernels = checked_kernels(hardware, plan.precision, devices[0])
+        kernels = training_kernels(plan.precision, hardware, model, devices)
         rates = OptimizerSettings(optimizer, 1e-4, config.muon_rate, config.weight_decay)
         self.state = DeviceState(StepSettings(model, kernels, rates), devices, params)
         accumulate = micro_batches(model, count_params(params), plan.rows, plan.row_shape, devices, hardware)

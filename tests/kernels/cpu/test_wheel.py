@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.runs import ROOT
+from transformer.kernels.cpu.library import Library
 from transformer.kernels.hardware import KERNELS_SETTING
 
 RUN = ROOT / "tests/storage/fixtures/version_1/run"
@@ -34,6 +35,6 @@ def test_a_wheel_translates_without_a_compiler_and_builds_with_one(best_instruct
     plain = python(*command, input=source, cwd=tmp_path, env=environment | {"PATH": ""})
     assert "no C++ compiler" in plain.stderr and plain.stdout.strip()
     native = python(*command, input=source, cwd=tmp_path, env=environment)
-    assert f"native {best_instructions} kernels" in native.stderr
+    assert Library(best_instructions).description in native.stderr
     assert len(list(cache.rglob(f"{best_instructions}_*.checked"))) == 1
     assert native.stdout == plain.stdout

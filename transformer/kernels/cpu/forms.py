@@ -32,7 +32,7 @@ class NativeKernels:
 
     @property
     def description(self) -> str:
-        return f"native {self.library.instructions} kernels"
+        return self.library.description
 
     @property
     def attention_dtype(self) -> Any:

@@ -72,6 +72,10 @@ class Library:
     def instruction_set(self) -> InstructionSet:
         return INSTRUCTION_SETS[self.instructions]
 
+    @property
+    def description(self) -> str:
+        return f"native {'AVX2' if self.instructions == 'avx2' else 'AVX-512'} kernels"
+
     def call(self, kernel: str, results: Any, *arrays: Any, **options: Any) -> Any:
         call = jax.ffi.ffi_call(f"{loaded(self.instructions).name}_{kernel}", results, **options)
         return call(*arrays, threads=np.int32(self.threads))

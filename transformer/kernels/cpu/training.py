@@ -28,7 +28,7 @@ class NativeTraining(Kernels):
 
     @property
     def description(self) -> str:
-        return f"native {self.library.instructions} kernels"
+        return self.library.description
 
     @property
     def rounds(self) -> np.ndarray:
