@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
+from tests.support.hardware import REAL_INSTRUCTION_SETS
 from tests.support.models import PAPER, T5_LIKE, random_params, sentences
 from transformer.data.packing import RowShape
 from transformer.data.store import Side, TokenStore
@@ -19,7 +19,7 @@ from transformer.kernels.cpu import checking
 from transformer.kernels.cpu.library import INSTRUCTION_SETS, Library, Unavailable
 from transformer.kernels.cpu.training import NativeTraining
 from transformer.kernels.forms import Kernels
-from transformer.kernels.hardware import NATIVE_FEATURES, Hardware
+from transformer.kernels.hardware import Hardware
 from transformer.model.attention import dot_product_attention
 from transformer.model.embedding import output_layer
 from transformer.model.linear import product
@@ -28,10 +28,10 @@ from transformer.training.step.optimizer import OptimizerSettings
 from transformer.training.step.state import DeviceState
 from transformer.training.step.step import StepSettings
 
-DESCRIPTION, CPU = Path("/proc/cpuinfo"), Hardware("cpu")
-FEATURES = set(DESCRIPTION.read_text().split() if DESCRIPTION.exists() else ())
-SETS = [name for name, needed in NATIVE_FEATURES.items() if needed <= FEATURES]
-FORMS = [(name, "float32") for name in SETS] + [(n, "bfloat16") for n in SETS if INSTRUCTION_SETS[n].has_bfloat16]
+CPU, SETS = Hardware("cpu"), REAL_INSTRUCTION_SETS
+# Each set takes some seconds to build, so only the best is among the quick tests.
+FORMS = [pytest.param(name, "float32", marks=[pytest.mark.slow] * (name != SETS[0])) for name in SETS]
+FORMS += [(name, "bfloat16") for name in SETS if INSTRUCTION_SETS[name].has_bfloat16]
 TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2}
 pytestmark = pytest.mark.skipif(not SETS, reason="The processor has none of the instruction sets.")
 

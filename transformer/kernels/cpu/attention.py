@@ -26,10 +26,13 @@ def row_attention(
     mask: Mask,
     scaled: bool,
 ) -> tuple[Heads, None]:
-    visible = jnp.broadcast_to(mask.visible, (len(queries), 1, queries.shape[1], keys.shape[1]))
     live = jnp.ones(queries.shape[:2], bool) if live is None else live
-    arrays = queries, keys, values, _scale(queries, scaled), visible, _heads_last(mask.bias), live
-    return library.call("row_attention", _like(queries), *arrays), None
+    return library.call("row_attention", _like(queries), *row_operands(queries, keys, values, mask, scaled), live), None
+
+
+def row_operands(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> tuple[Any, ...]:
+    visible = jnp.broadcast_to(mask.visible, (len(queries), 1, queries.shape[1], keys.shape[1]))
+    return queries, keys, values, _scale(queries, scaled), visible, _heads_last(mask.bias)
 
 
 def paged_attention(

@@ -4,9 +4,8 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from transformer.kernels.cpu.attention import HEADS_IN_A_VECTOR, row_attention
+from transformer.kernels.cpu.attention import row_attention, row_operands
 from transformer.kernels.cpu.library import Library
 from transformer.model.attention import Heads
 from transformer.model.masks import Mask
@@ -32,17 +31,11 @@ def _forward(library: Library, scaled: bool, *operands: Heads | Mask) -> tuple[H
 
 def _backward(library: Library, scaled: bool, operands: tuple, by_out: Heads) -> tuple:
     queries, keys, values, mask = operands
-    rows, length, heads, depth = queries.shape
-    visible = jnp.broadcast_to(mask.visible, (rows, 1, length, keys.shape[1]))
-    scale, bias, batches = np.array([depth**-0.5 if scaled else 1], np.float32), jnp.zeros(0), rows
-    if mask.bias is not None:
-        bias = jnp.pad(jnp.moveaxis(mask.bias, 0, -1), ((0, 0), (0, 0), (0, -heads % HEADS_IN_A_VECTOR)))
-        batches = min(rows, MOST_BATCHES_WITH_BIAS)
-    shapes = queries.shape, keys.shape, values.shape, (batches, *bias.shape)
+    arrays, heads = row_operands(queries, keys, values, mask, scaled), queries.shape[2]
+    batches = len(queries) if mask.bias is None else min(len(queries), MOST_BATCHES_WITH_BIAS)
+    shapes = queries.shape, keys.shape, values.shape, (batches, *arrays[-1].shape)
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    *by_heads, by_bias = library.call(
-        "attention_gradients", results, queries, keys, values, scale, visible, bias, by_out
-    )
+    *by_heads, by_bias = library.call("attention_gradients", results, *arrays, by_out)
     by_bias = None if mask.bias is None else jnp.moveaxis(by_bias.sum(axis=0)[..., :heads], -1, 0)
     return *by_heads, mask._replace(visible=None, bias=by_bias)
 
