@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # For the benchmarks: a folder that holds multi30k/ and newstest2014/.
 DATA ?= data
-KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,product candidates attention store)
+KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,product candidates attention store training)
 
 .PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers check format bench
 

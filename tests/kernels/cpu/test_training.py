@@ -30,7 +30,7 @@ from transformer.training.step.step import StepSettings
 
 CPU, SETS = Hardware("cpu"), REAL_INSTRUCTION_SETS
 # Each set takes some seconds to build, so only the best is among the quick tests.
-FORMS = [pytest.param(name, "float32", marks=[pytest.mark.slow] * (name != SETS[0])) for name in SETS]
+FORMS = [pytest.param((name, "float32"), marks=[pytest.mark.slow] * (name != SETS[0])) for name in SETS]
 FORMS += [(name, "bfloat16") for name in SETS if INSTRUCTION_SETS[name].has_bfloat16]
 TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2}
 pytestmark = pytest.mark.skipif(not SETS, reason="The processor has none of the instruction sets.")
@@ -61,13 +61,13 @@ def check(form, operation, expected, *operands):
         assert np.linalg.norm(one - plain) <= TOLERANCE[form[1]] * (np.linalg.norm(plain) + 0.1)
 
 
+@pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (7, 33, 5), (49, 257, 65), (301, 31, 530), (96, 128, 64)], ids=str)
-def test_the_product(shape):
+def test_the_product(shape, form):
     rows, inputs, outputs = shape
     operands = normal((rows, inputs), (outputs, inputs))
     expected = with_gradients(product, *operands)
-    for form in FORMS:
-        check(form, NativeTraining.product, expected, *operands)
+    check(form, NativeTraining.product, expected, *operands)
 
 
 @pytest.mark.parametrize(
@@ -80,14 +80,14 @@ def test_the_product(shape):
         (70, 65, 9, False, 1),
     ],
 )
-def test_the_loss(tokens, width, vocab, biased, live):
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_the_loss(tokens, width, vocab, biased, live, form):
     x, kernel, bias = normal((tokens, width), (vocab, width), vocab)
     random = np.random.default_rng(2)
     weights = (random.random(tokens) < live) * random.random(tokens, np.float32)
     operands = x, kernel / width**0.5, np.where(np.arange(vocab) == 3, -np.inf, bias + 100) if biased else None
     expected = with_gradients(lambda *each: jax.nn.logsumexp(output_layer(*each), axis=1) @ weights, *operands)
-    for form in FORMS:
-        check(form, lambda kernels, *each: kernels.summed_normalisers(*each, weights), expected, *operands)
+    check(form, lambda kernels, *each: kernels.summed_normalisers(*each, weights), expected, *operands)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_the_loss(tokens, width, vocab, biased, live):
         (2, 3, 4, 2, 16, True, 0),
     ],
 )
-def test_attention(rows, queries, keys, heads, depth, biased, seen):
+def test_attention(rows, queries, keys, heads, depth, biased, seen, instructions):
     *operands, bias = normal((rows, queries, heads, depth), *[(rows, keys, heads, depth)] * 2, (heads, queries, keys))
     operands.append(bias if biased else None)
     visible = np.random.default_rng(2).random((rows, 1, queries, keys)) < seen
@@ -110,8 +110,7 @@ def test_attention(rows, queries, keys, heads, depth, biased, seen):
 
     sees_any = visible.any(axis=-1).reshape(rows, queries, 1, 1)
     expected = with_gradients(lambda *each: attend(dot_product_attention, *each) * sees_any, *operands)
-    for name in SETS:
-        check((name, "float32"), lambda kernels, *each: attend(kernels.attention(), *each), expected, *operands)
+    check((instructions, "float32"), lambda kernels, *each: attend(kernels.attention(), *each), expected, *operands)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
