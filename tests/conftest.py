@@ -1,5 +1,7 @@
+import contextlib
 import gc
 import importlib.metadata
+import io
 import os
 import signal
 
@@ -20,7 +22,7 @@ from hypothesis import settings
 import transformer
 from tests.support.runs import SMALL, write_corpus
 from transformer import devices
-from transformer.kernels import hardware
+from transformer.kernels import hardware, precision
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,6 +30,8 @@ devices.configure()
 gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 # No result may depend on the processor at hand. Child processes are given their precision.
 hardware.cpu_features = frozenset
+with contextlib.redirect_stderr(io.StringIO()):  # It is said once, and no test should be the one to hear it.
+    precision.note_absence(precision.OTHER_PROCESSOR)
 # A shell ignores SIGINT for background jobs, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -27,6 +27,13 @@ def test_a_program_is_traced_again_only_when_something_has_changed(start, monkey
     assert [start(), start()] == [True, False]
 
 
+def test_nothing_is_kept_if_the_package_changed_after_its_import(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(executables, "_IMPORT_TIME", 0)
+    monkeypatch.setattr(executables, "_code", executables._code.__wrapped__)
+    assert [start(length=77), start(length=77)] == [True, True]
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize(
     "damage", [lambda whole: whole[:-1], lambda whole: whole[:99] + b"?" + whole[100:], lambda _: b""]
 )

@@ -4,6 +4,7 @@ The names in `__all__` are the public API. The modules behind them may change be
 """
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ __all__ = [
     "tune_process",
 ]
 
+# Files that change after this may differ from the code that runs.
+_IMPORT_TIME = time.time()
 # Imported on first use, so that --help needs no JAX.
 _MODULES = {
     "ModelConfig": "model.config",

@@ -1,9 +1,11 @@
 """Device set-up, pmap and the compilation cache."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ Devices = tuple[Any, ...]
 # devices, XLA's thread pool uses the remaining cores.
 MOST_CPU_DEVICES_BY_DEFAULT = 4
 MOST_CPU_DEVICES = 64
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
@@ -97,4 +100,12 @@ def _aligned(array: Any) -> np.ndarray:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(visible, _container_cores() or visible)
+
+
+@functools.cache
+def _container_cores() -> int | None:
+    """A container may see every core, and have the time of only a few. Threads that spin would use it up."""
+    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
+    return None if quota == "max" else math.ceil(int(quota) / int(period))

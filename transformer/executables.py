@@ -19,6 +19,8 @@ import jaxlib
 import platformdirs
 from jax.experimental import serialize_executable
 
+from transformer import _IMPORT_TIME
+
 MOST_BYTES = 2**28
 DIGEST_BYTES = 32
 WORTH_CACHING = "jax_persistent_cache_min_compile_time_secs"
@@ -40,7 +42,7 @@ def kept(program: Any, devices: Sequence[Any], description: str) -> Callable[...
             by_shapes[shapes] = _read(path, devices) or _compile(path, program.lower(weights, *arguments))
         return by_shapes[shapes](weights, *arguments)
 
-    return run if jax.config.values["jax_enable_compilation_cache"] else program
+    return run if jax.config.values["jax_enable_compilation_cache"] and _code() else program
 
 
 def _folder() -> Path:
@@ -48,10 +50,13 @@ def _folder() -> Path:
 
 
 @functools.cache
-def _code() -> str:
+def _code() -> str | None:
+    """None if the package was edited or upgraded under this process."""
     digest = hashlib.sha256(repr([sys.version, jax.__version__, jaxlib.__version__, flax.__version__]).encode())
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
+        if path.stat().st_ctime > _IMPORT_TIME:
+            return None
     return digest.hexdigest()
 
 

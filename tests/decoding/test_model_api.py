@@ -114,3 +114,13 @@ def with_table(model, table):
 def test_mistakes_are_refused(model, mistake, cause):
     with pytest.raises(TransformerError, match=cause):
         mistake(model)
+
+
+def test_auto_scores_and_encodes_in_float32_though_it_decodes_in_int8(model, folder, processor, monkeypatch):
+    processor("avx512_vnni")
+    monkeypatch.setattr("transformer.kernels.precision.NARROWEST_FOR_INT8", 0)
+    auto = transformer.load(folder, devices=2)
+    for each in (auto, auto.with_params(auto.params)):
+        assert each.precision == "int8"
+        assert each.score(SOURCES, TARGETS) == model.score(SOURCES, TARGETS)
+        np.testing.assert_array_equal(each.encode(SOURCES)[0], model.encode(SOURCES)[0])

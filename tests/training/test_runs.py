@@ -15,6 +15,7 @@ from filelock import FileLock
 from jax.flatten_util import ravel_pytree
 
 import transformer
+from tests.support.hardware import REAL_FEATURES
 from tests.support.runs import SMALL, flags, metrics, start, wait_until, write_corpus, write_lines
 from transformer import TransformerError
 from transformer.data.demo import demo_pairs
@@ -277,7 +278,8 @@ def kill_at_seeded_moments(settings, folder, kills):
 
 
 @pytest.mark.slow
-def test_killed_and_terminated_runs_end_bit_for_bit(settings, tmp_path):
+def test_killed_and_terminated_runs_end_bit_for_bit(settings, tmp_path, processor):
+    processor(*REAL_FEATURES)  # As the children have.
     long = {name: value for name, value in settings.items() if name != "valid"} | {"steps": 190}
     folder, whole = tmp_path / "killed", transformer.train(long | {"out": tmp_path / "whole"}).folder
     kill_at_seeded_moments(long, folder, kills=10)

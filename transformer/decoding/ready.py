@@ -1,5 +1,6 @@
 """A model that is ready for work, as the package itself uses it. Translator is its public face."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -36,7 +37,7 @@ class ReadyModel:
         self.config, self.tokenizer, self.usage = config, tokenizer, stored.usage
         self._tidy = tokenizer.tidier(stored.usage.source_habits or SourceHabits())
         self.placed = PlacedModel(config, stored.params, precision, devices)
-        self.precision = self.placed.network.kernels.precision
+        self.asked_precision, self.precision = precision, self.placed.network.kernels.precision
         self.arithmetic = f"{self.precision}, with {self.placed.network.kernels.description}"
         self._without_weights = replace(stored, params={})
         # The ids that fill an imported model's table past its tokenizer's end stand for no text.
@@ -46,6 +47,13 @@ class ReadyModel:
         )
         self._engine = Engine(self.placed, special)
         self._faults = _faulty_options(stored)
+
+    @functools.cached_property
+    def for_measuring(self) -> PlacedModel:
+        """For scores and states. They are read as numbers, so `auto` doesn't round them to 8 bits."""
+        if (self.asked_precision, self.precision) != ("auto", "int8"):
+            return self.placed
+        return PlacedModel(self.config, self.placed.params(), "float32", self.placed.devices)
 
     def stored(self) -> StoredModel:
         return replace(self._without_weights, params=self.placed.params())

@@ -62,13 +62,13 @@ class Translator:
     def score(self, sources: Iterable[str], targets: Iterable[str], *, prefix: str | None = None) -> list[float]:
         """log p(target | source), for each pair. One with a blank side gets nan, since it would score best."""
         sources, targets = _texts(sources, "Line"), _texts(targets, "Target")
-        scores = score_pairs(self._model.placed, self._pairs(sources, targets, prefix)).tolist()
+        scores = score_pairs(self._model.for_measuring, self._pairs(sources, targets, prefix)).tolist()
         pairs = zip(sources, targets, scores, strict=True)
         return [score if source.strip() and target.strip() else math.nan for source, target, score in pairs]
 
     def encode(self, lines: Iterable[str], *, prefix: str | None = None) -> list[np.ndarray]:
         """The encoder's output for each line: (tokens, width), with the prefix and end-of-sentence."""
-        return encode_sources(self._model.placed, self._source_ids(lines, prefix))
+        return encode_sources(self._model.for_measuring, self._source_ids(lines, prefix))
 
     def batch(self, sources: Iterable[str], targets: Iterable[str], *, prefix: str | None = None) -> Batch:
         """What `module` takes, with a row for each pair. Rows are padded to a power of two, so few shapes compile."""
@@ -90,7 +90,7 @@ class Translator:
         """A model like this one, with these weights."""
         stored = self._model.stored()
         changed = replace(stored, params=checked_params(params, like=stored.params))
-        return Translator(changed, self.precision, self._model.placed.devices)
+        return Translator(changed, self._model.asked_precision, self._model.placed.devices)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a new folder, which `load`, `--model` and `--init-from` then take."""

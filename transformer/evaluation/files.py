@@ -98,7 +98,7 @@ def _scores(model: "ReadyModel", pairs: Iterable[tuple[str, ...]], prefix: str |
             ]
             fit = [place for place, result in enumerate(found) if not {"empty", "too_long"} & set(result["flags"])]
             store = TokenStore.of([sources[place] for place in fit], [targets[place] for place in fit])
-            for place, score in zip(fit, score_pairs(model.placed, store).tolist(), strict=True):
+            for place, score in zip(fit, score_pairs(model.for_measuring, store).tolist(), strict=True):
                 found[place]["score"] = score
             yield from found
 

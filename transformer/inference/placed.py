@@ -15,7 +15,7 @@ from transformer.inference.weights import Weights, is_lossless, prepared, stored
 from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.cpu.library import loaded
 from transformer.kernels.forms import Kernels
-from transformer.kernels.hardware import Hardware, cpu_features, hardware_of
+from transformer.kernels.hardware import Hardware, hardware_of
 from transformer.kernels.precision import decoding_kernels
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
@@ -53,7 +53,7 @@ class Network:
         if not isinstance(self.kernels, NativeKernels):
             return program
         library = loaded(self.kernels.library.instructions).name
-        return executables.kept(program, devices, f"{description} {self} {library} {sorted(cpu_features())}")
+        return executables.kept(program, devices, f"{description} {self} {library}")
 
     def on(self, device_count: int) -> "Network":
         """For that many devices at work, among which the cores are shared out."""

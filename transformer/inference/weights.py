@@ -28,10 +28,9 @@ def is_lossless(kernels: Kernels | NativeKernels) -> bool:
 
 def prepared(params: Params, kernels: Kernels | NativeKernels) -> Weights:
     weights = flatten_dict(params, sep="/")
-    for layer in [
-        name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0]) and kernels.joins_projections
-    ]:
-        weights[layer + JOINED] = np.concatenate([weights.pop(layer + part) for part in PARTS])
+    if kernels.joins_projections:
+        for layer in [name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0])]:
+            weights[layer + JOINED] = np.concatenate([weights.pop(layer + part) for part in PARTS])
     if is_lossless(kernels):
         return weights
     # Looking tokens up stays exact: a tied output layer converts a copy of the table.

@@ -64,6 +64,10 @@ def cpu_features() -> frozenset[str]:
         return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
 
 
+def native_is_turned_off() -> bool:
+    return os.environ.get(KERNELS_SETTING) == "off"
+
+
 def _native(features: frozenset[str]) -> str | None:
     possible = [name for name, needed in NATIVE_FEATURES.items() if needed <= features]
     asked = os.environ.get(KERNELS_SETTING) or "auto"

@@ -10,12 +10,12 @@ import numpy as np
 from transformer.devices import Devices, cores
 from transformer.errors import first_line
 from transformer.kernels.cpu.attention import DEPTH_MULTIPLE
-from transformer.kernels.cpu.checking import working_library
+from transformer.kernels.cpu.checking import note_absence, working_library
 from transformer.kernels.cpu.forms import NativeKernels
-from transformer.kernels.cpu.library import INSTRUCTION_SETS
+from transformer.kernels.cpu.library import INSTRUCTION_SETS, Library
 from transformer.kernels.cpu.training import NativeTraining
 from transformer.kernels.forms import Kernels
-from transformer.kernels.hardware import Hardware
+from transformer.kernels.hardware import Hardware, native_is_turned_off
 from transformer.model.config import ModelConfig
 from transformer.terminal import note
 
@@ -23,6 +23,7 @@ from transformer.terminal import note
 NARROWEST_FOR_INT8 = 512
 # Several times int8's rounding error, and far below that of a product that overflows.
 LARGEST_ERROR = 0.05
+OTHER_PROCESSOR = "they need Linux, and an x86 processor with AVX2"
 
 
 def training_precision(asked: str, hardware: Hardware) -> str:
@@ -33,18 +34,30 @@ def training_precision(asked: str, hardware: Hardware) -> str:
 
 def training_kernels(precision: str, hardware: Hardware, config: ModelConfig, devices: Devices) -> Kernels:
     """`devices` are this host's."""
-    can_be_native = hardware.native and (precision == "float32" or INSTRUCTION_SETS[hardware.native].has_bfloat16)
-    if can_be_native and (library := working_library(hardware.native)):
+    lacks_bfloat16 = hardware.native and not INSTRUCTION_SETS[hardware.native].has_bfloat16
+    if not (precision == "bfloat16" and lacks_bfloat16) and (library := _native_library(hardware)):
         library = replace(library, threads=max(cores() // len(devices), 1))
         return NativeTraining(hardware, precision, library, attends=config.head_width % DEPTH_MULTIPLE == 0)
     return checked_kernels(hardware, precision, devices[0])
 
 
 def decoding_kernels(asked: str, hardware: Hardware, config: ModelConfig, device: Any) -> Kernels | NativeKernels:
-    if asked != "bfloat16" and hardware.native and (library := working_library(hardware.native)):
+    if asked != "bfloat16" and (library := _native_library(hardware)):
         precision = "int8" if asked == "auto" else asked
         return NativeKernels(hardware, precision, library, attends=config.head_width % DEPTH_MULTIPLE == 0)
     return checked_kernels(hardware, decoding_precision(asked, hardware, config.width), device)
+
+
+def _native_library(hardware: Hardware) -> Library | None:
+    if not hardware.is_cpu or native_is_turned_off():
+        return None
+    if not hardware.native:
+        note_absence(OTHER_PROCESSOR)
+    elif jax.config.values["jax_enable_x64"]:
+        note_absence("they take no 64-bit numbers, and jax_enable_x64 is on")
+    else:
+        return working_library(hardware.native)
+    return None
 
 
 def decoding_precision(asked: str, hardware: Hardware, width: int) -> str:

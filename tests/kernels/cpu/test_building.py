@@ -5,13 +5,15 @@ import subprocess
 import sys
 import uuid
 
+import jax
 import pytest
 
 import transformer
 from tests.support.hardware import REAL_FEATURES
 from tests.support.runs import ROOT, SOURCES
+from transformer.kernels import precision
 from transformer.kernels.cpu import checking, forms, library
-from transformer.kernels.hardware import KERNELS_SETTING
+from transformer.kernels.hardware import KERNELS_SETTING, Hardware
 
 GOING_WITHOUT = "Going on without the native kernels"
 USE_THE_KERNELS = """
@@ -109,6 +111,30 @@ def test_after_a_failed_build_the_plain_path_translates(machine, notes_of_plain_
     machine.set_compiler(script)
     (note,) = notes_of_plain_translation()
     assert reason in note
+
+
+def test_flags_that_cannot_be_read_leave_the_plain_path(machine, notes_of_plain_translation, monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", "-D'open")
+    (note,) = notes_of_plain_translation()
+    assert "quotation" in note
+
+
+def test_flags_that_change_the_instruction_set_are_refused(machine, monkeypatch):
+    """The source would pack wider panels than Python has made room for."""
+    monkeypatch.delenv("CXX")
+    monkeypatch.setenv("CXXFLAGS", "-mavx512bw -mavx512dq -mavx512vl -fsyntax-only -Wfatal-errors")
+    with pytest.raises(library.Unavailable, match="CXXFLAGS must not"):
+        library.loaded("avx2")
+
+
+@pytest.mark.parametrize(("native", "x64", "reason"), [(None, False, "AVX2"), ("avx2", True, "64-bit")])
+def test_where_they_cannot_run_a_note_says_why(monkeypatch, native, x64, reason):
+    notes = []
+    monkeypatch.setattr(precision, "note_absence", notes.append)
+    with jax.enable_x64(x64):
+        assert precision._native_library(Hardware("cpu", native=native)) is None
+    assert precision._native_library(Hardware("gpu")) is None
+    assert len(notes) == 1 and reason in notes[0]
 
 
 def test_a_build_that_gave_no_library_is_not_kept(machine):

@@ -63,7 +63,8 @@ def assert_equals_plain(kernels, case):
     filled = expected.logits > -np.inf  # Any token may stand in the other places.
     np.testing.assert_array_equal(found.tokens[filled], expected.tokens[filled])
     assert ((found.tokens >= NO_TOKEN) & (found.tokens < len(case.table))).all()
-    tolerance = {"rtol": 1e-5, "atol": NORMALISER_TOLERANCE[kernels.precision]}
+    has_7_bits = kernels.precision == "int8" and "avx512vnni" not in kernels.library.instruction_set.features
+    tolerance = {"rtol": 1e-5, "atol": NORMALISER_TOLERANCE[kernels.precision] * (1.5 if has_7_bits else 1)}
     np.testing.assert_allclose(found.normaliser, expected.normaliser, **tolerance)
     np.testing.assert_allclose(found.unnamed_normaliser, expected.unnamed_normaliser, **tolerance)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -31,19 +30,23 @@ LARGEST_ERROR = {"float32": 1e-4, "bfloat16": 0.02, "int8": 0.05}
 def working_library(instructions: str) -> Library | None:
     """None, after one note, if the kernels can't be built or give wrong results."""
     try:
-        processor = zlib.crc32(" ".join(sorted(hardware.cpu_features())).encode())
-        passed = cache_folder() / f"{loaded(instructions).name}.{processor:08x}.checked"
+        passed = cache_folder() / f"{loaded(instructions).name}.checked"
         if not passed.exists():
             _check(Library(instructions, threads=2))
             with contextlib.suppress(OSError):
                 passed.touch()
     except Unavailable as reason:
-        note(
-            f"Going on without the native kernels ({reason}). With them, which takes g++ or clang++, decoding is "
-            "two or more times as fast, and training is faster too. TRANSFORMER_KERNELS=off hides this note."
-        )
+        note_absence(str(reason))
         return None
     return Library(instructions)
+
+
+@functools.cache
+def note_absence(reason: str) -> None:
+    note(
+        f"Going on without the native kernels ({reason}). With them, which takes g++ or clang++, decoding is "
+        "two or more times as fast, and training is faster too. TRANSFORMER_KERNELS=off hides this note."
+    )
 
 
 def _check(library: Library) -> None:

@@ -21,6 +21,7 @@ import numpy as np
 import platformdirs
 
 from transformer.errors import first_line
+from transformer.kernels.hardware import cpu_features
 from transformer.terminal import note
 
 SOURCE = Path(__file__).with_name("source")
@@ -31,6 +32,7 @@ KERNELS = (
 COMPILERS = ("c++", "g++", "clang++")
 FLAGS = ("-std=c++20", "-O3", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC", "-pthread", "-w")
 BUILD_SECONDS = 300
+OPERAND_TYPES = (np.float32, np.int32, np.int8, np.bool_)
 
 
 class InstructionSet(NamedTuple):
@@ -77,6 +79,7 @@ class Library:
         return f"native {'AVX2' if self.instructions == 'avx2' else 'AVX-512'} kernels"
 
     def call(self, kernel: str, results: Any, *arrays: Any, **options: Any) -> Any:
+        assert all(array.dtype in OPERAND_TYPES for array in arrays), "The kernels would misread them."
         call = jax.ffi.ffi_call(f"{loaded(self.instructions).name}_{kernel}", results, **options)
         return call(*arrays, threads=np.int32(self.threads))
 
@@ -84,19 +87,24 @@ class Library:
 @functools.cache
 def loaded(instructions: str) -> Loaded:
     """Also registers the kernels with XLA."""
-    flags = [*FLAGS, *(f"-m{feature}" for feature in INSTRUCTION_SETS[instructions].features)]
-    flags += shlex.split(os.environ.get("CXXFLAGS", ""))
-    described = repr([flags, jaxlib.__version__, platform.libc_ver()])
-    sources = [path.read_bytes() for path in sorted(SOURCE.iterdir())]
-    name = f"{instructions}_{hashlib.sha256(b''.join([described.encode(), *sources])).hexdigest()[:16]}"
     try:
+        flags = _flags(INSTRUCTION_SETS[instructions])
+        described = repr([flags, jaxlib.__version__, platform.libc_ver(), sorted(cpu_features())])
+        sources = [path.read_bytes() for path in sorted(SOURCE.iterdir())]
+        name = f"{instructions}_{hashlib.sha256(b''.join([described.encode(), *sources])).hexdigest()[:16]}"
         library = _open(name, flags)
-    except (OSError, subprocess.TimeoutExpired) as error:
+        handlers = {kernel: getattr(library, f"transformer_{kernel}") for kernel in KERNELS}
+    except (OSError, ValueError, AttributeError, subprocess.TimeoutExpired) as error:
         raise Unavailable(first_line(error)) from error
-    for kernel in KERNELS:
-        handler = jax.ffi.pycapsule(getattr(library, f"transformer_{kernel}"))
-        jax.ffi.register_ffi_target(f"{name}_{kernel}", handler, platform="cpu")
+    for kernel, handler in handlers.items():
+        jax.ffi.register_ffi_target(f"{name}_{kernel}", jax.ffi.pycapsule(handler), platform="cpu")
     return Loaded(name, library)
+
+
+def _flags(instructions: InstructionSet) -> list[str]:
+    features = [f"-m{feature}" for feature in instructions.features]
+    users = shlex.split(os.environ.get("CXXFLAGS", ""))
+    return [*FLAGS, *features, f"-DPANEL_IN_PYTHON={instructions.panel}", *users]
 
 
 def cache_folder() -> Path:

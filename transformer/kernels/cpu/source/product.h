@@ -14,6 +14,7 @@
 #include "vectors.h"
 
 constexpr int PANEL = LANES * PANEL_VECTORS;
+static_assert(PANEL == PANEL_IN_PYTHON, "CXXFLAGS must not choose the instruction set");
 using Outputs = Floats[PANEL_VECTORS];
 
 // products.py describes the scales. Only 8-bit weights use them.

@@ -7,10 +7,12 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 // A caller and its helper threads. A call lasts microseconds, so helpers spin for a while before they sleep.
@@ -24,6 +26,7 @@ class Team {
     team->run(parts, work);
     std::lock_guard guard(idle_lock);
     idle.push_back(team);
+    if (team->failure) std::rethrow_exception(std::exchange(team->failure, nullptr));
   }
 
  private:
@@ -34,6 +37,7 @@ class Team {
   const std::function<void(int)>* work = nullptr;
   std::atomic<int> unclaimed{0}, unfinished{0}, sleepers{0};
   int helpers = 0;
+  std::exception_ptr failure;  // Kept until every part has ended, since they all use the caller's stack.
   std::mutex lock;
   std::condition_variable news;
 
@@ -62,7 +66,12 @@ class Team {
   void take_parts() {
     for (int left = unclaimed; left > 0; left = unclaimed) {
       if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
-      (*work)(left - 1);
+      try {
+        (*work)(left - 1);
+      } catch (...) {
+        std::lock_guard guard(lock);
+        failure = std::current_exception();
+      }
       unfinished--;
     }
   }

@@ -23,10 +23,6 @@ typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef float Eight __attribute__((vector_size(32)));  // For attention, whose heads are narrow.
 
-struct BFloat16 {
-  uint16_t bits;
-};
-
 template <class Vector>
 inline Vector load(const void* from) {
   Vector vector;
@@ -45,10 +41,6 @@ inline To bits_as(From from) {
 }
 
 inline Eight load_eight(const float* from) { return load<Eight>(from); }
-
-inline Eight load_eight(const BFloat16* from) {
-  return (Eight)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16);
-}
 
 template <class Vector>
 inline Vector widened(const float* from) {
