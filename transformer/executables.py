@@ -84,13 +84,21 @@ def _compile(path: Path, lowered: Any) -> Any:
         jax.monitoring.register_event_listener(listener)
         jax.config.update(WORTH_CACHING, math.inf)
         try:
-            compiled = lowered.compile()
+            compiled = _compiled_for_little_memory(lowered)
         finally:
             jax.config.update(WORTH_CACHING, before)
             jax.monitoring.unregister_event_listener(listener)
     if not any(event.endswith("cache_hits") for event in events):
         _write(path, compiled)
     return compiled
+
+
+def _compiled_for_little_memory(lowered: Any) -> Any:
+    """XLA's usual order takes four times the scratch space, which glibc would then map anew for each call."""
+    try:
+        return lowered.compile({"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"})
+    except jax.errors.JaxRuntimeError:  # XLA's options come and go.
+        return lowered.compile()
 
 
 def _write(path: Path, compiled: Any) -> None:

@@ -18,7 +18,7 @@ LAST_WAVES = 3
 # With nobody waiting for a slot or an answer, the host needs to hear from the devices only now and then.
 LONG_ROUND_STEPS = 32
 # Where an idle slot costs little, it may wait this long, so that the devices seldom wait for the host or each other.
-REFILL_STEPS = 6
+REFILL_STEPS = 12
 # With several callers, a round is as short as it can be while the host's part in it stays small.
 SHARED_ROUND_WEIGHTS = 100_000_000
 
