@@ -20,7 +20,7 @@ LONG_ROUND_STEPS = 32
 # Where an idle slot costs little, it may wait this long, so that the devices seldom wait for the host or each other.
 REFILL_STEPS = 12
 # With several callers, a round is as short as it can be while the host's part in it stays small.
-SHARED_ROUND_WEIGHTS = 100_000_000
+SHARED_ROUND_WEIGHTS = {"int8": 240_000_000, "bfloat16": 100_000_000, "float32": 100_000_000}
 
 
 class Use(NamedTuple):
@@ -80,7 +80,7 @@ def round_steps(network: Network, crowded: bool, refills: bool) -> int:
     """`refills` says that sentences are waiting for slots."""
     if refills:
         return REFILL_STEPS if network.kernels.skips_idle_rows and not crowded else 1
-    shared = SHARED_ROUND_WEIGHTS // _weights_in_a_step(network.config)
+    shared = SHARED_ROUND_WEIGHTS[network.kernels.precision] // _weights_in_a_step(network.config)
     return min(shared, LONG_ROUND_STEPS) if crowded else LONG_ROUND_STEPS
 
 
