@@ -16,8 +16,9 @@ from transformer.kernels.hardware import Hardware
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params
 from transformer.training.step import sharding
+from transformer.training.step.compiling import step_program
 from transformer.training.step.optimizer import make_optimizer, state_names
-from transformer.training.step.step import Feed, Outcome, StepSettings, train_step
+from transformer.training.step.step import Feed, Outcome, StepSettings
 
 CPU_ACTIVATION_BYTES = 2**30
 UNKNOWN_DEVICE_BYTES = 2**34
@@ -64,7 +65,7 @@ class DeviceState:
 
     def step(self, feed: Feed, rate_factor: float, stop: int = 0) -> Outcome:
         """Returns at once. Reading the outcome waits for the devices."""
-        self._params, self._state, outcome = _compiled_step(self.settings, self.devices)(
+        self._params, self._state, outcome = step_program(self.settings, self.devices)(
             self._params, self._state, feed, np.float32(rate_factor), np.full(len(self.local), stop, np.int32)
         )
         return outcome
@@ -116,13 +117,6 @@ def micro_batches(
         memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", UNKNOWN_DEVICE_BYTES)
         budget = int(0.7 * memory) - 5 * 4 * params  # Weights, two moments, gradients and their running sum.
     return math.ceil(math.ceil(rows / len(devices)) / max(budget // row_bytes, 1))
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled_step(settings: StepSettings, devices: Devices) -> Callable[..., Any]:
-    state_axis = 0 if settings.shard_optimizer else None
-    step = functools.partial(train_step, settings)
-    return parallel(step, devices, (None, state_axis, 0, None, 0), (None, state_axis, None), donate=(0, 1))
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,0 +1,45 @@
+"""The step as a program for all the devices. It can be compiled from shapes alone, with no weights or data."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from transformer.data.packing import Batch, Packed, RowShape
+from transformer.devices import Devices, parallel
+from transformer.model.network import param_shapes
+from transformer.training.step import sharding
+from transformer.training.step.optimizer import make_optimizer
+from transformer.training.step.step import Feed, StepSettings, train_step
+
+
+@functools.lru_cache(maxsize=8)
+def step_program(settings: StepSettings, devices: Devices) -> Callable[..., Any]:
+    state_axis = 0 if settings.shard_optimizer else None
+    step = functools.partial(train_step, settings)
+    return parallel(step, devices, (None, state_axis, 0, None, 0), (None, state_axis, None), donate=(0, 1))
+
+
+def lowered_step(settings: StepSettings, devices: Devices, rows: int, shape: RowShape, accumulate: int) -> Any:
+    """For a step of `rows` rows over all the devices."""
+    local = sum(device.process_index == jax.process_index() for device in devices)
+    leading = local, accumulate, math.ceil(rows / (len(devices) * accumulate))
+
+    def packed(length: int) -> Any:
+        return Packed(*[jax.ShapeDtypeStruct((*leading, length), np.int32)] * 3)
+
+    def own_shards(state: Any) -> Any:
+        return jax.tree.map(lambda leaf: sharding.in_shards(leaf, len(devices))[:local], state)
+
+    params = param_shapes(settings.model)
+    state = jax.eval_shape(make_optimizer(settings.optimizer).init, params)
+    if settings.shard_optimizer:
+        state = jax.eval_shape(own_shards, state)
+    target = packed(shape.target)
+    batch = Batch(packed(shape.source), target, target.tokens, jax.ShapeDtypeStruct(target.tokens.shape, bool))
+    feed = Feed(batch, jax.ShapeDtypeStruct(leading, np.uint32))
+    program: Any = step_program(settings, devices)
+    return program.lower(params, state, feed, np.float32(1), np.zeros(local, np.int32))
