@@ -44,6 +44,13 @@ def test_rows_are_nearly_full():
     assert (len(store.source.tokens) + len(store.target.tokens)) / (len(rows) * sum(shape)) > 0.94
 
 
+@given(st.lists(st.tuples(st.integers(1, 300), st.integers(1, 300)), min_size=1, max_size=20))
+def test_rows_are_whole_tiles_and_hold_the_longest_pair(lengths):
+    shape = choose_row_shape(store_of(lengths))
+    assert shape.source % 16 == shape.target % 16 == 0
+    assert (np.array(lengths) <= shape).all()
+
+
 def test_reading_goes_on_from_any_position(monkeypatch):
     monkeypatch.setattr(batches, "BLOCK_PAIRS", 8)
     arguments = store_of([(1 + n % 7, 1 + n % 5) for n in range(30)]), [Share(30, 1)], RowShape(10, 8), 3

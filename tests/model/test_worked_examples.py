@@ -18,7 +18,7 @@ X = np.array([0.6, 0.9, 0.8, 0.5])
 
 
 def test_residual():
-    residual = Residual(replace(CONFIG, norm_position="pre"))
+    residual = Residual(replace(CONFIG, norm_position="pre"), Operations())
     total = residual.apply({}, X, np.array([0.1, -0.2, 0.3, 0.4]), None, method=Residual.join)
     np.testing.assert_allclose(total, [0.7, 0.7, 1.1, 0.9])
 
@@ -29,7 +29,7 @@ def test_residual():
 )
 def test_layer_norm(x, expected):
     params = {"scale": np.ones(4), "shift": np.zeros(4)}
-    np.testing.assert_allclose(Norm(CONFIG).apply({"params": params}, np.float32(x)), expected, atol=5e-4)
+    np.testing.assert_allclose(Norm(CONFIG, Operations()).apply({"params": params}, np.float32(x)), expected, atol=5e-4)
 
 
 def feed_forward(kernel, bias):

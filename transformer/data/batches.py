@@ -12,6 +12,10 @@ from transformer.data.store import TokenStore
 
 BLOCK_PAIRS = 8192
 SENTENCES_IN_A_ROW = 3  # Fewer leave gaps; more make attention, which spans the row, cost more.
+# Accelerators work on tiles. Every machine rounds to them, so that a run is the same wherever it begins.
+SMALL_TILE, LARGE_TILE = 16, 64
+# Rows may be longer than they must, to bring the two sides into proportion. Attention then costs more.
+MOST_STRETCH, COST_OF_STRETCHING = 1.5, 0.1
 
 
 class Position(NamedTuple):
@@ -30,11 +34,22 @@ class Share(NamedTuple):
 
 
 def choose_row_shape(store: TokenStore) -> RowShape:
-    """Rows that hold the longest sentences, in the proportion of the two languages' mean lengths."""
+    """Rows of whole tiles that hold the longest sentences, in the proportion of the two languages' mean lengths."""
     sides = store.source.lengths, store.target.lengths
-    sentences = max(SENTENCES_IN_A_ROW, *(side.max() / side.mean() for side in sides))
-    source, target = (round_up(max(sentences * side.mean() - 1e-6, side.max()), 4) for side in sides)
-    return RowShape(source, target)
+    means, longest = [float(side.mean()) for side in sides], [int(side.max()) for side in sides]
+    fewest = max(SENTENCES_IN_A_ROW, *(most / mean for most, mean in zip(longest, means, strict=True)))
+    tile = LARGE_TILE if fewest * min(means) > 2 * LARGE_TILE else SMALL_TILE
+
+    def lengths(mean: float, most: int) -> range:
+        least = max(SENTENCES_IN_A_ROW * mean - 1e-6, most)
+        return range(round_up(least, tile), round_up(MOST_STRETCH * fewest * mean, tile) + 1, tile)
+
+    def cost(shape: RowShape) -> float:
+        """Places for each sentence, when the side that fills first leaves the rest of the other empty."""
+        sentences = min(length / mean for length, mean in zip(shape, means, strict=True))
+        return sum(shape) / sentences * (1 + COST_OF_STRETCHING * sentences / fewest)
+
+    return min(itertools.starmap(RowShape, itertools.product(*map(lengths, means, longest))), key=cost)
 
 
 def epoch_order(shares: Sequence[Share], seed: int, epoch: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from transformer.data.packing import round_up
 from transformer.kernels.hardware import Hardware
-from transformer.kernels.products import einsum
+from transformer.kernels.products import einsum, summed_in_float32
 
 CHUNK_MULTIPLE = 16
 
@@ -33,7 +33,7 @@ def _with_gradients(
 
     def add_chunk(sums: tuple, chunk: tuple[Array, Array]) -> tuple[tuple, Array]:
         rows, row_weights = chunk
-        logits = einsum(hardware, "rw,vw->vr", rows, kernel)
+        logits = _logits(hardware, rows, kernel)
         if bias is not None:
             logits = logits + bias[:, None]
         highest = logits.max(axis=0)
@@ -55,7 +55,14 @@ def _with_gradients(
         jnp.pad(weights, (0, padding)).reshape(chunks, -1),
     )
     (total, by_kernel, by_bias), by_x = jax.lax.scan(add_chunk, zeros, chunked)
-    return total, (by_x.reshape(-1, x.shape[1])[: len(x)], by_kernel.astype(kernel.dtype), by_bias)
+    return total, (by_x.reshape(-1, x.shape[1])[: len(x)].astype(x.dtype), by_kernel.astype(kernel.dtype), by_bias)
+
+
+def _logits(hardware: Hardware, rows: Array, kernel: Array) -> Float[Array, "vocab rows"]:
+    if hardware.is_cpu or kernel.dtype == jnp.float32:
+        return einsum(hardware, "rw,vw->vr", rows, kernel)
+    # Only the bfloat16 ones are in memory: each pass over them widens them as it reads.
+    return summed_in_float32("rw,vw->vr", rows.astype(kernel.dtype), kernel, kernel.dtype).astype(jnp.float32)
 
 
 def _scale_gradients(_: Hardware, gradients: tuple, cotangent: Array) -> tuple:

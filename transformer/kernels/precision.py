@@ -9,6 +9,8 @@ import numpy as np
 
 from transformer.devices import Devices, cores
 from transformer.errors import first_line
+from transformer.kernels.accelerator import cudnn
+from transformer.kernels.accelerator.training import AcceleratorTraining
 from transformer.kernels.cpu.attention import DEPTH_MULTIPLE
 from transformer.kernels.cpu.checking import note_absence, working_library
 from transformer.kernels.cpu.forms import NativeKernels
@@ -38,7 +40,26 @@ def training_kernels(precision: str, hardware: Hardware, config: ModelConfig, de
     if not (precision == "bfloat16" and lacks_bfloat16) and (library := _native_library(hardware)):
         library = replace(library, threads=max(cores() // len(devices), 1))
         return NativeTraining(hardware, precision, library, attends=config.head_width % DEPTH_MULTIPLE == 0)
-    return checked_kernels(hardware, precision, devices[0])
+    kernels = checked_kernels(hardware, precision, devices[0])
+    if hardware.is_cpu or kernels.precision == "float32":
+        return kernels
+    is_gpu = hardware.platform == devices[0].platform == "gpu"
+    fuses = is_gpu and _cudnn_attends(config.head_width, config.positions == "relative", devices[0])
+    return AcceleratorTraining(hardware, precision, fuses)
+
+
+@functools.cache
+def _cudnn_attends(depth: int, biased: bool, device: Any) -> bool:
+    if not cudnn.takes_depth(depth):
+        return False
+    if fault := _can_run(device) and cudnn.fault(depth, biased, device):
+        note(f"Warning: cuDNN's attention fails its check on this device ({fault}). Using XLA's, which is slower.")
+    return not fault
+
+
+def _can_run(device: Any) -> bool:
+    """Devices that only stand for a card can be compiled for, but nothing can be tried on them."""
+    return device.platform == "cpu" or device in jax.local_devices()
 
 
 def decoding_kernels(asked: str, hardware: Hardware, config: ModelConfig, device: Any) -> Kernels | NativeKernels:
@@ -69,7 +90,7 @@ def decoding_precision(asked: str, hardware: Hardware, width: int) -> str:
 def checked_kernels(hardware: Hardware, precision: str, device: Any) -> Kernels:
     """The kernels of that precision, or float32's if they don't give the plain product on this device."""
     kernels = Kernels(hardware, precision)
-    if precision != "float32" and (fault := _fault(kernels, device)):
+    if precision != "float32" and _can_run(device) and (fault := _fault(kernels, device)):
         note(f"Warning: {precision} products fail their check on this device ({fault}). Using float32.")
         return Kernels(hardware, "float32")
     return kernels

@@ -1,6 +1,7 @@
 """Products in float32 or bfloat16, with sums in 32 bits, in the forms that XLA runs fastest."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,17 @@ def einsum(hardware: Hardware, spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a, b, precision=None if hardware.is_cpu else "highest")
 
 
+def summed_in_float32(spec: str, a: Array, b: Array, result_type: Any) -> Array:
+    """An accelerator's product of bfloat16 operands."""
+
+    # XLA's CPU backend lacks some of these products. Widened operands give the same, so tests can run them there.
+    def widened(*operands: Array) -> Array:
+        return jnp.einsum(spec, *map(jnp.float32, operands)).astype(result_type)
+
+    direct = functools.partial(jnp.einsum, spec, preferred_element_type=result_type)
+    return jax.lax.platform_dependent(a, b, default=direct, cpu=widened)
+
+
 def at_least_two(rows: Float[Array, "rows inputs"]) -> Array:
     """XLA's CPU backend has no fast 8-bit or 16-bit kernel for a single row."""
     return jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 else rows
@@ -49,12 +61,10 @@ def at_least_two(rows: Float[Array, "rows inputs"]) -> Array:
 
 def _rounded_einsum(hardware: Hardware, spec: str, a: Array, b: Array) -> Array:
     a, (a_axes, b_axes, axes) = a.astype(b.dtype), _axes(spec)
-    direct = functools.partial(jnp.einsum, spec, preferred_element_type=jnp.float32)
     if not hardware.is_cpu:
-        # XLA's CPU backend lacks some of these products. Widened operands give the same, so tests can run them there.
-        return jax.lax.platform_dependent(a, b, default=direct, cpu=lambda *both: direct(*map(jnp.float32, both)))
+        return summed_in_float32(spec, a, b, jnp.float32)
     if a.ndim != 2 or a_axes[0] in axes:
-        return direct(a, b)
+        return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
     # The CPU's bfloat16 kernels sum along the left operand's rows, so one operand has to be transposed in memory.
     if b.size <= a.size:
         (a, a_axes), (b, b_axes) = (b, b_axes), (a, a_axes)

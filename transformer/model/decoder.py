@@ -24,11 +24,11 @@ class DecoderLayer(nn.Module):
 
     def setup(self) -> None:
         self.self_attention = MultiHeadAttention(self.config, self.operations)
-        self.self_attention_residual = Residual(self.config)
+        self.self_attention_residual = Residual(self.config, self.operations)
         self.cross_attention = MultiHeadAttention(self.config, self.operations)
-        self.cross_attention_residual = Residual(self.config)
+        self.cross_attention_residual = Residual(self.config, self.operations)
         self.feed_forward = FeedForward(self.config, self.operations)
-        self.feed_forward_residual = Residual(self.config)
+        self.feed_forward_residual = Residual(self.config, self.operations)
 
     def __call__(
         self,
@@ -64,7 +64,7 @@ class Decoder(nn.Module):
         layer = nn.remat(DecoderLayer) if self.remat else DecoderLayer
         self.layer = [layer(self.config, self.operations) for _ in range(self.config.decoder_layers)]
         self.dropout = Dropout(self.config.dropout)
-        self.norm = Norm(self.config)
+        self.norm = Norm(self.config, self.operations)
 
     def read_source(self, encoded: Vectors) -> list[KeysAndValues]:
         """Each layer's keys and values for the encoder's output, which are the same for every target token."""

@@ -19,9 +19,9 @@ class EncoderLayer(nn.Module):
 
     def setup(self) -> None:
         self.self_attention = MultiHeadAttention(self.config, self.operations)
-        self.self_attention_residual = Residual(self.config)
+        self.self_attention_residual = Residual(self.config, self.operations)
         self.feed_forward = FeedForward(self.config, self.operations)
-        self.feed_forward_residual = Residual(self.config)
+        self.feed_forward_residual = Residual(self.config, self.operations)
 
     def __call__(self, x: Vectors, mask: Mask, seeds: DropoutSeeds) -> Vectors:
         branch = self.self_attention_residual.branch(x)
@@ -43,7 +43,7 @@ class Encoder(nn.Module):
         layer = nn.remat(EncoderLayer) if self.remat else EncoderLayer
         self.layer = [layer(self.config, self.operations) for _ in range(self.config.encoder_layers)]
         self.dropout = Dropout(self.config.dropout)
-        self.norm = Norm(self.config)
+        self.norm = Norm(self.config, self.operations)
 
     def __call__(self, x: Vectors, mask: Mask, seeds: DropoutSeeds) -> Vectors:
         x = self.dropout(x, seeds)  # Of the sum of embedding and position (§5.4).

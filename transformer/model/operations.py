@@ -1,4 +1,4 @@
-"""The three operations in which the model spends its time."""
+"""The operations in which the model spends its time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from jaxtyping import Array
 from transformer.model.attention import Attention, dot_product_attention
 from transformer.model.embedding import output_layer
 from transformer.model.linear import Product, product
+from transformer.model.residual import normalise
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,4 @@ class Operations:
     product: Product = product
     attention: Attention = dot_product_attention
     output_layer: Callable[[Array, Array, Array | None], Array] = output_layer
+    normalise: Callable[[Array, Array, Array | None, float], Array] = normalise

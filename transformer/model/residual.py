@@ -1,5 +1,7 @@
 """Layer normalisation, and the residual connection around each sub-layer (paper §3.1)."""
 
+from typing import TYPE_CHECKING
+
 import flax.linen as nn
 import jax
 from jaxtyping import Array, Float
@@ -7,26 +9,34 @@ from jaxtyping import Array, Float
 from transformer.model.config import ModelConfig
 from transformer.model.dropout import Dropout, DropoutSeeds
 
+if TYPE_CHECKING:
+    from transformer.model.operations import Operations
+
 Vectors = Float[Array, "batch length width"]
 
 
+def normalise(x: Float[Array, "... width"], scale: Array, shift: Array | None, epsilon: float) -> Array:
+    """LayerNorm: scale · (x - mean) / √(variance + ε) + shift. T5's RMS norm has no shift, and doesn't centre."""
+    if shift is not None:
+        x = x - x.mean(axis=-1, keepdims=True)
+    x = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + epsilon) * scale
+    return x if shift is None else x + shift
+
+
 class Norm(nn.Module):
-    """LayerNorm: scale · (x - mean) / √(variance + ε) + shift. T5's RMS norm neither centres nor shifts."""
+    """`normalise`, with its learnt scale and shift."""
 
     config: ModelConfig
+    operations: "Operations"
 
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        shift = self.param("shift", nn.initializers.zeros, x.shape[-1:]) if self.config.norm == "layer" else None
+        normalised = self.operations.normalise(x, scale, shift, self.config.norm_epsilon)
         self.sow("intermediates", "before", x)
-        centres, shape = self.config.norm == "layer", x.shape[-1:]
-        if centres:
-            x = x - x.mean(axis=-1, keepdims=True)
-        x = x * jax.lax.rsqrt((x * x).mean(axis=-1, keepdims=True) + self.config.norm_epsilon)
-        x = x * self.param("scale", nn.initializers.ones, shape)
-        if centres:
-            x = x + self.param("shift", nn.initializers.zeros, shape)
-        self.sow("intermediates", "after", x)
-        return x
+        self.sow("intermediates", "after", normalised)
+        return normalised
 
 
 class Residual(nn.Module):
@@ -36,9 +46,10 @@ class Residual(nn.Module):
     """
 
     config: ModelConfig
+    operations: "Operations"
 
     def setup(self) -> None:
-        self.norm = Norm(self.config)
+        self.norm = Norm(self.config, self.operations)
         self.dropout = Dropout(self.config.dropout)
 
     def branch(self, x: Vectors) -> Vectors:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -30,15 +31,20 @@ def summed_loss(model: Transformer, kernels: Kernels, batch: Batch, seeds: Dropo
     labels, real = batch.labels.ravel(), batch.mask.ravel().astype(jnp.float32)
 
     normalisers = kernels.summed_normalisers(x, kernel, bias, real)
-    exact = kernel.astype(jnp.float32)
     # Rounded as in the product above, so that the two terms' errors cancel.
-    x = x.astype(kernel.dtype).astype(jnp.float32) * real[:, None]
+    exact, x = _rounded_like(kernel, model.embedding.kernel), _rounded_like(kernel, x) * real[:, None]
     label_logits, mean_logits = (x * exact[labels]).sum(), (x.sum(axis=0) * exact.mean(axis=0)).sum()
     if bias is not None:
         label_logits += (bias[labels] * real).sum()
         mean_logits += bias.mean() * real.sum()
     loss = normalisers - (1 - smoothing) * label_logits - smoothing * mean_logits
     return Totals(loss, normalisers - label_logits, real.sum())
+
+
+def _rounded_like(like: Array, x: Array) -> Array:
+    """In float32. A GPU's compiler would remove a conversion there and back."""
+    x, kind = x.astype(jnp.float32), jnp.finfo(like.dtype)
+    return x if like.dtype == x.dtype else jax.lax.reduce_precision(x, kind.nexp, kind.nmant)
 
 
 def _with_lone_padding(rows: Packed, first: int) -> Packed:

@@ -85,7 +85,10 @@ def train_step(
     own = sharding.own_shard(params) if settings.shard_optimizer else params
     # Some of optax's optimizers also follow the loss.
     optimizer = optax.with_extra_args_support(make_optimizer(settings.optimizer))
-    updates, new_state = optimizer.update(gradients, state, own, value=totals.loss / totals.tokens)
+    # Left to themselves, accelerators round the float32 operands of Muon's products to fewer bits.
+    is_exact = settings.kernels.precision == "float32" and not settings.kernels.hardware.is_cpu
+    with jax.default_matmul_precision("highest" if is_exact else None):
+        updates, new_state = optimizer.update(gradients, state, own, value=totals.loss / totals.tokens)
     if settings.shard_optimizer:
         updates = sharding.gather(updates, like=params)
     updates = jax.tree.map(lambda leaf: leaf * rate_factor, updates)

@@ -1,0 +1,107 @@
+"""The accelerators' training forms, run on the CPU. cuDNN's place is taken by JAX's own attention."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+from tests.support.hardware import AVX2, GPU, OLD_GPU, TPU
+from tests.support.models import PAPER, T5_LIKE, batch_of, random_params, sentences
+from transformer.data.packing import RowShape
+from transformer.devices import local_devices
+from transformer.kernels import precision
+from transformer.kernels.accelerator import cudnn
+from transformer.kernels.accelerator.training import AcceleratorTraining, normalise
+from transformer.kernels.forms import Kernels
+from transformer.model.network import Transformer
+from transformer.training.step.compiling import lowered_step
+from transformer.training.step.loss import summed_loss
+from transformer.training.step.optimizer import OptimizerSettings
+from transformer.training.step.step import StepSettings
+
+JAXS_ATTENTION = jax.nn.dot_product_attention
+
+
+@pytest.fixture
+def without_cudnn(monkeypatch):
+    def attention(queries, keys, values, bias, mask, *, scale, implementation):
+        assert (queries.dtype, keys.dtype, values.dtype, implementation) == (*[jnp.bfloat16] * 3, "cudnn")
+        found = JAXS_ATTENTION(*map(jnp.float32, (queries, keys, values)), bias, mask, scale=scale)
+        # The worst that a fused softmax may do for a query that sees nothing.
+        return jnp.where(mask.any(axis=-1).swapaxes(1, 2)[..., None], found, jnp.nan).astype(jnp.bfloat16)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", attention)
+    return attention
+
+
+def loss_and_gradient(config, kernels):
+    batch = batch_of(config, [sentences(config, [5, 9]), sentences(config, [4])], [sentences(config, [7, 3], 1), [[2]]])
+
+    def loss(params):
+        model = Transformer(config, kernels.operations).bind({"params": params})
+        return summed_loss(model, kernels, batch, np.arange(2, dtype=np.uint32), 0.1).loss
+
+    value, gradients = jax.jit(jax.value_and_grad(loss))(random_params(config))
+    assert {leaf.dtype for leaf in jax.tree.leaves(gradients)} == {np.dtype(np.float32)}
+    return value, ravel_pytree(gradients)[0]
+
+
+@pytest.mark.parametrize("config", [PAPER, T5_LIKE], ids=["paper", "t5"])
+def test_the_gradient_is_near_float32s(config, without_cudnn):
+    config = replace(config, encoder_layers=1, decoder_layers=1, activation="gelu")  # ReLU's kink magnifies rounding.
+    exact_loss, exact = loss_and_gradient(config, Kernels(AVX2, "float32"))
+    for kernels in (AcceleratorTraining(TPU, "bfloat16"), AcceleratorTraining(GPU, "bfloat16", fuses_attention=True)):
+        loss, gradient = loss_and_gradient(config, kernels)
+        assert loss == pytest.approx(exact_loss, rel=0.01)
+        assert 0 < np.linalg.norm(gradient - exact) < 0.05 * np.linalg.norm(exact)
+
+
+def test_a_norms_statistics_are_float32():
+    """In bfloat16, the mean of these would be off by more than their spread."""
+    x = np.array([256] * 501 + [258] * 499, np.float32)
+    found = normalise(x, np.ones(1000, np.float32), np.zeros(1000, np.float32), 1e-5)
+    assert found.dtype == jnp.bfloat16
+    np.testing.assert_allclose(np.float32(found), (x - x.mean()) / x.std(), atol=0.01)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_the_check_passes_right_attention_and_notices_an_ignored_mask(without_cudnn, monkeypatch, biased):
+    assert cudnn.fault(8, biased, jax.devices()[0]) is None
+
+    def unmasked(queries, keys, values, bias, mask, **options):
+        return without_cudnn(queries, keys, values, bias, jnp.ones_like(mask), **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", unmasked)
+    assert "off by" in cudnn.fault(8, biased, jax.devices()[0])
+
+
+def test_where_cudnn_fails_a_note_says_so(capfd):
+    assert not precision._cudnn_attends.__wrapped__(8, False, jax.devices()[0])
+    assert "cuDNN's attention fails its check" in capfd.readouterr().err
+
+
+def test_which_forms_train():
+    class Card(SimpleNamespace):
+        __hash__ = object.__hash__
+
+    def chosen(hardware, asked, depth=64):
+        device = Card(platform=hardware.platform)
+        return precision.training_kernels(asked, hardware, replace(PAPER, head_width=depth), (device,))
+
+    assert chosen(GPU, "bfloat16") == AcceleratorTraining(GPU, "bfloat16", fuses_attention=True)
+    assert chosen(GPU, "bfloat16", depth=12) == AcceleratorTraining(GPU, "bfloat16")
+    assert chosen(TPU, "bfloat16") == AcceleratorTraining(TPU, "bfloat16")
+    assert chosen(OLD_GPU, "float32") == Kernels(OLD_GPU, "float32")
+
+
+def test_in_float32_no_product_is_rounded_not_even_muons():
+    config = replace(PAPER, encoder_layers=1, decoder_layers=1)
+    settings = StepSettings(config, Kernels(GPU, "float32"), OptimizerSettings("muon", 0.01, 0.01))
+    text = lowered_step(settings, local_devices(1), 2, RowShape(16, 16), 1).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) > 50
+    assert all("HIGHEST" in line for line in products)
