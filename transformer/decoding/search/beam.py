@@ -57,7 +57,7 @@ def _worth_going_on(search: Search, settings: Settings, slots: Slots) -> Bool[Ar
     favoured = jnp.where(settings.alpha > 0, settings.cap, slots.position + 1)
     to_beat = _take(slots.finished.rank, settings.n_best[:, None] - 1)
     could_win = (ranked(settings, best, favoured[:, None]) > to_beat)[:, 0]
-    return jnp.where(settings.stops_at_bound, could_win, too_few)
+    return could_win & (settings.stops_at_bound | too_few)
 
 
 def _take(tree: Tree, hypotheses: Int[Array, "slots chosen"]) -> Tree:
