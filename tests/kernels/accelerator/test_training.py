@@ -15,7 +15,8 @@ from transformer.data.packing import RowShape
 from transformer.devices import local_devices
 from transformer.kernels import precision
 from transformer.kernels.accelerator import cudnn
-from transformer.kernels.accelerator.training import AcceleratorTraining, normalise
+from transformer.kernels.accelerator.training import AcceleratorTraining
+from transformer.kernels.accelerator.norm import normalise
 from transformer.kernels.forms import Kernels
 from transformer.model.network import Transformer
 from transformer.training.step.compiling import lowered_step
@@ -47,7 +48,7 @@ def loss_and_gradient(config, kernels):
 
     value, gradients = jax.jit(jax.value_and_grad(loss))(random_params(config))
     assert {leaf.dtype for leaf in jax.tree.leaves(gradients)} == {np.dtype(np.float32)}
-    return value, ravel_pytree(gradients)[0]
+    return float(value), ravel_pytree(gradients)[0]
 
 
 @pytest.mark.parametrize("config", [PAPER, T5_LIKE], ids=["paper", "t5"])

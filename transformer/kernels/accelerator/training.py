@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer.kernels.accelerator import cudnn
+from transformer.kernels.accelerator.norm import normalise
 from transformer.kernels.forms import Kernels
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.products import summed_in_float32
-from transformer.model import residual
 from transformer.model.attention import Attention
 from transformer.model.operations import Operations
 
@@ -39,15 +39,6 @@ class AcceleratorTraining(Kernels):
     def product(self, x: Float[Array, "... inputs"], kernel: Any, live: Any = None) -> Float[Array, "... outputs"]:
         rows = x.astype(jnp.bfloat16).reshape(-1, x.shape[-1])
         return _project(self.hardware, rows, kernel).reshape(*x.shape[:-1], -1)
-
-
-def normalise(x: Array, scale: Array, shift: Array | None, epsilon: float) -> Array:
-    # The backward pass computes it again, and so keeps only the input.
-    @jax.checkpoint
-    def in_float32(x: Array, scale: Array, shift: Array | None) -> Array:
-        return residual.normalise(x.astype(jnp.float32), scale, shift, epsilon).astype(jnp.bfloat16)
-
-    return in_float32(x.astype(jnp.bfloat16), scale, shift)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
