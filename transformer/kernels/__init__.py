@@ -1,1 +1,1 @@
-"""Faster forms of the model's product, attention and output layer, chosen from a description of the hardware."""
+"""Faster forms of the model's operations, chosen from a description of the hardware."""

@@ -18,6 +18,7 @@ from transformer.kernels.accelerator import cudnn
 from transformer.kernels.accelerator.training import AcceleratorTraining
 from transformer.kernels.accelerator.norm import normalise
 from transformer.kernels.forms import Kernels
+from transformer.model import residual
 from transformer.model.network import Transformer
 from transformer.training.step.compiling import lowered_step
 from transformer.training.step.loss import summed_loss
@@ -53,12 +54,26 @@ def loss_and_gradient(config, kernels):
 
 @pytest.mark.parametrize("config", [PAPER, T5_LIKE], ids=["paper", "t5"])
 def test_the_gradient_is_near_float32s(config, without_cudnn):
-    config = replace(config, encoder_layers=1, decoder_layers=1, activation="gelu")  # ReLU's kink magnifies rounding.
+    # ReLU's kink would magnify the rounding, and so would the huge unscaled scores of random weights.
+    config = replace(config, encoder_layers=1, decoder_layers=1, activation="gelu", scale_attention=True)
     exact_loss, exact = loss_and_gradient(config, Kernels(AVX2, "float32"))
     for kernels in (AcceleratorTraining(TPU, "bfloat16"), AcceleratorTraining(GPU, "bfloat16", fuses_attention=True)):
         loss, gradient = loss_and_gradient(config, kernels)
         assert loss == pytest.approx(exact_loss, rel=0.01)
         assert 0 < np.linalg.norm(gradient - exact) < 0.05 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("centres", [True, False], ids=["layer", "rms"])
+def test_a_norms_gradients_are_those_of_the_plain_definition(centres):
+    x, weights = np.random.default_rng(0).normal(1, 2, (2, 3, 5, 24)).astype(jnp.bfloat16).astype(np.float32)
+    scale, shift = np.random.default_rng(1).standard_normal((2, 24), np.float32)
+
+    def gradients(form):
+        total = jax.grad(lambda *operands: (form(*operands, 0.5) * weights).sum(), argnums=(0, 1, 2))
+        return jax.tree.leaves(jax.jit(total)(x, scale, shift if centres else None))
+
+    for found, expected in zip(gradients(normalise), gradients(residual.normalise), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=2**-8, atol=1e-5)
 
 
 def test_a_norms_statistics_are_float32():
