@@ -1,10 +1,12 @@
 """Stored weights in the forms that multiply fastest, and how the model is made to take them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
@@ -12,7 +14,8 @@ from jaxtyping import Array
 from transformer.devices import cores
 from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.forms import Kernels
-from transformer.model.network import Params
+from transformer.model.config import ModelConfig
+from transformer.model.network import Params, param_shapes
 
 # The stored tree, flattened, with each kernel converted, and with JOINED in place of three of them.
 Weights = dict[str, Any]
@@ -27,17 +30,37 @@ def is_lossless(kernels: Kernels | NativeKernels) -> bool:
 
 
 def prepared(params: Params, kernels: Kernels | NativeKernels) -> Weights:
+    with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as threads:
+        return _converted(_joined(params, kernels, np.concatenate), kernels, threads.map)
+
+
+def prepared_shapes(config: ModelConfig, kernels: Kernels) -> Weights:
+    """The shapes and types that `prepared` gives, without making any weights."""
+    return jax.eval_shape(
+        lambda params: _converted(_joined(params, kernels, jnp.concatenate), kernels, map), param_shapes(config)
+    )
+
+
+def _joined(params: Params, kernels: Kernels | NativeKernels, concatenate: Callable[[list[Any]], Any]) -> Weights:
     weights = flatten_dict(params, sep="/")
     if kernels.joins_projections:
         for layer in [name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0])]:
-            weights[layer + JOINED] = np.concatenate([weights.pop(layer + part) for part in PARTS])
+            weights[layer + JOINED] = concatenate([weights.pop(layer + part) for part in PARTS])
+    return weights
+
+
+def _converted(weights: Weights, kernels: Kernels | NativeKernels, for_each: Callable[..., Iterable[Any]]) -> Weights:
+    """`for_each` is `map`, or one that uses threads."""
     if is_lossless(kernels):
         return weights
     # Looking tokens up stays exact: a tied output layer converts a copy of the table.
-    with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as threads:
-        jobs = {OUTPUT: threads.submit(kernels.converted_output, weights.pop(OUTPUT, weights[TABLE]))}
-        jobs |= {name: threads.submit(kernels.converted, weights[name]) for name in weights if name.endswith("/kernel")}
-    return weights | {name: job.result() for name, job in jobs.items()}
+    weights = {OUTPUT: weights[TABLE]} | weights
+
+    def convert(name: str) -> Any:
+        return kernels.converted_output(weights[name]) if name == OUTPUT else kernels.converted(weights[name])
+
+    names = [name for name in weights if name.endswith("/kernel")]
+    return weights | dict(zip(names, for_each(convert, names), strict=True))
 
 
 def stored_again(weights: Weights) -> Params:
