@@ -6,8 +6,10 @@ from flax.errors import ScopeParamShapeError
 from tests.support.engines import placed, uncached
 from tests.support.hardware import AVX2, GPU, VNNI
 from tests.support.models import SHALLOW, random_params, sentences
+from transformer import TransformerError
 from transformer.data.store import TokenStore
 from transformer.devices import local_devices
+from transformer.inference import scoring
 from transformer.inference.placed import PlacedModel
 from transformer.inference.scoring import score_pairs
 
@@ -33,3 +35,25 @@ def test_flax_checks_the_shapes_of_prepared_weights(precision):
         params["encoder"]["layer_0"]["self_attention"][name]["kernel"] = np.ones((8, 16), np.float32)
     with pytest.raises(ScopeParamShapeError, match="self_attention/key"):
         score_pairs(PlacedModel(SHALLOW, params, precision, local_devices(2), AVX2), TokenStore.of(SOURCES, TARGETS))
+
+
+def test_running_out_of_memory_scores_fewer_rows_at_once_and_is_remembered(monkeypatch, capfd):
+    model = PlacedModel(SHALLOW, random_params(SHALLOW), "float32", local_devices(2), AVX2)
+    pairs, program = TokenStore.of(SOURCES * 12, TARGETS * 12), scoring.scoring_program(model.network, model.devices)
+    expected, calls, fitting = score_pairs(model, pairs), [], 2
+
+    def limited(weights, batch):
+        calls.append(batch.labels.shape[1])
+        # The first call fits, so that some pairs already have their scores.
+        if len(calls) > 1 and calls[-1] > fitting:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return program(weights, batch)
+
+    monkeypatch.setattr(scoring, "scoring_program", lambda *_: limited)
+    for _ in range(2):
+        np.testing.assert_allclose(score_pairs(model, pairs), expected, rtol=1e-5)
+    assert [rows for rows in calls if rows > fitting] == [8, 8, 4]
+    assert capfd.readouterr().err.count("Out of device memory") == 2
+    fitting = 0
+    with pytest.raises(TransformerError, match="40 tokens doesn't fit"):
+        score_pairs(model, pairs)

@@ -11,7 +11,15 @@ import jax
 
 from transformer import executables
 from transformer.devices import Devices, cores, share
-from transformer.inference.weights import Weights, is_lossless, prepared, stored_again, with_stand_ins
+from transformer.inference.weights import (
+    Weights,
+    is_lossless,
+    prepared,
+    stored_again,
+    with_rounded_biases,
+    with_stand_ins,
+)
+from transformer.kernels.accelerator import activations
 from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.cpu.library import loaded
 from transformer.kernels.forms import Kernels
@@ -29,11 +37,13 @@ class Network:
     config: ModelConfig
     kernels: Kernels | NativeKernels
 
-    def bind(self, weights: Weights, live: Any = None, attention: Any = None, predicts: bool = False) -> Transformer:
+    def bind(
+        self, weights: Weights, live: Any = None, attention: Any = None, predicts: bool = False, rounds: bool = False
+    ) -> Transformer:
         """The model with prepared weights, and perhaps the caller's own form of attention.
 
         If `live` is given, only the rows that it marks need be computed. If the model `predicts`, its output layer
-        gives a Prediction in place of the logits.
+        gives a Prediction in place of the logits. If it `rounds`, its activations are bfloat16 where that is faster.
         """
         kernels = self.kernels
 
@@ -45,8 +55,12 @@ class Network:
             return kernels.prediction(x, kernel, bias, live) if predicts else kernels.output_layer(x, kernel, bias)
 
         operations = Operations(product, attention or kernels.attention(live), output)
+        multiply: Callable[[jax.Array, Any], jax.Array] = functools.partial(kernels.product, live=live)
+        if rounds and isinstance(kernels, Kernels) and kernels.decodes_in_bfloat16:
+            operations, multiply = replace(operations, normalise=activations.normalise), activations.product
+            weights = with_rounded_biases(weights)
         module = Transformer(replace(self.config, tie_output=False), operations)
-        return module.bind({"params": with_stand_ins(weights, functools.partial(kernels.product, live=live))})
+        return module.bind({"params": with_stand_ins(weights, multiply)})
 
     def kept(self, program: Any, devices: Devices, description: str) -> Callable[..., Any]:
         """A program of this network that later starts needn't trace. Only the native path has been tried so."""
@@ -69,6 +83,7 @@ class PlacedModel:
         kernels = decoding_kernels(precision, hardware, config, devices[0])
         self.network, self.devices = Network(config, kernels).on(len(devices)), devices
         self.weights = share(prepared(params, kernels), devices)
+        self.scoring_tokens = hardware.sizes.scoring_tokens  # On a device at once. Lowered when memory runs out.
         # Prepared weights that lose nothing are the only copy.
         self._params = None if is_lossless(kernels) else params
         if self._params is not None:

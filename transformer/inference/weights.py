@@ -74,6 +74,12 @@ def stored_again(weights: Weights) -> Params:
     return unflatten_dict(params, sep="/")
 
 
+def with_rounded_biases(weights: Weights) -> Weights:
+    """For products that give bfloat16. With a bias of that type, a GPU adds it and applies ReLU inside the product."""
+    names = [name.removesuffix("kernel") + "bias" for name in weights if name.endswith("/kernel") and name != OUTPUT]
+    return weights | {name: weights[name].astype(jnp.bfloat16) for name in names if name in weights}
+
+
 class SharedProduct:
     """Multiplies by a kernel, but only once for an input that comes several times in a row."""
 

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from transformer.kernels import int8, pages, products
+from transformer.kernels.accelerator import pages as accelerator_pages
+from transformer.kernels.accelerator.prediction import LogitsReadOnce
 from transformer.kernels.attention import attention
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.normalisers import summed_normalisers
@@ -42,13 +44,17 @@ class Kernels:
         return functools.partial(attention, self.hardware, self.attention_dtype)
 
     def empty_pages(self, config: ModelConfig, count: int, entries: int) -> tuple[Any, Any]:
-        return pages.empty_pages(config, self.attention_dtype, count, entries)
+        empty = pages.empty_pages if self.hardware.is_cpu else accelerator_pages.empty_pages
+        return empty(config, self.attention_dtype, count, entries)
 
     def store(self, stored: tuple[Any, Any], page: Array, first: Array, new: KeysAndValues) -> tuple[Any, Any]:
-        return pages.store(stored, page, first, new)
+        if self.hardware.is_cpu:
+            return pages.store(stored, page, first, new)
+        return accelerator_pages.store(self.hardware, stored, page, first, new)
 
     def paged_attention(self, live: Any) -> Any:
-        return functools.partial(pages.paged_attention, self.hardware)
+        attend = pages.paged_attention if self.hardware.is_cpu else accelerator_pages.paged_attention
+        return functools.partial(attend, self.hardware)
 
     def with_threads(self, threads: int) -> "Kernels":
         return self  # XLA has threads of its own.
@@ -57,6 +63,11 @@ class Kernels:
     def attention_dtype(self) -> Any:
         """On a CPU, attention's many small products are no faster in bfloat16."""
         return jnp.float32 if self.precision == "float32" or self.hardware.is_cpu else jnp.bfloat16
+
+    @property
+    def decodes_in_bfloat16(self) -> bool:
+        """Whether decoding's activations are bfloat16 too. An accelerator's step is held up by moving them."""
+        return self.precision == "bfloat16" and not self.hardware.is_cpu
 
     def converted(self, kernel: Float[Array, "outputs inputs"]) -> Array | int8.Quantized:
         return int8.quantize(kernel) if self.precision == "int8" else self.rounded(kernel)
@@ -94,7 +105,9 @@ class Kernels:
         self, x: Float[Array, "... width"], kernel: Array | int8.QuantizedTable, bias: Array | None, live: Any = None
     ) -> Prediction:
         """The output layer for a search."""
-        return StoredLogits(self._logit_columns(x, kernel, bias))
+        if self.hardware.is_cpu:
+            return StoredLogits(self._logit_columns(x, kernel, bias))
+        return LogitsReadOnce(self.output_layer(x.reshape(-1, x.shape[-1]), kernel, bias))
 
     def _logit_columns(self, x: Array, kernel: Array | int8.QuantizedTable, bias: Array | None) -> Columns:
         rows = x.reshape(-1, x.shape[-1])

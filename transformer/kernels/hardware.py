@@ -42,6 +42,10 @@ class Hardware:
         return self.platform == "cpu"
 
     @property
+    def is_tpu(self) -> bool:
+        return self.platform == "tpu"
+
+    @property
     def sizes(self) -> Sizes:
         return Sizes(128, 2, 5, 512, 512) if self.is_cpu else Sizes(1024, 8, 16, 8192, 8192)
 

@@ -1,4 +1,4 @@
-"""Attention over a cache in pages, in the form that XLA compiles. decoding/engine/ says whose each page is."""
+"""Attention over a cache in pages, in the form that XLA compiles for a CPU. decoding/engine/ says whose each is."""
 
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class PagedMask(NamedTuple):
     owner: Int[Array, " pages"]  # A slot, or the number of slots for none.
     visible: Bool[Array, "pages beams entries"]
     bias: Float[Array, "heads pages entries"] | None = None
+    owned: Int[Array, "slots most"] | None = None  # Each slot's pages, in order, and then indices past the end.
 
 
 def empty_pages(config: ModelConfig, dtype: Any, pages: int, entries: int) -> tuple[Keys, Values]:
@@ -57,8 +58,13 @@ def store(
     zero = jnp.zeros_like(page)
     return (
         _write(keys, jnp.stack([page, zero, zero, first], axis=1), new_keys.transpose(0, 2, 3, 1)),
-        _write(values, jnp.stack([page, zero, first, zero], axis=1), new_values.swapaxes(1, 2)),
+        scattered(values, page, first, new_values),
     )
+
+
+def scattered(stored: Values, page: Int[Array, " runs"], first: Int[Array, " runs"], new: Heads) -> Values:
+    zero = jnp.zeros_like(page)
+    return _write(stored, jnp.stack([page, zero, first, zero], axis=1), new.swapaxes(1, 2))
 
 
 def _write(stored: Array, corners: Int[Array, "blocks 4"], blocks: Array) -> Array:

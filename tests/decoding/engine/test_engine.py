@@ -1,31 +1,35 @@
 """The cached, paged engine against the plain model over whole rows."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 from tests.support.engines import LENGTHS, best_ids, decode, engine_for, placed, uncached
-from tests.support.hardware import BFLOAT16_AND_VNNI, GPU
+from tests.support.hardware import AVX2, BFLOAT16_AND_VNNI, GPU, TPU
 from tests.support.models import PAPER, SHALLOW, T5_LIKE, sentences
 from transformer import TransformerError
 from transformer.decoding.engine import pool
 from transformer.decoding.engine.shapes import choose_shapes
 
+MARIAN_LIKE = replace(SHALLOW, attention_bias=True, output_bias=True, vocab_size=600)
 
-@pytest.mark.parametrize("config", [PAPER, T5_LIKE])
-def test_cached_greedy_equals_uncached(config):
+
+@pytest.mark.parametrize(("config", "hardware"), [(PAPER, AVX2), (T5_LIKE, AVX2), (MARIAN_LIKE, GPU)])
+def test_cached_greedy_equals_uncached(config, hardware):
     sources = sentences(config, LENGTHS)
-    for source, (best,) in zip(sources, decode(engine_for(config), sources), strict=True):
+    for source, (best,) in zip(sources, decode(engine_for(config, hardware=hardware), sources), strict=True):
         log_probs, forced = uncached(config, source, best.ids)
         assert best.ids == log_probs.argmax(axis=-1).tolist()
         assert best.log_prob == pytest.approx(forced, abs=1e-3)
 
 
-def test_every_beams_score_equals_the_forced_score():
+@pytest.mark.parametrize("hardware", [AVX2, TPU], ids=["cpu", "tpu"])
+def test_every_beams_score_equals_the_forced_score(hardware):
     sources = sentences(T5_LIKE, LENGTHS)
-    found = decode(engine_for(T5_LIKE), sources, beam=3, n_best=3)
+    found = decode(engine_for(T5_LIKE, hardware=hardware), sources, beam=3, n_best=3)
     assert max(map(len, best_ids(found))) > 32  # Ancestry is followed across pages.
     for source, hypotheses in zip(sources, found, strict=True):
         assert len({tuple(each.ids) for each in hypotheses}) == 3
@@ -82,6 +86,32 @@ def test_all_lengths_need_few_shapes():
     assert len({shapes(lengths[start : start + 20]) for start in range(0, 200, 20)}) <= 6
 
 
+@pytest.mark.parametrize(
+    ("busy", "most", "on_a_cpu", "on_a_gpu"),
+    [
+        (3, 1024, 4, 4),
+        (6, 1024, 4, 16),
+        (20, 1024, 16, 32),
+        (115, 1024, 16, 128),
+        (900, 1024, 1024, 1024),
+        (19, 100, 16, 25),
+    ],
+)
+def test_an_accelerators_ladder_of_slots_has_no_gap(busy, most, on_a_cpu, on_a_gpu):
+    networks = (placed(SHALLOW, hardware=hardware).network for hardware in (AVX2, GPU))
+    slots = [choose_shapes(network, np.full(8 * busy, 20), 8, most, crowded=False)[0].slots for network in networks]
+    assert slots == [on_a_cpu, on_a_gpu]
+
+
+def test_an_accelerator_has_fewer_pages_for_outputs_that_will_be_at_different_stages():
+    network, mixed, alike = placed(SHALLOW, hardware=GPU).network, np.tile([30] * 20 + [100], 300), np.full(6000, 40)
+    pools = [choose_shapes(network, lengths, 1, 1024, crowded=False)[0] for lengths in (mixed, alike)]
+    assert [(each.slots, each.source_pages, each.written_pages) for each in pools] == [
+        (1024, 3328, 2048),
+        (1024, 3328, 3072),
+    ]
+
+
 def test_running_out_of_memory_retries_smaller_and_is_remembered(monkeypatch, capfd):
     sources, engine = sentences(SHALLOW, LENGTHS), engine_for(SHALLOW)
     expected, real, fitting = best_ids(decode(engine, sources)), pool.empty_state, 4
@@ -118,3 +148,13 @@ def test_an_accelerators_sizes_give_the_same_beams():
     sources = sentences(SHALLOW, LENGTHS)
     found = decode(engine_for(SHALLOW, hardware=GPU), sources * 8, beam=2, batch_size=None)
     assert best_ids(found) == best_ids(decode(engine_for(SHALLOW), sources, beam=2)) * 8
+
+
+@pytest.mark.slow
+def test_an_accelerator_follows_the_rules_as_a_cpu_does():
+    sources, rules = (
+        sentences(MARIAN_LIKE, LENGTHS[:6]),
+        {"no_repeat_ngram": 2, "repetition_penalty": 1.5, "min_length": 6},
+    )
+    on_a_cpu, on_a_gpu = (decode(engine_for(MARIAN_LIKE, hardware=each), sources, **rules) for each in (AVX2, GPU))
+    assert best_ids(on_a_gpu) == best_ids(on_a_cpu)

@@ -29,6 +29,12 @@ class PageTable(NamedTuple):
         holds = owns & (self.start == (positions - positions % PAGE)[:, None])
         return jnp.where(holds, jnp.arange(len(self.owner)), len(self.owner)).min(axis=1)
 
+    def owned(self, slots: int, longest: int) -> Int[Array, "slots most"]:
+        """Each slot's pages in order, and then indices past the end. No slot has more than `longest` positions."""
+        pages = len(self.owner)
+        unused = jnp.full((slots, min(pages_for(longest), pages)), pages)
+        return unused.at[self.owner, self.start // PAGE].set(jnp.arange(pages), mode="drop")
+
 
 def with_newest(visible: Visible, distances: Int[Array, "pages entries"]) -> Visible:
     """Each beam sees its own new entry. Whatever a page's last owner left beyond that is hidden."""

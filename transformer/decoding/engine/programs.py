@@ -19,6 +19,7 @@ from transformer.decoding.search.state import Slots, new_slots, where_slots
 from transformer.devices import Devices, parallel
 from transformer.inference.placed import Network
 from transformer.inference.weights import Weights
+from transformer.kernels.accelerator.pages import store_apart
 from transformer.kernels.pages import Keys, PagedMask, Values
 from transformer.kernels.prediction import Prediction
 from transformer.model.attention import Heads
@@ -60,7 +61,7 @@ def empty_state(network: Network, search: Search, shape: PoolShape) -> State:
 def encoding_program(network: Network, devices: Devices) -> Callable[[Weights, Layers, Any], Layers]:
     def encode(weights: Weights, source: Layers, arrivals: Arrivals) -> Layers:
         rows, page = Packed(*arrivals[:3]), arrivals[3].ravel()
-        model = network.bind(weights, live=rows.segments > 0)
+        model = network.bind(weights, live=rows.segments > 0, rounds=True)
         layers = model.decoder.read_source(model.encode(rows))
         by_token = jax.tree.map(lambda heads: heads.reshape(len(page), 1, *heads.shape[2:]), layers)
         entry = rows.positions.ravel() % PAGE
@@ -92,20 +93,23 @@ def round_program(
 def _stepper(network: Network, weights: Weights, source: Layers, orders: Orders, longest: int) -> Stepper:
     kernels, table = network.kernels, orders.written_table
     before_its_end = orders.source_table.distances(orders.source_length, beams=1) < 0
-    source_mask = PagedMask(orders.source_table.owner, before_its_end[:, None])
+    # A slot has room for more output than its source is long.
+    source_pages, pages = (each.owned(len(orders.room), longest) for each in (orders.source_table, table))
+    source_mask = PagedMask(orders.source_table.owner, before_its_end[:, None], owned=source_pages)
+    store = store_apart if kernels.hardware.is_tpu else kernels.store
 
     def step(written: Written, tokens: Array, positions: Array, live: Array) -> tuple[Prediction, Written]:
-        model: Any = network.bind(weights, live, kernels.paged_attention(live), predicts=True)
+        model: Any = network.bind(weights, live, kernels.paged_attention(live), predicts=True, rounds=True)
         beams, layers = tokens.shape[1], list(written.layers)
         page, distances = table.page_at(positions, live.any(axis=1)), table.distances(positions, beams)
         visible = cache.with_newest(written.visible, distances)
 
         def keep(layer: int, keys: Heads, values: Heads) -> tuple[Keys, Values]:
-            layers[layer] = kernels.store(layers[layer], page, positions % PAGE * beams, (keys, values))
+            layers[layer] = store(layers[layer], page, positions % PAGE * beams, (keys, values))
             return layers[layer]
 
         x = model.embedding(tokens, positions[:, None], longest)
-        target_mask = PagedMask(table.owner, visible, model.decoder_positions(distances))
+        target_mask = PagedMask(table.owner, visible, model.decoder_positions(distances), pages)
         caches = [functools.partial(keep, layer) for layer in range(len(layers))]
         x = model.decoder(x, source, target_mask, source_mask, caches=caches)
         return model.embedding.logits(x), Written(visible, layers)

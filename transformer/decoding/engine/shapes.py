@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from transformer.data.packing import power_of_two
-from transformer.decoding.engine.cache import PAGE
+from transformer.decoding.engine.cache import PAGE, pages_for
 from transformer.inference.placed import Network
+from transformer.kernels.hardware import Hardware
 from transformer.model.config import ModelConfig
 
 FEWEST_SLOTS = 4  # Unless there is only one.
@@ -15,6 +16,9 @@ FEWEST_SLOTS = 4  # Unless there is only one.
 CACHED_WEIGHTS, SMALL_CROWD = 8_000_000, 16
 SHORTEST_LENGTH = 256
 LAST_WAVES = 3
+MANY_SLOTS = 128
+# Enough to keep an accelerator busy. More would wait in pages, which every step reads.
+MOST_ENCODER_TOKENS = 4096
 # With nobody waiting for a slot or an answer, the host needs to hear from the devices only now and then.
 LONG_ROUND_STEPS = 32
 # Where an idle slot costs little, it may wait this long, so that the devices seldom wait for the host or each other.
@@ -103,8 +107,10 @@ def choose_shapes(
         devices = slots = 1
     elif crowded and heavy and len(lengths) <= min(SMALL_CROWD, most_slots):
         devices, slots = 1, min(power_of_two(max(len(lengths), FEWEST_SLOTS)), most_slots)
+    elif len(lengths) <= devices and not crowded:
+        slots = 1
     else:
-        slots = 1 if len(lengths) <= devices and not crowded else _slots(lengths.sum() / longest / devices, most_slots)
+        slots = _slots(hardware, lengths.sum() / longest / devices, most_slots)
     few = slots <= (SMALL_CROWD if crowded else FEWEST_SLOTS)
     encoder_length = power_of_two(max(longest, 64 if few else 128))
     steps = min(sizes.scan_steps, slots) if hardware.is_cpu else sizes.scan_steps
@@ -112,14 +118,18 @@ def choose_shapes(
         pages = encoder_length // PAGE
         return PoolShape(devices, 1, pages, 2 * pages, length, steps), EncoderShape(1, power_of_two(max(longest, 32)))
 
-    encoder_rows = max(power_of_two(slots * sizes.encoder_tokens_per_slot) // encoder_length, 1)
-    encoder = EncoderShape(encoder_rows, encoder_length)
+    tokens = power_of_two(slots * sizes.encoder_tokens_per_slot)
+    tokens = tokens if hardware.is_cpu else min(tokens, MOST_ENCODER_TOKENS)
+    encoder = EncoderShape(max(tokens // encoder_length, 1), encoder_length)
     # Weighted by length, since a long sentence also stays long.
     typical_pages = (lengths * np.ceil(lengths / PAGE)).sum() / lengths.sum()
     # The few sentences of a small crowd say little about the next ones.
     pages = slots * _ladder(max(typical_pages, 4 if crowded and few else 2))
+    # Many outputs of mixed lengths are each at another stage, and so hold the mean of one page and all their pages.
+    staggered = not hardware.is_cpu and slots >= MANY_SLOTS and 3 * typical_pages <= 2 * pages_for(longest)
+    written_pages = max((slots + pages) // 2 if staggered else pages, length // PAGE)
     # The sentences that are encoded ahead need source pages too.
-    return PoolShape(devices, slots, pages + encoder.pages, max(pages, length // PAGE), length, steps), encoder
+    return PoolShape(devices, slots, pages + encoder.pages, written_pages, length, steps), encoder
 
 
 def starting_order(lengths: np.ndarray, slots: int) -> list[int]:
@@ -134,12 +144,15 @@ def starting_order(lengths: np.ndarray, slots: int) -> list[int]:
     return order[: -len(last)] + last
 
 
-def _slots(busy: float, most: int) -> int:
+def _slots(hardware: Hardware, busy: float, most: int) -> int:
     """`busy` slots would have work until the longest sentence ends. A few more are worth their idle time."""
     for slots in (most, most // 2, most * 3 // 8, most // 4):
         if FEWEST_SLOTS < slots <= 1.25 * busy:
             return slots
-    return min(FEWEST_SLOTS if busy < 8 else 16, most)
+    if hardware.is_cpu:
+        return min(FEWEST_SLOTS if busy < 8 else 16, most)
+    # An accelerator's small step takes hardly longer with more rows, so the rest of the ladder rounds up.
+    return min(FEWEST_SLOTS if busy <= FEWEST_SLOTS else max(min(power_of_two(busy), most // 4), 16), most)
 
 
 def _weights_in_a_step(config: ModelConfig) -> int:
