@@ -11,7 +11,7 @@ from transformer.settings import Natural, Positive, Seed, checked, flag
 
 MAX_BEAM = 64
 MAX_LENGTH = 2048
-# Lines are decoded in windows of this many, so that memory stays flat however long the input is.
+# Lines are decoded in windows, so that memory stays flat. One has this many on a CPU, or for each accelerator.
 WINDOW_LINES = 4096
 SAMPLING = ("sample", "temperature", "top_k", "top_p")  # Any of them turns it on.
 Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]

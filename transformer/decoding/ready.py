@@ -55,6 +55,11 @@ class ReadyModel:
             return self.placed
         return PlacedModel(self.config, self.placed.params(), "float32", self.placed.devices)
 
+    @property
+    def window_multiple(self) -> int:
+        """A window has this many times WINDOW_LINES. It takes that many lines to fill one accelerator's slots."""
+        return 1 if self.placed.network.kernels.hardware.is_cpu else len(self.placed.devices)
+
     def stored(self) -> StoredModel:
         return replace(self._without_weights, params=self.placed.params())
 

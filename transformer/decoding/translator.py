@@ -54,8 +54,9 @@ class Translator:
         texts, request = _without_line_ends(lines, "translate([text])"), self._model.request(options)
 
         def translations() -> Iterator[Translation]:
-            for index, window in enumerate(chunked(texts, WINDOW_LINES)):
-                yield from request.translate(request.prepare(window, index * WINDOW_LINES))
+            size = WINDOW_LINES * self._model.window_multiple
+            for index, window in enumerate(chunked(texts, size)):
+                yield from request.translate(request.prepare(window, index * size))
 
         return translations()
 

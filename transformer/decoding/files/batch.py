@@ -67,15 +67,16 @@ def decode_file(
     model.placed.forget_params()
     with contextlib.ExitStack() as stack:
         opened = stack.enter_context(open_output(files.output))
-        output = ResumableOutput(opened, path, record, WINDOW_LINES, before)
+        window = WINDOW_LINES * model.window_multiple
+        output = ResumableOutput(opened, path, record, WINDOW_LINES, window, before)
         if done := output.lines:
             note(f"Resuming after line {done:,}.")
         show = lambda *_: None  # noqa: E731
         lines = (text for (text,) in rows.between(first + done, None if total is None else first + total))
         if total is None:
-            windows = chunks_as_they_come(lines, WINDOW_LINES, PAUSE_SECONDS, ahead=WINDOW_LINES)
+            windows = chunks_as_they_come(lines, window, PAUSE_SECONDS, ahead=window)
         else:
-            windows = chunked(lines, WINDOW_LINES)
+            windows = chunked(lines, window)
             if not opened.is_terminal:  # A bar would be drawn through the answers.
                 show = stack.enter_context(progress("Decoding", total, done))
         summary = Summary(model.arithmetic)
