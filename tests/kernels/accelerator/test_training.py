@@ -15,8 +15,8 @@ from transformer.data.packing import RowShape
 from transformer.devices import local_devices
 from transformer.kernels import precision
 from transformer.kernels.accelerator import cudnn
-from transformer.kernels.accelerator.training import AcceleratorTraining
 from transformer.kernels.accelerator.norm import normalise
+from transformer.kernels.accelerator.training import AcceleratorTraining
 from transformer.kernels.forms import Kernels
 from transformer.model import residual
 from transformer.model.network import Transformer

@@ -1,1 +1,1 @@
-"""The forms with which GPUs and TPUs train. There, moving activations takes longer than the arithmetic."""
+"""The forms for GPUs and TPUs. There, moving activations takes longer than the arithmetic."""
