@@ -23,6 +23,7 @@ Devices = tuple[Any, ...]
 MOST_CPU_DEVICES_BY_DEFAULT = 4
 MOST_CPU_DEVICES = 64
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+MEMORY_QUOTA = Path("/sys/fs/cgroup/memory.max")
 
 
 def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
@@ -109,3 +110,10 @@ def _container_cores() -> int | None:
     """A container may see every core, and have the time of only a few. Threads that spin would use it up."""
     quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
     return None if quota == "max" else math.ceil(int(quota) / int(period))
+
+
+def host_memory() -> int:
+    """All that the machine or its container has. What is free would differ from one start to the next."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**34
+    quota = MEMORY_QUOTA.read_text().strip() if MEMORY_QUOTA.exists() else "max"
+    return physical if quota == "max" else min(physical, int(quota))

@@ -44,6 +44,14 @@ def from_leader(value: Any) -> Any:
     return json.loads(np.asarray(multihost_utils.broadcast_one_to_all(message), np.uint8).tobytes())
 
 
+def from_all(value: Any) -> list[Any]:
+    """Each host's small JSON value, on every host."""
+    if jax.process_count() == 1:
+        return [value]
+    message = np.frombuffer(json.dumps(value).encode().ljust(MESSAGE_BYTES), np.uint8)
+    return [json.loads(each.tobytes()) for each in multihost_utils.process_allgather(message)]
+
+
 def leader_first(work: Callable[[], Any]) -> Any:
     """Run `work` on the leader, and then on the others, which find its files made. Its error stops them all."""
     if jax.process_count() == 1:

@@ -17,9 +17,7 @@ import optax
 from transformer import hosts
 from transformer.devices import Devices, configure, local_devices
 from transformer.errors import TransformerError, first_line, is_out_of_memory
-from transformer.interop.families import FAMILIES
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.precision import training_kernels
 from transformer.model.network import count_params, initial_params, param_shapes
 from transformer.storage import checkpoints
 from transformer.storage.weights import best_origin
@@ -31,9 +29,8 @@ from transformer.training.reporting import Log
 from transformer.training.run.ownership import exclusive
 from transformer.training.run.progress import Progress
 from transformer.training.run.run import Run, open_run
-from transformer.training.step.optimizer import OptimizerSettings
+from transformer.training.run.step_settings import step_settings
 from transformer.training.step.state import DeviceState, micro_batches
-from transformer.training.step.step import StepSettings
 from transformer.training.stopping import TIME_LIMIT, stop_requests
 
 
@@ -70,23 +67,6 @@ def train(
             return open_run(inputs, folder, hardware_of(devices[0]))
 
         return _train(hosts.leader_first(opened), devices, deadline)
-
-
-def _step_settings(run: Run, devices: Devices) -> StepSettings:
-    config, plan = run.config, run.plan
-    local = tuple(device for device in devices if device.process_index == jax.process_index())
-    return StepSettings(
-        run.model.config,
-        training_kernels(plan.precision, hardware_of(local[0]), run.model.config, local),
-        OptimizerSettings(
-            config.optimizer, plan.learning_rate, config.muon_rate, config.weight_decay, run.own_optimizer
-        ),
-        config.label_smoothing,
-        config.clip_norm,
-        config.remat,
-        config.shard_optimizer,
-        FAMILIES[run.model.family].frozen_rows(run.model.config),
-    )
 
 
 def _train(run: Run, devices: Devices, deadline: float) -> TrainResult:
@@ -135,7 +115,7 @@ def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
     folder = run.folder
     if not checkpoints.saved_steps(folder):
         params = run.model.params or initial_params(run.model.config, run.config.seed)
-        return DeviceState(_step_settings(run, devices), devices, params), Progress()
+        return DeviceState(step_settings(run, devices), devices, params), Progress()
 
     def read(step: int) -> list[Any]:
         return [checkpoints.read_item(folder, step, item) for item in ("params", "optimizer")]
@@ -147,7 +127,7 @@ def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
 
     step, arrays = hosts.leader_first(newest)
     progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)
-    return DeviceState(_step_settings(run, devices), devices, *arrays), progress
+    return DeviceState(step_settings(run, devices), devices, *arrays), progress
 
 
 def _all_devices(config: TrainConfig) -> Devices:

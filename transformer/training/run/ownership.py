@@ -21,11 +21,15 @@ MODEL_AND_LOGS = (CONFIG, "tokenizer", "checkpoints", "metrics.jsonl", "curves.p
 HELD_OUT = "held_out.jsonl"
 
 
-@contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def check_usable(folder: Path) -> None:
     _check_free(folder, (*MODEL_AND_LOGS, *PREPARED_DATA))
     if (folder / LOCK).exists() and (folder / LOCK).stat().st_size:  # Locking would empty it.
         raise _not_ours(folder, LOCK)
+
+
+@contextlib.contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    check_usable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK, thread_local=False)
     try:

@@ -1,6 +1,10 @@
 """A run, and how its folder is made ready: for a first start, or for going on."""
 
+import contextlib
+import shutil
+import tempfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -60,6 +64,27 @@ class Run:
 
 
 def open_run(inputs: Inputs, folder: Path, hardware: Hardware) -> Run:
+    return _open(inputs, folder, hardware, written=folder)
+
+
+@contextlib.contextmanager
+def draft_run(inputs: Inputs, hardware: Hardware) -> Iterator[Run]:
+    """The run that `train` would start or go on with. Its folder is only read, and its data lasts until the exit."""
+    folder = Path(inputs.config.out).expanduser()
+    ownership.check_usable(folder)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        ownership.claim(scratch, ownership.PREPARED_DATA)
+        (scratch / "data").mkdir()
+        # Copies, since data that proves stale is written over.
+        for file in ownership.PREPARED_DATA:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                shutil.copyfile(folder / file, scratch / file)
+        yield _open(inputs, folder, hardware, written=scratch)
+
+
+def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Run:
+    """What is already in `folder` is read. All that is made goes to `written`."""
     config, identities = inputs.config, data_identities(inputs)
     earlier_model, earlier = _previous(folder)
     resumed = earlier if saved_steps(folder) else None
@@ -86,14 +111,15 @@ def open_run(inputs: Inputs, folder: Path, hardware: Hardware) -> Run:
     tidy = model.tokenizer.tidier(habits) if habits else str
     encode = PairEncoder(model.tokenizer, tidy, prefix, config.max_length)
     if is_leader():
-        ownership.claim(folder, ownership.PREPARED_DATA)
+        ownership.claim(written, ownership.PREPARED_DATA)
     how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(habits))}"
-    data = prepare(folder / "data", selection, identities.training_data, encode, held_out, how)
+    data = prepare(written / "data", selection, identities.training_data, encode, held_out, how)
+    data = replace(data, report=data.report.replace(str(written), str(folder)))
     name = inputs.validation.name if inputs.validation else str(folder / ownership.HELD_OUT)
     validation = encode_validation(name, held_out, tally, encode) if held_out else None
 
     if resumed:
-        model = with_habits(model, folder)
+        model = with_habits(model, written)
     else:
         plan = make_plan(config, data, FAMILIES[model.family], hardware)
         identities = replace(identities, tokenizer=model.tokenizer.identity())
@@ -104,7 +130,7 @@ def open_run(inputs: Inputs, folder: Path, hardware: Hardware) -> Run:
     if config.max_source_length:
         model = replace(model, usage=replace(model.usage, max_source_length=config.max_source_length))
     if is_leader():
-        _write(folder, model, record, held_out if config.valid_split else [])
+        _write(written, model, record, held_out if config.valid_split else [])
         note("\n".join([data.report, *([validation.report] if validation else []), *notes]))
     return Run(config, folder, model, record.plan, data, validation, bleu, inputs.own_optimizer)
 

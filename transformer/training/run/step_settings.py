@@ -1,0 +1,28 @@
+"""What a run asks of its training step."""
+
+import jax
+
+from transformer.devices import Devices
+from transformer.interop.families import FAMILIES
+from transformer.kernels.hardware import hardware_of
+from transformer.kernels.precision import training_kernels
+from transformer.training.run.run import Run
+from transformer.training.step.optimizer import OptimizerSettings
+from transformer.training.step.step import StepSettings
+
+
+def step_settings(run: Run, devices: Devices) -> StepSettings:
+    config, plan = run.config, run.plan
+    local = tuple(device for device in devices if device.process_index == jax.process_index())
+    return StepSettings(
+        run.model.config,
+        training_kernels(plan.precision, hardware_of(local[0]), run.model.config, local),
+        OptimizerSettings(
+            config.optimizer, plan.learning_rate, config.muon_rate, config.weight_decay, run.own_optimizer
+        ),
+        config.label_smoothing,
+        config.clip_norm,
+        config.remat,
+        config.shard_optimizer,
+        FAMILIES[run.model.family].frozen_rows(run.model.config),
+    )
