@@ -19,12 +19,13 @@ from transformer.interop.families import OWN
 from transformer.kernels.hardware import hardware_of
 from transformer.kernels.precision import checked_kernels, training_kernels
 from transformer.model.config import ModelConfig
-from transformer.model.network import count_params, initial_params
+from transformer.model.network import initial_params
 from transformer.training.config import TrainConfig
 from transformer.training.feeding import feeds
 from transformer.training.run.plan import make_plan
+from transformer.training.step.memory import memory_limit
 from transformer.training.step.optimizer import OptimizerSettings
-from transformer.training.step.state import DeviceState, micro_batches
+from transformer.training.step.state import DeviceState
 from transformer.training.step.step import StepSettings
 from transformer.training.throughput import Work
 
@@ -67,17 +68,17 @@ class Trainer:
         kernels = training_kernels(plan.precision, hardware, model, devices)
         rates = OptimizerSettings(optimizer, 1e-4, config.muon_rate, config.weight_decay)
         self.state = DeviceState(StepSettings(model, kernels, rates), devices, params)
-        accumulate = micro_batches(model, count_params(params), plan.rows, plan.row_shape, devices, hardware)
-        self.batches = feeds(self.state, prepared, plan, 0, accumulate, 0, Position())
+        compiling_seconds, fit = timed(lambda: self.state.fit(plan.rows, plan.row_shape, memory_limit(devices)))
+        self.batches = feeds(self.state, prepared, plan, 0, fit.accumulate, 0, Position())
         first_seconds, first = timed(lambda: jax.device_get(self.state.step(next(self.batches).feed, 1.0)))
         self.steps_in_a_pass = steps
         self.facts = {
             "precision": kernels.precision,
             "kernels": kernels.description,
-            "first_step_seconds": first_seconds,
+            "first_step_seconds": compiling_seconds + first_seconds,
             "first_loss": float(first.totals.loss / first.totals.tokens),
             "first_gradient_norm": float(first.gradient_norm),
-            "micro_batches": accumulate,
+            "micro_batches": fit.accumulate,
         }
 
     def description(self) -> dict[str, Any]:

@@ -8,10 +8,10 @@ import tracemalloc
 import pytest
 
 from tests.support import t5
-from tests.support.hardware import AVX2
+from tests.support.hardware import AVX2, GPU
 from tests.support.runs import ROOT, SMALL, write_corpus, write_lines
-from transformer import TrainConfig, TransformerError
-from transformer.data import tokenising
+from transformer import TrainConfig, TransformerError, train
+from transformer.data import selection, tokenising
 from transformer.data.demo import demo_pairs
 from transformer.training.inputs import gather_inputs
 from transformer.training.run import run as runs
@@ -228,3 +228,45 @@ def test_validation_follows_the_direction_whatever_the_regions(begin, tmp_path):
     train = write_lines(tmp_path / "t.jsonl", [json.dumps({"en": "Yes.", "zh": "是。"})])
     valid = write_lines(tmp_path / "v.jsonl", [json.dumps({"zh-CN": "不。", "en_US": "No."})])
     assert begin(train=train, valid=valid)[0].validation.pairs == [("No.", "不。")]
+
+
+@pytest.mark.parametrize("fine_tunes", [False, True])
+def test_a_prepared_run_reads_no_pairs_and_takes_the_launchs_precision(
+    tmp_path, out, run_folder, monkeypatch, fine_tunes
+):
+    settings = {"init_from": run_folder} if fine_tunes else SMALL
+    settings = settings | {"train": write_corpus(tmp_path)["train"], "valid_split": 9, "out": out, "precision": "auto"}
+    inputs = gather_inputs(TrainConfig(**settings), None, None)
+    with runs.draft_run(inputs, GPU) as unprepared:
+        expected = unprepared.plan, unprepared.model.usage, unprepared.validation.pairs
+    assert not train(settings | {"prepare_only": True, "coordinator": "127.0.0.1:1", "hosts": 2, "host_id": 0}).finished
+    monkeypatch.delattr(selection.Selection, "pairs_of")
+    run = runs.open_run(inputs, out, GPU)
+    assert (run.plan, run.model.usage, run.validation.pairs) == expected
+    assert run.plan.precision == "bfloat16"
+
+
+def test_held_out_pairs_that_were_edited_or_are_of_another_split_are_chosen_again(begin, out):
+    chosen = begin(valid_split=9)[0].validation.pairs
+    write_lines(out / "held_out.jsonl", ['{"source": "Yes.", "target": "是。"}'])
+    assert begin(valid_split=9)[0].validation.pairs == chosen
+    assert len(begin(valid_split=5)[0].validation.pairs) == 5
+
+
+def test_a_draft_has_the_stored_plan_and_changes_nothing(begun, out, tmp_path):
+    def draft(**changes):
+        config = TrainConfig(**SMALL | {"train": tmp_path / "train.tsv", "out": out} | changes)
+        with runs.draft_run(gather_inputs(config, None, None), GPU) as run:
+            return run.plan, len(run.data.store)
+
+    def contents():
+        return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in out.rglob("*")}
+
+    assert draft()[1] == 300
+    assert not out.exists()
+    plan = begun(precision="auto")[0].plan
+    (out / "data/source.tokens").write_bytes(b"damaged")
+    before = contents()
+    assert draft(precision="auto") == (plan, 300)
+    assert draft(steps=10**6)[0].steps == 10**6
+    assert contents() == before

@@ -1,11 +1,9 @@
 """Whole runs: their data, their folders, and every way in which one may be cut short."""
 
 import errno
-import functools
 import random
 import shutil
 import signal
-import socket
 import time
 
 import jax
@@ -17,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 import transformer
 from tests.support.hardware import REAL_FEATURES
 from tests.support.runs import SMALL, flags, metrics, start, wait_until, write_corpus, write_lines
+from tests.support.slurm import free_port, task_variables
 from transformer import TransformerError
 from transformer.data.demo import demo_pairs
 from transformer.storage import checkpoints
@@ -224,14 +223,54 @@ def test_a_run_that_diverges_is_told_about_the_rate(settings, tmp_path, steps):
         transformer.train(settings | {"out": tmp_path, "steps": steps, "learning_rate": 1e12, "clip_norm": 0})
 
 
-def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatch):
-    def exhaust():
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+def exhaust_devices(*_):
+    raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    before_step(monkeypatch, 1, exhaust)
-    train = functools.partial(transformer.train, settings | {"out": tmp_path / "run"})
-    with pytest.raises(TransformerError, match=r"--accumulate, --remat or --shard-optimizer"):
-        train()
+
+def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(DeviceState, "step", exhaust_devices)
+    with pytest.raises(TransformerError, match=r"--accumulate 2, --remat or --shard-optimizer"):
+        transformer.train(settings | {"out": tmp_path, "accumulate": 1})
+    with pytest.raises(TransformerError, match="only one row in a micro-batch"):
+        transformer.train(settings | {"out": tmp_path, "batch_tokens": 1})
+
+
+@pytest.mark.parametrize(("failing", "when"), [(1, "queued"), (8, "read")])
+def test_a_step_that_runs_out_of_memory_is_taken_again_in_more_micro_batches(
+    settings, unbroken, tmp_path, monkeypatch, capfd, failing, when
+):
+    real, count = DeviceState.step, iter(range(1, 10**6))
+
+    def step(state, feed, *rest):
+        outcome = real(state, feed, *rest)
+        if next(count) != failing:
+            return outcome
+        real(state, feed, 1e6)  # Nothing that a failed step leaves may be used.
+        return exhaust_devices() if when == "queued" else type("Failed", (), {"__array__": exhaust_devices})()
+
+    monkeypatch.setattr(DeviceState, "step", step)
+    assert transformer.train(settings | {"out": tmp_path}).finished
+    assert "Out of memory in 1 micro-batch(es). Trying again in 2." in capfd.readouterr().err
+    np.testing.assert_allclose(weights(tmp_path), weights(unbroken), atol=1e-4)
+    assert [line[0] for line in losses(tmp_path)] == [line[0] for line in losses(unbroken)]
+
+
+def test_a_prepared_run_is_the_same_run(settings, unbroken, tmp_path, cli):
+    status, printed, said = cli("train", *flags(settings | {"out": tmp_path, "devices": 64}), "--prepare-only")
+    assert (status, printed, checkpoints.saved_steps(tmp_path)) == (0, "", [])
+    assert "without --prepare-only" in said
+    assert "Reusing" in cli("train", *flags(settings | {"out": tmp_path}))[2]
+    np.testing.assert_array_equal(weights(tmp_path), weights(unbroken))
+
+
+def test_a_disk_that_cannot_rename_folders_is_refused_before_any_work(settings, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr("pathlib.Path.rename", refuse)
+    with pytest.raises(TransformerError, match="folders can't be renamed there"):
+        transformer.train(settings | {"out": tmp_path})
+    assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
 
 
 def test_data_is_described_reused_and_redone(settings, tmp_path, monkeypatch, capfd):
@@ -295,23 +334,34 @@ def test_killed_and_terminated_runs_end_bit_for_bit(settings, tmp_path, processo
 
 
 def two_hosts(settings, *more):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    shared = flags(settings | {"coordinator": address, "hosts": 2, "peer_timeout": 10})
+    shared = flags(settings | {"coordinator": f"127.0.0.1:{free_port()}", "hosts": 2, "peer_timeout": 10})
     return [start("train.py", *shared, *more, "--host-id", host, devices=2) for host in range(2)]
 
 
+def two_slurm_tasks(settings, *more):
+    """Each with a compilation cache of its own, as on a node's disk."""
+    port, children = free_port(), []
+    for task in range(2):
+        cache = {"JAX_COMPILATION_CACHE_DIR": str(settings["out"] / f"cache{task}")}
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (task_variables(task, 1, 2, port) | cache).items():
+                patch.setenv(name, value)
+            children.append(start("train.py", *flags(settings | {"coordinator": "auto"}), *more, devices=2))
+    return children
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("more", [[], ["--shard-optimizer"]], ids=["plain", "sharded"])
-def test_two_hosts_stop_together_resume_and_match_one(settings, on_four_devices, tmp_path, more):
-    first, second = two_hosts(settings | {"out": tmp_path}, *more)
+@pytest.mark.parametrize(
+    ("launch", "more"), [(two_slurm_tasks, []), (two_hosts, ["--shard-optimizer"])], ids=["slurm", "sharded"]
+)
+def test_two_hosts_stop_together_resume_and_match_one(settings, on_four_devices, tmp_path, launch, more):
+    first, second = launch(settings | {"out": tmp_path}, *more)
     wait_until(lambda: last_step(tmp_path) >= 2, second)
     second.terminate()
     said = [child.communicate(timeout=120)[1] for child in (first, second)]
     assert [first.returncode, second.returncode] == [128 + signal.SIGTERM] * 2, said
     assert 0 < max(checkpoints.saved_steps(tmp_path)) < STEPS
-    for child in two_hosts(settings | {"out": tmp_path}, *more):
+    for child in launch(settings | {"out": tmp_path}, *more):
         said = child.communicate(timeout=120)
         assert child.returncode == 0, said
     np.testing.assert_allclose(weights(tmp_path), weights(on_four_devices), atol=1e-4)
@@ -328,6 +378,7 @@ def test_a_lost_host_ends_the_other(settings, tmp_path, lost):
         said = children[1 - lost].communicate(timeout=60)[1]
         assert children[1 - lost].returncode != 0
         assert "Traceback" not in said
+        assert lost == 0 or "Lost another host" in said
     finally:
         for child in children:
             child.kill()

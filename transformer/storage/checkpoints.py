@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +20,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from transformer.atomic import write_json
-from transformer.errors import TransformerError, first_line, is_out_of_memory
+from transformer.errors import TransformerError, first_line, is_out_of_memory, naming
 from transformer.storage.arrays import checksum
 from transformer.terminal import note
 
@@ -160,6 +161,23 @@ def set_aside_after(folder: Path, step: int) -> None:
         if later > step:
             names = (folder / "checkpoints" / f"damaged-{later}-{count}" for count in itertools.count(1))
             _path(folder, later).rename(next(name for name in names if not name.exists()))
+
+
+def check_saving(folder: Path) -> None:
+    """Orbax ends each save by renaming a folder, which some mounted buckets refuse. Find that out before any work."""
+    checkpoints = folder / "checkpoints"  # It may be a link to another disk.
+    place = checkpoints if checkpoints.is_dir() else folder
+    with naming(place), tempfile.TemporaryDirectory(dir=place, prefix=".trial-", ignore_cleanup_errors=True) as name:
+        partial = Path(name, "partial")
+        partial.mkdir()
+        (partial / "file").touch()
+        try:
+            partial.rename(partial.with_name("whole"))
+        except OSError as error:
+            raise TransformerError(
+                f"{place}: folders can't be renamed there ({error.strerror or first_line(error)}), so no checkpoint "
+                "could be saved. Choose another --out. A mounted bucket needs a hierarchical namespace."
+            ) from error
 
 
 @dataclass

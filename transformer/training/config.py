@@ -123,13 +123,15 @@ class TrainConfig:
     """Steps between the lines of metrics.jsonl."""
     profile: str | None = None
     """Write a JAX profiler trace of a few steps to this folder."""
+    prepare_only: bool = False
+    """Learn the vocabulary and tokenise, then stop. The same command without it then starts at once, on any devices."""
 
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the matrix products. Weights stay float32. auto is bfloat16 where the hardware gains from it."""
     devices: Count | None = None
     """How many of this host's devices to use; by default, all."""
     accumulate: Count | None = None
-    """Micro-batches in a step. By default, as few as should fit in memory."""
+    """Micro-batches in a step. By default, as few as fit by the compiler's count, and more if memory runs out."""
     remat: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     shard_optimizer: bool = False

@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -13,13 +13,14 @@ import numpy as np
 
 from transformer import hosts, terminal
 from transformer.decoding.results import NoFiniteScore
-from transformer.errors import TransformerError
+from transformer.errors import TransformerError, is_out_of_memory
 from transformer.process import release_freed_memory
 from transformer.storage.checkpoints import CheckpointWriter, update_record
 from transformer.training.feeding import Fed, feeds
 from transformer.training.reporting import Log
 from transformer.training.run.progress import Progress
 from transformer.training.run.run import Run
+from transformer.training.step.memory import memory_limit
 from transformer.training.step.optimizer import rate_factor
 from transformer.training.step.state import DeviceState
 from transformer.training.step.step import Outcome
@@ -28,6 +29,13 @@ from transformer.training.validation import validate
 
 MOST_SKIPPED_IN_A_ROW = 20
 PROFILE_AFTER, PROFILE_STEPS = 2, 3
+
+
+class StepOutOfMemory(Exception):
+    """The weights and state went with the step, which was given them to overwrite."""
+
+    def __init__(self, accumulate: int) -> None:
+        self.accumulate = accumulate
 
 
 class Loop:
@@ -39,6 +47,7 @@ class Loop:
         self._meter = Meter()
         self._under_way: deque[tuple[Fed, Outcome]] = deque()
         self._agreed_stop = 0
+        self._accumulate = 0
 
     def out_of_patience(self) -> bool:
         return self._progress.validations_since_best() >= (self._run.config.patience or math.inf)
@@ -50,19 +59,21 @@ class Loop:
             if hosts.is_leader():
                 update_record(self._run.folder, self._progress.step, record)
 
-    def run(self, accumulate: int, requested_stop: Callable[[], int]) -> int:
-        """Train to the end, or to a request to stop, which it returns."""
+    def run(self, accumulate: int | None, requested_stop: Callable[[], int]) -> int:
+        """Train to the end, or to a request to stop, which it returns. By default, in as few micro-batches as fit."""
         run, progress = self._run, self._progress
         config, plan, first = run.config, run.plan, progress.step
-        if self._log and first < plan.steps:
-            terminal.note("Compiling the training step, which can take minutes. Estimates leave that time out.")
-        batches = feeds(self._state, run.data, plan, config.seed, accumulate, first, progress.position)
+        if first == plan.steps:
+            return 0
+        self._accumulate = self._compile(accumulate)
+        batches = feeds(self._state, run.data, plan, config.seed, self._accumulate, first, progress.position)
         bar = terminal.progress("Training", plan.steps, first) if self._log else contextlib.nullcontext(lambda *_: None)
         with contextlib.closing(batches), bar as show, contextlib.ExitStack() as profiling:
             for fed in batches:
                 if config.profile and fed.step - first == PROFILE_AFTER + 1:
                     profiling.enter_context(jax.profiler.trace(config.profile))
-                self._under_way.append((fed, self._state.step(fed.feed, self._rate(fed.step), requested_stop())))
+                with self._stepping():
+                    self._under_way.append((fed, self._state.step(fed.feed, self._rate(fed.step), requested_stop())))
                 if fed.step == first + 1:
                     self._meter.reset()  # Compiling isn't training.
                 # The steps' scratch space moves about in the heap at first, and then less and less.
@@ -88,6 +99,29 @@ class Loop:
                 self._writer.check()
         return 0
 
+    def _compile(self, accumulate: int | None) -> int:
+        """Gives the number of micro-batches."""
+        hosts.note_once("Compiling the training step, which can take minutes. Estimates leave that time out.")
+        plan, limit = self._run.plan, memory_limit(self._state.devices)
+        fit = self._state.fit(plan.rows, plan.row_shape, limit, accumulate)
+        hosts.note_once(
+            f"A step runs in {fit.accumulate} micro-batch(es), and needs {fit.bytes / 2**30:.2f} GiB of the "
+            f"{limit / 2**30:.2f} that each device can give it."
+        )
+        if not fit.fits:
+            hosts.note_once("Warning: that is unlikely to fit. See --accumulate, --remat and --shard-optimizer.")
+        return fit.accumulate
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        """A step's failure shows either as it is queued, or when its outcome is read."""
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise StepOutOfMemory(self._accumulate) from error
+            raise
+
     def _rate(self, step: int) -> float:
         return rate_factor(self._run.config.schedule, step, self._run.plan.warmup_steps, self._run.plan.steps)
 
@@ -96,7 +130,8 @@ class Loop:
         progress, plan = self._progress, self._run.plan
         while len(self._under_way) > leave:
             fed, outcome = self._under_way.popleft()
-            totals, norm, skipped, stop = jax.device_get(outcome)
+            with self._stepping():
+                totals, norm, skipped, stop = jax.device_get(outcome)
             progress.step, progress.position = fed.step, fed.position
             self._agreed_stop = max(self._agreed_stop, int(stop))
             self._meter.add(fed.work)

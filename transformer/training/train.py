@@ -1,36 +1,38 @@
 """`transformer.train`: starts or resumes a run, and sees it to its end."""
 
 import contextlib
+import gc
 import math
 import os
 import signal
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import msgspec
 import optax
 
 from transformer import hosts
-from transformer.devices import Devices, configure, local_devices
+from transformer.devices import Devices, configure
 from transformer.errors import TransformerError, first_line, is_out_of_memory
-from transformer.kernels.hardware import hardware_of
+from transformer.kernels.hardware import Hardware, hardware_of
 from transformer.model.network import count_params, initial_params, param_shapes
 from transformer.storage import checkpoints
 from transformer.storage.weights import best_origin
-from transformer.terminal import note
 from transformer.training.config import TrainConfig
-from transformer.training.inputs import gather_inputs
-from transformer.training.loop import Loop
+from transformer.training.inputs import Inputs, gather_inputs
+from transformer.training.loop import Loop, StepOutOfMemory
 from transformer.training.reporting import Log
 from transformer.training.run.ownership import exclusive
+from transformer.training.run.placing import all_devices, described_devices
 from transformer.training.run.progress import Progress
 from transformer.training.run.run import Run, open_run
 from transformer.training.run.step_settings import step_settings
-from transformer.training.step.state import DeviceState, micro_batches
+from transformer.training.step.memory import at_least
+from transformer.training.step.state import DeviceState
 from transformer.training.stopping import TIME_LIMIT, stop_requests
 
 
@@ -38,7 +40,13 @@ from transformer.training.stopping import TIME_LIMIT, stop_requests
 class TrainResult:
     folder: Path
     step: int
-    finished: bool  # False after the time limit: training again goes on.
+    finished: bool  # False after the time limit or --prepare-only: training again goes on.
+
+
+class _Ending(NamedTuple):
+    progress: Progress
+    stop: int  # The request that ended the loop, or 0.
+    out_of_patience: bool
 
 
 def train(
@@ -57,53 +65,94 @@ def train(
     inputs = gather_inputs(config, optimizer, pairs)
     config = inputs.config
     deadline = time.monotonic() + 60 * (config.time_limit or math.inf)
-    devices = _all_devices(config)
     folder = Path(config.out).expanduser()
     with _explained_failures(folder), contextlib.ExitStack() as stack:
+        if config.prepare_only:
+            configure(config.devices)
+            hosts.on_leader(lambda: stack.enter_context(exclusive(folder)))
+            return hosts.leader_first(lambda: _prepare(inputs, folder))
+        devices = all_devices(config)
+        hosts.on_leader(lambda: stack.enter_context(exclusive(folder)))
+        hosts.on_leader(lambda: checkpoints.check_saving(folder))
+        hosts.check_shared(folder)
+        run = hosts.leader_first(lambda: open_run(inputs, folder, hardware_of(devices[0])))
+        hosts.note_once(described_devices(devices))
+        with stop_requests(deadline) as requested_stop:
+            ending = _train_within_memory(run, devices, requested_stop)
+        return _conclude(run, ending)
 
-        def opened() -> Run:
-            if hosts.is_leader():
-                stack.enter_context(exclusive(folder))
-            return open_run(inputs, folder, hardware_of(devices[0]))
 
-        return _train(hosts.leader_first(opened), devices, deadline)
+def _prepare(inputs: Inputs, folder: Path) -> TrainResult:
+    # Until a run has a checkpoint, each start makes the plan anew. So this hardware settles nothing.
+    open_run(inputs, folder, Hardware("cpu"))
+    hosts.note_once(f"Prepared {folder}. To train, run the same command without --prepare-only, on any devices.")
+    return TrainResult(folder, max(checkpoints.saved_steps(folder), default=0), finished=False)
 
 
-def _train(run: Run, devices: Devices, deadline: float) -> TrainResult:
+def _train_within_memory(run: Run, devices: Devices, requested_stop: Callable[[], int]) -> _Ending:
+    """Nothing on the devices outlives a step that failed, so each try begins from the last checkpoint."""
+    accumulate = run.config.accumulate
+    while True:
+        try:
+            return _train(run, devices, accumulate, requested_stop)
+        except StepOutOfMemory as failure:
+            accumulate = _more_micro_batches(run, devices, failure.accumulate)
+            hosts.note_once(f"Out of memory in {failure.accumulate} micro-batch(es). Trying again in {accumulate}.")
+        gc.collect()  # The failed try's arrays must leave the devices first.
+
+
+def _more_micro_batches(run: Run, devices: Devices, failed: int) -> int:
+    device_rows = math.ceil(run.plan.rows / len(devices))
+    if failed == device_rows:
+        raise TransformerError(
+            "Out of memory, with only one row in a micro-batch. Try --remat or --shard-optimizer, neither of which "
+            "changes the result, or a smaller model or --max-length."
+        )
+    more = at_least(2 * failed, device_rows)
+    # The user's own number is followed. And other hosts may still be inside the step, where no message reaches them.
+    if run.config.accumulate or jax.process_count() > 1:
+        raise TransformerError(
+            f"Out of memory in {failed} micro-batch(es). Start {'all hosts ' if jax.process_count() > 1 else ''}again "
+            f"with --accumulate {more}, --remat or --shard-optimizer: none changes the result."
+        )
+    return more
+
+
+def _train(run: Run, devices: Devices, accumulate: int | None, requested_stop: Callable[[], int]) -> _Ending:
     config, plan, folder = run.config, run.plan, run.folder
-    say = note if hosts.is_leader() else lambda _: None
     state, progress = _restore(run, devices)
     size, kernels = count_params(param_shapes(run.model.config)), state.settings.kernels
-    accumulate = config.accumulate or micro_batches(
-        run.model.config, size, plan.rows, plan.row_shape, devices, kernels.hardware
-    )
-    accumulate = min(accumulate, math.ceil(plan.rows / len(devices)))
-    say(
+    hosts.note_once(
         f"{size:,} parameters, {run.model.config.vocab_size:,} pieces. {plan.steps:,} steps "
-        f"({plan.steps / plan.steps_in_epoch:.1f} epochs) of {plan.rows} rows, in {accumulate} micro-batch(es), "
+        f"({plan.steps / plan.steps_in_epoch:.1f} epochs) of {plan.rows} rows, "
         f"in {kernels.precision} on {len(devices)} × {devices[0].device_kind}, with {kernels.description}."
     )
     if progress.step:
-        say(f"Resuming from step {progress.step}.")
+        hosts.note_once(f"Resuming from step {progress.step}.")
 
-    with stop_requests(deadline) as requested_stop, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         log = stack.enter_context(contextlib.closing(Log(folder, progress.step))) if hosts.is_leader() else None
         writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, config.keep_latest)))
         loop = Loop(run, state, progress, writer, log)
         loop.catch_up()
         stop = 0 if loop.out_of_patience() else loop.run(accumulate, requested_stop)
+    return _Ending(progress, stop, loop.out_of_patience())
 
-    finished = progress.step == plan.steps or loop.out_of_patience()
+
+def _conclude(run: Run, ending: _Ending) -> TrainResult:
+    config, plan, folder = run.config, run.plan, run.folder
+    progress, stop, out_of_patience = ending
+    finished = progress.step == plan.steps or out_of_patience
     if progress.skipped:
-        say(f"{progress.skipped} steps were skipped, because their loss or gradient wasn't finite.")
+        hosts.note_once(f"{progress.skipped} steps were skipped, because their loss or gradient wasn't finite.")
     used = f"Decoding will use {best_origin(folder)}." if checkpoints.saved_steps(folder) else ""
     if finished:
-        early = f" early, after {config.patience} validations without a new best," if loop.out_of_patience() else ""
-        say(f"Finished{early} at step {progress.step}. The model is in {folder}. {used}")
+        early = f" early, after {config.patience} validations without a new best," if out_of_patience else ""
+        hosts.note_once(f"Finished{early} at step {progress.step}. The model is in {folder}. {used}")
     else:
         cause = "the time limit" if stop == TIME_LIMIT else signal.Signals(stop).name
         saved = f"saved step {progress.step} of {plan.steps}"
-        say(f"Stopped by {cause}, and {saved}. Run the same command to resume. {used}")
+        hosts.note_once(f"Stopped by {cause}, and {saved}. Run the same command to resume. {used}")
     if stop == signal.SIGINT:
         raise KeyboardInterrupt
     if stop == signal.SIGTERM:
@@ -130,18 +179,6 @@ def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
     return DeviceState(step_settings(run, devices), devices, *arrays), progress
 
 
-def _all_devices(config: TrainConfig) -> Devices:
-    configure(config.devices, exactly=config.coordinator is not None)
-    if config.coordinator:
-        hosts.join(config.coordinator, config.hosts, config.host_id, config.peer_timeout)
-    local = local_devices(config.devices)
-    if jax.process_count() == 1:
-        return local
-    if len(local) < jax.local_device_count():
-        raise TransformerError("With several hosts, each uses all its devices. Leave out --devices.")
-    return tuple(jax.devices())
-
-
 @contextlib.contextmanager
 def _explained_failures(folder: Path) -> Iterator[None]:
     try:
@@ -153,7 +190,7 @@ def _explained_failures(folder: Path) -> Iterator[None]:
             raise TransformerError(
                 "Out of memory. Try a higher --accumulate, --remat or --shard-optimizer: none changes the result."
             ) from error
-        if jax.process_count() > 1:
+        if hosts.is_lost_host(error):
             raise TransformerError(
                 f"Lost another host ({first_line(error)}). Run the same commands to resume."
             ) from error

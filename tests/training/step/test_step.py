@@ -14,12 +14,11 @@ from transformer.data.store import Side, TokenStore
 from transformer.devices import local_devices, parallel
 from transformer.kernels.forms import Kernels
 from transformer.kernels.hardware import Hardware
-from transformer.model.config import ModelConfig
 from transformer.model.network import Transformer
 from transformer.training.step import loss
 from transformer.training.step.muon import orthogonalised
 from transformer.training.step.optimizer import OptimizerSettings, rate_factor
-from transformer.training.step.state import DeviceState, micro_batches
+from transformer.training.step.state import DeviceState
 from transformer.training.step.step import StepSettings
 
 CONFIG = replace(PAPER, encoder_layers=1, decoder_layers=1, dropout=0.2)
@@ -110,11 +109,6 @@ def test_muon_shared_among_devices_points_where_the_svd_does():
         u, _, vt = np.linalg.svd(kernel, full_matrices=False)
         exact = u @ vt * (2 if len(kernel) == 32 else 1)
         assert np.linalg.norm(update - exact) / np.linalg.norm(exact) < 0.33
-
-
-def test_micro_batches_follow_the_hardwares_memory():
-    count = functools.partial(micro_batches, ModelConfig(), 63_000_000, 200, RowShape(128, 128), local_devices(1))
-    assert 1 < count(GPU) < count(AVX2)
 
 
 def test_schedules():

@@ -10,6 +10,7 @@ from transformer.interop.families import OWN
 from transformer.loading import read_model
 from transformer.model.config import ModelConfig
 from transformer.settings import flag
+from transformer.storage.arrays import checksum
 from transformer.storage.folder import StoredModel, Usage
 from transformer.text.bpe import LONGEST_PIECE, train_bpe
 from transformer.text.tidying import SourceHabits, Tidier, survey
@@ -22,8 +23,26 @@ MOST_SURVEYED = 50_000
 MOST_WASTED = 0.01
 
 
-def new_model(config: TrainConfig, selection: Selection, earlier: StoredModel | None) -> StoredModel:
-    """`earlier` is from a start that learnt the same vocabulary, and saved no checkpoint."""
+def first_model(
+    config: TrainConfig, selection: Selection, earlier: StoredModel | None, earlier_weights: int | None
+) -> StoredModel:
+    """`earlier` is from a start with the same data and vocabulary, which saved no checkpoint.
+
+    `earlier_weights` is the checksum of those that it was to fine-tune.
+    """
+    if not config.init_from:
+        return _new_model(config, selection, earlier)
+    model = read_model(config.init_from)
+    check_architecture(config, model.config, config.init_from)
+    if earlier and checksum(model.params) == earlier_weights:
+        habits = earlier.usage.source_habits
+    else:
+        habits = (model.usage.source_habits or SourceHabits()) + _habits(_sample(config, selection, MOST_SURVEYED))
+    usage = replace(model.usage, source_habits=habits)
+    return replace(model, config=replace(model.config, dropout=config.dropout), usage=usage)
+
+
+def _new_model(config: TrainConfig, selection: Selection, earlier: StoredModel | None) -> StoredModel:
     if earlier:
         tokenizer, habits = earlier.tokenizer, earlier.usage.source_habits
     else:
@@ -34,15 +53,6 @@ def new_model(config: TrainConfig, selection: Selection, earlier: StoredModel | 
     head_width = sizes["width"] // sizes["heads"]
     model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=config.dropout, **sizes)
     return StoredModel(OWN.name, model, tokenizer, Usage(source_habits=habits), params={})
-
-
-def model_to_fine_tune(config: TrainConfig, selection: Selection, name: str) -> StoredModel:
-    model = read_model(name)
-    check_architecture(config, model.config, name)
-    habits = model.usage.source_habits or SourceHabits()
-    habits += _habits(_sample(config, selection, MOST_SURVEYED))
-    usage = replace(model.usage, source_habits=habits)
-    return replace(model, config=replace(model.config, dropout=config.dropout), usage=usage)
 
 
 def check_architecture(config: TrainConfig, model: ModelConfig, name: str) -> None:

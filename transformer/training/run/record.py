@@ -29,6 +29,7 @@ class RunRecord:
     # The defaults are those of release 0.1, which recorded neither.
     reading_rules: int = 1
     initial_weights: int | None = None  # The checksum of those that were fine-tuned.
+    held_out: int | None = None  # The checksum of the pairs that --valid-split took.
 
 
 def data_identities(inputs: Inputs) -> Identities:
@@ -39,6 +40,7 @@ def data_identities(inputs: Inputs) -> Identities:
 
 def recorded_settings(inputs: Inputs) -> dict[str, Any]:
     settings = {field.name: getattr(inputs.config, field.name) for field in fields(TrainConfig)}
+    del settings["prepare_only"]  # It belongs to one start, and not to the run.
     if inputs.own_optimizer:
         settings["optimizer"] = OWN_OPTIMIZER
     return msgspec.json.decode(msgspec.json.encode(settings))

@@ -12,11 +12,10 @@ from typing import Any
 import msgspec
 from sacrebleu.metrics import BLEU
 
-from transformer.atomic import write_atomically
 from transformer.data.corpus import Pair
 from transformer.data.preparation import Prepared, ValidationSet, encode_validation, prepare
 from transformer.data.readers import READING_RULES
-from transformer.data.selection import Selection, hold_out, in_direction_of
+from transformer.data.selection import Selection, hold_out, in_direction_of, source_key
 from transformer.data.tally import Tally, whole_pairs
 from transformer.data.tokenising import PairEncoder
 from transformer.errors import TransformerError
@@ -32,7 +31,8 @@ from transformer.terminal import note
 from transformer.training.config import TrainConfig
 from transformer.training.inputs import Inputs
 from transformer.training.run import ownership
-from transformer.training.run.first_model import check_architecture, model_to_fine_tune, new_model
+from transformer.training.run.first_model import check_architecture, first_model
+from transformer.training.run.held_out import held_out_checksum, read_held_out, write_held_out
 from transformer.training.run.plan import Plan, advice, make_plan
 from transformer.training.run.record import Identities, RunRecord, data_identities, recorded_settings
 from transformer.training.run.resuming import check_same_run, continued
@@ -96,15 +96,15 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
         record, notes = continued(inputs, identities, resumed, saved_steps(folder)[-1])
 
     rules = resumed.reading_rules if resumed else READING_RULES
-    selection, held_out, tally = _select(inputs, rules)
+    chosen = read_held_out(folder, earlier.held_out) if earlier and _same_split(identities, rules, earlier) else []
+    selection, held_out, tally = _select(inputs, rules, chosen)
     # Made now, so that a tokeniser that can't be used is found before any work.
     bleu = bleu_metric([[target for _, target in held_out[: config.bleu_lines]]], config.bleu_tokenize)
     if resumed and earlier_model:
         model = earlier_model
-    elif config.init_from:
-        model = model_to_fine_tune(config, selection, config.init_from)
     else:
-        model = new_model(config, selection, earlier_model if _same_vocabulary(config, identities, earlier) else None)
+        prepared = earlier_model if _same_vocabulary(config, identities, earlier) else None
+        model = first_model(config, selection, prepared, earlier.initial_weights if earlier else None)
 
     prefix = model.usage.options.get("prefix", "") if config.prefix is None else config.prefix
     habits = model.usage.source_habits if rules > 1 else None
@@ -142,15 +142,22 @@ def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
     return model, None if training is None else msgspec.convert(training, RunRecord)
 
 
-def _select(inputs: Inputs, rules: int) -> tuple[Selection, list[Pair], Tally]:
-    """What to train on, and the pairs to validate on."""
+def _select(inputs: Inputs, rules: int, chosen: list[Pair]) -> tuple[Selection, list[Pair], Tally]:
+    """What to train on, and the pairs to validate on. `chosen` are those that an earlier start held out."""
     selection, tally = Selection(inputs.corpora, rules), Tally()
+    if chosen:
+        return replace(selection, held_out=frozenset(source_key(source) for source, _ in chosen)), chosen, tally
     if inputs.config.valid_split:
         return *hold_out(selection, inputs.config.valid_split), tally
     if inputs.validation is None:
         return selection, [], tally
     corpus = in_direction_of(inputs.corpora[0], inputs.validation, rules)
     return selection, list(whole_pairs(corpus, rules, tally)), tally
+
+
+def _same_split(identities: Identities, rules: int, earlier: RunRecord) -> bool:
+    before = replace(earlier.identities, tokenizer=identities.tokenizer)
+    return (earlier.reading_rules, before) == (rules, identities)
 
 
 def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRecord | None) -> bool:
@@ -163,8 +170,7 @@ def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRe
 
 def _write(folder: Path, model: StoredModel, record: RunRecord, held_out: list[Pair]) -> None:
     if held_out:
-        ownership.claim(folder, [ownership.HELD_OUT])
-        records = [{"source": source, "target": target} for source, target in held_out]
-        write_atomically(folder / ownership.HELD_OUT, msgspec.json.Encoder().encode_lines(records))
+        write_held_out(folder, held_out)
+        record = replace(record, held_out=held_out_checksum(held_out))
     ownership.claim(folder, ownership.MODEL_AND_LOGS)
     write_folder(folder, model, msgspec.to_builtins(record))

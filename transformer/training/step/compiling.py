@@ -24,22 +24,21 @@ def step_program(settings: StepSettings, devices: Devices) -> Callable[..., Any]
 
 
 def lowered_step(settings: StepSettings, devices: Devices, rows: int, shape: RowShape, accumulate: int) -> Any:
-    """For a step of `rows` rows over all the devices."""
-    local = sum(device.process_index == jax.process_index() for device in devices)
-    leading = local, accumulate, math.ceil(rows / (len(devices) * accumulate))
+    """For a step of `rows` rows over all the devices. With several hosts, pmap can lower only from real arrays."""
+    leading = len(devices), accumulate, math.ceil(rows / (len(devices) * accumulate))
 
     def packed(length: int) -> Any:
         return Packed(*[jax.ShapeDtypeStruct((*leading, length), np.int32)] * 3)
 
-    def own_shards(state: Any) -> Any:
-        return jax.tree.map(lambda leaf: sharding.in_shards(leaf, len(devices))[:local], state)
+    def in_shards(state: Any) -> Any:
+        return jax.tree.map(lambda leaf: sharding.in_shards(leaf, len(devices)), state)
 
     params = param_shapes(settings.model)
     state = jax.eval_shape(make_optimizer(settings.optimizer).init, params)
     if settings.shard_optimizer:
-        state = jax.eval_shape(own_shards, state)
+        state = jax.eval_shape(in_shards, state)
     target = packed(shape.target)
     batch = Batch(packed(shape.source), target, target.tokens, jax.ShapeDtypeStruct(target.tokens.shape, bool))
     feed = Feed(batch, jax.ShapeDtypeStruct(leading, np.uint32))
     program: Any = step_program(settings, devices)
-    return program.lower(params, state, feed, np.float32(1), np.zeros(local, np.int32))
+    return program.lower(params, state, feed, np.float32(1), np.zeros(len(devices), np.int32))

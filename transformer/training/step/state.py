@@ -12,16 +12,12 @@ from transformer.data.packing import RowShape
 from transformer.data.store import TokenStore
 from transformer.devices import AXIS, Devices, distribute, parallel, replicate
 from transformer.errors import TransformerError
-from transformer.kernels.hardware import Hardware
-from transformer.model.config import ModelConfig
 from transformer.model.network import Params
 from transformer.training.step import sharding
 from transformer.training.step.compiling import step_program
+from transformer.training.step.memory import Fit, fit_compiled
 from transformer.training.step.optimizer import make_optimizer, state_names
 from transformer.training.step.step import Feed, Outcome, StepSettings
-
-CPU_ACTIVATION_BYTES = 2**30
-UNKNOWN_DEVICE_BYTES = 2**34
 
 
 class DeviceState:
@@ -63,12 +59,24 @@ class DeviceState:
         divided = jax.tree.map(lambda leaf: leaf.reshape(len(self.local), accumulate, -1, *leaf.shape[1:]), feed)
         return distribute(divided, self.local)
 
+    def fit(self, rows: int, shape: RowShape, limit_bytes: int, accumulate: int | None = None) -> Fit:
+        """`fit_step`, on these very arrays, so that JAX has the compiled program at hand for the first step."""
+        program: Any = step_program(self.settings, self.devices)
+
+        def compiled(count: int) -> Any:
+            empty = self.feed(TokenStore.of([], []), [[]] * rows, shape, np.zeros(rows, np.uint32), count)
+            return program.lower(*self._arguments(empty, 1.0, 0)).compile()
+
+        return fit_compiled(compiled, self.settings, math.ceil(rows / len(self.devices)), shape, limit_bytes, accumulate)
+
     def step(self, feed: Feed, rate_factor: float, stop: int = 0) -> Outcome:
-        """Returns at once. Reading the outcome waits for the devices."""
-        self._params, self._state, outcome = step_program(self.settings, self.devices)(
-            self._params, self._state, feed, np.float32(rate_factor), np.full(len(self.local), stop, np.int32)
-        )
+        """Returns at once. Reading the outcome waits for the devices. If either fails, the state is lost."""
+        program = step_program(self.settings, self.devices)
+        self._params, self._state, outcome = program(*self._arguments(feed, rate_factor, stop))
         return outcome
+
+    def _arguments(self, feed: Feed, rate_factor: float, stop: int) -> tuple[Any, ...]:
+        return self._params, self._state, feed, np.float32(rate_factor), np.full(len(self.local), stop, np.int32)
 
     def params(self) -> Params:
         return _copy_to_host(self._params)
@@ -101,22 +109,6 @@ class DeviceState:
             jax.random.wrap_key_data(a) if _is_random_key(like) else a for a, like in zip(arrays, shapes, strict=True)
         ]
         return jax.tree.unflatten(structure, leaves)
-
-
-def micro_batches(
-    config: ModelConfig, params: int, rows: int, shape: RowShape, devices: Devices, hardware: Hardware
-) -> int:
-    """How many a step needs, by a rough count of the floats that the backward pass keeps."""
-
-    def floats(length: int, attentions: int) -> int:
-        return length * (attentions * (9 * config.width + 3 * config.heads * length) + 3 * config.feed_forward)
-
-    row_bytes = 4 * (config.encoder_layers * floats(shape.source, 1) + config.decoder_layers * floats(shape.target, 2))
-    budget = CPU_ACTIVATION_BYTES
-    if not hardware.is_cpu:
-        memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", UNKNOWN_DEVICE_BYTES)
-        budget = int(0.7 * memory) - 5 * 4 * params  # Weights, two moments, gradients and their running sum.
-    return math.ceil(math.ceil(rows / len(devices)) / max(budget // row_bytes, 1))
 
 
 @functools.lru_cache(maxsize=8)

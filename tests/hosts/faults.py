@@ -1,0 +1,54 @@
+"""One of two Slurm tasks. It meets each fault in turn, and prints what came of them. Starting takes longer than most."""
+
+import errno
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+
+import transformer
+from transformer import hosts
+from transformer.training.step import memory
+from transformer.training.step.state import DeviceState
+
+settings, scratch, host = json.loads(sys.argv[1]), Path(sys.argv[2]), int(os.environ["SLURM_PROCID"])
+
+
+def outcome(out, **changes):
+    try:
+        return transformer.train(settings | {"out": scratch / out} | changes).step
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def keeps_cache(folder):
+    jax.config.update("jax_enable_compilation_cache", True)
+    jax.config.update("jax_compilation_cache_dir", folder and str(folder))
+    hosts.drop_unshared_cache()
+    jax.jit(lambda x: x * len(str(folder)))(1.0)
+    return [jax.config.values["jax_enable_compilation_cache"], bool(folder and any(folder.glob("*-cache")))]
+
+
+found = {}
+with mock.patch.object(hosts.sharing, "SECONDS_TO_APPEAR", 0.2):
+    found["unshared"] = outcome(f"disk{host}")
+found["gpus"] = jax.config.values["jax_cuda_visible_devices"]
+with mock.patch.object(Path, "rename", side_effect=OSError(errno.ENOTSUP, "Operation not supported")):
+    found["no renaming"] = outcome("bucket")
+found["missing data"] = outcome("run", **({"train": "absent.tsv"} if host else {}))
+with mock.patch.object(DeviceState, "fit", side_effect=ValueError("a bug")):
+    found["bug"] = outcome("run")
+with mock.patch.object(DeviceState, "step", side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")):
+    found["out of memory"] = outcome("run")
+with mock.patch.object(memory, "host_memory", return_value=2**20 if host else 2**40):
+    found["one small host"] = outcome("run")
+
+found["caches"] = {
+    "each node's": keeps_cache(scratch / f"cache{host}"),
+    "only the leader's": keeps_cache(None if host else scratch / "leaders"),
+    "shared": keeps_cache(scratch / "cache"),
+}
+print(json.dumps(found))

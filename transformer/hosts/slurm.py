@@ -1,0 +1,48 @@
+"""Which GPUs a Slurm task takes. Left to itself, JAX takes only the one whose number is the task's on its node."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+Environment = Mapping[str, str]
+
+
+class TaskGpus(NamedTuple):
+    own: list[int]  # Numbered among those that the task sees. To JAX, an empty list means all of them.
+    counted: int  # Summed over the tasks, this gives the job's GPUs.
+
+
+def task_gpus(environment: Environment) -> TaskGpus | None:
+    """None outside a task of srun. Under mpirun, Slurm's variables describe its daemons and not our processes."""
+    if not {"SLURM_STEP_NODELIST", "SLURM_LOCALID"} <= environment.keys() or "OMPI_MCA_orte_hnp_uri" in environment:
+        return None
+    task, tasks = int(environment["SLURM_LOCALID"]), _tasks_on_node(environment)
+    on_node = int(environment.get("SLURM_GPUS_ON_NODE") or 0)
+    listed = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
+    visible = len(listed.split(",")) if listed else on_node
+    if not visible:
+        return TaskGpus([] if tasks == 1 else [task], 0)
+    sees_only_its_own = visible < tasks or visible == _gpus_per_task(environment) or visible * tasks <= on_node
+    if sees_only_its_own:
+        return TaskGpus(list(range(visible)), visible)
+    share = visible // tasks
+    return TaskGpus(list(range(task * share, (task + 1) * share)), 0 if task else visible)
+
+
+def _tasks_on_node(environment: Environment) -> int:
+    """Slurm lists them for each node: "2(x3),1" is two on each of three nodes, and then one."""
+    listed = environment.get("SLURM_STEP_TASKS_PER_NODE") or environment.get("SLURM_TASKS_PER_NODE", "")
+    counts = [int(count) for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(nodes or 1))]
+    node = int(environment.get("SLURM_NODEID") or 0)
+    if node < len(counts):
+        return counts[node]
+    nodes = environment.get("SLURM_STEP_NUM_NODES") or environment.get("SLURM_NNODES") or 1
+    return math.ceil(int(environment.get("SLURM_NTASKS") or 1) / int(nodes))
+
+
+def _gpus_per_task(environment: Environment) -> int | None:
+    """As in "2", "h100:2" or "cpu=8,gres/gpu:h100=2"."""
+    resources = [each for each in environment.get("SLURM_TRES_PER_TASK", "").split(",") if "gpu" in each]
+    count = re.search(r"(?:^|[:=])(\d+)$", environment.get("SLURM_GPUS_PER_TASK") or "".join(resources[:1]))
+    return int(count[1]) if count else None
