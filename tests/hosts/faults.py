@@ -1,4 +1,4 @@
-"""One of two Slurm tasks. It meets each fault in turn, and prints what came of them. Starting takes longer than most."""
+"""One of two Slurm tasks. Since starting is slow, it meets all the faults in turn, and prints what came of each."""
 
 import errno
 import json

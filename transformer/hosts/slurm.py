@@ -33,7 +33,9 @@ def task_gpus(environment: Environment) -> TaskGpus | None:
 def _tasks_on_node(environment: Environment) -> int:
     """Slurm lists them for each node: "2(x3),1" is two on each of three nodes, and then one."""
     listed = environment.get("SLURM_STEP_TASKS_PER_NODE") or environment.get("SLURM_TASKS_PER_NODE", "")
-    counts = [int(count) for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(nodes or 1))]
+    counts = [
+        int(count) for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(nodes or 1))
+    ]
     node = int(environment.get("SLURM_NODEID") or 0)
     if node < len(counts):
         return counts[node]

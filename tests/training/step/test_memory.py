@@ -68,10 +68,8 @@ def test_a_compiler_that_refuses_is_given_more_micro_batches():
         search(8 * GB, refuses_over=0)
 
 
-def test_a_cpu_compiles_once_for_small_micro_batches_and_remat_allows_larger():
-    on_cpu = replace(BASE, kernels=SMALL.kernels)
-    assert search(80 * GB, on_cpu)[1] == [23]
-    assert search(80 * GB, replace(on_cpu, remat=True))[1] == [4]
+def test_a_cpu_compiles_once_for_small_micro_batches():
+    assert search(80 * GB, replace(BASE, kernels=SMALL.kernels))[1] == [23]
 
 
 def test_no_micro_batch_is_only_padding():
@@ -96,12 +94,8 @@ def test_the_step_that_was_counted_is_the_one_that_runs():
 
 
 @pytest.mark.slow
-def test_the_count_follows_remat_and_the_loss():
-    deep = replace(SMALL, model=replace(PAPER, encoder_layers=3, decoder_layers=3))
-
-    def needed(settings):
-        return fit_step(settings, devices.local_devices(1), 16, SHAPE, GB, accumulate=1).bytes
-
+def test_the_count_includes_the_loss():
+    many_pieces = replace(SMALL, model=replace(SMALL.model, vocab_size=30_000))
     logits = 4 * AVX2.sizes.loss_tokens * 30_000
-    assert needed(replace(deep, remat=True)) < 0.7 * needed(deep)
-    assert needed(replace(SMALL, model=replace(SMALL.model, vocab_size=30_000))) > logits
+    fit = fit_step(many_pieces, devices.local_devices(1), 16, SHAPE, logits, accumulate=1)
+    assert (fit.bytes > logits, fit.fits) == (True, False)

@@ -120,14 +120,16 @@ def _next_try(settings: StepSettings, fit: Fit, device_rows: int, limit_bytes: i
 
 
 def _first_try(settings: StepSettings, device_rows: int, shape: RowShape) -> int:
-    """An accelerator is fastest with one. A CPU's number is a rough one, since a second try would slow its start."""
+    """An accelerator is fastest with one. A CPU's number is a rough one, since a second try would slow its start.
+
+    It leaves out `remat`, which saves nothing by the count of XLA's CPU compiler.
+    """
     if not settings.kernels.hardware.is_cpu:
         return 1
     config = settings.model
 
     def floats(layers: int, length: int, attentions: int) -> int:
-        layer = length * (attentions * (9 * config.width + 3 * config.heads * length) + 3 * config.feed_forward)
-        return layer + (layers - 1) * (length * config.width if settings.remat else layer)
+        return layers * length * (attentions * (9 * config.width + 3 * config.heads * length) + 3 * config.feed_forward)
 
     row_bytes = 4 * (floats(config.encoder_layers, shape.source, 1) + floats(config.decoder_layers, shape.target, 2))
     return math.ceil(device_rows / max(CPU_ACTIVATION_BYTES // row_bytes, 1))

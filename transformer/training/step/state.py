@@ -67,7 +67,9 @@ class DeviceState:
             empty = self.feed(TokenStore.of([], []), [[]] * rows, shape, np.zeros(rows, np.uint32), count)
             return program.lower(*self._arguments(empty, 1.0, 0)).compile()
 
-        return fit_compiled(compiled, self.settings, math.ceil(rows / len(self.devices)), shape, limit_bytes, accumulate)
+        return fit_compiled(
+            compiled, self.settings, math.ceil(rows / len(self.devices)), shape, limit_bytes, accumulate
+        )
 
     def step(self, feed: Feed, rate_factor: float, stop: int = 0) -> Outcome:
         """Returns at once. Reading the outcome waits for the devices. If either fails, the state is lost."""
