@@ -3,8 +3,10 @@ BIN := .venv/bin
 # For the benchmarks: a folder that holds multi30k/ and newstest2014/.
 DATA ?= data
 KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,product candidates attention store training)
+# The compiler as users have it, which the other tests trade for time.
+OPTIMIZING := JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS=
 
-.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers check format bench
+.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers test-compile test-compile-small check format bench
 
 demo: .venv/installed
 	$(BIN)/python train.py --out runs/demo
@@ -34,9 +36,15 @@ test-wheel: .venv/installed-dev
 test-browser: .venv/installed-dev .venv/installed-browser
 	$(BIN)/python -m pytest -q -m browser tests/tracing
 
-# With the compiler as users have it, which the other tests trade for time.
 test-peers: .venv/installed-dev .venv/installed-peers
-	JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS= $(BIN)/python -m pytest -q -n 2 -m peers
+	$(OPTIMIZING) $(BIN)/python -m pytest -q -n 2 -m peers
+
+# Compiles for GPUs that needn't be here, and lowers for a TPU.
+test-compile: .venv/installed-dev .venv/installed-compile
+	$(OPTIMIZING) $(BIN)/python -m pytest -q -n 2 -m "compile or compile_full" tests/benchmarking
+
+test-compile-small: .venv/installed-dev .venv/installed-compile
+	$(OPTIMIZING) $(BIN)/python -m pytest -q -n 2 -m compile tests/benchmarking
 
 bench: .venv/installed-peers
 	$(BIN)/python benchmarks/decoding.py --data $(DATA)/newstest2014 --json runs/bench/decoding.json

@@ -1,14 +1,23 @@
 """The GPUs that programs can be compiled for on a machine that has none."""
 
-import importlib.util
+import contextlib
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import jax
 from jax.experimental import topologies
+from jax.experimental.compilation_cache import compilation_cache
 
+from transformer.benchmarking.settings import Target
 from transformer.devices import Devices
-from transformer.errors import TransformerError
+from transformer.errors import TransformerError, first_line
+from transformer.process import accelerator_plugins, is_cuda
 
 GIB = 2**30
+MOST_CARDS = 4096
+INSTALL = 'In the project\'s folder, run: pip install ".[compile]"'
+MISSING_TOOL = re.compile("cuDNN not found|libdevice not found|No PTX compilation provider|suitable version of ptxas")
 # Autotuning needs a card, and would choose between Triton and cuBLAS for each product.
 COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
@@ -29,7 +38,7 @@ class Card:
     flops: dict[str, float]  # By precision, for dense products.
 
 
-CARDS = {
+CARDS: dict[Target, Card] = {
     "h100": Card(
         "H100 SXM", (9, 0), 132, 128, 1.98, 228, 50, 79 * GIB, 3.35e12, {"bfloat16": 989e12, "float32": 67e12}
     ),
@@ -44,11 +53,29 @@ CARDS = {
 
 
 def compile_only_devices(card: Card, count: int) -> Devices:
-    """Programs can be compiled for these, but not run."""
-    if not importlib.util.find_spec("jax_plugins"):
-        raise TransformerError('--target needs the GPU compiler: pip install "transformer[compile]".')
+    """Programs can be compiled for these, but not run. It sets JAX up for that, for the rest of the process."""
+    if count > MOST_CARDS:
+        raise TransformerError(f"--devices can't be {count}: a --target takes at most {MOST_CARDS:,}.")
+    if not any(map(is_cuda, accelerator_plugins())):
+        raise TransformerError(f"--target needs the GPU compiler. {INSTALL}")
+    # Otherwise the plugin looks for a card and all of CUDA, and refuses to load without them.
+    jax.config.update("jax_platforms", "cpu")
+    # Only a real card can read such a program back, and JAX would warn each time that it tried.
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
     topology = topologies.get_topology_desc(platform="cuda", target_config=_described(card), topology=f"1x1x{count}")
     return tuple(topology.devices)
+
+
+@contextlib.contextmanager
+def naming_missing_tools() -> Iterator[None]:
+    """They may come from a CUDA installation as well as from the extra, so only compiling tells."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not MISSING_TOOL.search(str(error)):
+            raise
+        raise TransformerError(f"--target needs cuDNN, ptxas and libdevice ({first_line(error)}). {INSTALL}") from error
 
 
 def _described(card: Card) -> str:

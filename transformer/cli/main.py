@@ -20,6 +20,7 @@ COMMANDS = {
     "trace": "show each stage of one sentence's way through a model",
     "export": "write a model for CTranslate2 or transformers",
     "average": "average a run's checkpoints",
+    "benchmark": "time training and decoding here, or compile the step for a GPU",
 }
 
 
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _open_streams()
     try:
         if command in ("-h", "--help"):
-            listed = "".join(f"\n  {name:10}{purpose}" for name, purpose in COMMANDS.items())
+            listed = "".join(f"\n  {name:11}{purpose}" for name, purpose in COMMANDS.items())
             print(f"usage: transformer COMMAND [--help], or transformer --version\n{listed}")
         elif "--version" in (command, *rest[:1]):
             print(f"transformer {__version__}")

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import tyro
 
+from transformer.benchmarking.settings import DryRunSettings
 from transformer.cli.flags import chosen, parse
 from transformer.data.corpus import Corpus
 from transformer.training.config import TrainConfig
 
 
 @dataclass(frozen=True)
-class TrainFlags(TrainConfig):
+class TrainFlags(DryRunSettings, TrainConfig):
     """Train a Transformer, or go on with the run in --out.
 
     Settings come from the preset, then from --config, then from flags. The defaults below hold where the
@@ -22,7 +23,13 @@ class TrainFlags(TrainConfig):
 
 
 def run(arguments: Sequence[str]) -> None:
-    config = TrainConfig(**chosen(parse(TrainFlags, "train", arguments), TrainConfig, arguments))
+    flags = parse(TrainFlags, "train", arguments)
+    config = TrainConfig(**chosen(flags, TrainConfig, arguments))
+    if flags.dry_run:
+        from transformer.benchmarking.dry_run import dry_run
+
+        print(dry_run(config, flags))
+        return
 
     from transformer.training.demo import demo_report
     from transformer.training.train import train
