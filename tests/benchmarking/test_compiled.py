@@ -174,3 +174,11 @@ def test_a_dry_run_compiles_for_each_card(tmp_path, target):
     assert (told["device"], told["devices"], told["fits"]) == (CARDS[target].name, 2, True)
     assert told["least_run_seconds"] == told["steps"] * told["least_step_seconds"] > 0
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.compile_full
+def test_the_ways_to_save_memory_compile_in_float32(tmp_path):
+    saving = "--accumulate", 2, "--remat", "--shard-optimizer", "--optimizer", "adam", "--precision", "float32"
+    arguments = "--out", "run", "--dry-run", "--target", "h100", "--devices", 8, "--json", *saving
+    told = json.loads(command(ROOT / "train.py", *arguments, folder=tmp_path)[0])
+    assert (told["precision"], told["micro_batches"], told["fits"]) == ("float32", 2, True)
