@@ -64,7 +64,8 @@ def test_another_hosts_mistake_stops_the_leader(both):
     assert both[1]["missing data"].startswith("TransformerError: absent.tsv")
 
 
-def test_other_errors_are_not_blamed_on_a_lost_host(both):
+def test_only_a_broken_connection_is_blamed_on_a_lost_host(both):
+    assert all(host["lost"].startswith("TransformerError: Lost another host") for host in both)
     assert [host["bug"] for host in both] == ["ValueError: a bug"] * 2
 
 

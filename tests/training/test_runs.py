@@ -378,7 +378,6 @@ def test_a_lost_host_ends_the_other(settings, tmp_path, lost):
         said = children[1 - lost].communicate(timeout=60)[1]
         assert children[1 - lost].returncode != 0
         assert "Traceback" not in said
-        assert lost == 0 or "Lost another host" in said
     finally:
         for child in children:
             child.kill()

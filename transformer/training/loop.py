@@ -105,8 +105,8 @@ class Loop:
         plan, limit = self._run.plan, memory_limit(self._state.devices)
         fit = self._state.fit(plan.rows, plan.row_shape, limit, accumulate)
         hosts.note_once(
-            f"A step runs in {fit.accumulate} micro-batch(es), and needs {fit.bytes / 2**30:.2f} GiB of the "
-            f"{limit / 2**30:.2f} that each device can give it."
+            f"A step runs in {fit.accumulate} micro-batch(es), and needs {fit.bytes / 2**20:,.0f} MiB of the "
+            f"{limit / 2**20:,.0f} that each device can give it."
         )
         if not fit.fits:
             hosts.note_once("Warning: that is unlikely to fit. See --accumulate, --remat and --shard-optimizer.")

@@ -91,8 +91,8 @@ def _attempt(compile_step: Callable[[], Any], count: int, limit_bytes: int) -> F
     """A TPU's compiler refuses a program that is too large, and a GPU's may run out as it tries its kernels."""
     try:
         step = compile_step()
-        counted = step.memory_analysis()
-        needed = _held_bytes(counted) + counted.temp_size_in_bytes
+        counted = step.memory_analysis()  # A backend may have none, and then only running out can tell.
+        needed = _held_bytes(counted) + counted.temp_size_in_bytes if counted else 0
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
