@@ -103,7 +103,7 @@ def test_decoding_compiles_for_an_h100(name, beam, count):
     assert (shape.devices, shape.slots * beam) == (count, DECODING_ROWS)
     for program in (encoder, run_round):
         memory = program.memory_analysis()
-        assert 0 < memory.alias_size_in_bytes  # The cache is written in place.
+        assert memory.alias_size_in_bytes > 0  # The cache is written in place.
         assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < CARDS["l4"].memory / 2
         assert all_reduces(program.as_text()) == []  # No device waits for another.
     # A round is counted as one scan, so each step also bears its share of what the round does once.
