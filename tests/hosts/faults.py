@@ -29,6 +29,7 @@ def keeps_cache(folder):
     jax.config.update("jax_compilation_cache_dir", folder and str(folder))
     hosts.drop_unshared_cache()
     jax.jit(lambda x: x * len(str(folder)))(1.0)
+    hosts.from_all(None)  # The leader has now written the program, if it is going to.
     return [jax.config.values["jax_enable_compilation_cache"], bool(folder and any(folder.glob("*-cache")))]
 
 
