@@ -1,20 +1,19 @@
 """Times our training step, fed as `train.py` feeds it, and the machine's best matrix product."""
 
-import contextlib
 import itertools
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from harness import spread, timed
+from harness import timed
 
 from transformer import tune_process
+from transformer.benchmarking import speeds
 from transformer.data.batches import Position, Share
 from transformer.data.preparation import Prepared
 from transformer.data.store import open_store
-from transformer.devices import local_devices, parallel, replicate
+from transformer.devices import local_devices
 from transformer.interop.families import OWN
 from transformer.kernels.hardware import hardware_of
 from transformer.kernels.precision import checked_kernels, training_kernels
@@ -35,16 +34,8 @@ def product_peak() -> dict[str, Any]:
     tune_process()
     devices = local_devices()
     hardware = hardware_of(devices[0])
-    size = 1536 if hardware.is_cpu else 8192
-    matrix = np.random.default_rng(0).standard_normal((size, size), np.float32)
-    peaks = {}
-    for name in ("float32", "bfloat16", "int8"):
-        kernels = checked_kernels(hardware, name, devices[0])
-        multiply = parallel(lambda rows, kernel, _, k=kernels: k.product(rows, kernel), devices, (None, None, 0))
-        arguments = *replicate((matrix, kernels.converted(matrix)), devices), np.zeros(len(devices))
-        seconds = min(timed(lambda a=arguments, f=multiply: f(*a).block_until_ready())[0] for _ in range(8))
-        peaks[name] = len(devices) * 2 * size**3 / seconds
-    return {"flops": peaks, "device": devices[0].device_kind, "devices": len(devices), "on_cpu": hardware.is_cpu}
+    kernels = {name: checked_kernels(hardware, name, devices[0]) for name in ("float32", "bfloat16")}
+    return {"flops": {name: speeds.product_peak(each, devices) for name, each in kernels.items()}}
 
 
 class Step(NamedTuple):
@@ -70,14 +61,12 @@ class Trainer:
         self.state = DeviceState(StepSettings(model, kernels, rates), devices, params)
         compiling_seconds, fit = timed(lambda: self.state.fit(plan.rows, plan.row_shape, memory_limit(devices)))
         self.batches = feeds(self.state, prepared, plan, 0, fit.accumulate, 0, Position())
-        first_seconds, first = timed(lambda: jax.device_get(self.state.step(next(self.batches).feed, 1.0)))
+        first_seconds, _ = timed(lambda: jax.device_get(self.state.step(next(self.batches).feed, 1.0)))
         self.steps_in_a_pass = steps
         self.facts = {
             "precision": kernels.precision,
             "kernels": kernels.description,
             "first_step_seconds": compiling_seconds + first_seconds,
-            "first_loss": float(first.totals.loss / first.totals.tokens),
-            "first_gradient_norm": float(first.gradient_norm),
             "micro_batches": fit.accumulate,
         }
 
@@ -102,16 +91,3 @@ class Trainer:
             "tokens_per_second": sum(step.work.target_tokens for step in steps) / seconds,
             "flops_per_second": sum(step.work.flops for step in steps) / seconds,
         }
-
-
-def train(
-    model: ModelConfig, data: Path, tokens: int, steps: int, precision: str = "auto", profile: Path | None = None
-) -> dict[str, Any]:
-    trainer = Trainer(model, data, tokens, steps + 1, 1, precision, "adam")
-    with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
-        taken = trainer.take_steps()
-    taken = taken[1:] or taken  # The first had none before it to wait behind.
-    return trainer.description() | {
-        "tokens_per_second": spread([step.work.target_tokens / step.seconds for step in taken]),
-        "model_flops_per_second": float(np.median([step.work.flops / step.seconds for step in taken])),
-    }
