@@ -11,6 +11,10 @@ import jax
 
 import transformer
 from transformer import hosts
+from transformer.kernels.accelerator.training import AcceleratorTraining
+from transformer.kernels.hardware import Hardware
+from transformer.storage import checkpoints
+from transformer.training.run.step_settings import alike_on_all_hosts
 from transformer.training.step import memory
 from transformer.training.step.state import DeviceState
 
@@ -33,6 +37,12 @@ def keeps_cache(folder):
     return [jax.config.values["jax_enable_compilation_cache"], bool(folder and any(folder.glob("*-cache")))]
 
 
+def read_item_on_the_leader_only(*arguments, real=checkpoints.read_item):
+    if host:
+        raise checkpoints.DamagedCheckpoint(*arguments[:2], "it isn't there yet")
+    return real(*arguments)
+
+
 found = {}
 with mock.patch.object(hosts.sharing, "SECONDS_TO_APPEAR", 0.2):
     found["unshared"] = outcome(f"disk{host}")
@@ -47,6 +57,14 @@ with mock.patch.object(DeviceState, "fit", side_effect=ValueError(reset)):
     found["lost"] = outcome("run")
 with mock.patch.object(DeviceState, "step", side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")):
     found["out of memory"] = outcome("run")
+outcome("resumed", steps=2)
+with mock.patch.object(checkpoints, "read_item", read_item_on_the_leader_only):
+    found["lagging mount"] = outcome("resumed", steps=4)
+found["checkpoints kept"] = checkpoints.saved_steps(scratch / "resumed")
+try:
+    alike_on_all_hosts(AcceleratorTraining(Hardware("gpu"), "bfloat16", fuses_attention=host == 0))
+except transformer.TransformerError as error:
+    found["other kernels"] = str(error)
 with mock.patch.object(memory, "host_memory", return_value=2**20 if host else 2**40):
     found["one small host"] = outcome("run")
 

@@ -78,6 +78,15 @@ def test_all_hosts_take_the_micro_batches_that_the_smallest_needs(both):
     assert not both[0]["said"].split("A step runs in ")[-1].startswith("1 ")
 
 
+def test_a_checkpoint_that_one_host_cannot_read_stops_all_and_is_kept(both):
+    assert both[0]["lagging mount"].startswith("TransformerError: On host 1: The checkpoint")
+    assert all(host["checkpoints kept"][-1] == 2 for host in both)
+
+
+def test_accelerators_that_choose_different_kernels_are_refused(both):
+    assert all("chose differently" in host["other kernels"] for host in both)
+
+
 def test_a_compilation_cache_is_used_only_if_it_is_shared(both):
     is_on_and_written = {"each node's": [False, False], "only the leader's": [False, False], "shared": [True, True]}
     assert [host["caches"] for host in both] == [is_on_and_written] * 2

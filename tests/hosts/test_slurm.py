@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.slurm import task_variables
+from transformer import TransformerError
 from transformer.hosts.slurm import task_gpus
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", "SLURM_GPUS_ON_NODE": "8"}
@@ -27,6 +28,11 @@ def test_a_nodes_tasks_share_out_its_gpus(tasks, variables, own, found):
     second_node = [task_gpus(task_variables(tasks + task, 2, tasks) | variables) for task in range(tasks)]
     assert [gpus.own for gpus in second_node] == own
     assert sum(gpus.counted for gpus in second_node) == found
+
+
+def test_more_tasks_than_gpus_are_refused():
+    with pytest.raises(TransformerError, match="8 tasks on a node with 4 GPUs"):
+        task_gpus(task_variables(0, 1, 8) | FOUR | {"SLURM_GPUS_ON_NODE": "4"})
 
 
 def test_nodes_may_have_different_numbers_of_tasks():

@@ -31,6 +31,11 @@ def run(arguments: Sequence[str]) -> None:
         print(dry_run(config, flags))
         return
 
+    if config.prepare_only:
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")  # One worker of a TPU pod would wait for the others.
+
     from transformer.training.demo import demo_report
     from transformer.training.train import train
 

@@ -34,8 +34,6 @@ def join(coordinator: str, hosts: int | None, host_id: int | None, peer_timeout:
             host_id,
             local_device_ids=gpus.own if gpus else None,
             heartbeat_timeout_seconds=peer_timeout,
-            # A host that fails alone waits this long for the others, while they wait for it in a step.
-            shutdown_timeout_seconds=peer_timeout,
             coordinator_bind_address=bind,
         )
     except (ValueError, RuntimeError) as error:

@@ -39,13 +39,13 @@ def drop_unshared_cache() -> None:
     names = from_all(name)
     if not any(names):
         return
-    is_remote = "://" in str(name) and len(set(names)) == 1
-    if is_remote or not _hosts_apart(Path(name) if name and "://" not in name else None, seconds=0):
+    # The folder's name is a part of each program's key.
+    if len(set(names)) == 1 and ("://" in str(name) or not _hosts_apart(Path(str(name)), seconds=0)):
         _turn_cache(True)
     else:
         note_once(
             "The hosts don't share a compilation cache, so none is used. For faster starts, set "
-            "JAX_COMPILATION_CACHE_DIR to a folder that they all mount."
+            "JAX_COMPILATION_CACHE_DIR to a folder that they all mount under one name."
         )
 
 
@@ -54,16 +54,16 @@ def _turn_cache(on: bool) -> None:
     compilation_cache.reset_cache()  # JAX reads the setting only once.
 
 
-def _hosts_apart(folder: Path | None, seconds: float) -> list[int]:
+def _hosts_apart(folder: Path, seconds: float) -> list[int]:
     """Those whose `folder` doesn't show a mark that the leader makes in its own. If it can make none, all."""
     with contextlib.ExitStack() as stack:
         mark = None
-        if folder and is_leader():
+        if is_leader():
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
                 mark = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".shared-"))).name
         mark = from_leader(mark)
-        seen = from_all(bool(folder and mark and _appears(folder / mark, seconds)))
+        seen = from_all(bool(mark and _appears(folder / mark, seconds)))
     return [host for host, sees in enumerate(seen) if not sees]
 
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from transformer.errors import TransformerError
+
 Environment = Mapping[str, str]
 
 
@@ -23,6 +25,8 @@ def task_gpus(environment: Environment) -> TaskGpus | None:
     visible = len(listed.split(",")) if listed else on_node
     if not visible:
         return TaskGpus([] if tasks == 1 else [task], 0)
+    if 1 < visible == on_node < tasks and not _gpus_per_task(environment):
+        raise TransformerError(f"Slurm started {tasks} tasks on a node with {on_node} GPUs. Lower --ntasks-per-node.")
     sees_only_its_own = visible < tasks or visible == _gpus_per_task(environment) or visible * tasks <= on_node
     if sees_only_its_own:
         return TaskGpus(list(range(visible)), visible)

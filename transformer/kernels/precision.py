@@ -44,7 +44,11 @@ def training_kernels(precision: str, hardware: Hardware, config: ModelConfig, de
     if hardware.is_cpu or kernels.precision == "float32":
         return kernels
     is_gpu = hardware.platform == devices[0].platform == "gpu"
-    fuses = is_gpu and _cudnn_attends(config.head_width, config.positions == "relative", devices[0])
+    fuses = (
+        is_gpu
+        and not native_is_turned_off()
+        and _cudnn_attends(config.head_width, config.positions == "relative", devices[0])
+    )
     return AcceleratorTraining(hardware, precision, fuses)
 
 

@@ -161,20 +161,25 @@ def _conclude(run: Run, ending: _Ending) -> TrainResult:
 
 
 def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
+    """The leader alone chooses the checkpoint: to a host whose mount lags, a whole one may look damaged."""
     folder = run.folder
-    if not checkpoints.saved_steps(folder):
-        params = run.model.params or initial_params(run.model.config, run.config.seed)
-        return DeviceState(step_settings(run, devices), devices, params), Progress()
 
     def read(step: int) -> list[Any]:
         return [checkpoints.read_item(folder, step, item) for item in ("params", "optimizer")]
 
-    def newest() -> tuple[int, list[Any]]:
-        step, arrays = checkpoints.first_whole(folder, checkpoints.saved_steps(folder)[::-1], read)
+    def newest() -> tuple[int, list[Any]] | None:
+        if not (steps := checkpoints.saved_steps(folder)):
+            return None
+        step, arrays = checkpoints.first_whole(folder, steps[::-1], read)
         checkpoints.set_aside_after(folder, step)
         return step, arrays
 
-    step, arrays = hosts.leader_first(newest)
+    found = hosts.on_leader(newest)
+    step = hosts.from_leader(found and found[0])
+    if step is None:
+        params = run.model.params or initial_params(run.model.config, run.config.seed)
+        return DeviceState(step_settings(run, devices), devices, params), Progress()
+    arrays = hosts.leader_first(lambda: found[1] if found else read(step))
     progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)
     return DeviceState(step_settings(run, devices), devices, *arrays), progress
 

@@ -100,7 +100,7 @@ def test_where_cudnn_fails_a_note_says_so(capfd):
     assert "cuDNN's attention fails its check" in capfd.readouterr().err
 
 
-def test_which_forms_train():
+def test_which_forms_train(monkeypatch):
     class Card(SimpleNamespace):
         __hash__ = object.__hash__
 
@@ -112,6 +112,8 @@ def test_which_forms_train():
     assert chosen(GPU, "bfloat16", depth=12) == AcceleratorTraining(GPU, "bfloat16")
     assert chosen(TPU, "bfloat16") == AcceleratorTraining(TPU, "bfloat16")
     assert chosen(OLD_GPU, "float32") == Kernels(OLD_GPU, "float32")
+    monkeypatch.setenv("TRANSFORMER_KERNELS", "off")
+    assert chosen(GPU, "bfloat16") == AcceleratorTraining(GPU, "bfloat16")
 
 
 def test_in_float32_no_product_is_rounded_not_even_muons():

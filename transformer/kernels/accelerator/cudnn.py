@@ -9,7 +9,7 @@ import numpy as np
 
 from transformer.errors import first_line
 from transformer.model.attention import Attention, Heads, dot_product_attention
-from transformer.model.masks import Mask, not_later, same_sentence
+from transformer.model.masks import Mask
 
 DEPTH_MULTIPLE, GREATEST_DEPTH = 8, 128
 LARGEST_ERROR = 0.05  # Several times bfloat16's, and far below that of a mask that is ignored.
@@ -30,19 +30,23 @@ def attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bo
 
 def fault(depth: int, biased: bool, device: Any) -> str | None:
     """What is wrong with its result or gradients on this device, if anything."""
-    random, length = np.random.default_rng(0), 48
-    heads = (random.standard_normal((3, 4, length, 2, depth)) / depth**0.25).astype(jnp.bfloat16)
-    bias = random.standard_normal((2, length, length), np.float32) if biased else None
-    segments: Any = np.sort(random.integers(1, 4, (4, length)))
+    # Attention to the source has no bias, and rows of two lengths. Those of an old run are only multiples of 4.
+    return _fault(48, 48, depth, biased, device) or _fault(36, 52, depth, False, device)
 
-    def with_gradients(form: Attention, dtype: Any, heads: jax.Array, bias: jax.Array | None) -> list[jax.Array]:
-        def attend(heads: jax.Array, bias: jax.Array | None) -> jax.Array:
-            mask = Mask(same_sentence(segments, segments) & not_later(length), bias)
-            return form(heads[0], heads[1], heads[2], mask, not biased)[0]
 
-        result, backward = jax.vjp(attend, heads.astype(dtype), bias)
-        by_heads, by_bias = backward(result)
-        return [each.astype(jnp.float32) for each in jax.tree.leaves([result, *by_heads, by_bias])]
+def _fault(queries: int, keys: int, depth: int, biased: bool, device: Any) -> str | None:
+    random = np.random.default_rng(0)
+    heads = [random.standard_normal((4, length, 2, depth)) / depth**0.25 for length in (queries, keys, keys)]
+    heads = [each.astype(jnp.bfloat16) for each in heads]
+    bias = random.standard_normal((2, queries, keys), np.float32) if biased else None
+    visible: Any = (random.random((4, 1, queries, keys)) < 0.3) | np.eye(queries, keys, dtype=bool)
+
+    def with_gradients(form: Attention, dtype: Any, heads: list[jax.Array], bias: jax.Array | None) -> list[jax.Array]:
+        def attend(heads: list[jax.Array], bias: jax.Array | None) -> jax.Array:
+            return form(heads[0], heads[1], heads[2], Mask(visible, bias), not biased)[0]
+
+        result, backward = jax.vjp(attend, [each.astype(dtype) for each in heads], bias)
+        return [each.astype(jnp.float32) for each in jax.tree.leaves([result, backward(result)])]
 
     def run(form: Attention, dtype: Any) -> list[np.ndarray]:
         program = jax.jit(functools.partial(with_gradients, form, dtype))

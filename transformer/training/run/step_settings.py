@@ -2,8 +2,11 @@
 
 import jax
 
+from transformer import hosts
 from transformer.devices import Devices
+from transformer.errors import TransformerError
 from transformer.interop.families import FAMILIES
+from transformer.kernels.forms import Kernels
 from transformer.kernels.hardware import hardware_of
 from transformer.kernels.precision import training_kernels
 from transformer.training.run.run import Run
@@ -16,7 +19,7 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
     local = tuple(device for device in devices if device.process_index == jax.process_index())
     return StepSettings(
         run.model.config,
-        training_kernels(plan.precision, hardware_of(local[0]), run.model.config, local),
+        alike_on_all_hosts(training_kernels(plan.precision, hardware_of(local[0]), run.model.config, local)),
         OptimizerSettings(
             config.optimizer, plan.learning_rate, config.muon_rate, config.weight_decay, run.own_optimizer
         ),
@@ -26,3 +29,14 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
         config.shard_optimizer,
         FAMILIES[run.model.family].frozen_rows(run.model.config),
     )
+
+
+def alike_on_all_hosts(kernels: Kernels) -> Kernels:
+    """Accelerators' hosts compile together, and would wait for ever for one that has another program."""
+    chosen = sorted(set(hosts.from_all(f"{kernels.precision} with {kernels.description}")))
+    if len(chosen) > 1 and not kernels.hardware.is_cpu:
+        raise TransformerError(
+            f"The hosts' checks chose differently: {', and '.join(chosen)}. Give them the same software, or the "
+            "same choice with TRANSFORMER_KERNELS=off or --precision float32."
+        )
+    return kernels
