@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from transformer.data.batches import choose_row_shape, rows_in_epoch
-from transformer.data.packing import RowShape, round_up
+from transformer.data.packing import RowShape
 from transformer.data.preparation import Prepared
 from transformer.data.store import TokenStore
 from transformer.interop.families.family import Family
@@ -35,9 +35,9 @@ def make_plan(config: TrainConfig, data: Prepared, family: Family, hardware: Har
     epoch_rows = rows_in_epoch(data.store, data.shares, shape)
     epoch_pairs = sum(math.ceil(share.pairs * share.weight) for share in data.shares)
     row_tokens = data.store.target.lengths.mean() * epoch_pairs / epoch_rows
-    rows = min(max(round(config.batch_tokens / row_tokens), 1), epoch_rows)
-    if rows > 16:
-        rows = round_up(rows - 2, 4)  # Divides among devices with less padding.
+    wanted = min(config.batch_tokens / row_tokens, epoch_rows)
+    multiple = 4 if wanted > 16 else 1  # Divides among devices with less padding.
+    rows = multiple * max(round(wanted / multiple), 1)
     steps = total_steps(config, epoch_rows / rows)
     return Plan(
         steps=steps,
