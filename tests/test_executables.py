@@ -5,11 +5,14 @@ import pytest
 from transformer import executables
 from transformer.devices import local_devices, parallel
 
+REAL_CODE = executables._code.__wrapped__
+
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Runs a program as a new process would. Gives its result, and whether it was traced."""
     monkeypatch.setattr(executables, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(executables, "_code", lambda: "this release")  # Even if it is edited while the tests run.
 
     def start(description="twice", length=3):
         traced, devices = [], local_devices(2)
@@ -29,7 +32,7 @@ def test_a_program_is_traced_again_only_when_something_has_changed(start, monkey
 
 def test_nothing_is_kept_if_the_package_changed_after_its_import(start, tmp_path, monkeypatch):
     monkeypatch.setattr(executables, "_IMPORT_TIME", 0)
-    monkeypatch.setattr(executables, "_code", executables._code.__wrapped__)
+    monkeypatch.setattr(executables, "_code", REAL_CODE)
     assert [start(length=77), start(length=77)] == [True, True]
     assert not list(tmp_path.iterdir())
 
