@@ -57,6 +57,6 @@ def test_the_folder_is_bounded(start, tmp_path, monkeypatch):
 def test_one_that_came_from_jaxs_cache_is_not_kept(start, tmp_path):
     """It would have lost its code, and fail at the next start."""
     program = parallel(lambda weight, x: jax.numpy.sin(weight) * x, local_devices(2), in_axes=(None, 0))
-    program(np.float32(2), np.ones((2, 77), np.float32))
+    executables._compiled_for_little_memory(program.lower(np.float32(2), np.ones((2, 77), np.float32)))
     assert [start(length=77), start(length=77)] == [True, True]
     assert not list(tmp_path.iterdir())
