@@ -157,9 +157,9 @@ def test_marian_writes_the_same_in_ctranslate2(opus, tmp_path):
     model, lines = transformer.load(opus, precision="float32", devices=1), SOURCES[:30]
     pieces = [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
     for beam in (1, 4):
-        found = theirs.translate_batch(pieces, beam_size=beam)
+        found = theirs.translate_batch(pieces, beam_size=beam, max_decoding_length=60)
         texts = [tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in found]
-        assert texts == model.translate(lines, beam=beam)
+        assert texts == model.translate(lines, beam=beam, max_length=60)
 
 
 def test_an_export_that_would_write_padding_fails(opus, tmp_path, monkeypatch):
@@ -225,7 +225,7 @@ def test_fine_tuned_marian_exports_to_transformers_and_on_to_ctranslate2(tuned_m
     import ctranslate2
 
     run, lines = tuned_marian, SOURCES[:30]
-    expected = ours(run, lines, beam=1)
+    expected = ours(run, lines, beam=1, max_length=60)
     assert len(set(expected)) > 10
     export(read_model(run), "huggingface", tmp_path / "hf")
     assert generate(tmp_path / "hf", lines, num_beams=1) == expected
