@@ -35,6 +35,7 @@ class Usage:
     banned_ids: tuple[int, ...] = ()
     renormalises: bool = False  # Beam search shares out the probability that the rules take away.
     forces_end: bool = False  # The last place under the length cap is kept for end-of-sentence.
+    added_rows: tuple[int, ...] = ()  # The ids that --extend-vocabulary gave to new tokens in this run.
 
 
 @dataclass(frozen=True)
