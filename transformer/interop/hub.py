@@ -1,8 +1,10 @@
 """Finds a model's files in a folder or on the Hugging Face hub. Only data is fetched, never code."""
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from transformer.errors import TransformerError, first_line
 
@@ -66,6 +68,13 @@ class Repository:
         path = Path(found)
         self._revision = path.parent.name  # The cache keeps a folder for each commit.
         return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise TransformerError(f"{path}: not valid JSON: {first_line(error)}") from error
 
 
 def _explained(error: Exception, file: str) -> str:
