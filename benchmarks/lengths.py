@@ -28,8 +28,9 @@ def cost_by_length(subject: Subject, line: str, lengths: Sequence[int]) -> dict[
     @jax.jit
     def next_token(weights: Any, sources: Any, target: Packed, last: int) -> Any:
         model, length = placed.network.bind(weights), target.tokens.shape[1]
-        so_far, whole = Mask(not_later(length), model.decoder_positions(distances(length))), Mask(np.True_)
-        x = model.decoder(model.embedding(target.tokens, target.positions, length), sources, so_far, whole)
+        so_far, whole = Mask(not_later(length), model.decoder_positions.bias(distances(length))), Mask(np.True_)
+        x = model.embedding(target.tokens, model.decoder_positions.encoding(target.positions, length))
+        x = model.decoder(x, sources, so_far, whole)
         return model.embedding.logits(x[:, last]).argmax()
 
     sources = read_source(weights, pack_lists([ids], len(ids[0])))

@@ -10,7 +10,7 @@
     §3.5    PE(pos, 2i) and PE(pos, 2i + 1)         positions.py: sinusoids
     §5.4    dropout                                 dropout.py; used in residual.py and at the foot of each stack
 
-config.py has the sizes, and the switches that turn the paper's model into T5 or Marian. The learning rate
+config.py has the sizes, and the switches that turn the paper's model into T5 or BART. The learning rate
 (equation 3) and label smoothing are part of training: see optimizer.py and loss.py in training/step/.
 
 `self.sow` names a value for `transformer.trace`, and does nothing otherwise. Flax makes a part's weights only

@@ -1,11 +1,12 @@
-"""The one description of a model. The paper's model, T5 and Marian are values of it."""
+"""The one description of a model. The paper's model, T5, Marian, BART and their kin are values of it."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]
-# "sinusoidal" alternates sines and cosines; "sinusoidal_halves" puts all the sines first.
-Positions = Literal["sinusoidal", "sinusoidal_halves", "relative", "none"]
+# "sinusoidal" alternates sines and cosines; "sinusoidal_halves" puts all the sines first, and so does
+# "sinusoidal_fairseq", whose waves are slightly longer.
+Positions = Literal["sinusoidal", "sinusoidal_halves", "sinusoidal_fairseq", "learnt", "relative", "none"]
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,10 @@ class ModelConfig:
     norm: Literal["layer", "rms"] = "layer"
     norm_position: Literal["post", "pre"] = "post"
     norm_epsilon: float = 1e-5
+    embedding_norm: bool = False  # Of the sum of embedding and position, at the foot of each stack.
     positions: Positions = "sinusoidal"
+    position_offset: int = 0  # The first token's row in the table of positions.
+    max_positions: int = 0  # With learnt positions, the most tokens in a sentence. The other kinds have no end.
     relative_buckets: int = 32
     relative_max_distance: int = 128
     activation: Activation = "relu"

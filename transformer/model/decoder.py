@@ -63,6 +63,7 @@ class Decoder(nn.Module):
     def setup(self) -> None:
         layer = nn.remat(DecoderLayer) if self.remat else DecoderLayer
         self.layer = [layer(self.config, self.operations) for _ in range(self.config.decoder_layers)]
+        self.embedding_norm = Norm(self.config, Operations())  # The plain form, since embeddings stay unrounded.
         self.dropout = Dropout(self.config.dropout)
         self.norm = Norm(self.config, self.operations)
 
@@ -80,6 +81,8 @@ class Decoder(nn.Module):
         caches: Sequence[Cache] | None = None,
     ) -> Vectors:
         """`sources` and `caches` have an entry for each layer."""
+        if self.config.embedding_norm:
+            x = self.embedding_norm(x)
         x = self.dropout(x, seeds)  # Of the sum of embedding and position (§5.4).
         for index, layer in enumerate(self.layer):
             x = layer(x, sources[index], target_mask, source_mask, seeds, caches[index] if caches else None)

@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, Int
 
 from transformer.model.config import ModelConfig
 from transformer.model.linear import product
-from transformer.model.positions import sinusoids
 from transformer.model.residual import Vectors
 
 if TYPE_CHECKING:
@@ -37,19 +36,16 @@ class Embedding(nn.Module):
         self.kernel = self.table if config.tie_output else self.param("kernel", normal, shape)
         self.bias = self.param("bias", nn.initializers.zeros, shape[:1]) if config.output_bias else None
 
-    def __call__(
-        self, tokens: Int[Array, "batch length"], positions: Int[Array, "batch length"], longest: int
-    ) -> Vectors:
-        """table[token] · √width + PE(position). Every position is below `longest`."""
+    def __call__(self, tokens: Int[Array, "batch length"], position_encoding: Vectors | None) -> Vectors:
+        """table[token] · √width + PE(position)."""
         config = self.config
         x = jnp.asarray(self.table)[tokens]
         if config.scale_embeddings:
             x = x * math.sqrt(config.width)
         self.sow("intermediates", "embedding", x)
-        if config.positions.startswith("sinusoidal"):
-            encoding = jnp.asarray(sinusoids(config, longest))[positions]
-            self.sow("intermediates", "position_encoding", encoding)
-            x = x + encoding
+        if position_encoding is not None:
+            self.sow("intermediates", "position_encoding", position_encoding)
+            x = x + position_encoding
         self.sow("intermediates", "sum", x)
         return x
 

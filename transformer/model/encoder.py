@@ -42,10 +42,13 @@ class Encoder(nn.Module):
     def setup(self) -> None:
         layer = nn.remat(EncoderLayer) if self.remat else EncoderLayer
         self.layer = [layer(self.config, self.operations) for _ in range(self.config.encoder_layers)]
+        self.embedding_norm = Norm(self.config, Operations())  # The plain form, since embeddings stay unrounded.
         self.dropout = Dropout(self.config.dropout)
         self.norm = Norm(self.config, self.operations)
 
     def __call__(self, x: Vectors, mask: Mask, seeds: DropoutSeeds) -> Vectors:
+        if self.config.embedding_norm:
+            x = self.embedding_norm(x)
         x = self.dropout(x, seeds)  # Of the sum of embedding and position (§5.4).
         for layer in self.layer:
             x = layer(x, mask, seeds)

@@ -17,7 +17,7 @@ from transformer.model.embedding import Embedding
 from transformer.model.encoder import Encoder
 from transformer.model.masks import Mask, distances, not_later, same_sentence
 from transformer.model.operations import Operations
-from transformer.model.positions import RelativeBias
+from transformer.model.positions import StackPositions
 from transformer.model.residual import Vectors
 
 Params = dict[str, Any]
@@ -39,9 +39,8 @@ class Transformer(nn.Module):
         self.embedding = Embedding(self.config, self.operations)
         self.encoder = Encoder(self.config, self.operations, self.remat)
         self.decoder = Decoder(self.config, self.operations, self.remat)
-        # T5's, in place of the figure's positional encoding, which `embedding` adds.
-        self.encoder_positions = RelativeBias(self.config, causal=False)
-        self.decoder_positions = RelativeBias(self.config, causal=True)
+        self.encoder_positions = StackPositions(self.config, causal=False)
+        self.decoder_positions = StackPositions(self.config, causal=True)
 
     def __call__(
         self, source: Packed, target: Packed, dropout_seeds: DropoutSeeds = None
@@ -53,16 +52,16 @@ class Transformer(nn.Module):
     def encode(self, source: Packed, dropout_seeds: DropoutSeeds = None) -> Vectors:
         """The left half of the figure: a vector for each source token."""
         length = source.tokens.shape[1]
-        x = self.embedding(source.tokens, source.positions, length)
-        mask = Mask(same_sentence(source.segments, source.segments), self.encoder_positions(distances(length)))
+        x = self.embedding(source.tokens, self.encoder_positions.encoding(source.positions, length))
+        mask = Mask(same_sentence(source.segments, source.segments), self.encoder_positions.bias(distances(length)))
         return self.encoder(x, mask, dropout_seeds)
 
     def decode(self, encoded: Vectors, source: Packed, target: Packed, dropout_seeds: DropoutSeeds = None) -> Vectors:
         """The right half of the figure, up to the output layer: a vector for each target token."""
         length = target.tokens.shape[1]
-        x = self.embedding(target.tokens, target.positions, length)
+        x = self.embedding(target.tokens, self.decoder_positions.encoding(target.positions, length))
         so_far = same_sentence(target.segments, target.segments) & not_later(length)
-        target_mask = Mask(so_far, self.decoder_positions(distances(length)))
+        target_mask = Mask(so_far, self.decoder_positions.bias(distances(length)))
         source_mask = Mask(same_sentence(target.segments, source.segments))
         return self.decoder(x, self.decoder.read_source(encoded), target_mask, source_mask, dropout_seeds)
 

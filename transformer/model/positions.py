@@ -1,4 +1,4 @@
-"""How the model knows the order of tokens: the paper's sinusoids (§3.5), or T5's relative bias."""
+"""How the model knows the order of tokens: the paper's sinusoids (§3.5), a learnt table, or T5's relative bias."""
 
 import math
 
@@ -12,28 +12,50 @@ from transformer.model.config import ModelConfig
 
 def sinusoids(config: ModelConfig, length: int) -> Float[np.ndarray, "length width"]:
     """PE(pos, 2i) = sin(pos / 10000^(2i / width)), and PE(pos, 2i + 1) is the cosine of the same angle."""
-    angles = np.arange(length)[:, None] / 10_000 ** (np.arange(0, config.width, 2) / config.width)
-    if config.positions == "sinusoidal_halves":
+    positions = config.position_offset + np.arange(length)
+    exponents = np.arange(0, config.width, 2) / config.width
+    if config.positions == "sinusoidal_fairseq":
+        exponents = np.linspace(0, 1, config.width // 2)  # The paper's stop one short of 1.
+    angles = positions[:, None] / 10_000**exponents
+    if config.positions != "sinusoidal":
         return np.hstack([np.sin(angles), np.cos(angles)], dtype=np.float32)
     encoding = np.empty((length, config.width), np.float32)
     encoding[:, 0::2], encoding[:, 1::2] = np.sin(angles), np.cos(angles)
     return encoding
 
 
-class RelativeBias(nn.Module):
-    """Not in the paper. In T5, each head adds a learnt number to its scores, by the distance from query to key."""
+class StackPositions(nn.Module):
+    """Tells one stack the order of its tokens, by an `encoding` or by a `bias`. The other of the two is None."""
 
     config: ModelConfig
     causal: bool
 
-    @nn.compact
-    def __call__(self, distances: Int[Array, "queries keys"]) -> Float[Array, "heads queries keys"] | None:
+    def setup(self) -> None:
         config = self.config
-        if config.positions != "relative":
+        if config.positions == "learnt":
+            rows = config.position_offset + config.max_positions
+            self.table = self.param("table", nn.initializers.normal(config.width**-0.5), (rows, config.width))
+        elif config.positions == "relative":
+            self.table = self.param("table", nn.initializers.normal(1.0), (config.relative_buckets, config.heads))
+
+    def encoding(
+        self, positions: Int[Array, "batch length"], longest: int
+    ) -> Float[Array, "batch length width"] | None:
+        """PE(position), which is added to each token's embedding. Every position is below `longest`."""
+        config = self.config
+        if config.positions.startswith("sinusoidal"):
+            return jnp.asarray(sinusoids(config, longest))[positions]
+        if config.positions == "learnt":
+            # NaN past the table's end, where plain indexing would repeat the last row unnoticed.
+            return jnp.asarray(self.table).at[config.position_offset + positions].get(mode="fill")
+        return None
+
+    def bias(self, distances: Int[Array, "queries keys"]) -> Float[Array, "heads queries keys"] | None:
+        """Not in the paper. In T5, each head adds a learnt number to its scores, by the distance from query to key."""
+        if self.config.positions != "relative":
             return None
-        table = self.param("table", nn.initializers.normal(1.0), (config.relative_buckets, config.heads))
-        reach = config.relative_max_distance
-        by_offset = jnp.asarray(table)[self._buckets(np.arange(-reach, reach + 1))]
+        reach = self.config.relative_max_distance
+        by_offset = jnp.asarray(self.table)[self._buckets(np.arange(-reach, reach + 1))]
         return by_offset[jnp.clip(distances, -reach, reach) + reach].transpose(2, 0, 1)
 
     def _buckets(self, offsets: np.ndarray) -> np.ndarray:

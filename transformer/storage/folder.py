@@ -35,6 +35,8 @@ class Usage:
     banned_ids: tuple[int, ...] = ()
     renormalises: bool = False  # Beam search shares out the probability that the rules take away.
     forces_end: bool = False  # The last place under the length cap is kept for end-of-sentence.
+    forced_first: tuple[int, ...] = ()  # Every output begins with these, unless a target language replaces them.
+    summarises: bool = False  # A line is one text, so a long one is cut short instead of being split.
     added_rows: tuple[int, ...] = ()  # The ids that --extend-vocabulary gave to new tokens in this run.
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
@@ -108,8 +109,10 @@ def _stepper(network: Network, weights: Weights, source: Layers, orders: Orders,
             layers[layer] = store(layers[layer], page, positions % PAGE * beams, (keys, values))
             return layers[layer]
 
-        x = model.embedding(tokens, positions[:, None], longest)
-        target_mask = PagedMask(table.owner, visible, model.decoder_positions(distances), pages)
+        # A slot that has ended may stand just past the last position that the model has.
+        in_use = jnp.where(live.any(axis=1), positions, 0)
+        x = model.embedding(tokens, model.decoder_positions.encoding(in_use[:, None], longest))
+        target_mask = PagedMask(table.owner, visible, model.decoder_positions.bias(distances), pages)
         caches = [functools.partial(keep, layer) for layer in range(len(layers))]
         x = model.decoder(x, source, target_mask, source_mask, caches=caches)
         return model.embedding.logits(x), Written(visible, layers)
