@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -34,10 +34,23 @@ class AddedToken:
     normalized: bool = False
 
 
+class _Definition(msgspec.Struct):
+    """Of `tokenizer.json`, without its long vocabulary."""
+
+    added_tokens: list[dict[str, Any]] = msgspec.field(default_factory=list)
+
+
 class ImportedTokenizer(Tokenizer):
+    file_choices: ClassVar[tuple[tuple[str, ...], ...]]  # The sets of files from which it can be made, best first.
+
     def __init__(self, files: Mapping[str, bytes]) -> None:
         super().__init__(files)
         self.added = msgspec.json.decode(files.get(GATHERED, b"[]"), type=list[AddedToken])
+
+    @classmethod
+    def completed(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
+        """A model's files, with any that an import makes from them. Its embedding table has this many `rows`."""
+        return files
 
     def identity(self) -> str:
         if not all(SENTINEL.fullmatch(token.content) for token in self.added):
@@ -47,28 +60,32 @@ class ImportedTokenizer(Tokenizer):
         return hashlib.sha256(b"".join(theirs)).hexdigest()
 
 
+def settings_of(files: Mapping[str, bytes]) -> dict[str, Any]:
+    return json.loads(files.get("tokenizer_config.json", b"{}"))
+
+
 def with_added_tokens(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """A model's tokenizer files as they are to be stored."""
-    tokens = [token for token in _gather(files) if token.content and token.content not in CONTROL_PIECES]
+    tokens = [token for token in listed_tokens(files) if token.content and token.content not in CONTROL_PIECES]
     stored = dict(files)
     if all(SENTINEL.fullmatch(token.content) for token in tokens):
         stored.pop(OLDER_LIST, None)  # It says nothing new, and would change the tokenizer's identity.
     return stored | ({GATHERED: msgspec.json.encode(tokens)} if tokens else {})
 
 
-def _gather(files: Mapping[str, bytes]) -> list[AddedToken]:
+def listed_tokens(files: Mapping[str, bytes]) -> list[AddedToken]:
     """Each version of transformers has listed them elsewhere. Later lists here win."""
 
     def read(name: str) -> dict[str, Any]:
         return json.loads(files.get(name, b"{}"))
 
-    settings = read("tokenizer_config.json")
+    settings = settings_of(files)
     special = _special_names(settings)
     listed: list[dict[str, Any]] = []
     if "added_tokens_decoder" not in settings:
         special |= _special_names(read("special_tokens_map.json"))
         listed += [{"id": token, "content": text, "normalized": True} for text, token in read(OLDER_LIST).items()]
-    listed += read("tokenizer.json").get("added_tokens", [])
+    listed += msgspec.json.decode(files.get("tokenizer.json", b"{}"), type=_Definition).added_tokens
     listed += [entry | {"id": int(token)} for token, entry in settings.get("added_tokens_decoder", {}).items()]
 
     by_id = {token: AddedToken(token, text) for text, token in read("vocab.json").items() if text in special}

@@ -1,11 +1,10 @@
 """Cuts a line into parts that a model can translate whole."""
 
-import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from transformer.errors import TransformerError
+from transformer.text.language_codes import checked_code
 
 # Where to cut a sentence that is too long, best first: after a clause, between words, anywhere.
 _CUTS = (re.compile(r"(?<=[,;:]\s)|(?<=[，；：、])"), re.compile(r"(?<=\s)"), re.compile(r""))
@@ -16,17 +15,11 @@ _ENCLOSING = re.compile(rf"([{_MARKS}]\b[ !#-'*-Z^-z]{{1,14}}[{_MARKS}])|[{_MARK
 _ASKS_OR_EXCLAIMS = re.compile(rf"[?!？！][{_MARKS}'’]+\s*$")
 
 
-@functools.lru_cache
 def bare_language(code: str) -> str:
     """de for de-DE, DE and deu. Given any of those, the splitter would silently use English rules."""
     if code == "en":  # The default needn't wait for the import.
         return code
-    import langcodes
-
-    language = langcodes.get(code).prefer_macrolanguage().language if langcodes.tag_is_valid(code) else None
-    if not language or not language.isalpha():
-        raise TransformerError(f"--language can't be {code!r}. It takes a language's code, such as de, zh or pt-BR.")
-    return language
+    return checked_code(code, "--language").language
 
 
 def split_sentences(text: str, language: str) -> list[str]:

@@ -1,57 +1,72 @@
-"""The tokenizer of T5 and Flan-T5, from its `tokenizer.json`."""
+"""The tokenizer of T5, Flan-T5, mT5 and MADLAD-400."""
 
-import json
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+import re
+from collections.abc import Collection, Mapping, Sequence
 
-import tokenizers
+from transformer.text.added_tokens import CONTROL_PIECES, AddedToken, settings_of
+from transformer.text.definition import DEFINITION, DefinedTokenizer, Listed, with_definition
+from transformer.text.from_sentencepiece import (
+    METASPACE,
+    definition_of,
+    pieces_of,
+    read_sentencepiece,
+    special_tokens,
+    unigram_model,
+)
+from transformer.text.multilingual import WithLanguageTags
 
-from transformer.text.added_tokens import ImportedTokenizer
+SENTENCEPIECE = "spiece.model"
+USUAL_SENTINELS = 100
+LANGUAGE_TAG = re.compile(r"<2([a-z]{2,3}(?:[_-]\w+)?)>")  # MADLAD-400's.
 
 
-class T5Tokenizer(ImportedTokenizer):
+class T5Tokenizer(DefinedTokenizer, WithLanguageTags):
     kind = "t5"
+    file_choices = ((DEFINITION,), (SENTENCEPIECE,))
+    tag_form = "<2{}>"
+    typed_tag = re.compile(r"\s*(<2\w[\w-]*>)\s*")
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         super().__init__(files)
-        definition = json.loads(files["tokenizer.json"])
-        vocabulary = definition["model"]["vocab"]
-        # A token takes the spaces before it, which some of these files would otherwise make a piece of.
-        gathered = {token.id: asdict(token) | {"lstrip": True} for token in self.added}
-        added = {token["id"]: token for token in definition["added_tokens"]} | gathered
-        self._control = {number: str(token["content"]) for number, token in added.items() if token["special"]}
-        unspellable = self._control.keys() - gathered.keys()
-        # A typed </s> must stay text. Words hold no spaces, so no text can spell these names.
-        for number, token in sorted(added.items()):
-            vocabulary += [[f"<unused {unused}>", 0.0] for unused in range(len(vocabulary), number)]
-            if number in unspellable and number < len(vocabulary):
-                vocabulary[number][0] = f"control {number}"
-            elif number in unspellable:
-                vocabulary.append([f"control {number}", 0.0])
-            elif number >= len(vocabulary):
-                vocabulary.append([token["content"], -1e9])  # Keeps the ids of later tokens in place.
-        spellable = [token for number, token in sorted(added.items()) if number not in unspellable]
-        definition |= {"added_tokens": spellable, "post_processor": None}
-        definition |= {"truncation": None, "padding": None}
-        self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        self._spaces = [token for token, (piece, _) in enumerate(vocabulary) if not piece.replace("▁", "").strip()]
-        self.size = len(vocabulary)
-        self.end_id = {name: token for token, name in self._control.items()}["</s>"]
-        self.unknown_id = definition["model"]["unk_id"]
+        tags = (LANGUAGE_TAG.fullmatch(piece.lstrip("▁")) for piece in self._pieces.values() if "<2" in piece)
+        self.languages = tuple(dict.fromkeys(tag[1] for tag in tags if tag))
+
+    @classmethod
+    def completed(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
+        if DEFINITION in files:
+            return files
+        proto = read_sentencepiece(files[SENTENCEPIECE], SENTENCEPIECE, "UNIGRAM")
+        pieces, unknown_id = pieces_of(proto), proto.trainer_spec.unk_id
+        count = settings_of(files).get("extra_ids", USUAL_SENTINELS)
+        if rows is not None and len(pieces) + count > rows:
+            count = 0  # transformers would give them ids that the model has no rows for.
+        sentinels = special_tokens((f"<extra_id_{number}>" for number in reversed(range(count))), len(pieces))
+        control = [
+            AddedToken(token, entry.piece, special=True)
+            for token, entry in enumerate(proto.pieces)
+            if entry.type in (entry.CONTROL, entry.UNKNOWN) or entry.piece in CONTROL_PIECES
+        ]
+        model = unigram_model(proto, pieces + [(token.content, 0.0) for token in sentinels], unknown_id)
+        words = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, METASPACE]}
+        return with_definition(files, definition_of(proto, model, control + sentinels, pre_tokenizer=words))
 
     def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.encode_target([self._tagged(text) for text in texts])
+
+    def encode_target(self, texts: Sequence[str]) -> list[list[int]]:
         # SentencePiece, which the model was trained with, drops spaces at the ends. Some of these files don't.
-        stripped = [text.strip() for text in texts]
-        return [[*encoding.ids, self.end_id] for encoding in self._tokenizer.encode_batch_fast(stripped)]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([token for token in ids if token not in self._control]).strip()
-
-    def piece(self, token: int) -> str:
-        return self._control.get(token) or self._tokenizer.id_to_token(token) or f"<unused {token}>"
+        return super().encode_target([text.strip() for text in texts])
 
     def translates(self, prefix: str) -> bool:
-        return "translat" in prefix.lower()
+        return bool(self.languages) or "translat" in prefix.lower()
 
-    def blank_ids(self) -> list[int]:
-        return sorted({*self._control, *self._spaces})
+    def split_language_tag(self, text: str) -> tuple[str, str]:
+        return super().split_language_tag(text) if self.languages else ("", text)
+
+    def _gathered(self) -> Listed:
+        # A token takes the spaces before it, which some of these files would otherwise make a piece of.
+        return {number: token | {"lstrip": True} for number, token in super()._gathered().items()}
+
+    def _find_control_tokens(self) -> Collection[int]:
+        # MADLAD-400 pads with <s>. One that was added to a T5 later is there to be typed.
+        return [token for token in range(3) if self.piece(token) in ("<s>", *CONTROL_PIECES)]

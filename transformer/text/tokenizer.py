@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from transformer.text.tidying import SourceHabits
 
@@ -15,6 +15,11 @@ class Tokenizer(ABC):
     size: int
     end_id: int
     unknown_id: int | None = None
+    languages: tuple[str, ...] = ()  # The model's own codes for those that it has a token or a tag for.
+    needs_languages: ClassVar[bool] = False
+    # The ids with which every source and every target begins.
+    source_start: tuple[int, ...] = ()
+    target_start: tuple[int, ...] = ()
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.files = dict(files)
@@ -37,6 +42,14 @@ class Tokenizer(ABC):
     @abstractmethod
     def blank_ids(self) -> list[int]:
         """The tokens that add nothing but white space to the decoded text."""
+
+    def for_languages(self, source: str | None, target: str | None) -> Self:
+        """This tokenizer, putting whatever tells the model these languages into each text. It is cheap to make."""
+        return self
+
+    def language_of(self, token: int) -> str | None:
+        """The code of the language that a target's first token stands for, if any."""
+        return None
 
     def identity(self) -> str:
         return hashlib.sha256(b"".join(contents for _, contents in sorted(self.files.items()))).hexdigest()

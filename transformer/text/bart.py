@@ -1,0 +1,46 @@
+"""The tokenizer of BART: byte-level BPE, with `<s>` before each text."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+
+import msgspec
+
+from transformer.text.added_tokens import AddedToken, settings_of
+from transformer.text.definition import DEFINITION, DefinedTokenizer, Definition, with_definition
+from transformer.text.from_sentencepiece import FAIRSEQ_CONTROL
+
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+
+
+class BartTokenizer(DefinedTokenizer):
+    kind = "bart"
+    file_choices = ((DEFINITION,), ("vocab.json", "merges.txt"))
+    space_marks = "ĉĊċČčĜĝĞğĠÂłħ"  # The bytes of ASCII's and Latin-1's spaces.
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        super().__init__(files)
+        self.source_start = self.target_start = (self._control_ids["<s>"],)
+
+    @classmethod
+    def completed(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
+        # In transformers this setting, and not the definition, decides.
+        adds_space = bool(settings_of(files).get("add_prefix_space"))
+        definition = msgspec.json.decode(files[DEFINITION]) if DEFINITION in files else _from_merges(files)
+        if DEFINITION in files and definition["pre_tokenizer"].get("add_prefix_space", adds_space) == adds_space:
+            return files
+        return with_definition(files, definition | {"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": adds_space}})
+
+    def translates(self, prefix: str) -> bool:
+        return False
+
+
+def _from_merges(files: Mapping[str, bytes]) -> Definition:
+    ids = msgspec.json.decode(files["vocab.json"], type=dict[str, int])
+    lines = files["merges.txt"].decode().splitlines()
+    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    special = [name for name in (*FAIRSEQ_CONTROL, "<mask>") if name in ids]
+    added = [asdict(AddedToken(ids[name], name, special=True, lstrip=name == "<mask>")) for name in special]
+    model = {"type": "BPE", "vocab": ids, "merges": merges}
+    ends: Definition = {"type": "RobertaProcessing", "cls": ("<s>", ids["<s>"]), "sep": ("</s>", ids["</s>"])}
+    ends |= {"trim_offsets": True, "add_prefix_space": False}
+    return {"version": "1.0", "added_tokens": added, "post_processor": ends, "decoder": BYTE_LEVEL, "model": model}

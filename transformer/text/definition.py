@@ -1,0 +1,103 @@
+"""An imported tokenizer that the tokenizers library runs, from the definition in `tokenizer.json`."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+import msgspec
+import tokenizers
+
+from transformer.text.added_tokens import CONTROL_PIECES, ImportedTokenizer
+
+DEFINITION = "tokenizer.json"
+BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
+Definition = dict[str, Any]
+Listed = dict[int, dict[str, Any]]  # Added tokens by id, as the definition lists them.
+
+
+class DefinedTokenizer(ImportedTokenizer):
+    space_marks: ClassVar[str] = "▁"  # The characters with which pieces spell white space.
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        super().__init__(files)
+        definition = msgspec.json.decode(files[DEFINITION])
+        model = definition["model"]
+        is_unigram = isinstance(model["vocab"], list)
+        pieces = {token: entry[0] for token, entry in enumerate(model["vocab"])} if is_unigram else _by_id(model)
+        added = {token["id"]: token for token in definition["added_tokens"]} | self._gathered()
+        self._pieces: dict[int, str] = pieces | {number: token["content"] for number, token in added.items()}
+
+        gathered = {token.id for token in self.added}
+        special = {number for number, token in added.items() if token["special"]}
+        unspellable = (special - gathered) | set(self._find_control_tokens())
+        self._hidden = special | unspellable
+        (_fit_unigram if is_unigram else _fit_bpe)(model, added, unspellable)
+        spellable = [token for number, token in sorted(added.items()) if number not in unspellable]
+        definition |= {"added_tokens": spellable, "post_processor": None, "truncation": None, "padding": None}
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(definition))
+
+        self.size = max(self._pieces) + 1
+        self._control_ids = {self._pieces[token]: token for token in unspellable}
+        self.end_id = self._control_ids["</s>"]
+        self.unknown_id = model["unk_id"] if is_unigram else model["vocab"].get(model.get("unk_token"))
+
+    def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._encode(texts, self.source_start)
+
+    def encode_target(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._encode(texts, self.target_start)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode([token for token in ids if token not in self._hidden]).strip()
+
+    def piece(self, token: int) -> str:
+        return self._pieces.get(token) or f"<unused {token}>"
+
+    def blank_ids(self) -> list[int]:
+        # Only these few are decoded, since there may be a quarter of a million.
+        likely = [
+            token
+            for token, piece in self._pieces.items()
+            if not piece.strip(self.space_marks).strip() or BYTE_PIECE.fullmatch(piece)
+        ]
+        return sorted(self._hidden.union(token for token in likely if not self.decode([token])))
+
+    def _gathered(self) -> Listed:
+        return {token.id: asdict(token) for token in self.added}
+
+    def _find_control_tokens(self) -> Collection[int]:
+        """Those that are ordinary text when typed, and left out when written."""
+        control = {"<s>", *CONTROL_PIECES}
+        return [token for token, piece in self._pieces.items() if piece in control]
+
+    def _encode(self, texts: Sequence[str], start: tuple[int, ...]) -> list[list[int]]:
+        return [[*start, *encoding.ids, self.end_id] for encoding in self._tokenizer.encode_batch_fast(list(texts))]
+
+
+def with_definition(files: Mapping[str, bytes], definition: Definition) -> dict[str, bytes]:
+    return {**files, DEFINITION: msgspec.json.encode(definition)}
+
+
+def _by_id(model: Definition) -> dict[int, str]:
+    return {token: piece for piece, token in model["vocab"].items()}
+
+
+def _fit_unigram(model: Definition, added: Listed, unspellable: set[int]) -> None:
+    """Give each added token its place, and make the control tokens such that no text can spell them."""
+    vocabulary = model["vocab"]
+    for number in sorted(added.keys() | unspellable):
+        vocabulary += [[f"<unused {unused}>", 0.0] for unused in range(len(vocabulary), number)]
+        if number == len(vocabulary):
+            vocabulary.append([added[number]["content"], 0.0 if number in unspellable else -1e9])
+        if number in unspellable:
+            vocabulary[number][0] = f"control {number}"  # Words hold no spaces.
+
+
+def _fit_bpe(model: Definition, added: Listed, unspellable: set[int]) -> None:
+    """The same. Here a piece is out of reach unless a merge makes it."""
+    vocabulary = model["vocab"]
+    vocabulary |= {token["content"]: number for number, token in added.items()}
+    control = {piece for piece, token in vocabulary.items() if token in unspellable}
+    merges = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    model["merges"] = [merge for merge in merges if merge[0] + merge[1] not in control]
