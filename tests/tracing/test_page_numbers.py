@@ -87,7 +87,11 @@ def check_stack(tab, trace, stack, token_id, embedding):
     """Follows one token from its id through every layer, and returns the vectors of the stack's ending."""
     params = random_params(trace.config)
     given = {"t": params["embedding"]["table"][token_id]}
-    if "position_encoding" in embedding:
+    given |= learnt(params[stack].get("embedding_norm", {}), "₀")
+    if trace.config.positions == "learnt":
+        assert "p = P[position + 2]" in tab.inner_text(f"#{stack}-embedding")
+        given["p"] = params[f"{stack}_positions"]["table"][TOKEN + 2]
+    elif "position_encoding" in embedding:
         given["p"] = embedding["position_encoding"][TOKEN]
     x = check_rows(tab, f"#{stack}-embedding", given)[1]["x₁"]
     for index, arrays in enumerate(getattr(trace, stack)):

@@ -17,6 +17,7 @@ from transformer.text.marian import MarianTokenizer
 CONFIGS = {
     "post-norm": replace(PAPER, activation="swish", positions="sinusoidal_halves", output_bias=True),  # As Marian.
     "pre-norm": replace(PRE_NORM, output_bias=False),
+    "bart": replace(PAPER, positions="learnt", position_offset=2, max_positions=60, embedding_norm=True),
     "t5": replace(T5_LIKE, scale_output=True, feed_forward_bias=False),
 }
 TOKENS = 50

@@ -29,8 +29,9 @@ def _lines(trace: Trace) -> Iterator[str]:
     yield "   " + "  ".join(f"{piece}={token}" for piece, token in zip(source, trace.source_ids, strict=True))
 
     yield f"\n2. Embedding: {len(source)} vectors of {trace.config.width} numbers. That of {source[0]} begins:"
-    for name in filter(trace.embedding.__contains__, ("embedding", "position_encoding", "sum")):
-        yield f"   {name.replace('_', ' '):18}" + " ".join(f"{value:7.2f}" for value in trace.embedding[name][0, :6])
+    for name in filter(trace.embedding.__contains__, ("embedding", "position_encoding", "sum", "norm_after")):
+        label = "after the norm" if name == "norm_after" else name.replace("_", " ")
+        yield f"   {label:18}" + " ".join(f"{value:7.2f}" for value in trace.embedding[name][0, :6])
 
     yield "\n3. Encoder: where each token looks most, on average over the heads"
     for number, layer in enumerate(trace.encoder, 1):

@@ -87,9 +87,8 @@ def trace(
             [(label(step, token), float(probabilities[step, token])) for token in row] for step, row in enumerate(best)
         ],
         likeliest_ids=best,
-        # The embedding is called for the source first.
-        embedding={name: calls[0][0, : len(source)] for name, calls in sown["embedding"].items()},
-        decoder_embedding={name: calls[1][0, : len(output)] for name, calls in sown["embedding"].items()},
+        embedding=_embedding(sown, params, "encoder", len(source)),
+        decoder_embedding=_embedding(sown, params, "decoder", len(output)),
         encoder=_layers(sown["encoder"], params["encoder"], config.encoder_layers, len(source), len(source)),
         decoder=_layers(sown["decoder"], params["decoder"], config.decoder_layers, len(output), len(source)),
         encoder_norm=_norm(sown["encoder"], params["encoder"], len(source)),
@@ -115,10 +114,10 @@ def _only_sentence(line: Line, limit: int) -> Sentence:
     if not line.sentences:
         raise TransformerError("There is no text to trace.")
     tokens = sum(len(sentence.ids) for sentence in line.sentences)
-    was_split = "split" in line.flags
-    if was_split or tokens > limit:
+    over_models_limit = "split" in line.flags or "too_long" in line.flags
+    if over_models_limit or tokens > limit:
         # Each part of a split line has its own prefix and end-of-sentence, so their sum is not the text's length.
-        count = f"{tokens:,}" if len(line.sentences) == 1 and not was_split else "too many"
+        count = f"{tokens:,}" if len(line.sentences) == 1 and not over_models_limit else "too many"
         raise TransformerError(f"The text has {count} tokens, and a trace of this model takes at most {limit}.")
     if len(line.sentences) > 1:
         raise TransformerError(f"This model splits the text into {len(line.sentences)} sentences. Trace one at a time.")
@@ -142,6 +141,12 @@ def _recorded(config: ModelConfig, params: Params, batch: Batch) -> Any:
     return logits, jax.nn.softmax(logits), sown["intermediates"]
 
 
+def _embedding(sown: Sown, params: Params, stack: str, length: int) -> Arrays:
+    call = ("encoder", "decoder").index(stack)  # The embedding is called for the source first.
+    arrays = {name: calls[call][0, :length] for name, calls in sown["embedding"].items()}
+    return arrays | _norm(sown[stack], params[stack], length, "embedding_norm")
+
+
 def _layers(sown: Sown, params: Params, count: int, length: int, source_length: int) -> list[dict[str, Arrays]]:
     def sublayer(layer: str, name: str) -> Arrays:
         residual = sown[layer][f"{name}_residual"]
@@ -154,9 +159,9 @@ def _layers(sown: Sown, params: Params, count: int, length: int, source_length: 
     return [{name: sublayer(layer, name) for name in SUBLAYERS if name in sown[layer]} for layer in layers]
 
 
-def _norm(sown: Sown, params: Params, length: int) -> Arrays:
+def _norm(sown: Sown, params: Params, length: int, norm: str = "norm") -> Arrays:
     """What went into and came out of a module's norm, and its γ and β. Nothing, if the module ran none."""
-    if "norm" not in sown:
+    if norm not in sown:
         return {}
-    recorded = {f"norm_{when}": calls[0][0, :length] for when, calls in sown["norm"].items()}
-    return recorded | {f"norm_{name}": np.array(learnt) for name, learnt in params["norm"].items()}
+    recorded = {f"norm_{when}": calls[0][0, :length] for when, calls in sown[norm].items()}
+    return recorded | {f"norm_{name}": np.array(learnt) for name, learnt in params[norm].items()}

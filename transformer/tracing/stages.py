@@ -58,17 +58,17 @@ def encoder_stages(trace: Trace) -> Stack:
     config = trace.config
     layers = [_layer(config, arrays, number) for number, arrays in enumerate(trace.encoder, 1)]
     ending = _ending(config, layers, trace.encoder_norm, "the encoder's output")
-    return Stack([_embedding(config, trace.embedding)], layers, [ending])
+    return Stack(_embedding(config, trace.embedding), layers, [ending])
 
 
 def decoder_stages(trace: Trace) -> Stack:
     config = trace.config
     layers = [_layer(config, arrays, number) for number, arrays in enumerate(trace.decoder, 1)]
     ending = _ending(config, layers, trace.decoder_norm, "the decoder's output")
-    return Stack([_embedding(config, trace.decoder_embedding)], layers, [ending, _output(config, ending.result)])
+    return Stack(_embedding(config, trace.decoder_embedding), layers, [ending, _output(config, ending.result)])
 
 
-def _embedding(config: ModelConfig, arrays: Arrays) -> Stage:
+def _embedding(config: ModelConfig, arrays: Arrays) -> list[Stage]:
     factor = math.sqrt(config.width) if config.scale_embeddings else 1
     rows = [Row("t", "E[id]", "the id's row of the table", arrays["embedding"] / factor)]
     explanation = "The token's id picks a learnt vector from the table E."
@@ -76,16 +76,30 @@ def _embedding(config: ModelConfig, arrays: Arrays) -> Stage:
         rows.append(Row("e", f"t · √{config.width}", "scaled by √width", arrays["embedding"]))
     total = rows[-1].symbol
     if "position_encoding" in arrays:
-        order = "all the sines first" if config.positions == "sinusoidal_halves" else "in turn"
-        explanation += (
-            " A pattern of waves says where the token stands: PE holds the sine and the cosine of"
-            f" position / 10000^(2i / {config.width}) for i = 0, 1, 2…, {order}. Positions count from 0."
-        )
-        rows.append(Row("p", "PE(position)", "the position's waves", arrays["position_encoding"]))
+        position, how = _position(config, arrays["position_encoding"])
+        rows.append(position)
+        explanation += f" {how} Positions count from 0."
         total += " + p"
     elif config.positions == "relative":
         explanation += " This model adds no position to it: distances enter as a bias in attention."
-    return Stage("Embedding", explanation, [*rows, Row("x₁", total, "the input of layer 1", arrays["sum"])])
+    if not config.embedding_norm:
+        return [Stage("Embedding", explanation, [*rows, Row("x₁", total, "the input of layer 1", arrays["sum"])])]
+    embedded = Row("x₀", total, "the embedded token", arrays["sum"])
+    return [Stage("Embedding", explanation, [*rows, embedded]), _norm(config, arrays, embedded, "₀", "x₁")]
+
+
+def _position(config: ModelConfig, encoding: np.ndarray) -> tuple[Row, str]:
+    """The row p, and how it comes about."""
+    place = f"position + {config.position_offset}" if config.position_offset else "position"
+    if config.positions == "learnt":
+        row = Row("p", f"P[{place}]", "the position's row of the table", encoding)
+        return row, "Where the token stands picks another learnt vector, from this stack's table P."
+    order = "in turn" if config.positions == "sinusoidal" else "all the sines first"
+    span = config.width - 2 if config.positions == "sinusoidal_fairseq" else config.width
+    return Row("p", "PE(position)", "the position's waves", encoding), (
+        "A pattern of waves says where the token stands: PE holds the sine and the cosine of"
+        f" {f'({place})' if config.position_offset else place} / 10000^(2i / {span}) for i = 0, 1, 2…, {order}."
+    )
 
 
 def _layer(config: ModelConfig, sublayers: dict[str, Arrays], number: int) -> list[Stage]:
