@@ -9,6 +9,7 @@ from tests.support.marian import edit_json, published_settings
 from transformer import TransformerError
 from transformer.decoding.ready import banned_ids
 from transformer.decoding.translator import ready_model
+from transformer.interop.families.bart import BART_FORM
 from transformer.interop.families.t5 import T5_FORM
 from transformer.interop.generation import PEER_DEFAULTS, read_usage, write_generation
 from transformer.loading import read_model
@@ -37,10 +38,23 @@ def test_settings_mean_what_they_do_in_transformers():
     assert usage_of(do_sample=True, top_k=0).options["top_k"] == 0
     assert usage_of(max_length=20).max_output_length == 19
     assert usage_of(early_stopping="never").options["stopping"] == "bound"
+    assert usage_of(early_stopping=False).options["stopping"] == "heuristic"
+    assert usage_of(forced_bos_token_id=0).forced_first == (0,)
+    assert read_usage(T5_FORM, {"force_bos_token_to_be_generated": True}, {}).forced_first == (0,)
     assert usage_of(bad_words_ids=[[0], [5]]).banned_ids == (5,)
     config = {"eos_token_id": 0, "forced_eos_token_id": 0}
     assert read_usage(T5_FORM, config, {}).forces_end
     assert not read_usage(T5_FORM, config, {"num_beams": 4}).forces_end
+
+
+def test_a_summariser_is_known_by_its_family_or_its_tasks():
+    def summarises(form, *tasks):
+        return read_usage(form, {"task_specific_params": {task: {} for task in tasks}}, {}).summarises
+
+    assert summarises(BART_FORM)
+    assert summarises(T5_FORM, "summarization")
+    assert not summarises(T5_FORM, "summarization", "translation_en_to_de")
+    assert not summarises(BART_FORM, "translation")
 
 
 def test_an_export_that_samples_from_all_tokens_says_so():
@@ -50,12 +64,10 @@ def test_an_export_that_samples_from_all_tokens_says_so():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"forced_bos_token_id": 0},
         {"forced_eos_token_id": 5},
         {"eos_token_id": [0, 5]},
         {"encoder_repetition_penalty": 1.2},
         {"bad_words_ids": [[4, 5]]},
-        {"early_stopping": False, "num_beams": 4},
         {"typical_p": 0.9, "do_sample": True},
         {"num_beams": 4, "do_sample": True},
     ],

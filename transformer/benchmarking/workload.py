@@ -62,7 +62,8 @@ def seeded_pairs(config: ModelConfig, count: int) -> tuple[list[list[int]], list
     """Lengths like WMT's in pieces: a mean of about 28, a long tail, and targets near their sources."""
     random = np.random.default_rng(0)
     lengths = random.lognormal(3.2, 0.5, count)
-    sides = (np.clip(side, 3, LONGEST).astype(int) for side in (lengths, lengths * random.normal(1.03, 0.12, count)))
+    longest = min(LONGEST, config.max_positions or LONGEST)
+    sides = (np.clip(side, 3, longest).astype(int) for side in (lengths, lengths * random.normal(1.03, 0.12, count)))
     sources, targets = (
         [[*random.integers(3, config.vocab_size, length - 1).tolist(), config.end_id] for length in side]
         for side in sides

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from transformer.errors import TransformerError
+from transformer.model.config import ModelConfig
 from transformer.settings import Natural, Positive, Seed, checked, flag
 
 MAX_BEAM = 64
@@ -31,8 +32,9 @@ class DecodeOptions:
     """The length penalty's exponent; 1 for imported models."""
     length_penalty: Literal["paper", "average"] = "paper"
     """Divide log p by ((5 + n) / 6)^alpha, or by n^alpha; average for imported models."""
-    stopping: Literal["bound", "finished"] = "bound"
-    """Stop when no beam can still win, or when `beam` hypotheses have finished; finished for imported models."""
+    stopping: Literal["bound", "finished", "heuristic"] = "bound"
+    """Stop when no beam can still win; when `beam` hypotheses have finished, as imported models do; or when that many
+    also rank above every live beam."""
     sample: bool = False
     """Draw each token at random instead of searching. Implied by --temperature, --top-k and --top-p."""
     temperature: Positive = 1.0
@@ -56,13 +58,27 @@ class DecodeOptions:
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     """Above 1, makes tokens that were already written less likely."""
     split_sentences: bool = False
-    """Translate each sentence of a line apart. Lines too long for the model are split in any case."""
+    """Translate each sentence of a line apart. Lines that are too long are split in any case, but for a summariser."""
     max_source_length: SourceLength | None = None
-    """Lines with more tokens are split. None is the length that the model was trained on."""
+    """Lines with more tokens are split, or for a summariser cut short. None is what the model was trained on."""
     language: str = "en"
     """The source's language code, such as de or pt-BR, for the sentence splitter."""
     batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
     """The most sentences that a device decodes at once. None suits the model and the hardware."""
+
+
+def most_tokens(config: ModelConfig) -> int:
+    """In a source or an output of this model."""
+    return min(config.max_positions or MAX_LENGTH, MAX_LENGTH)
+
+
+def check_lengths(config: ModelConfig, **settings: int | None) -> None:
+    """Refuse a setting that would take a sentence past the end of a learnt table of positions."""
+    for name, length in settings.items():
+        if length and 0 < config.max_positions < length:
+            raise TransformerError(
+                f"{flag(name)} can't be {length:,}: the model has positions for only {config.max_positions:,} tokens."
+            )
 
 
 def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOptions:

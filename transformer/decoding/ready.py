@@ -70,7 +70,7 @@ class ReadyModel:
         return resolve(given, self.usage.options)
 
     def request(self, given: Mapping[str, Any]) -> Request:
-        return Request(self._engine, self.tokenizer, self.usage, self._tidy, self.options(given))
+        return Request(self._engine, self.tokenizer, self.config, self.usage, self._tidy, self.options(given))
 
 
 def banned_ids(model: StoredModel) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import math
+import re
 import struct
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
@@ -13,23 +14,29 @@ from transformer.data.streams import chunked_by_size
 from transformer.data.tokenising import CHUNK_CHARACTERS
 from transformer.decoding.engine.calls import Hypothesis
 from transformer.decoding.engine.queue import Engine
-from transformer.decoding.options import MAX_LENGTH, DecodeOptions
+from transformer.decoding.options import DecodeOptions, check_lengths, most_tokens
 from transformer.decoding.results import Alternative, NoFiniteScore, Translation, loops, one_line
 from transformer.decoding.search.settings import Sentence
 from transformer.errors import TransformerError
+from transformer.model.config import ModelConfig
 from transformer.storage.folder import Usage
+from transformer.terminal import note
 from transformer.text.scripts import join_sentences
 from transformer.text.sentences import bare_language, split_sentences, split_to_fit
 from transformer.text.tidying import SourceHabits, has_words
 from transformer.text.tokenizer import Tokenizer
 
 ROOM_AFTER_PREFIX = 8
+LENGTHS = ("min_length", "max_length", "max_source_length")
+SUMMARY_PREFIX = re.compile(r"summar|tl;?dr")
+SUMMARY_ORDER = re.compile(r"\s*summari[sz]e\b", re.IGNORECASE)  # At the start of a line.
 
 
 class Line(NamedTuple):
     # None for a blank line, and several for one that was split. A text is copied, and not decoded.
     parts: list[Sentence | str]
     flags: tuple[str, ...] = ()
+    warning: str = ""  # Only a request's first is given.
 
     @property
     def sentences(self) -> list[Sentence]:
@@ -38,20 +45,36 @@ class Line(NamedTuple):
 
 class Request:
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, usage: Usage, tidy: Callable[[str], str], options: DecodeOptions
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        config: ModelConfig,
+        usage: Usage,
+        tidy: Callable[[str], str],
+        options: DecodeOptions,
     ) -> None:
         self._engine, self._tokenizer, self._usage, self.options = engine, tokenizer, usage, options
         habits = usage.source_habits or SourceHabits()
+        check_lengths(config, **{name: getattr(options, name) for name in LENGTHS})
+        self._most_tokens = most_tokens(config)
         self._limit = options.max_source_length or usage.max_source_length
+        task = options.prefix.lower()
+        self._summarises = "translat" not in task and (usage.summarises or bool(SUMMARY_PREFIX.search(task)))
+        self._has_warned = False
         self._language = bare_language(options.language)
         self._tidy = tidy
         # Where a source without words may be a task of the model's, such as a sum, it is only flagged.
-        self._copies = tokenizer.translates(options.prefix) and not habits.is_common(habits.wordless)
+        self._translates = tokenizer.translates(options.prefix) and not self._summarises
+        self._copies = self._translates and not habits.is_common(habits.wordless)
         prefix = tokenizer.encode_source([check_text(options.prefix, "--prefix")])[0]
         if options.prefix and len(prefix) + ROOM_AFTER_PREFIX > self._limit:
             raise TransformerError(f"--prefix leaves no room in the {self._limit} tokens that a source may have.")
-        forced = tokenizer.encode_target([check_text(options.forced_start, "--forced-start")])[0][:-1]
-        if len(forced) >= (options.max_length or MAX_LENGTH):
+        self._first = (tokenizer.needs_languages and tokenizer.target_start) or usage.forced_first
+        if options.max_length and options.max_length <= len(self._first):
+            raise TransformerError(f"--max-length {options.max_length} leaves no room after the model's first token.")
+        (encoded,) = tokenizer.encode_target([check_text(options.forced_start, "--forced-start")])
+        forced = encoded[len(tokenizer.target_start) : -1]
+        if len(self._first) + len(forced) >= (options.max_length or self._most_tokens):
             raise TransformerError(f"--forced-start has {len(forced)} tokens, which leaves no room for more.")
         self._forced = tuple(forced)
 
@@ -73,6 +96,9 @@ class Request:
                 lines.append(Line([(rest if tag else text).strip()], flags))
                 continue
             too_long = len(ids) > self._limit
+            if too_long and self._is_one_text(rest):
+                lines.append(self._cut_short(ids, first_number + number, flags))
+                continue
             pieces = self._split(tag, rest) if too_long or self.options.split_sentences else [(rest, ids)]
             parts = [
                 piece
@@ -88,6 +114,9 @@ class Request:
         sentences = [sentence for line in lines for sentence in line.sentences]
         with contextlib.closing(self.search(sentences)) as results:
             for line in lines:
+                if line.warning and not self._has_warned:
+                    self._has_warned = True
+                    note(line.warning)
                 yield self.assemble(line, list(itertools.islice(results, len(line.sentences))))
 
     def search(self, sentences: Sequence[Sentence]) -> Generator[list[Hypothesis], None, None]:
@@ -97,6 +126,18 @@ class Request:
         # A tokenizer holds about a hundred bytes for each character of a batch.
         chunks = chunked_by_size((self.options.prefix + text for text in texts), len, CHUNK_CHARACTERS)
         return [ids for chunk in chunks for ids in self._tokenizer.encode_source(chunk)]
+
+    def _is_one_text(self, text: str) -> bool:
+        """The summaries of a text's sentences, end to end, are no summary of it."""
+        summarises = self._summarises or (not self._translates and SUMMARY_ORDER.match(text) is not None)
+        return summarises and not self.options.split_sentences
+
+    def _cut_short(self, ids: list[int], line_number: int, flags: tuple[str, ...]) -> Line:
+        warning = (
+            f"Warning: line {line_number + 1:,} has {len(ids):,} tokens, and only the first {self._limit:,} are "
+            "summarised. Every such line gets the flag too_long."
+        )
+        return Line([self._sentence(ids[: self._limit - 1] + ids[-1:], line_number, 0)], ("too_long", *flags), warning)
 
     def _split(self, tag: str, text: str) -> list[tuple[str, list[int]]]:
         def fits(piece: str) -> bool:
@@ -108,12 +149,14 @@ class Request:
     def _sentence(self, ids: list[int], line_number: int, part: int) -> Sentence:
         options, usage = self.options, self._usage
         forced = self._forced if part == 0 else ()
+        begun = self._first + forced
         natural = min(2 * len(ids) + usage.length_margin, usage.max_output_length) + len(forced)
-        cap = options.max_length or min(max(natural, options.min_length + 1), MAX_LENGTH)
+        cap = options.max_length or min(max(natural, options.min_length + 1, len(begun) + 1), self._most_tokens)
+        sentence = Sentence(ids, cap, begun, free=len(self._first))
         if not options.sample:
-            return Sentence(ids, cap, forced)
+            return sentence
         digest = hashlib.sha256(f"{options.seed} {line_number} {part}".encode()).digest()
-        return Sentence(ids, cap, forced, struct.unpack_from("<II", digest))
+        return sentence._replace(seed=struct.unpack_from("<II", digest))
 
     def assemble(self, line: Line, found: list[list[Hypothesis]]) -> Translation:
         """`found` has the hypotheses for each of the line's sentences."""

@@ -15,7 +15,7 @@ from transformer.data.lines import check_text
 from transformer.data.packing import Batch, RowShape, power_of_two
 from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
-from transformer.decoding.options import MAX_LENGTH, WINDOW_LINES
+from transformer.decoding.options import WINDOW_LINES, most_tokens
 from transformer.decoding.ready import ReadyModel
 from transformer.decoding.results import Translation
 from transformer.devices import Devices
@@ -101,13 +101,20 @@ class Translator:
 
     def _pairs(self, sources: Iterable[str], targets: Iterable[str], prefix: str | None) -> TokenStore:
         source_ids = self._source_ids(sources, prefix)
-        target_ids = _within_limit(self.tokenizer.encode_target(_texts(targets, "Target")), "Target")
+        target_ids = self._within_limit(self.tokenizer.encode_target(_texts(targets, "Target")), "Target")
         if len(source_ids) != len(target_ids):
             raise TransformerError(f"There are {len(source_ids):,} sources, but {len(target_ids):,} targets.")
         return TokenStore.of(source_ids, target_ids)
 
     def _source_ids(self, lines: Iterable[str], prefix: str | None) -> list[list[int]]:
-        return _within_limit(self._model.request({"prefix": prefix}).source_ids(_texts(lines, "Line")), "Line")
+        return self._within_limit(self._model.request({"prefix": prefix}).source_ids(_texts(lines, "Line")), "Line")
+
+    def _within_limit(self, sentences: list[list[int]], what: str) -> list[list[int]]:
+        limit = most_tokens(self.config)
+        for number, ids in enumerate(sentences, 1):
+            if len(ids) > limit:
+                raise TransformerError(f"{what} {number} has {len(ids):,} tokens, and the limit is {limit:,}.")
+        return sentences
 
 
 def ready_model(translator: Translator) -> ReadyModel:
@@ -124,10 +131,3 @@ def _without_line_ends(lines: Iterable[str], example: str = "[text]") -> Iterato
 
 def _texts(lines: Iterable[str], what: str) -> list[str]:
     return [check_text(text, f"{what} {number}") for number, text in enumerate(_without_line_ends(lines), 1)]
-
-
-def _within_limit(sentences: list[list[int]], what: str) -> list[list[int]]:
-    for number, ids in enumerate(sentences, 1):
-        if len(ids) > MAX_LENGTH:
-            raise TransformerError(f"{what} {number} has {len(ids):,} tokens, and the limit is {MAX_LENGTH:,}.")
-    return sentences

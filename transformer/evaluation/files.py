@@ -12,7 +12,7 @@ from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
 from transformer.decoding.files.output import check_output, open_output
 from transformer.decoding.files.summary import FlagCounts
-from transformer.decoding.options import MAX_LENGTH, WINDOW_LINES
+from transformer.decoding.options import WINDOW_LINES, most_tokens
 from transformer.errors import TransformerError
 from transformer.evaluation.metrics import References
 from transformer.terminal import note
@@ -93,7 +93,7 @@ def _scores(model: "ReadyModel", pairs: Iterable[tuple[str, ...]], prefix: str |
             sources = request.source_ids([source for source, _ in window])
             targets = tokenizer.encode_target([target for _, target in window])
             found = [
-                _unscored(pair, source, target, tokenizer.unknown_id)
+                _unscored(pair, source, target, tokenizer.unknown_id, most_tokens(model.config))
                 for pair, source, target in zip(window, sources, targets, strict=True)
             ]
             fit = [place for place, result in enumerate(found) if not {"empty", "too_long"} & set(result["flags"])]
@@ -105,10 +105,12 @@ def _scores(model: "ReadyModel", pairs: Iterable[tuple[str, ...]], prefix: str |
     return results()
 
 
-def _unscored(pair: tuple[str, ...], source: list[int], target: list[int], unknown: int | None) -> dict[str, Any]:
+def _unscored(
+    pair: tuple[str, ...], source: list[int], target: list[int], unknown: int | None, limit: int
+) -> dict[str, Any]:
     flags = {
         "empty": not all(map(str.strip, pair)),
-        "too_long": max(len(source), len(target)) > MAX_LENGTH,
+        "too_long": max(len(source), len(target)) > limit,
         "unknown_tokens": unknown in source + target,
     }
     raised = [name for name, is_raised in flags.items() if is_raised]

@@ -14,6 +14,7 @@ from transformer.terminal import note
 # How transformers and CTranslate2 rank hypotheses, and when they stop.
 PEER_DEFAULTS = {"length_penalty": "average", "alpha": 1.0, "stopping": "finished"}
 PEER_TOP_K = 50
+STOPPING: dict[bool | str, str] = {True: "finished", False: "heuristic", "never": "bound"}  # By their early_stopping.
 # Each setting that we have no counterpart for, with the value at which it does nothing.
 NOT_FOLLOWED: Settings = {
     "begin_suppress_tokens": [],
@@ -24,7 +25,6 @@ NOT_FOLLOWED: Settings = {
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
     "force_words_ids": [],
-    "forced_bos_token_id": None,
     "forced_decoder_ids": [],
     "guidance_scale": 1,
     "max_time": None,
@@ -46,6 +46,8 @@ NOT_FOLLOWED_IN_SAMPLING: Settings = {
 }
 # Older versions of transformers wrote this default into every config.json. No model means it.
 UNCHOSEN_MAX_LENGTH = 20
+FORCED = ("forced_bos_token_id", "forced_eos_token_id")
+TASKS = "task_specific_params"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Limits:
     bad_words_ids: tuple[tuple[Natural, ...], ...] = ()
     suppress_tokens: tuple[Natural, ...] = ()
     renormalize_logits: bool = False
+    forced_bos_token_id: Natural | None = None
     forced_eos_token_id: Natural | tuple[Natural, ...] = ()
     early_stopping: bool | Literal["never"] = True
 
@@ -73,15 +76,26 @@ def read_usage(form: HuggingFaceForm, settings: Settings, generation: Settings, 
     longest = settings.get(form.length_setting) or 512
     # As in transformers, end-of-sentence can't be a bad word.
     bad_tokens = [word[0] for word in limits.bad_words_ids if len(word) == 1 and word[0] not in ends]
+    most_written = limits.max_new_tokens or (limits.max_length - 1 if limits.max_length else None)
+    summarises = _summarises(form, settings)
     return Usage(
         max_source_length=longest,
-        length_margin=form.length_margin,
-        max_output_length=limits.max_new_tokens or (limits.max_length - 1 if limits.max_length else longest),
+        # How long a summary may be doesn't depend on its source.
+        length_margin=max(most_written or 0, form.length_margin) if summarises else form.length_margin,
+        max_output_length=most_written or longest,
         options=_options(given, limits),
         banned_ids=(*bad_tokens, *limits.suppress_tokens),
         renormalises=limits.renormalize_logits,
         forces_end=bool(ends) and _ids(limits.forced_eos_token_id) == ends,
+        forced_first=() if limits.forced_bos_token_id is None else (limits.forced_bos_token_id,),
+        summarises=summarises,
     )
+
+
+def write_task(form: HuggingFaceForm, usage: Usage) -> Settings:
+    """For config.json, if the model doesn't do what its family is taken to."""
+    task = "summarization" if usage.summarises else "translation"
+    return {} if usage.summarises == form.summarises else {TASKS: {task: {}}}
 
 
 def write_generation(usage: Usage, end_id: int) -> Settings:
@@ -91,11 +105,14 @@ def write_generation(usage: Usage, end_id: int) -> Settings:
     if settings.get("do_sample"):
         settings.setdefault("top_k", 0)
     if settings.get("num_beams", 1) != 1:
-        settings["early_stopping"] = "never" if usage.options.get("stopping") == "bound" else True
+        theirs = {ours: theirs for theirs, ours in STOPPING.items()}
+        settings["early_stopping"] = theirs[usage.options.get("stopping", "finished")]
     if usage.banned_ids:
         settings["bad_words_ids"] = [[token] for token in usage.banned_ids]
     if usage.renormalises:
         settings["renormalize_logits"] = True
+    if usage.forced_first:
+        (settings["forced_bos_token_id"],) = usage.forced_first
     if usage.forces_end:
         settings["forced_eos_token_id"] = end_id
     return settings | {"max_length": usage.max_output_length + 1}
@@ -106,8 +123,17 @@ def _chosen(settings: Settings, generation: Settings) -> Settings:
     unasked = {"max_length": UNCHOSEN_MAX_LENGTH, "early_stopping": False}
     older = {name: value for name, value in settings.items() if value != unasked.get(name)}
     if generation:
-        older.pop("forced_eos_token_id", None)
+        older = {name: value for name, value in older.items() if name not in FORCED}
+    elif older.get("force_bos_token_to_be_generated"):  # The first BARTs' way to say it.
+        older.setdefault("forced_bos_token_id", older.get("bos_token_id", 0))
     return {name: value for name, value in (older | generation).items() if value is not None}
+
+
+def _summarises(form: HuggingFaceForm, settings: Settings) -> bool:
+    tasks = settings.get(TASKS)
+    if tasks and isinstance(tasks, dict):
+        return all(task.startswith("summarization") for task in tasks)
+    return form.summarises
 
 
 def _options(given: Settings, limits: Limits) -> dict[str, Any]:
@@ -117,8 +143,7 @@ def _options(given: Settings, limits: Limits) -> dict[str, Any]:
         options.setdefault("top_k", PEER_TOP_K)
     else:
         options = {name: value for name, value in options.items() if name not in ("temperature", "top_k", "top_p")}
-    if limits.early_stopping == "never":
-        options["stopping"] = "bound"
+    options["stopping"] = STOPPING[limits.early_stopping]
     options.setdefault("min_length", max(limits.min_length - 1, _least_length(limits.renormalize_logits)))
     return options
 
@@ -139,7 +164,6 @@ def _not_followed(given: Settings, limits: Limits, settings: Settings, ends: tup
     cases = {
         "bad_words_ids of several tokens": any(len(word) > 1 for word in limits.bad_words_ids),
         "forced_eos_token_id other than end-of-sentence": _ids(limits.forced_eos_token_id) not in ((), ends),
-        "early_stopping = false": not limits.early_stopping and given.get("num_beams", 1) != 1,
     }
     return names + [name for name, applies in cases.items() if applies]
 

@@ -57,8 +57,11 @@ class Repository:
             for file in choices:
                 if found := look(file):
                     return found
+        raise self.lacks(choices)
+
+    def lacks(self, choices: Sequence[str]) -> TransformerError:
         lacks = "has no" if self.is_local else "is not a folder here, and on the hub it has no"
-        raise TransformerError(f"{self.name}: {lacks} {' or '.join(choices)}.")
+        return TransformerError(f"{self.name}: {lacks} {' or '.join(choices)}.")
 
     def optional(self, files: Sequence[str], ask_hub: bool) -> dict[str, Path]:
         return {file: found for file in files if (found := self.find(file) if ask_hub else self.cached(file))}

@@ -1,14 +1,15 @@
 """Reads a Hugging Face model into ours."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer.errors import TransformerError
-from transformer.interop.families import FAMILIES
-from transformer.interop.families.family import HuggingFaceForm, Unsupported
+from transformer.interop.families import FAMILIES, MARIAN
+from transformer.interop.families.family import Family, HuggingFaceForm, Settings, Unsupported
 from transformer.interop.generation import read_usage
 from transformer.interop.hub import Repository, read_json
 from transformer.interop.tensors import WEIGHT_FILES, read_tensors
@@ -17,11 +18,12 @@ from transformer.model.network import Params, param_shapes
 from transformer.storage.folder import StoredModel
 from transformer.terminal import note
 from transformer.text.added_tokens import OLDER_LIST
-from transformer.text.kinds import import_tokenizer
+from transformer.text.kinds import IMPORTED, import_tokenizer
 from transformer.text.tokenizer import Tokenizer
 
+TOKENIZER_SETTINGS = "tokenizer_config.json"
 # They name the added tokens, and an export hands them on.
-OTHER_TOKENIZER_FILES = ("tokenizer_config.json", "special_tokens_map.json", OLDER_LIST, "spiece.model")
+OTHER_TOKENIZER_FILES = (TOKENIZER_SETTINGS, "special_tokens_map.json", OLDER_LIST, "spiece.model")
 TARGET_VOCABULARY = "target_vocab.json"
 GENERATION = "generation_config.json"
 OUTPUT_KERNEL = "lm_head.weight"
@@ -30,12 +32,10 @@ OUTPUT_KERNEL = "lm_head.weight"
 def import_model(name: str) -> StoredModel:
     repository = Repository(name)
     settings = read_json(repository.require("config.json"))
-    family = FAMILIES.get(str(settings.get("model_type")))
-    if family is None or (form := family.hugging_face) is None:
-        known = [name for name, each in FAMILIES.items() if each.hugging_face]
-        raise TransformerError(
-            f"{name}: its architecture, {settings.get('model_type')!r}, isn't supported. These are: {', '.join(known)}."
-        )
+    # The weights are fetched last, so where they are present, so is every small file that exists.
+    downloaded = any(map(repository.cached, WEIGHT_FILES))
+    family, form = _family(repository, settings, downloaded)
+    settings = form.defaults | settings
     try:
         config = form.read_config(settings)
     except Unsupported as error:
@@ -43,32 +43,62 @@ def import_model(name: str) -> StoredModel:
     except KeyError as error:
         raise TransformerError(f"{name}: its config.json lacks {error}.") from error
 
-    # The weights are fetched last, so where they are present, so is every small file that exists.
-    downloaded = any(map(repository.cached, WEIGHT_FILES))
     found = repository.optional([GENERATION], ask_hub=not downloaded)
     usage = read_usage(form, settings, read_json(found[GENERATION]) if found else {}, name)
-    tokenizer = _read_tokenizer(repository, form, family.tokenizer.kind, downloaded)
+    if any(token >= config.vocab_size for token in usage.forced_first):
+        raise TransformerError(f"{name}: its forced_bos_token_id, {usage.forced_first[0]}, is not one of its ids.")
+    tokenizer = _read_tokenizer(repository, family.tokenizer.kind, config.vocab_size, downloaded)
     # Unless an earlier release fetched them: it never asked for the list that alone explains Marian's spare ids.
-    has_spare_ids = "vocab.json" in tokenizer.files and tokenizer.size < config.vocab_size
+    has_spare_ids = family is MARIAN and tokenizer.size < config.vocab_size
     if downloaded and has_spare_ids and _lists_added_tokens(repository):
-        tokenizer = _read_tokenizer(repository, form, family.tokenizer.kind, downloaded)
+        tokenizer = _read_tokenizer(repository, family.tokenizer.kind, config.vocab_size, downloaded)
     if tokenizer.size > config.vocab_size:
         raise TransformerError(f"{name}: its tokenizer has {tokenizer.size} ids, and its model {config.vocab_size}.")
     config, params = _params(form, config, read_tensors(repository), name)
     return StoredModel(family.name, config, tokenizer, usage, params, origin=name)
 
 
-def _read_tokenizer(repository: Repository, form: HuggingFaceForm, kind: str, downloaded: bool) -> Tokenizer:
-    files = {file: repository.require(file) for file in form.tokenizer_files}
+def _family(repository: Repository, settings: Settings, downloaded: bool) -> tuple[Family, HuggingFaceForm]:
+    forms = [(family, family.hugging_face) for family in FAMILIES.values() if family.hugging_face]
+    model_type = settings.get("model_type")
+    fitting = [(family, form) for family, form in forms if form.model_type == model_type]
+    if not fitting:
+        known = ", ".join(dict.fromkeys(form.model_type for _, form in forms))
+        raise TransformerError(
+            f"{repository.name}: its architecture, {model_type!r}, isn't supported. These are: {known}."
+        )
+    if len(fitting) == 1:
+        return fitting[0]
+    found = repository.optional([TOKENIZER_SETTINGS], ask_hub=not downloaded)
+    of_tokenizer = read_json(found[TOKENIZER_SETTINGS]) if found else {}
+    named = of_tokenizer.get("tokenizer_class") or settings.get("tokenizer_class")
+    for family, form in fitting:
+        if not named or str(named).removesuffix("Fast") == form.tokenizer_class:
+            return family, form
+    raise TransformerError(f"{repository.name}: its tokenizer_class, {named!r}, isn't supported.")
+
+
+def _vocabulary_files(repository: Repository, kind: str, downloaded: bool) -> dict[str, Path]:
+    """The best of the sets of files from which the tokenizer can be made."""
+    choices = IMPORTED[kind].file_choices
+    for ask_hub in (False, True) if downloaded else (True,):
+        for choice in choices:
+            if len(found := repository.optional(choice, ask_hub)) == len(choice):
+                return found
+    raise repository.lacks([next(file for file in choice if not repository.cached(file)) for choice in choices])
+
+
+def _read_tokenizer(repository: Repository, kind: str, rows: int, downloaded: bool) -> Tokenizer:
+    files = _vocabulary_files(repository, kind, downloaded)
     files |= repository.optional([*OTHER_TOKENIZER_FILES, TARGET_VOCABULARY], ask_hub=not downloaded)
-    settings = read_json(files["tokenizer_config.json"]) if "tokenizer_config.json" in files else {}
+    settings = read_json(files[TOKENIZER_SETTINGS]) if TOKENIZER_SETTINGS in files else {}
     targets, sources = files.pop(TARGET_VOCABULARY, None), files.get("vocab.json")
     if settings.get("separate_vocabs", targets and sources and read_json(targets) != read_json(sources)):
         raise TransformerError(
             f"{repository.name}: its targets have a vocabulary of their own (separate_vocabs, {TARGET_VOCABULARY}), "
             "which isn't supported."
         )
-    return import_tokenizer(kind, {file: path.read_bytes() for file, path in files.items()}, repository.name)
+    return import_tokenizer(kind, {file: path.read_bytes() for file, path in files.items()}, repository.name, rows)
 
 
 def _lists_added_tokens(repository: Repository) -> bool:
@@ -82,7 +112,10 @@ def _lists_added_tokens(repository: Repository) -> bool:
 def _params(
     form: HuggingFaceForm, config: ModelConfig, tensors: dict[str, Any], name: str
 ) -> tuple[ModelConfig, Params]:
+    tensors = form.begin_import(config, tensors)
     tables = [tensors[alias] for alias in form.table_aliases if alias in tensors]
+    if not tables and config.tie_output and OUTPUT_KERNEL in tensors:
+        tables = [tensors.pop(OUTPUT_KERNEL)]  # safetensors keeps tied weights under just one of their names.
     if any(not np.array_equal(table, tables[-1]) for table in tables[-2:-1]):
         raise TransformerError(f"{name}: its encoder and decoder have different embeddings, which isn't supported.")
     if tables:

@@ -1,4 +1,4 @@
-"""Writes a T5 or Marian model for transformers."""
+"""Writes a model of an imported family for transformers."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +12,7 @@ from transformer.data.store import Sentences
 from transformer.errors import TransformerError
 from transformer.interop.families import FAMILIES
 from transformer.interop.families.marian import MARIAN, MARIAN_FORM
-from transformer.interop.generation import write_generation
+from transformer.interop.generation import write_generation, write_task
 from transformer.interop.importing import GENERATION
 from transformer.storage.folder import StoredModel
 
@@ -26,8 +26,9 @@ def write(model: StoredModel, folder: Path) -> None:
     if form is None:
         family, form = MARIAN, MARIAN_FORM  # The nearest, so that the error can say what stands in the way.
     ids = {"pad_token_id": config.pad_id, "decoder_start_token_id": config.start_id, "eos_token_id": config.end_id}
-    settings = form.write_config(config) | ids | {"model_type": family.name, "is_encoder_decoder": True}
-    settings[form.length_setting] = max(usage.max_source_length, usage.max_output_length + 1)
+    settings = form.write_config(config) | ids | {"model_type": form.model_type, "is_encoder_decoder": True}
+    settings |= write_task(form, usage) | ({"tokenizer_class": form.tokenizer_class} if form.tokenizer_class else {})
+    settings.setdefault(form.length_setting, max(usage.max_source_length, usage.max_output_length + 1))
 
     ours = asdict(config) | {"tokenizer": model.tokenizer.kind}
     read_back = asdict(form.read_config(settings)) | {"tokenizer": family.tokenizer.kind}

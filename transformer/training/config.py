@@ -70,7 +70,7 @@ class TrainConfig:
     activation: Activation | None = None
     """Of the feed-forward networks. The paper's is relu."""
     positions: Positions | None = None
-    """How the model knows the order of tokens: the paper's sinusoidal, or T5's relative."""
+    """How the model knows the order of tokens: the paper's sinusoidal, T5's relative, or BART's learnt."""
     dropout: Fraction = 0.15
     """On the embeddings and on each sub-layer's output."""
 

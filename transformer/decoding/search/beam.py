@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from transformer.decoding.search.rules import best_choices, next_rules, with_forced_end
+from transformer.decoding.search.rules import best_choices, next_rules, with_forced_end, with_free_start
 from transformer.decoding.search.settings import Search, Settings
 from transformer.decoding.search.state import Finished, Slots, extended, ranked
 from transformer.kernels.prediction import NO_TOKEN, Prediction
@@ -21,7 +21,7 @@ def beam_step(
     beams, count = search.beam, len(slots.running)
     # A beam has one way to end, so its best `beams + 1` tokens hold all that can go on.
     choices = best_choices(search, next_rules(search, settings, slots), prediction, beams + 1)
-    choices = with_forced_end(search, settings, slots, choices)
+    choices = with_forced_end(search, settings, slots, with_free_start(settings, slots, choices))
 
     # Twice the beam's width, since up to half of them may end here.
     best = jax.lax.top_k((slots.live.score[..., None] + choices.scores).reshape(count, -1), 2 * beams)[1]
@@ -57,7 +57,9 @@ def _worth_going_on(search: Search, settings: Settings, slots: Slots) -> Bool[Ar
     favoured = jnp.where(settings.alpha > 0, settings.cap, slots.position + 1)
     to_beat = _take(slots.finished.rank, settings.n_best[:, None] - 1)
     could_win = (ranked(settings, best, favoured[:, None]) > to_beat)[:, 0]
-    return could_win & (settings.stops_at_bound | too_few)
+    # transformers' guess: a beam that would rank below all the finished ones if it ended now won't catch up.
+    promising = ranked(settings, best, slots.position[:, None])[:, 0] > slots.finished.rank[:, -1]
+    return could_win & (settings.stops_at_bound | too_few | (settings.stops_by_heuristic & promising))
 
 
 def _take(tree: Tree, hypotheses: Int[Array, "slots chosen"]) -> Tree:

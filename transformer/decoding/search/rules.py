@@ -48,7 +48,7 @@ def next_rules(search: Search, settings: Settings, slots: Slots) -> Rules:
     return Rules(
         jnp.repeat(forced, search.beam, axis=0),
         by_row(banned),
-        None if slots.live.distinct is None else by_row(slots.live.distinct),
+        by_row(_penalised_tokens(search, slots)) if search.penalises_repeats else None,
         jnp.repeat(settings.repetition_penalty[:, None], search.beam, axis=0),
         by_row(withheld) if search.renormalises else None,
     )
@@ -75,6 +75,12 @@ def best_choices(search: Search, rules: Rules, prediction: Prediction, count: in
     return Choices(*(each.reshape(-1, search.beam, each.shape[1]) for each in (tokens, log_probs, scores)))
 
 
+def with_free_start(settings: Settings, slots: Slots, choices: Choices) -> Choices:
+    """The tokens with which the model itself must begin add nothing to a score, though they count in its length."""
+    is_free = (slots.position < settings.free)[:, None, None] & ~jnp.isneginf(choices.scores)
+    return choices._replace(scores=jnp.where(is_free, 0, choices.scores))
+
+
 def with_forced_end(search: Search, settings: Settings, slots: Slots, choices: Choices) -> Choices:
     """In the last place under the cap, each beam has one choice: to end, at no cost to its score.
 
@@ -82,8 +88,8 @@ def with_forced_end(search: Search, settings: Settings, slots: Slots, choices: C
     """
     if not search.special.forces_end:
         return choices
-    # An output of one token keeps it, since it must hold text.
-    is_last = ((slots.position == settings.cap - 1) & (slots.position > 0))[:, None, None]
+    # An output with room for one token keeps it, since it must hold text.
+    is_last = ((slots.position == settings.cap - 1) & (slots.position > settings.free))[:, None, None]
     ends_anyway = choices.tokens == search.special.end
     forced = Choices(
         jnp.where(ends_anyway, choices.tokens, NO_TOKEN),
@@ -117,10 +123,21 @@ def _needs_text(search: Search, slots: Slots) -> Bool[Array, "slots beams"]:
     return ~slots.live.has_text & bool(search.special.blank)
 
 
+def _penalised_tokens(search: Search, slots: Slots) -> Int[Array, "slots beams listed"]:
+    """transformers counts the start token as written, which matters where it is also the end token, as in BART."""
+    special, written = search.special, slots.live.distinct
+    assert written is not None
+    if special.start != special.end:
+        return written
+    # Not while it is withheld, since no token may be named twice.
+    start = jnp.where(_needs_text(search, slots) & search.renormalises, NO_TOKEN, special.start)
+    return jnp.concatenate([written, start[..., None]], axis=-1)
+
+
 def _fixed_bans(search: Search, settings: Settings, slots: Slots) -> Int[Array, "slots beams listed"]:
     special, position = search.special, slots.position[:, None]
     needs_text, last_chance = _needs_text(search, slots), settings.cap[:, None] - 1 - special.forces_end
-    must_write = needs_text & ((position >= MOST_LEADING_BLANKS) | (position >= last_chance))
+    must_write = needs_text & ((position >= settings.free[:, None] + MOST_LEADING_BLANKS) | (position >= last_chance))
     groups = (
         ((special.end,), (needs_text & (not search.renormalises)) | (position < settings.min_length[:, None])),
         (special.blank, must_write),

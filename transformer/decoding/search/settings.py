@@ -43,7 +43,7 @@ class Search:
         return cls(
             special,
             options.beam,
-            kept=1 if options.n_best == 1 else options.beam,
+            kept=1 if options.n_best == 1 and options.stopping != "heuristic" else options.beam,
             samples=options.sample,
             has_top_k=options.sample and options.top_k > 0,
             has_top_p=options.sample and options.top_p < 1,
@@ -60,6 +60,7 @@ class Sentence(NamedTuple):
     cap: int  # The most tokens to write.
     forced: tuple[int, ...] = ()  # With which the output begins.
     seed: tuple[int, int] = (0, 0)  # For sampling.
+    free: int = 0  # So many of the forced tokens are the model's own, such as a language's. They cost a beam nothing.
 
 
 class Settings(NamedTuple):
@@ -68,11 +69,13 @@ class Settings(NamedTuple):
     cap: Int[Array, " slots"]
     forced: Int[Array, "slots length"]
     seed: UInt32[Array, "slots 2"]
+    free: Int[Array, " slots"]
     min_length: Int[Array, " slots"]
     n_best: Int[Array, " slots"]
     alpha: Float[Array, " slots"]
     papers_penalty: Bool[Array, " slots"]
     stops_at_bound: Bool[Array, " slots"]
+    stops_by_heuristic: Bool[Array, " slots"]
     temperature: Float[Array, " slots"]
     top_k: Int[Array, " slots"]
     top_p: Float[Array, " slots"]
@@ -94,11 +97,13 @@ def slot_settings(sentences: Sequence[Sentence], options: Sequence[DecodeOptions
         cap=array((each.cap for each in sentences), np.int32),
         forced=forced,
         seed=array((each.seed for each in sentences), np.uint32),
+        free=array((each.free for each in sentences), np.int32),
         min_length=array((each.min_length for each in options), np.int32),
         n_best=array((each.n_best for each in options), np.int32),
         alpha=array((each.alpha for each in options), np.float32),
         papers_penalty=array((each.length_penalty == "paper" for each in options), bool),
         stops_at_bound=array((each.stopping == "bound" for each in options), bool),
+        stops_by_heuristic=array((each.stopping == "heuristic" for each in options), bool),
         temperature=array((max(each.temperature, TINY) for each in options), np.float32),
         top_k=array((each.top_k for each in options), np.int32),
         top_p=array((max(each.top_p, TINY) for each in options), np.float32),

@@ -1,7 +1,7 @@
 """All that is particular to a family of models."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformer.model.config import ModelConfig
@@ -13,17 +13,23 @@ Tensors = dict[str, Any]  # By transformers' names.
 
 @dataclass(frozen=True)
 class HuggingFaceForm:
-    """How transformers stores the family's models. Their `model_type` is the family's name."""
+    """How transformers stores the family's models."""
 
+    model_type: str
     read_config: Callable[[Settings], ModelConfig]
     write_config: Callable[[ModelConfig], Settings]
     # Our name for each weight, with slashes, and theirs.
     weight_names: Callable[[ModelConfig], dict[str, str]]
     # The names under which a file may hold the shared embedding table.
     table_aliases: tuple[str, ...]
-    tokenizer_files: tuple[str, ...]
     length_setting: str  # The setting that holds the longest input, in tokens.
     length_margin: int
+    # What transformers takes for the settings that config.json leaves out.
+    defaults: Settings = field(default_factory=dict, hash=False)
+    tokenizer_class: str = ""  # Its name there, where that alone tells two families of one `model_type` apart.
+    summarises: bool = False  # Unless config.json names other tasks.
+    # The first changes to the tensors after they are found.
+    begin_import: Callable[[ModelConfig, Tensors], Tensors] = lambda _, tensors: tensors
     # The last changes to the tensors before they are written.
     finish_export: Callable[[ModelConfig, Tensors], Tensors] = lambda _, tensors: tensors
 

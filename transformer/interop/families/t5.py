@@ -1,4 +1,6 @@
-"""T5 and Flan-T5."""
+"""T5, Flan-T5 and MADLAD-400, and mT5, which transformers stores under a name of its own."""
+
+from dataclasses import replace
 
 from transformer.interop.families.family import Family, HuggingFaceForm, Settings, Unsupported
 from transformer.model.config import Activation, ModelConfig
@@ -90,14 +92,31 @@ def weight_names(config: ModelConfig) -> dict[str, str]:
     return names
 
 
+def read_mt5(settings: Settings) -> ModelConfig:
+    # transformers 5 writes tie_word_embeddings = true into every mT5, and never scales its output.
+    return replace(read_config(settings), scale_output=False)
+
+
+def write_mt5(config: ModelConfig) -> Settings:
+    return write_config(config) | {"architectures": ["MT5ForConditionalGeneration"]}
+
+
 T5_FORM = HuggingFaceForm(
+    "t5",
     read_config,
     write_config,
     weight_names,
     table_aliases=("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
-    tokenizer_files=("tokenizer.json",),
     length_setting="n_positions",
     length_margin=128,  # An instruction may be much shorter than its answer.
 )
+MT5_FORM = replace(
+    T5_FORM,
+    model_type="mt5",
+    read_config=read_mt5,
+    write_config=write_mt5,
+    defaults={"feed_forward_proj": "gated-gelu"},
+)
 # Adam's steps have the size of the rate, and T5's weights are far larger than Marian's.
 T5 = Family("t5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=T5_FORM)
+MT5 = Family("mt5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=MT5_FORM)

@@ -51,6 +51,7 @@ def _new_model(config: TrainConfig, selection: Selection, earlier: StoredModel |
         tokenizer = _learn_vocabulary(config, [(tidy(source), target) for source, target in pairs])
     sizes: dict[str, Any] = {name: getattr(config, name) for name in ARCHITECTURE}
     head_width = sizes["width"] // sizes["heads"]
+    sizes["max_positions"] = config.max_length if config.positions == "learnt" else 0
     model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=config.dropout, **sizes)
     return StoredModel(OWN.name, model, tokenizer, Usage(source_habits=habits), params={})
 

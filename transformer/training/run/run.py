@@ -18,6 +18,7 @@ from transformer.data.readers import READING_RULES
 from transformer.data.selection import Selection, hold_out, in_direction_of, source_key
 from transformer.data.tally import Tally, whole_pairs
 from transformer.data.tokenising import PairEncoder
+from transformer.decoding.options import check_lengths, most_tokens
 from transformer.errors import TransformerError
 from transformer.evaluation.metrics import bleu_metric
 from transformer.hosts import is_leader
@@ -28,7 +29,7 @@ from transformer.storage.checkpoints import saved_steps
 from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
 from transformer.storage.weights import with_habits
 from transformer.terminal import note
-from transformer.training.config import TrainConfig
+from transformer.training.config import TrainConfig, chosen_settings
 from transformer.training.inputs import Inputs
 from transformer.training.run import ownership
 from transformer.training.run.first_model import check_architecture, first_model
@@ -109,7 +110,9 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     prefix = model.usage.options.get("prefix", "") if config.prefix is None else config.prefix
     habits = model.usage.source_habits if rules > 1 else None
     tidy = model.tokenizer.tidier(habits) if habits else str
-    encode = PairEncoder(model.tokenizer, tidy, prefix, config.max_length)
+    asked_length = chosen_settings(config).get("max_length")
+    check_lengths(model.config, max_length=asked_length, max_source_length=config.max_source_length)
+    encode = PairEncoder(model.tokenizer, tidy, prefix, min(config.max_length, most_tokens(model.config)))
     if is_leader():
         ownership.claim(written, ownership.PREPARED_DATA)
     how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(habits))}"
@@ -125,7 +128,7 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
         identities = replace(identities, tokenizer=model.tokenizer.identity())
         initial_weights = checksum(model.params) if config.init_from else None
         record = RunRecord(recorded_settings(inputs), plan, identities, rules, initial_weights)
-        usage, notes = learnt_usage(config, data.store, prefix, model.usage)
+        usage, notes = learnt_usage(config, data.store, prefix, model)
         model, notes = replace(model, usage=usage), notes + advice(config, plan, model.config, data.store)
     if config.max_source_length:
         model = replace(model, usage=replace(model.usage, max_source_length=config.max_source_length))

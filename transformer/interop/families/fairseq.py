@@ -1,0 +1,128 @@
+"""What Marian, BART, mBART and M2M100 have in common: transformers stores them all as it does fairseq's models."""
+
+from typing import Any
+
+import numpy as np
+
+from transformer.interop.families.family import Settings, Tensors, Unsupported
+from transformer.model.config import Activation, ModelConfig
+
+ACTIVATIONS: dict[str, Activation] = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "silu": "swish",
+    "swish": "swish",
+}
+TABLE_ALIASES = ("model.shared.weight", "model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight")
+OUTPUT_BIAS = "final_logits_bias"
+LENGTH_SETTING = "max_position_embeddings"
+# The published models' own cap, since some of their languages take several times as many tokens as others.
+MULTILINGUAL_MARGIN = 200
+
+
+def read_config(settings: Settings, **architecture: Any) -> ModelConfig:
+    """`architecture` holds the fields that the family fixes."""
+    require(
+        settings,
+        decoder_ffn_dim=settings["encoder_ffn_dim"],
+        decoder_attention_heads=settings["encoder_attention_heads"],
+    )
+    if (activation := settings["activation_function"]) not in ACTIVATIONS:
+        raise Unsupported("activation_function", activation)
+    return ModelConfig(
+        vocab_size=settings["vocab_size"],
+        width=settings["d_model"],
+        feed_forward=settings["encoder_ffn_dim"],
+        heads=settings["encoder_attention_heads"],
+        head_width=settings["d_model"] // settings["encoder_attention_heads"],
+        encoder_layers=settings["encoder_layers"],
+        decoder_layers=settings["decoder_layers"],
+        dropout=settings.get("dropout", 0.1),
+        activation=ACTIVATIONS[activation],
+        attention_bias=True,
+        scale_embeddings=settings.get("scale_embedding", False),
+        tie_output=settings.get("tie_word_embeddings", True),
+        pad_id=settings["pad_token_id"],
+        start_id=settings["decoder_start_token_id"],
+        end_id=settings["eos_token_id"],
+        **architecture,
+    )
+
+
+def require(settings: Settings, **values: Any) -> None:
+    """Each of these settings must be absent, or have this value."""
+    for name, value in values.items():
+        if settings.get(name) not in (None, value):
+            raise Unsupported(name, settings[name])
+
+
+def write_config(config: ModelConfig, architecture: str) -> Settings:
+    return {
+        "architectures": [architecture],
+        "vocab_size": config.vocab_size,
+        "d_model": config.width,
+        "encoder_ffn_dim": config.feed_forward,
+        "decoder_ffn_dim": config.feed_forward,
+        "encoder_attention_heads": config.heads,
+        "decoder_attention_heads": config.heads,
+        "encoder_layers": config.encoder_layers,
+        "decoder_layers": config.decoder_layers,
+        "dropout": config.dropout,
+        "activation_function": {ours: theirs for theirs, ours in ACTIVATIONS.items()}[config.activation],
+        "scale_embedding": config.scale_embeddings,
+        "tie_word_embeddings": config.tie_output,
+    } | ({LENGTH_SETTING: config.max_positions} if config.max_positions else {})
+
+
+def weight_names(config: ModelConfig) -> dict[str, str]:
+    names = {"embedding/table": TABLE_ALIASES[0]}
+    if config.output_bias:
+        names["embedding/bias"] = OUTPUT_BIAS
+    if not config.tie_output:
+        names["embedding/kernel"] = "lm_head.weight"
+    for stack in ("encoder", "decoder"):
+        if config.positions == "learnt":
+            names[f"{stack}_positions/table"] = f"model.{stack}.embed_positions.weight"
+        for ours, theirs in _modules(config, stack).items():
+            leaves = ("scale", "shift") if ours.endswith("norm") else ("kernel", "bias")
+            for our_leaf, their_leaf in zip(leaves, ("weight", "bias"), strict=True):
+                names[f"{stack}/{ours}/{our_leaf}"] = f"model.{stack}.{theirs}.{their_leaf}"
+    return names
+
+
+def _modules(config: ModelConfig, stack: str) -> dict[str, str]:
+    """Our name and theirs for each of the stack's norms and linear maps."""
+    in_a_layer = _attention("self_attention", "self_attn") | {
+        "feed_forward/widen": "fc1",
+        "feed_forward/narrow": "fc2",
+        "feed_forward_residual/norm": "final_layer_norm",
+    }
+    if stack == "decoder":
+        in_a_layer |= _attention("cross_attention", "encoder_attn")
+    layers = range(config.encoder_layers if stack == "encoder" else config.decoder_layers)
+    modules = {f"layer_{n}/{ours}": f"layers.{n}.{theirs}" for n in layers for ours, theirs in in_a_layer.items()}
+    if config.embedding_norm:
+        modules["embedding_norm"] = "layernorm_embedding"
+    if config.norm_position == "pre":
+        modules["norm"] = "layer_norm"
+    return modules
+
+
+def _attention(ours: str, theirs: str) -> dict[str, str]:
+    projections = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
+    modules = {f"{ours}/{our_name}": f"{theirs}.{their_name}" for our_name, their_name in projections.items()}
+    return modules | {f"{ours}_residual/norm": f"{theirs}_layer_norm"}
+
+
+def begin_import(config: ModelConfig, tensors: Tensors) -> Tensors:
+    """A model that was saved without its output layer has no "model." in its names. A missing bias is zero."""
+    bare = ("shared.", "encoder.", "decoder.")
+    named = {f"model.{name}" if name.startswith(bare) else name: tensor for name, tensor in tensors.items()}
+    return {OUTPUT_BIAS: np.zeros(config.vocab_size, np.float32)} | named
+
+
+def finish_export(config: ModelConfig, tensors: Tensors) -> Tensors:
+    return tensors | {OUTPUT_BIAS: tensors[OUTPUT_BIAS][None]} if config.output_bias else tensors
