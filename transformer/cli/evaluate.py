@@ -13,6 +13,7 @@ from transformer.evaluation.files import read_test_set
 from transformer.evaluation.metrics import bleu_metric, corpus_scores
 from transformer.settings import flag
 from transformer.terminal import note, progress
+from transformer.text.language_codes import checked_code
 from transformer.training.config import BleuTokenizer
 
 if TYPE_CHECKING:
@@ -47,14 +48,18 @@ def run(arguments: Sequence[str]) -> None:
     if not ready_made and (flags.hypotheses or not (flags.model and flags.input)):
         raise TransformerError("Give either --model and --input, or --hypotheses and --reference.")
     unused = [
-        *options,
+        *(name for name in options if name != "target_language"),
         *(name for name in ("precision", "devices", "checkpoint") if flag(name) in given_flags(arguments)),
     ]
     if ready_made and unused:
         note(f"Warning: --hypotheses are not decoded, so these are not used: {', '.join(map(flag, unused))}.")
     lines, references = read_test_set(flags.hypotheses or flags.input, flags.reference, flags.columns, flags.encoding)
-    bleu = bleu_metric(references, flags.tokenize)
+    if ready_made and flags.target_language is not None:
+        checked_code(flags.target_language, flag("target_language"))
+    bleu = bleu_metric(references, flags.tokenize, flags.target_language)
     model = None if ready_made else flags.load()
+    if model:
+        bleu = bleu_metric(references, flags.tokenize, _target_language(model, options))
     scores = corpus_scores(_translate(model, options, lines) if model else lines, references, bleu, flags.confidence)
     if model:
         scores["precision"] = model.precision
@@ -64,6 +69,12 @@ def run(arguments: Sequence[str]) -> None:
     for name, key, signature in (("BLEU", "bleu", "signature"), ("chrF", "chrf", "chrf_signature")):
         interval = f" ± {scores[f'{key}_confidence']['plus_minus']:.2f}" if flags.confidence else ""
         print(f"{name} {scores[key]:.2f}{interval}  {scores[signature]}")
+
+
+def _target_language(model: "Translator", options: dict[str, Any]) -> str | None:
+    from transformer.decoding.translator import ready_model
+
+    return ready_model(model).options(options).target_language
 
 
 def _translate(model: "Translator", options: dict[str, Any], lines: list[str]) -> list[str]:

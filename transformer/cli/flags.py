@@ -23,6 +23,7 @@ Flags = TypeVar("Flags")
 MAY_BE_NONE = (
     *("--beam", "--alpha", "--length-penalty", "--stopping", "--temperature", "--top-k", "--top-p"),
     *("--prefix", "--min-length", "--no-repeat-ngram", "--repetition-penalty"),
+    *("--source-language", "--target-language"),
 )
 
 
@@ -52,6 +53,20 @@ class ModelFlags(WeightFlags):
         from transformer.decoding.translator import ready_model
 
         return ready_model(self.load(precision))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskFlags:
+    prefix: str | None = None
+    """Text put before each source; by default, the run's own."""
+    source_language: str | None = None
+    """The model's own code, or a plain one such as de; by default, the run's own. NLLB, M2M100 and mBART need it."""
+    target_language: str | None = None
+    """The same, for the target."""
+
+    @property
+    def task(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(TaskFlags)}
 
 
 def parse_decoding(declared: type[Flags], command: str, arguments: Sequence[str]) -> tuple[Flags, dict[str, Any]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from transformer.cli.flags import ModelFlags, parse
+from transformer.cli.flags import ModelFlags, TaskFlags, parse
 from transformer.data.readers import read_pairs
 from transformer.errors import TransformerError
 from transformer.evaluation.files import score_file
@@ -13,7 +13,7 @@ from transformer.terminal import note
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreFlags(ModelFlags):
+class ScoreFlags(TaskFlags, ModelFlags):
     """Give each pair's log-probability, log p(target | source), on a line of its own."""
 
     input: tuple[str, ...] = ("-",)
@@ -22,8 +22,6 @@ class ScoreFlags(ModelFlags):
     """A file; - is standard output."""
     columns: tuple[str, str] | None = None
     """The source's and the target's column."""
-    prefix: str | None = None
-    """Text put before each source; by default, the run's own."""
     format: Literal["text", "jsonl"] = "text"
     """jsonl adds token counts and flags."""
 
@@ -35,4 +33,4 @@ def run(arguments: Sequence[str]) -> None:
     if flags.columns and len(flags.input) == 2:
         note("Warning: --columns is not used: of two aligned files, the first is the source.")
     read = functools.partial(read_pairs, flags.input, flags.columns, flags.encoding)
-    score_file(flags.input, read, flags.output, flags.format, flags.prefix, flags.ready)
+    score_file(flags.input, read, flags.output, flags.format, flags.task, flags.ready)

@@ -4,18 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from transformer.cli.flags import WeightFlags, parse
+from transformer.cli.flags import TaskFlags, WeightFlags, parse
 from transformer.terminal import note
 
 
 @dataclass(frozen=True, kw_only=True)
-class TraceFlags(WeightFlags):
+class TraceFlags(TaskFlags, WeightFlags):
     """Decode one sentence greedily, and show what each stage of the model did."""
 
     text: str
     """The sentence, of at most 64 tokens."""
-    prefix: str | None = None
-    """Text put before it; by default, the run's own."""
     output: str | None = None
     """Also write an interactive page to this HTML file."""
 
@@ -27,7 +25,7 @@ def run(arguments: Sequence[str]) -> None:
     from transformer.tracing.page import page
     from transformer.tracing.recording import trace
 
-    traced = trace(flags.model, flags.text, prefix=flags.prefix, checkpoint=flags.checkpoint)
+    traced = trace(flags.model, flags.text, checkpoint=flags.checkpoint, **flags.task)
     if flags.output:
         Path(flags.output).write_text(page(traced), encoding="utf-8")
         note(f"Wrote {flags.output}.")

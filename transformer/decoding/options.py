@@ -47,6 +47,10 @@ class DecodeOptions:
     """With a line's number, this fixes what is sampled for it."""
     prefix: str = ""
     """Text put before each source, such as T5's task or Marian's language tag. A run remembers its own."""
+    source_language: str | None = None
+    """The model's own code, or a plain one such as de. NLLB, M2M100 and mBART need it. A run remembers its own."""
+    target_language: str | None = None
+    """The same, for the output. It also puts MADLAD's or Marian's tag before each source."""
     forced_start: str = ""
     """Text with which every output must begin."""
     min_length: Annotated[int, Meta(ge=0, le=MAX_LENGTH)] = 1
@@ -62,7 +66,7 @@ class DecodeOptions:
     max_source_length: SourceLength | None = None
     """Lines with more tokens are split, or for a summariser cut short. None is what the model was trained on."""
     language: str = "en"
-    """The source's language code, such as de or pt-BR, for the sentence splitter."""
+    """A language code, such as de or pt-BR, for the sentence splitter. --source-language sets its default."""
     batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
     """The most sentences that a device decodes at once. None suits the model and the hardware."""
 

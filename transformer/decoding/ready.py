@@ -9,12 +9,15 @@ from transformer.decoding.engine.queue import Engine
 from transformer.decoding.options import DecodeOptions, resolve
 from transformer.decoding.request import Request
 from transformer.decoding.search.settings import SpecialTokens
+from transformer.decoding.task import Task, check_complete, has_no_say, remembering, settled_task
 from transformer.devices import Devices
 from transformer.errors import TransformerError
 from transformer.inference.placed import PlacedModel
 from transformer.settings import checked, flag
 from transformer.storage.folder import StoredModel
+from transformer.terminal import note
 from transformer.text.bpe import BpeTokenizer
+from transformer.text.language_codes import parsed
 from transformer.text.tidying import SourceHabits
 
 # What an imported model's files call our options.
@@ -47,6 +50,7 @@ class ReadyModel:
         )
         self._engine = Engine(self.placed, special)
         self._faults = _faulty_options(stored)
+        self._warned_of_language = False
 
     @functools.cached_property
     def for_measuring(self) -> PlacedModel:
@@ -67,10 +71,24 @@ class ReadyModel:
         for name, fault in self._faults.items():
             if given.get(name) is None:
                 raise TransformerError(fault)
-        return resolve(given, self.usage.options)
+        options, model = resolve(given, self.usage.options), self._without_weights
+        task = settled_task(model, given)
+        if has_no_say(given, task, model) and not self._warned_of_language:
+            self._warned_of_language = True
+            note(
+                "Warning: this model has no language tokens, so --target-language sets only BLEU's tokeniser, and not "
+                "what it writes. If it takes an instruction, give --prefix."
+            )
+        if task.source_language and given.get("language") is None and (known := parsed(task.source_language)):
+            options = replace(options, language=known.language)
+        return replace(options, **task._asdict())
 
-    def request(self, given: Mapping[str, Any]) -> Request:
-        return Request(self._engine, self.tokenizer, self.config, self.usage, self._tidy, self.options(given))
+    def request(self, given: Mapping[str, Any], writes: bool = True) -> Request:
+        """One that never `writes` or reads a target needs no language for it."""
+        options, model = self.options(given), self._without_weights
+        task = Task(options.prefix, options.source_language, options.target_language)
+        check_complete(task, model, writes)
+        return Request(self._engine, task.tokenizer(model), self.config, remembering(task, model), self._tidy, options)
 
 
 def banned_ids(model: StoredModel) -> tuple[int, ...]:

@@ -82,6 +82,9 @@ class Request:
         """Each text whole, as the model is given it."""
         return self._encode([self._tidy(text) for text in texts])
 
+    def target_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return self._tokenizer.encode_target(texts)
+
     def prepare(self, texts: Sequence[str], first_number: int = 0, copying: bool = True) -> list[Line]:
         """Tokenise a window. `first_number` counts the lines before it."""
         tidied = [self._tidy(check_text(text, f"Line {number}")) for number, text in enumerate(texts, first_number + 1)]

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,10 @@ from transformer.data.lines import check_text
 from transformer.data.packing import Batch, RowShape, power_of_two
 from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
+from transformer.decoding.by_line import Codes, in_runs, with_requests
 from transformer.decoding.options import WINDOW_LINES, most_tokens
 from transformer.decoding.ready import ReadyModel
+from transformer.decoding.request import Line
 from transformer.decoding.results import Translation
 from transformer.devices import Devices
 from transformer.errors import TransformerError
@@ -33,6 +35,7 @@ class Translator:
     """What `load` gives. Any number of threads may use it at once.
 
     The keywords of `translate` and its kin are the fields of DecodeOptions, such as `beam=4` and `prefix="…"`.
+    `source_language` and `target_language` take one code, or a list with one for each line.
     """
 
     def __init__(self, stored: StoredModel, precision: str, devices: Devices) -> None:
@@ -51,29 +54,61 @@ class Translator:
 
     def stream(self, lines: Iterable[str], **options: Any) -> Iterator[Translation]:
         """The same, lazily: it reads one window of lines at a time."""
-        texts, request = _without_line_ends(lines, "translate([text])"), self._model.request(options)
+        texts = _without_line_ends(lines, "translate([text])")
+        paired = with_requests(self._model, texts, options, len(lines) if isinstance(lines, Sized) else None)
 
         def translations() -> Iterator[Translation]:
             size = WINDOW_LINES * self._model.window_multiple
-            for index, window in enumerate(chunked(texts, size)):
-                yield from request.translate(request.prepare(window, index * size))
+            for index, window in enumerate(chunked(paired, size)):
+                prepared: list[Line] = []
+                for request, run in in_runs(window):
+                    prepared += request.prepare(run, index * size + len(prepared))
+                # The requests differ only in what is now among the tokens, so any of them can do the rest.
+                yield from window[0][0].translate(prepared)
 
         return translations()
 
-    def score(self, sources: Iterable[str], targets: Iterable[str], *, prefix: str | None = None) -> list[float]:
+    def score(
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        prefix: str | None = None,
+        source_language: Codes = None,
+        target_language: Codes = None,
+    ) -> list[float]:
         """log p(target | source), for each pair. One with a blank side gets nan, since it would score best."""
         sources, targets = _texts(sources, "Line"), _texts(targets, "Target")
-        scores = score_pairs(self._model.for_measuring, self._pairs(sources, targets, prefix)).tolist()
-        pairs = zip(sources, targets, scores, strict=True)
+        store = self._pairs(sources, targets, _task(prefix, source_language, target_language))
+        pairs = zip(sources, targets, score_pairs(self._model.for_measuring, store).tolist(), strict=True)
         return [score if source.strip() and target.strip() else math.nan for source, target, score in pairs]
 
-    def encode(self, lines: Iterable[str], *, prefix: str | None = None) -> list[np.ndarray]:
-        """The encoder's output for each line: (tokens, width), with the prefix and end-of-sentence."""
-        return encode_sources(self._model.for_measuring, self._source_ids(lines, prefix))
+    def encode(
+        self,
+        lines: Iterable[str],
+        *,
+        prefix: str | None = None,
+        source_language: Codes = None,
+        target_language: Codes = None,
+    ) -> list[np.ndarray]:
+        """The encoder's output for each line: (tokens, width), with the language, the prefix and end-of-sentence."""
+        texts, task = _texts(lines, "Line"), _task(prefix, source_language, target_language)
+        runs = in_runs(with_requests(self._model, texts, task, len(texts), writes=False))
+        sources = [ids for request, run in runs for ids in request.source_ids(run)]
+        return encode_sources(self._model.for_measuring, self._within_limit(sources, "Line"))
 
-    def batch(self, sources: Iterable[str], targets: Iterable[str], *, prefix: str | None = None) -> Batch:
+    def batch(
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        prefix: str | None = None,
+        source_language: Codes = None,
+        target_language: Codes = None,
+    ) -> Batch:
         """What `module` takes, with a row for each pair. Rows are padded to a power of two, so few shapes compile."""
-        pairs = self._pairs(sources, targets, prefix)
+        task = _task(prefix, source_language, target_language)
+        pairs = self._pairs(_texts(sources, "Line"), _texts(targets, "Target"), task)
         if not len(pairs):
             raise TransformerError("A batch needs at least one pair.")
         lengths = (power_of_two(max(side.lengths.max(), SHORTEST_BATCH)) for side in (pairs.source, pairs.target))
@@ -99,15 +134,15 @@ class Translator:
 
         write_model(Path(folder).expanduser(), self._model.stored(), "saved from Python")
 
-    def _pairs(self, sources: Iterable[str], targets: Iterable[str], prefix: str | None) -> TokenStore:
-        source_ids = self._source_ids(sources, prefix)
-        target_ids = self._within_limit(self.tokenizer.encode_target(_texts(targets, "Target")), "Target")
-        if len(source_ids) != len(target_ids):
-            raise TransformerError(f"There are {len(source_ids):,} sources, but {len(target_ids):,} targets.")
-        return TokenStore.of(source_ids, target_ids)
-
-    def _source_ids(self, lines: Iterable[str], prefix: str | None) -> list[list[int]]:
-        return self._within_limit(self._model.request({"prefix": prefix}).source_ids(_texts(lines, "Line")), "Line")
+    def _pairs(self, sources: list[str], targets: list[str], task: Mapping[str, Any]) -> TokenStore:
+        if len(sources) != len(targets):
+            raise TransformerError(f"There are {len(sources):,} sources, but {len(targets):,} targets.")
+        source_ids: list[list[int]] = []
+        target_ids: list[list[int]] = []
+        for request, run in in_runs(with_requests(self._model, sources, task, len(sources))):
+            source_ids += request.source_ids(run)
+            target_ids += request.target_ids(targets[len(target_ids) : len(source_ids)])
+        return TokenStore.of(self._within_limit(source_ids, "Line"), self._within_limit(target_ids, "Target"))
 
     def _within_limit(self, sentences: list[list[int]], what: str) -> list[list[int]]:
         limit = most_tokens(self.config)
@@ -120,6 +155,10 @@ class Translator:
 def ready_model(translator: Translator) -> ReadyModel:
     """For the parts of the package to which users hand a Translator."""
     return translator._model  # noqa: SLF001
+
+
+def _task(prefix: str | None, source_language: Codes, target_language: Codes) -> dict[str, Any]:
+    return {"prefix": prefix, "source_language": source_language, "target_language": target_language}
 
 
 def _without_line_ends(lines: Iterable[str], example: str = "[text]") -> Iterator[str]:

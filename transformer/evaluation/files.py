@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from transformer.data.formats.columns import Table
@@ -65,14 +65,14 @@ def score_file(
     read: Callable[[], Table],
     output: str,
     form: str,
-    prefix: str | None,
+    task: Mapping[str, Any],
     load: Callable[[], "ReadyModel"],
 ) -> None:
     """Files are read through before the model is loaded, so that their faults are found at once."""
     for path in paths:
         check_output(output, path)
     pairs = InputRows(paths, read)
-    results = _scores(load(), pairs.between(), prefix)
+    results = _scores(load(), pairs.between(), task)
     flags, number = FlagCounts(), 0
     with open_output(output) as opened:
         opened.cut(0)
@@ -83,15 +83,15 @@ def score_file(
     note("\n".join([*pairs.warnings(), f"{number:,} pair{'s' * (number != 1)}. {flags}"]))
 
 
-def _scores(model: "ReadyModel", pairs: Iterable[tuple[str, ...]], prefix: str | None) -> Iterator[dict[str, Any]]:
+def _scores(model: "ReadyModel", pairs: Iterable[tuple[str, ...]], task: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     from transformer.inference.scoring import score_pairs
 
-    tokenizer, request = model.tokenizer, model.request({"prefix": prefix})
+    tokenizer, request = model.tokenizer, model.request(task)
 
     def results() -> Iterator[dict[str, Any]]:
         for window in chunked(pairs, WINDOW_LINES):
             sources = request.source_ids([source for source, _ in window])
-            targets = tokenizer.encode_target([target for _, target in window])
+            targets = request.target_ids([target for _, target in window])
             found = [
                 _unscored(pair, source, target, tokenizer.unknown_id, most_tokens(model.config))
                 for pair, source, target in zip(window, sources, targets, strict=True)

@@ -7,7 +7,8 @@ from typing import Any
 from sacrebleu.metrics import BLEU, CHRF
 
 from transformer.errors import TransformerError, first_line
-from transformer.text.scripts import writing_of
+from transformer.text.language_codes import parsed
+from transformer.text.scripts import writing_in, writing_of
 
 BOOTSTRAP_SAMPLES = 1000
 TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}
@@ -15,9 +16,12 @@ TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}
 References = Sequence[Sequence[str | None]]
 
 
-def bleu_metric(references: References, tokenize: str = "auto") -> BLEU:
+def bleu_metric(references: References, tokenize: str = "auto", language: str | None = None) -> BLEU:
+    """`auto` goes by the references' `language`, and without one by their text."""
     if tokenize == "auto":
-        tokenize = TOKENIZERS[writing_of(filter(None, itertools.chain(*references)))]
+        known = parsed(language) if language else None
+        texts = filter(None, itertools.chain(*references))
+        tokenize = TOKENIZERS[writing_in(known.written_in) if known and known.written_in else writing_of(texts)]
     try:
         return BLEU(tokenize=tokenize, force=tokenize == "none")
     except (ImportError, RuntimeError) as error:

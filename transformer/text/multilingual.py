@@ -39,9 +39,11 @@ class WithLanguageTags(Tokenizer):
         if not self.languages:
             return self
         bound = copy.copy(self)
-        tag = self.tag_form.format(own_code(target, self.languages, TARGET_FLAG)) + " " if target else ""
-        bound._tag = tag  # noqa: SLF001
+        bound._tag = self.language_tag(own_code(target, self.languages, TARGET_FLAG)) if target else ""  # noqa: SLF001
         return bound
+
+    def language_tag(self, code: str) -> str:
+        return self.tag_form.format(code) + " "
 
     def split_language_tag(self, text: str) -> tuple[str, str]:
         tag = self.typed_tag.match(text)

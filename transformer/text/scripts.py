@@ -12,13 +12,24 @@ _WIDE_PUNCTUATION = "\u3000-\u303f\uff00-\uffef"
 HAN_OR_KANA = _HAN + _KANA
 _HAN_CHARACTER = re.compile(f"[{_HAN}]")
 _UNSPACED_END = re.compile(f"[{HAN_OR_KANA}{_WIDE_PUNCTUATION}][”’\"')….?!]*$")
+_CHINESE_SCRIPTS = ("Hans", "Hant", "Hani")
+_UNSPACED_SCRIPTS = (
+    *("Jpan", "Hira", "Kana", "Thai", "Laoo", "Tibt", "Mymr", "Khmr"),
+    *("Tale", "Talu", "Lana", "Bali", "Yiii", "Java"),
+)
+Writing = Literal["spaced", "chinese", "unspaced"]
 
 
 def count_han(text: str) -> int:
     return len(_HAN_CHARACTER.findall(text))
 
 
-def writing_of(texts: Iterable[str]) -> Literal["spaced", "chinese", "unspaced"]:
+def writing_in(script: str) -> Writing:
+    """By the script's code in ISO 15924."""
+    return "chinese" if script in _CHINESE_SCRIPTS else "unspaced" if script in _UNSPACED_SCRIPTS else "spaced"
+
+
+def writing_of(texts: Iterable[str]) -> Writing:
     """By whether the characters of scripts without spaces outnumber the words in other scripts."""
     text = " ".join(texts)
     han, others = count_han(text), len(re.findall(f"[{_KANA}{_OTHER_UNSPACED}]", text))

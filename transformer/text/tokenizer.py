@@ -51,6 +51,10 @@ class Tokenizer(ABC):
         """The code of the language that a target's first token stands for, if any."""
         return None
 
+    def language_tag(self, code: str) -> str:
+        """The text before a source that asks for one of the model's own `languages`, if it has such tags."""
+        return ""
+
     def identity(self) -> str:
         return hashlib.sha256(b"".join(contents for _, contents in sorted(self.files.items()))).hexdigest()
 

@@ -56,11 +56,18 @@ class Trace:
 
 
 def trace(
-    model: Translator | str | os.PathLike[str], text: str, *, prefix: str | None = None, checkpoint: str | int = "best"
+    model: Translator | str | os.PathLike[str],
+    text: str,
+    *,
+    prefix: str | None = None,
+    source_language: str | None = None,
+    target_language: str | None = None,
+    checkpoint: str | int = "best",
 ) -> Trace:
     """Decode `text` greedily in float32, and record what every layer did. `model` is a loaded one, or a name."""
     ready = _in_float32(model, checkpoint)
-    stored, request = ready.stored(), ready.request({"beam": 1, "prefix": prefix})
+    task = {"prefix": prefix, "source_language": source_language, "target_language": target_language}
+    stored, request = ready.stored(), ready.request({"beam": 1, **task})
     (line,) = request.prepare([text], copying=False)
     sentence = _only_sentence(line, min(MAX_SOURCE_TOKENS, stored.usage.max_source_length))
     (hypotheses,) = request.search([sentence._replace(cap=min(sentence.cap, MAX_OUTPUT_TOKENS))])

@@ -43,6 +43,10 @@ class TrainConfig:
     """Fine-tune this model: one of our runs, or a Hugging Face name or folder."""
     prefix: str | None = None
     """Text put before each source. The run remembers it."""
+    source_language: str | None = None
+    """The model's own code, or a plain one such as de. NLLB, M2M100 and mBART need it. The run remembers it."""
+    target_language: str | None = None
+    """The same, for the targets. It also chooses BLEU's tokeniser."""
 
     vocab_size: Annotated[int, Meta(ge=280, le=2**20)] | None = None
     """The most pieces in the joint vocabulary. A small corpus gets fewer."""

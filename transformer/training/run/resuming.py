@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from transformer.data.corpus import AnyCorpus, Corpus
+from transformer.decoding.task import LANGUAGES
 from transformer.errors import TransformerError
 from transformer.loading import read_model
 from transformer.settings import flag
@@ -26,6 +27,7 @@ MAY_CHANGE = {
     *(*LENGTH, "valid_every", "patience", "time_limit", "max_source_length"),
     *("save_every", "keep_latest", "keep_best", "log_every", "profile"),
     *("precision", "devices", "accumulate", "remat", "shard_optimizer"),
+    *LANGUAGES,  # They are compared by their meaning.
     *("coordinator", "hosts", "host_id", "peer_timeout"),
 }
 # These may change only while there is no score that later ones must be compared with.
@@ -81,6 +83,7 @@ def continued(inputs: Inputs, identities: Identities, record: RunRecord, step: i
     # The record holds the values that were used.
     unused = [name for name in LENGTH if steps == plan.steps or (config.steps and name != "steps")]
     settings = recorded_settings(inputs) | {name: record.settings[name] for name in unused}
+    settings |= {name: record.settings.get(name) for name in LANGUAGES}
     settings["init_from"] = config.init_from or record.settings["init_from"]
     plan = replace(plan, steps=steps, precision=precision, valid_every=config.valid_every or plan.valid_every)
     return replace(record, settings=settings, plan=plan, identities=identities), notes
