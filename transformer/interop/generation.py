@@ -1,5 +1,6 @@
 """Hugging Face's generation settings, to and from our decoding defaults."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
@@ -89,6 +90,7 @@ def read_usage(form: HuggingFaceForm, settings: Settings, generation: Settings, 
         forces_end=bool(ends) and _ids(limits.forced_eos_token_id) == ends,
         forced_first=() if limits.forced_bos_token_id is None else (limits.forced_bos_token_id,),
         summarises=summarises,
+        prefixes=_translation_prefixes(settings),
     )
 
 
@@ -134,6 +136,17 @@ def _summarises(form: HuggingFaceForm, settings: Settings) -> bool:
     if tasks and isinstance(tasks, dict):
         return all(task.startswith("summarization") for task in tasks)
     return form.summarises
+
+
+def _translation_prefixes(settings: Settings) -> dict[str, str]:
+    tasks = settings.get(TASKS)
+    return {
+        f"{pair[1]} to {pair[2]}": task["prefix"]
+        for name, task in (tasks.items() if isinstance(tasks, dict) else ())
+        if (pair := re.fullmatch(r"translation_(\w+)_to_(\w+)", name))
+        and isinstance(task, dict)
+        and isinstance(task.get("prefix"), str)
+    }
 
 
 def _options(given: Settings, limits: Limits) -> dict[str, Any]:

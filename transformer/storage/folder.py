@@ -37,6 +37,7 @@ class Usage:
     forces_end: bool = False  # The last place under the length cap is kept for end-of-sentence.
     forced_first: tuple[int, ...] = ()  # Every output begins with these, unless a target language replaces them.
     summarises: bool = False  # A line is one text, so a long one is cut short instead of being split.
+    prefixes: dict[str, str] = field(default_factory=dict)  # That ask for a translation, by pairs such as "en to de".
     added_rows: tuple[int, ...] = ()  # The ids that --extend-vocabulary gave to new tokens in this run.
 
 
