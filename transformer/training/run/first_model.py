@@ -17,6 +17,7 @@ from transformer.text.tidying import SourceHabits, Tidier, survey
 from transformer.text.tokenizer import Tokenizer
 from transformer.training.config import TrainConfig
 from transformer.training.presets import ARCHITECTURE
+from transformer.training.run.languages import check_codes, with_task
 
 MOST_SURVEYED = 50_000
 # A vocabulary is learnt again if more than this share of its text was in pairs that then prove too long.
@@ -31,8 +32,9 @@ def first_model(
     `earlier_weights` is the checksum of those that it was to fine-tune.
     """
     if not config.init_from:
-        return _new_model(config, selection, earlier)
-    model = read_model(config.init_from)
+        check_codes(config)
+        return with_task(config, _new_model(config, selection, earlier))
+    model = with_task(config, read_model(config.init_from))
     check_architecture(config, model.config, config.init_from)
     if earlier and checksum(model.params) == earlier_weights:
         habits = earlier.usage.source_habits

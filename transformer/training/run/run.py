@@ -19,6 +19,7 @@ from transformer.data.selection import Selection, hold_out, in_direction_of, sou
 from transformer.data.tally import Tally, whole_pairs
 from transformer.data.tokenising import PairEncoder
 from transformer.decoding.options import check_lengths, most_tokens
+from transformer.decoding.task import own_task
 from transformer.errors import TransformerError
 from transformer.evaluation.metrics import bleu_metric
 from transformer.hosts import is_leader
@@ -34,6 +35,7 @@ from transformer.training.inputs import Inputs
 from transformer.training.run import ownership
 from transformer.training.run.first_model import check_architecture, first_model
 from transformer.training.run.held_out import held_out_checksum, read_held_out, write_held_out
+from transformer.training.run.languages import check_direction, check_same_languages, described
 from transformer.training.run.plan import Plan, advice, make_plan
 from transformer.training.run.record import Identities, RunRecord, data_identities, recorded_settings
 from transformer.training.run.resuming import check_same_run, continued
@@ -92,6 +94,7 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     if resumed and earlier_model:
         identities = replace(identities, tokenizer=earlier_model.tokenizer.identity())
         check_same_run(inputs, identities, resumed, folder)
+        check_same_languages(config, earlier_model)
         # The record of an earlier release's run may not have every setting.
         check_architecture(config, earlier_model.config, config.out)
         record, notes = continued(inputs, identities, resumed, saved_steps(folder)[-1])
@@ -100,22 +103,28 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     chosen = read_held_out(folder, earlier.held_out) if earlier and _same_split(identities, rules, earlier) else []
     selection, held_out, tally = _select(inputs, rules, chosen)
     # Made now, so that a tokeniser that can't be used is found before any work.
-    bleu = bleu_metric([[target for _, target in held_out[: config.bleu_lines]]], config.bleu_tokenize)
+    bleu_metric([], config.bleu_tokenize)
     if resumed and earlier_model:
         model = earlier_model
     else:
         prepared = earlier_model if _same_vocabulary(config, identities, earlier) else None
         model = first_model(config, selection, prepared, earlier.initial_weights if earlier else None)
 
-    prefix = model.usage.options.get("prefix", "") if config.prefix is None else config.prefix
+    task = own_task(model)
+    for corpus in inputs.corpora:
+        check_direction(corpus, rules, task)
+    bleu = bleu_metric(
+        [[target for _, target in held_out[: config.bleu_lines]]], config.bleu_tokenize, task.target_language
+    )
     habits = model.usage.source_habits if rules > 1 else None
     tidy = model.tokenizer.tidier(habits) if habits else str
     asked_length = chosen_settings(config).get("max_length")
     check_lengths(model.config, max_length=asked_length, max_source_length=config.max_source_length)
-    encode = PairEncoder(model.tokenizer, tidy, prefix, min(config.max_length, most_tokens(model.config)))
+    encode = PairEncoder(task.tokenizer(model), tidy, task.prefix, min(config.max_length, most_tokens(model.config)))
     if is_leader():
         ownership.claim(written, ownership.PREPARED_DATA)
     how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(habits))}"
+    how = " ".join([how, *described(task)])
     data = prepare(written / "data", selection, identities.training_data, encode, held_out, how)
     data = replace(data, report=data.report.replace(str(written), str(folder)))
     name = inputs.validation.name if inputs.validation else str(folder / ownership.HELD_OUT)
@@ -128,13 +137,13 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
         identities = replace(identities, tokenizer=model.tokenizer.identity())
         initial_weights = checksum(model.params) if config.init_from else None
         record = RunRecord(recorded_settings(inputs), plan, identities, rules, initial_weights)
-        usage, notes = learnt_usage(config, data.store, prefix, model)
+        usage, notes = learnt_usage(config, data.store, model)
         model, notes = replace(model, usage=usage), notes + advice(config, plan, model.config, data.store)
     if config.max_source_length:
         model = replace(model, usage=replace(model.usage, max_source_length=config.max_source_length))
     if is_leader():
         _write(written, model, record, held_out if config.valid_split else [])
-        note("\n".join([data.report, *([validation.report] if validation else []), *notes]))
+        note("\n".join([*described(task), data.report, *([validation.report] if validation else []), *notes]))
     return Run(config, folder, model, record.plan, data, validation, bleu, inputs.own_optimizer)
 
 

@@ -17,7 +17,7 @@ SUMMARY_SHARE, DOCUMENT_TOKENS = 0.5, 100
 SUMMARY_RULES = ("min_length", "no_repeat_ngram", "alpha")
 
 
-def learnt_usage(config: TrainConfig, store: TokenStore, prefix: str, model: StoredModel) -> tuple[Usage, list[str]]:
+def learnt_usage(config: TrainConfig, store: TokenStore, model: StoredModel) -> tuple[Usage, list[str]]:
     """Decoding's limits follow the lengths that the model is trained on. Also gives what to tell the user."""
     sources, targets = store.source.lengths, store.target.lengths
     initial, notes = _for_its_task(model, sources, targets)
@@ -28,7 +28,6 @@ def learnt_usage(config: TrainConfig, store: TokenStore, prefix: str, model: Sto
         max_source_length=min(max(round_up(sources.max(), 16), initial.max_source_length), most_tokens(model.config)),
         length_margin=max(int(np.quantile(targets - 2 * sources, 0.999, method="higher")) + 8, initial.length_margin),
         max_output_length=max(int(targets.max()), initial.max_output_length),
-        options=initial.options | {"prefix": prefix},
     )
     if config.init_from and not config.max_source_length and usage.max_source_length > initial.max_source_length:
         notes.append(
