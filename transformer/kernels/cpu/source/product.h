@@ -165,7 +165,7 @@ class Rows {
     if constexpr (COUNT > 1)
       if (count < COUNT) return dense_tile<COUNT - 1>(count, tile, panel, ahead, out);
     Sums sums[COUNT][PANEL_VECTORS] = {};
-    for (int64_t word = 0, words = weights.words; word < words; word++) {
+    const auto add = [&](int64_t word) __attribute__((always_inline)) {
       if (COUNT == TILE_ROWS) __builtin_prefetch(ahead + 64 * word, 0, 2);
       Sums panel_words[PANEL_VECTORS];
       for (int v = 0; v < PANEL_VECTORS; v++) panel_words[v] = load<Sums>(panel + 4 * (word * PANEL + v * LANES));
@@ -173,7 +173,14 @@ class Rows {
       for (int row = 0; row < COUNT; row++)
 #pragma GCC unroll 4
         for (int v = 0; v < PANEL_VECTORS; v++) multiply_add(sums[row][v], tile[row].words[word], panel_words[v]);
-    }
+    };
+    // A few rows wait for memory, which gives more when it is read in several places at once. Floats keep one order.
+    constexpr int PLACES = COUNT < TILE_ROWS && !IS_FLOAT ? 8 : 1;
+    const int64_t words = weights.words, run = words / PLACES;
+    for (int64_t word = 0; word < run; word++)
+#pragma GCC unroll 1
+      for (int place = 0; place < PLACES; place++) add(place * run + word);
+    for (int64_t word = PLACES * run; word < words; word++) add(word);
 #pragma GCC unroll 8
     for (int row = 0; row < COUNT; row++)
 #pragma GCC unroll 4
