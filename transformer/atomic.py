@@ -1,25 +1,34 @@
-"""Writing a small file so that a crash leaves either the old contents or the new."""
+"""Writing a file so that a crash leaves either the old contents or the new."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
 from transformer.errors import naming
 
 
-def write_atomically(path: Path, contents: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that takes the place of `path` once it is whole."""
     partial = path.with_name(path.name + ".partial")
     with naming(path):
         try:
             with partial.open("wb") as file:
-                file.write(contents)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    with replacing(path) as file:
+        file.write(contents)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -53,3 +53,12 @@ def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(TransformerError, match="Upgrade"):
         transformer.load(tmp_path)
+
+
+def test_a_run_of_version_1_keeps_its_version_and_takes_no_frozen_part(tmp_path):
+    run = shutil.copytree(VERSIONS[0] / "run", tmp_path / "run")
+    settings = {"config": VERSIONS[0] / "run.toml", "train": VERSIONS[0] / "pairs.tsv", "out": run}
+    with pytest.raises(TransformerError, match=r"--freeze was \[\] and is now \['encoder'\]"):
+        transformer.train(settings | {"freeze": "encoder"})
+    transformer.train(settings | {"prepare_only": True})
+    assert json.loads((run / "config.json").read_text())["format_version"] == 1

@@ -10,12 +10,12 @@ from transformer.benchmarking.traffic import kernels_of, traffic
 from transformer.data.batches import epoch_order
 from transformer.data.preparation import Prepared
 from transformer.devices import Devices, local_devices
-from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, param_shapes
 from transformer.terminal import note
 from transformer.training.run.plan import Plan
 from transformer.training.step.memory import USABLE_SHARE, Fit, fit_step, memory_limit
 from transformer.training.step.step import StepSettings
+from transformer.training.step.tuning import count_trained, passes
 from transformer.training.throughput import step_work
 
 JAXS_SHARE = 0.75  # Of a card's memory, unless it is told otherwise.
@@ -25,6 +25,7 @@ MOST_PAIRS_COUNTED = 1_000_000
 @dataclass(frozen=True)
 class Step:
     parameters: int
+    trained_parameters: int  # With adapters, theirs.
     device: str
     devices: int
     precision: str
@@ -81,14 +82,15 @@ def compile_step(
     step = fitted_step(settings, plan, data, devices, fit, limit)
     if card is None:
         return CompiledStep(step)
-    hlo, (_, flops) = fit.compiled.as_text(), _mean_work(settings.model, plan, data)
+    hlo, (_, flops) = fit.compiled.as_text(), _mean_work(settings, plan, data)
     return CompiledStep(replace(step, device=device), _bound(card, step.precision, flops / len(devices), hlo), hlo)
 
 
 def fitted_step(settings: StepSettings, plan: Plan, data: Prepared, devices: Devices, fit: Fit, limit: int) -> Step:
-    tokens, _ = _mean_work(settings.model, plan, data)
+    tokens, _ = _mean_work(settings, plan, data)
     return Step(
         parameters=count_params(param_shapes(settings.model)),
+        trained_parameters=count_trained(settings.tuning, settings.model),
         device=devices[0].device_kind,
         devices=len(devices),
         precision=settings.kernels.precision,
@@ -102,11 +104,12 @@ def fitted_step(settings: StepSettings, plan: Plan, data: Prepared, devices: Dev
     )
 
 
-def _mean_work(model: ModelConfig, plan: Plan, data: Prepared) -> tuple[float, float]:
+def _mean_work(settings: StepSettings, plan: Plan, data: Prepared) -> tuple[float, float]:
     """A step's target tokens and FLOPs."""
     order = epoch_order(data.shares, seed=0, epoch=0)
     pairs = order[:MOST_PAIRS_COUNTED]
-    work = step_work(model, data.store.source.lengths[pairs], data.store.target.lengths[pairs], places=0)
+    lengths = data.store.source.lengths[pairs], data.store.target.lengths[pairs]
+    work = step_work(settings.model, *lengths, places=0, passes=passes(settings.tuning, settings.model))
     steps = plan.steps_in_epoch * len(pairs) / len(order)
     return work.target_tokens / steps, work.flops / steps
 

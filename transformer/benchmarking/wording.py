@@ -11,8 +11,9 @@ def table(rows: dict[str, str]) -> str:
 
 def step_rows(step: Step) -> dict[str, str]:
     verdict = "It fits." if step.fits else "It does not fit."
+    trained = "" if step.trained_parameters == step.parameters else f"; {step.trained_parameters:,} weights train"
     return {
-        "Parameters": f"{step.parameters:,}",
+        "Parameters": f"{step.parameters:,}{trained}",
         "Devices": f"{step.devices} × {step.device}, in {step.precision}",
         "Tokens in a step": "{:,} target tokens, in {:,} rows of {} source and {} target places".format(
             step.step_tokens, step.rows, *step.row_lengths

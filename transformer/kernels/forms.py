@@ -12,7 +12,7 @@ from transformer.kernels.accelerator import pages as accelerator_pages
 from transformer.kernels.accelerator.prediction import LogitsReadOnce
 from transformer.kernels.attention import attention
 from transformer.kernels.hardware import Hardware
-from transformer.kernels.normalisers import summed_normalisers
+from transformer.kernels.normalisers import frozen_normalisers, summed_normalisers
 from transformer.kernels.prediction import Columns, Prediction, StoredLogits
 from transformer.model.attention import Attention, KeysAndValues
 from transformer.model.config import ModelConfig
@@ -79,6 +79,11 @@ class Kernels:
         """Differentiable, so that training keeps float32 weights."""
         return kernel.astype(jnp.bfloat16) if self.precision == "bfloat16" else kernel
 
+    @property
+    def frozen_dtype(self) -> Any:
+        """For a matrix that training leaves as it is. Its products are the same as if it were float32."""
+        return jnp.bfloat16 if self.precision == "bfloat16" else jnp.float32
+
     def product(
         self, x: Float[Array, "... inputs"], kernel: Array | int8.Quantized, live: Any = None
     ) -> Float[Array, "... outputs"]:
@@ -100,6 +105,10 @@ class Kernels:
     def summed_normalisers(self, x: Array, kernel: Array, bias: Array | None, weights: Array) -> Float[Array, ""]:
         """The output layer for the loss: Σ weight · logsumexp(logits). `kernel` is already `rounded`."""
         return summed_normalisers(self.hardware, x, kernel, bias, weights)
+
+    def frozen_normalisers(self, x: Array, kernel: Array, bias: Array | None, live: Array) -> tuple[Array, Array]:
+        """Each token's logsumexp(logits), and its gradient by that token's x. Only those with a `live` of 1 count."""
+        return frozen_normalisers(self.hardware, x, self.rounded(kernel), bias)
 
     def prediction(
         self, x: Float[Array, "... width"], kernel: Array | int8.QuantizedTable, bias: Array | None, live: Any = None

@@ -1,4 +1,4 @@
-"""A run's checkpoints, saved by orbax: each has the weights, the optimizer's state and a small record."""
+"""A run's checkpoints, saved by orbax: each has the weights that train, the optimizer's state and a small record."""
 
 import contextlib
 import errno
@@ -193,8 +193,9 @@ class _LatestAndChosen(ocp.checkpoint_managers.PreservationPolicy):
 class CheckpointWriter:
     """Saves in the background. With several hosts, all of them call every method."""
 
-    def __init__(self, folder: Path, keep_latest: int) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, keep_latest: int, base: int | None = None) -> None:
+        """`base` is the checksum of the run's base, if it has one."""
+        self._folder, self._base = folder, base
         self._policy = _LatestAndChosen(keep_latest)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._policy, cleanup_tmp_directories=True)
         with self._reporting_failure():
@@ -203,6 +204,8 @@ class CheckpointWriter:
     def save(self, step: int, items: dict[str, Any], record: dict[str, Any], keep: Sequence[int] = ()) -> None:
         """`items` holds trees of numpy arrays. Checkpoints in `keep` stay, however old they are."""
         contents = record | {"checksums": {name: checksum(tree) for name, tree in items.items()}}
+        if self._base is not None:
+            contents["base"] = self._base
         # Orbax refuses a tree with no arrays, such as plain SGD's state.
         if empty := [name for name, tree in items.items() if not tree]:
             contents["empty"] = empty

@@ -19,7 +19,10 @@ from transformer.text.kinds import make_tokenizer
 from transformer.text.tidying import SourceHabits
 from transformer.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+# Version 2 added runs with a base, and more families. A folder has the lowest version that describes it, so that
+# earlier releases open all that they can, and refuse the rest.
+FORMAT_VERSION = 2
+FAMILIES_OF_VERSION_1 = ("transformer", "t5", "marian")
 CONFIG = "config.json"
 
 
@@ -71,22 +74,25 @@ def is_model_folder(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and "format_version" in _read_config(folder)
 
 
-def write_folder(folder: Path, model: StoredModel, training: dict[str, Any] | None = None) -> None:
+def write_folder(
+    folder: Path, model: StoredModel, training: dict[str, Any] | None = None, has_base: bool = False
+) -> None:
     tokenizer = model.tokenizer
     (folder / "tokenizer").mkdir(parents=True, exist_ok=True)
     for name, contents in tokenizer.files.items():
         write_atomically(folder / "tokenizer" / name, contents)
-    names = tuple(tokenizer.files)
-    write_json(folder / CONFIG, Description(model.family, model.config, tokenizer.kind, names, model.usage, training))
+    names, version = tuple(tokenizer.files), 2 if has_base or model.family not in FAMILIES_OF_VERSION_1 else 1
+    described = Description(model.family, model.config, tokenizer.kind, names, model.usage, training, version)
+    write_json(folder / CONFIG, described)
 
 
 def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
     """The model, as yet without weights, and what was recorded of its training."""
     stored = _read_config(folder)
-    if stored.get("format_version") != FORMAT_VERSION:
+    if stored.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise TransformerError(
             f"{folder}: has format version {stored.get('format_version')}, and this release reads "
-            f"version {FORMAT_VERSION}. Upgrade the package."
+            f"versions up to {FORMAT_VERSION}. Upgrade the package."
         )
     try:
         described = msgspec.convert(stored, Description)

@@ -11,6 +11,7 @@ import numpy as np
 from transformer.data.store import some_sources
 from transformer.errors import TransformerError
 from transformer.storage import checkpoints
+from transformer.storage.base import Named, merge_into, read_base
 from transformer.storage.folder import StoredModel, check_unused, is_model_folder, new_folder, read_folder, write_folder
 from transformer.text.bpe import RESERVED, BpeTokenizer
 from transformer.text.tidying import guess_habits, survey
@@ -24,9 +25,7 @@ def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
 
     def read() -> StoredModel:
         steps = _steps(folder, checkpoint)
-        step, params = checkpoints.first_whole(
-            folder, steps, lambda step: checkpoints.read_item(folder, step, "params")
-        )
+        step, params = checkpoints.first_whole(folder, steps, lambda step: _whole_weights(folder, step, model))
         return replace(model, params=params, origin=_origin(folder, step, checkpoint, len(steps)))
 
     return checkpoints.listing_again(read)
@@ -61,7 +60,7 @@ def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[
     def summed() -> tuple[list[int], Any]:
         steps, total = sorted(_steps(folder, of)[:count]), None
         for step in steps:
-            params = jax.tree.map(lambda leaf: leaf.astype(np.float64), checkpoints.read_item(folder, step, "params"))
+            params = jax.tree.map(lambda leaf: leaf.astype(np.float64), _whole_weights(folder, step, model))
             total = params if total is None else jax.tree.map(np.add, total, params)
         return steps, total
 
@@ -80,6 +79,17 @@ def write_model(folder: Path, model: StoredModel, summary: str, step: int = 0) -
                 writer.save(step, {"params": model.params}, {"summary": summary})
     except checkpoints.SaveFailed as error:
         raise TransformerError(f"{folder}: couldn't be written: {error.reason}.") from error
+
+
+def base_of(folder: Path, step: int) -> Named:
+    """The weights that the checkpoint leaves out, if any."""
+    expected = checkpoints.read_record(folder, step).get("base")
+    return {} if expected is None else read_base(folder, expected)
+
+
+def _whole_weights(folder: Path, step: int, model: StoredModel) -> dict[str, Any]:
+    trained = checkpoints.read_item(folder, step, "params")
+    return merge_into(base_of(folder, step), trained, model.usage.added_rows)
 
 
 def _origin(folder: Path, step: int, checkpoint: str | int, choices: int) -> str:

@@ -41,6 +41,10 @@ class TrainConfig:
     """A TOML file of settings."""
     init_from: str | None = None
     """Fine-tune this model: one of our runs, or a Hugging Face name or folder."""
+    lora_rank: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    """With --init-from: train only an adapter of this rank beside each of the layers' matrices. 16 is usual."""
+    freeze: tuple[str, ...] = ()
+    """Parts that stay as they are, such as encoder, embedding, cross_attention or 'decoder/layer_[0-2]'."""
     prefix: str | None = None
     """Text put before each source. The run remembers it."""
     source_language: str | None = None
@@ -89,7 +93,7 @@ class TrainConfig:
     optimizer: Literal["adam", "adamw", "muon"] = "muon"
     """Muon updates the layers' matrices, and AdamW the rest."""
     learning_rate: Positive | None = 0.005
-    """Adam's peak rate. With --init-from, the default suits the model's family."""
+    """Adam's peak rate. With --init-from, the default suits the model's family, or --lora-rank."""
     muon_rate: Positive = 0.01
     """Muon's peak rate."""
     schedule: Literal["inverse_sqrt", "linear", "constant"] = "linear"
@@ -195,6 +199,8 @@ class TrainConfig:
             for name in FINE_TUNING:
                 if getattr(self, name) is None and name != "warmup_steps":
                     raise TransformerError(f"{name} can be None only with --init-from.")
+        if self.lora_rank and not self.init_from:
+            raise TransformerError("--lora-rank needs --init-from: adapters change a model that is already trained.")
         if self.width and self.heads and self.width % self.heads:
             raise TransformerError(f"heads ({self.heads}) must divide width ({self.width}).")
         if self.shard_optimizer and self.optimizer == "muon":
@@ -244,7 +250,8 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
 def _checked(settings: dict[str, Any], origin: str = "") -> dict[str, Any]:
     named = {name.replace("-", "_"): value for name, value in settings.items()}
     lone_paths = {name: [named[name]] for name in ("train", "valid") if isinstance(named.get(name), str | Path)}
-    return checked(TrainConfig, named | lone_paths, origin)
+    lone_part = {"freeze": [named["freeze"]]} if isinstance(named.get("freeze"), str) else {}
+    return checked(TrainConfig, named | lone_paths | lone_part, origin)
 
 
 def _read_toml(path: str) -> dict[str, Any]:

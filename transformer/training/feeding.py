@@ -11,6 +11,7 @@ from transformer.data.streams import chunked, prefetched
 from transformer.training.run.plan import Plan
 from transformer.training.step.state import DeviceState
 from transformer.training.step.step import Feed
+from transformer.training.step.tuning import passes
 from transformer.training.throughput import Work, step_work
 
 
@@ -25,6 +26,7 @@ def feeds(
     state: DeviceState, data: Prepared, plan: Plan, seed: int, accumulate: int, done: int, position: Position
 ) -> Generator[Fed, None, None]:
     store, shape = data.store, plan.row_shape
+    cost = passes(state.settings.tuning, state.settings.model)
 
     def prepare() -> Iterator[Fed]:
         batches = chunked(training_rows(store, data.shares, shape, seed, position), plan.rows)
@@ -35,6 +37,6 @@ def feeds(
             pairs = np.concatenate(rows)
             places = feed.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
             lengths = store.source.lengths[pairs], store.target.lengths[pairs]
-            yield Fed(step, feed, step_work(state.settings.model, *lengths, places), batch[-1][1])
+            yield Fed(step, feed, step_work(state.settings.model, *lengths, places, cost), batch[-1][1])
 
     return prefetched(prepare())

@@ -191,7 +191,7 @@ class Loop:
 
     def _validate(self, params: Any) -> dict[str, Any]:
         assert self._run.validation
-        found = validate(self._run, self._run.validation, params, self._state.local)
+        found = validate(self._run, self._run.validation, self._state.merged(params), self._state.local)
         # Hosts that rounded differently could disagree about when to stop.
         loss, bleu = hosts.from_leader([found.loss, found.bleu])
         score = bleu if self._run.config.best_by == "bleu" else -loss

@@ -17,8 +17,17 @@ class Work(NamedTuple):
     flops: float = 0.0
 
 
-def step_work(config: ModelConfig, sources: np.ndarray, targets: np.ndarray, places: int) -> Work:
-    """From the lengths of the step's sentences. A multiply-add is 2 FLOPs forward, and 4 backward."""
+def step_work(
+    config: ModelConfig,
+    sources: np.ndarray,
+    targets: np.ndarray,
+    places: int,
+    passes: tuple[float, float, float] = (3, 3, 3),
+) -> Work:
+    """From the lengths of the step's sentences. A multiply-add is 2 FLOPs.
+
+    The encoder, the decoder and the output layer each cost so many `passes`: unless frozen, one forward and two back.
+    """
     sources, targets = sources.astype(np.float64), targets.astype(np.float64)
     inner = config.heads * config.head_width
     projection = config.width * inner
@@ -26,8 +35,8 @@ def step_work(config: ModelConfig, sources: np.ndarray, targets: np.ndarray, pla
     encoder = sources * (4 * projection + feed_forward + 2 * inner * sources)
     decoder = targets * (6 * projection + feed_forward + inner * (targets + 2 * sources)) + sources * 2 * projection
     output = targets * config.width * config.vocab_size
-    multiply_adds = (config.encoder_layers * encoder + config.decoder_layers * decoder + output).sum()
-    return Work(int(sources.sum()), int(targets.sum()), places, 6 * float(multiply_adds))
+    forward = config.encoder_layers * encoder.sum(), config.decoder_layers * decoder.sum(), output.sum()
+    return Work(int(sources.sum()), int(targets.sum()), places, 2 * float(np.dot(passes, forward)))
 
 
 class Meter:

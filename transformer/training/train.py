@@ -21,18 +21,20 @@ from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.kernels.hardware import Hardware, hardware_of
 from transformer.model.network import count_params, initial_params, param_shapes
 from transformer.storage import checkpoints
-from transformer.storage.weights import best_origin
+from transformer.storage.base import BASE, Named, base_checksum, write_base
+from transformer.storage.weights import base_of, best_origin
 from transformer.training.config import TrainConfig
 from transformer.training.inputs import Inputs, gather_inputs
 from transformer.training.loop import Loop, StepOutOfMemory
 from transformer.training.reporting import Log
-from transformer.training.run.ownership import exclusive
+from transformer.training.run.ownership import claim, discard, exclusive
 from transformer.training.run.placing import all_devices, described_devices
 from transformer.training.run.progress import Progress
 from transformer.training.run.run import Run, open_run
 from transformer.training.run.step_settings import step_settings
 from transformer.training.step.memory import at_least
 from transformer.training.step.state import DeviceState
+from transformer.training.step.tuning import count_trained, divided
 from transformer.training.stopping import TIME_LIMIT, stop_requests
 
 
@@ -127,12 +129,16 @@ def _train(run: Run, devices: Devices, accumulate: int | None, requested_stop: C
         f"({plan.steps / plan.steps_in_epoch:.1f} epochs) of {plan.rows} rows, "
         f"in {kernels.precision} on {len(devices)} × {devices[0].device_kind}, with {kernels.description}."
     )
+    if state.base:
+        trained = count_trained(run.tuning, run.model.config)
+        hosts.note_once(f"{trained:,} weights train, which is {trained / size:.1%} of the model's number.")
     if progress.step:
         hosts.note_once(f"Resuming from step {progress.step}.")
 
     with contextlib.ExitStack() as stack:
         log = stack.enter_context(contextlib.closing(Log(folder, progress.step))) if hosts.is_leader() else None
-        writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, config.keep_latest)))
+        base = base_checksum(state.base) if state.base else None
+        writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, config.keep_latest, base)))
         loop = Loop(run, state, progress, writer, log)
         loop.catch_up()
         stop = 0 if loop.out_of_patience() else loop.run(accumulate, requested_stop)
@@ -178,10 +184,21 @@ def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
     step = hosts.from_leader(found and found[0])
     if step is None:
         params = run.model.params or initial_params(run.model.config, run.config.seed)
-        return DeviceState(step_settings(run, devices), devices, params), Progress()
-    arrays = hosts.leader_first(lambda: found[1] if found else read(step))
+        params, base = divided(run.tuning, run.model.config, params, run.config.seed)
+        hosts.on_leader(lambda: _keep_base(folder, base))
+        return DeviceState(step_settings(run, devices), devices, params, base=base), Progress()
+    arrays = hosts.leader_first(lambda: [*(found[1] if found else read(step)), base_of(folder, step)])
     progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)
     return DeviceState(step_settings(run, devices), devices, *arrays), progress
+
+
+def _keep_base(folder: Path, base: Named) -> None:
+    """Before the first checkpoint, which needs it. Until then, each start may have another."""
+    if base:
+        claim(folder, [BASE])
+        write_base(folder, base)
+    else:
+        discard(folder, BASE)
 
 
 @contextlib.contextmanager

@@ -89,6 +89,12 @@ def test_the_loss(tokens, width, vocab, biased, live, form):
     expected = with_gradients(lambda *each: jax.nn.logsumexp(output_layer(*each), axis=1) @ weights, *operands)
     check(form, lambda kernels, *each: kernels.summed_normalisers(*each, weights), expected, *operands)
 
+    is_live = (weights > 0).astype(np.float32)
+    normalisers, by_x = jax.jit(native(*form, 3).frozen_normalisers)(*operands, is_live)
+    for found, plain in zip((normalisers @ weights, by_x * weights[:, None]), expected, strict=False):
+        scale = 1 if found.ndim == 0 else np.random.default_rng(1).standard_normal((), np.float32)
+        assert np.linalg.norm(found * scale - plain) <= TOLERANCE[form[1]] * (np.linalg.norm(plain) + 0.1)
+
 
 @pytest.mark.parametrize(
     ("rows", "queries", "keys", "heads", "depth", "biased", "seen"),

@@ -38,24 +38,26 @@ class AcceleratorTraining(Kernels):
 
     def product(self, x: Float[Array, "... inputs"], kernel: Any, live: Any = None) -> Float[Array, "... outputs"]:
         rows = x.astype(jnp.bfloat16).reshape(-1, x.shape[-1])
-        return _project(self.hardware, rows, kernel).reshape(*x.shape[:-1], -1)
+        return _project(self.hardware, kernel.dtype, rows, kernel).reshape(*x.shape[:-1], -1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _project(hardware: Hardware, rows: Matrix, kernel: Matrix) -> Matrix:
-    return _forward(hardware, rows, kernel)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _project(hardware: Hardware, kernel_type: Any, rows: Matrix, kernel: Matrix) -> Matrix:
+    return _forward(hardware, kernel_type, rows, kernel)[0]
 
 
-def _forward(hardware: Hardware, rows: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Matrix, Matrix]]:
+def _forward(hardware: Hardware, _: Any, rows: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Matrix, Matrix]]:
     rounded = kernel.astype(jnp.bfloat16)
     return _multiply(hardware, "ri,oi->ro", rows, rounded, jnp.bfloat16), (rows, rounded)
 
 
-def _backward(hardware: Hardware, operands: tuple[Matrix, Matrix], by_result: Matrix) -> tuple[Matrix, Matrix]:
+def _backward(
+    hardware: Hardware, kernel_type: Any, operands: tuple[Matrix, Matrix], by_result: Matrix
+) -> tuple[Matrix, Matrix]:
     rows, rounded = operands
     return (
         _multiply(hardware, "ro,oi->ri", by_result, rounded, jnp.bfloat16),
-        _multiply(hardware, "ro,ri->oi", by_result, rows, jnp.float32),
+        _multiply(hardware, "ro,ri->oi", by_result, rows, kernel_type),
     )
 
 

@@ -34,6 +34,10 @@ class NativeTraining(Kernels):
     def rounds(self) -> np.ndarray:
         return np.array([self.precision == "bfloat16"])
 
+    @property
+    def frozen_dtype(self) -> Any:
+        return jnp.float32
+
     def attention(self, live: Any = None) -> Attention:
         return functools.partial(attention_gradients.attention, self.library) if self.attends else super().attention()
 
@@ -42,6 +46,9 @@ class NativeTraining(Kernels):
 
     def summed_normalisers(self, x: Array, kernel: Array, bias: Array | None, weights: Array) -> Float[Array, ""]:
         return _summed_normalisers(self, x, kernel.astype(jnp.float32), bias, weights)
+
+    def frozen_normalisers(self, x: Array, kernel: Array, bias: Array | None, live: Array) -> tuple[Array, Array]:
+        return _normalisers(self, x, kernel, bias, live, by_kernel=(0,))[:2]
 
     def multiply(self, left: Matrix, right: Matrix, summed: tuple[int, int]) -> Matrix:
         """Sums over one axis of each."""
@@ -76,15 +83,20 @@ def _summed_normalisers(kernels: NativeTraining, x: Array, kernel: Array, bias: 
 def _with_gradients(
     kernels: NativeTraining, x: Array, kernel: Array, bias: Array | None, weights: Array
 ) -> tuple[Array, tuple]:
+    normalisers, by_x, by_kernel, by_bias = _normalisers(kernels, x, kernel, bias, weights, by_kernel=kernel.shape)
+    return (weights * normalisers).sum(), (by_x, by_kernel, None if bias is None else by_bias)
+
+
+def _normalisers(
+    kernels: NativeTraining, x: Array, kernel: Array, bias: Array | None, weights: Array, by_kernel: tuple[int, ...]
+) -> tuple:
+    """Each token's, and the three gradients. `by_kernel` is the shape of the kernel's: if empty, it isn't taken."""
     any_bias = np.zeros(0, np.float32) if bias is None else bias
     block = min(len(x), kernels.hardware.sizes.loss_tokens)
     # An odd number of vectors, so that the rows don't compete for the same places in the cache.
     logits = _floats(block, round_up(len(kernel), 2 * WIDEST_VECTOR) + WIDEST_VECTOR)
-    results = *(_floats(*like.shape) for like in (weights, x, kernel, any_bias)), logits
-    normalisers, by_x, by_kernel, by_bias, _ = kernels.library.call(
-        "normalisers", results, kernels.rounds, x, kernel, any_bias, weights
-    )
-    return (weights * normalisers).sum(), (by_x, by_kernel, None if bias is None else by_bias)
+    results = *(_floats(*shape) for shape in (weights.shape, x.shape, by_kernel, any_bias.shape)), logits
+    return tuple(kernels.library.call("normalisers", results, kernels.rounds, x, kernel, any_bias, weights)[:-1])
 
 
 def _scale_gradients(_: NativeTraining, gradients: tuple, cotangent: Array) -> tuple:

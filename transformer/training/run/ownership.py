@@ -12,6 +12,7 @@ from transformer.atomic import write_json
 from transformer.data.preparation import MANIFEST, read_manifest
 from transformer.data.store import STORE_FILES
 from transformer.errors import TransformerError
+from transformer.storage.base import BASE
 from transformer.storage.folder import CONFIG, is_model_folder
 
 LOCK = ".lock"
@@ -49,6 +50,12 @@ def claim(folder: Path, names: Sequence[str]) -> None:
         write_json(folder / CLAIMS, sorted(claimed.union(names)))
 
 
+def discard(folder: Path, name: str) -> None:
+    """Remove a file that an earlier start made, and this one has no use for."""
+    if name in _claimed(folder):
+        (folder / name).unlink(missing_ok=True)
+
+
 def _check_free(folder: Path, names: Sequence[str]) -> None:
     claimed = _claimed(folder)
     for name in names:
@@ -68,7 +75,8 @@ def _claimed(folder: Path) -> set[str]:
             was_preparing = all((folder / name).exists() for name in (LOCK, *PREPARED_DATA[:-1]))
             return set(PREPARED_DATA) if was_preparing else set()
         settings = (json.loads((folder / CONFIG).read_bytes()).get("training") or {}).get("settings", {})
-        return {*MODEL_AND_LOGS, *PREPARED_DATA, *([HELD_OUT] if settings.get("valid_split") else [])}
+        asked = {HELD_OUT: settings.get("valid_split"), BASE: settings.get("lora_rank") or settings.get("freeze")}
+        return {*MODEL_AND_LOGS, *PREPARED_DATA, *filter(asked.get, asked)}
     return set(json.loads((folder / CLAIMS).read_bytes()))
 
 

@@ -15,6 +15,7 @@ from transformer.model.network import count_params, param_shapes
 from transformer.training.config import TrainConfig, chosen_settings
 
 FEWEST_STEPS = 400
+LORA_RATE = 2e-3  # For every family, since an adapter's gain follows the size of its matrix.
 MOST_PARAMETERS_FOR_A_TOKEN = 50  # Good runs on small corpora have fewer than 10.
 
 
@@ -42,7 +43,7 @@ def make_plan(config: TrainConfig, data: Prepared, family: Family, hardware: Har
     return Plan(
         steps=steps,
         warmup_steps=steps // 10 if config.warmup_steps is None else config.warmup_steps,
-        learning_rate=config.learning_rate or family.fine_tuning_rate,
+        learning_rate=config.learning_rate or (LORA_RATE if config.lora_rank else family.fine_tuning_rate),
         valid_every=config.valid_every or min(math.ceil(steps / 5), 2000),
         precision=training_precision(config.precision, hardware),
         rows=rows,

@@ -41,6 +41,7 @@ def data_identities(inputs: Inputs) -> Identities:
 def recorded_settings(inputs: Inputs) -> dict[str, Any]:
     settings = {field.name: getattr(inputs.config, field.name) for field in fields(TrainConfig)}
     del settings["prepare_only"]  # It belongs to one start, and not to the run.
+    settings["freeze"] = sorted(set(inputs.config.freeze))
     if inputs.own_optimizer:
         settings["optimizer"] = OWN_OPTIMIZER
     return msgspec.json.decode(msgspec.json.encode(settings))

@@ -32,6 +32,8 @@ MAY_CHANGE = {
 }
 # These may change only while there is no score that later ones must be compared with.
 SCORING = {"bleu_lines", "bleu_tokenize", "best_by"}
+# What a run did if its release had no such setting to record.
+UNRECORDED: dict[str, Any] = {"lora_rank": None, "freeze": []}
 
 
 def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, folder: Path) -> None:
@@ -43,13 +45,12 @@ def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, fo
     }
     differences = [f"the {name} has changed" for name, is_same in same.items() if not is_same]
     now, free = recorded_settings(inputs), MAY_CHANGE | (set() if has_scores(folder) else SCORING)
-    changed = [name for name in record.settings if name in now and name not in free]
+    before = record.settings | {name: record.settings.get(name, value) for name, value in UNRECORDED.items()}
+    changed = [name for name in before if name in now and name not in free]
     if not _same_initial_model(inputs.config.init_from, record):
         changed.insert(0, "init_from")
     differences += [
-        f"{flag(name)} was {record.settings[name]!r} and is now {now[name]!r}"
-        for name in changed
-        if record.settings[name] != now[name]
+        f"{flag(name)} was {before[name]!r} and is now {now[name]!r}" for name in changed if before[name] != now[name]
     ]
     if differences:
         moved = (

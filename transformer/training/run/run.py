@@ -40,6 +40,7 @@ from transformer.training.run.plan import Plan, advice, make_plan
 from transformer.training.run.record import Identities, RunRecord, data_identities, recorded_settings
 from transformer.training.run.resuming import check_same_run, continued
 from transformer.training.run.usage import learnt_usage
+from transformer.training.step.tuning import Tuning, divided_shapes
 
 TOKENIZER_SETTINGS = (
     "vocab_size",
@@ -64,6 +65,7 @@ class Run:
     validation: ValidationSet | None
     bleu: BLEU
     own_optimizer: Any
+    tuning: Tuning
 
 
 def open_run(inputs: Inputs, folder: Path, hardware: Hardware) -> Run:
@@ -109,6 +111,9 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     else:
         prepared = earlier_model if _same_vocabulary(config, identities, earlier) else None
         model = first_model(config, selection, prepared, earlier.initial_weights if earlier else None)
+    tuning = Tuning(config.lora_rank, config.freeze, model.usage.added_rows)
+    if tuning.freeze:
+        divided_shapes(tuning, model.config)  # So that a wrong name is refused before the corpus is tokenised.
 
     task = own_task(model)
     for corpus in inputs.corpora:
@@ -142,9 +147,9 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     if config.max_source_length:
         model = replace(model, usage=replace(model.usage, max_source_length=config.max_source_length))
     if is_leader():
-        _write(written, model, record, held_out if config.valid_split else [])
+        _write(written, model, record, held_out if config.valid_split else [], tuning.has_base)
         note("\n".join([*described(task), data.report, *([validation.report] if validation else []), *notes]))
-    return Run(config, folder, model, record.plan, data, validation, bleu, inputs.own_optimizer)
+    return Run(config, folder, model, record.plan, data, validation, bleu, inputs.own_optimizer, tuning)
 
 
 def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
@@ -180,9 +185,9 @@ def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRe
     )
 
 
-def _write(folder: Path, model: StoredModel, record: RunRecord, held_out: list[Pair]) -> None:
+def _write(folder: Path, model: StoredModel, record: RunRecord, held_out: list[Pair], has_base: bool) -> None:
     if held_out:
         write_held_out(folder, held_out)
         record = replace(record, held_out=held_out_checksum(held_out))
     ownership.claim(folder, ownership.MODEL_AND_LOGS)
-    write_folder(folder, model, msgspec.to_builtins(record))
+    write_folder(folder, model, msgspec.to_builtins(record), has_base)

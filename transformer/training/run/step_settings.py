@@ -28,6 +28,7 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
         config.remat,
         config.shard_optimizer,
         FAMILIES[run.model.family].frozen_rows(run.model.config),
+        run.tuning,
     )
 
 

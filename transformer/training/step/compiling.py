@@ -10,17 +10,26 @@ import numpy as np
 
 from transformer.data.packing import Batch, Packed, RowShape
 from transformer.devices import Devices, parallel
-from transformer.model.network import param_shapes
+from transformer.storage.base import Named
 from transformer.training.step import sharding
 from transformer.training.step.optimizer import make_optimizer
 from transformer.training.step.step import Feed, StepSettings, train_step
+from transformer.training.step.tuning import divided_shapes
 
 
 @functools.lru_cache(maxsize=8)
 def step_program(settings: StepSettings, devices: Devices) -> Callable[..., Any]:
     state_axis = 0 if settings.shard_optimizer else None
     step = functools.partial(train_step, settings)
-    return parallel(step, devices, (None, state_axis, 0, None, 0), (None, state_axis, None), donate=(0, 1))
+    return parallel(step, devices, (None, state_axis, None, 0, None, 0), (None, state_axis, None), donate=(0, 1))
+
+
+def base_on_devices(settings: StepSettings) -> Named:
+    """The shapes and types in which the devices hold the base. Matrices that only enter products are kept rounded."""
+    return {
+        name: like.update(dtype=settings.kernels.frozen_dtype) if name.endswith("/kernel") else like
+        for name, like in divided_shapes(settings.tuning, settings.model)[1].items()
+    }
 
 
 def lowered_step(settings: StepSettings, devices: Devices, rows: int, shape: RowShape, accumulate: int) -> Any:
@@ -33,7 +42,7 @@ def lowered_step(settings: StepSettings, devices: Devices, rows: int, shape: Row
     def in_shards(state: Any) -> Any:
         return jax.tree.map(lambda leaf: sharding.in_shards(leaf, len(devices)), state)
 
-    params = param_shapes(settings.model)
+    params = divided_shapes(settings.tuning, settings.model)[0]
     state = jax.eval_shape(make_optimizer(settings.optimizer).init, params)
     if settings.shard_optimizer:
         state = jax.eval_shape(in_shards, state)
@@ -41,4 +50,6 @@ def lowered_step(settings: StepSettings, devices: Devices, rows: int, shape: Row
     batch = Batch(packed(shape.source), target, target.tokens, jax.ShapeDtypeStruct(target.tokens.shape, bool))
     feed = Feed(batch, jax.ShapeDtypeStruct(leading, np.uint32))
     program: Any = step_program(settings, devices)
-    return program.lower(params, state, feed, np.float32(1), np.zeros(len(devices), np.int32))
+    return program.lower(
+        params, state, base_on_devices(settings), feed, np.float32(1), np.zeros(len(devices), np.int32)
+    )

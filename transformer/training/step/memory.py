@@ -11,9 +11,9 @@ from transformer import hosts
 from transformer.data.packing import RowShape
 from transformer.devices import Devices, host_memory
 from transformer.errors import is_out_of_memory
-from transformer.model.network import count_params, param_shapes
-from transformer.training.step.compiling import lowered_step
+from transformer.training.step.compiling import base_on_devices, lowered_step
 from transformer.training.step.step import StepSettings
+from transformer.training.step.tuning import count_trained
 
 USABLE_SHARE = 0.9  # The rest is for the batches that wait, and the allocator's gaps.
 UNKNOWN_DEVICE_BYTES = 2**34
@@ -37,6 +37,14 @@ def memory_limit(devices: Devices) -> int:
     return min(hosts.from_all(int(USABLE_SHARE * whole)))
 
 
+def shared_bytes(settings: StepSettings, local: Devices) -> int:
+    """A host's CPU devices all read one copy of the base. This much of each one's count is the others' share of it."""
+    if local[0].platform != "cpu":
+        return 0
+    whole = sum(like.size * like.dtype.itemsize for like in base_on_devices(settings).values())
+    return whole - whole // len(local)
+
+
 def fit_step(
     settings: StepSettings,
     devices: Devices,
@@ -54,7 +62,8 @@ def fit_step(
     def compiled(count: int) -> Any:
         return lowered_step(settings, devices, rows, shape, count).compile(compiler_options)
 
-    return fit_compiled(compiled, settings, math.ceil(rows / len(devices)), shape, limit_bytes, accumulate)
+    device_rows, shared = math.ceil(rows / len(devices)), shared_bytes(settings, devices)
+    return fit_compiled(compiled, settings, device_rows, shape, limit_bytes, accumulate, shared)
 
 
 def fit_compiled(
@@ -64,8 +73,13 @@ def fit_compiled(
     shape: RowShape,
     limit_bytes: int,
     accumulate: int | None = None,
+    shared: int = 0,
 ) -> Fit:
-    """`compiled` makes the step for a number of micro-batches. All hosts try the same numbers, and choose alike."""
+    """`compiled` makes the step for a number of micro-batches. All hosts try the same numbers, and choose alike.
+
+    `shared` bytes of the compiler's count aren't the device's own.
+    """
+    limit_bytes += shared
     count = min(accumulate or _first_try(settings, device_rows, shape), device_rows)
     tried: list[Fit] = []
     while True:
@@ -75,7 +89,8 @@ def fit_compiled(
         if is_last and not tried:
             raise MemoryError("The compiler ran out of memory.")
         if is_last or (fit and fit.fits):
-            return min(tried, key=lambda each: each.bytes)
+            smallest = min(tried, key=lambda each: each.bytes)
+            return smallest._replace(bytes=max(smallest.bytes - shared, 0))
         count = _next_try(settings, fit, device_rows, limit_bytes) if fit else at_least(2 * count, device_rows)
 
 
@@ -108,7 +123,7 @@ def _held_bytes(counted: Any) -> int:
 
 def _next_try(settings: StepSettings, fit: Fit, device_rows: int, limit_bytes: int) -> int:
     """Takes all but the state and the gradients to shrink with the rows, so that the second try usually fits."""
-    gradients = 4 * count_params(param_shapes(settings.model))
+    gradients = 4 * count_trained(settings.tuning, settings.model)
     held = max(hosts.from_all(_held_bytes(fit.compiled.memory_analysis())))
     activations, room = fit.bytes - held - gradients, limit_bytes - held - 2 * gradients  # One is their running sum.
     if min(activations, room) <= 0:

@@ -6,9 +6,11 @@ import jax
 import optax
 
 from transformer.model.network import Params
+from transformer.storage.base import DOWN, UP
 from transformer.training.step.muon import muon
 
 ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.98, "eps": 1e-9}
+MATRICES = ("kernel", "kernel" + DOWN, "kernel" + UP)
 
 
 class OptimizerSettings(NamedTuple):
@@ -57,11 +59,11 @@ def _name(path: tuple) -> str:
 
 
 def _decayed(params: Params) -> Params:
-    return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel" or _name(path) == "embedding-table", params)
+    return jax.tree.map_with_path(lambda path, _: path[-1].key in MATRICES or _name(path) == "embedding-table", params)
 
 
 def _muon_or_adamw(params: Params) -> Params:
     def label(path: tuple, _: Any) -> str:
-        return "muon" if path[-1].key == "kernel" and path[0].key != "embedding" else "adamw"
+        return "muon" if path[-1].key in MATRICES and path[0].key != "embedding" else "adamw"
 
     return jax.tree.map_with_path(label, params)

@@ -10,22 +10,31 @@ import numpy as np
 
 from transformer.data.packing import RowShape
 from transformer.data.store import TokenStore
-from transformer.devices import AXIS, Devices, distribute, parallel, replicate
+from transformer.devices import AXIS, Devices, distribute, parallel, replicate, share
 from transformer.errors import TransformerError
 from transformer.model.network import Params
+from transformer.storage.base import Named, merge_into
 from transformer.training.step import sharding
-from transformer.training.step.compiling import step_program
-from transformer.training.step.memory import Fit, fit_compiled
+from transformer.training.step.compiling import base_on_devices, step_program
+from transformer.training.step.memory import Fit, fit_compiled, shared_bytes
 from transformer.training.step.optimizer import make_optimizer, state_names
 from transformer.training.step.step import Feed, Outcome, StepSettings
 
 
 class DeviceState:
     def __init__(
-        self, settings: StepSettings, devices: Devices, params: Params, named: dict[str, Any] | None = None
+        self,
+        settings: StepSettings,
+        devices: Devices,
+        params: Params,
+        named: dict[str, Any] | None = None,
+        base: Named | None = None,
     ) -> None:
-        """`devices` are those of all hosts. `named` is a checkpoint's optimizer state."""
-        self.settings, self.devices = settings, devices
+        """`devices` are those of all hosts. `named` is a checkpoint's optimizer state.
+
+        `params` are the weights that train, and `base` is the rest.
+        """
+        self.settings, self.devices, self.base = settings, devices, base or {}
         self._places = [place for place, device in enumerate(devices) if device.process_index == jax.process_index()]
         self.local = tuple(devices[place] for place in self._places)
         optimizer = make_optimizer(settings.optimizer)
@@ -42,6 +51,14 @@ class DeviceState:
         else:
             self._state = replicate(state, self.local)
         self._params = replicate(params, self.local)
+        self._base = {name: self._placed(name, like.dtype) for name, like in base_on_devices(settings).items()}
+
+    def _placed(self, name: str, dtype: Any) -> jax.Array:
+        """The host keeps its weights as they were given. If a CPU's devices have the same, that is their memory."""
+        placed = share(self.base[name].astype(dtype, copy=False), self.local)
+        if self.local[0].platform == "cpu" and dtype == self.base[name].dtype:
+            self.base[name] = np.asarray(placed)
+        return placed
 
     def feed(
         self,
@@ -67,9 +84,8 @@ class DeviceState:
             empty = self.feed(TokenStore.of([], []), [[]] * rows, shape, np.zeros(rows, np.uint32), count)
             return program.lower(*self._arguments(empty, 1.0, 0)).compile()
 
-        return fit_compiled(
-            compiled, self.settings, math.ceil(rows / len(self.devices)), shape, limit_bytes, accumulate
-        )
+        device_rows, shared = math.ceil(rows / len(self.devices)), shared_bytes(self.settings, self.local)
+        return fit_compiled(compiled, self.settings, device_rows, shape, limit_bytes, accumulate, shared)
 
     def step(self, feed: Feed, rate_factor: float, stop: int = 0) -> Outcome:
         """Returns at once. Reading the outcome waits for the devices. If either fails, the state is lost."""
@@ -78,10 +94,16 @@ class DeviceState:
         return outcome
 
     def _arguments(self, feed: Feed, rate_factor: float, stop: int) -> tuple[Any, ...]:
-        return self._params, self._state, feed, np.float32(rate_factor), np.full(len(self.local), stop, np.int32)
+        stops = np.full(len(self.local), stop, np.int32)
+        return self._params, self._state, self._base, feed, np.float32(rate_factor), stops
 
     def params(self) -> Params:
+        """Those that train."""
         return _copy_to_host(self._params)
+
+    def merged(self, params: Params) -> Params:
+        """The whole model's weights, from those that train."""
+        return merge_into(dict(self.base), params, self.settings.tuning.added_rows)
 
     def optimizer_state(self) -> dict[str, Any]:
         """In unsharded shapes, so that any number of devices can go on from it."""

@@ -1,5 +1,6 @@
-"""One step of training, as each device runs it."""
+"""One step of training, as each device runs it. `params` are the weights that train, and `base` is the rest."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,9 +14,11 @@ from transformer.devices import AXIS
 from transformer.kernels.forms import Kernels
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
-from transformer.training.step import sharding
-from transformer.training.step.loss import Totals, summed_loss
+from transformer.storage.base import Named
+from transformer.training.step import adapting, sharding
+from transformer.training.step.loss import Totals, frozen_output_sums, output_sums, summed_loss
 from transformer.training.step.optimizer import OptimizerSettings, make_optimizer
+from transformer.training.step.tuning import ALL_WEIGHTS, Tuning
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class StepSettings:
     remat: bool = False
     shard_optimizer: bool = False
     frozen_rows: tuple[int, ...] = ()  # Of the embedding table.
+    tuning: Tuning = ALL_WEIGHTS
 
 
 class Feed(NamedTuple):
@@ -44,12 +48,16 @@ class Outcome(NamedTuple):
     stop: Array  # The highest of the devices' requests to stop, so that all hosts hear it at the same step.
 
 
-def local_gradients(settings: StepSettings, params: Params, feed: Feed) -> tuple[Params, Totals]:
+def local_gradients(settings: StepSettings, params: Params, base: Named, feed: Feed) -> tuple[Params, Totals]:
     """Of the loss summed over this device's micro-batches."""
     model = Transformer(settings.model, settings.kernels.operations, settings.remat)
+    added_rows, is_frozen = settings.tuning.added_rows, adapting.has_frozen_output(settings.model, base)
+    sums = functools.partial(frozen_output_sums, added_rows) if is_frozen else output_sums
 
     def loss(params: Params, micro: Feed) -> tuple[Array, Totals]:
-        totals = summed_loss(model.bind({"params": params}), settings.kernels, *micro, settings.label_smoothing)
+        bound = model.bind(adapting.variables(settings.model, params, base, added_rows))
+        with adapting.with_changes(added_rows):
+            totals = summed_loss(bound, settings.kernels, *micro, settings.label_smoothing, sums)
         return totals.loss, totals
 
     gradients = jax.grad(loss, has_aux=True)
@@ -63,9 +71,9 @@ def local_gradients(settings: StepSettings, params: Params, feed: Feed) -> tuple
     return jax.lax.scan(add, zeros, feed)[0]
 
 
-def mean_gradients(settings: StepSettings, params: Params, feed: Feed) -> tuple[Params, Totals, Array]:
+def mean_gradients(settings: StepSettings, params: Params, base: Named, feed: Feed) -> tuple[Params, Totals, Array]:
     """The whole step's gradient for each token (or this device's shard of it), the totals, and its norm."""
-    gradients, totals = local_gradients(settings, params, feed)
+    gradients, totals = local_gradients(settings, params, base, feed)
     if settings.shard_optimizer:
         gradients, totals = sharding.sum_and_scatter(gradients), jax.lax.psum(totals, AXIS)
     else:
@@ -76,9 +84,9 @@ def mean_gradients(settings: StepSettings, params: Params, feed: Feed) -> tuple[
 
 
 def train_step(
-    settings: StepSettings, params: Params, state: Any, feed: Feed, rate_factor: Array, stop: Array
+    settings: StepSettings, params: Params, state: Any, base: Named, feed: Feed, rate_factor: Array, stop: Array
 ) -> tuple[Params, Any, Outcome]:
-    gradients, totals, norm = mean_gradients(settings, params, feed)
+    gradients, totals, norm = mean_gradients(settings, params, base, feed)
     if settings.clip_norm:
         gradients = jax.tree.map(lambda leaf: leaf * jnp.minimum(1, settings.clip_norm / norm), gradients)
 
@@ -92,7 +100,7 @@ def train_step(
     if settings.shard_optimizer:
         updates = sharding.gather(updates, like=params)
     updates = jax.tree.map(lambda leaf: leaf * rate_factor, updates)
-    if settings.frozen_rows:
+    if settings.frozen_rows and "embedding/table" not in base:
         table = updates["embedding"]["table"]
         updates["embedding"]["table"] = table.at[jnp.array(settings.frozen_rows)].set(0)
 

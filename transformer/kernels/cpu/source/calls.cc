@@ -166,7 +166,7 @@ void call_normalisers(const Call& call) {
       .weights = call.in<float>(WEIGHTS),
       .normalisers = call.out<float>(0),
       .by_x = call.out<float>(1),
-      .by_kernel = call.out<float>(2),
+      .by_kernel = call.result(2).element_count() ? call.out<float>(2) : nullptr,
       .by_bias = call.out<float>(3),
       .logits = call.out<float>(4),
       .block = call.result(4).dimensions()[0],

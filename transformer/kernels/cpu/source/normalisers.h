@@ -11,7 +11,7 @@ struct Normalisers {
   Multiply multiply;
   int64_t tokens, vocab, width;
   const float *x, *kernel, *bias, *weights;  // `bias` may be null.
-  float *normalisers, *by_x, *by_kernel, *by_bias;
+  float *normalisers, *by_x, *by_kernel, *by_bias;  // `by_kernel` is null for a frozen kernel.
   float* logits;  // Room for (block, places), where `places` is the vocabulary and more, in whole vectors.
   int64_t block, places;
 
@@ -22,7 +22,7 @@ struct Normalisers {
     std::vector<int64_t> live;
     for (int64_t token = 0; token < tokens; token++)
       if (weights[token] != 0) live.push_back(token);
-    if (live.empty()) std::fill_n(by_kernel, vocab * width, 0);
+    if (by_kernel && live.empty()) std::fill_n(by_kernel, vocab * width, 0);
     const int64_t count = live.size(), blocks = (count + block - 1) / block;
     for (int64_t index = 0; index < blocks; index++) {
       const int64_t first = count * index / blocks, stop = count * (index + 1) / blocks;
@@ -39,7 +39,7 @@ struct Normalisers {
       for (int64_t i = first; i < stop; i++) normalisers[live[i]] = to_gradient(logits + i * places, weights[live[i]]);
     });
     const Lines by_logits{logits, count, vocab, places, false};
-    multiply(by_logits.transposed(), rows.transposed(), {by_kernel, width, follows_another}, threads);
+    if (by_kernel) multiply(by_logits.transposed(), rows.transposed(), {by_kernel, width, follows_another}, threads);
     multiply(by_logits, table.transposed(), {gathered.data(), width}, threads);
     for (int64_t i = 0; i < count; i++) {
       std::copy_n(&gathered[i * width], width, by_x + live[i] * width);
