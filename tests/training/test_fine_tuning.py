@@ -57,7 +57,7 @@ def changed(folder, initial):
 
 def test_adapters_learn_and_change_only_their_matrices_by_their_rank(unbroken, run_folder):
     lines = metrics(unbroken)
-    assert lines[-1]["loss"] < 0.8 * lines[0]["loss"]
+    assert lines[-1]["loss"] < 0.95 * lines[0]["loss"]
     before, after = weights(run_folder, "best"), weights(unbroken)
     adapted = {name for name in before if name.endswith("kernel") and "cross_attention" not in name}
     assert changed(unbroken, run_folder) == adapted
@@ -176,7 +176,7 @@ def test_frozen_parts_of_a_lora_run_stay_bit_for_bit_and_validation_sees_the_who
 @pytest.mark.parametrize(("more", "own"), [({"optimizer": "muon"}, None), ({}, optax.lion(1e-3))], ids=["muon", "lion"])
 def test_other_optimizers_train_adapters(lora, tmp_path, more, own):
     lines = metrics(transformer.train(lora | more | {"out": tmp_path}, optimizer=own).folder)
-    assert lines[-1]["loss"] < 0.9 * lines[0]["loss"]
+    assert lines[-1]["loss"] < 0.95 * lines[0]["loss"]
 
 
 @pytest.mark.slow

@@ -85,7 +85,7 @@ def check_step(settings, devices=1, accumulate=1, tolerance=1e-4):
     state = DeviceState(settings, local_devices(devices), trained, base=base)
     totals = state.step(state.feed(STORE, ROWS, SHAPE, SEEDS, accumulate), 1.0).totals
     loss, gradient = plain_loss_and_gradient(settings.model, settings.tuning)
-    assert totals.loss / totals.tokens == pytest.approx(loss, rel=tolerance)
+    assert float(totals.loss / totals.tokens) == pytest.approx(float(loss), rel=tolerance)
     # After one step, Adam's first moment is a tenth of the gradient.
     moments = {name[3:].replace("-", "/"): each for name, each in state.optimizer_state().items() if name[:3] == "mu-"}
     assert moments.keys() == flat(gradient).keys()
