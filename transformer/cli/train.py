@@ -19,6 +19,9 @@ class TrainFlags(DryRunSettings, TrainConfig):
     preset sets nothing; docs/training.md lists the presets.
     """
 
+    valid: tuple[str, ...] = ()
+    """Validation data in the same forms, or named sets: news=a.tsv captions=b.en,b.de. The first chooses the best
+    checkpoint. NAME.prefix=TEXT gives a set its own, as do .columns, .encoding, .source-language, .target-language."""
     corpus: tyro.conf.Suppress[tuple[Corpus, ...]] = ()
 
 

@@ -37,20 +37,6 @@ class Prepared:
     report: str
 
 
-@dataclass(frozen=True)
-class ValidationSet:
-    pairs: list[Pair]
-    store: TokenStore  # Those within the length limit.
-    report: str
-
-
-def encode_validation(name: str, pairs: list[Pair], tally: Tally, encode: PairEncoder) -> ValidationSet:
-    store = TokenStore.of(*encode(pairs, tally))
-    if not len(store):
-        raise TransformerError(tally.counts(name))
-    return ValidationSet(pairs, store, tally.describe(name))
-
-
 def prepare(
     folder: Path, selection: Selection, identities: list[str], encode: PairEncoder, validation: list[Pair], how: str
 ) -> Prepared:

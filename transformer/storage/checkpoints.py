@@ -147,14 +147,6 @@ def best_first(folder: Path) -> list[int]:
     return sorted(saved_steps(folder), key=merit, reverse=True)
 
 
-def has_scores(folder: Path) -> bool:
-    for step in saved_steps(folder):
-        with contextlib.suppress(DamagedCheckpoint):
-            if "score" in read_record(folder, step):
-                return True
-    return False
-
-
 def set_aside_after(folder: Path, step: int) -> None:
     """Rename the damaged checkpoints that a resumed run is about to save again."""
     for later in saved_steps(folder):

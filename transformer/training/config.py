@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from transformer.data.corpus import DEMO, Corpus
 from transformer.decoding.options import SourceLength
@@ -13,6 +13,7 @@ from transformer.errors import TransformerError
 from transformer.model.config import Activation, Positions
 from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, checked
 from transformer.training.presets import FINE_TUNING, PRESETS
+from transformer.training.valid_sets import HELD_OUT, ValidSet, as_entries, valid_sets
 
 BleuTokenizer = Literal["auto", "13a", "zh", "intl", "char", "none", "ja-mecab", "ko-mecab"]
 
@@ -25,10 +26,10 @@ class TrainConfig:
     """The run's folder."""
     train: tuple[str, ...] = ()
     """One file of pairs, or two aligned files. With no data, the synthetic demo is trained."""
-    valid: tuple[str, ...] = ()
-    """Validation data, in the same forms."""
+    valid: tuple[str | ValidSet, ...] = ()
+    """Validation data in the same forms, or named sets. The first chooses the best checkpoint."""
     valid_split: Count | None = None
-    """In place of --valid: hold out this many training pairs, sharing no source with the rest."""
+    """Hold out this many training pairs, sharing no source with the rest, as the first validation set."""
     columns: tuple[str | int, ...] | None = None
     """The source's and the target's column: names, language tags, or numbers from 1."""
     encoding: str | None = None
@@ -171,21 +172,27 @@ class TrainConfig:
         )
 
     @property
-    def validation(self) -> Corpus | None:
-        if self.valid:
-            return Corpus(self.valid, 1.0, self.columns, self.encoding)
-        return None if self.train or self.corpus or self.valid_split else Corpus(DEMO + "valid")
+    def valid_sets(self) -> tuple[ValidSet, ...]:
+        if not (self.valid or self.train or self.corpus or self.valid_split):
+            return (ValidSet(DEMO + "valid"),)
+        return tuple(
+            structs.replace(each, columns=each.columns or self.columns, encoding=each.encoding or self.encoding)
+            for each in valid_sets(self.valid)
+        )
 
     def _check_data(self) -> None:
         if not self.out:
             raise TransformerError("Name the run's folder with --out.")
         if "://" in self.out:
             raise TransformerError("--out must be a local or mounted folder.")
-        if self.valid and self.valid_split:
-            raise TransformerError("Give either --valid or --valid-split, not both.")
+        if self.valid_split and any(each.name in ("", HELD_OUT) for each in self.valid_sets):
+            raise TransformerError(
+                "Give either --valid FILE or --valid-split, not both. "
+                f"Beside the split, which is named {HELD_OUT}, a set needs a name of its own: --valid news=FILE"
+            )
         if self.train and self.corpus:
             raise TransformerError("Give either --train or [[corpus]] tables, not both.")
-        for corpus in filter(None, (*self.corpora, self.validation)):
+        for corpus in (*self.corpora, *(each.corpus for each in self.valid_sets)):
             if len(corpus.paths) not in (1, 2):
                 raise TransformerError(
                     f"A corpus is one file of pairs or two aligned files, not {len(corpus.paths)}. "
@@ -205,7 +212,7 @@ class TrainConfig:
             raise TransformerError(f"heads ({self.heads}) must divide width ({self.width}).")
         if self.shard_optimizer and self.optimizer == "muon":
             raise TransformerError("--shard-optimizer needs --optimizer adam or adamw: Muon uses whole matrices.")
-        if self.patience and not (self.validation or self.valid_split):
+        if self.patience and not (self.valid_sets or self.valid_split):
             raise TransformerError("--patience needs --valid or --valid-split.")
         placed = self.hosts is not None and self.host_id is not None and self.host_id < self.hosts
         if self.coordinator not in (None, "auto") and not placed:
@@ -249,9 +256,9 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 def _checked(settings: dict[str, Any], origin: str = "") -> dict[str, Any]:
     named = {name.replace("-", "_"): value for name, value in settings.items()}
-    lone_paths = {name: [named[name]] for name in ("train", "valid") if isinstance(named.get(name), str | Path)}
-    lone_part = {"freeze": [named["freeze"]]} if isinstance(named.get("freeze"), str) else {}
-    return checked(TrainConfig, named | lone_paths | lone_part, origin)
+    lone = {name: [named[name]] for name in ("train", "freeze") if isinstance(named.get(name), str | Path)}
+    valid = {"valid": as_entries(named["valid"], origin)} if "valid" in named else {}
+    return checked(TrainConfig, named | lone | valid, origin)
 
 
 def _read_toml(path: str) -> dict[str, Any]:

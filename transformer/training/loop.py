@@ -5,6 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,19 +14,20 @@ import numpy as np
 
 from transformer import hosts, terminal
 from transformer.decoding.results import NoFiniteScore
+from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError, is_out_of_memory
 from transformer.process import release_freed_memory
 from transformer.storage.checkpoints import CheckpointWriter, update_record
 from transformer.training.feeding import Fed, feeds
 from transformer.training.reporting import Log
-from transformer.training.run.progress import Progress
+from transformer.training.run.progress import Measure, Progress
 from transformer.training.run.run import Run
 from transformer.training.step.memory import memory_limit
 from transformer.training.step.optimizer import rate_factor
 from transformer.training.step.state import DeviceState
 from transformer.training.step.step import Outcome
 from transformer.training.throughput import Meter
-from transformer.training.validation import validate
+from transformer.training.validation import Validation, side_by_side, validate, validation_loss
 
 MOST_SKIPPED_IN_A_ROW = 20
 PROFILE_AFTER, PROFILE_STEPS = 2, 3
@@ -34,8 +36,8 @@ PROFILE_AFTER, PROFILE_STEPS = 2, 3
 class StepOutOfMemory(Exception):
     """The weights and state went with the step, which was given them to overwrite."""
 
-    def __init__(self, accumulate: int) -> None:
-        self.accumulate = accumulate
+    def __init__(self, accumulate: int, at_start: list[Measure]) -> None:
+        self.accumulate, self.at_start = accumulate, at_start
 
 
 class Loop:
@@ -53,7 +55,9 @@ class Loop:
         return self._progress.validations_since_best() >= (self._run.config.patience or math.inf)
 
     def catch_up(self) -> None:
-        """Make the validation that failed at the step from which the run goes on."""
+        """Make the validation of step 0, or the one that failed at the step from which the run goes on."""
+        if self._run.validations and not self._progress.step and not self._progress.at_start:
+            self._validate_start()
         if self._progress.owes_validation:
             record = self._validate(self._state.params()) | {"progress": msgspec.to_builtins(self._progress)}
             if hosts.is_leader():
@@ -119,7 +123,7 @@ class Loop:
             yield
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
             if is_out_of_memory(error):
-                raise StepOutOfMemory(self._accumulate) from error
+                raise StepOutOfMemory(self._accumulate, self._progress.at_start) from error
             raise
 
     def _rate(self, step: int) -> float:
@@ -189,24 +193,54 @@ class Loop:
         record = record | {"progress": msgspec.to_builtins(self._progress)}
         self._writer.save(self._progress.step, items, record, self._progress.best_steps(self._run.config.keep_best))
 
-    def _validate(self, params: Any) -> dict[str, Any]:
-        assert self._run.validation
-        found = validate(self._run, self._run.validation, self._state.merged(params), self._state.local)
-        # Hosts that rounded differently could disagree about when to stop.
-        loss, bleu = hosts.from_leader([found.loss, found.bleu])
-        score = bleu if self._run.config.best_by == "bleu" else -loss
-        self._write(valid_loss=loss, valid_bleu=bleu)
-        self._progress.scores.append((self._progress.step, score))
-        self._progress.owes_validation = False
-        summary = f"validation loss {loss:.3f}, BLEU {bleu:.2f}"
+    def _validate_start(self) -> None:
+        try:
+            # Random weights would write nonsense up to the length cap, which is slow, and has no BLEU.
+            self._progress.at_start = self._measure(self._state.params(), decodes=self._progress.fine_tunes)
+        except NoFiniteScore as error:
+            raise TransformerError("The initial model's scores on the validation data aren't finite.") from error
         if self._log:
-            samples = "".join(f"\n  {source[:200]!r} → {output[:200]!r}" for source, output in found.samples)
-            terminal.note(f"Step {self._progress.step}: {summary}{samples}")
-        return {"score": score, "summary": summary}
+            self._log.draw()
+        release_freed_memory()
+
+    def _validate(self, params: Any) -> dict[str, Any]:
+        progress, measures = self._progress, self._measure(params)
+        score = measures[0].bleu if self._run.config.best_by == "bleu" else -measures[0].loss
+        progress.scores.append((progress.step, score))
+        progress.owes_validation = False
+        if progress.best_steps(1) == [progress.step]:
+            progress.at_best = measures
+        return {"score": score, "summary": _summary(measures[0])}
+
+    def _measure(self, params: Any, decodes: bool = True) -> list[Measure]:
+        """Of each validation set. They are also logged and printed."""
+        run, progress = self._run, self._progress
+        model = Translator(replace(run.model, params=self._state.merged(params)), run.plan.precision, self._state.local)
+        found = [
+            validate(model, data, run.config.bleu_lines)
+            if decodes
+            else Validation(validation_loss(model, data), 0.0, [])
+            for data in run.validations
+        ]
+        # Hosts that rounded differently could disagree about when to stop.
+        measures = [Measure(*hosts.from_leader([each.loss, each.bleu])) for each in found]
+        if self._log:
+            self._log.write_validation(progress.step, measures)
+        said = _summary(measures[0]) if decodes else f"validation loss {measures[0].loss:.3f}, with random weights"
+        start = progress.at_start if progress.fine_tunes else []
+        if start or len(measures) > 1:
+            said += side_by_side(run, measures, start)
+        said += "".join(f"\n  {source[:200]!r} → {output[:200]!r}" for source, output in found[0].samples)
+        hosts.note_once(f"Step {progress.step}: {said}")
+        return measures
 
     def _write(self, **values: float) -> None:
         if self._log:
             self._log.write(self._progress.step, **values)
+
+
+def _summary(measure: Measure) -> str:
+    return f"validation loss {measure.loss:.3f}, BLEU {measure.bleu:.2f}"
 
 
 def _diverged(what: str) -> TransformerError:

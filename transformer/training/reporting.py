@@ -6,18 +6,23 @@ import io
 import json
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from transformer.atomic import write_atomically
 from transformer.errors import naming
 from transformer.terminal import note
+from transformer.training.run.progress import Measure
 
 
 class Log:
-    def __init__(self, folder: Path, resumed_step: int) -> None:
-        """Lines past `resumed_step` are dropped, since those steps are about to be run again."""
-        self._folder = folder
+    def __init__(self, folder: Path, resumed_step: int, sets: Sequence[str]) -> None:
+        """Lines past `resumed_step` are dropped, since those steps are about to be run again.
+
+        `sets` are the names of the validation sets, of which the first may be empty.
+        """
+        self._folder, self._sets = folder, sets
         self._path = folder / "metrics.jsonl"
         self._lines = [line for line in _read(self._path) if line["step"] <= resumed_step]
         write_atomically(self._path, "".join(json.dumps(line) + "\n" for line in self._lines).encode())
@@ -36,6 +41,13 @@ class Log:
         if self._events:
             self._events.add(step, finite)
 
+    def write_validation(self, step: int, measures: Sequence[Measure]) -> None:
+        values = {"valid_loss": measures[0].loss, "valid_bleu": measures[0].bleu}
+        for name, (loss, bleu) in zip(self._sets, measures, strict=True):
+            if name:
+                values |= {f"valid_loss/{name}": loss, f"valid_bleu/{name}": bleu}
+        self.write(step, **values)
+
     def draw(self) -> None:
         if not self._events:
             return
@@ -43,8 +55,8 @@ class Log:
 
         figure = Figure(figsize=(10, 3.8))
         panels = {
-            "Loss for each token": {"loss": "training, smoothed labels", "valid_loss": "validation"},
-            "BLEU": {"valid_bleu": "validation, greedy"},
+            "Loss for each token": self._curves("valid_loss") | {"loss": "training, smoothed labels"},
+            "BLEU, greedy": self._curves("valid_bleu"),
         }
         for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
             for name, label in curves.items():
@@ -57,11 +69,16 @@ class Log:
                     label=label,
                 )
             axes.set(title=title, xlabel="step")
-            axes.legend()
+            if curves:
+                axes.legend()
         figure.subplots_adjust(left=0.06, right=0.98, bottom=0.14)
         picture = io.BytesIO()
         figure.savefig(picture, format="png")
         write_atomically(self._folder / "curves.png", picture.getvalue())
+
+    def _curves(self, field: str) -> dict[str, str]:
+        """The label of each validation set's `field`."""
+        return {(f"{field}/{name}" if place else field): name or "validation" for place, name in enumerate(self._sets)}
 
     def close(self) -> None:
         if self._events:

@@ -29,13 +29,14 @@ from transformer.training.loop import Loop, StepOutOfMemory
 from transformer.training.reporting import Log
 from transformer.training.run.ownership import claim, discard, exclusive
 from transformer.training.run.placing import all_devices, described_devices
-from transformer.training.run.progress import Progress
+from transformer.training.run.progress import Measure, Progress
 from transformer.training.run.run import Run, open_run
 from transformer.training.run.step_settings import step_settings
 from transformer.training.step.memory import at_least
 from transformer.training.step.state import DeviceState
 from transformer.training.step.tuning import count_trained, divided
 from transformer.training.stopping import TIME_LIMIT, stop_requests
+from transformer.training.validation import closing_summary
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,12 @@ def _prepare(inputs: Inputs, folder: Path) -> TrainResult:
 def _train_within_memory(run: Run, devices: Devices, requested_stop: Callable[[], int]) -> _Ending:
     """Nothing on the devices outlives a step that failed, so each try begins from the last checkpoint."""
     accumulate = run.config.accumulate
+    at_start: list[Measure] = []
     while True:
         try:
-            return _train(run, devices, accumulate, requested_stop)
+            return _train(run, devices, accumulate, at_start, requested_stop)
         except StepOutOfMemory as failure:
-            accumulate = _more_micro_batches(run, devices, failure.accumulate)
+            accumulate, at_start = _more_micro_batches(run, devices, failure.accumulate), failure.at_start
             hosts.note_once(f"Out of memory in {failure.accumulate} micro-batch(es). Trying again in {accumulate}.")
         gc.collect()  # The failed try's arrays must leave the devices first.
 
@@ -120,9 +122,13 @@ def _more_micro_batches(run: Run, devices: Devices, failed: int) -> int:
     return more
 
 
-def _train(run: Run, devices: Devices, accumulate: int | None, requested_stop: Callable[[], int]) -> _Ending:
+def _train(
+    run: Run, devices: Devices, accumulate: int | None, at_start: list[Measure], requested_stop: Callable[[], int]
+) -> _Ending:
+    """`at_start` is what an earlier try measured at step 0."""
     config, plan, folder = run.config, run.plan, run.folder
     state, progress = _restore(run, devices)
+    progress.at_start = progress.at_start or at_start
     size, kernels = count_params(param_shapes(run.model.config)), state.settings.kernels
     hosts.note_once(
         f"{size:,} parameters, {run.model.config.vocab_size:,} pieces. {plan.steps:,} steps "
@@ -136,7 +142,10 @@ def _train(run: Run, devices: Devices, accumulate: int | None, requested_stop: C
         hosts.note_once(f"Resuming from step {progress.step}.")
 
     with contextlib.ExitStack() as stack:
-        log = stack.enter_context(contextlib.closing(Log(folder, progress.step))) if hosts.is_leader() else None
+        # A step 0 that is logged, but in no checkpoint, may be from a start with other settings.
+        last_kept = progress.step if progress.step or progress.at_start else -1
+        sets = [data.text.name for data in run.validations]
+        log = stack.enter_context(contextlib.closing(Log(folder, last_kept, sets))) if hosts.is_leader() else None
         base = base_checksum(state.base) if state.base else None
         writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, config.keep_latest, base)))
         loop = Loop(run, state, progress, writer, log)
@@ -151,6 +160,8 @@ def _conclude(run: Run, ending: _Ending) -> TrainResult:
     finished = progress.step == plan.steps or out_of_patience
     if progress.skipped:
         hosts.note_once(f"{progress.skipped} steps were skipped, because their loss or gradient wasn't finite.")
+    for line in closing_summary(run, progress):
+        hosts.note_once(line)
     used = f"Decoding will use {best_origin(folder)}." if checkpoints.saved_steps(folder) else ""
     if finished:
         early = f" early, after {config.patience} validations without a new best," if out_of_patience else ""
@@ -186,7 +197,8 @@ def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
         params = run.model.params or initial_params(run.model.config, run.config.seed)
         params, base = divided(run.tuning, run.model.config, params, run.config.seed)
         hosts.on_leader(lambda: _keep_base(folder, base))
-        return DeviceState(step_settings(run, devices), devices, params, base=base), Progress()
+        progress = Progress(fine_tunes=bool(run.config.init_from))
+        return DeviceState(step_settings(run, devices), devices, params, base=base), progress
     arrays = hosts.leader_first(lambda: [*(found[1] if found else read(step)), base_of(folder, step)])
     progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)
     return DeviceState(step_settings(run, devices), devices, *arrays), progress

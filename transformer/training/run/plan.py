@@ -69,7 +69,8 @@ def advice(config: TrainConfig, plan: Plan, model: ModelConfig, store: TokenStor
     warnings = []
     if config.steps and "epochs" in chosen_settings(config):
         warnings.append("--steps sets the length of this run, so --epochs is not used.")
-    if config.columns and all(len(each.paths) == 2 for each in filter(None, (*config.corpora, config.validation))):
+    corpora = (*config.corpora, *(each.corpus for each in config.valid_sets))
+    if config.columns and all(len(each.paths) == 2 for each in corpora):
         warnings.append("--columns is not used: of two aligned files, the first is the source.")
     if plan.warmup_steps >= plan.steps:
         warnings.append(f"the run ends within its {plan.warmup_steps:,} steps of warm-up. See --warmup-steps.")

@@ -1,6 +1,6 @@
 """What is recorded of a run: the `training` part of its `config.json`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import msgspec
@@ -19,6 +19,7 @@ class Identities:
     training_data: list[str]
     validation_data: str | None
     tokenizer: str = ""
+    more_validation: list[str] = field(default_factory=list)  # The first set's own task, and all of the other sets.
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,17 @@ class RunRecord:
 def data_identities(inputs: Inputs) -> Identities:
     split = f"{inputs.config.valid_split} held out" if inputs.config.valid_split else None
     validation = inputs.validation.identity() if inputs.validation else split
-    return Identities([corpus.identity() for corpus in inputs.corpora], validation)
+    more = []
+    for place, each in enumerate(inputs.valid_sets):
+        if place or split:
+            more.append(f"{each.name} {each.corpus.identity()} {each.task}")
+        elif each.task:
+            more.append(str(each.task))
+    return Identities([corpus.identity() for corpus in inputs.corpora], validation, more_validation=more)
 
 
 def recorded_settings(inputs: Inputs) -> dict[str, Any]:
-    settings = {field.name: getattr(inputs.config, field.name) for field in fields(TrainConfig)}
+    settings = {each.name: getattr(inputs.config, each.name) for each in fields(TrainConfig)}
     del settings["prepare_only"]  # It belongs to one start, and not to the run.
     settings["freeze"] = sorted(set(inputs.config.freeze))
     if inputs.own_optimizer:

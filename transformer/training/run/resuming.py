@@ -1,5 +1,6 @@
 """What may change when a run is started again."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +14,11 @@ from transformer.errors import TransformerError
 from transformer.loading import read_model
 from transformer.settings import flag
 from transformer.storage.arrays import checksum
-from transformer.storage.checkpoints import has_scores
+from transformer.storage.checkpoints import DamagedCheckpoint, read_record, saved_steps
 from transformer.training.config import TrainConfig, chosen_settings
 from transformer.training.inputs import Inputs
 from transformer.training.run.plan import total_steps
+from transformer.training.run.progress import Progress
 from transformer.training.run.record import Identities, RunRecord, recorded_settings
 from transformer.training.step.optimizer import rate_factor
 
@@ -33,7 +35,7 @@ MAY_CHANGE = {
 # These may change only while there is no score that later ones must be compared with.
 SCORING = {"bleu_lines", "bleu_tokenize", "best_by"}
 # What a run did if its release had no such setting to record.
-UNRECORDED: dict[str, Any] = {"lora_rank": None, "freeze": []}
+UNRECORDED: dict[str, Any] = {"lora_rank": None, "freeze": [], "extend_vocabulary": False}
 
 
 def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, folder: Path) -> None:
@@ -41,10 +43,11 @@ def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, fo
         "training data": _same_training_data(inputs, identities, record),
         "validation data": identities.validation_data == record.identities.validation_data
         or _same_pairs(inputs.validation, record.settings, record.identities.validation_data, record.reading_rules),
+        "list of validation sets": identities.more_validation == record.identities.more_validation,
         "tokenizer": identities.tokenizer == record.identities.tokenizer,
     }
     differences = [f"the {name} has changed" for name, is_same in same.items() if not is_same]
-    now, free = recorded_settings(inputs), MAY_CHANGE | (set() if has_scores(folder) else SCORING)
+    now, free = recorded_settings(inputs), MAY_CHANGE | (set() if _has_scores(folder) else SCORING)
     before = record.settings | {name: record.settings.get(name, value) for name, value in UNRECORDED.items()}
     changed = [name for name in before if name in now and name not in free]
     if not _same_initial_model(inputs.config.init_from, record):
@@ -88,6 +91,15 @@ def continued(inputs: Inputs, identities: Identities, record: RunRecord, step: i
     settings["init_from"] = config.init_from or record.settings["init_from"]
     plan = replace(plan, steps=steps, precision=precision, valid_every=config.valid_every or plan.valid_every)
     return replace(record, settings=settings, plan=plan, identities=identities), notes
+
+
+def _has_scores(folder: Path) -> bool:
+    for step in saved_steps(folder):
+        with contextlib.suppress(DamagedCheckpoint):
+            progress = msgspec.convert(read_record(folder, step)["progress"], Progress)
+            if progress.scores or (progress.fine_tunes and progress.at_start):
+                return True
+    return False
 
 
 def _new_total(config: TrainConfig, record: RunRecord, step: int) -> tuple[int, str]:

@@ -10,18 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from sacrebleu.metrics import BLEU
 
 from transformer.data.corpus import Pair
-from transformer.data.preparation import Prepared, ValidationSet, encode_validation, prepare
+from transformer.data.preparation import Prepared, prepare
 from transformer.data.readers import READING_RULES
-from transformer.data.selection import Selection, hold_out, in_direction_of, source_key
-from transformer.data.tally import Tally, whole_pairs
+from transformer.data.selection import Selection, hold_out, source_key
 from transformer.data.tokenising import PairEncoder
 from transformer.decoding.options import check_lengths, most_tokens
 from transformer.decoding.task import own_task
 from transformer.errors import TransformerError
-from transformer.evaluation.metrics import bleu_metric
 from transformer.hosts import is_leader
 from transformer.interop.families import FAMILIES
 from transformer.kernels.hardware import Hardware
@@ -40,6 +37,12 @@ from transformer.training.run.plan import Plan, advice, make_plan
 from transformer.training.run.record import Identities, RunRecord, data_identities, recorded_settings
 from transformer.training.run.resuming import check_same_run, continued
 from transformer.training.run.usage import learnt_usage
+from transformer.training.run.validation_data import (
+    ValidationSet,
+    of_the_trained_task,
+    read_validation,
+    validation_set,
+)
 from transformer.training.step.tuning import Tuning, divided_shapes
 
 TOKENIZER_SETTINGS = (
@@ -62,10 +65,14 @@ class Run:
     model: StoredModel  # Has weights only at the start of fine-tuning.
     plan: Plan
     data: Prepared
-    validation: ValidationSet | None
-    bleu: BLEU
+    validations: list[ValidationSet]
     own_optimizer: Any
     tuning: Tuning
+
+    @property
+    def validation(self) -> ValidationSet | None:
+        """The set that chooses the best checkpoint."""
+        return self.validations[0] if self.validations else None
 
 
 def open_run(inputs: Inputs, folder: Path, hardware: Hardware) -> Run:
@@ -103,9 +110,8 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
 
     rules = resumed.reading_rules if resumed else READING_RULES
     chosen = read_held_out(folder, earlier.held_out) if earlier and _same_split(identities, rules, earlier) else []
-    selection, held_out, tally = _select(inputs, rules, chosen)
-    # Made now, so that a tokeniser that can't be used is found before any work.
-    bleu_metric([], config.bleu_tokenize)
+    selection, held_out = _select(inputs, rules, chosen)
+    texts = read_validation(inputs, rules, held_out, folder)
     if resumed and earlier_model:
         model = earlier_model
     else:
@@ -118,22 +124,18 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     task = own_task(model)
     for corpus in inputs.corpora:
         check_direction(corpus, rules, task)
-    bleu = bleu_metric(
-        [[target for _, target in held_out[: config.bleu_lines]]], config.bleu_tokenize, task.target_language
-    )
     habits = model.usage.source_habits if rules > 1 else None
     tidy = model.tokenizer.tidier(habits) if habits else str
     asked_length = chosen_settings(config).get("max_length")
     check_lengths(model.config, max_length=asked_length, max_source_length=config.max_source_length)
     encode = PairEncoder(task.tokenizer(model), tidy, task.prefix, min(config.max_length, most_tokens(model.config)))
+    validations = [validation_set(text, model, encode, config) for text in texts]
     if is_leader():
         ownership.claim(written, ownership.PREPARED_DATA)
     how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(habits))}"
-    how = " ".join([how, *described(task)])
-    data = prepare(written / "data", selection, identities.training_data, encode, held_out, how)
+    how = " ".join([how, *described(task), *identities.more_validation])
+    data = prepare(written / "data", selection, identities.training_data, encode, of_the_trained_task(texts), how)
     data = replace(data, report=data.report.replace(str(written), str(folder)))
-    name = inputs.validation.name if inputs.validation else str(folder / ownership.HELD_OUT)
-    validation = encode_validation(name, held_out, tally, encode) if held_out else None
 
     if resumed:
         model = with_habits(model, written)
@@ -147,9 +149,9 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     if config.max_source_length:
         model = replace(model, usage=replace(model.usage, max_source_length=config.max_source_length))
     if is_leader():
-        _write(written, model, record, held_out if config.valid_split else [], tuning.has_base)
-        note("\n".join([*described(task), data.report, *([validation.report] if validation else []), *notes]))
-    return Run(config, folder, model, record.plan, data, validation, bleu, inputs.own_optimizer, tuning)
+        _write(written, model, record, held_out, tuning.has_base)
+        note("\n".join([*described(task), data.report, *(each.report for each in validations), *notes]))
+    return Run(config, folder, model, record.plan, data, validations, inputs.own_optimizer, tuning)
 
 
 def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
@@ -159,17 +161,12 @@ def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
     return model, None if training is None else msgspec.convert(training, RunRecord)
 
 
-def _select(inputs: Inputs, rules: int, chosen: list[Pair]) -> tuple[Selection, list[Pair], Tally]:
-    """What to train on, and the pairs to validate on. `chosen` are those that an earlier start held out."""
-    selection, tally = Selection(inputs.corpora, rules), Tally()
+def _select(inputs: Inputs, rules: int, chosen: list[Pair]) -> tuple[Selection, list[Pair]]:
+    """What to train on, and the pairs that are held out. `chosen` are those that an earlier start held out."""
+    selection = Selection(inputs.corpora, rules)
     if chosen:
-        return replace(selection, held_out=frozenset(source_key(source) for source, _ in chosen)), chosen, tally
-    if inputs.config.valid_split:
-        return *hold_out(selection, inputs.config.valid_split), tally
-    if inputs.validation is None:
-        return selection, [], tally
-    corpus = in_direction_of(inputs.corpora[0], inputs.validation, rules)
-    return selection, list(whole_pairs(corpus, rules, tally)), tally
+        return replace(selection, held_out=frozenset(source_key(source) for source, _ in chosen)), chosen
+    return hold_out(selection, inputs.config.valid_split) if inputs.config.valid_split else (selection, [])
 
 
 def _same_split(identities: Identities, rules: int, earlier: RunRecord) -> bool:

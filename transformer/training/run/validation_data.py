@@ -1,0 +1,80 @@
+"""The pairs that a run is validated on: those that --valid-split holds out, and then the sets that --valid names."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from sacrebleu.metrics import BLEU
+
+from transformer.data.corpus import Pair
+from transformer.data.selection import in_direction_of
+from transformer.data.store import TokenStore
+from transformer.data.tally import Tally, whole_pairs
+from transformer.data.tokenising import PairEncoder
+from transformer.decoding.task import own_task, settled_task
+from transformer.errors import TransformerError
+from transformer.evaluation.metrics import bleu_metric
+from transformer.storage.folder import StoredModel
+from transformer.training.config import TrainConfig
+from transformer.training.inputs import Inputs
+from transformer.training.run import ownership
+from transformer.training.valid_sets import HELD_OUT
+
+
+@dataclass(frozen=True)
+class ValidationText:
+    name: str  # Empty for a first set that was given none.
+    origin: str
+    pairs: list[Pair]
+    task: dict[str, str] = field(default_factory=dict)  # Its own options of decoding.
+    tally: Tally = field(default_factory=Tally)
+
+
+@dataclass(frozen=True)
+class ValidationSet:
+    text: ValidationText
+    store: TokenStore  # The pairs that are within the length limit.
+    bleu: BLEU
+    report: str
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return self.text.pairs
+
+
+def read_validation(inputs: Inputs, rules: int, held_out: list[Pair], folder: Path) -> list[ValidationText]:
+    bleu_metric([], inputs.config.bleu_tokenize)  # So that a tokeniser that can't be used is found before any work.
+    texts = []
+    if held_out:
+        name = HELD_OUT if inputs.valid_sets else ""
+        texts.append(ValidationText(name, str(folder / ownership.HELD_OUT), held_out))
+    for each in inputs.valid_sets:
+        tally = Tally()
+        # Another task may well be the other direction.
+        corpus = each.corpus if each.task else in_direction_of(inputs.corpora[0], each.corpus, rules)
+        pairs = list(whole_pairs(corpus, rules, tally))
+        origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
+        texts.append(ValidationText(each.name, origin, pairs, each.task, tally))
+    return texts
+
+
+def of_the_trained_task(texts: list[ValidationText]) -> list[Pair]:
+    """The pairs whose sources shouldn't be trained on. A set for another task may well share them."""
+    return [pair for text in texts if not text.task for pair in text.pairs]
+
+
+def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder, config: TrainConfig) -> ValidationSet:
+    """`encode` is the training data's."""
+    task = own_task(model)
+    if text.task:
+        try:
+            task = settled_task(model, text.task)
+        except TransformerError as error:
+            raise TransformerError(f"The validation set {text.origin}: {error}") from error
+        encode = replace(encode, tokenizer=task.tokenizer(model), prefix=task.prefix)
+    store = TokenStore.of(*encode(text.pairs, text.tally))
+    if not len(store):
+        raise TransformerError(text.tally.counts(text.origin))
+    # A prefix of its own may ask for another language than the run's.
+    language = text.task.get("target_language") if "prefix" in text.task else task.target_language
+    bleu = bleu_metric([[target for _, target in text.pairs[: config.bleu_lines]]], config.bleu_tokenize, language)
+    return ValidationSet(text, store, bleu, text.tally.describe(text.origin))
