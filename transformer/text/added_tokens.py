@@ -17,6 +17,7 @@ from transformer.text.tokenizer import Tokenizer
 
 GATHERED = "gathered_tokens.json"
 OLDER_LIST = "added_tokens.json"
+SETTINGS = "tokenizer_config.json"
 CONTROL_PIECES = ("</s>", "<unk>", "<pad>")  # Typed, these are ordinary text.
 SENTINEL = re.compile(r"<extra_id_\d+>")
 
@@ -61,7 +62,7 @@ class ImportedTokenizer(Tokenizer):
 
 
 def settings_of(files: Mapping[str, bytes]) -> dict[str, Any]:
-    return json.loads(files.get("tokenizer_config.json", b"{}"))
+    return json.loads(files.get(SETTINGS, b"{}"))
 
 
 def with_added_tokens(files: Mapping[str, bytes]) -> dict[str, bytes]:

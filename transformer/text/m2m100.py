@@ -34,6 +34,8 @@ class M2m100Tokenizer(PieceTableTokenizer, WithLanguageTokens):
         self.languages = tuple(self.language_ids)
         tokens = {f"__{code}__": token for code, token in self.language_ids.items()}
         self._use_table(ids | tokens, {*FAIRSEQ_CONTROL, *tokens})
+        if settings_of(files).get("split_special_tokens"):
+            self._added_pattern = None  # SentencePiece then cuts all the text, and added tokens only give ids.
 
     def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
         return [[*self.source_start, *self._encode(self._target, text)] for text in texts]

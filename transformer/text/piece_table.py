@@ -9,6 +9,7 @@ from transformer.text.added_tokens import AddedToken, ImportedTokenizer
 
 class PieceTableTokenizer(ImportedTokenizer):
     _target: Any  # A SentencePieceProcessor.
+    _added_pattern: re.Pattern[str] | None
 
     def _use_table(self, ids: Mapping[str, int], control: Collection[str]) -> None:
         """`control` pieces are ordinary text when typed, and left out when written."""

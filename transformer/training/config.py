@@ -55,6 +55,8 @@ class TrainConfig:
 
     vocab_size: Annotated[int, Meta(ge=280, le=2**20)] | None = None
     """The most pieces in the joint vocabulary. A small corpus gets fewer."""
+    extend_vocabulary: bool = False
+    """With --init-from: add the characters that the training data has and the model's vocabulary lacks."""
     max_han_piece: Count = 4
     """The most Chinese characters in one piece."""
     tokenizer_sample: Count = 500_000
@@ -208,6 +210,8 @@ class TrainConfig:
                     raise TransformerError(f"{name} can be None only with --init-from.")
         if self.lora_rank and not self.init_from:
             raise TransformerError("--lora-rank needs --init-from: adapters change a model that is already trained.")
+        if self.extend_vocabulary and not self.init_from:
+            raise TransformerError("--extend-vocabulary needs --init-from: a new vocabulary spells any text.")
         if self.width and self.heads and self.width % self.heads:
             raise TransformerError(f"heads ({self.heads}) must divide width ({self.width}).")
         if self.shard_optimizer and self.optimizer == "muon":

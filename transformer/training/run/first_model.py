@@ -40,7 +40,7 @@ def first_model(
         habits = earlier.usage.source_habits
     else:
         habits = (model.usage.source_habits or SourceHabits()) + _habits(_sample(config, selection, MOST_SURVEYED))
-    usage = replace(model.usage, source_habits=habits)
+    usage = replace(model.usage, source_habits=habits, added_rows=())
     return replace(model, config=replace(model.config, dropout=config.dropout), usage=usage)
 
 

@@ -43,6 +43,7 @@ from transformer.training.run.validation_data import (
     read_validation,
     validation_set,
 )
+from transformer.training.run.vocabulary import extended, unknown_advice
 from transformer.training.step.tuning import Tuning, divided_shapes
 
 TOKENIZER_SETTINGS = (
@@ -53,6 +54,7 @@ TOKENIZER_SETTINGS = (
     "seed",
     "init_from",
     "valid_split",
+    "extend_vocabulary",
 )
 
 
@@ -117,6 +119,10 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     else:
         prepared = earlier_model if _same_vocabulary(config, identities, earlier) else None
         model = first_model(config, selection, prepared, earlier.initial_weights if earlier else None)
+        initial_weights = checksum(model.params) if config.init_from else None
+        if config.extend_vocabulary:
+            same_start = earlier is not None and earlier.initial_weights == initial_weights
+            model = extended(model, config, selection, prepared if same_start else None)
     tuning = Tuning(config.lora_rank, config.freeze, model.usage.added_rows)
     if tuning.freeze:
         divided_shapes(tuning, model.config)  # So that a wrong name is refused before the corpus is tokenised.
@@ -142,10 +148,10 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     else:
         plan = make_plan(config, data, FAMILIES[model.family], hardware)
         identities = replace(identities, tokenizer=model.tokenizer.identity())
-        initial_weights = checksum(model.params) if config.init_from else None
         record = RunRecord(recorded_settings(inputs), plan, identities, rules, initial_weights)
         usage, notes = learnt_usage(config, data.store, model)
         model, notes = replace(model, usage=usage), notes + advice(config, plan, model.config, data.store)
+        notes += unknown_advice(model.tokenizer, data.store)
     if config.max_source_length:
         model = replace(model, usage=replace(model.usage, max_source_length=config.max_source_length))
     if is_leader():
@@ -178,7 +184,7 @@ def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRe
     return (
         earlier is not None
         and (earlier.reading_rules, earlier.identities.training_data) == (READING_RULES, identities.training_data)
-        and all(earlier.settings[name] == getattr(config, name) for name in TOKENIZER_SETTINGS)
+        and all((earlier.settings.get(name) or None) == (getattr(config, name) or None) for name in TOKENIZER_SETTINGS)
     )
 
 
