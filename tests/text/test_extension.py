@@ -69,8 +69,8 @@ def test_marks_are_widened_only_beside_chinese():
     texts = ["鲸，鱼？！", "Tom，鲸说：“鱼”，Tom", "鲸 10:30, or 1,000?", "Yes, Tom!"]
     marks = wide_marks.count_marks([*texts, "鲸;鱼;鲸；"])
     narrow = extended(original("spiece"), [], texts)
-    assert (lost := wide_marks.lost_marks(narrow, marks)) == list("，？：")
-    wide = wide_marks.widening(narrow, [*lost, "！"])
+    assert wide_marks.lost_marks(narrow, marks) == list("，？：")
+    wide = wide_marks.widening(narrow, "，？：！")
     assert wide.encode_target(texts) == narrow.encode_target(texts)
     assert list(map(wide.decode, wide.encode_target(texts))) == texts
     assert [wide_marks.can_widen(original(kind)) for kind in ("t5", "spiece", "marian")] == [True, False, False]

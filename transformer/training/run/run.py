@@ -184,7 +184,7 @@ def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRe
     return (
         earlier is not None
         and (earlier.reading_rules, earlier.identities.training_data) == (READING_RULES, identities.training_data)
-        and all((earlier.settings.get(name) or None) == (getattr(config, name) or None) for name in TOKENIZER_SETTINGS)
+        and all(earlier.settings.get(name, False) == getattr(config, name) for name in TOKENIZER_SETTINGS)
     )
 
 

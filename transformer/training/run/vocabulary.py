@@ -11,6 +11,7 @@ from transformer.data.store import TokenStore
 from transformer.data.streams import chunked_by_size
 from transformer.data.tally import CHARACTERS_NAMED
 from transformer.data.tokenising import CHUNK_CHARACTERS
+from transformer.decoding.task import own_task
 from transformer.hosts import note_once
 from transformer.storage.folder import StoredModel
 from transformer.text import wide_marks
@@ -29,8 +30,8 @@ MANY_UNKNOWN = 0.01  # As a share of the targets.
 
 def extended(model: StoredModel, config: TrainConfig, selection: Selection, earlier: StoredModel | None) -> StoredModel:
     """`earlier` is from a start with the same data and initial model. It saves reading the corpus again."""
-    prefix = model.usage.options.get("prefix", "") if config.prefix is None else config.prefix
-    if earlier and earlier.usage.options["prefix"] == prefix and _is_extension(earlier, model.tokenizer):
+    prefix = own_task(model).prefix
+    if earlier and own_task(earlier).prefix == prefix and _is_extension(earlier, model.tokenizer):
         tokenizer = earlier.tokenizer
     else:
         tokenizer = _extended_tokenizer(model.tokenizer, selection, prefix)
