@@ -1,0 +1,129 @@
+"""--extend-vocabulary in a run."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+
+import transformer
+from tests.support import fairseq, marian, t5
+from tests.support.hardware import AVX2
+from tests.support.runs import write_lines
+from transformer import TrainConfig, TransformerError
+from transformer.data import selection
+from transformer.interop import to_huggingface
+from transformer.loading import read_model
+from transformer.storage import checkpoints
+from transformer.storage.weights import write_model
+from transformer.training.inputs import gather_inputs
+from transformer.training.run import run as runs
+
+PAIRS = [("Yes.", "Да."), ("No.", "Нет."), ("Hello.", "鲸，鱼。"), ("Who?", "Кто это?")]
+NEW = set("ДаНетКоэ鲸，鱼。")
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("t5")
+    data = {"train": write_lines(folder / "a.tsv", map("\t".join, PAIRS)), "init_from": t5.write_folder(folder)}
+    return data | {"extend_vocabulary": True, "steps": 40, "dropout": 0, "precision": "float32", "devices": 1}
+
+
+def opened(settings, out):
+    out.mkdir(exist_ok=True)
+    return runs.open_run(gather_inputs(TrainConfig(**settings | {"out": out}), None, None), out, AVX2)
+
+
+@pytest.mark.parametrize("family", ["t5", "marian", "m2m100"])
+def test_old_rows_stay_and_new_ones_start_among_them(settings, tmp_path, family):
+    if family == "marian":
+        to_huggingface.write(marian.small_model(), tmp_path)
+        settings = settings | {"init_from": tmp_path}
+    elif family == "m2m100":
+        fairseq.write_folder(family, tmp_path)
+        settings = settings | {"init_from": tmp_path, "source_language": "en", "target_language": "ru"}
+    old, run = read_model(settings["init_from"]), opened(settings, tmp_path / "run")
+    new, first = run.model, old.tokenizer.size
+    assert new.usage.added_rows == tuple(range(first, new.tokenizer.size)) != ()
+    assert new.config.vocab_size == max(new.tokenizer.size, old.config.vocab_size)
+    assert new.tokenizer.unknown_id not in run.data.store.target.tokens
+    before = flatten_dict(old.params)
+    for path, weight in flatten_dict(new.params).items():
+        if path[0] != "embedding":
+            np.testing.assert_array_equal(weight, before[path])
+            continue
+        kept, added = weight[:first], weight[first : new.tokenizer.size]
+        np.testing.assert_array_equal(kept, before[path][:first])
+        assert len(weight) == new.config.vocab_size
+        assert 0 <= np.abs(added - kept.mean(0)).mean() < 0.6 * np.abs(kept - kept.mean(0)).mean()
+        assert weight.ndim == 1 or len(np.unique(added, axis=0)) == len(added)
+
+
+def test_new_rows_learn_fast_and_the_run_resumes_bit_for_bit(settings, tmp_path):
+    start = opened(settings, tmp_path / "whole").model
+    whole = transformer.train(settings | {"out": tmp_path / "whole"}).folder
+    again = settings | {"out": tmp_path / "broken"}
+    transformer.train(again | {"time_limit": 1e-9})
+    with pytest.raises(TransformerError, match="--extend-vocabulary was True"):
+        transformer.train(again | {"extend_vocabulary": False})
+    trained, resumed = (checkpoints.read_item(each, 40, "params") for each in (whole, transformer.train(again).folder))
+    jax.tree.map(np.testing.assert_array_equal, trained, resumed)
+
+    rows = start.usage.added_rows
+    assert set(map(start.tokenizer.piece, rows)) == NEW
+    for name in ("table", "kernel"):
+        moved = np.abs(trained["embedding"][name] - start.params["embedding"][name])
+        # The rates of the 40 steps add up to 0.02.
+        assert moved[: rows[0]].max() < 0.03 < 0.1 < moved[rows[0] :].max()
+    later = opened(settings | {"init_from": whole}, tmp_path / "later").model
+    assert (later.usage.added_rows, later.tokenizer.files) == ((), start.tokenizer.files)
+
+
+def test_a_prepared_extension_is_reused_until_its_inputs_change(settings, tmp_path, monkeypatch):
+    with runs.draft_run(gather_inputs(TrainConfig(**settings, out=tmp_path), None, None), AVX2) as draft:
+        expected = draft.model
+    transformer.train(settings | {"out": tmp_path, "prepare_only": True})
+    with monkeypatch.context() as patch:
+        patch.delattr(selection.Selection, "pairs_of")
+        found = opened(settings, tmp_path).model
+    assert (found.tokenizer.files, found.usage, found.config) == (
+        expected.tokenizer.files,
+        expected.usage,
+        expected.config,
+    )
+    jax.tree.map(np.testing.assert_array_equal, found.params, expected.params)
+    assert len(opened(settings | {"prefix": "№ "}, tmp_path).model.usage.added_rows) == len(NEW) + 1
+    assert opened(settings | {"extend_vocabulary": False}, tmp_path).model.tokenizer.size == len(t5.PIECES)
+
+
+def test_what_is_said_with_and_without_the_flag(settings, run_folder, tmp_path, capfd):
+    opened(settings | {"extend_vocabulary": False}, tmp_path)
+    assert "100% of the targets have <unk>" in capfd.readouterr().err
+    opened(settings, tmp_path)
+    said = capfd.readouterr().err
+    assert (f"Added {len(NEW)} tokens" in said, "Warning" in said) == (True, False)
+    assert opened(settings | {"init_from": run_folder}, tmp_path).model.usage.added_rows == ()
+    assert "lacks no character" in capfd.readouterr().err
+    with pytest.raises(TransformerError, match="--extend-vocabulary needs --init-from"):
+        TrainConfig(out="x", extend_vocabulary=True)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("family", ["t5", "marian"])
+@pytest.mark.parametrize("target", ["huggingface", "ctranslate2"])
+def test_an_extended_model_is_exported(settings, tmp_path, cli, family, target):
+    if family == "marian":
+        to_huggingface.write(marian.small_model(), tmp_path)
+        settings = settings | {"init_from": tmp_path}
+    model = opened(settings, tmp_path / "run").model
+    write_model(tmp_path / "model", model, "extended")
+    status, _, said = cli("export", "--model", tmp_path / "model", "--to", target, "--output", tmp_path / "exported")
+    assert status == 0, said
+    if target == "huggingface":
+        back = read_model(tmp_path / "exported").tokenizer
+        assert back.encode_target(["Кто это?"]) == model.tokenizer.encode_target(["Кто это?"])
+    else:
+        pieces = json.loads((tmp_path / "exported/shared_vocabulary.json").read_text())
+        assert pieces[model.usage.added_rows[0]] == model.tokenizer.piece(model.usage.added_rows[0])
