@@ -174,7 +174,6 @@ def _model_with(contents: bytes, pieces: Sequence[str]) -> bytes:
     score = min(entry.score for entry in proto.pieces) - UNKNOWN_PENALTY
     for piece in pieces:
         proto.pieces.add(piece=piece, score=score)
-    proto.ClearField("self_test_data")  # Loading checks that these samples are cut as they were.
     return proto.SerializeToString()
 
 

@@ -101,5 +101,5 @@ def _check(sets: Sequence[ValidSet]) -> None:
             raise TransformerError(f"The validation set {each.corpus.name} needs a name, since it isn't the first.")
         if not NAME.fullmatch(name):
             raise TransformerError(f"A validation set can't be named {name!r}. Use letters, digits, _, - and dots.")
-        if names.count(name) > 1:
+        if name in names[:place]:
             raise TransformerError(f"Two validation sets are named {name}.")
