@@ -62,4 +62,5 @@ def widening(tokenizer: Tokenizer, marks: Sequence[str]) -> Tokenizer:
 
 
 def _beside_letter(mark: str) -> str:
-    return f"(?<={_LETTER}|{_LETTER}{_CLOSING})[{mark}]|[{mark}](?= ?{_LETTER})"
+    after_word = rf"{_LETTER}[0-9A-Za-z:.%]*{_CLOSING}?\K[{mark}](?![0-9A-Za-z])"  # \K starts the match anew.
+    return f"(?<={_LETTER})[{mark}]|[{mark}](?= ?{_LETTER})|{after_word}"
