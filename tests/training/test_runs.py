@@ -81,7 +81,8 @@ def test_a_stopped_run_resumes_bit_for_bit(settings, stopped, unbroken):
 
 
 def test_the_folder_holds_logs_and_curves(unbroken):
-    first = metrics(unbroken)[0]
+    start, first = metrics(unbroken)[:2]
+    assert (start["step"], start.keys()) == (0, {"step", "valid_loss", "valid_bleu"})
     assert {"loss", "learning_rate", "gradient_norm", "tokens_per_second", "model_flops_per_second"} < first.keys()
     assert 0 < first["padding_share"] < 0.3
     assert (unbroken / "curves.png").read_bytes().startswith(b"\x89PNG")

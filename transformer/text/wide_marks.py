@@ -63,4 +63,4 @@ def widening(tokenizer: Tokenizer, marks: Sequence[str]) -> Tokenizer:
 
 def _beside_letter(mark: str) -> str:
     after_word = rf"{_LETTER}[0-9A-Za-z:.%]*{_CLOSING}?\K[{mark}](?![0-9A-Za-z])"  # \K starts the match anew.
-    return f"(?<={_LETTER})[{mark}]|[{mark}](?= ?{_LETTER})|{after_word}"
+    return f"(?<={_LETTER}|{_LETTER}{_CLOSING})[{mark}]|[{mark}](?= ?{_LETTER})|{after_word}"

@@ -29,6 +29,7 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
         config.shard_optimizer,
         FAMILIES[run.model.family].frozen_rows(run.model.config),
         run.tuning,
+        FAMILIES[run.model.family].fine_tuning_rate if run.tuning.added_rows and not run.own_optimizer else None,
     )
 
 

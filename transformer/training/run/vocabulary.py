@@ -20,8 +20,7 @@ from transformer.text.tokenizer import Tokenizer
 from transformer.training.config import TrainConfig
 from transformer.training.run.first_model import check_architecture
 
-# How far new rows lie from the old rows' mean, as a share of how far those do. At 0 they couldn't be told apart, and
-# at 1 some would be written where they don't belong.
+# How far new rows lie from the old rows' mean, as a share of how far those do. At 0 they couldn't be told apart.
 SPREAD = 0.5
 ROWS_SAMPLED = 20_000
 TARGETS_SAMPLED = 1_000_000

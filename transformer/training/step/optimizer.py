@@ -44,6 +44,11 @@ def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
     return optax.partition({"muon": muon(settings.muon_rate, settings.weight_decay), "adamw": adamw}, _muon_or_adamw)
 
 
+def decay_in_step(settings: OptimizerSettings) -> float:
+    """The share of the embedding that an update of ours takes away, at the peak rate."""
+    return 0.0 if settings.name == "adam" else settings.learning_rate * settings.weight_decay
+
+
 def state_names(settings: OptimizerSettings, state: Any) -> list[str]:
     """The stored name of each of the state's arrays. Ours don't depend on how optax nests its transformations."""
     paths = [path for path, _ in jax.tree.leaves_with_path(state)]

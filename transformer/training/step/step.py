@@ -16,8 +16,9 @@ from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
 from transformer.storage.base import Named
 from transformer.training.step import adapting, sharding
+from transformer.training.step.added_rows import quickened
 from transformer.training.step.loss import Totals, frozen_output_sums, output_sums, summed_loss
-from transformer.training.step.optimizer import OptimizerSettings, make_optimizer
+from transformer.training.step.optimizer import OptimizerSettings, decay_in_step, make_optimizer
 from transformer.training.step.tuning import ALL_WEIGHTS, Tuning
 
 
@@ -32,6 +33,7 @@ class StepSettings:
     shard_optimizer: bool = False
     frozen_rows: tuple[int, ...] = ()  # Of the embedding table.
     tuning: Tuning = ALL_WEIGHTS
+    usual_rate: float | None = None  # The family's. With it, added rows take longer steps than the other weights.
 
 
 class Feed(NamedTuple):
@@ -99,6 +101,9 @@ def train_step(
         updates, new_state = optimizer.update(gradients, state, own, value=totals.loss / totals.tokens)
     if settings.shard_optimizer:
         updates = sharding.gather(updates, like=params)
+    if settings.usual_rate and (rows := settings.tuning.added_rows):
+        decay = decay_in_step(settings.optimizer)
+        updates["embedding"] = quickened(updates["embedding"], params["embedding"], rows, settings.usual_rate, decay)
     updates = jax.tree.map(lambda leaf: leaf * rate_factor, updates)
     if settings.frozen_rows and "embedding/table" not in base:
         table = updates["embedding"]["table"]
