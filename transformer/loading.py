@@ -1,13 +1,18 @@
 """A run's folder, a Hugging Face folder or a hub name becomes a model."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
+import jax
+import numpy as np
+
 from transformer.decoding.options import Precision
-from transformer.decoding.translator import Translator
+from transformer.decoding.translator import Translator, ready_model
 from transformer.devices import configure, local_devices
 from transformer.errors import TransformerError
 from transformer.interop.importing import import_model
+from transformer.interop.weight_file import make_files_private
 from transformer.storage.folder import StoredModel, is_model_folder
 from transformer.terminal import note
 
@@ -20,13 +25,29 @@ def load(
     checkpoint: str | int = "best",
 ) -> Translator:
     """Load a model for decoding. `checkpoint` is "best", "latest" or a step of one of our runs."""
+    translator = load_for_command(model, precision, devices, checkpoint)
+    make_files_private(ready_model(translator).placed.kept_params)
+    return translator
+
+
+def load_for_command(
+    model: str | os.PathLike[str], precision: Precision, devices: int | None, checkpoint: str | int
+) -> Translator:
+    """A command reads the stored weights again at once or never, so it needs no copy of a folder's files."""
     if precision not in ("auto", "float32", "bfloat16", "int8"):
         raise TransformerError(f"precision can't be {precision!r}. Choose from auto, float32, bfloat16, int8.")
     chosen = local_devices(devices)
-    return Translator(read_model(model, checkpoint), precision, chosen)
+    return Translator(_open_model(model, checkpoint), precision, chosen)
 
 
 def read_model(model: str | os.PathLike[str], checkpoint: str | int = "best") -> StoredModel:
+    """With its weights as float32 arrays."""
+    stored = _open_model(model, checkpoint)
+    return replace(stored, params=jax.tree.map(np.asarray, stored.params))
+
+
+def _open_model(model: str | os.PathLike[str], checkpoint: str | int) -> StoredModel:
+    """An imported model's weights are left unread."""
     configure()
     folder = Path(model).expanduser()
     if is_model_folder(folder):

@@ -45,9 +45,9 @@ class ModelFlags(WeightFlags):
     """The input's encoding, if not UTF-8. Output is always UTF-8."""
 
     def load(self, precision: Any = None) -> "Translator":
-        from transformer.loading import load
+        from transformer.loading import load_for_command
 
-        return load(self.model, precision=precision or self.precision, devices=self.devices, checkpoint=self.checkpoint)
+        return load_for_command(self.model, precision or self.precision, self.devices, self.checkpoint)
 
     def ready(self, precision: str | None = None) -> "ReadyModel":
         from transformer.decoding.translator import ready_model

@@ -57,7 +57,7 @@ class ReadyModel:
         """For scores and states. They are read as numbers, so `auto` doesn't round them to 8 bits."""
         if (self.asked_precision, self.precision) != ("auto", "int8"):
             return self.placed
-        return PlacedModel(self.config, self.placed.params(), "float32", self.placed.devices)
+        return PlacedModel(self.config, self.placed.unread_params(), "float32", self.placed.devices)
 
     @property
     def window_multiple(self) -> int:
@@ -66,6 +66,10 @@ class ReadyModel:
 
     def stored(self) -> StoredModel:
         return replace(self._without_weights, params=self.placed.params())
+
+    def unread(self) -> StoredModel:
+        """For callers who need no weights, or one at a time."""
+        return replace(self._without_weights, params=self.placed.unread_params())
 
     def options(self, given: Mapping[str, Any]) -> DecodeOptions:
         for name, fault in self._faults.items():

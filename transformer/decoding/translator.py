@@ -119,12 +119,12 @@ class Translator:
         """A copy of the float32 weights, under their stored names. `with_params` makes a model of changed ones."""
         # JAX's arrays can't be changed, so they are copied again only if a caller has donated them.
         if self._params is None or any(leaf.is_deleted() for leaf in jax.tree.leaves(self._params)):
-            self._params = jax.tree.map(jnp.array, self._model.placed.params())
+            self._params = jax.tree.map(lambda leaf: jnp.array(np.asarray(leaf)), self._model.placed.unread_params())
         return jax.tree.map(lambda leaf: leaf, self._params)
 
     def with_params(self, params: Mapping[str, Any]) -> "Translator":
         """A model like this one, with these weights."""
-        stored = self._model.stored()
+        stored = self._model.unread()
         changed = replace(stored, params=checked_params(params, like=stored.params))
         return Translator(changed, self._model.asked_precision, self._model.placed.devices)
 

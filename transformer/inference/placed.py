@@ -1,13 +1,12 @@
 """A model whose weights are prepared and on the devices."""
 
 import functools
-import mmap
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from transformer import executables
 from transformer.devices import Devices, cores, share
@@ -78,24 +77,26 @@ class PlacedModel:
     def __init__(
         self, config: ModelConfig, params: Params, precision: str, devices: Devices, hardware: Hardware | None = None
     ) -> None:
-        """`hardware` is what the programs are made for: by default, the devices' own."""
+        """`params` may be unread. `hardware` is what the programs are made for: by default, the devices' own."""
         hardware = hardware or hardware_of(devices[0])
         kernels = decoding_kernels(precision, hardware, config, devices[0])
         self.network, self.devices = Network(config, kernels).on(len(devices)), devices
-        self.weights = share(prepared(params, kernels), devices)
+        self.weights = prepared(params, kernels, devices)
         self.scoring_tokens = hardware.sizes.scoring_tokens  # On a device at once. Lowered when memory runs out.
         # Prepared weights that lose nothing are the only copy.
-        self._params = None if is_lossless(kernels) else params
-        if self._params is not None:
-            _page_out(params)
+        self.kept_params = None if is_lossless(kernels) else params
 
     def params(self) -> Params:
         """The stored float32 weights, to be read and not changed."""
-        return stored_again(jax.device_get(self.weights)) if self._params is None else self._params
+        return jax.tree.map(np.asarray, self.unread_params())
+
+    def unread_params(self) -> Params:
+        """The same, but some may be still in their files, to be read one at a time by `np.asarray`."""
+        return stored_again(jax.device_get(self.weights)) if self.kept_params is None else self.kept_params
 
     def forget_params(self) -> None:
         """Free the memory of the stored weights, where they are a second copy. Only the prepared ones remain."""
-        self._params = {}
+        self.kept_params = {}
 
     def weights_on(self, device_count: int) -> Weights:
         """For the first device alone, or for all."""
@@ -104,12 +105,3 @@ class PlacedModel:
     @functools.cached_property
     def _first_devices_weights(self) -> Weights:
         return share(jax.tree.map(lambda leaf: leaf.addressable_data(0), self.weights), self.devices[:1])
-
-
-def _page_out(params: Params) -> None:
-    """Weights that are mapped from a file needn't stay in memory: they are read from it again if they are used."""
-    for owner in jax.tree.leaves(params):
-        while getattr(owner, "base", None) is not None:
-            if isinstance(owner.base, mmap.mmap) and getattr(owner, "mode", None) == "r" and os.name == "posix":
-                owner.base.madvise(mmap.MADV_DONTNEED)
-            owner = owner.base

@@ -1,6 +1,6 @@
 """Stored weights in the forms that multiply fastest, and how the model is made to take them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
-from transformer.devices import cores
+from transformer.devices import Devices, cores, share
 from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.forms import Kernels
 from transformer.model.config import ModelConfig
@@ -29,38 +29,48 @@ def is_lossless(kernels: Kernels | NativeKernels) -> bool:
     return isinstance(kernels, Kernels) and kernels.precision == "float32"
 
 
-def prepared(params: Params, kernels: Kernels | NativeKernels) -> Weights:
+def prepared(params: Params, kernels: Kernels | NativeKernels, devices: Devices) -> Weights:
+    """Each weight is read, converted and placed by itself, so the host never holds more than a few besides."""
+    groups = _groups(params, kernels)
+
+    def place(name: str) -> Weights:
+        parts = [np.asarray(part) for part in groups[name]]
+        converted = _converted(name, np.concatenate(parts) if parts[1:] else parts[0], kernels, OUTPUT not in groups)
+        return jax.block_until_ready(share(converted, devices))
+
+    # Converting a table takes the most room, so it is done while the least is taken.
+    names = sorted(groups, key=lambda name: name not in (TABLE, OUTPUT))
     with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as threads:
-        return _converted(_joined(params, kernels, np.concatenate), kernels, threads.map)
+        return {name: weight for placed in threads.map(place, names) for name, weight in placed.items()}
 
 
 def prepared_shapes(config: ModelConfig, kernels: Kernels) -> Weights:
     """The shapes and types that `prepared` gives, without making any weights."""
-    return jax.eval_shape(
-        lambda params: _converted(_joined(params, kernels, jnp.concatenate), kernels, map), param_shapes(config)
-    )
 
-
-def _joined(params: Params, kernels: Kernels | NativeKernels, concatenate: Callable[[list[Any]], Any]) -> Weights:
-    weights = flatten_dict(params, sep="/")
-    if kernels.joins_projections:
-        for layer in [name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0])]:
-            weights[layer + JOINED] = concatenate([weights.pop(layer + part) for part in PARTS])
-    return weights
-
-
-def _converted(weights: Weights, kernels: Kernels | NativeKernels, for_each: Callable[..., Iterable[Any]]) -> Weights:
-    """`for_each` is `map`, or one that uses threads."""
-    if is_lossless(kernels):
+    def prepare(params: Params) -> Weights:
+        weights: Weights = {}
+        for name, parts in _groups(params, kernels).items():
+            weights |= _converted(name, jnp.concatenate(parts), kernels, config.tie_output)
         return weights
-    # Looking tokens up stays exact: a tied output layer converts a copy of the table.
-    weights = {OUTPUT: weights[TABLE]} | weights
 
-    def convert(name: str) -> Any:
-        return kernels.converted_output(weights[name]) if name == OUTPUT else kernels.converted(weights[name])
+    return jax.eval_shape(prepare, param_shapes(config))
 
-    names = [name for name in weights if name.endswith("/kernel")]
-    return weights | dict(zip(names, for_each(convert, names), strict=True))
+
+def _groups(params: Params, kernels: Kernels | NativeKernels) -> dict[str, list[Any]]:
+    """The stored weights of which each prepared one is joined."""
+    weights = flatten_dict(params, sep="/")
+    layers = [name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0]) and kernels.joins_projections]
+    joined = {layer + JOINED: [weights.pop(layer + part) for part in PARTS] for layer in layers}
+    return {name: [weight] for name, weight in weights.items()} | joined
+
+
+def _converted(name: str, weight: Any, kernels: Kernels | NativeKernels, is_tied: bool) -> Weights:
+    if is_lossless(kernels):
+        return {name: weight}
+    if name == OUTPUT or (name == TABLE and is_tied):
+        # Looking tokens up stays exact: a tied output layer converts a copy of the table.
+        return {name: weight} | {OUTPUT: kernels.converted_output(weight)}
+    return {name: kernels.converted(weight) if name.endswith("/kernel") else weight}
 
 
 def stored_again(weights: Weights) -> Params:

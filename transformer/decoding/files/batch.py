@@ -63,7 +63,7 @@ def decode_file(
     request = model.request(options)
     record = make_record(reading, model, request.options) if reading else None
     if before and record:
-        check_same(path, before, record, model.stored())
+        check_same(path, before, record, model.unread())
     model.placed.forget_params()
     with contextlib.ExitStack() as stack:
         opened = stack.enter_context(open_output(files.output))

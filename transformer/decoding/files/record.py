@@ -37,7 +37,7 @@ def make_record(reading: dict[str, Any], model: "ReadyModel", options: DecodeOpt
     """All that decides the output. `reading` describes the input, and how it is read and written."""
     from transformer.storage.arrays import checksum  # --help needs no JAX.
 
-    described = [checksum(model.placed.params()), model.tokenizer.identity(), model.config, model.usage]
+    described = [checksum(model.placed.unread_params()), model.tokenizer.identity(), model.config, model.usage]
     record = {"version": VERSION, "model": described, "precision": model.precision, **reading, **asdict(options)}
     return _as_json(record)
 

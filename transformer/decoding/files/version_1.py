@@ -11,7 +11,7 @@ from transformer.storage.arrays import checksum
 
 def first_releases_checksum(params: dict[str, Any], precision: str) -> int:
     """Of float32 or bfloat16 weights, with self-attention's first three projections fused."""
-    weights = flatten_dict(params)
+    weights = {name: np.asarray(weight) for name, weight in flatten_dict(params).items()}
     for *layer, _, leaf in [name for name in weights if name[-3:-1] == ("self_attention", "query")]:
         parts = [weights.pop((*layer, part, leaf)) for part in ("query", "key", "value")]
         weights[*layer, "fused", leaf] = np.concatenate(parts)
