@@ -13,15 +13,18 @@ class ExportFlags(WeightFlags):
     """Write a model for another toolkit, and check it there if that toolkit is installed."""
 
     to: Literal["ctranslate2", "huggingface"]
-    """ctranslate2 takes our own runs and Marian; huggingface takes T5 and Marian, fine-tuned or not."""
+    """ctranslate2 takes any model; huggingface takes those that came from there, fine-tuned or not."""
     output: str
     """A new folder."""
+    quantization: Literal["int8"] | None = None
+    """For ctranslate2: int8 stores the weights in about a quarter of the space."""
 
 
 def run(arguments: Sequence[str]) -> None:
     flags = parse(ExportFlags, "export", arguments)
 
-    from transformer.interop.exporting import export
+    from transformer.interop.exporting import check_request, export
     from transformer.loading import read_model
 
-    export(read_model(flags.model, flags.checkpoint), flags.to, Path(flags.output))
+    check_request(flags.to, Path(flags.output), flags.quantization)
+    export(read_model(flags.model, flags.checkpoint), flags.to, Path(flags.output), flags.quantization)

@@ -1,7 +1,7 @@
 """Checks an export in the other toolkit: it must give our scores, and write our text."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,33 +18,61 @@ from transformer.storage.folder import StoredModel
 
 TOLERANCE = 1e-3  # In log-probability, for each token.
 MOST_WRITTEN = 16  # Tokens of each output.
+MOST_BANS_CHECKED = 64
+BANNED_SCORE = -1000  # No token is this unlikely unless it is shut out.
+Scorer = Callable[[Sentences, Sentences], list[float]]  # Another toolkit's log p(target | source) for each pair.
 
 
 def check_scores(model: StoredModel, target: Any, folder: Path, sources: Sentences, targets: Sentences) -> float:
     """Returns the largest difference, for each token."""
     banned = banned_ids(model) if target.BANS_IN_WEIGHTS else ()
+    difference = _difference(model, functools.partial(target.score, model, folder), sources, targets, banned)
+    if not difference <= TOLERANCE:
+        raise _failure(f"scores in {target.TOOLKIT[0]} differ from ours by {difference:.3g} a token")
+    return difference
+
+
+def check_text(model: StoredModel, target: Any, folder: Path, sources: Sentences, first: Sequence[int]) -> None:
+    """After the `first` tokens, each that the toolkit writes greedily must be our choice too, or tie with it."""
+    most = min(MOST_WRITTEN, model.config.max_positions or MOST_WRITTEN)
+    outputs, start = target.decode(model, folder, sources, first, most), len(first)
+    for logits, ids in zip(_logits(model, sources, outputs, banned_ids(model)), outputs, strict=True):
+        if ids[:start] != list(first):
+            raise _failure(f"{target.TOOLKIT[0]} doesn't begin with {model.tokenizer.piece(first[0])!r}")
+        logits[start : start + 1, model.config.end_id] = -np.inf  # No output is empty.
+        for row, token in zip(logits[start:], ids[start:], strict=True):
+            if not row[token] >= row.max() - TOLERANCE:
+                theirs, ours = model.tokenizer.piece(token), model.tokenizer.piece(int(row.argmax()))
+                raise _failure(f"{target.TOOLKIT[0]} writes other text, with {theirs!r} where we write {ours!r}")
+
+
+def check_bans(model: StoredModel, score: Scorer, source: Sequence[int]) -> None:
+    """For a toolkit that has the bans in its weights."""
+    banned = banned_ids(model)[:MOST_BANS_CHECKED]
+    scores = score([source] * len(banned), [[token, model.config.end_id] for token in banned]) if banned else []
+    for token, found in zip(banned, scores, strict=True):
+        if not found < BANNED_SCORE:
+            raise _failure(f"the banned token {model.tokenizer.piece(token)!r} could be written")
+
+
+def rounding_cost(model: StoredModel, score: Scorer, sources: Sentences, targets: Sentences) -> float:
+    """How far a toolkit's scores in fewer bits are from ours, for each token."""
+    cost = _difference(model, score, sources, targets, banned_ids(model))
+    if not np.isfinite(cost):
+        raise _failure("its scores in int8 aren't finite")
+    return cost
+
+
+def _difference(
+    model: StoredModel, score: Scorer, sources: Sentences, targets: Sentences, banned: Sequence[int]
+) -> float:
     # A banned token has no score there to compare.
     targets = [[token for token in ids[:-1] if token not in banned] + [ids[-1]] for ids in targets]
     ours = [
         (logits[np.arange(len(ids)), ids] - np.logaddexp.reduce(logits, axis=1)).sum()
         for logits, ids in zip(_logits(model, sources, targets, banned), targets, strict=True)
     ]
-    theirs = target.score(model, folder, sources, targets)
-    difference = np.max(np.abs(np.subtract(ours, theirs)) / list(map(len, targets)))
-    if not difference <= TOLERANCE:
-        raise _failure(f"scores in {target.TOOLKIT[0]} differ from ours by {difference:.3g} a token")
-    return float(difference)
-
-
-def check_text(model: StoredModel, target: Any, folder: Path, sources: Sentences) -> None:
-    """Each token that the toolkit writes greedily must be our choice too, or tie with it."""
-    outputs = target.decode(model, folder, sources, MOST_WRITTEN)
-    for logits, ids in zip(_logits(model, sources, outputs, banned_ids(model)), outputs, strict=True):
-        logits[0, model.config.end_id] = -np.inf  # No output is empty.
-        for row, token in zip(logits, ids, strict=True):
-            if not row[token] >= row.max() - TOLERANCE:
-                theirs, ours = model.tokenizer.piece(token), model.tokenizer.piece(int(row.argmax()))
-                raise _failure(f"{target.TOOLKIT[0]} writes other text, with {theirs!r} where we write {ours!r}")
+    return float(np.max(np.abs(np.subtract(ours, score(sources, targets))) / list(map(len, targets))))
 
 
 def _logits(model: StoredModel, sources: Sentences, targets: Sentences, banned: Sequence[int]) -> list[np.ndarray]:

@@ -1,12 +1,17 @@
 """Exports a model, and checks the result in the other toolkit."""
 
 import importlib.util
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformer.data.store import Sentences
+from transformer.errors import TransformerError
 from transformer.interop import to_ctranslate2, to_huggingface
-from transformer.interop.checking import check_scores, check_text
-from transformer.storage.folder import StoredModel, new_folder
+from transformer.interop.checking import check_bans, check_scores, check_text, rounding_cost
+from transformer.interop.ctranslate2_spec import rounded_params
+from transformer.storage.folder import StoredModel, check_unused, new_folder
 from transformer.terminal import note
 
 TARGETS: dict[str, Any] = {"ctranslate2": to_ctranslate2, "huggingface": to_huggingface}
@@ -15,25 +20,72 @@ CHECK_PAIRS = [
     ("We will buy two books at school tomorrow.", "我们明天会在学校买两本书。"),
     ("Where is the station?", "Where is the station?"),
 ]
+COSTLY_ROUNDING = 0.5  # In log-probability, for each token.
 
 
-def export(model: StoredModel, to: str, output: Path) -> None:
+def check_request(to: str, output: Path, quantization: str | None) -> None:
+    """What can be refused before a model is read."""
+    if quantization and (quantization, to) != ("int8", "ctranslate2"):
+        raise TransformerError(f"--quantization {quantization} can't go with --to {to}. Only ctranslate2 takes int8.")
+    check_unused(output)
+
+
+def export(model: StoredModel, to: str, output: Path, quantization: str | None = None) -> None:
     """The folder appears only once it is whole and has passed the check."""
-    target = TARGETS[to]
+    check_request(to, output, quantization)
+    target, (speaking, first) = TARGETS[to], _in_languages(model)
     with new_folder(output) as folder:
-        target.write(model, folder)
-        if all(map(importlib.util.find_spec, target.TOOLKIT)):
-            checked = _check(model, target, folder)
+        if quantization:
+            to_ctranslate2.write(model, folder, in_int8=True)
+            checked = _check_int8(speaking, folder, first)
         else:
-            checked = f"It wasn't checked, which needs {' and '.join(target.TOOLKIT)}."
+            target.write(model, folder)
+            checked = _check(speaking, target, folder, first)
     note(f"Wrote {output}. {checked}")
     if prefix := model.usage.options.get("prefix"):
         note(f"The other toolkit won't add the run's prefix. Put {prefix!r} before each source.")
+    if target is to_ctranslate2:
+        to_ctranslate2.note_what_to_give(speaking, first)
 
 
-def _check(model: StoredModel, target: Any, folder: Path) -> str:
-    sources = model.tokenizer.encode_source([source for source, _ in CHECK_PAIRS])
-    targets = model.tokenizer.encode_target([text for _, text in CHECK_PAIRS])
+def _in_languages(model: StoredModel) -> tuple[StoredModel, Sequence[int]]:
+    """The model with its own languages, or any two if it has none, and the tokens with which its outputs begin."""
+    tokenizer, options = model.tokenizer, model.usage.options
+    if not tokenizer.needs_languages:
+        return model, model.usage.forced_first
+    source = options.get("source_language") or tokenizer.languages[0]
+    target = options.get("target_language") or tokenizer.languages[-1]
+    tokenizer = tokenizer.for_languages(source, target)
+    return replace(model, tokenizer=tokenizer), tokenizer.target_start
+
+
+def _check(model: StoredModel, target: Any, folder: Path, first: Sequence[int]) -> str:
+    if not all(map(importlib.util.find_spec, target.TOOLKIT)):
+        return f"It wasn't checked, which needs {' and '.join(target.TOOLKIT)}."
+    sources, targets = _check_pairs(model)
     difference = check_scores(model, target, folder, sources, targets)
-    check_text(model, target, folder, sources)
+    check_text(model, target, folder, sources, first)
     return f"{target.TOOLKIT[0]} gives the same scores, to {difference:.0e} a token, and writes the same text."
+
+
+def _check_int8(model: StoredModel, folder: Path, first: Sequence[int]) -> str:
+    """With the weights rounded on both sides, the check is as strict as ever. Then it is run as users will run it."""
+    checked = _check(replace(model, params=rounded_params(model.params)), to_ctranslate2, folder, first)
+    sources, targets = _check_pairs(model)
+
+    def score_in_int8(sources: Sentences, targets: Sentences) -> list[float]:
+        return to_ctranslate2.score(model, folder, sources, targets, compute_type="default")
+
+    check_bans(model, score_in_int8, sources[0])
+    cost = rounding_cost(model, score_in_int8, sources, targets)
+    if cost > COSTLY_ROUNDING:
+        note("Warning: this model loses much in int8. Compare its output with that of an export without it.")
+    return f"With the weights rounded on both sides, {checked} In all, int8 moves scores by up to {cost:.2g} a token."
+
+
+def _check_pairs(model: StoredModel) -> tuple[Sentences, Sentences]:
+    def fitting(sentences: Sentences) -> Sentences:
+        return [[*ids[: min(model.config.max_positions or len(ids), len(ids)) - 1], ids[-1]] for ids in sentences]
+
+    sources, targets = zip(*CHECK_PAIRS, strict=True)
+    return fitting(model.tokenizer.encode_source(sources)), fitting(model.tokenizer.encode_target(targets))
