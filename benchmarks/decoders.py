@@ -8,12 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness import CORES, timed
+from harness import CORES, peak_memory_mb, timed
 from subject import Subject
 
 import transformer
 
 MAX_TOKENS, LENGTH_MARGIN = 256, 16
+# bart-large-cnn's own settings, as each toolkit spells them. bart-base is given the same.
+OUR_SUMMARY = {"min_length": 55, "max_length": 141, "no_repeat_ngram": 3, "alpha": 2.0}
+CTRANSLATE2_SUMMARY = {
+    "min_decoding_length": 55,
+    "max_decoding_length": 140,
+    "no_repeat_ngram_size": 3,
+    "length_penalty": 2.0,
+}
+TRANSFORMERS_SUMMARY = {"min_new_tokens": 55, "max_new_tokens": 141, "no_repeat_ngram_size": 3, "length_penalty": 2.0}
 Output = tuple[str, int]  # The text, and its tokens with end-of-sentence.
 
 
@@ -29,7 +38,7 @@ class Pass(NamedTuple):
 
 class Decoder(ABC):
     def __init__(self, subject: Subject, tuned: bool) -> None:
-        self.prefix = subject.prefix
+        self.prefix, self.summarises = subject.prefix, subject.summarises
         if tuned:
             transformer.tune_process()
 
@@ -37,7 +46,8 @@ class Decoder(ABC):
     def decode(self, lines: Sequence[str], beam: int, batch: int | None) -> list[Output]: ...
 
     def warm_up(self, lines: Sequence[str], beam: int) -> None:
-        self.decode(lines[: 2 * CORES], beam, 2)
+        batch = 1 if self.summarises else 2
+        self.decode(lines[: batch * CORES], beam, batch)
 
     def all_at_once(self, lines: Sequence[str], beam: int, batch: int | None) -> Pass:
         return _pass(*timed(lambda: self.decode(lines, beam, batch)))
@@ -54,14 +64,16 @@ class Ours(Decoder):
     def __init__(self, subject: Subject, tuned: bool, precision: str) -> None:
         super().__init__(subject, tuned)
         self.model = transformer.load(subject.model, precision=precision)
+        self.options = {"prefix": self.prefix} | (OUR_SUMMARY if self.summarises else {})
 
     def decode(self, lines: Sequence[str], beam: int, batch: int | None) -> list[Output]:
-        found = self.model.translate_detailed(lines, beam=beam, prefix=self.prefix)
+        found = self.model.translate_detailed(lines, beam=beam, **self.options)
         return [(each.text, each.output_tokens) for each in found]
 
     def warm_up(self, lines: Sequence[str], beam: int) -> None:
         """The first line of the output needs both programs, in the shapes of the whole input."""
-        next(self.model.stream(lines, beam=beam, prefix=self.prefix))
+        short = {"min_length": 2, "max_length": 8} if self.summarises else {}
+        next(self.model.stream(lines, beam=beam, **self.options | short))
 
     def description(self) -> str:
         from transformer.decoding.translator import ready_model
@@ -85,10 +97,12 @@ class CTranslate2(Decoder):
 
     def decode(self, lines: Sequence[str], beam: int, batch: int | None) -> list[Output]:
         pieces = [each.tokens for each in self.tokenizer.encode_batch([self.prefix + line for line in lines])]
-        cap = _cap(max(map(len, pieces)))
-        found = self.model.translate_batch(pieces, beam_size=beam, max_batch_size=batch or 0, max_decoding_length=cap)
+        settings: dict[str, Any] = {"max_decoding_length": _cap(max(map(len, pieces)))}
+        if self.summarises:
+            settings = CTRANSLATE2_SUMMARY | {"target_prefix": [["<s>"]] * len(pieces)}
+        found = self.model.translate_batch(pieces, beam_size=beam, max_batch_size=batch or 0, **settings)
         outputs = [list(map(self.tokenizer.token_to_id, result.hypotheses[0])) for result in found]
-        return [(self.tokenizer.decode(ids), len(ids) + 1) for ids in outputs]
+        return [(self.tokenizer.decode(ids).strip(), len(ids) + 1) for ids in outputs]
 
 
 class Transformers(Decoder):
@@ -103,16 +117,28 @@ class Transformers(Decoder):
     def decode(self, lines: Sequence[str], beam: int, batch: int | None) -> list[Output]:
         tokenizer, found = self.tokenizer, {}
         order = sorted(range(len(lines)), key=lambda index: len(tokenizer.tokenize(lines[index])))
-        search = {"num_beams": beam, "early_stopping": True} if beam > 1 else {}
+        search = {"num_beams": beam, "early_stopping": True} if beam > 1 else {"num_beams": 1}
         for start in range(0, len(order), batch or 1):
             chosen = order[start : start + (batch or 1)]
             inputs = tokenizer([self.prefix + lines[index] for index in chosen], padding=True, return_tensors="pt")
-            cap = _cap(inputs.input_ids.shape[1])
-            outputs = self.model.generate(**inputs, max_new_tokens=cap, **search)[:, 1:].tolist()
+            settings = TRANSFORMERS_SUMMARY if self.summarises else {"max_new_tokens": _cap(inputs.input_ids.shape[1])}
+            cap = settings["max_new_tokens"]
+            outputs = self.model.generate(**inputs, **settings, **search)[:, 1:].tolist()
             for index, ids in zip(chosen, outputs, strict=True):
                 length = sum(1 for _ in itertools.takewhile(lambda token: token != tokenizer.eos_token_id, ids))
-                found[index] = tokenizer.decode(ids, skip_special_tokens=True), min(length + 1, cap)
+                found[index] = tokenizer.decode(ids, skip_special_tokens=True).strip(), min(length + 1, cap)
         return [found[index] for index in range(len(lines))]
+
+
+def loading_peaks(subject: Subject, tuned: bool, precision: str) -> dict[str, Any]:
+    """In a process of its own. Resident memory includes the pages of mapped files."""
+    from transformer.model.network import count_params, param_shapes
+
+    seconds, ours = timed(lambda: Ours(subject, tuned, precision))
+    loaded = peak_memory_mb()
+    ours.model.translate(subject.sources(1), **ours.options)
+    weights = 4 * count_params(param_shapes(ours.model.config)) / 2**20
+    return {"setting": ours.description(), "seconds": seconds, "loaded_mb": loaded, "float32_weights_mb": weights}
 
 
 def convert_for_ctranslate2(subject: Subject, folder: Path) -> dict[str, Any]:

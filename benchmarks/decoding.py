@@ -1,6 +1,7 @@
 """Decoding speed beside CTranslate2 and transformers, text in and text out."""
 
 import contextlib
+import itertools
 import os
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from subject import SHORT_NAMES, T5_SMALL, Subject
 from throughput import add_shares_of_peak, compare_throughput, search_name
 from workers import in_own_process
 
-Part = Literal["throughput", "transformers", "single", "threads", "start", "length", "memory"]
+Part = Literal["throughput", "transformers", "single", "threads", "start", "length", "memory", "loading"]
 SINGLE_LINES, THREADED_LINES = 20, 48
 LENGTHS = (16, 32, 64, 128)
 
@@ -33,11 +34,11 @@ class Flags:
     parts: tuple[Part, ...] = get_args(Part)
     """What to measure. transformers adds that peer to throughput."""
     model: str = "t5-small"
-    """t5-small, flan-t5-base, another T5 on the hub, or the folder of one of our runs."""
+    """t5-small, flan-t5-base, another T5 on the hub, bart-base, bart-large-cnn, or the folder of one of our runs."""
     languages: tuple[str, str] = ("en", "de")
     """The endings of the test files. A T5 is always asked for German."""
     lines: int = 1000
-    """At most this many, taken evenly from the test set."""
+    """At most this many, taken evenly from the test set. For BART, its sentences are first joined into articles."""
     precisions: tuple[Literal["float32", "auto"], ...] = ("float32", "auto")
     """Ours. auto is compared with CTranslate2's int8."""
     beams: tuple[int, ...] = (1, 4)
@@ -88,6 +89,20 @@ def measure_lengths(subject: Subject) -> dict[str, Any]:
     return results
 
 
+def measure_loading(flags: Flags, subject: Subject) -> dict[str, Any]:
+    """The peak of resident memory once the model is loaded, and after its first output."""
+    results, paths = {}, [{}, {"TRANSFORMER_KERNELS": "off"}] if flags.plain else [{}]
+    for precision, environment in itertools.product(flags.precisions, paths):
+        found = in_own_process("decoders.loading_peaks", subject, flags.tuned, precision, environment=environment)
+        results[f"{precision}{', kernels off' if environment else ''}"] = found
+        loaded, used = (
+            f"{found[peak]:,.0f} MB ({found[peak] / found['float32_weights_mb']:.2f} times the float32 weights)"
+            for peak in ("loaded_mb", "peak_memory_mb")
+        )
+        print(f"loading {found['setting']}: {found['seconds']:.1f} s, {loaded}; after a first output {used}")
+    return results
+
+
 def main(flags: Flags) -> None:
     subject = Subject(SHORT_NAMES.get(flags.model, flags.model), flags.data, flags.languages)
     if reason := refusal(flags, subject):
@@ -112,6 +127,7 @@ def main(flags: Flags) -> None:
             "start": lambda: start_times(subject, scratch, rounds),
             "length": lambda: measure_lengths(subject),
             "memory": lambda: memory_by_input(subject, scratch, flags.lines),
+            "loading": lambda: measure_loading(flags, subject),
         }
         for part in filter(flags.parts.__contains__, measures):
             results[part] = measures[part]()

@@ -34,6 +34,17 @@ def best_batch(peer: Worker, lines: list[str], beam: int) -> int:
         batch *= 2
 
 
+def best_batch_of_articles(peer: Worker, articles: list[str], beam: int) -> int:
+    """Articles are few and slow. From the size that shares them out among the cores, it halves while that gains."""
+    speeds, batch = {}, max(len(articles) // CORES, 1)
+    while True:
+        speeds[batch] = peer.call("all_at_once", articles[: CORES * batch], beam, batch).speed
+        best = max(speeds, key=speeds.__getitem__)
+        if batch == 1 or best != batch:
+            return best
+        batch //= 2
+
+
 def compare_throughput(
     lineup: Lineup, transformers: bool, lines: list[str], beam: int, peer_batch: int | None, rounds: int
 ) -> dict[str, Any]:
@@ -43,10 +54,10 @@ def compare_throughput(
         peers |= lineup.transformers() if transformers else {}
         workers |= ours | peers
         rivals |= dict.fromkeys(ours, peers)
-    batches = {}
+    batches, choose_batch = {}, best_batch_of_articles if lineup.subject.summarises else best_batch
     for name, worker in workers.items():
         worker.call("warm_up", lines, beam)
-        batches[name] = None if name in rivals else peer_batch or best_batch(worker, lines, beam)
+        batches[name] = None if name in rivals else peer_batch or choose_batch(worker, lines, beam)
     passes: dict[str, list[Pass]] = in_turn(
         {name: partial(workers[name].call, "all_at_once", lines, beam, batches[name]) for name in workers}, rounds
     )
@@ -63,7 +74,8 @@ def compare_throughput(
         setting = workers[name].call("description") if name in rivals else f"batches of {batches[name]}"
         found["setting"] = setting
         speed = shown(found["tokens_per_second"])
-        print(f"{search_name(beam):7} {name:26} {speed:>22} tokens/s, BLEU {found['bleu']:.2f} ({setting})")
+        bleu = "" if found["bleu"] is None else f", BLEU {found['bleu']:.2f}"
+        print(f"{search_name(beam):7} {name:26} {speed:>22} tokens/s{bleu} ({setting})")
     for name, peers in rivals.items():
         against = results[name]["against"] = {}
         for peer in peers:
