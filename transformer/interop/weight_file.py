@@ -117,9 +117,13 @@ def make_files_private(params: Params | None) -> None:
         file.make_private()
 
 
+def _cache_folder() -> Path:
+    """The system's folder for temporary files is often in memory."""
+    return platformdirs.user_cache_path("transformer")
+
+
 def _copy_on_disk(stream: IO[bytes], size: int) -> IO[bytes] | None:
-    """In the user's cache, since the system's folder for temporary files is often in memory."""
-    folder = platformdirs.user_cache_path("transformer")
+    folder = _cache_folder()
     with contextlib.suppress(OSError), contextlib.ExitStack() as unfinished:
         folder.mkdir(parents=True, exist_ok=True)
         if shutil.disk_usage(folder).free < 2 * size:
