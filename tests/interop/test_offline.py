@@ -132,10 +132,8 @@ def test_fine_tuning_keeps_the_tokenizer_the_prefix_and_the_start_row(stored, fo
 def test_what_the_target_cannot_express_is_named(stored, run_folder, tmp_path):
     with pytest.raises(TransformerError, match="norm_position = 'pre'"):
         exporting.export(read_model(run_folder), "huggingface", tmp_path / "out")
-    with pytest.raises(TransformerError, match="positions = 'relative'"):
-        exporting.export(
-            replace(stored, config=replace(stored.config, positions="relative")), "ctranslate2", tmp_path / "out"
-        )
+    with pytest.raises(TransformerError, match="--quantization int8 can't go with --to huggingface"):
+        exporting.export(stored, "huggingface", tmp_path / "out", "int8")
     assert not list(tmp_path.iterdir())
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from transformer.data.store import Sentences
+from transformer.decoding.task import own_task, remembering
 from transformer.errors import TransformerError
 from transformer.interop import to_ctranslate2, to_huggingface
 from transformer.interop.checking import check_bans, check_scores, check_text, rounding_cost
@@ -42,21 +43,27 @@ def export(model: StoredModel, to: str, output: Path, quantization: str | None =
             target.write(model, folder)
             checked = _check(speaking, target, folder, first)
     note(f"Wrote {output}. {checked}")
-    if prefix := model.usage.options.get("prefix"):
-        note(f"The other toolkit won't add the run's prefix. Put {prefix!r} before each source.")
+    _note_what_to_add(model)
     if target is to_ctranslate2:
         to_ctranslate2.note_what_to_give(speaking, first)
 
 
 def _in_languages(model: StoredModel) -> tuple[StoredModel, Sequence[int]]:
     """The model with its own languages, or any two if it has none, and the tokens with which its outputs begin."""
-    tokenizer, options = model.tokenizer, model.usage.options
-    if not tokenizer.needs_languages:
-        return model, model.usage.forced_first
-    source = options.get("source_language") or tokenizer.languages[0]
-    target = options.get("target_language") or tokenizer.languages[-1]
-    tokenizer = tokenizer.for_languages(source, target)
-    return replace(model, tokenizer=tokenizer), tokenizer.target_start
+    task, tokenizer = own_task(model), model.tokenizer
+    if tokenizer.needs_languages:
+        source, target = task.source_language or tokenizer.languages[0], task.target_language or tokenizer.languages[-1]
+        task = task._replace(source_language=source, target_language=target)
+    return replace(model, tokenizer=task.tokenizer(model)), remembering(task, model).forced_first
+
+
+def _note_what_to_add(model: StoredModel) -> None:
+    task = own_task(model)
+    tag = (
+        model.tokenizer.language_tag(task.target_language) if task.target_language and model.tokenizer.languages else ""
+    )
+    if tag or task.prefix:
+        note(f"The other toolkit won't add the run's prefix. Put {tag + task.prefix!r} before each source.")
 
 
 def _check(model: StoredModel, target: Any, folder: Path, first: Sequence[int]) -> str:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer.errors import TransformerError
@@ -12,7 +11,7 @@ from transformer.interop.families import FAMILIES, MARIAN
 from transformer.interop.families.family import Family, HuggingFaceForm, Settings, Unsupported
 from transformer.interop.generation import read_usage
 from transformer.interop.hub import Repository, read_json
-from transformer.interop.tensors import WEIGHT_FILES, read_tensors
+from transformer.interop.tensors import WEIGHT_FILES, are_equal, read_tensors
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, param_shapes
 from transformer.storage.folder import StoredModel
@@ -30,6 +29,7 @@ OUTPUT_KERNEL = "lm_head.weight"
 
 
 def import_model(name: str) -> StoredModel:
+    """Its weights are left unread: `np.asarray` gives each."""
     repository = Repository(name)
     settings = read_json(repository.require("config.json"))
     # The weights are fetched last, so where they are present, so is every small file that exists.
@@ -116,12 +116,12 @@ def _params(
     tables = [tensors[alias] for alias in form.table_aliases if alias in tensors]
     if not tables and config.tie_output and OUTPUT_KERNEL in tensors:
         tables = [tensors.pop(OUTPUT_KERNEL)]  # safetensors keeps tied weights under just one of their names.
-    if any(not np.array_equal(table, tables[-1]) for table in tables[-2:-1]):
+    if any(not are_equal(table, tables[-1]) for table in tables[-2:-1]):
         raise TransformerError(f"{name}: its encoder and decoder have different embeddings, which isn't supported.")
     if tables:
         tensors[form.table_aliases[0]] = tables[-1]
         # Whatever the config says, transformers uses a stored output layer that differs from the table.
-        if config.tie_output and OUTPUT_KERNEL in tensors and not np.array_equal(tensors[OUTPUT_KERNEL], tables[-1]):
+        if config.tie_output and OUTPUT_KERNEL in tensors and not are_equal(tensors[OUTPUT_KERNEL], tables[-1]):
             config = replace(config, tie_output=False)
     shapes, params = flatten_dict(param_shapes(config), sep="/"), {}
     for ours, theirs in form.weight_names(config).items():
@@ -130,5 +130,5 @@ def _params(
         tensor, shape = tensors.pop(theirs), shapes[ours].shape
         if tensor.shape not in (shape, (1, *shape)):
             raise TransformerError(f"{name}: {theirs} has the shape {tensor.shape}, but config.json implies {shape}.")
-        params[ours] = tensor.reshape(shape).astype(np.float32, copy=False)
+        params[ours] = tensor.reshape(shape)
     return config, unflatten_dict(params, sep="/")

@@ -72,8 +72,8 @@ def note_what_to_give(model: StoredModel, first: Sequence[int]) -> None:
     """`first` are the tokens with which the model's outputs begin, in the languages of the check."""
     usage, tokenizer = model.usage, model.tokenizer
     if tokenizer.needs_languages:
-        source = _pieces(model, tokenizer.encode_source([""])[0])
-        note(f"Each source begins with its language's token, such as {source[0]!r}, and ends with {source[-1]!r}.")
+        start, end = _pieces(model, [*tokenizer.source_start, tokenizer.end_id])
+        note(f"Begin each source with its language's token, such as {start!r}, and end it with {end!r}.")
     if first:
         what = "the target language's token, as in " if tokenizer.needs_languages else ""
         note(f"Give translate_batch {what}target_prefix=[{_pieces(model, first)}] * len(sources).")

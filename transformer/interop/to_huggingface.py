@@ -1,5 +1,6 @@
 """Writes a model of an imported family for transformers."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -61,14 +62,19 @@ def score(model: StoredModel, folder: Path, sources: Sentences, targets: Sentenc
         ]
 
 
-def decode(model: StoredModel, folder: Path, sources: Sentences, most_tokens: int) -> list[list[int]]:
-    """Greedily, with the folder's banned tokens and none of its other rules."""
+def decode(
+    model: StoredModel, folder: Path, sources: Sentences, first: Sequence[int], most_tokens: int
+) -> list[list[int]]:
+    """Greedily, with the folder's banned and first tokens and none of its other rules. `first` is for lack of those."""
     import torch
     import transformers
 
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
-    kept = ("bad_words_ids", "decoder_start_token_id", "eos_token_id", "pad_token_id")
+    kept = ("bad_words_ids", "decoder_start_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
     settings = {name: getattr(theirs.generation_config, name) for name in kept}
-    theirs.generation_config = transformers.GenerationConfig(min_length=2, max_length=most_tokens + 1, **settings)
+    if first and not model.usage.forced_first:
+        settings["forced_bos_token_id"] = first[0]
+    lengths = {"min_length": len(first) + 2, "max_length": most_tokens + 1}
+    theirs.generation_config = transformers.GenerationConfig(**lengths, **settings)
     inputs = [torch.tensor([source]) for source in sources]
     return [theirs.generate(ids, attention_mask=torch.ones_like(ids))[0, 1:].tolist() for ids in inputs]

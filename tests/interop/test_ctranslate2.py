@@ -1,0 +1,203 @@
+"""Exports, as CTranslate2's users run them."""
+
+import copy
+import shutil
+import sys
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+import transformer
+from tests.support import fairseq
+from tests.support.marian import edit_json
+from tests.support.models import SHALLOW, random_params
+from tests.support.runs import write_lines
+from tests.support.tokenizer_files import SENTENCES
+from transformer import TransformerError
+from transformer.decoding.translator import Translator
+from transformer.devices import local_devices
+from transformer.interop import ctranslate2_spec, to_huggingface
+from transformer.interop.exporting import export
+from transformer.loading import read_model
+
+pytestmark = pytest.mark.peers
+
+LINES = ["The house is small.", "Where is the station?", "We buy two books.", "Good morning."]
+LENGTH = 12
+# What their users give: the source's first token, and the target's.
+LANGUAGE_TOKENS = {"nllb": ("eng_Latn", "deu_Latn"), "m2m100": ("__en__", "__de__"), "mbart": ("en_XX", "de_DE")}
+FIRST_TOKENS = {"bart": ["<s>"]} | {family: [target] for family, (_, target) in LANGUAGE_TOKENS.items()}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return {family: fairseq.write_folder(family, tmp_path_factory.mktemp(family)) for family in fairseq.FAMILIES}
+
+
+def their_pieces(folder, family, lines):
+    from transformers import AutoTokenizer
+
+    languages = {"src_lang": LANGUAGE_TOKENS[family][0].strip("_")} if family in LANGUAGE_TOKENS else {}
+    tokenizer = AutoTokenizer.from_pretrained(folder, **languages)
+    return [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
+
+
+def translator(folder, **settings):
+    import ctranslate2
+
+    return ctranslate2.Translator(str(folder), **settings)
+
+
+def greedy(folder, sources, first=(), **settings):
+    settings = {"beam_size": 1, "min_decoding_length": LENGTH, "max_decoding_length": LENGTH} | settings
+    found = translator(folder).translate_batch(sources, [list(first)] * len(sources), **settings)
+    return [result.hypotheses[0] for result in found]
+
+
+def text_of(model, outputs):
+    ids = {model.tokenizer.piece(token): token for token in range(model.config.vocab_size)}
+    return [model.tokenizer.decode([ids[piece] for piece in pieces]) for pieces in outputs]
+
+
+def our_greedy(model, lines, **options):
+    """Exactly LENGTH tokens, and no rules."""
+    length = LENGTH + model.usage.forces_end
+    ours = Translator(model, "float32", local_devices(1))
+    return ours.translate(lines, beam=1, min_length=LENGTH, max_length=length, no_repeat_ngram=0, **options)
+
+
+@pytest.mark.parametrize("family", fairseq.FAMILIES)
+def test_each_family_writes_the_same_there_as_here_and_as_after_its_own_converter(family, folders, tmp_path, capfd):
+    from ctranslate2.converters import TransformersConverter
+
+    model, first = read_model(folders[family]), FIRST_TOKENS.get(family, [])
+    export(model, "ctranslate2", tmp_path / "ours")
+    said = capfd.readouterr().err
+    assert "gives the same scores" in said
+    assert ("target_prefix" in said, "its language's token" in said) == (bool(first), family in LANGUAGE_TOKENS)
+
+    lines = [f"<2de> {line}" for line in LINES] if family == "madlad" else LINES
+    sources = their_pieces(folders[family], family, lines)
+    found = greedy(tmp_path / "ours", sources, first)
+    languages = {"source_language": "en", "target_language": "de"} if family in LANGUAGE_TOKENS else {}
+    assert text_of(model, found) == our_greedy(model, lines, **languages)
+    assert len(set(map(tuple, found))) > 1
+
+    TransformersConverter(str(folders[family])).convert(str(tmp_path / "theirs"))
+    targets = [first + source[1:-1] for source in sources]
+    ours, theirs = (translator(tmp_path / name).score_batch(sources, targets) for name in ("ours", "theirs"))
+    for one, other in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(one.log_probs, other.log_probs, atol=1e-4)
+
+
+def test_barts_printed_settings_give_our_beam_search(folders, tmp_path, capfd):
+    folder = shutil.copytree(folders["bart"], tmp_path / "bart")
+    edit_json(folder / "config.json", min_length=9, max_length=15, length_penalty=2.0)
+    model = read_model(folder)
+    export(model, "ctranslate2", tmp_path / "out")
+    settings = {"beam_size": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3}
+    settings |= {"min_decoding_length": 8, "max_decoding_length": 13}
+    said = capfd.readouterr().err
+    assert "target_prefix=[['<s>']]" in said
+    assert ", ".join(f"{name}={value}" for name, value in settings.items()) in said
+    found = greedy(tmp_path / "out", their_pieces(folder, "bart", LINES), ["<s>"], **settings)
+    assert text_of(model, found) == transformer.load(folder, precision="float32", devices=1).translate(LINES)
+
+
+def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
+    model = read_model(folders["nllb"])
+    options = model.usage.options | {"source_language": "deu_Latn", "target_language": "fra_Latn"}
+    export(replace(model, usage=replace(model.usage, options=options)), "ctranslate2", tmp_path / "nllb")
+    said = capfd.readouterr().err
+    assert "such as 'deu_Latn', and end it with '</s>'" in said
+    assert "target_prefix=[['fra_Latn']]" in said
+    model = read_model(folders["madlad"])
+    options = model.usage.options | {"target_language": "ru"}
+    export(replace(model, usage=replace(model.usage, options=options)), "ctranslate2", tmp_path / "madlad")
+    assert "Put '<2ru> ' before each source" in capfd.readouterr().err
+
+
+def test_an_export_to_transformers_that_loses_the_first_token_fails(folders, tmp_path, monkeypatch):
+    export(read_model(folders["bart"]), "huggingface", tmp_path / "whole")
+    export(read_model(folders["nllb"]), "huggingface", tmp_path / "with_none_of_its_own")
+    monkeypatch.setattr(to_huggingface, "write_generation", lambda *_: {})
+    with pytest.raises(TransformerError, match="doesn't begin with '<s>'"):
+        export(read_model(folders["bart"]), "huggingface", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"positions": "relative", "relative_buckets": 8, "relative_max_distance": 20, "gated": True},
+        {"positions": "none", "norm": "rms", "head_width": 12, "tie_output": False},
+    ],
+)
+def test_our_other_architectures_export(run_folder, tmp_path, capfd, changes):
+    run = read_model(run_folder)
+    config = replace(SHALLOW, vocab_size=run.config.vocab_size, **changes)
+    export(replace(run, config=config, params=random_params(config)), "ctranslate2", tmp_path / "out")
+    assert "gives the same scores" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["mt5", "nllb"])
+def test_a_run_with_an_extended_vocabulary_exports(family, folders, tmp_path):
+    pairs = write_lines(tmp_path / "pairs.tsv", [f"{line}\tᚠᚢᚦ ᚨᚱᚲ." for line in SENTENCES])
+    settings = {"train": pairs, "init_from": folders[family], "extend_vocabulary": True, "steps": 1, "devices": 1}
+    settings |= {"source_language": "en", "target_language": "de"} if family == "nllb" else {}
+    model = read_model(transformer.train(settings | {"out": tmp_path / "run"}).folder)
+    export(model, "ctranslate2", tmp_path / "out", "int8")
+    sources = their_pieces(tmp_path / "out", family, ["ᚠᚢᚦ"])
+    (scored,) = translator(tmp_path / "out").score_batch(sources, [["ᚠ", "ᚢ"]])
+    assert "ᚦ" in sources[0]
+    assert scored.tokens == ["ᚠ", "ᚢ", "</s>"]
+
+
+def test_t5_in_int8_is_a_quarter_of_the_size_and_needs_no_pytorch(tmp_path, cli, monkeypatch):
+    from tokenizers import Tokenizer
+
+    for module in ("torch", "transformers"):
+        monkeypatch.setitem(sys.modules, module, None)
+    flags = ["--model", "google-t5/t5-small", "--to", "ctranslate2", "--output", tmp_path / "out"]
+    status, _, said = cli("export", *flags, "--quantization", "int8")
+    assert (status, "Warning" in said, "gives the same scores" in said) == (0, False, True)
+    assert (tmp_path / "out/model.bin").stat().st_size / (4 * 60_506_624) == pytest.approx(0.25, abs=0.01)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
+    source = tokenizer.encode("translate English to German: The house is small.").tokens
+    (found,) = translator(tmp_path / "out").translate_batch([source])
+    assert tokenizer.decoder.decode(found.hypotheses[0]) == "Das Haus ist klein."
+
+
+def test_int8_is_its_own_rounding_and_keeps_bans_and_the_callers_weights(stored, tmp_path):
+    before = copy.deepcopy(stored.params)
+    export(stored, "ctranslate2", tmp_path / "int8", "int8")
+    jax.tree.map(np.testing.assert_array_equal, stored.params, before)
+    export(stored, "ctranslate2", tmp_path / "float32")
+    sources = [list(map(stored.tokenizer.piece, ids)) for ids in stored.tokenizer.encode_source(LINES)]
+    # Its likeliest token is banned.
+    assert not any("<pad>" in pieces for pieces in greedy(tmp_path / "int8", sources))
+    ours, theirs = translator(tmp_path / "int8"), translator(tmp_path / "float32", compute_type="int8")
+    assert ours.compute_type.startswith("int8")
+    for one, other in zip(ours.score_batch(sources, sources), theirs.score_batch(sources, sources), strict=True):
+        np.testing.assert_allclose(one.log_probs, other.log_probs, atol=1e-3)
+
+
+def test_int8_fails_its_check_if_a_weight_is_wrong_or_a_ban_is_weak(stored, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(ctranslate2_spec, "CROSS_ATTENTION", [("query",), ("value", "key"), ("output",)])
+        with pytest.raises(TransformerError, match="scores in ctranslate2 differ"):
+            export(stored, "ctranslate2", tmp_path / "out", "int8")
+    monkeypatch.setattr(ctranslate2_spec, "BANNED_BIAS", -30)
+    with pytest.raises(TransformerError, match="banned token '<pad>' could be written"):
+        export(stored, "ctranslate2", tmp_path / "out", "int8")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_int8_spoils_gets_a_warning(stored, tmp_path, capfd):
+    params = copy.deepcopy(stored.params)
+    # One huge number in each row leaves the others no bits. In float32 it meets only zeros.
+    params["decoder"]["layer_0"]["feed_forward"]["narrow"]["kernel"][:, 0] = 1e4
+    params["decoder"]["layer_0"]["feed_forward"]["widen"]["bias"][0] = -1e4
+    export(replace(stored, params=params), "ctranslate2", tmp_path / "out", "int8")
+    assert "loses much in int8" in capfd.readouterr().err
