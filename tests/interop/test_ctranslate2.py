@@ -1,7 +1,9 @@
 """Exports, as CTranslate2's users run them."""
 
 import copy
+import os
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -13,14 +15,17 @@ import transformer
 from tests.support import fairseq
 from tests.support.marian import edit_json
 from tests.support.models import SHALLOW, random_params
-from tests.support.runs import write_lines
+from tests.support.runs import ROOT, write_lines
 from tests.support.tokenizer_files import SENTENCES
 from transformer import TransformerError
+from transformer.decoding.results import one_line
 from transformer.decoding.translator import Translator
 from transformer.devices import local_devices
 from transformer.interop import ctranslate2_spec, to_huggingface
 from transformer.interop.exporting import export
 from transformer.loading import read_model
+from transformer.storage.folder import StoredModel, Usage
+from transformer.text.bpe import train_bpe
 
 pytestmark = pytest.mark.peers
 
@@ -58,14 +63,15 @@ def greedy(folder, sources, first=(), **settings):
 
 def text_of(model, outputs):
     ids = {model.tokenizer.piece(token): token for token in range(model.config.vocab_size)}
-    return [model.tokenizer.decode([ids[piece] for piece in pieces]) for pieces in outputs]
+    texts = [model.tokenizer.decode([ids[piece] for piece in pieces]) for pieces in outputs]
+    return list(map(one_line, texts))
 
 
 def our_greedy(model, lines, **options):
-    """Exactly LENGTH tokens, and no rules."""
+    """Exactly LENGTH tokens. Without a rule against it, random weights would repeat one."""
     length = LENGTH + model.usage.forces_end
     ours = Translator(model, "float32", local_devices(1))
-    return ours.translate(lines, beam=1, min_length=LENGTH, max_length=length, no_repeat_ngram=0, **options)
+    return ours.translate(lines, beam=1, min_length=LENGTH, max_length=length, no_repeat_ngram=2, **options)
 
 
 @pytest.mark.parametrize("family", fairseq.FAMILIES)
@@ -80,12 +86,14 @@ def test_each_family_writes_the_same_there_as_here_and_as_after_its_own_converte
 
     lines = [f"<2de> {line}" for line in LINES] if family == "madlad" else LINES
     sources = their_pieces(folders[family], family, lines)
-    found = greedy(tmp_path / "ours", sources, first)
+    found = greedy(tmp_path / "ours", sources, first, no_repeat_ngram_size=2)
     languages = {"source_language": "en", "target_language": "de"} if family in LANGUAGE_TOKENS else {}
     assert text_of(model, found) == our_greedy(model, lines, **languages)
     assert len(set(map(tuple, found))) > 1
 
     TransformersConverter(str(folders[family])).convert(str(tmp_path / "theirs"))
+    if family == "mbart":  # Under transformers 5, the converter takes it for mBART-25, which has no start token.
+        edit_json(tmp_path / "theirs/config.json", decoder_start_token="</s>")
     targets = [first + source[1:-1] for source in sources]
     ours, theirs = (translator(tmp_path / name).score_batch(sources, targets) for name in ("ours", "theirs"))
     for one, other in zip(ours, theirs, strict=True):
@@ -134,10 +142,12 @@ def test_an_export_to_transformers_that_loses_the_first_token_fails(folders, tmp
         {"positions": "none", "norm": "rms", "head_width": 12, "tie_output": False},
     ],
 )
-def test_our_other_architectures_export(run_folder, tmp_path, capfd, changes):
-    run = read_model(run_folder)
-    config = replace(SHALLOW, vocab_size=run.config.vocab_size, **changes)
-    export(replace(run, config=config, params=random_params(config)), "ctranslate2", tmp_path / "out")
+def test_our_other_architectures_export(tmp_path, capfd, changes):
+    tokenizer = train_bpe(LINES, 300)
+    config = replace(SHALLOW, vocab_size=tokenizer.size, **changes)
+    export(
+        StoredModel("transformer", config, tokenizer, Usage(), random_params(config)), "ctranslate2", tmp_path / "out"
+    )
     assert "gives the same scores" in capfd.readouterr().err
 
 
@@ -154,14 +164,16 @@ def test_a_run_with_an_extended_vocabulary_exports(family, folders, tmp_path):
     assert scored.tokens == ["ᚠ", "ᚢ", "</s>"]
 
 
-def test_t5_in_int8_is_a_quarter_of_the_size_and_needs_no_pytorch(tmp_path, cli, monkeypatch):
+def test_t5_in_int8_is_a_quarter_of_the_size_and_needs_no_pytorch(tmp_path):
     from tokenizers import Tokenizer
 
     for module in ("torch", "transformers"):
-        monkeypatch.setitem(sys.modules, module, None)
-    flags = ["--model", "google-t5/t5-small", "--to", "ctranslate2", "--output", tmp_path / "out"]
-    status, _, said = cli("export", *flags, "--quantization", "int8")
-    assert (status, "Warning" in said, "gives the same scores" in said) == (0, False, True)
+        (tmp_path / f"{module}.py").write_text("raise ImportError")
+    flags = ["--model", "google-t5/t5-small", "--to", "ctranslate2", "--quantization", "int8", "--output", "out"]
+    hiding = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
+    command = [sys.executable, "-m", "transformer", "export", *flags]
+    ran = subprocess.run(command, cwd=tmp_path, env=hiding, capture_output=True, text=True, check=False)
+    assert (ran.returncode, "Warning" in ran.stderr, "gives the same scores" in ran.stderr) == (0, False, True), ran
     assert (tmp_path / "out/model.bin").stat().st_size / (4 * 60_506_624) == pytest.approx(0.25, abs=0.01)
     tokenizer = Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
     source = tokenizer.encode("translate English to German: The house is small.").tokens
@@ -197,7 +209,9 @@ def test_int8_fails_its_check_if_a_weight_is_wrong_or_a_ban_is_weak(stored, tmp_
 def test_a_model_that_int8_spoils_gets_a_warning(stored, tmp_path, capfd):
     params = copy.deepcopy(stored.params)
     # One huge number in each row leaves the others no bits. In float32 it meets only zeros.
-    params["decoder"]["layer_0"]["feed_forward"]["narrow"]["kernel"][:, 0] = 1e4
-    params["decoder"]["layer_0"]["feed_forward"]["widen"]["bias"][0] = -1e4
+    feed_forward = params["decoder"]["layer_0"]["feed_forward"]
+    feed_forward["narrow"]["kernel"] *= 30
+    feed_forward["narrow"]["kernel"][:, 0], feed_forward["widen"]["bias"][0] = 1e5, -1e4
+    params["embedding"]["table"] *= 4
     export(replace(stored, params=params), "ctranslate2", tmp_path / "out", "int8")
     assert "loses much in int8" in capfd.readouterr().err
