@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import compress
 
 import jax
 import numpy as np
@@ -19,6 +20,7 @@ from tests.support.runs import ROOT, write_lines
 from tests.support.tokenizer_files import SENTENCES
 from transformer import TransformerError
 from transformer.decoding.results import one_line
+from transformer.decoding.search.rules import MOST_LEADING_BLANKS
 from transformer.decoding.translator import Translator
 from transformer.devices import local_devices
 from transformer.interop import ctranslate2_spec, to_huggingface
@@ -88,12 +90,18 @@ def test_each_family_writes_the_same_there_as_here_and_as_after_its_own_converte
     sources = their_pieces(folders[family], family, lines)
     found = greedy(tmp_path / "ours", sources, first, no_repeat_ngram_size=2)
     languages = {"source_language": "en", "target_language": "de"} if family in LANGUAGE_TOKENS else {}
-    assert text_of(model, found) == our_greedy(model, lines, **languages)
-    assert len(set(map(tuple, found))) > 1
+    # Here, an output that begins with no text is soon made to write some.
+    begins_with_text = text_of(model, [pieces[: len(first) + MOST_LEADING_BLANKS] for pieces in found])
+    theirs, ours = (
+        list(compress(each, begins_with_text))
+        for each in (text_of(model, found), our_greedy(model, lines, **languages))
+    )
+    assert theirs == ours
+    assert len(set(ours)) > 1
 
     TransformersConverter(str(folders[family])).convert(str(tmp_path / "theirs"))
-    if family == "mbart":  # Under transformers 5, the converter takes it for mBART-25, which has no start token.
-        edit_json(tmp_path / "theirs/config.json", decoder_start_token="</s>")
+    if family == "mbart":  # Under transformers 5, the converter leaves these two out.
+        edit_json(tmp_path / "theirs/config.json", decoder_start_token="</s>", bos_token="<s>")
     targets = [first + source[1:-1] for source in sources]
     ours, theirs = (translator(tmp_path / name).score_batch(sources, targets) for name in ("ours", "theirs"))
     for one, other in zip(ours, theirs, strict=True):

@@ -59,13 +59,13 @@ def filled_spec(config: ModelConfig, params: Params, banned: Sequence[int], in_i
 def rounded_params(params: Params) -> Params:
     """The float32 weights that an export in int8 stands for."""
 
-    def rounded(path: tuple[str, ...], weight: np.ndarray) -> np.ndarray:
+    def rounded(path: tuple[Any, ...], weight: np.ndarray) -> np.ndarray:
         if path[-1] != "kernel" and path != ("embedding", "table"):
             return weight
         values, scale = _quantized(weight)
         return np.divide(values, scale[:, None], out=aligned_empty(weight.shape, np.float32))
 
-    return path_aware_map(rounded, params)
+    return dict(path_aware_map(rounded, params))
 
 
 def _quantized(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
