@@ -11,9 +11,10 @@ from itertools import compress
 import jax
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 import transformer
-from tests.support import fairseq
+from tests.support import fairseq, t5
 from tests.support.marian import edit_json
 from tests.support.models import SHALLOW, random_params
 from tests.support.runs import ROOT, write_lines
@@ -159,22 +160,21 @@ def test_our_other_architectures_export(tmp_path, capfd, changes):
     assert "gives the same scores" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("family", ["mt5", "nllb"])
+@pytest.mark.parametrize("family", ["t5", "nllb"])
 def test_a_run_with_an_extended_vocabulary_exports(family, folders, tmp_path):
     pairs = write_lines(tmp_path / "pairs.tsv", [f"{line}\tᚠᚢᚦ ᚨᚱᚲ." for line in SENTENCES])
-    settings = {"train": pairs, "init_from": folders[family], "extend_vocabulary": True, "steps": 1, "devices": 1}
+    folder = folders.get(family) or t5.write_folder(tmp_path)
+    settings = {"train": pairs, "init_from": folder, "extend_vocabulary": True, "steps": 1, "devices": 1}
     settings |= {"source_language": "en", "target_language": "de"} if family == "nllb" else {}
     model = read_model(transformer.train(settings | {"out": tmp_path / "run"}).folder)
     export(model, "ctranslate2", tmp_path / "out", "int8")
-    sources = their_pieces(tmp_path / "out", family, ["ᚠᚢᚦ"])
+    sources = [Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).encode("ᚠᚢᚦ").tokens]
     (scored,) = translator(tmp_path / "out").score_batch(sources, [["ᚠ", "ᚢ"]])
     assert "ᚦ" in sources[0]
     assert scored.tokens == ["ᚠ", "ᚢ", "</s>"]
 
 
 def test_t5_in_int8_is_a_quarter_of_the_size_and_needs_no_pytorch(tmp_path):
-    from tokenizers import Tokenizer
-
     for module in ("torch", "transformers"):
         (tmp_path / f"{module}.py").write_text("raise ImportError")
     flags = ["--model", "google-t5/t5-small", "--to", "ctranslate2", "--quantization", "int8", "--output", "out"]
