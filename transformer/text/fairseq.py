@@ -19,13 +19,18 @@ class FairseqTokenizer(DefinedTokenizer, WithLanguageTokens):
     file_choices = ((DEFINITION,), (SENTENCEPIECE,))
     published: ClassVar[tuple[str, ...]]
 
-    def _find_control_tokens(self) -> Collection[int]:
-        codes = {*self.published, *(token.content for token in self.added if LANGUAGE_CODE.fullmatch(token.content))}
-        self.language_ids = {piece: token for token, piece in self._pieces.items() if piece in codes}
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        super().__init__(files)
+        by_id = sorted(self._control_ids.items(), key=lambda each: each[1])
+        self.language_ids = {piece: token for piece, token in by_id if LANGUAGE_CODE.fullmatch(piece)}
         self.languages = tuple(self.language_ids)
         if not self.languages:
             raise ValueError("it has no language tokens.")
-        return [*super()._find_control_tokens(), *self.language_ids.values()]
+
+    def _find_control_tokens(self) -> Collection[int]:
+        added = (token.content for token in self.added if LANGUAGE_CODE.fullmatch(token.content))
+        control = {*FAIRSEQ_CONTROL, *self.published, *added}
+        return [token for token, piece in self._pieces.items() if piece in control]
 
 
 def tokens_around(files: Mapping[str, bytes], pieces: int, languages: Sequence[str]) -> list[AddedToken]:

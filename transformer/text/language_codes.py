@@ -19,6 +19,7 @@ class Language(NamedTuple):
     territory: str | None
     written_in: str | None  # The script that it names or implies.
     group: str | None  # The macrolanguage that it belongs to, such as no for nb and nn.
+    as_named: str | None  # The language, before a macrolanguage took its place.
 
 
 @functools.lru_cache(4096)
@@ -31,7 +32,10 @@ def parsed(code: str) -> Language | None:
     tag = langcodes.get(code).prefer_macrolanguage()
     if not tag.language or not tag.language.isalpha():
         return None
-    return Language(tag.language, tag.script, tag.territory, tag.maximize().script, MACROLANGUAGES.get(tag.language))
+    script = tag.maximize().script
+    written_in = "Kore" if script == "Hang" else script  # NLLB's Korean is in the one, and ko implies the other.
+    group = MACROLANGUAGES.get(tag.language)
+    return Language(tag.language, tag.script, tag.territory, written_in, group, langcodes.get(code).language)
 
 
 def checked_code(code: str, setting: str) -> Language:
@@ -90,7 +94,7 @@ def _fitting(code: str, own: tuple[str, ...]) -> list[str]:
             if closer := {name: each for name, each in found.items() if getattr(each, field) == value}:
                 found = closer
                 break
-    return list(found)
+    return [name for name, each in found.items() if each.as_named == wanted.as_named] or list(found)
 
 
 def _nearest(code: str, own: tuple[str, ...]) -> list[str]:

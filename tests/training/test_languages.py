@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+import transformer
+from tests.support import fairseq
+from tests.support.runs import SMALL, SOURCES, TARGETS, write_corpus, write_lines
+from transformer import TrainConfig, TransformerError
+from transformer.decoding.task import settled_task
+from transformer.decoding.translator import ready_model
+from transformer.kernels.hardware import Hardware
+from transformer.training.inputs import gather_inputs
+from transformer.training.run.run import open_run
+
+CHINESE = {"source_language": "en", "target_language": "zh-CN"}
+
+
+@pytest.fixture
+def settings(tmp_path):
+    nllb = fairseq.write_folder("nllb", tmp_path / "nllb")
+    return write_corpus(tmp_path, 40) | {"init_from": nllb, "out": tmp_path / "run", "precision": "float32"}
+
+
+def opened(settings):
+    return open_run(gather_inputs(TrainConfig(**settings), None, None), settings["out"], Hardware("cpu"))
+
+
+def first_pieces(run, store):
+    return [run.model.tokenizer.piece(side.sentence(0)[0]) for side in (store.source, store.target)]
+
+
+def test_the_data_is_prepared_in_the_languages_and_again_when_they_change(settings):
+    with pytest.raises(TransformerError, match="needs --source-language and --target-language"):
+        opened(settings)
+    assert not (settings["out"] / "data").exists()
+    run = opened(settings | CHINESE)
+    assert first_pieces(run, run.data.store) == first_pieces(run, run.validation.store) == ["eng_Latn", "zho_Hans"]
+    run = opened(settings | CHINESE | {"target_language": "de"})
+    assert first_pieces(run, run.data.store) == ["eng_Latn", "deu_Latn"]
+
+
+def test_a_run_remembers_its_languages(settings):
+    settings |= {"steps": 1, "batch_tokens": 200, "devices": 1, "bleu_lines": 3}
+    transformer.train(settings | CHINESE)
+    model = transformer.load(settings["out"], precision="float32", devices=1)
+    assert model.score(SOURCES[:2], TARGETS[:2]) == model.score(SOURCES[:2], TARGETS[:2], **CHINESE)
+    assert ready_model(model).options({"target_language": "fr"}).target_language == "fra_Latn"
+    for again in ({}, {"target_language": "zho_Hans"}):
+        run = opened(settings | again)
+        assert "Reusing the prepared data" in run.data.report
+    assert (
+        json.loads((settings["out"] / "config.json").read_text())["training"]["settings"]["target_language"] == "zh-CN"
+    )
+    with pytest.raises(TransformerError, match="--target-language was 'zho_Hans' and is now 'zho_Hant'"):
+        opened(settings | {"target_language": "zh-TW"})
+    further = opened(settings | {"init_from": settings["out"], "out": settings["out"].with_name("further")})
+    assert first_pieces(further, further.data.store) == ["eng_Latn", "zho_Hans"]
+
+
+def test_a_new_model_takes_them_for_bleu_and_the_splitter_and_writes_no_other(tmp_path):
+    settings = SMALL | write_corpus(tmp_path, 40) | {"out": tmp_path / "run"}
+    with pytest.raises(TransformerError, match="--target-language can't be 'german'"):
+        opened(settings | {"target_language": "german"})
+    run = opened(settings | {"source_language": "de", "target_language": "ja"})
+    assert run.bleu.tokenizer_signature == "char"
+    assert settled_task(run.model, {"target_language": "jpn_Jpan"}).source_language == "de"
+    with pytest.raises(TransformerError, match="trained to write ja"):
+        settled_task(run.model, {"target_language": "fr"})
+
+
+def test_a_corpus_whose_named_columns_go_the_other_way_is_refused(settings, tmp_path):
+    rows = [json.dumps({"zh": target, "en": source}) for source, target in zip(SOURCES, TARGETS, strict=True)]
+    settings |= CHINESE | {"train": write_lines(tmp_path / "pairs.jsonl", rows), "valid": ()}
+    with pytest.raises(TransformerError, match="Give --columns en zh"):
+        opened(settings)
+    assert len(opened(settings | {"columns": ("en", "zh")}).data.store)
