@@ -39,6 +39,10 @@ class Tokenizer(ABC):
     def piece(self, token: int) -> str:
         """A token as the vocabulary spells it."""
 
+    def readable_piece(self, token: int) -> str:
+        """The same, for people to read."""
+        return self.piece(token)
+
     @abstractmethod
     def blank_ids(self) -> list[int]:
         """The tokens that add nothing but white space to the decoded text."""
