@@ -22,6 +22,7 @@ def settings(tmp_path):
 
 
 def opened(settings):
+    settings["out"].mkdir(exist_ok=True)
     return open_run(gather_inputs(TrainConfig(**settings), None, None), settings["out"], Hardware("cpu"))
 
 
@@ -39,6 +40,7 @@ def test_the_data_is_prepared_in_the_languages_and_again_when_they_change(settin
     assert first_pieces(run, run.data.store) == ["eng_Latn", "deu_Latn"]
 
 
+@pytest.mark.slow
 def test_a_run_remembers_its_languages(settings):
     settings |= {"steps": 1, "batch_tokens": 200, "devices": 1, "bleu_lines": 3}
     transformer.train(settings | CHINESE)

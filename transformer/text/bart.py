@@ -22,6 +22,10 @@ class BartTokenizer(DefinedTokenizer):
         super().__init__(files)
         self.source_start = self.target_start = (self._control_ids["<s>"],)
 
+    def readable_piece(self, token: int) -> str:
+        """The vocabulary spells a space as Ġ, and é as Ã©."""
+        return self.piece(token) if token in self._hidden else self._tokenizer.decode([token]) or self.piece(token)
+
     @classmethod
     def completed(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
         # In transformers this setting, and not the definition, decides.

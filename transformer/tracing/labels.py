@@ -13,7 +13,8 @@ _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 def labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """A space shows as ▁. A character that is spelt in three bytes shows as 龘 1/3, 龘 2/3 and 龘 3/3."""
     shown = []
-    for are_bytes, group in itertools.groupby(map(tokenizer.piece, ids), lambda piece: bool(_BYTE.fullmatch(piece))):
+    spelt = map(tokenizer.readable_piece, ids)
+    for are_bytes, group in itertools.groupby(spelt, lambda piece: bool(_BYTE.fullmatch(piece))):
         pieces = list(group)
         shown += _byte_labels(bytes(int(piece[3:5], 16) for piece in pieces)) if are_bytes else pieces
     return [printable(re.sub(r" (?!\d/\d$)", "▁", label)) for label in shown]
