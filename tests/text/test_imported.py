@@ -73,6 +73,13 @@ def test_no_merge_makes_a_control_token():
     assert [tokenizer.piece(token) for token in tokenizer.encode_source(["<s>"])[0]] == ["▁", "<", "s>", "</s>"]
 
 
+def test_madlads_unknown_token_is_not_the_one_that_transformers_saves():
+    definition = json.loads(imported("madlad").files["tokenizer.json"])
+    definition["model"] |= {"unk_id": 2, "byte_fallback": False}
+    tokenizer = import_tokenizer("t5", {"tokenizer.json": json.dumps(definition).encode()}, "madlad")
+    assert (tokenizer.unknown_id, tokenizer.encode_source(["a龘"])[0][-2:]) == (0, [0, 2])
+
+
 def test_languages_follow_the_pieces_in_the_published_order_unless_the_files_give_their_ids():
     first = processor("nllb").get_piece_size() + 1
     assert imported("nllb", ["tokenizer.json"]).language_ids["eng_Latn"] == first + 46  # 256,047 in NLLB-200.

@@ -33,12 +33,14 @@ class DefinedTokenizer(ImportedTokenizer):
         unspellable = (special - gathered) | set(self._find_control_tokens())
         self._hidden = special | unspellable
         (_fit_unigram if is_unigram else _fit_bpe)(model, added, unspellable)
+        self._control_ids = {self._pieces[token]: token for token in unspellable}
+        if is_unigram:  # transformers saves 2 for every T5, though in MADLAD-400 that is end-of-sentence.
+            model["unk_id"] = self._control_ids.get("<unk>", model["unk_id"])
         spellable = [token for number, token in sorted(added.items()) if number not in unspellable]
         definition |= {"added_tokens": spellable, "post_processor": None, "truncation": None, "padding": None}
         self._tokenizer = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(definition))
 
         self.size = max(self._pieces) + 1
-        self._control_ids = {self._pieces[token]: token for token in unspellable}
         self.end_id = self._control_ids["</s>"]
         self.unknown_id = model["unk_id"] if is_unigram else model["vocab"].get(model.get("unk_token"))
 
