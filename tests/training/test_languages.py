@@ -64,7 +64,7 @@ def test_a_new_model_takes_them_for_bleu_and_the_splitter_and_writes_no_other(tm
     with pytest.raises(TransformerError, match="--target-language can't be 'german'"):
         opened(settings | {"target_language": "german"})
     run = opened(settings | {"source_language": "de", "target_language": "ja"})
-    assert run.bleu.tokenizer_signature == "char"
+    assert run.validation.bleu.tokenizer_signature == "char"
     assert settled_task(run.model, {"target_language": "jpn_Jpan"}).source_language == "de"
     with pytest.raises(TransformerError, match="trained to write ja"):
         settled_task(run.model, {"target_language": "fr"})
