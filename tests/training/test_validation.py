@@ -6,12 +6,16 @@ import pytest
 import sacrebleu
 
 import transformer
+from tests.support import fairseq
+from tests.support.hardware import AVX2
 from tests.support.runs import ROOT, SMALL, flags, metrics, write_corpus, write_lines
 from transformer import TrainConfig, TransformerError
 from transformer.data.demo import demo_pairs
 from transformer.decoding.translator import Translator
 from transformer.storage import checkpoints
 from transformer.training import loop, reporting
+from transformer.training.inputs import gather_inputs
+from transformer.training.run.run import draft_run
 from transformer.training.step.state import DeviceState
 
 PAIRS = demo_pairs("valid")[:37]
@@ -176,3 +180,22 @@ def test_a_run_that_the_release_began_gets_no_step_0(fine_tune, monkeypatch, cap
     transformer.train(fine_tune)
     assert [line["step"] for line in validations(folder)] == [1, 2]
     assert "step 0" not in capfd.readouterr().err.lower()
+
+
+def test_a_set_has_its_own_languages(tmp_path):
+    fairseq.write_folder("nllb", tmp_path)
+    file = write_lines(tmp_path / "a.tsv", ["The house is small.\t我们买书。"])
+    languages = {"source_language": "en", "target_language": "zho_Hans"}
+    settings = languages | {"init_from": tmp_path, "train": file, "out": tmp_path / "run"}
+
+    def sets(target):
+        back = {"files": file, "columns": [2, 1], "source_language": "zho_Hans", "target_language": target}
+        config = TrainConfig(**settings, valid={"there": file, "back": back})
+        with draft_run(gather_inputs(config, None, None), AVX2) as run:
+            starts = [[side.tokens[0] for side in (each.store.source, each.store.target)] for each in run.validations]
+            codes = [list(map(run.model.tokenizer.piece, ids)) for ids in starts]
+            return codes, [each.bleu.tokenizer_signature for each in run.validations]
+
+    assert sets("en") == ([["eng_Latn", "zho_Hans"], ["zho_Hans", "eng_Latn"]], ["zh", "13a"])
+    with pytest.raises(TransformerError, match=r"validation set back .*eng_Latn"):
+        sets("eng_Latm")

@@ -10,7 +10,8 @@ from flax.traverse_util import flatten_dict
 import transformer
 from tests.support import fairseq, marian, t5
 from tests.support.hardware import AVX2
-from tests.support.runs import write_lines
+from tests.support.runs import flags, metrics, start, write_lines
+from tests.support.slurm import free_port
 from transformer import TrainConfig, TransformerError
 from transformer.data import selection
 from transformer.interop import to_huggingface
@@ -62,7 +63,7 @@ def test_old_rows_stay_and_new_ones_start_among_them(settings, tmp_path, family)
 
 
 def test_new_rows_learn_fast_and_the_run_resumes_bit_for_bit(settings, tmp_path):
-    start = opened(settings, tmp_path / "whole").model
+    initial = opened(settings, tmp_path / "whole").model
     whole = transformer.train(settings | {"out": tmp_path / "whole"}).folder
     again = settings | {"out": tmp_path / "broken"}
     transformer.train(again | {"time_limit": 1e-9})
@@ -71,14 +72,14 @@ def test_new_rows_learn_fast_and_the_run_resumes_bit_for_bit(settings, tmp_path)
     trained, resumed = (checkpoints.read_item(each, 40, "params") for each in (whole, transformer.train(again).folder))
     jax.tree.map(np.testing.assert_array_equal, trained, resumed)
 
-    rows = start.usage.added_rows
-    assert set(map(start.tokenizer.piece, rows)) == NEW
+    rows = initial.usage.added_rows
+    assert set(map(initial.tokenizer.piece, rows)) == NEW
     for name in ("table", "kernel"):
-        moved = np.abs(trained["embedding"][name] - start.params["embedding"][name])
+        moved = np.abs(trained["embedding"][name] - initial.params["embedding"][name])
         # The rates of the 40 steps add up to 0.02.
         assert moved[: rows[0]].max() < 0.03 < 0.1 < moved[rows[0] :].max()
     later = opened(settings | {"init_from": whole}, tmp_path / "later").model
-    assert (later.usage.added_rows, later.tokenizer.files) == ((), start.tokenizer.files)
+    assert (later.usage.added_rows, later.tokenizer.files) == ((), initial.tokenizer.files)
 
 
 def test_a_prepared_extension_is_reused_until_its_inputs_change(settings, tmp_path, monkeypatch):
@@ -127,3 +128,22 @@ def test_an_extended_model_is_exported(settings, tmp_path, cli, family, target):
     else:
         pieces = json.loads((tmp_path / "exported/shared_vocabulary.json").read_text())
         assert pieces[model.usage.added_rows[0]] == model.tokenizer.piece(model.usage.added_rows[0])
+
+
+@pytest.mark.slow
+def test_two_hosts_extend_alike_and_adapters_learn_the_new_rows(settings, tmp_path):
+    launch = {name: value for name, value in settings.items() if name != "extend_vocabulary"}
+    launch |= {"out": tmp_path, "lora_rank": 2, "valid": f"own={settings['train']}", "valid_every": 40}
+    launch |= {"coordinator": f"127.0.0.1:{free_port()}", "hosts": 2}
+    children = [
+        start("train.py", *flags(launch), "--extend-vocabulary", "--host-id", host, devices=1) for host in (0, 1)
+    ]
+    said = [child.communicate(timeout=300)[1] for child in children]
+    assert [child.returncode for child in children] == [0, 0], said
+    assert [(text.count("Added"), text.count("Step 0:")) for text in said] == [(1, 1), (0, 0)]
+    first, last = (line for line in metrics(tmp_path) if "valid_loss/own" in line)
+    assert (first["step"], last["step"]) == (0, 40)
+    assert last["valid_loss"] < 0.8 * first["valid_loss"]
+    before, after = opened(settings, tmp_path / "start").model, read_model(tmp_path)
+    moved = np.abs(after.params["embedding"]["kernel"] - before.params["embedding"]["kernel"]).max(1)
+    assert tuple(np.flatnonzero(moved)) == before.usage.added_rows
