@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 import transformer
 from tests.support.runs import metrics
 from transformer import TransformerError
-from transformer.storage.folder import FORMAT_VERSION
+from transformer.storage.folder import FORMAT_VERSION, read_folder, write_folder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSIONS = [FIXTURES / f"version_{version}" for version in range(1, FORMAT_VERSION + 1)]
@@ -47,6 +48,22 @@ def test_a_stored_run_takes_no_notice_of_spacing(fixture):
     model = transformer.load(fixture / "run", precision="float32", devices=2)
     clean, *variants = model.translate_detailed(["I drink tea.", "\tI drink tea. ", "I\u00a0drink\u00a0tea."], beam=1)
     assert variants == [clean] * 2
+
+
+@pytest.mark.parametrize(
+    ("family", "usage", "version"),
+    [
+        ("marian", {"options": {"prefix": "a"}}, 1),
+        ("nllb", {}, 2),
+        ("t5", {"options": {"target_language": "de"}}, 2),
+        ("t5", {"added_rows": (7,)}, 2),
+        ("marian", {"forced_first": (7,)}, 2),
+    ],
+)
+def test_only_what_version_1_would_misread_has_a_later_version(family, usage, version, tmp_path):
+    model = read_folder(VERSIONS[0] / "run")[0]
+    write_folder(tmp_path, replace(model, family=family, usage=replace(model.usage, **usage)))
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == version
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -19,10 +19,7 @@ from transformer.text.kinds import make_tokenizer
 from transformer.text.tidying import SourceHabits
 from transformer.text.tokenizer import Tokenizer
 
-# Version 2 added runs with a base, and more families. A folder has the lowest version that describes it, so that
-# earlier releases open all that they can, and refuse the rest.
 FORMAT_VERSION = 2
-FAMILIES_OF_VERSION_1 = ("transformer", "t5", "marian")
 CONFIG = "config.json"
 
 
@@ -81,9 +78,22 @@ def write_folder(
     (folder / "tokenizer").mkdir(parents=True, exist_ok=True)
     for name, contents in tokenizer.files.items():
         write_atomically(folder / "tokenizer" / name, contents)
-    names, version = tuple(tokenizer.files), 2 if has_base or model.family not in FAMILIES_OF_VERSION_1 else 1
+    names, version = tuple(tokenizer.files), _lowest_version(model, has_base)
     described = Description(model.family, model.config, tokenizer.kind, names, model.usage, training, version)
     write_json(folder / CONFIG, described)
+
+
+def _lowest_version(model: StoredModel, has_base: bool) -> int:
+    """So that an earlier release opens all that it would read rightly, and refuses the rest."""
+    usage = model.usage
+    added_in_2 = (
+        has_base,
+        model.family not in ("transformer", "t5", "marian"),
+        model.config.positions in ("learnt", "sinusoidal_fairseq"),
+        usage.options.keys() & {"source_language", "target_language"},
+        usage.forced_first or usage.summarises or usage.added_rows,
+    )
+    return 2 if any(added_in_2) else 1
 
 
 def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
