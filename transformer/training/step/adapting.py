@@ -26,7 +26,8 @@ OUTPUT_BIAS = "embedding/bias"
 
 def variables(config: ModelConfig, trained: Params, base: Named, added_rows: tuple[int, ...]) -> dict[str, Params]:
     """What the model is bound to."""
-    params, changes = base | flatten_dict(trained, sep="/"), {}
+    params = base | flatten_dict(trained, sep="/")
+    changes: Named = {}
     # These get their added rows here: the bias is small, and an output layer that isn't frozen is used whole.
     merged = (OUTPUT_BIAS,) if has_frozen_output(config, base) else _output_layer(config)
     for name in [name.removesuffix(GAIN) for name in base if name.endswith(GAIN)]:
@@ -44,10 +45,9 @@ def has_frozen_output(config: ModelConfig, base: Named) -> bool:
     return all(name in base for name in _output_layer(config))
 
 
-def output_changes(model: Transformer) -> Float[Array, "added width"] | None:
+def output_changes(model: Transformer) -> Float[Array, "added width"]:
     """What a bound model's frozen output layer has gained in its added rows."""
-    changes = model.variables.get(CHANGES, {}).get("embedding", {})
-    return changes.get(("table" if model.config.tie_output else "kernel") + ROWS)
+    return model.variables[CHANGES]["embedding"][("table" if model.config.tie_output else "kernel") + ROWS]
 
 
 def with_changes(added_rows: tuple[int, ...]) -> Any:
@@ -71,10 +71,10 @@ def _changed_call(added_rows: tuple[int, ...], call: Callable, arguments: tuple,
     if context.method_name != "__call__":
         return result
     if isinstance(module, Linear) and module.has_variable(CHANGES, "kernel" + UP):
-        down, up = (module.get_variable(CHANGES, "kernel" + ending) for ending in (DOWN, UP))
+        down, up = (module.variables[CHANGES]["kernel" + ending] for ending in (DOWN, UP))
         return result + module.product(module.product(arguments[0], down), up)
     if isinstance(module, Embedding) and module.has_variable(CHANGES, "table" + ROWS):
-        config, rows = module.config, module.get_variable(CHANGES, "table" + ROWS)
+        config, rows = module.config, module.variables[CHANGES]["table" + ROWS]
         moved = rows.at[places_among(added_rows, config.vocab_size, arguments[0])].get(mode="fill", fill_value=0)
         return result + moved * (math.sqrt(config.width) if config.scale_embeddings else 1)
     return result

@@ -45,7 +45,7 @@ def frozen_output_sums(
     kernel, bias, vocab_size = model.embedding.kernel, model.embedding.bias, model.config.vocab_size
     rows, fixed_x, fixed_bias = np.array(added_rows, int), *jax.lax.stop_gradient((x, bias))
     if added_rows:
-        fixed_bias = (jnp.zeros(vocab_size, jnp.float32) if bias is None else fixed_bias).at[rows].set(-jnp.inf)
+        fixed_bias = (jnp.zeros(vocab_size, jnp.float32) if fixed_bias is None else fixed_bias).at[rows].set(-jnp.inf)
     normalisers, slopes = kernels.frozen_normalisers(fixed_x, kernel, fixed_bias, real)
     normalisers += ((x - fixed_x) * slopes).sum(axis=1)  # Zero, with the slopes for its gradient.
 
