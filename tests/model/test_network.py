@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support import paper
-from tests.support.models import PAPER, PRE_NORM, T5_LIKE, batch_of, logits_of, random_params, sentences
+from tests.support.models import BART_LIKE, PAPER, PRE_NORM, T5_LIKE, batch_of, logits_of, random_params, sentences
 from transformer import TrainConfig
 from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, param_shapes
@@ -30,7 +30,14 @@ def test_no_position_sees_the_future_or_padding(config):
     assert np.abs(after[0, 5] - before[0, 5]).max() > 1e-3
 
 
-@pytest.mark.parametrize("config", [PAPER, T5_LIKE])
+def test_a_learnt_table_of_positions_gives_nan_past_its_end_but_not_in_padding():
+    fitting, over = sentences(BART_LIKE, [BART_LIKE.max_positions, BART_LIKE.max_positions + 1])
+    logits = logits_of(BART_LIKE, batch_of(BART_LIKE, [[fitting], [over]], [[fitting], [fitting]], length=48))
+    assert np.isfinite(logits[0]).all()
+    assert np.isnan(logits[1]).all()
+
+
+@pytest.mark.parametrize("config", [PAPER, T5_LIKE, BART_LIKE])
 def test_packed_equals_unpacked(config):
     sources, targets = sentences(config, [9, 3, 11]), sentences(config, [4, 12, 8], seed=1)
     packed = logits_of(config, batch_of(config, [sources], [targets]))[0]

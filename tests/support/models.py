@@ -13,6 +13,7 @@ from transformer.model.network import Transformer, param_shapes
 PAPER = ModelConfig(vocab_size=40, width=16, feed_forward=24, heads=2, head_width=8, encoder_layers=2, decoder_layers=2)
 SHALLOW = replace(PAPER, encoder_layers=1, decoder_layers=1)
 PRE_NORM = replace(PAPER, norm_position="pre", attention_bias=True, output_bias=True)
+BART_LIKE = replace(SHALLOW, positions="learnt", position_offset=2, max_positions=45, embedding_norm=True)
 T5_LIKE = replace(
     PAPER,
     norm="rms",

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.engines import LENGTHS, best_ids, decode, engine_for, placed, uncached
 from tests.support.hardware import AVX2, BFLOAT16_AND_VNNI, GPU, TPU
-from tests.support.models import PAPER, SHALLOW, T5_LIKE, sentences
+from tests.support.models import BART_LIKE, PAPER, SHALLOW, T5_LIKE, sentences
 from transformer import TransformerError
 from transformer.decoding.engine import pool
 from transformer.decoding.engine.shapes import choose_shapes
@@ -17,7 +17,7 @@ from transformer.decoding.engine.shapes import choose_shapes
 MARIAN_LIKE = replace(SHALLOW, attention_bias=True, output_bias=True, vocab_size=600)
 
 
-@pytest.mark.parametrize(("config", "hardware"), [(PAPER, AVX2), (T5_LIKE, AVX2), (MARIAN_LIKE, GPU)])
+@pytest.mark.parametrize(("config", "hardware"), [(PAPER, AVX2), (T5_LIKE, AVX2), (MARIAN_LIKE, GPU), (BART_LIKE, GPU)])
 def test_cached_greedy_equals_uncached(config, hardware):
     sources = sentences(config, LENGTHS)
     for source, (best,) in zip(sources, decode(engine_for(config, hardware=hardware), sources), strict=True):

@@ -40,11 +40,11 @@ def _run(search, settings, table):
     return run_scans(search, settings, model, slots, cache, settings.cap, steps=2, scans=cap)[0]
 
 
-def run(table, forced=(), banned=(), blank=(), each=None, renormalises=False, forces_end=False, **shared):
+def run(table, forced=(), banned=(), blank=(), each=None, renormalises=False, forces_end=False, free=0, **shared):
     """`each` gives every slot some options of its own."""
     count, cap = table.shape[:2]
     options = [DecodeOptions(**{"beam": 1, "min_length": 0} | shared | own) for own in each or [{}] * count]
-    settings = slot_settings([Sentence([], cap, forced, (slot, 0)) for slot in range(count)], options, cap)
+    settings = slot_settings([Sentence([], cap, forced, (slot, 0), free) for slot in range(count)], options, cap)
     special = SpecialTokens(START, END, banned, blank, renormalises, forces_end)
     slots = jax.device_get(_run(Search.of(options[0], special), settings, table))
     found = [
@@ -103,6 +103,16 @@ def test_stopping_early_equals_a_plain_search(stopping, stop_at):
     found, positions = run(table, beam=2, stopping=stopping)
     assert [best for ((best, _),) in found] == [plain_beam_search(one, 2, stop_at) for one in table]
     assert positions.mean() < 8
+
+
+def test_a_free_first_token_counts_in_the_length_but_not_in_the_ranking_score():
+    table = tables(30, 4)
+    found, _ = run(table, forced=(3,), free=1, beam=108, n_best=3, alpha=2.0, length_penalty="average")
+    outputs = [tokens for tokens in every_output(4) if tokens[0] == 3]
+    for one, hypotheses in zip(table, found, strict=True):
+        best = sorted(outputs, key=lambda tokens: (score(one, (3,)) - score(one, tokens)) / len(tokens) ** 2)[:3]
+        assert [tokens for tokens, _ in hypotheses] == best
+        np.testing.assert_allclose([value for _, value in hypotheses], [score(one, each) for each in best], atol=1e-5)
 
 
 def test_greedy_follows_the_likeliest_token():

@@ -1,0 +1,35 @@
+"""What a run learns about how it is to be decoded."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.models import PAPER
+from transformer import TrainConfig
+from transformer.data.store import TokenStore
+from transformer.storage.folder import StoredModel, Usage
+from transformer.training.run.usage import learnt_usage
+
+SUMMARISER = Usage(summarises=True, max_output_length=141, options={"min_length": 55, "no_repeat_ngram": 3})
+
+
+def learnt(usage, source, target, config=PAPER):
+    store, model = TokenStore.of([[3] * source], [[3] * target]), StoredModel("bart", config, None, usage, {})
+    return learnt_usage(TrainConfig(out="unused", init_from="model"), store, "", model)[0]
+
+
+@pytest.mark.parametrize(
+    ("initial", "source", "target", "summarises"),
+    [(SUMMARISER, 60, 20, True), (SUMMARISER, 60, 50, False), (Usage(), 60, 20, False), (Usage(), 300, 40, True)],
+)
+def test_the_data_says_whether_a_model_summarises(initial, source, target, summarises):
+    assert learnt(initial, source, target).summarises == summarises
+
+
+def test_a_summariser_may_write_what_it_was_trained_on():
+    assert learnt(SUMMARISER, 400, 20).options == {"min_length": 19, "no_repeat_ngram": 3, "prefix": ""}
+    assert learnt(SUMMARISER, 400, 180).max_output_length == 180
+
+
+def test_the_limit_on_sources_stays_within_the_positions():
+    assert learnt(Usage(max_source_length=100), 99, 99, replace(PAPER, max_positions=100)).max_source_length == 100
