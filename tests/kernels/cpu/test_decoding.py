@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.engines import LENGTHS, decode, placed, uncached
 from tests.support.hardware import AVX2
-from tests.support.models import BART_LIKE, T5_LIKE, random_params, sentences
+from tests.support.models import BART_LIKE, SHALLOW, T5_LIKE, random_params, sentences
 from transformer.decoding.engine import pool
 from transformer.decoding.engine.queue import Engine
 from transformer.decoding.options import DecodeOptions
@@ -17,7 +17,7 @@ from transformer.inference.placed import PlacedModel
 from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.hardware import Hardware
 
-BIASED = replace(BART_LIKE, attention_bias=True, output_bias=True)
+BIASED = replace(SHALLOW, attention_bias=True, output_bias=True)
 RELATIVE = replace(T5_LIKE, head_width=8, encoder_layers=1, decoder_layers=1)
 REPEAT_RULES = {"no_repeat_ngram": 2, "repetition_penalty": 1.4, "min_length": 4}
 TOKEN_RULES = {"banned": (5, 9, 5), "blank": tuple(range(10, 30))}
@@ -51,6 +51,10 @@ def assert_equals_plain(model, special=None, forced=False, **options):
 
 def test_greedy(best_instructions):
     assert_equals_plain(native(SHALLOW, best_instructions))
+
+
+def test_learnt_positions_can_be_used_to_their_end(best_instructions):
+    assert_equals_plain(native(BART_LIKE, best_instructions), min_length=BART_LIKE.max_positions)
 
 
 def test_beams_under_every_rule_and_renormalised(instructions):
