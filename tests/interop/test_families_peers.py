@@ -52,7 +52,7 @@ class Peer:
     def generate(self, **settings):
         inputs = self.tokenizer(LINES, padding=True, return_tensors="pt")
         outputs = self.model.generate(**inputs, max_length=CAP + 1, **self.first, **settings)
-        # Through our tokenizer, since random ids make bytes that spell nothing, and the toolkits show those differently.
+        # Through our tokenizer, since the toolkits differ in how they show bytes that spell nothing.
         return [self.ours.tokenizer.decode(ids[1:]) for ids in self.until_their_ends(outputs.tolist())]
 
     def until_their_ends(self, outputs):

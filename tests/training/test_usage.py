@@ -15,7 +15,7 @@ SUMMARISER = Usage(summarises=True, max_output_length=141, options={"min_length"
 
 def learnt(usage, source, target, config=PAPER):
     store, model = TokenStore.of([[3] * source], [[3] * target]), StoredModel("bart", config, None, usage, {})
-    return learnt_usage(TrainConfig(out="unused", init_from="model"), store, "", model)[0]
+    return learnt_usage(TrainConfig(out="unused", init_from="model"), store, model)[0]
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_the_data_says_whether_a_model_summarises(initial, source, target, summa
 
 
 def test_a_summariser_may_write_what_it_was_trained_on():
-    assert learnt(SUMMARISER, 400, 20).options == {"min_length": 19, "no_repeat_ngram": 3, "prefix": ""}
+    assert learnt(SUMMARISER, 400, 20).options == {"min_length": 19, "no_repeat_ngram": 3}
     assert learnt(SUMMARISER, 400, 180).max_output_length == 180
 
 
