@@ -32,7 +32,7 @@ def bart(bart_folder):
 
 
 def of_tokens(model, count):
-    text = " ".join("a" * (count - 2))
+    text = "q" * (count - 2)
     assert len(model.tokenizer.encode_source([text])[0]) == count
     return text
 

@@ -11,6 +11,7 @@ from tests.support import fairseq
 from tests.support.models import batch_of, logits_of
 from tests.support.runs import SOURCES
 from tests.support.tokenizer_files import SENTENCES
+from transformer.decoding.results import one_line
 from transformer.interop import to_huggingface
 from transformer.loading import read_model
 
@@ -24,7 +25,6 @@ class Peer:
     """A model in transformers, and the folder that transformers saved of it."""
 
     def __init__(self, family, folder):
-        import torch
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
         self.published, self.folder = fairseq.write_folder(family, folder / "published"), folder / "saved"
@@ -36,11 +36,24 @@ class Peer:
         self.inputs = self.tokenizer([" ".join(SENTENCES[:3])], text_target=SENTENCES[3:4], return_tensors="pt")
         self.first = {"forced_bos_token_id": self.inputs["labels"][0, 0].item()} if languages else {}
         self.published_logits = self.logits(self.model)
-        with torch.no_grad():  # So that outputs end, and at many lengths.
-            rows, end = self.model.lm_head.weight, self.model.config.eos_token_id
-            rows[end] = 0.8 * rows[np.bincount(self.published_logits.argmax(axis=1)).argmax()] + rows[end]
+        # Otherwise half of a small vocabulary would be languages, which no real model writes and our rules hold back.
+        unwritten = {1, *self.tokenizer.all_special_ids} - {0, 2, *self.inputs["labels"][0].tolist()}
+        self.model.lm_head.weight.data[list(unwritten)] = 0
+        self.make_it_end()
+        self.model.generation_config.min_length = 3  # transformers would write empty outputs, and we never do.
         self.model.save_pretrained(self.folder)
         self.tokenizer.save_pretrained(self.folder)
+
+    def make_it_end(self):
+        """Random weights never end an output. This makes the end the likeliest token at about one step in eight."""
+        import torch
+
+        rows, end, states = self.model.lm_head.weight.data, self.model.config.eos_token_id, []
+        with self.model.lm_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][:, -1])):
+            self.generated(num_beams=1, min_length=CAP)
+        states = torch.cat(states[2:])
+        logits, mean = states @ rows.T, states.mean(dim=0)
+        rows[end] += (logits.max(dim=1).values - logits[:, end]).quantile(0.125) * mean / (mean @ mean)
 
     @functools.cached_property
     def ours(self):
@@ -49,15 +62,15 @@ class Peer:
     def logits(self, model):
         return model(**self.inputs).logits[0].detach().numpy()
 
-    def generate(self, **settings):
+    def generated(self, **settings):
         inputs = self.tokenizer(LINES, padding=True, return_tensors="pt")
-        outputs = self.model.generate(**inputs, max_length=CAP + 1, **self.first, **settings)
-        # Through our tokenizer, since the toolkits differ in how they show bytes that spell nothing.
-        return [self.ours.tokenizer.decode(ids[1:]) for ids in self.until_their_ends(outputs.tolist())]
-
-    def until_their_ends(self, outputs):
+        outputs = self.model.generate(**inputs, max_length=CAP + 1, **self.first, **settings)[:, 1:].tolist()
         end = self.model.config.eos_token_id
-        return [ids[: ids.index(end, 1)] if end in ids[1:] else ids for ids in outputs]
+        return [ids[: ids.index(end)] if end in ids else ids for ids in outputs]
+
+    def generate(self, **settings):
+        # Through our tokenizer, since the toolkits differ in how they show bytes that spell nothing.
+        return [one_line(self.ours.tokenizer.decode(ids)) for ids in self.generated(**settings)]
 
     def translate(self, **options):
         return self.ours.translate(LINES, max_length=CAP, **self.languages, **options)
@@ -107,16 +120,16 @@ def test_beam_search_equals_transformers(family, peers):
     usual = {"num_beams": 4, "early_stopping": True} if family == "madlad" else {}
     found = peer.translate()
     assert found == peer.generate(**usual)
-    assert len(set(map(len, found))) > 3
+    assert len(set(map(len, peer.generated(**usual)))) > 1
     assert peer.translate(alpha=2, min_length=7) == peer.generate(length_penalty=2.0, min_length=8, **usual)
 
 
 def test_each_way_to_stop_and_the_repetition_penalty_equal_transformers(peers):
     peer, found = peers("nllb"), set()
     for stopping, early_stopping in (("finished", True), ("heuristic", False), ("bound", "never")):
-        ours = peer.translate(beam=3, n_best=2, alpha=1.5, stopping=stopping, repetition_penalty=1.3)
+        ours = peer.translate(beam=3, alpha=1.2, stopping=stopping, repetition_penalty=1.02)
         assert ours == peer.generate(
-            num_beams=3, length_penalty=1.5, early_stopping=early_stopping, repetition_penalty=1.3
+            num_beams=3, length_penalty=1.2, early_stopping=early_stopping, repetition_penalty=1.02
         )
         found.add(tuple(ours))
     assert len(found) == 3

@@ -77,13 +77,13 @@ def read_usage(form: HuggingFaceForm, settings: Settings, generation: Settings, 
     longest = settings.get(form.length_setting) or 512
     # As in transformers, end-of-sentence can't be a bad word.
     bad_tokens = [word[0] for word in limits.bad_words_ids if len(word) == 1 and word[0] not in ends]
-    most_written = limits.max_new_tokens or (limits.max_length - 1 if limits.max_length else None)
+    most_written = limits.max_new_tokens or (limits.max_length - 1 if limits.max_length else longest)
     summarises = _summarises(form, settings)
     return Usage(
         max_source_length=longest,
         # How long a summary may be doesn't depend on its source.
-        length_margin=max(most_written or 0, form.length_margin) if summarises else form.length_margin,
-        max_output_length=most_written or longest,
+        length_margin=most_written if summarises else form.length_margin,
+        max_output_length=most_written,
         options=_options(given, limits),
         banned_ids=(*bad_tokens, *limits.suppress_tokens),
         renormalises=limits.renormalize_logits,

@@ -29,7 +29,7 @@ def write(model: StoredModel, folder: Path) -> None:
     ids = {"pad_token_id": config.pad_id, "decoder_start_token_id": config.start_id, "eos_token_id": config.end_id}
     settings = form.write_config(config) | ids | {"model_type": form.model_type, "is_encoder_decoder": True}
     settings |= write_task(form, usage) | ({"tokenizer_class": form.tokenizer_class} if form.tokenizer_class else {})
-    settings.setdefault(form.length_setting, max(usage.max_source_length, usage.max_output_length + 1))
+    settings.setdefault(form.length_setting, max(usage.max_source_length, usage.max_output_length))
 
     ours = asdict(config) | {"tokenizer": model.tokenizer.kind}
     read_back = asdict(form.read_config(settings)) | {"tokenizer": family.tokenizer.kind}
