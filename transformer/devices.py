@@ -68,11 +68,14 @@ def replicate(tree: Any, devices: Devices) -> Any:
 
 def share(tree: Any, devices: Devices) -> Any:
     """`replicate`, for arrays that are only read: CPU devices all use one copy."""
-    if devices[0].platform == "cpu":
-        distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
-        aligned = jax.tree.map(_aligned, distinct)
-        tree = jax.tree.map(lambda leaf: aligned[id(leaf)], tree)
-    return replicate(tree, devices)
+    return replicate(shareable(tree) if devices[0].platform == "cpu" else tree, devices)
+
+
+def shareable(tree: Any) -> Any:
+    """The arrays, in memory that CPU devices can use in place."""
+    distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
+    aligned = jax.tree.map(_aligned, distinct)
+    return jax.tree.map(lambda leaf: aligned[id(leaf)], tree)
 
 
 def distribute(tree: Any, devices: Devices) -> Any:

@@ -38,13 +38,13 @@ def assert_same(params, expected):
 
 @pytest.fixture(scope="module")
 def large(stored, tmp_path_factory):
-    """A hub's cache with a model of 120 MB, the model's folder there, and its weights."""
+    """A hub's cache with a model of 100 MB, the model's folder there, and its weights."""
     cache = tmp_path_factory.mktemp("cache")
     repository = cache / "models--made--here"
     (repository / "refs").mkdir(parents=True)
     (repository / "refs/main").write_text(COMMIT)
     (folder := repository / "snapshots" / COMMIT).mkdir(parents=True)
-    sizes = {"width": 384, "head_width": 192, "feed_forward": 768, "encoder_layers": 10, "decoder_layers": 10}
+    sizes = {"width": 512, "head_width": 256, "feed_forward": 768, "encoder_layers": 5, "decoder_layers": 5}
     config, random = replace(stored.config, **sizes), np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: random.random(leaf.shape, np.float32), param_shapes(config))
     to_huggingface.write(replace(stored, config=config, params=params), folder)

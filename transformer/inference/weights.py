@@ -11,7 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
-from transformer.devices import Devices, cores, share
+from transformer.devices import Devices, cores, share, shareable
 from transformer.kernels.cpu.forms import NativeKernels
 from transformer.kernels.forms import Kernels
 from transformer.model.config import ModelConfig
@@ -36,12 +36,14 @@ def prepared(params: Params, kernels: Kernels | NativeKernels, devices: Devices)
     def place(name: str) -> Weights:
         parts = [np.asarray(part) for part in groups[name]]
         converted = _converted(name, np.concatenate(parts) if parts[1:] else parts[0], kernels, OUTPUT not in groups)
-        return jax.block_until_ready(share(converted, devices))
+        # CPU devices will use it where it lies, and are told of all the weights faster in one call.
+        return shareable(converted) if kernels.hardware.is_cpu else jax.block_until_ready(share(converted, devices))
 
     # Converting a table takes the most room, so it is done while the least is taken.
     names = sorted(groups, key=lambda name: name not in (TABLE, OUTPUT))
     with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as threads:
-        return {name: weight for placed in threads.map(place, names) for name, weight in placed.items()}
+        weights = {name: weight for placed in threads.map(place, names) for name, weight in placed.items()}
+    return share(weights, devices) if kernels.hardware.is_cpu else weights
 
 
 def prepared_shapes(config: ModelConfig, kernels: Kernels) -> Weights:

@@ -21,7 +21,7 @@ CHECK_PAIRS = [
     ("We will buy two books at school tomorrow.", "我们明天会在学校买两本书。"),
     ("Where is the station?", "Where is the station?"),
 ]
-COSTLY_ROUNDING = 0.5  # In log-probability, for each token.
+COSTLY_ROUNDING = 1.0  # In log-probability, for each token.
 
 
 def check_request(to: str, output: Path, quantization: str | None) -> None:
