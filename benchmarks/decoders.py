@@ -102,7 +102,8 @@ class CTranslate2(Decoder):
             settings = CTRANSLATE2_SUMMARY | {"target_prefix": [["<s>"]] * len(pieces)}
         found = self.model.translate_batch(pieces, beam_size=beam, max_batch_size=batch or 0, **settings)
         outputs = [list(map(self.tokenizer.token_to_id, result.hypotheses[0])) for result in found]
-        return [(self.tokenizer.decode(ids).strip(), len(ids) + 1) for ids in outputs]
+        cap = settings["max_decoding_length"]  # An output that is cut there has no end-of-sentence.
+        return [(self.tokenizer.decode(ids).strip(), min(len(ids) + 1, cap)) for ids in outputs]
 
 
 class Transformers(Decoder):
