@@ -181,3 +181,14 @@ def test_a_summariser_that_is_taught_to_translate_drops_its_rules(tmp_path, capf
     assert (request.options.min_length, request.options.no_repeat_ngram, request.options.alpha) == (1, 0, 1)
     long, number = request.prepare([LONG, "42"])
     assert (long.flags, number.parts) == (("split",), ["42"])
+
+
+def test_a_trace_shows_the_learnt_positions_and_the_norm_that_follows(bart, bart_folder):
+    trace, tensors = transformer.trace(bart, "Where?"), load_file(bart_folder / "model.safetensors")
+    assert (trace.source_pieces[0], trace.output_pieces[0]) == ("<s>", "<s>")
+    for stack, arrays in (("encoder", trace.embedding), ("decoder", trace.decoder_embedding)):
+        table = tensors[f"{stack}.embed_positions.weight"]
+        np.testing.assert_array_equal(arrays["position_encoding"], table[2 : 2 + len(arrays["sum"])])
+        np.testing.assert_array_equal(arrays["norm_scale"], tensors[f"{stack}.layernorm_embedding.weight"])
+        np.testing.assert_array_equal(arrays["norm_before"], arrays["sum"])
+        np.testing.assert_array_equal(arrays["norm_after"], getattr(trace, stack)[0]["self_attention"]["input"])

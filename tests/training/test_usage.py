@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+import transformer
 from tests.support.models import PAPER
+from tests.support.runs import SMALL, SOURCES, TARGETS
 from transformer import TrainConfig
 from transformer.data.store import TokenStore
-from transformer.storage.folder import StoredModel, Usage
+from transformer.storage.folder import StoredModel, Usage, read_folder
 from transformer.training.run.usage import learnt_usage
 
 SUMMARISER = Usage(summarises=True, max_output_length=141, options={"min_length": 55, "no_repeat_ngram": 3})
@@ -33,3 +35,10 @@ def test_a_summariser_may_write_what_it_was_trained_on():
 
 def test_the_limit_on_sources_stays_within_the_positions():
     assert learnt(Usage(max_source_length=100), 99, 99, replace(PAPER, max_positions=100)).max_source_length == 100
+
+
+def test_a_new_model_has_a_learnt_position_for_each_token_that_it_may_train_on(tmp_path):
+    settings = {"out": tmp_path, "positions": "learnt", "max_length": 20, "prepare_only": True}
+    transformer.train(SMALL | settings, pairs=list(zip(SOURCES, TARGETS, strict=True)))
+    model, _ = read_folder(tmp_path)
+    assert (model.config.max_positions, model.usage.max_source_length) == (20, 20)
