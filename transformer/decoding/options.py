@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from transformer.errors import TransformerError
-from transformer.model.config import ModelConfig
 from transformer.settings import Natural, Positive, Seed, checked, flag
 
 MAX_BEAM = 64
@@ -69,20 +68,6 @@ class DecodeOptions:
     """A language code, such as de or pt-BR, for the sentence splitter. --source-language sets its default."""
     batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
     """The most sentences that a device decodes at once. None suits the model and the hardware."""
-
-
-def most_tokens(config: ModelConfig) -> int:
-    """In a source or an output of this model."""
-    return min(config.max_positions or MAX_LENGTH, MAX_LENGTH)
-
-
-def check_lengths(config: ModelConfig, **settings: int | None) -> None:
-    """Refuse a setting that would take a sentence past the end of a learnt table of positions."""
-    for name, length in settings.items():
-        if length and 0 < config.max_positions < length:
-            raise TransformerError(
-                f"{flag(name)} can't be {length:,}: the model has positions for only {config.max_positions:,} tokens."
-            )
 
 
 def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOptions:

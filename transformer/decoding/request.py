@@ -14,7 +14,8 @@ from transformer.data.streams import chunked_by_size
 from transformer.data.tokenising import CHUNK_CHARACTERS
 from transformer.decoding.engine.calls import Hypothesis
 from transformer.decoding.engine.queue import Engine
-from transformer.decoding.options import DecodeOptions, check_lengths, most_tokens
+from transformer.decoding.lengths import check_lengths, most_tokens
+from transformer.decoding.options import DecodeOptions
 from transformer.decoding.results import Alternative, NoFiniteScore, Translation, loops, one_line
 from transformer.decoding.search.settings import Sentence
 from transformer.errors import TransformerError

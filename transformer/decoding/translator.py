@@ -16,7 +16,8 @@ from transformer.data.packing import Batch, RowShape, power_of_two
 from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
 from transformer.decoding.by_line import Codes, in_runs, with_requests
-from transformer.decoding.options import WINDOW_LINES, most_tokens
+from transformer.decoding.lengths import most_tokens
+from transformer.decoding.options import WINDOW_LINES
 from transformer.decoding.ready import ReadyModel
 from transformer.decoding.request import Line
 from transformer.decoding.results import Translation

@@ -12,7 +12,8 @@ from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
 from transformer.decoding.files.output import check_output, open_output
 from transformer.decoding.files.summary import FlagCounts
-from transformer.decoding.options import WINDOW_LINES, most_tokens
+from transformer.decoding.lengths import most_tokens
+from transformer.decoding.options import WINDOW_LINES
 from transformer.errors import TransformerError
 from transformer.evaluation.metrics import References
 from transformer.terminal import note

@@ -16,7 +16,7 @@ from transformer.data.preparation import Prepared, prepare
 from transformer.data.readers import READING_RULES
 from transformer.data.selection import Selection, hold_out, source_key
 from transformer.data.tokenising import PairEncoder
-from transformer.decoding.options import check_lengths, most_tokens
+from transformer.decoding.lengths import check_lengths, most_tokens
 from transformer.decoding.task import own_task
 from transformer.errors import TransformerError
 from transformer.hosts import is_leader

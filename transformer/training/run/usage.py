@@ -6,7 +6,7 @@ import numpy as np
 
 from transformer.data.packing import round_up
 from transformer.data.store import TokenStore
-from transformer.decoding.options import most_tokens
+from transformer.decoding.lengths import most_tokens
 from transformer.interop.generation import PEER_DEFAULTS
 from transformer.storage.folder import StoredModel, Usage
 from transformer.training.config import TrainConfig
