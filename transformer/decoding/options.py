@@ -66,6 +66,8 @@ class DecodeOptions:
     """Lines with more tokens are split, or for a summariser cut short. None is what the model was trained on."""
     language: str = "en"
     """A language code, such as de or pt-BR, for the sentence splitter. --source-language sets its default."""
+    details: bool = False
+    """Add each token's log-probability and place in the source, and flag what a person should check."""
     batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
     """The most sentences that a device decodes at once. None suits the model and the hardware."""
 

@@ -92,7 +92,7 @@ class ReadyModel:
         options, model = self.options(given), self._without_weights
         task = Task(options.prefix, options.source_language, options.target_language)
         check_complete(task, model, writes)
-        return Request(self._engine, task.tokenizer(model), self.config, remembering(task, model), self._tidy, options)
+        return Request(self._engine, task.tokenizer(model), self.placed, remembering(task, model), self._tidy, options)
 
 
 def banned_ids(model: StoredModel) -> tuple[int, ...]:

@@ -12,14 +12,15 @@ from typing import NamedTuple
 from transformer.data.lines import check_text
 from transformer.data.streams import chunked_by_size
 from transformer.data.tokenising import CHUNK_CHARACTERS
+from transformer.decoding.details import with_details
 from transformer.decoding.engine.calls import Hypothesis
 from transformer.decoding.engine.queue import Engine
 from transformer.decoding.lengths import check_lengths, most_tokens
 from transformer.decoding.options import DecodeOptions
-from transformer.decoding.results import Alternative, NoFiniteScore, Translation, loops, one_line
+from transformer.decoding.results import Alternative, Decoded, NoFiniteScore, Passage, Translation, loops, one_line
 from transformer.decoding.search.settings import Sentence
 from transformer.errors import TransformerError
-from transformer.model.config import ModelConfig
+from transformer.inference.placed import PlacedModel
 from transformer.storage.folder import Usage
 from transformer.terminal import note
 from transformer.text.scripts import join_sentences
@@ -38,10 +39,17 @@ class Line(NamedTuple):
     parts: list[Sentence | str]
     flags: tuple[str, ...] = ()
     warning: str = ""  # Only a request's first is given.
+    text: str = ""  # The user's own.
+    given: tuple[str, ...] = ()  # Each part's text as the model was given it, without the prefix or a language tag.
 
     @property
     def sentences(self) -> list[Sentence]:
         return [part for part in self.parts if isinstance(part, Sentence)]
+
+    def passages(self, found: list[list[Hypothesis]]) -> list[Passage | str]:
+        best = (hypotheses[0].ids for hypotheses in found)
+        parts = zip(self.parts, self.given, strict=True)
+        return [part if isinstance(part, str) else Passage(given, part.ids, next(best)) for part, given in parts]
 
 
 class Request:
@@ -49,12 +57,13 @@ class Request:
         self,
         engine: Engine,
         tokenizer: Tokenizer,
-        config: ModelConfig,
+        placed: PlacedModel,
         usage: Usage,
         tidy: Callable[[str], str],
         options: DecodeOptions,
     ) -> None:
         self._engine, self._tokenizer, self._usage, self.options = engine, tokenizer, usage, options
+        self._placed, config = placed, placed.network.config
         habits = usage.source_habits or SourceHabits()
         check_lengths(config, **{name: getattr(options, name) for name in LENGTHS})
         self._most_tokens = most_tokens(config)
@@ -97,11 +106,11 @@ class Request:
                 continue
             flags = () if has_words(rest) else ("no_words",)
             if flags and copying and self._copies and not self._forced:
-                lines.append(Line([(rest if tag else text).strip()], flags))
+                lines.append(Line([(rest if tag else text).strip()], flags, text=text, given=(rest,)))
                 continue
             too_long = len(ids) > self._limit
             if too_long and self._is_one_text(rest):
-                lines.append(self._cut_short(ids, first_number + number, flags))
+                lines.append(self._cut_short(ids, first_number + number, flags)._replace(text=text, given=(rest,)))
                 continue
             pieces = self._split(tag, rest) if too_long or self.options.split_sentences else [(rest, ids)]
             parts = [
@@ -110,18 +119,29 @@ class Request:
                 else self._sentence(piece_ids, first_number + number, index)
                 for index, (piece, piece_ids) in enumerate(pieces)
             ]
-            lines.append(Line(parts, ("split",) * too_long + flags))
+            lines.append(
+                Line(parts, ("split",) * too_long + flags, text=text, given=tuple(piece for piece, _ in pieces))
+            )
         return lines
 
     def translate(self, lines: Sequence[Line]) -> Iterator[Translation]:
         """In order, each as soon as it and those before it are done."""
+        with contextlib.closing(self._decoded(lines)) as decoded:
+            if self.options.details:
+                yield from with_details(decoded, self._placed, self._tokenizer, self._translates)
+            else:
+                yield from (each.translation for each in decoded)
+
+    def _decoded(self, lines: Sequence[Line]) -> Generator[Decoded, None, None]:
         sentences = [sentence for line in lines for sentence in line.sentences]
         with contextlib.closing(self.search(sentences)) as results:
             for line in lines:
                 if line.warning and not self._has_warned:
                     self._has_warned = True
                     note(line.warning)
-                yield self.assemble(line, list(itertools.islice(results, len(line.sentences))))
+                found = list(itertools.islice(results, len(line.sentences)))
+                translation = self.assemble(line, found)
+                yield Decoded(line.text, line.passages(found), translation)
 
     def search(self, sentences: Sequence[Sentence]) -> Generator[list[Hypothesis], None, None]:
         return self._engine.run(sentences, self.options)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from transformer.errors import TransformerError
 
@@ -24,6 +25,13 @@ class Alternative:
 
 
 @dataclass(frozen=True)
+class Token:
+    text: str
+    log_prob: float
+    source: tuple[int, int] | None  # Its place in the user's line, as the bounds of a slice.
+
+
+@dataclass(frozen=True)
 class Translation:
     text: str = ""
     score: float = 0.0  # The model's log-probability of the output.
@@ -31,6 +39,26 @@ class Translation:
     output_tokens: int = 0
     flags: list[str] = field(default_factory=list)
     n_best: list[Alternative] = field(default_factory=list)  # Best first, when more than one is asked for.
+    # The rest are None without `details`.
+    tokens: list[Token] | None = None
+    omitted: list[tuple[int, int]] | None = None  # The places behind the flag omission.
+    unknown_characters: list[str] | None = None
+
+
+class Passage(NamedTuple):
+    """A part of a line that the model decoded."""
+
+    text: str  # As the model was given it, but without the prefix or a language tag.
+    source: Sequence[int]
+    output: Sequence[int]
+
+
+class Decoded(NamedTuple):
+    """A line, and how its translation came about."""
+
+    text: str  # The user's own.
+    parts: list[Passage | str]  # A text was copied.
+    translation: Translation
 
 
 def one_line(text: str) -> str:

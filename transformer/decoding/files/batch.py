@@ -102,7 +102,8 @@ def _translations(request: "Request", windows: Iterator[list[str]], lines_before
 def _line(translation: Translation, form: str) -> bytes:
     line = translation.text
     if form == "jsonl":
-        fields = {name: value for name, value in vars(translation).items() if name != "n_best" or value}
+        asked = {name: value for name, value in vars(translation).items() if value is not None}
+        fields = {name: value for name, value in asked.items() if name != "n_best" or value}
         line = json.dumps(fields, ensure_ascii=False, default=vars)
     return line.encode() + b"\n"
 
