@@ -6,7 +6,7 @@ KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,product candidates atte
 # The compiler as users have it, which the other tests trade for time.
 OPTIMIZING := JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS=
 
-.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers test-compile test-compile-small check format bench
+.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers test-large test-compile test-compile-small check format bench
 
 demo: .venv/installed
 	$(BIN)/python train.py --out runs/demo
@@ -38,6 +38,9 @@ test-browser: .venv/installed-dev .venv/installed-browser
 
 test-peers: .venv/installed-dev .venv/installed-peers
 	$(OPTIMIZING) $(BIN)/python -m pytest -q -n 2 -m peers
+
+test-large: .venv/installed-dev .venv/installed-peers
+	$(OPTIMIZING) $(BIN)/python -m pytest -q -m large
 
 # Compiles for GPUs that needn't be here, and lowers for a TPU.
 test-compile: .venv/installed-dev .venv/installed-compile
