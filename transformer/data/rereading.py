@@ -3,31 +3,43 @@
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from transformer.data.formats.columns import Table
 from transformer.data.lines import display_name, is_stream
 from transformer.data.streams import chunked
 from transformer.errors import TransformerError
 
-Row = tuple[str, ...]
+Row = TypeVar("Row", covariant=True)
 BLOCK_ROWS = 256
 
 
-class InputRows:
-    """Of a file, it gives only rows that are as the first reading found them."""
+class Reading(Protocol[Row]):
+    """One pass over the input, such as a Table."""
 
-    def __init__(self, paths: Sequence[str], read: Callable[[], Table]) -> None:
-        self._name, self._read = " and ".join(map(display_name, paths)), read
+    @property
+    def rows(self) -> Iterator[Row]: ...
+
+    @property
+    def remarks(self) -> Callable[[str], list[str]]: ...
+
+
+class InputRows(Generic[Row]):
+    """Of a file, it gives only rows that are as the first reading found them. `contents` is what is compared."""
+
+    def __init__(
+        self, paths: Sequence[str], read: Callable[[], Reading[Row]], contents: Callable[[Row], object] | None = None
+    ) -> None:
+        self._name, self._read, self._contents = " and ".join(map(display_name, paths)), read, contents
         self.count: int | None = None  # A stream's isn't known.
-        self._first_reading: Table | None = None
+        self._first_reading: Reading[Row] | None = None
         self._checksums: list[int] = []
         if not any(map(is_stream, paths)):
             self._first_reading, self.count = read(), 0
             for block in chunked(self._first_reading.rows, BLOCK_ROWS):
                 self.count += len(block)
-                self._checksums.append(_checksum(block))
+                self._checksums.append(self._checksum(block))
 
     def between(self, first: int = 0, stop: int | None = None) -> Iterator[Row]:
         # Reading on to the end finds a file that has grown.
@@ -44,10 +56,9 @@ class InputRows:
 
     def _again(self) -> Iterator[Row]:
         for block, checksum in itertools.zip_longest(chunked(self._read().rows, BLOCK_ROWS), self._checksums):
-            if block is None or _checksum(block) != checksum:
+            if block is None or self._checksum(block) != checksum:
                 raise TransformerError(f"{self._name}: changed while it was being read, so the output is not whole.")
             yield from block
 
-
-def _checksum(rows: list[Row]) -> int:
-    return zlib.crc32(msgspec.json.encode(rows))
+    def _checksum(self, rows: list[Row]) -> int:
+        return zlib.crc32(msgspec.json.encode(list(map(self._contents, rows)) if self._contents else rows))

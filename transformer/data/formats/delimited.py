@@ -18,20 +18,32 @@ HIDDEN_CR = "\ud800"
 
 
 def read_tsv(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
-    """TSV has no quoting: sentences often begin with a quotation mark."""
-    rows = ((number, line.split("\t")) for number, line in enumerate(file.lines(), 1))
-    return _Selection(file.name, "\t").table(rows, columns, count)
+    return select_cells(file.name, *split_tsv(file), columns, count)
 
 
 def read_csv(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
+    return select_cells(file.name, *split_csv(file, columns), columns, count)
+
+
+def select_cells(path: str, separator: str, rows: Iterator[Row], columns: Sequence[str] | None, count: int) -> Table:
+    """It takes the rows up to any header at once, and after that one for each that it gives."""
+    return _Selection(path, separator).table(rows, columns, count)
+
+
+def split_tsv(file: InputFile) -> tuple[str, Iterator[Row]]:
+    """TSV has no quoting: sentences often begin with a quotation mark."""
+    return "\t", ((number, line.split("\t")) for number, line in enumerate(file.lines(), 1))
+
+
+def split_csv(file: InputFile, columns: Sequence[str] | None) -> tuple[str, Iterator[Row]]:
+    """The separator, and the rows."""
     lines = file.lines()
     first = list(itertools.islice(lines, FIRST_ROWS))
     if first and first[0].lower().startswith("sep=") and len(first[0]) == len("sep=;"):  # Excel's hint.
         separator, first[0] = first[0][-1], ""
     else:
         separator = _separator(first, file.name, columns)
-    rows = csv_rows(itertools.chain(first, lines), separator, file.name)
-    return _Selection(file.name, separator).table(rows, columns, count)
+    return separator, csv_rows(itertools.chain(first, lines), separator, file.name)
 
 
 def csv_rows(lines: Iterable[str], separator: str, path: str, strict: bool = True) -> Iterator[Row]:

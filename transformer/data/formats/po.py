@@ -19,7 +19,7 @@ SINGULAR, PLURAL = 1, 5  # The forms for these amounts are read. Some languages 
 
 
 def read_po(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
-    catalogue = _parse(file)
+    catalogue = parse_po(file)
     columns = columns and [_field(column, catalogue, file.name) for column in columns]
     names = choose(columns, FIELDS, count, file.name)
     forms = _plural_forms(catalogue)
@@ -44,7 +44,7 @@ def read_po(file: InputFile, columns: Sequence[str] | None, count: int) -> Table
     return Table(names, rows(), skipped, warnings)
 
 
-def _parse(file: InputFile) -> polib.POFile:
+def parse_po(file: InputFile) -> polib.POFile:
     # Given a string, polib would also end lines at U+2028 and the like. Given the path, it couldn't unpack it.
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "copy.po")

@@ -40,6 +40,10 @@ def text_fields(record: dict[str, Any]) -> list[str]:
     return [name for name, value in _fields(record).items() if isinstance(value, str | None)]
 
 
+def is_null(record: dict[str, Any], name: str) -> bool:
+    return _fields(record)[name] is None
+
+
 def _fields(record: dict[str, Any]) -> dict[str, Any]:
     nested = record.get("translation")
     return nested if isinstance(nested, dict) else record

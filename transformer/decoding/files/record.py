@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 VERSION = 2  # Version 1 has no number, and its checksum is of the weights as that release prepared them.
 Record = dict[str, Any]
+KEPT = "kept"  # As the format, and not as a new field, so that earlier releases refuse to go on with it.
 MISREAD = ("min_length", "top_k", "stopping")
 LONGEST_NAME = 255 - len("..resume.json.partial")  # In bytes.
 

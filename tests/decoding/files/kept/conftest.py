@@ -1,0 +1,14 @@
+import pytest
+
+from tests.support.keeping import kept_bytes
+
+
+@pytest.fixture
+def keep(tmp_path):
+    """What comes back for a file of that name and text."""
+
+    def keep(name, text, column=None, encoding=None, stored_as=None, **more):
+        (tmp_path / name).write_bytes(text.encode(stored_as or encoding or "utf-8"))
+        return kept_bytes(tmp_path / name, column, encoding, **more).decode()
+
+    return keep
