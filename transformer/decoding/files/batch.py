@@ -59,7 +59,9 @@ def decode_file(
     _check(files, options)
     kept = _kept_format(files, encoding) if files.keep_format else None
     rows: InputRows[Any] = (
-        entries_of(kept) if kept else InputRows([files.input], lambda: read_column(files.input, files.columns, encoding))
+        entries_of(kept)
+        if kept
+        else InputRows([files.input], lambda: read_column(files.input, files.columns, encoding))
     )
     reading = None if rows.count is None or files.output == STDOUT else _reading(files, encoding)
     first, total = (0, None) if rows.count is None else _part(files.shard, rows.count)

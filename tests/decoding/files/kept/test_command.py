@@ -140,7 +140,8 @@ def test_a_whole_format_also_goes_to_standard_output(decode, cli, model):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "hints"), [("out.CSV", True), ("out.jsonl", True), ("out.jsonl --format jsonl", False), ("out", False)]
+    ("arguments", "hints"),
+    [("out.CSV", True), ("out.jsonl", True), ("out.jsonl --format jsonl", False), ("out", False)],
 )
 def test_without_it_a_tables_suffix_gets_a_hint(decode, cli, tmp_path, arguments, hints):
     source = write_lines(tmp_path / "in.tsv", ["42\tx"])

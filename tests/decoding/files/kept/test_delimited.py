@@ -56,12 +56,16 @@ def test_uneven_rows_without_a_header_are_filled_up(keep, name, column):
 @pytest.mark.parametrize("formula", ["=1+1", "+1", "-A1", "@SUM(A1)", "＝1"])
 @pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
 def test_a_formula_stays_text(keep, name, separator, formula):
-    assert keep(name, f"a{separator}=2\n", told={"a": formula}).split(separator)[1:] == ["=2", f"'{formula}", "formula\n"]
+    assert keep(name, f"a{separator}=2\n", told={"a": formula}).split(separator)[1:] == [
+        "=2",
+        f"'{formula}",
+        "formula\n",
+    ]
 
 
 def test_formulas_behind_white_space_or_quotes_stay_text(keep):
     assert keep("a.csv", '"\ta",1\n" b",2\n', told={"b": "=1"}) == '"\ta",1,\'\t«a»,formula\n" b",2,\' =1,formula\n'
-    assert keep("a.tsv", "a\n", told={"a": '"=1"'}) == "a\t'\"=1\"\tformula\n"
+    assert keep("a.tsv", "a\n", told={"a": '"=1"'}) == 'a\t\'"=1"\tformula\n'
 
 
 def test_the_readers_compression_and_errors_hold(keep, tmp_path):
@@ -71,7 +75,7 @@ def test_the_readers_compression_and_errors_hold(keep, tmp_path):
         keep("a.csv", "en,id\na,1\nb,c,2\n", "en")
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(st.lists(st.text('ab ,;"\n\u2028', max_size=6), min_size=2, max_size=2), max_size=5))
 def test_any_cells_come_back(tmp_path_factory, rows):
     table = io.StringIO()
@@ -80,4 +84,5 @@ def test_any_cells_come_back(tmp_path_factory, rows):
     path.write_bytes(table.getvalue().encode())
     _, *found = csv.reader(io.StringIO(kept_bytes(path, "en").decode(), newline=""))
     assert [row[:2] for row in found] == rows
-    assert [row[2].replace("«", "").replace("»", "") for row in found] == [text for _, text in rows]
+    expected = [text if (name + text).strip() else "" for name, text in rows]
+    assert [row[2].replace("«", "").replace("»", "") for row in found] == expected

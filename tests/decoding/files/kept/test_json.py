@@ -25,18 +25,19 @@ def test_an_array_of_objects_is_a_table(keep):
     rows = [{"en": "a {b}", "more": {"c": [{}]}}, {}, {"en": "d"}]
     expected = [row and row | {"translation": f"«{row['en']}»", "flags": []} for row in rows]
     for indent in (None, 2):
-        assert keep("a.json", json.dumps(rows, indent=indent)) == json.dumps(expected, indent=indent, ensure_ascii=False)
+        assert keep("a.json", json.dumps(rows, indent=indent)) == json.dumps(
+            expected, indent=indent, ensure_ascii=False
+        )
 
 
 def test_strings_are_replaced_and_nothing_else(keep):
-    def strings(*texts):
-        return (
-            '\ufeff{\r\n\t"a\\": [": "%s", "n": [1.0, true, null, "", "\\u0020", "%s", {"deep" : "%s"}],\r\n'
-            '\t"same": "%s", "same": 12345678901234567890\r\n}' % texts
-        )
+    strings = (
+        '\ufeff{\r\n\t"a\\": [": "%s", "n": [1.0, true, null, "", "\\u0020", "%s", {"deep" : "%s"}],\r\n'
+        '\t"same": "%s", "same": 12345678901234567890\r\n}'
+    )
 
-    found = keep("en.json", strings("Hello, {name}!", ' \\"b\\"\\n', "c\\\\", "d\\ne"))
-    assert found == strings("«Hello, {name}!»", ' «\\"b\\"»\\n', "«c\\\\»", "«d»\\n«e»")
+    found = keep("en.json", strings % ("Hello, {name}!", ' \\"b\\"\\n', "c\\\\", "d\\ne"))
+    assert found == strings % ("«Hello, {name}!»", ' «\\"b\\"»\\n', "«c\\\\»", "«d»\\n«e»")
 
 
 @pytest.mark.parametrize(("text", "expected"), [('{"a":"b"}\n', '{"a":"«b»"}\n'), ('["a", ["b"]]', '["«a»", ["«b»"]]')])

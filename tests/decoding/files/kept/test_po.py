@@ -79,7 +79,7 @@ def test_forms_that_are_there_stay(keep):
 
 
 @pytest.mark.parametrize(
-    ("language", "named", "forms"), [("zho_Hans", "zh", 1), ("ru", "ru", 3), ("pt-BR", "pt_BR", 2), (None, "", 2)]
+    ("language", "named", "forms"), [("zho_Hans", "zh", 1), ("ru", "ru", 3), ("de-AT", "de_AT", 2), (None, "", 2)]
 )
 def test_a_template_gets_a_charset_and_its_languages_rule(keep, tmp_path, language, named, forms):
     template, remarks = header("nplurals=INTEGER; plural=EXPRESSION;", "CHARSET", language="") + PLURAL, []

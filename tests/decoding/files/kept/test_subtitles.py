@@ -24,7 +24,7 @@ def test_another_reader_finds_the_same_cues(keep):
         ("<i>One two</i>\n<i>six ten</i>", "<i>«One two\nsix ten»</i>"),
         ("<i>- Yes?</i>\n<i>- No.</i>", "<i>- «Yes?»</i>\n<i>- «No.»</i>"),
         ("- <b>Go</b> and <i>see</i>", "- «<b>Go</b> and <i>see</i>»"),
-        ('A <font color="red">b</font>\nc', '«A <font color="red">b</font>\nc»'),
+        ('A <font color="red">b</font> c\nd', '«A <font color="red">b</font>\nc d»'),
         ("[door slams]\nTOM: Hi.\n♪ La la ♪\n♪♪", "«[door slams]»\n«TOM: Hi.»\n♪ «La la» ♪\n♪♪"),
         ("One.\n\nTwo.", "«One.»\n\n«Two.»"),
         ("今天火车\n又晚点了", "«今天火车又晚点了»"),
@@ -37,7 +37,12 @@ def test_a_cues_text(keep, text, expected):
 
 @pytest.mark.parametrize(
     ("translation", "expected"),
-    [("Word", "Word"), ("对不起，火车晚点了。", "对不起，\n火车晚点了。"), ("长" * 22, "长" * 11 + "\n" + "长" * 11), ("a --> bcd", "a →\nbcd")],
+    [
+        ("Word", "Word"),
+        ("对不起，火车晚点了。", "对不起，\n火车晚点了。"),
+        ("长" * 22, "长" * 11 + "\n" + "长" * 11),
+        ("a --> bcd", "a →\nbcd"),
+    ],
 )
 def test_wrapping(keep, translation, expected):
     assert keep("a.srt", f"{TIMES}\na\nb\n", told={"a b": translation}) == f"{TIMES}\n{expected}\n"

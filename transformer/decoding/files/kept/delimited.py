@@ -79,8 +79,9 @@ class Csv(Format):
     def _joined(self, cells: list[str]) -> str:
         row = io.StringIO()
         # Readers may drop the spaces that an unquoted cell begins with.
-        quoting = csv.QUOTE_ALL if cells[0].startswith(" ") else csv.QUOTE_MINIMAL
-        csv.writer(row, delimiter=self._separator, quoting=quoting).writerow(cells)
+        indented = cells[0].startswith(" ")
+        writer = csv.writer(row, delimiter=self._separator, quoting=csv.QUOTE_ALL if indented else csv.QUOTE_MINIMAL)
+        writer.writerow(cells)
         return row.getvalue().removesuffix("\r\n")
 
 

@@ -61,14 +61,17 @@ class Po(Format):
                 yield Edit(start, found.end(), texts, write)
                 filled += 1
         self._remarks = [f"Warning: {self.file.name}: {warning}" for warning in header.warnings() if filled]
-        self._remarks.append(f"{self.file.name}: filled {filled:,} of {len(messages):,} messages, and marked them fuzzy.")
+        self._remarks.append(
+            f"{self.file.name}: filled {filled:,} of {len(messages):,} messages, and marked them fuzzy."
+        )
         if filled or self.file.encoding:
             yield _header_edit(whole, header, end)
 
 
 def _declared_encoding(file: InputFile) -> str | None:
     with file.open_bytes() as stored:
-        name = codecs.lookup(polib.detect_encoding(stored.read(HEADER_BYTES))).name
+        unwrapped = re.sub(rb'(?<!\\n)"\s*\n\s*"', b"", stored.read(HEADER_BYTES))
+    name = codecs.lookup(polib.detect_encoding(unwrapped)).name
     return None if name in ("ascii", "utf-8") else name
 
 

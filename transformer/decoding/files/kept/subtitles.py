@@ -67,7 +67,9 @@ class Srt(Format):
         """Text above the first cue would stay in the source's language."""
         for number, line in enumerate(itertools.takewhile(lambda line: not TIMES.match(line), lines), 1):
             if line.strip() and not line.strip().isdecimal():
-                raise TransformerError(f"{self.file.name}, line {number}: not valid SRT. A cue's times must come first.")
+                raise TransformerError(
+                    f"{self.file.name}, line {number}: not valid SRT. A cue's times must come first."
+                )
 
     def _first_line(self, lines: list[str], times: int) -> int:
         return times
@@ -79,7 +81,9 @@ class Srt(Format):
     def _cue(self, head: str, turns: list[Turn], end: str, translations: list[str], flags: list[str]) -> str:
         # An arrow would make a line of times.
         translations = [re.sub("-{2,}>", "→", text) for text in translations]
-        return head + end.join(line for turn, text in zip(turns, translations, strict=True) for line in turn.lines(text))
+        return head + end.join(
+            line for turn, text in zip(turns, translations, strict=True) for line in turn.lines(text)
+        )
 
 
 class WebVtt(Srt):

@@ -55,14 +55,15 @@ def _turn(lines: list[str]) -> Turn:
 
 
 def _wrapped(text: str, height: int) -> list[str]:
-    """Into lines of about the same length."""
+    """Into lines of about the same length. Tags take no room, and are never cut."""
     if height == 1:
         return [text]
-    hidden = re.sub(TAG, lambda tag: "x" * len(tag[0]), text)
+    hidden = re.sub(TAG, lambda tag: "\0" * len(tag[0]), text)
     cuts = [found.end() for found in re.finditer(r"(?<=\S) +(?=[^\s?!:;»])|[，、。？！；](?=\w)", hidden)]
     if not cuts and len(text) > UNSPACED_WIDTH:
         cuts = [found.end() for found in re.finditer(f"[{HAN_OR_KANA}](?=[{HAN_OR_KANA}])", hidden)]
     if not cuts:
         return [text]
-    cut = min(cuts, key=lambda place: abs(place - len(text) / height))
+    width = (len(text) - hidden.count("\0")) / height
+    cut = min(cuts, key=lambda place: abs(place - hidden.count("\0", 0, place) - width))
     return [text[:cut].rstrip(), *_wrapped(text[cut:], height - 1)]
