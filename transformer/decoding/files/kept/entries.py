@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import IO, ClassVar, NamedTuple
 
 from transformer.data.formats.columns import Table
+from transformer.data.formats.wording import counted
 from transformer.data.lines import MAX_LINE_CHARACTERS, InputFile
 
 BOM = "\ufeff"
@@ -55,7 +56,14 @@ class Format:
 
     def remarks(self) -> list[str]:
         """Lines for the user, once the entries have been read."""
-        return self._first_table.remarks(self.file.name) if self._first_table else []
+        if not (table := self._first_table):
+            return []
+        # What a reader calls skipped is still in this output.
+        blank = [
+            f"{self.file.name} has {counted(count, 'row')} {reason}, and so no translation."
+            for reason, count in table.skipped.items()
+        ]
+        return blank + [f"Warning: {warning}" for warning in table.warnings()]
 
     def assemble(self, written: IO[bytes], output: IO[bytes], first: int) -> None:
         """Make the output from what the entries wrote. `first` counts those that belong to earlier shards."""
