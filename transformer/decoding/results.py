@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from transformer.errors import TransformerError
+from transformer.text.places import Span
 
 _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
 # A loop is some phrase, many times in a row: at least LOOP_REPEATS times, and over LOOP_TOKENS tokens.
@@ -26,9 +27,10 @@ class Alternative:
 
 @dataclass(frozen=True)
 class Token:
-    text: str
+    piece: str  # As the vocabulary spells it.
     log_prob: float
-    source: tuple[int, int] | None  # Its place in the user's line, as the bounds of a slice.
+    output: Span | None  # What it wrote of the translation's text.
+    source: Span | None  # What it translates of the user's line.
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Translation:
     n_best: list[Alternative] = field(default_factory=list)  # Best first, when more than one is asked for.
     # The rest are None without `details`.
     tokens: list[Token] | None = None
-    omitted: list[tuple[int, int]] | None = None  # The places behind the flag omission.
+    omitted: list[Span] | None = None  # The places behind the flag omission.
     unknown_characters: list[str] | None = None
 
 

@@ -18,13 +18,16 @@ SHORTEST_ROW = 64
 
 
 def by_target_token(
-    model: PlacedModel, pairs: TokenStore, program: Callable[[Weights, Batch], jax.Array]
+    model: PlacedModel,
+    pairs: TokenStore,
+    program: Callable[[Weights, Batch], jax.Array],
+    shortest_row: int = SHORTEST_ROW,
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Each pair's index, and what the program gave for its target's tokens."""
     if not len(pairs):
         return
     devices = len(model.devices)
-    length = power_of_two(max(pairs.source.lengths.max(), pairs.target.lengths.max(), SHORTEST_ROW))
+    length = power_of_two(max(pairs.source.lengths.max(), pairs.target.lengths.max(), shortest_row))
     shape = RowShape(length, length)
 
     def run(rows: list[list[int]], each: int) -> np.ndarray:

@@ -1,0 +1,86 @@
+"""How well the flags of --details mark lines, and what the option costs.
+
+python benchmarks/details.py --input newstest2014/test.en --prefix "translate English to German: "
+
+Unrelated sentences are joined in pairs and translated unsplit. Whether one was lost is judged from the texts alone:
+by how much of its own translation, made apart, is found in the pair's.
+"""
+
+import argparse
+import random
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from harness import in_turn, ratios, shown, timed
+
+import transformer
+from transformer.text.scripts import join_sentences, writing_of
+
+FLAGS = ("omission", "untranslated", "numbers_differ")
+# A sentence is lost below the first recall, and kept above the second. Between them, a part of it is there.
+LOST, KEPT = 0.25, 0.6
+
+
+def recall(own: str, joined: str, other: str) -> float:
+    """Of character n-grams, as in chrF. Those that the other sentence's translation accounts for don't count."""
+    size = 4 if writing_of([own]) == "spaced" else 1
+
+    def grams(text: str) -> Counter[str]:
+        letters = "".join(filter(str.isalnum, text.lower()))
+        return Counter(letters[start : start + size] for start in range(len(letters) - size + 1))
+
+    wanted = grams(own) - grams(other)
+    return (wanted & (grams(joined) - grams(other))).total() / wanted.total() if wanted else 1.0
+
+
+def least_recall(first: str, second: str, joined: str) -> float:
+    return min(recall(first, joined, second), recall(second, joined, first))
+
+
+def shuffled_lines(path: Path, count: int) -> list[str]:
+    lines = [line.strip() for line in path.read_text("utf-8").splitlines() if line.strip()]
+    return random.Random(0).sample(lines, min(count, len(lines)) // 2 * 2)
+
+
+def report(name: str, flag: str, translations: list[transformer.Translation]) -> None:
+    marked = sum(flag in each.flags for each in translations)
+    print(f"{flag:15} {marked:4} of {len(translations):4} ({marked / max(len(translations), 1):6.1%}) {name}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--input", type=Path, required=True, help="one sentence a line")
+    parser.add_argument("--model", default="google-t5/t5-small")
+    parser.add_argument("--prefix")
+    parser.add_argument("--beam", type=int, default=4)
+    parser.add_argument("--lines", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=3, help="of timing, on a fifth of the lines")
+    flags = parser.parse_args()
+    transformer.tune_process()
+    translate = partial(transformer.load(flags.model).translate_detailed, prefix=flags.prefix, beam=flags.beam)
+
+    lines = shuffled_lines(flags.input, flags.lines)
+    apart = translate(lines, details=True)
+    joined = translate([join_sentences(pair) for pair in zip(lines[::2], lines[1::2], strict=True)], details=True)
+    judged = [
+        (least_recall(first.text, second.text, both.text), both)
+        for first, second, both in zip(apart[::2], apart[1::2], joined, strict=True)
+        if "split" not in both.flags
+    ]
+    report("pairs that lose a sentence", "omission", [both for least, both in judged if least < LOST])
+    report("pairs that keep part of one", "omission", [both for least, both in judged if LOST <= least <= KEPT])
+    report("pairs that keep both", "omission", [both for least, both in judged if least > KEPT])
+    for flag in FLAGS:
+        report("ordinary lines", flag, apart)
+
+    if flags.rounds:
+        passes = {name: partial(translate, lines[::5], details=name == "with") for name in ("with", "without")}
+        turns = in_turn({name: partial(timed, work) for name, work in passes.items()}, 1 + flags.rounds)
+        # The first round compiles.
+        ratio = ratios(*([seconds for seconds, _ in each[1:]] for each in turns.values()))
+        print(f"With details, decoding takes {shown(ratio, 2)} times as long.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+import json
+
+import pytest
+
+from tests.support.hardware import AVX2
+from tests.support.marian import small_model
+from tests.support.runs import SOURCES, write_lines
+from transformer import Translation
+from transformer.decoding.details import with_details
+from transformer.decoding.results import Decoded, Passage
+from transformer.decoding.translator import ready_model
+from transformer.devices import local_devices
+from transformer.inference.placed import PlacedModel
+
+NEW_FIELDS = {"tokens", "omitted", "unknown_characters"}
+
+
+def texts(text, spans):
+    return [text[slice(*span)] for span in spans if span]
+
+
+def made_up(placed, tokenizer, line, output, given=None, prefix="", translates=True, most=None):
+    """The details of an output that the test dictates."""
+    (source,), (target,) = tokenizer.encode_source([prefix + (given or line)]), tokenizer.encode_target([output])
+    passage = Passage(given or line, source[:-1][:most] + source[-1:], target)
+    (found,) = with_details([Decoded(line, [passage], Translation(output))], placed, tokenizer, translates)
+    return found
+
+
+@pytest.fixture
+def dictated(model):
+    return lambda *arguments, **keywords: made_up(ready_model(model).placed, model.tokenizer, *arguments, **keywords)
+
+
+def test_tokens_add_up_to_the_same_translation(model):
+    lines = [*SOURCES[:40], "", "42"]
+    for plain, found in zip(model.translate_detailed(lines), model.stream(lines, details=True), strict=True):
+        assert (found.text, found.score, plain.tokens) == (plain.text, plain.score, None)
+        assert len(found.tokens) == plain.output_tokens
+        assert sum(token.log_prob for token in found.tokens) == pytest.approx(plain.score, abs=1e-3)
+        if found.tokens:
+            assert "".join(texts(found.text, [token.output for token in found.tokens])) == plain.text
+            assert (found.tokens[-1].piece, found.tokens[-1].source) == ("</s>", None)
+
+
+def test_places_are_in_the_users_own_line_though_it_was_tidied_and_split(model):
+    sentences = SOURCES[:3]
+    line = " \u200b" + "  ".join(sentence.replace(" ", "\xa0 ") for sentence in sentences)
+    (whole,) = model.translate_detailed([line], details=True, split_sentences=True)
+    apart = model.translate_detailed(sentences, details=True)
+    expected = [texts(text, [token.source for token in own.tokens]) for text, own in zip(sentences, apart, strict=True)]
+    assert texts(line, [token.source for token in whole.tokens]) == [text for own in expected for text in own]
+    assert whole.tokens[-2].source[0] > len(line) - 2 * len(sentences[-1])
+
+
+@pytest.mark.parametrize("most", [None, 12])
+def test_the_prefix_has_no_place_even_where_the_line_has_its_words(dictated, most):
+    line = "The teacher will buy two cats at school tomorrow, and sell three cars."
+    found = dictated(line, "老师明天会在学校买两只猫。", prefix="They will sell a car. ", most=most)
+    places = texts(line, [token.source for token in found.tokens])
+    assert len(places) == len(found.tokens) - 1
+    assert set(places) <= {*line.replace(",", "").rstrip(".").split(), ",", "."}
+
+
+@pytest.mark.parametrize(
+    ("line", "output", "flag"),
+    [
+        ("I will buy two cats.", "I will buy two cats.", "untranslated"),
+        ("I buy 3 cats.", "我买四只猫。", "numbers_differ"),
+    ],
+)
+def test_flags_are_raised_only_for_a_model_that_translates(dictated, line, output, flag):
+    assert flag in dictated(line, output).flags
+    found = dictated(line, output, translates=False)
+    assert (found.flags, found.omitted) == ([], [])
+    assert found.tokens
+
+
+def test_good_translations_get_no_flag(model):
+    assert sum(bool(found.flags) for found in model.stream(SOURCES[:100], details=True)) <= 3
+
+
+def test_unknown_characters_are_named_once_and_a_language_tag_is_no_place():
+    stored = small_model()
+    placed = PlacedModel(stored.config, stored.params, "float32", local_devices(2), AVX2)
+    given = "I will buy ☃ and {two} ☃."
+    found = made_up(placed, stored.tokenizer, ">>cmn<< " + given, "我会买两只猫。", given, prefix=">>cmn<< ")
+    assert found.unknown_characters == ["☃", "{", "}"]
+    assert min(token.source[0] for token in found.tokens if token.source) >= len(">>cmn<< ")
+
+
+def test_the_command_adds_fields_only_when_asked_and_gives_flags_with_text(cli, run_folder, tmp_path):
+    source = write_lines(tmp_path / "in.txt", ["I will buy 457 cats."])
+    command = ["decode", "--model", run_folder, "--input", source, "--precision", "float32", "--devices", 2]
+    plain, found = (json.loads(cli(*command, "--format", "jsonl", *more)[1]) for more in ([], ["--details"]))
+    assert found.keys() - plain.keys() == NEW_FIELDS
+    assert list(found["tokens"][0]) == ["piece", "log_prob", "output", "source"]
+    assert plain["flags"] == []
+    status, out, err = cli(*command, "--details")
+    assert (status, out) == (0, plain["text"] + "\n")
+    assert "numbers_differ on 1 (line 1)" in err
