@@ -84,6 +84,12 @@ def parse_decoding(declared: type[Flags], command: str, arguments: Sequence[str]
     options = chosen(flags, DecodeOptions, kept)
     if options.get("sample") is False and any(map(options.get, SAMPLING)):
         raise TransformerError("--no-sample can't go with --temperature, --top-k or --top-p.")
+    if options.get("glossary") is not None:
+        from transformer.data.glossary import read_glossary
+
+        # Now, so that its faults are found before the model is loaded.
+        columns = options.pop("glossary_columns", None)
+        options["glossary"] = read_glossary(options["glossary"], columns, getattr(flags, "encoding", None))
     return flags, options
 
 

@@ -66,6 +66,14 @@ class DecodeOptions:
     """Lines with more tokens are split, or for a summariser cut short. None is what the model was trained on."""
     language: str = "en"
     """A language code, such as de or pt-BR, for the sentence splitter. --source-language sets its default."""
+    protect: bool = False
+    """Keep placeholders, tags, addresses, inline code and escapes exactly."""
+    protect_pattern: tuple[str, ...] = ()
+    """Regular expressions for more spans to keep. They turn --protect on."""
+    glossary: str | None = None
+    """A file of pairs: terms, and the translations that the output must use for them."""
+    glossary_columns: tuple[str, str] | None = None
+    """The glossary's columns of terms and translations, if it has more than two."""
     details: bool = False
     """Add each token's log-probability and place in the source, and flag what a person should check."""
     batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
@@ -88,6 +96,10 @@ def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOpti
         options = replace(options, beam=1)
     elif "beam" not in given:
         options = replace(options, beam=max(options.beam, options.n_best))
+    if options.protect_pattern:
+        if given.get("protect") is False:
+            raise TransformerError("--protect-pattern can't go with --no-protect.")
+        options = replace(options, protect=True)
     if options.n_best > options.beam:
         raise TransformerError(f"--n-best {options.n_best} needs a beam at least as wide, and no sampling.")
     if options.max_length is not None and given.get("min_length", 0) > options.max_length:

@@ -6,9 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from transformer.decoding.engine.queue import Engine
+from transformer.decoding.glossaries import Glossaries
 from transformer.decoding.options import DecodeOptions, resolve
 from transformer.decoding.request import Request
 from transformer.decoding.search.settings import SpecialTokens
+from transformer.decoding.spelling import Speller
+from transformer.decoding.steering import SteeredRequest
 from transformer.decoding.task import Task, check_complete, has_no_say, remembering, settled_task
 from transformer.devices import Devices
 from transformer.errors import TransformerError
@@ -49,6 +52,7 @@ class ReadyModel:
             config.start_id, config.end_id, banned_ids(stored), blank, self.usage.renormalises, self.usage.forces_end
         )
         self._engine = Engine(self.placed, special)
+        self._speller, self._glossaries = Speller(tokenizer, config.vocab_size), Glossaries()
         self._faults = _faulty_options(stored)
         self._warned_of_language = False
 
@@ -75,6 +79,8 @@ class ReadyModel:
         for name, fault in self._faults.items():
             if given.get(name) is None:
                 raise TransformerError(fault)
+        if isinstance(given.get("glossary"), Mapping):
+            given = {**given, "glossary": None}
         options, model = resolve(given, self.usage.options), self._without_weights
         task = settled_task(model, given)
         if has_no_say(given, task, model) and not self._warned_of_language:
@@ -89,10 +95,16 @@ class ReadyModel:
 
     def request(self, given: Mapping[str, Any], writes: bool = True) -> Request:
         """One that never `writes` or reads a target needs no language for it."""
+        glossary = self._glossaries.chosen(given)
+        # The options say which glossary it is, so that a file is resumed only with the same.
+        given = {**given, "glossary": glossary and glossary.identity, "glossary_columns": None}
         options, model = self.options(given), self._without_weights
         task = Task(options.prefix, options.source_language, options.target_language)
         check_complete(task, model, writes)
-        return Request(self._engine, task.tokenizer(model), self.placed, remembering(task, model), self._tidy, options)
+        arguments = self._engine, task.tokenizer(model), self.placed, remembering(task, model), self._tidy, options
+        if options.protect or glossary:
+            return SteeredRequest(*arguments, speller=self._speller, glossary=glossary)
+        return Request(*arguments)
 
 
 def banned_ids(model: StoredModel) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from transformer.data.lines import check_text
 from transformer.data.streams import chunked_by_size
 from transformer.data.tokenising import CHUNK_CHARACTERS
+from transformer.decoding.demands import Plan
 from transformer.decoding.details import with_details
 from transformer.decoding.engine.calls import Hypothesis
 from transformer.decoding.engine.queue import Engine
@@ -25,6 +26,7 @@ from transformer.storage.folder import Usage
 from transformer.terminal import note
 from transformer.text.scripts import join_sentences
 from transformer.text.sentences import bare_language, split_sentences, split_to_fit
+from transformer.text.spans import loses_a_span
 from transformer.text.tidying import SourceHabits, has_words
 from transformer.text.tokenizer import Tokenizer
 
@@ -41,6 +43,7 @@ class Line(NamedTuple):
     warning: str = ""  # Only a request's first is given.
     text: str = ""  # The user's own.
     given: tuple[str, ...] = ()  # Each part's text as the model was given it, without the prefix or a language tag.
+    plan: Plan | None = None  # If it has spans to protect, or terms.
 
     @property
     def sentences(self) -> list[Sentence]:
@@ -133,8 +136,7 @@ class Request:
                 yield from (each.translation for each in decoded)
 
     def _decoded(self, lines: Sequence[Line]) -> Generator[Decoded, None, None]:
-        sentences = [sentence for line in lines for sentence in line.sentences]
-        with contextlib.closing(self.search(sentences)) as results:
+        with contextlib.closing(self._searched(lines)) as results:
             for line in lines:
                 if line.warning and not self._has_warned:
                     self._has_warned = True
@@ -142,6 +144,9 @@ class Request:
                 found = list(itertools.islice(results, len(line.sentences)))
                 translation = self.assemble(line, found)
                 yield Decoded(line.text, line.passages(found), translation)
+
+    def _searched(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
+        return self.search([sentence for line in lines for sentence in line.sentences])
 
     def search(self, sentences: Sequence[Sentence]) -> Generator[list[Hypothesis], None, None]:
         return self._engine.run(sentences, self.options)
@@ -184,7 +189,7 @@ class Request:
 
     def assemble(self, line: Line, found: list[list[Hypothesis]]) -> Translation:
         """`found` has the hypotheses for each of the line's sentences."""
-        if not line.parts:
+        if not line.parts and line.plan is None:
             return Translation()
         if not all(hypotheses and math.isfinite(hypotheses[0].log_prob) for hypotheses in found):
             raise NoFiniteScore("No output has a finite score: the weights are broken, or the rules ban all.")
@@ -192,12 +197,13 @@ class Request:
         alternatives = [self._joined(line, nth) for nth in (zip(*found, strict=False) if found else [()])]
         sources = [sentence.ids for sentence in line.sentences]
         outputs = [hypotheses[0].ids for hypotheses in found]
+        best = alternatives[0]
         flags = {
             "truncated": any(ids[-1] != self._engine.special.end for ids in outputs),
             "repetition": any(loops(out) and not loops(ids) for ids, out in zip(sources, outputs, strict=True)),
             "unknown_tokens": any(self._tokenizer.unknown_id in ids for ids in sources + outputs),
+            "lost_span": self._translates and not self.options.protect and loses_a_span(line.text, best.text),
         }
-        best = alternatives[0]
         return Translation(
             best.text,
             best.score,
@@ -208,11 +214,17 @@ class Request:
         )
 
     def _joined(self, line: Line, chosen: Sequence[Hypothesis]) -> Alternative:
-        decoded = (self._tokenizer.decode(hypothesis.ids) for hypothesis in chosen)
-        texts = [one_line(part if isinstance(part, str) else next(decoded)) for part in line.parts]
         return Alternative(
-            texts[0] if len(texts) == 1 else join_sentences(texts),
+            one_line(self._text(line, self._texts(line, chosen))),
             score=math.fsum(hypothesis.log_prob for hypothesis in chosen),
             ranking_score=math.fsum(hypothesis.rank for hypothesis in chosen),
             output_tokens=sum(len(hypothesis.ids) for hypothesis in chosen),
         )
+
+    def _texts(self, line: Line, chosen: Sequence[Hypothesis]) -> list[str]:
+        """For each of the line's parts."""
+        decoded = (self._tokenizer.decode(hypothesis.ids) for hypothesis in chosen)
+        return [part if isinstance(part, str) else next(decoded) for part in line.parts]
+
+    def _text(self, line: Line, texts: list[str]) -> str:
+        return texts[0] if len(texts) == 1 else join_sentences(texts)

@@ -10,6 +10,7 @@ _KANA = "\u3040-\u30ff\uff66-\uff9f"
 _OTHER_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u1950-\u19df\u1a20-\u1aaf\u1b00-\u1b7f\ua000-\ua4cf\ua980-\ua9df"
 _WIDE_PUNCTUATION = "\u3000-\u303f\uff00-\uffef"
 HAN_OR_KANA = _HAN + _KANA
+UNSPACED = HAN_OR_KANA + _OTHER_UNSPACED
 _HAN_CHARACTER = re.compile(f"[{_HAN}]")
 _UNSPACED_END = re.compile(f"[{HAN_OR_KANA}{_WIDE_PUNCTUATION}][”’\"')….?!]*$")
 _CHINESE_SCRIPTS = ("Hans", "Hant", "Hani")

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from transformer.data.packing import pack_lists
@@ -57,11 +58,11 @@ class Pages:
 class Ledger:
     """A sentence is first encoded into source pages, where it is *ready* until it has a slot and is *working*."""
 
-    def __init__(self, shape: PoolShape) -> None:
-        self.shape = shape
+    def __init__(self, shape: PoolShape, constrained: bool) -> None:
+        self.shape, self._constrained = shape, constrained
         self.ready: deque[Work] = deque()
         self.working: dict[int, Work] = {}  # By slot.
-        self._orders: Any = idle_orders(shape)
+        self._orders: Any = idle_orders(shape, constrained)
         self._source = Pages(self._orders.source_table, shape.slots)
         self._written = Pages(self._orders.written_table, shape.slots)
         self.position = np.zeros(shape.slots, np.int32)
@@ -174,8 +175,9 @@ class Ledger:
             return
         self.working |= by_slot
         slots, jobs = np.array(list(by_slot)), [work.job for work in by_slot.values()]
-        settings = slot_settings([job.sentence for job in jobs], [job.call.options for job in jobs], self.shape.length)
-        for array, entries in zip(self._orders.settings, settings, strict=True):
+        sentences, options = [job.sentence for job in jobs], [job.call.options for job in jobs]
+        settings = slot_settings(sentences, options, self.shape.length, self._constrained)
+        for array, entries in zip(*map(jax.tree.leaves, (self._orders.settings, settings)), strict=True):
             array[slots] = entries
         for slot, work in by_slot.items():
             self._orders.source_length[slot] = len(work.job.sentence.ids)

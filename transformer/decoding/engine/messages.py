@@ -36,7 +36,7 @@ class Report(NamedTuple):
         return cls(slots.running, slots.position, slots.finished)
 
 
-def idle_orders(shape: PoolShape) -> Orders:
+def idle_orders(shape: PoolShape, constrained: bool = False) -> Orders:
     def table(pages: int) -> PageTable:
         return PageTable._make([np.full(pages, shape.slots, np.int32), np.zeros(pages, np.int32)])
 
@@ -45,7 +45,9 @@ def idle_orders(shape: PoolShape) -> Orders:
         starts=np.zeros(shape.slots, bool),
         room=np.zeros(shape.slots, np.int32),
         source_length=np.zeros(shape.slots, np.int32),
-        settings=slot_settings([Sentence([], cap=0)] * shape.slots, [DecodeOptions()] * shape.slots, shape.length),
+        settings=slot_settings(
+            [Sentence([], cap=0)] * shape.slots, [DecodeOptions()] * shape.slots, shape.length, constrained
+        ),
         source_table=table(shape.source_pages),
         written_table=table(shape.written_pages),
     )

@@ -22,7 +22,7 @@ from transformer.process import release_freed_memory
 class Pool:
     def __init__(self, model: PlacedModel, search: Search, shape: PoolShape, old: "Pool | None" = None) -> None:
         """The sentences of the `old` pool go on in this one from where they are, each on the same device."""
-        self.shape, self.ledgers = shape, [Ledger(shape) for _ in range(shape.devices)]
+        self.shape, self.ledgers = shape, [Ledger(shape, search.is_constrained) for _ in range(shape.devices)]
         self._devices, self._weights = model.devices[: shape.devices], model.weights_on(shape.devices)
         network = model.network.on(shape.devices)
         self._encode = encoding_program(network, self._devices)

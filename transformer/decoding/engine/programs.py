@@ -78,7 +78,7 @@ def round_program(
     def run_round(
         weights: Weights, source: Layers, slots: Slots, written: Written, message: Array
     ) -> tuple[Slots, Written, Array]:
-        orders = opened(message, like=idle_orders(shape))
+        orders = opened(message, like=idle_orders(shape, search.is_constrained))
         slots = where_slots(orders.starts, new_slots(search, shape.slots, shape.length), slots)
         slots = slots._replace(running=slots.running & (orders.room > 0))
         model = _stepper(network, weights, source, orders, shape.length)

@@ -43,12 +43,17 @@ class Engine:
         self._lanes: dict[Kind, Lane] = {}
         self._fitting_slots: dict[int, int] = {}  # By beam width, once memory has run out.
 
-    def run(self, sentences: Sequence[Sentence], options: DecodeOptions) -> Generator[list[Hypothesis], None, None]:
-        """Each sentence's hypotheses, in order. The devices work on while the caller deals with them."""
+    def run(
+        self, sentences: Sequence[Sentence], options: DecodeOptions, word_edges: bytes | None = None
+    ) -> Generator[list[Hypothesis], None, None]:
+        """Each sentence's hypotheses, in order. The devices work on while the caller deals with them.
+
+        With `word_edges`, the search follows the sentences' constraints.
+        """
         call = Call(sentences, options)
         with self._news:
             self._lone_calls = 0 if self._open_calls() else self._lone_calls + 1
-            self._calls[call] = Kind(Search.of(options, self.special), options.batch_size)
+            self._calls[call] = Kind(Search.of(options, self.special, word_edges), options.batch_size)
         try:
             for place in range(len(sentences)):
                 if place not in call.found:

@@ -26,7 +26,8 @@ class FlagCounts:
             + (", …)" if count > LINES_NAMED else ")")
             for flag, count in self._counts.items()
         ]
-        return f"Flags: {'; '.join(flags) or 'none'}."
+        advice = " --protect keeps placeholders, tags and addresses." * ("lost_span" in self._counts)
+        return f"Flags: {'; '.join(flags) or 'none'}.{advice}"
 
 
 class Summary:

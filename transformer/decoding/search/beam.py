@@ -1,17 +1,13 @@
 """Beam search (paper §6.1)."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from transformer.decoding.search.rules import best_choices, next_rules, with_forced_end, with_free_start
 from transformer.decoding.search.settings import Search, Settings
-from transformer.decoding.search.state import Finished, Slots, extended, ranked
-from transformer.kernels.prediction import NO_TOKEN, Prediction
-
-Tree = TypeVar("Tree")
+from transformer.decoding.search.state import Slots, extended, ranked, taken, with_ended
+from transformer.kernels.prediction import Prediction
 
 
 def beam_step(
@@ -26,28 +22,17 @@ def beam_step(
     # Twice the beam's width, since up to half of them may end here.
     best = jax.lax.top_k((slots.live.score[..., None] + choices.scores).reshape(count, -1), 2 * beams)[1]
     parents = best // choices.tokens.shape[-1]
-    tokens, log_probs, scores = _take([each.reshape(count, -1) for each in choices], best)
-    candidates = extended(search, _take(slots.live, parents), slots.position, tokens, log_probs, scores)
+    tokens, log_probs, scores = taken([each.reshape(count, -1) for each in choices], best)
+    candidates = extended(search, taken(slots.live, parents), slots.position, tokens, log_probs, scores)
 
     position = slots.position + 1
     at_cap = position >= settings.cap
     stops = tokens == search.special.end
     ends = (stops | at_cap[:, None]) & (jnp.arange(2 * beams) < beams) & (candidates.score > -jnp.inf)
-    length = jnp.broadcast_to(position[:, None], ends.shape)
-    rank = jnp.where(ends, ranked(settings, candidates.score, length), -jnp.inf)
-    ended = Finished(candidates.tokens, length - (tokens == NO_TOKEN), candidates.log_prob, rank)
-    pooled = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), slots.finished, ended)
-    finished = _take(pooled, jax.lax.top_k(pooled.rank, search.kept)[1])
-
     score, going_on = jax.lax.top_k(jnp.where(stops, -jnp.inf, candidates.score), beams)
-    live = _take(candidates, going_on)._replace(score=score)
-    slots = slots._replace(
-        position=position,
-        live=live,
-        finished=finished,
-        finished_count=slots.finished_count + ends.sum(axis=1),
-    )
-    return slots._replace(running=~at_cap & _worth_going_on(search, settings, slots)), _take(parents, going_on)
+    live = taken(candidates, going_on)._replace(score=score)
+    slots = with_ended(search, settings, slots._replace(position=position, live=live), candidates, tokens, ends)
+    return slots._replace(running=~at_cap & _worth_going_on(search, settings, slots)), taken(parents, going_on)
 
 
 def _worth_going_on(search: Search, settings: Settings, slots: Slots) -> Bool[Array, " slots"]:
@@ -55,12 +40,8 @@ def _worth_going_on(search: Search, settings: Settings, slots: Slots) -> Bool[Ar
     too_few = (slots.finished_count < search.beam) & (best[:, 0] > -jnp.inf)
     # A score can only fall, so none can rank above the best live one at the most favoured length.
     favoured = jnp.where(settings.alpha > 0, settings.cap, slots.position + 1)
-    to_beat = _take(slots.finished.rank, settings.n_best[:, None] - 1)
+    to_beat = taken(slots.finished.rank, settings.n_best[:, None] - 1)
     could_win = (ranked(settings, best, favoured[:, None]) > to_beat)[:, 0]
     # transformers' guess: a beam that would rank below all the finished ones if it ended now won't catch up.
     promising = ranked(settings, best, slots.position[:, None])[:, 0] > slots.finished.rank[:, -1]
     return could_win & (settings.stops_at_bound | too_few | (settings.stops_by_heuristic & promising))
-
-
-def _take(tree: Tree, hypotheses: Int[Array, "slots chosen"]) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[jnp.arange(len(hypotheses))[:, None], hypotheses], tree)

@@ -55,7 +55,31 @@ def next_rules(search: Search, settings: Settings, slots: Slots) -> Rules:
 
 
 def best_choices(search: Search, rules: Rules, prediction: Prediction, count: int) -> Choices:
+    return _best(search, _candidates(search, rules, prediction, count), count)
+
+
+def best_and_wanted(
+    search: Search, rules: Rules, prediction: Prediction, count: int, wanted: Int[Array, "slots beams listed"]
+) -> tuple[Choices, Choices]:
+    """The best choices, and the wanted tokens as choices. One that is listed again has a score of -inf there."""
+    listed = wanted.reshape(-1, wanted.shape[-1])
+    again = jnp.tril(listed[..., None] == listed[:, None], -1).any(axis=-1)
+    listed = jnp.where(again, NO_TOKEN, listed)
+    found = _candidates(search, rules, prediction, count, listed)
+    is_it = (listed[..., None] == found.tokens[:, None]) & (listed[..., None] != NO_TOKEN)
+    log_probs, scores = (jnp.where(is_it, each[:, None], -jnp.inf).max(axis=-1) for each in found[1:])
+    own = Choices(*(each.reshape(wanted.shape) for each in (jnp.maximum(listed, 0), log_probs, scores)))
+    return _best(search, found, count), own
+
+
+def _candidates(
+    search: Search, rules: Rules, prediction: Prediction, count: int, wanted: TokenLists | None = None
+) -> Choices:
+    """For each row, in no order: its best tokens, and those that the rules name or that are wanted."""
     named = jnp.hstack([each for each in (rules.penalised, rules.withheld, rules.forced) if each is not None])
+    if wanted is not None:
+        is_named = (wanted[..., None] == named[:, None]).any(axis=-1)
+        named = jnp.hstack([named, jnp.where(is_named, NO_TOKEN, wanted)])
     tokens, logits, normaliser, unnamed = prediction.candidates(count, rules.banned, named, search.renormalises)
     first_named = tokens.shape[1] - named.shape[1]
     log_probs = scores = logits - normaliser[:, None]
@@ -68,6 +92,11 @@ def best_choices(search: Search, rules: Rules, prediction: Prediction, count: in
     scores = jnp.where((rules.forced == NO_TOKEN) | (tokens == rules.forced), scores, -jnp.inf)
     if unnamed is not None:
         scores = _renormalised(rules, tokens, scores, first_named, unnamed - normaliser)
+    return Choices(tokens, log_probs, scores)
+
+
+def _best(search: Search, candidates: Choices, count: int) -> Choices:
+    tokens, log_probs, scores = candidates
     scores, best = jax.lax.top_k(scores, min(count, scores.shape[1]))
     # A place with no token can be among the best only with a score of -inf, but is still read as an id.
     tokens = jnp.maximum(jnp.take_along_axis(tokens, best, axis=1), 0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from transformer.decoding.search.beam import beam_step
+from transformer.decoding.search.constrained import constrained_step
 from transformer.decoding.search.greedy import greedy_step
 from transformer.decoding.search.settings import Search, Settings
 from transformer.decoding.search.state import Slots, last_tokens, where_slots
@@ -32,7 +33,7 @@ def run_scans(
     scans: Array | int,
 ) -> tuple[Slots, Any]:
     """Run up to `scans` scans of `steps` steps. A slot pauses when it has written `room` tokens."""
-    choose = beam_step if search.beam > 1 else greedy_step
+    choose = constrained_step if search.is_constrained else beam_step if search.beam > 1 else greedy_step
 
     def moving(slots: Slots) -> Bool[Array, " slots"]:
         return slots.running & (slots.position < room)

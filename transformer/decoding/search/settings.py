@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from transformer.decoding.options import DecodeOptions
+from transformer.decoding.search.constraints import Constraint, Phrases, slot_phrases
 from transformer.kernels.prediction import NO_TOKEN
 
 TINY = float(np.finfo(np.float32).tiny)  # Anything less would become 0.
@@ -37,9 +38,14 @@ class Search:
     penalises_repeats: bool
     bans_repeats: bool
     renormalises: bool
+    word_edges: bytes | None  # For a search with constraints: whether each token begins, and ends, with a letter.
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.word_edges is not None
 
     @classmethod
-    def of(cls, options: DecodeOptions, special: SpecialTokens) -> "Search":
+    def of(cls, options: DecodeOptions, special: SpecialTokens, word_edges: bytes | None = None) -> "Search":
         return cls(
             special,
             options.beam,
@@ -50,6 +56,7 @@ class Search:
             penalises_repeats=options.repetition_penalty != 1,
             bans_repeats=options.no_repeat_ngram > 0,
             renormalises=special.renormalises and options.beam > 1,  # It changes no choice within one hypothesis.
+            word_edges=word_edges,
         )
 
 
@@ -61,6 +68,7 @@ class Sentence(NamedTuple):
     forced: tuple[int, ...] = ()  # With which the output begins.
     seed: tuple[int, int] = (0, 0)  # For sampling.
     free: int = 0  # So many of the forced tokens are the model's own, such as a language's. They cost a beam nothing.
+    constraints: tuple[Constraint, ...] = ()
 
 
 class Settings(NamedTuple):
@@ -81,9 +89,12 @@ class Settings(NamedTuple):
     top_p: Float[Array, " slots"]
     no_repeat_ngram: Int[Array, " slots"]
     repetition_penalty: Float[Array, " slots"]
+    phrases: Phrases | None
 
 
-def slot_settings(sentences: Sequence[Sentence], options: Sequence[DecodeOptions], length: int) -> Settings:
+def slot_settings(
+    sentences: Sequence[Sentence], options: Sequence[DecodeOptions], length: int, constrained: bool = False
+) -> Settings:
     """Numpy arrays for a slot for each sentence, with its options, and for outputs of up to `length` tokens."""
     forced: Any = np.full((len(sentences), length), NO_TOKEN, np.int32)
     for row, sentence in enumerate(sentences):
@@ -109,4 +120,5 @@ def slot_settings(sentences: Sequence[Sentence], options: Sequence[DecodeOptions
         top_p=array((max(each.top_p, TINY) for each in options), np.float32),
         no_repeat_ngram=array((each.no_repeat_ngram for each in options), np.int32),
         repetition_penalty=array((each.repetition_penalty for each in options), np.float32),
+        phrases=slot_phrases([each.constraints for each in sentences]) if constrained else None,
     )

@@ -1,14 +1,17 @@
 """The state of the slots that a search works on."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from transformer.decoding.search.constraints import Progress, no_progress
 from transformer.decoding.search.settings import Search, Settings
 from transformer.kernels.prediction import NO_TOKEN
+
+Tree = TypeVar("Tree")
 
 
 class Live(NamedTuple):
@@ -19,6 +22,7 @@ class Live(NamedTuple):
     score: Float[Array, "slots beams"]  # The same, after the rules.
     has_text: Bool[Array, "slots beams"]
     distinct: Int[Array, "slots beams length"] | None  # For the repetition penalty: each written token, once.
+    progress: Progress | None  # With its constraints.
 
 
 class Finished(NamedTuple):
@@ -50,7 +54,8 @@ def new_slots(search: Search, count: int, length: int) -> Slots:
     # The beams begin alike, so only one may count.
     scores = filled(beams, [0] + [-np.inf] * (search.beam - 1), np.float32)
     distinct = filled((*beams, length), NO_TOKEN) if search.penalises_repeats else None
-    live = Live(filled((*beams, length)), scores, scores, filled(beams, False, bool), distinct)
+    progress = no_progress(*beams) if search.is_constrained else None
+    live = Live(filled((*beams, length)), scores, scores, filled(beams, False, bool), distinct, progress)
     nothing = filled(kept, -np.inf, np.float32)
     finished = Finished(filled((*kept, length)), filled(kept), nothing, nothing)
     return Slots(filled((count,), True, bool), filled((count,)), live, finished, filled((count,)))
@@ -76,7 +81,25 @@ def extended(search: Search, live: Live, position: Array, tokens: Array, log_pro
     if distinct is not None:
         distinct = jnp.where(here & (distinct != token).all(axis=-1, keepdims=True), token, distinct)
     written = jnp.where(here, token, live.tokens)
-    return Live(written, live.log_prob + log_probs, live.score + scores, live.has_text | ~blank, distinct)
+    return Live(
+        written, live.log_prob + log_probs, live.score + scores, live.has_text | ~blank, distinct, live.progress
+    )
+
+
+def with_ended(
+    search: Search, settings: Settings, slots: Slots, candidates: Live, last_tokens: Array, ends: Array
+) -> Slots:
+    """With the best of the finished hypotheses and of the candidates that end at the slot's position."""
+    length = jnp.broadcast_to(slots.position[:, None], ends.shape)
+    rank = jnp.where(ends, ranked(settings, candidates.score, length), -jnp.inf)
+    ended = Finished(candidates.tokens, length - (last_tokens == NO_TOKEN), candidates.log_prob, rank)
+    pooled = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), slots.finished, ended)
+    finished = taken(pooled, jax.lax.top_k(pooled.rank, search.kept)[1])
+    return slots._replace(finished=finished, finished_count=slots.finished_count + ends.sum(axis=1))
+
+
+def taken(tree: Tree, hypotheses: Int[Array, "slots chosen"]) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[jnp.arange(len(hypotheses))[:, None], hypotheses], tree)
 
 
 def ranked(settings: Settings, score: Float[Array, "slots count"], length: Int[Array, "slots count"]) -> Array:

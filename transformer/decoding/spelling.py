@@ -1,0 +1,50 @@
+"""How a model writes a phrase that it must, in tokens."""
+
+import functools
+
+from transformer.decoding.search.constraints import (
+    BEGINS_WITH_LETTER,
+    ENDS_WITH_LETTER,
+    LONGEST_SPELLING,
+    SPELLINGS,
+    Spelling,
+)
+from transformer.text.tokenizer import Tokenizer
+from transformer.text.words import is_letter
+
+# After a space, and after a mark. A vocabulary may lack some of the marks, or join them to the phrase.
+CONTEXTS = ("a ", "(", '"', "/", "1")
+REMEMBERED = 1 << 12
+
+
+class Speller:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self.spellings = functools.lru_cache(REMEMBERED)(self._spellings)
+
+    def can_write(self, phrase: str) -> bool:
+        return bool(self.spellings(phrase))
+
+    @functools.cached_property
+    def word_edges(self) -> bytes:
+        """Each token is decoded after another, since a first one loses its space."""
+        decode, first = self._tokenizer.decode, self._ids("a")
+        start = len(decode(first))
+        texts = (decode([*first, token])[start:] for token in range(min(self._tokenizer.size, self._vocab_size)))
+        edges = (BEGINS_WITH_LETTER * is_letter(text[:1]) + ENDS_WITH_LETTER * is_letter(text[-1:]) for text in texts)
+        return bytes(edges).ljust(self._vocab_size, b"\0")
+
+    def _spellings(self, phrase: str) -> tuple[Spelling, ...]:
+        found: dict[bool, Spelling] = {}
+        for context in CONTEXTS:
+            before, ids = self._ids(context.strip()), self._ids(context + phrase)
+            own, spaced = tuple(ids[len(before) :]), context.endswith(" ")
+            is_apart = ids[: len(before)] == before and 0 < len(own) <= LONGEST_SPELLING
+            if is_apart and self._tokenizer.decode(ids) == context + phrase:
+                found.setdefault(spaced, Spelling(own, spaced or not is_letter(phrase[0])))
+            if len(found) == SPELLINGS:
+                break
+        return tuple(found.values())
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode_target([text])[0][len(self._tokenizer.target_start) : -1]

@@ -1,0 +1,204 @@
+"""Takes the spans out of a text, and leaves stand-ins that a model can copy."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import regex
+
+from transformer.text.spans import Kind, Span
+from transformer.text.tidying import has_words
+from transformer.text.words import LETTER
+
+# All are equally long, so that none is the beginning of another.
+WORDS = [f"{letter}{digit}" for letter in "XYZQWVKJHGFDBPRNMLT" for digit in range(1, 10)]
+BRACKETS = ["[]", "()"]
+# Other tags that are never closed, such as <img> and <file>, stand for a word.
+STYLES = frozenset(["a", "b", "i", "u", "s", "em", "strong", "span", "font", "small", "sub", "sup"])
+_FIRST_LETTERS, _LAST_LETTERS = regex.compile(f"{LETTER}*"), regex.compile(f"{LETTER}*", regex.REVERSE)
+
+
+class Held(NamedTuple):
+    """A span that was taken out. Others are named by their numbers in the text."""
+
+    text: str
+    kind: Kind
+    stand_in: str  # Empty if none was left.
+    place: float  # The share of the other text that came before it.
+    spaces: tuple[bool, bool]  # Whether there was white space before it, and after it.
+    after: frozenset[int]  # These must come before it.
+    inside: frozenset[int]  # The tags that are open where it stands. For a closing tag, the last is its own.
+
+
+class Masked(NamedTuple):
+    """A text to translate in one go."""
+
+    text: str
+    held: tuple[Held, ...] = ()
+    source: str = ""  # With its spans.
+
+
+def mask(text: str, spans: Sequence[Span], can_write: Callable[[str], bool]) -> list[str | Masked]:
+    """The text's parts, in order. A plain string is to be copied."""
+    closed = STYLES.union(span.name for span in spans if span.kind == "closes")
+    parts: list[str | Masked] = []
+    texts, inner, start = [], [], 0
+    for span in (*spans, Span(len(text), len(text), "", "break")):
+        texts.append(text[start : span.start])
+        start = span.end
+        if span.kind != "break":
+            inner.append(span._replace(kind="word") if span.kind == "opens" and span.name not in closed else span)
+            continue
+        parts += [*_parts(_Cut(texts, inner), can_write), span.text]
+        texts, inner = [], []
+    return [part for part in parts if part]
+
+
+class _Cut(NamedTuple):
+    """A text cut at its spans. `texts[n]` stands before `spans[n]`, and one more text after the last."""
+
+    texts: list[str]
+    spans: list[Span]
+
+    def __str__(self) -> str:
+        return self.between(-1, len(self.spans))
+
+    def between(self, first: int, last: int) -> str:
+        """All that stands between these two spans."""
+        ends = (self.spans[place].text + self.texts[place + 1] for place in range(first + 1, last))
+        return self.texts[first + 1] + "".join(ends)
+
+    def join(self, first: int, last: int) -> None:
+        """Make one word of these two spans and all between them."""
+        text = self.spans[first].text + self.between(first, last) + self.spans[last].text
+        in_order = any(span.in_order for span in self.spans[first : last + 1])
+        self.spans[first : last + 1] = [Span(0, 0, text, in_order=in_order)]
+        del self.texts[first + 1 : last + 1]
+
+
+def _parts(cut: _Cut, can_write: Callable[[str], bool]) -> list[str | Masked]:
+    if not _nests(cut.spans):
+        cut.spans[:] = [
+            span._replace(kind="mark", in_order=True) if span.kind in ("opens", "closes") else span
+            for span in cut.spans
+        ]
+    _join_wordless_tags(cut)
+    _grow_words(cut)
+    if not any(map(has_words, cut.texts)):
+        return [str(cut)]
+    before, after = _take_frame(cut)
+    return [before, _masked(cut, can_write), after]
+
+
+def _nests(spans: Sequence[Span]) -> bool:
+    names: list[str] = []
+    for span in spans:
+        if span.kind == "opens":
+            names.append(span.name)
+        elif span.kind == "closes" and (not names or names.pop() != span.name):
+            return False
+    return not names
+
+
+def _partners(spans: Sequence[Span]) -> dict[int, int]:
+    """Each opening tag's closing one, the inner ones first."""
+    partners, opened = {}, []
+    for place, span in enumerate(spans):
+        if span.kind == "opens":
+            opened.append(place)
+        elif span.kind == "closes":
+            partners[opened.pop()] = place
+    return partners
+
+
+def _join_wordless_tags(cut: _Cut) -> None:
+    """As in <b>%s</b>."""
+    opened, place = [], 0
+    while place < len(cut.spans):
+        if cut.spans[place].kind == "opens":
+            opened.append(place)
+        elif cut.spans[place].kind == "closes":
+            first = opened.pop()
+            if not any(map(has_words, cut.texts[first + 1 : place + 1])):
+                cut.join(first, place)
+                place = first
+        place += 1
+
+
+def _grow_words(cut: _Cut) -> None:
+    """A stand-in is a whole word, so it takes in the letters that touch it, as in %dpx, and the like of %H:%M."""
+    texts, spans = cut
+    for place in reversed(range(len(spans))):
+        if spans[place].kind != "word":
+            continue
+        before, after = _LAST_LETTERS.match(texts[place])[0], _FIRST_LETTERS.match(texts[place + 1])[0]
+        texts[place], texts[place + 1] = texts[place].removesuffix(before), texts[place + 1].removeprefix(after)
+        spans[place] = spans[place]._replace(text=before + spans[place].text + after)
+        gap = texts[place + 1]
+        is_tight = gap.isascii() and not has_words(gap) and not any(map(str.isspace, gap))
+        if place + 1 < len(spans) and spans[place + 1].kind == "word" and is_tight:
+            cut.join(place, place + 1)
+
+
+def _take_frame(cut: _Cut) -> tuple[str, str]:
+    """Remove the marks at the text's ends, and the tags around all of it. They need no stand-ins."""
+    (texts, spans), before, after = cut, "", ""
+    while spans:
+        at_start, at_end = not texts[0].strip(), not texts[-1].strip()
+        wrapped = at_start and at_end and _partners(spans).get(0) == len(spans) - 1
+        takes_first = wrapped or (at_start and spans[0].kind == "mark")
+        takes_last = wrapped or (at_end and spans[-1].kind == "mark" and not takes_first)
+        if not (takes_first or takes_last):
+            break
+        if takes_first:
+            before += texts.pop(0) + spans.pop(0).text
+        if takes_last:
+            after = spans.pop().text + texts.pop() + after
+    before += texts[0].removesuffix(texts[0].lstrip())
+    texts[0] = texts[0].lstrip()
+    after = texts[-1].removeprefix(texts[-1].rstrip()) + after
+    texts[-1] = texts[-1].rstrip()
+    return before, after
+
+
+def _masked(cut: _Cut, can_write: Callable[[str], bool]) -> Masked:
+    texts, spans = cut
+    stand_ins, total = _stand_ins(cut, can_write), sum(map(len, texts))
+    places = (length / total for length in itertools.accumulate(map(len, texts)))
+    held, masked = [], texts[0]
+    for span, stand_in, place, before, after, rule in zip(
+        spans, stand_ins, places, texts, texts[1:], _rules(spans), strict=False
+    ):
+        held.append(Held(span.text, span.kind, stand_in, place, (before[-1:].isspace(), after[:1].isspace()), *rule))
+        # The model must see a word where the stand-in is one.
+        apart = span.kind != "word" and len(stand_in) != 1
+        masked += " " * (apart and not masked[-1:].isspace()) + stand_in + " " * (apart and after[:1].isalnum()) + after
+    return Masked(masked.strip(), tuple(held), str(cut))
+
+
+def _stand_ins(cut: _Cut, can_write: Callable[[str], bool]) -> list[str]:
+    text = " ".join(cut.texts)
+    words = (word for word in WORDS if word not in text and can_write(word))
+    brackets = (pair for pair in BRACKETS if all(mark not in text and can_write(mark) for mark in pair))
+    chosen = {}
+    for (opens, closes), pair in zip(sorted(_partners(cut.spans).items()), brackets, strict=False):
+        chosen[opens], chosen[closes] = pair[0], pair[1]
+    return [chosen.get(place) or next(words, "") for place in range(len(cut.spans))]
+
+
+def _rules(spans: Sequence[Span]) -> Iterator[tuple[frozenset[int], frozenset[int]]]:
+    """For each span, those that must come before it, and the tags that it stands inside."""
+    partners = _partners(spans)
+    opened: list[int] = []
+    last_in_order: list[int] = []
+    for place, span in enumerate(spans):
+        after: list[int] = []
+        inside = frozenset(opened)
+        if span.kind == "closes":
+            after += range(opened.pop(), place)
+        elif span.kind == "opens":
+            opened.append(place)
+        # A tag that was opened too soon would shut out what must come before its contents.
+        if any(each.in_order for each in spans[place : partners.get(place, place) + 1]):
+            after, last_in_order = after + last_in_order, [place]
+        yield frozenset(after), inside

@@ -1,0 +1,105 @@
+"""Finds the spans of a text that a translation must keep exactly: placeholders, markup and addresses."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import regex
+
+from transformer.errors import TransformerError
+
+# A word stands for some words of the sentence. A break parts two texts. A mark is any other span without a partner.
+Kind = Literal["word", "opens", "closes", "break", "mark"]
+
+_IN_ADDRESS = r"""[^\s<>"`\\()“”‘’«»\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]"""
+_FORMAT = r"[-+#0]*+(?:\*|\d++)?(?:\.(?:\*|\d++))?(?:(?:hh|ll|[hlLqjzt])(?=[diouxXfeg]))?[A-Za-z@]"
+# At each place, the first of these that matches is taken.
+_FORMS = {
+    "code": r"(?<!`)(?P<ticks>`++)[^`]++(?P=ticks)|<(?P<element>code|kbd|samp|pre|script|style)\b.*?</(?P=element)>",
+    "comment": r"<!--.*?-->",
+    "template": r"<%.*?%>|<\?.*?\?>|\$\([\w.]++\)|\$[A-Za-z_][A-Za-z_\d]*+\$?",
+    "tag": r"""</?(?P<name>[A-Za-z][\w:.-]*+|\d++)(?:\s(?:"[^"]*+"|'[^']*+'|[^<>"'])*+)?/?>""",
+    "braces": r"[$#%]?(?P<nested>\{(?:[^{}]++|(?&nested))*+\})",
+    "url": rf"(?<![A-Za-z])(?:[a-z]++://|www\.|mailto:)(?:{_IN_ADDRESS}|\({_IN_ADDRESS}*+\))+(?<![.,;:!?'\]])",
+    "mail": r"(?<![A-Za-z\d._+-])[A-Za-z\d._+-]++@[A-Za-z\d-]++(?:\.[A-Za-z\d-]++)++",
+    "path": r"\b[A-Za-z]:\\[^\s\"<>]*(?<![.,;:!?)])",
+    "numbered": rf"%(?:\([\w.]++\)|<\w++>|\d++\$){_FORMAT}|%[A-Za-z_]{{3,}}+%|%%",
+    "printf": rf"(?<!\d)%{_FORMAT}",  # Not in "50%off".
+    "argument": r"(?<!\d)%\d++",
+    "entity": r"&(?:[A-Za-z][A-Za-z\d]*+|#\d++|#[xX][\da-fA-F]++);",
+    "line_break": r"\\[nrt]",
+    "escape": r"""\\(?:u[\da-fA-F]{4}|x[\da-fA-F]{2}|[\\"'0])""",
+}
+_SPAN = regex.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()), regex.DOTALL)
+_MAY_HOLD_ONE = regex.compile(r"[`<${%@&\\]|://|www\.")  # Most lines don't, and every line is looked at.
+_UNNUMBERED_BRACES = regex.compile(r"\{(?:[:!][^{}]*)?\}")
+_CHOICE = regex.compile(r"\{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,")
+_BLOCKS = regex.compile(
+    r"br|hr|p|div|li|[ou]l|d[ldt]|h[1-6]|t[dhr]|table|thead|tbody|caption|blockquote|section|article|header|footer"
+    r"|html|head|body|title|option",
+    regex.IGNORECASE,
+)
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    text: str
+    kind: Kind = "word"
+    in_order: bool = False  # Whether it must keep its place among the others of which this is true.
+    name: str = ""  # A tag's.
+
+
+def compiled_patterns(patterns: Sequence[str]) -> list[regex.Pattern[str]]:
+    compiled = []
+    for pattern in patterns:
+        try:
+            compiled.append(regex.compile(pattern))
+        except regex.error as error:
+            raise TransformerError(f"--protect-pattern {pattern!r} is no regular expression: {error}.") from error
+    return compiled
+
+
+def find_spans(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> list[Span]:
+    """In order. Spans that overlap become one."""
+    spans = [_span(match) for match in _SPAN.finditer(text)] if _MAY_HOLD_ONE.search(text) else []
+    own = [_word(match) for pattern in patterns for match in pattern.finditer(text) if match[0]]
+    found: list[Span] = []
+    for span in sorted(spans + own, key=lambda span: (span.start, -span.end)):
+        if not found or span.start >= found[-1].end:
+            found.append(span)
+        elif span.end > found[-1].end:
+            start, in_order = found[-1].start, found[-1].in_order or span.in_order
+            found[-1] = Span(start, span.end, text[start : span.end], in_order=in_order)
+    return found
+
+
+def span_counts(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> Counter[str]:
+    return Counter(span.text for span in find_spans(text, patterns))
+
+
+def loses_a_span(source: str, output: str) -> bool:
+    return any(output.count(span) != source.count(span) for span in span_counts(source))
+
+
+def holds_a_choice(text: str) -> bool:
+    """Whether it has one of ICU's arguments that hold messages of their own."""
+    return _CHOICE.search(text) is not None
+
+
+def _word(match: regex.Match[str]) -> Span:
+    return Span(match.start(), match.end(), match[0])
+
+
+def _span(match: regex.Match[str]) -> Span:
+    span = _word(match)
+    if match["tag"]:
+        if _BLOCKS.fullmatch(match["name"]):
+            return span._replace(kind="break")
+        kind: Kind = "closes" if span.text[1] == "/" else "word" if span.text[-2] == "/" else "opens"
+        return span._replace(kind=kind, name=match["name"].lower())
+    if match["line_break"] or span.text.startswith("{%"):
+        return span._replace(kind="break")
+    if match["entity"] or match["escape"] or match["comment"]:
+        return span._replace(kind="mark")
+    return span._replace(in_order=bool(match["printf"] or _UNNUMBERED_BRACES.fullmatch(span.text)))
