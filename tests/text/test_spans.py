@@ -1,0 +1,102 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.spans import OTHERS, UNNUMBERED, check_kept, texts
+from transformer import TransformerError
+from transformer.text.masking import Masked, mask
+from transformer.text.restoring import restored
+from transformer.text.spans import compiled_patterns, find_spans, loses_a_span, span_counts
+
+
+def spans_of(text, *patterns):
+    return [span.text for span in find_spans(text, compiled_patterns(patterns))]
+
+
+def masked(text, can_write=bool):
+    parts = mask(text, find_spans(text), can_write)
+    return parts, [part.text for part in parts if isinstance(part, Masked)]
+
+
+def translated(text, *outputs):
+    return restored(masked(text)[0], outputs, ())
+
+
+@pytest.mark.parametrize("span", [*UNNUMBERED, *OTHERS, "%@", "%1", "%-10lu", "%<n>d", "%USER%", "<%= x %>", r"C:\new"])
+def test_each_kind_is_found_whole(span):
+    assert spans_of(f"See {span}, or ({span}).") == [span, span]
+    assert spans_of(f"请看{span}。") == [span]
+
+
+@pytest.mark.parametrize("text", ["85% of 10 GB", "50%off", "$5 or US$ 6", "a < b > c", "R&D; AT&T", "@home", "&Edit"])
+def test_ordinary_text_has_none(text):
+    assert spans_of(text.replace(";", "")) == []
+
+
+def test_a_users_patterns_join_the_spans_that_they_overlap():
+    assert spans_of("Acme Cloud has SKU-{id}x and %s.", r"Acme \w+", r"SKU-\S", "q*") == [
+        "Acme Cloud",
+        "SKU-{id}",
+        "%s",
+    ]
+    with pytest.raises(TransformerError, match="no regular expression"):
+        compiled_patterns(["("])
+
+
+def test_a_damaged_span_is_noticed():
+    assert loses_a_span("Hello, {name}!", "Hallo, name!")
+    assert loses_a_span("%s of %s", "%s von")
+    assert not loses_a_span("Hello, {name}!", "Hallo, {name}!")
+
+
+@pytest.mark.parametrize(
+    ("text", "seen"),
+    [
+        ("Hello, {name}!", ["Hello, X1!"]),
+        ("X1 is %s", ["X1 is X2"]),
+        ("<p><b>All of it</b></p>", ["All of it"]),
+        (r"Line one\nLine two", ["Line one", "Line two"]),
+        ("At %H:%M, <b>%d</b> of %dpx", ["At X1, X2 of X3"]),
+        ("%s: {a} 42", []),
+    ],
+)
+def test_the_model_sees_few_stand_ins(text, seen):
+    assert masked(text)[1] == seen
+
+
+def test_spans_go_where_their_stand_ins_are():
+    assert translated("{a} sees {b}", "X2被X1看见") == ("{b}被{a}看见", False)
+    assert translated("Click <b>Save</b>, then", "Auf [ Speichern ] klicken") == ("Auf <b>Speichern</b> klicken", False)
+    assert translated("  <i>Hi %s</i> ", "Hallo X1") == ("  <i>Hallo %s</i> ", False)
+
+
+@pytest.mark.parametrize("output", ["X2 eins X1 zwei", "eins X1 zwei", "X1 eins X2 X2 zwei"])
+def test_stand_ins_that_are_lost_doubled_or_out_of_order_are_placed_by_guess(output):
+    assert translated("%s one two %d", output) == ("%s eins zwei %d", True)
+
+
+def test_the_models_own_markup_gives_way():
+    assert translated("Pay {sum} now", "Zahle $X1 %s jetzt") == ("Zahle {sum} s jetzt", True)
+    assert translated("See www.a.org now", "Siehe X1-Seite")[0] == "Siehe www.a.org -Seite"
+
+
+@settings(max_examples=300)
+@given(texts, st.data(), st.booleans())
+def test_every_span_is_kept_whatever_the_model_writes(text, data, can_write):
+    parts, seen = masked(text, lambda _: can_write)
+    noise = st.sampled_from(
+        ["X1", "X2", "[", "]", "(", ")", "wort", "猫", " ", "{", "}", "%", "s", "<b>", "\\", "`", "$"]
+    )
+    outputs = [
+        data.draw(st.permutations(each.split()).map(" ".join) | st.lists(noise, max_size=8).map("".join))
+        for each in seen
+    ]
+    output, _ = restored(parts, outputs, ())
+    check_kept(text, output)
+    assert span_counts(output) == span_counts(text)
+
+
+@given(texts)
+def test_a_model_that_copies_gives_the_source_back(text):
+    parts, seen = masked(text)
+    assert restored(parts, seen, ()) == (text, False)
