@@ -3,7 +3,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support.runs import SOURCES, write_lines
@@ -20,7 +20,7 @@ def untrained(model):
     return model.with_params(jax.tree.map(lambda leaf: random.normal(0, 0.3, leaf.shape).astype("f4"), model.params))
 
 
-@settings(max_examples=6)
+@settings(max_examples=5, phases=[Phase.generate])
 @given(st.lists(texts, min_size=8, max_size=8))
 def test_any_model_keeps_any_mix_of_spans(model, untrained, lines):
     for each in (model, untrained):

@@ -12,7 +12,7 @@ OTHERS = [
     *("<br/>", '<img src="a.png" alt="a > b">', "<!-- later -->", "{% endif %}"),
 ]
 TAGS = [("<b>", "</b>"), ('<a href="/x?y={z}">', "</a>"), ("<i>", "</i>"), ("<0>", "</0>"), ("<p>", "</p>")]
-WORDS = ["the", "cat", "sees", "a", "dog.", "猫", "X1", "(big)", "[old]"]
+WORDS = ["the", "cat", "sees", "a", "dog.", "猫", "XY", "(big)", "[old]"]
 _EVERY = [*UNNUMBERED, *OTHERS, *(tag for pair in TAGS for tag in pair)]
 _KNOWN = re.compile("|".join(map(re.escape, sorted(_EVERY, key=len, reverse=True))))
 

@@ -52,11 +52,11 @@ def test_a_damaged_span_is_noticed():
 @pytest.mark.parametrize(
     ("text", "seen"),
     [
-        ("Hello, {name}!", ["Hello, X1!"]),
-        ("X1 is %s", ["X1 is X2"]),
+        ("Hello, {name}!", ["Hello, XY!"]),
+        ("XY is %s", ["XY is XZ"]),
         ("<p><b>All of it</b></p>", ["All of it"]),
         (r"Line one\nLine two", ["Line one", "Line two"]),
-        ("At %H:%M, <b>%d</b> of %dpx", ["At X1, X2 of X3"]),
+        ("At %H:%M, <b>%d</b> of %dpx", ["At XY, XZ of XW"]),
         ("%s: {a} 42", []),
     ],
 )
@@ -65,19 +65,19 @@ def test_the_model_sees_few_stand_ins(text, seen):
 
 
 def test_spans_go_where_their_stand_ins_are():
-    assert translated("{a} sees {b}", "X2被X1看见") == ("{b}被{a}看见", False)
+    assert translated("{a} sees {b}", "XZ被XY看见") == ("{b}被{a}看见", False)
     assert translated("Click <b>Save</b>, then", "Auf [ Speichern ] klicken") == ("Auf <b>Speichern</b> klicken", False)
-    assert translated("  <i>Hi %s</i> ", "Hallo X1") == ("  <i>Hallo %s</i> ", False)
+    assert translated("  <i>Hi %s</i> ", "Hallo XY") == ("  <i>Hallo %s</i> ", False)
 
 
-@pytest.mark.parametrize("output", ["X2 eins X1 zwei", "eins X1 zwei", "X1 eins X2 X2 zwei"])
+@pytest.mark.parametrize("output", ["XZ eins XY zwei", "eins XY zwei", "XY eins XZ XZ zwei"])
 def test_stand_ins_that_are_lost_doubled_or_out_of_order_are_placed_by_guess(output):
     assert translated("%s one two %d", output) == ("%s eins zwei %d", True)
 
 
 def test_the_models_own_markup_gives_way():
-    assert translated("Pay {sum} now", "Zahle $X1 %s jetzt") == ("Zahle {sum} s jetzt", True)
-    assert translated("See www.a.org now", "Siehe X1-Seite")[0] == "Siehe www.a.org -Seite"
+    assert translated("Pay {sum} now", "Zahle $XY %s jetzt") == ("Zahle {sum} s jetzt", True)
+    assert translated("See www.a.org now", "Siehe XY-Seite")[0] == "Siehe www.a.org -Seite"
 
 
 @settings(max_examples=300)
@@ -85,7 +85,7 @@ def test_the_models_own_markup_gives_way():
 def test_every_span_is_kept_whatever_the_model_writes(text, data, can_write):
     parts, seen = masked(text, lambda _: can_write)
     noise = st.sampled_from(
-        ["X1", "X2", "[", "]", "(", ")", "wort", "猫", " ", "{", "}", "%", "s", "<b>", "\\", "`", "$"]
+        ["XY", "XZ", "[", "]", "(", ")", "wort", "猫", " ", "{", "}", "%", "s", "<b>", "\\", "`", "$"]
     )
     outputs = [
         data.draw(st.permutations(each.split()).map(" ".join) | st.lists(noise, max_size=8).map("".join))

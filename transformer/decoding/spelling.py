@@ -6,7 +6,6 @@ from transformer.decoding.search.constraints import (
     BEGINS_WITH_LETTER,
     ENDS_WITH_LETTER,
     LONGEST_SPELLING,
-    SPELLINGS,
     Spelling,
 )
 from transformer.text.tokenizer import Tokenizer
@@ -14,6 +13,7 @@ from transformer.text.words import is_letter
 
 # After a space, and after a mark. A vocabulary may lack some of the marks, or join them to the phrase.
 CONTEXTS = ("a ", "(", '"', "/", "1")
+FOLLOWERS = ".,"  # A vocabulary may have one token for a bracket and the mark after it.
 REMEMBERED = 1 << 12
 
 
@@ -35,16 +35,29 @@ class Speller:
         return bytes(edges).ljust(self._vocab_size, b"\0")
 
     def _spellings(self, phrase: str) -> tuple[Spelling, ...]:
-        found: dict[bool, Spelling] = {}
+        """The usual ones first."""
+        may_follow_letter = not is_letter(phrase[0])
+        usual = [Spelling(ids, spaced or may_follow_letter) for spaced, ids in self._in_contexts(phrase).items()]
+        joined = (
+            Spelling(ids, spaced or may_follow_letter)
+            for mark in FOLLOWERS
+            for spaced, ids in self._in_contexts(phrase + mark).items()
+            if all(ids[: len(each.tokens)] != each.tokens for each in usual)
+        )
+        return (*usual, *joined) if usual else ()
+
+    def _in_contexts(self, phrase: str) -> dict[bool, tuple[int, ...]]:
+        """Its tokens, by whether a space stands before it."""
+        found = {}
         for context in CONTEXTS:
             before, ids = self._ids(context.strip()), self._ids(context + phrase)
             own, spaced = tuple(ids[len(before) :]), context.endswith(" ")
             is_apart = ids[: len(before)] == before and 0 < len(own) <= LONGEST_SPELLING
             if is_apart and self._tokenizer.decode(ids) == context + phrase:
-                found.setdefault(spaced, Spelling(own, spaced or not is_letter(phrase[0])))
-            if len(found) == SPELLINGS:
-                break
-        return tuple(found.values())
+                found[spaced] = own
+                if not spaced:
+                    break
+        return found
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode_target([text])[0][len(self._tokenizer.target_start) : -1]

@@ -10,8 +10,8 @@ from transformer.text.spans import Kind, Span
 from transformer.text.tidying import has_words
 from transformer.text.words import LETTER
 
-# All are equally long, so that none is the beginning of another.
-WORDS = [f"{letter}{digit}" for letter in "XYZQWVKJHGFDBPRNMLT" for digit in range(1, 10)]
+# None is part of another, or of two in a row. Digits would share tokens with the punctuation after them.
+WORDS = [first + second for first in "XQJVKGFB" for second in "YZWHDNTPRLMC"]
 BRACKETS = ["[]", "()"]
 # Other tags that are never closed, such as <img> and <file>, stand for a word.
 STYLES = frozenset(["a", "b", "i", "u", "s", "em", "strong", "span", "font", "small", "sub", "sup"])
@@ -78,9 +78,10 @@ class _Cut(NamedTuple):
 
 def _parts(cut: _Cut, can_write: Callable[[str], bool]) -> list[str | Masked]:
     if not _nests(cut.spans):
+        # Nothing may then pass a tag, so all keep their order.
+        tags = "opens", "closes"
         cut.spans[:] = [
-            span._replace(kind="mark", in_order=True) if span.kind in ("opens", "closes") else span
-            for span in cut.spans
+            span._replace(kind="mark" if span.kind in tags else span.kind, in_order=True) for span in cut.spans
         ]
     _join_wordless_tags(cut)
     _grow_words(cut)

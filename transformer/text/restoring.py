@@ -85,7 +85,7 @@ def _spaced(span: Held, before: str, after: str) -> tuple[str, str]:
         case "opens":
             return before.rstrip() + " " * (had_space and before != ""), " " * space_after + after.lstrip()
         case "closes":
-            ends_a_word = after[:1].isspace() or (had_space and after[:1].isalnum())
+            ends_a_word = (space_after and after[:1].isspace()) or (had_space and after.lstrip()[:1].isalnum())
             return before.rstrip() + " " * space_before, " " * ends_a_word + after.lstrip()
         case "mark":
             return before.rstrip() + " " * space_before, " " * space_after + after.lstrip()

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer.kernels.prediction import NO_TOKEN
 
 # For one sentence. A set of constraints is a number with a bit for each.
-MOST_CONSTRAINTS, SPELLINGS, LONGEST_SPELLING = 12, 2, 24
+MOST_CONSTRAINTS, MOST_SPELLINGS, LONGEST_SPELLING = 16, 32, 24
 # What a table of word edges says of each token.
 BEGINS_WITH_LETTER, ENDS_WITH_LETTER = 1, 2
 
@@ -26,7 +26,7 @@ class Spelling(NamedTuple):
 class Constraint(NamedTuple):
     """A phrase that must be written. Other constraints are named by their numbers in the sentence."""
 
-    spellings: tuple[Spelling, ...]
+    spellings: tuple[Spelling, ...]  # The later ones are left out if a sentence has too many.
     ends_word: bool  # No letter may follow it.
     exact: bool = False  # It may be written only once, and only where the rest allow.
     after: frozenset[int] = frozenset()
@@ -60,13 +60,14 @@ class Progress(NamedTuple):
 
 def slot_phrases(by_slot: Sequence[Sequence[Constraint]]) -> Phrases:
     """As numpy arrays."""
-    shape = len(by_slot), MOST_CONSTRAINTS * SPELLINGS
+    shape = len(by_slot), MOST_SPELLINGS
     kinds = np.int32, np.int32, bool, bool, bool, np.int32, np.int32, np.int32
     tokens = np.full((*shape, LONGEST_SPELLING), NO_TOKEN, np.int32)
     arrays: list[Any] = [np.zeros(shape, kind) for kind in kinds]
     for slot, constraints in enumerate(by_slot):
         spelt = [(number, each, spelling) for number, each in enumerate(constraints) for spelling in each.spellings]
-        for phrase, (number, each, (ids, may_follow_letter)) in enumerate(spelt):
+        spelt.sort(key=lambda entry: entry[1].spellings.index(entry[2]))
+        for phrase, (number, each, (ids, may_follow_letter)) in enumerate(spelt[:MOST_SPELLINGS]):
             tokens[slot, phrase, : len(ids)] = ids
             sets = (sum(1 << member for member in members) for members in (each.after, each.inside, each.toggles))
             entries = len(ids), 1 << number, may_follow_letter, each.ends_word, each.exact, *sets
@@ -77,7 +78,7 @@ def slot_phrases(by_slot: Sequence[Sequence[Constraint]]) -> Phrases:
 
 def no_progress(slots: int, beams: int) -> Progress:
     none = np.zeros((slots, beams), np.int32)
-    matched = np.zeros((slots, beams, MOST_CONSTRAINTS * SPELLINGS), np.int32)
+    matched = np.zeros((slots, beams, MOST_SPELLINGS), np.int32)
     return Progress._make([matched, none, none, none, none != 0])
 
 
