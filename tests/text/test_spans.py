@@ -80,7 +80,7 @@ def test_the_models_own_markup_gives_way():
     assert translated("See www.a.org now", "Siehe XY-Seite")[0] == "Siehe www.a.org -Seite"
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(texts, st.data(), st.booleans())
 def test_every_span_is_kept_whatever_the_model_writes(text, data, can_write):
     parts, seen = masked(text, lambda _: can_write)

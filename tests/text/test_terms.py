@@ -55,5 +55,5 @@ def test_a_glossary_has_columns_of_its_own(tmp_path):
     path = tmp_path / "terms.csv"
     path.write_text("en,de,zh\nwar,Krieg,战争\n", "gbk")
     assert read_glossary(str(path), ("en", "zh"), "gbk") == {"war": "战争"}
-    with pytest.raises(TransformerError, match="no column"):
+    with pytest.raises(TransformerError, match="--glossary-columns"):
         read_glossary(str(path), ("en", "fr"), "gbk")

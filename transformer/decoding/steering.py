@@ -3,10 +3,9 @@
 Each sentence is first decoded freely. Only those whose output falls short are decoded again, under constraints.
 """
 
-import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformer.decoding.demands import Demands, Plan
 from transformer.decoding.engine.calls import Hypothesis
@@ -16,7 +15,6 @@ from transformer.decoding.search.settings import Sentence
 from transformer.decoding.spelling import Speller
 from transformer.text.masking import Masked, mask
 from transformer.text.restoring import restored
-from transformer.text.scripts import join_sentences
 from transformer.text.spans import Span, compiled_patterns, find_spans, holds_a_choice
 from transformer.text.terms import Glossary, Term, uses
 

@@ -22,7 +22,7 @@ _FORMS = {
     "braces": r"[$#%]?(?P<nested>\{(?:[^{}]++|(?&nested))*+\})",
     "url": rf"(?<![A-Za-z])(?:[a-z]++://|www\.|mailto:)(?:{_IN_ADDRESS}|\({_IN_ADDRESS}*+\))+(?<![.,;:!?'\]])",
     "mail": r"(?<![A-Za-z\d._+-])[A-Za-z\d._+-]++@[A-Za-z\d-]++(?:\.[A-Za-z\d-]++)++",
-    "path": r"(?<![A-Za-z])[A-Za-z]:\\[^\s\"<>]*(?<![.,;:!?)])",
+    "path": r"(?<![A-Za-z])[A-Za-z]:\\[^\s\"<>\u3000-\u303f\uff00-\uffef]*(?<![.,;:!?)])",
     "numbered": rf"%(?:\([\w.]++\)|<\w++>|\d++\$){_FORMAT}|%[A-Za-z_]{{3,}}+%|%%",
     "printf": rf"(?<!\d)%{_FORMAT}",  # Not in "50%off".
     "argument": r"(?<!\d)%\d++",
