@@ -16,13 +16,12 @@ from transformer.model.config import ModelConfig
 from transformer.model.network import Params, param_shapes
 from transformer.storage.folder import StoredModel
 from transformer.terminal import note
-from transformer.text.added_tokens import OLDER_LIST
+from transformer.text.added_tokens import OLDER_LIST, SETTINGS
 from transformer.text.kinds import IMPORTED, import_tokenizer
 from transformer.text.tokenizer import Tokenizer
 
-TOKENIZER_SETTINGS = "tokenizer_config.json"
 # They name the added tokens, and an export hands them on.
-OTHER_TOKENIZER_FILES = (TOKENIZER_SETTINGS, "special_tokens_map.json", OLDER_LIST, "spiece.model")
+OTHER_TOKENIZER_FILES = (SETTINGS, "special_tokens_map.json", OLDER_LIST, "spiece.model")
 TARGET_VOCABULARY = "target_vocab.json"
 GENERATION = "generation_config.json"
 OUTPUT_KERNEL = "lm_head.weight"
@@ -69,8 +68,8 @@ def _family(repository: Repository, settings: Settings, downloaded: bool) -> tup
         )
     if len(fitting) == 1:
         return fitting[0]
-    found = repository.optional([TOKENIZER_SETTINGS], ask_hub=not downloaded)
-    of_tokenizer = read_json(found[TOKENIZER_SETTINGS]) if found else {}
+    found = repository.optional([SETTINGS], ask_hub=not downloaded)
+    of_tokenizer = read_json(found[SETTINGS]) if found else {}
     named = of_tokenizer.get("tokenizer_class") or settings.get("tokenizer_class")
     for family, form in fitting:
         if not named or str(named).removesuffix("Fast") == form.tokenizer_class:
@@ -91,7 +90,7 @@ def _vocabulary_files(repository: Repository, kind: str, downloaded: bool) -> di
 def _read_tokenizer(repository: Repository, kind: str, rows: int, downloaded: bool) -> Tokenizer:
     files = _vocabulary_files(repository, kind, downloaded)
     files |= repository.optional([*OTHER_TOKENIZER_FILES, TARGET_VOCABULARY], ask_hub=not downloaded)
-    settings = read_json(files[TOKENIZER_SETTINGS]) if TOKENIZER_SETTINGS in files else {}
+    settings = read_json(files[SETTINGS]) if SETTINGS in files else {}
     targets, sources = files.pop(TARGET_VOCABULARY, None), files.get("vocab.json")
     if settings.get("separate_vocabs", targets and sources and read_json(targets) != read_json(sources)):
         raise TransformerError(

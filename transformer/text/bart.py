@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import msgspec
 
-from transformer.text.added_tokens import AddedToken, settings_of
+from transformer.text.added_tokens import SETTINGS, AddedToken, settings_of
 from transformer.text.definition import DEFINITION, DefinedTokenizer, Definition, with_definition
 from transformer.text.from_sentencepiece import FAIRSEQ_CONTROL
 
@@ -44,7 +44,7 @@ def _without_mask(files: Mapping[str, bytes], definition: Definition) -> dict[st
     added = [entry for entry in definition["added_tokens"] if entry["id"] != token]
     kept = {name: contents for name, contents in files.items() if name not in ("vocab.json", "merges.txt")}
     if (settings := settings_of(files)).get("added_tokens_decoder", {}).pop(str(token), None):
-        kept["tokenizer_config.json"] = msgspec.json.encode(settings)
+        kept[SETTINGS] = msgspec.json.encode(settings)
     return with_definition(kept, {"pre_tokenizer": BYTE_LEVEL} | definition | {"added_tokens": added})
 
 

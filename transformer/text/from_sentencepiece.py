@@ -78,18 +78,22 @@ def definition_of(
     decoder = METASPACE
     if model["byte_fallback"]:
         decoder = {"type": "Sequence", "decoders": [METASPACE, {"type": "ByteFallback"}, {"type": "Fuse"}]}
-    # For whoever reads an export with the library alone.
     end = next(token.id for token in added if token.content == "</s>")
-    ending = processors.TemplateProcessing(single="$A </s>", pair="$A </s> $B </s>", special_tokens=[("</s>", end)])
     return {
         "version": "1.0",
         "added_tokens": [asdict(token) for token in added],
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": pre_tokenizer,
-        "post_processor": json.loads(ending.__getstate__()),
+        "post_processor": adding_end(end),
         "decoder": decoder,
         "model": model,
     }
+
+
+def adding_end(end_id: int) -> Definition:
+    """A post-processor, for whoever reads an export with the library alone."""
+    ending = processors.TemplateProcessing(single="$A </s>", pair="$A </s> $B </s>", special_tokens=[("</s>", end_id)])
+    return json.loads(ending.__getstate__())
 
 
 def special_tokens(names: Iterable[str], first_id: int = 0) -> list[AddedToken]:

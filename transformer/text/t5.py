@@ -17,6 +17,7 @@ from transformer.text.multilingual import WithLanguageTags
 
 SENTENCEPIECE = "spiece.model"
 USUAL_SENTINELS = 100
+WORDS = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, METASPACE]}
 LANGUAGE_TAG = re.compile(r"<2([a-z]{2,3}(?:[_-]\w+)?)>")  # MADLAD-400's.
 
 
@@ -47,8 +48,7 @@ class T5Tokenizer(DefinedTokenizer, WithLanguageTags):
             if entry.type in (entry.CONTROL, entry.UNKNOWN) or entry.piece in CONTROL_PIECES
         ]
         model = unigram_model(proto, pieces + [(token.content, 0.0) for token in sentinels], unknown_id)
-        words = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, METASPACE]}
-        return with_definition(files, definition_of(proto, model, control + sentinels, pre_tokenizer=words))
+        return with_definition(files, definition_of(proto, model, control + sentinels, pre_tokenizer=WORDS))
 
     def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
         return self.encode_target([self._tagged(text) for text in texts])

@@ -10,13 +10,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 import msgspec
-from tokenizers import processors
 
 from transformer.text.added_tokens import SETTINGS, settings_of
 from transformer.text.definition import DEFINITION, with_definition
-from transformer.text.from_sentencepiece import METASPACE
+from transformer.text.from_sentencepiece import adding_end
 from transformer.text.scripts import HAN_OR_KANA
-from transformer.text.t5 import T5Tokenizer
+from transformer.text.t5 import WORDS, T5Tokenizer
 from transformer.text.tokenizer import Tokenizer
 
 NARROW = dict(zip("，？！：；", ",?!:;", strict=True))
@@ -52,10 +51,7 @@ def widening(tokenizer: Tokenizer, marks: Sequence[str]) -> Tokenizer:
 
     # transformers' T5Tokenizer would bring its own decoder. The general class follows the file, which must then hold
     # all else that T5Tokenizer brings.
-    end = [("</s>", tokenizer.end_id)]
-    ending = processors.TemplateProcessing(single="$A </s>", pair="$A </s> $B </s>", special_tokens=end)
-    definition["post_processor"] = json.loads(ending.__getstate__())
-    definition["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, METASPACE]}
+    definition |= {"post_processor": adding_end(tokenizer.end_id), "pre_tokenizer": WORDS}
     settings = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"} | settings_of(tokenizer.files)
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     return T5Tokenizer(with_definition(tokenizer.files, definition) | {SETTINGS: json.dumps(settings).encode()})
