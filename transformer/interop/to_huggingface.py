@@ -10,12 +10,14 @@ from safetensors.numpy import save_file
 
 from transformer.atomic import write_json
 from transformer.data.store import Sentences
+from transformer.decoding.task import own_task
 from transformer.errors import TransformerError
 from transformer.interop.families import FAMILIES
 from transformer.interop.families.marian import MARIAN, MARIAN_FORM
 from transformer.interop.generation import write_generation, write_task
 from transformer.interop.importing import GENERATION
 from transformer.storage.folder import StoredModel
+from transformer.text.added_tokens import SETTINGS, settings_of
 
 TOOLKIT = ("transformers", "torch")
 BANS_IN_WEIGHTS = False
@@ -46,6 +48,15 @@ def write(model: StoredModel, folder: Path) -> None:
     write_json(folder / GENERATION, write_generation(usage, config.end_id) | ids)
     for name, contents in model.tokenizer.files.items():
         (folder / name).write_bytes(contents)
+    _write_languages(model, folder)
+
+
+def _write_languages(model: StoredModel, folder: Path) -> None:
+    """Otherwise transformers' tokenizer would mark every source as English, whatever the run was trained on."""
+    task = own_task(model)
+    if model.tokenizer.needs_languages and task.source_language:
+        languages = {"src_lang": task.source_language, "tgt_lang": task.target_language}
+        write_json(folder / SETTINGS, settings_of(model.tokenizer.files) | languages)
 
 
 def score(model: StoredModel, folder: Path, sources: Sentences, targets: Sentences) -> list[float]:
