@@ -28,6 +28,21 @@ def test_the_data_says_whether_a_model_summarises(initial, source, target, summa
     assert learnt(initial, source, target).summarises == summarises
 
 
+@pytest.mark.parametrize(
+    ("initial", "task", "source", "summarises"),
+    [
+        (Usage(), {"prefix": "translate Russian to English: "}, 120, False),
+        (SUMMARISER, {"prefix": "Translate: "}, 120, False),
+        (SUMMARISER, {"source_language": "ru", "target_language": "en"}, 70, False),
+        (SUMMARISER, {"source_language": "ru", "target_language": "en"}, 700, True),
+        (SUMMARISER, {"source_language": "en", "target_language": "en-GB"}, 70, True),
+    ],
+)
+def test_a_translation_from_a_badly_spelt_script_is_no_summary(initial, task, source, summarises):
+    usage = learnt(replace(initial, options=initial.options | task), source, 25)
+    assert (usage.summarises, "no_repeat_ngram" in usage.options) == (summarises, summarises)
+
+
 def test_a_summariser_may_write_what_it_was_trained_on():
     assert learnt(SUMMARISER, 400, 20).options == {"min_length": 19, "no_repeat_ngram": 3}
     assert learnt(SUMMARISER, 400, 180).max_output_length == 180

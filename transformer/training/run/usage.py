@@ -7,8 +7,10 @@ import numpy as np
 from transformer.data.packing import round_up
 from transformer.data.store import TokenStore
 from transformer.decoding.lengths import most_tokens
+from transformer.decoding.task import own_task
 from transformer.interop.generation import PEER_DEFAULTS
 from transformer.storage.folder import StoredModel, Usage
+from transformer.text.language_codes import same_language
 from transformer.training.config import TrainConfig
 
 # Summaries have under this share of their sources' tokens. So may translations from a script that the vocabulary
@@ -40,12 +42,14 @@ def learnt_usage(config: TrainConfig, store: TokenStore, model: StoredModel) -> 
 
 def _for_its_task(model: StoredModel, sources: np.ndarray, targets: np.ndarray) -> tuple[Usage, list[str]]:
     """A model may be taught to summarise, and a summariser may be taught something else."""
-    usage = model.usage
-    shortens = targets.sum() < SUMMARY_SHARE * sources.sum()
-    if shortens and usage.summarises:
+    usage, task = model.usage, own_task(model)
+    shortens = targets.sum() < SUMMARY_SHARE * sources.sum() and "translat" not in task.prefix.lower()
+    languages = task.source_language, task.target_language
+    has_documents, crosses = np.median(sources) >= DOCUMENT_TOKENS, all(languages) and not same_language(*languages)
+    if shortens and usage.summarises and (has_documents or not crosses):
         least = min(usage.options.get("min_length", 1), int(targets.min()) - 1)
         return replace(usage, options=usage.options | {"min_length": least}), []
-    if shortens and np.median(sources) >= DOCUMENT_TOKENS:
+    if shortens and has_documents:
         return replace(usage, summarises=True), ["The targets look like summaries, so decoding won't split long lines."]
     if not usage.summarises:
         return usage, []
