@@ -168,6 +168,16 @@ def test_a_tag_that_is_given_replaces_the_runs_own(tmp_path):
     assert settled_task(by_language, {"prefix": "<2fr> "}) == Task("<2fr> ", "en", None)
 
 
+def test_another_prefix_is_not_taken_to_ask_for_the_runs_language(tmp_path):
+    """`evaluate` and a further run would score German with BLEU's tokeniser for Chinese."""
+    t5.write_folder(tmp_path)
+    model, chinese = read_model(tmp_path), Task("to Chinese: ", "en", "zh")
+    run = replace(model, usage=remembering(chinese, model))
+    assert settled_task(run, {}) == settled_task(run, {"prefix": chinese.prefix}) == chinese
+    assert settled_task(run, {"prefix": "to German: "}) == Task("to German: ", "en", None)
+    assert settled_task(run, {"prefix": "politely: ", "target_language": "zh"}).target_language == "zh"
+
+
 def test_t5_gets_the_prefix_that_its_config_has_for_the_languages(tmp_path, capfd):
     t5.write_folder(tmp_path)
     plain = ready_model(load(tmp_path))

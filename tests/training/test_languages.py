@@ -76,3 +76,12 @@ def test_a_corpus_whose_named_columns_go_the_other_way_is_refused(settings, tmp_
     with pytest.raises(TransformerError, match="Give --columns en zh"):
         opened(settings)
     assert len(opened(settings | {"columns": ("en", "zh")}).data.store)
+
+
+def test_a_validation_set_whose_own_languages_go_the_other_way_is_refused(settings, tmp_path):
+    rows = [json.dumps({"en": source, "zh": target}) for source, target in zip(SOURCES, TARGETS, strict=True)]
+    back = {"files": write_lines(tmp_path / "dev.jsonl", rows), "source_language": "zh-CN", "target_language": "en"}
+    with pytest.raises(TransformerError, match=r"set back .* Give it the columns zh,en"):
+        opened(settings | CHINESE | {"valid": {"back": back}})
+    run = opened(settings | CHINESE | {"valid": {"back": back | {"columns": ("zh", "en")}}})
+    assert run.validation.pairs[0] == (TARGETS[0], SOURCES[0])

@@ -49,6 +49,8 @@ def settled_task(model: StoredModel, given: Mapping[str, Any], learning: bool = 
         return task
     if tokenizer.languages:
         return _with_one_tag(task, tokenizer, gave_prefix=prefix is not None, gave_target=target is not None)
+    if target is None and task.prefix != own.prefix:
+        return task._replace(target_language=None)  # Another prefix may well ask for another language.
     if prefix is not None or target is None or same_language(target, own.target_language):
         return task
     return _for_another_target(task, own, model.usage, learning)

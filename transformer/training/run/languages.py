@@ -1,5 +1,6 @@
 """A run's languages: settled when it begins, and the same ever after."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from transformer.data.corpus import AnyCorpus
@@ -40,16 +41,21 @@ def check_same_languages(config: TrainConfig, model: StoredModel) -> None:
 
 
 def check_direction(corpus: AnyCorpus, rules: int, task: Task) -> None:
-    """Columns that are named for languages show when a corpus is about to be read backwards."""
-    source, target = _language(task.source_language), _language(task.target_language)
-    if source == target or not (names := corpus.read(rules).names):
-        return
-    first, second = map(_language, names)
-    if first and second and first != second and source in (None, second) and target in (None, first):
+    if names := backward_columns(corpus, rules, task):
         raise TransformerError(
             f"{corpus.name}: is read from {names[0]} to {names[1]}, but the run's languages go the other way. "
             f"Give --columns {names[1]} {names[0]}, or change --source-language and --target-language."
         )
+
+
+def backward_columns(corpus: AnyCorpus, rules: int, task: Task) -> Sequence[str]:
+    """The columns that are about to be read, if they are named for the task's languages in the other order."""
+    source, target = _language(task.source_language), _language(task.target_language)
+    if source == target or not (names := corpus.read(rules).names):
+        return ()
+    first, second = map(_language, names)
+    are_languages = first and second and first != second
+    return names if are_languages and source in (None, second) and target in (None, first) else ()
 
 
 def described(task: Task) -> list[str]:

@@ -10,13 +10,14 @@ from transformer.data.selection import in_direction_of
 from transformer.data.store import TokenStore
 from transformer.data.tally import Tally, whole_pairs
 from transformer.data.tokenising import PairEncoder
-from transformer.decoding.task import own_task, settled_task
+from transformer.decoding.task import Task, own_task, settled_task
 from transformer.errors import TransformerError
 from transformer.evaluation.metrics import bleu_metric
 from transformer.storage.folder import StoredModel
 from transformer.training.config import TrainConfig
 from transformer.training.inputs import Inputs
 from transformer.training.run import ownership
+from transformer.training.run.languages import backward_columns
 from transformer.training.valid_sets import HELD_OUT
 
 
@@ -51,9 +52,13 @@ def read_validation(inputs: Inputs, rules: int, held_out: list[Pair], folder: Pa
         tally = Tally()
         # Another task may well be the other direction.
         corpus = each.corpus if each.task else in_direction_of(inputs.corpora[0], each.corpus, rules)
-        pairs = list(whole_pairs(corpus, rules, tally))
         origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
-        texts.append(ValidationText(each.name, origin, pairs, each.task, tally))
+        if names := backward_columns(corpus, rules, Task(**each.task)):
+            raise TransformerError(
+                f"The validation set {origin}: is read from {names[0]} to {names[1]}, but its languages go the other "
+                f"way. Give it the columns {names[1]},{names[0]}."
+            )
+        texts.append(ValidationText(each.name, origin, list(whole_pairs(corpus, rules, tally)), each.task, tally))
     return texts
 
 
@@ -74,7 +79,6 @@ def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder
     store = TokenStore.of(*encode(text.pairs, text.tally))
     if not len(store):
         raise TransformerError(text.tally.counts(text.origin))
-    # A prefix of its own may ask for another language than the run's.
-    language = text.task.get("target_language") if "prefix" in text.task else task.target_language
-    bleu = bleu_metric([[target for _, target in text.pairs[: config.bleu_lines]]], config.bleu_tokenize, language)
+    references = [target for _, target in text.pairs[: config.bleu_lines]]
+    bleu = bleu_metric([references], config.bleu_tokenize, task.target_language)
     return ValidationSet(text, store, bleu, text.tally.describe(text.origin))
