@@ -73,6 +73,8 @@ def test_the_readers_compression_and_errors_hold(keep, tmp_path):
     assert kept_bytes(tmp_path / "a.csv.gz", "en").decode() == "en,id,translation,flags\nYes,1,«Yes»,\n"
     with pytest.raises(TransformerError, match="line 3: has 3 columns, but the first row has 2"):
         keep("a.csv", "en,id\na,1\nb,c,2\n", "en")
+    with pytest.raises(TransformerError, match="end in CR alone"):
+        keep("a.csv", 'id,en,n\r1,a,2\r3,"b\nc",4\r', "en")
 
 
 @settings(max_examples=40)

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from transformer.data.formats.delimited import Row, select_cells, split_csv, split_tsv
+from transformer.data.formats.line_ends import ends_in_cr
 from transformer.data.lines import InputFile
 from transformer.decoding.files.kept.entries import Entry, Format, RecordedFile, after, line_end, new_bom, unchanged
 from transformer.decoding.files.kept.new_columns import NewColumns
@@ -45,6 +46,8 @@ class Csv(Format):
         if table.names:
             # The header is the last row that was taken so far. Any others are its title.
             _, names, header = taken.pop()
+            if any("\r" in name for name in names):  # An LF within a cell hid this from the reader.
+                raise ends_in_cr(file.name)
             title = "".join(original for *_, original in taken)
             taken.clear()
             self._width = max(self._width, len(names))
