@@ -73,7 +73,7 @@ def decode_file(
     before = read_record(path) if files.resume and is_begun(path) else None
     # What auto means may differ on this machine, or in this release.
     model = load(before["precision"] if before and precision == "auto" else precision)
-    request = model.request(options)
+    request = model.request(kept.options(options) if kept else options)
     record = make_record(reading, model, request.options) if reading else None
     if before and record:
         check_same(Path(files.output), before, record, model.unread())

@@ -115,6 +115,16 @@ def test_a_change_in_another_column_is_an_error(decode, tmp_path, monkeypatch):
     assert (status, "changed while" in said, (tmp_path / "out.parquet").exists()) == (2, True, False)
 
 
+def test_subtitles_keep_the_tags_among_their_words(decode, cli, tmp_path):
+    first, *middle, last = SOURCES[0].split()
+    text = f"{first} <i>{' '.join(middle)}</i> <00:01.500>{last}"
+    write_lines(tmp_path / "in.vtt", ["WEBVTT", "", "00:01.000 --> 00:02.000", text])
+    command = "decode", "--model", "any", "--keep-format", "--input", "in.vtt"
+    found = cli(*command)[1]
+    assert [found.count(tag) for tag in ("<i>", "</i>", "<00:01.500>")] == [1, 1, 1]
+    assert "lost_span" in cli(*command, "--no-protect")[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -4,7 +4,7 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, ClassVar, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple
 
 from transformer.data.formats.columns import Table
 from transformer.data.formats.wording import counted
@@ -53,6 +53,10 @@ class Format:
 
     def entries(self) -> Iterator[Entry]:
         raise NotImplementedError
+
+    def options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The caller's options of decoding, with any that the format needs."""
+        return given
 
     def remarks(self) -> list[str]:
         """Lines for the user, once the entries have been read."""

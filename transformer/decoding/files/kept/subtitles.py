@@ -7,6 +7,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from transformer.data.lines import InputFile, check_text
 from transformer.decoding.files.kept.entries import (
@@ -24,6 +25,7 @@ from transformer.errors import TransformerError
 
 TIME = r"(\d+:)?\d+:\d+([,.]\d+)?"
 TIMES = re.compile(rf"\s*{TIME}\s*-->\s*{TIME}")
+TIME_IN_TEXT = r"<\d+:[\d:.]+>"
 MEANT_AS_TIMES = re.compile(rf"\s*{TIME}\s*([-–—]+\s*>|[-–—]*\s*\d+:\d+:\d+[,.]\d)|.*-->\s*{TIME}")
 
 
@@ -43,6 +45,12 @@ class Srt(Format):
             originals[0] = new_bom(file, originals[0]) + originals[0]
         whole = "".join(originals)
         return edited(whole, self._edits(whole, lines, [0, *itertools.accumulate(map(len, originals))]))
+
+    def options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The tags and times among a cue's words are part of the format."""
+        if given.get("protect") is False:
+            return given
+        return given | {"protect_pattern": (*given.get("protect_pattern", ()), TIME_IN_TEXT)}
 
     def _edits(self, whole: str, lines: list[str], starts: list[int]) -> Iterator[Edit]:
         end = line_end(whole)
