@@ -4,9 +4,11 @@ from hypothesis import strategies as st
 
 from tests.support.spans import OTHERS, UNNUMBERED, check_kept, texts
 from transformer import TransformerError
+from transformer.text.bpe import train_bpe
 from transformer.text.masking import Masked, mask
 from transformer.text.restoring import restored
 from transformer.text.spans import compiled_patterns, find_spans, loses_a_span, span_counts
+from transformer.text.stand_ins import StandIn, probed_supply, usual_supply
 
 
 def spans_of(text, *patterns):
@@ -14,7 +16,7 @@ def spans_of(text, *patterns):
 
 
 def masked(text, can_write=bool):
-    parts = mask(text, find_spans(text), can_write)
+    parts = mask(text, find_spans(text), usual_supply(can_write))
     return parts, [part.text for part in parts if isinstance(part, Masked)]
 
 
@@ -58,6 +60,7 @@ def test_a_damaged_span_is_noticed():
         (r"Line one\nLine two", ["Line one", "Line two"]),
         ("At %H:%M, <b>%d</b> of %dpx", ["At XY, XZ of XW"]),
         ("%s: {a} 42", []),
+        ("A <c.red>red</c> <00:01.500>one", ["A [red] XY one"]),
     ],
 )
 def test_the_model_sees_few_stand_ins(text, seen):
@@ -67,12 +70,26 @@ def test_the_model_sees_few_stand_ins(text, seen):
 def test_spans_go_where_their_stand_ins_are():
     assert translated("{a} sees {b}", "XZ被XY看见") == ("{b}被{a}看见", False)
     assert translated("Click <b>Save</b>, then", "Auf [ Speichern ] klicken") == ("Auf <b>Speichern</b> klicken", False)
+    assert translated("{a} and {b}", "是XYXZ") == ("是{a} {b}", False)
     assert translated("  <i>Hi %s</i> ", "Hallo XY") == ("  <i>Hallo %s</i> ", False)
 
 
 @pytest.mark.parametrize("output", ["XZ eins XY zwei", "eins XY zwei", "XY eins XZ XZ zwei"])
 def test_stand_ins_that_are_lost_doubled_or_out_of_order_are_placed_by_guess(output):
     assert translated("%s one two %d", output) == ("%s eins zwei %d", True)
+
+
+def test_a_name_with_a_steady_translation_stands_in():
+    tokenizer = train_bpe(["Tom Mary John 汤姆。 来了。 他。"] * 9, 400)
+
+    def translate(lines):
+        return tokenizer.encode_target(["汤姆。" if "Tom" in line else "他。" for line in lines])
+
+    supply = probed_supply(tokenizer, usual_supply(bool), translate)
+    assert supply.words[:2] == [StandIn("Tom", "汤姆"), StandIn("XY", "XY")] and not supply.brackets
+    (part,) = parts = mask("Ask {a} for %s", find_spans("Ask {a} for %s"), supply)
+    assert part.text == "Ask Tom for XY"
+    assert restored(parts, ["向汤姆要XY"], ()) == ("向{a}要%s", False)
 
 
 def test_the_models_own_markup_gives_way():

@@ -37,7 +37,7 @@ class Demands(NamedTuple):
             span = self.held[place]
             toggles = {"opens": [place], "closes": sorted(span.inside)[-1:]}.get(span.kind, [])
             constraints.append(
-                of_phrase(span.stand_in)._replace(
+                of_phrase(span.stand_in.written)._replace(
                     exact=True,
                     after=renumbered(span.after),
                     inside=renumbered(span.inside),

@@ -83,6 +83,8 @@ class Request:
         if options.prefix and len(prefix) + ROOM_AFTER_PREFIX > self._limit:
             raise TransformerError(f"--prefix leaves no room in the {self._limit} tokens that a source may have.")
         self._first = (tokenizer.needs_languages and tokenizer.target_start) or usage.forced_first
+        if options.forced_start and not self._first:
+            self._first = tokenizer.target_start  # Which the model can't now write for itself.
         if options.max_length and options.max_length <= len(self._first):
             raise TransformerError(f"--max-length {options.max_length} leaves no room after the model's first token.")
         (encoded,) = tokenizer.encode_target([check_text(options.forced_start, "--forced-start")])

@@ -8,6 +8,7 @@ from transformer.decoding.search.constraints import (
     LONGEST_SPELLING,
     Spelling,
 )
+from transformer.text.stand_ins import Supply
 from transformer.text.tokenizer import Tokenizer
 from transformer.text.words import is_letter
 
@@ -21,6 +22,7 @@ class Speller:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self.spellings = functools.lru_cache(REMEMBERED)(self._spellings)
+        self.supplies: dict[str, Supply] = {}  # The stand-ins that have been found, by prefix.
 
     def can_write(self, phrase: str) -> bool:
         return bool(self.spellings(phrase))

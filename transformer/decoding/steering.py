@@ -9,16 +9,20 @@ from typing import Any
 
 from transformer.decoding.demands import Demands, Plan
 from transformer.decoding.engine.calls import Hypothesis
+from transformer.decoding.options import DecodeOptions
 from transformer.decoding.request import Line, Request
 from transformer.decoding.results import Translation
 from transformer.decoding.search.settings import Sentence
 from transformer.decoding.spelling import Speller
+from transformer.text.bpe import BpeTokenizer
 from transformer.text.masking import Masked, mask
 from transformer.text.restoring import restored
 from transformer.text.spans import Span, compiled_patterns, find_spans, holds_a_choice
+from transformer.text.stand_ins import Supply, probed_supply, usual_supply
 from transformer.text.terms import Glossary, Term, uses
 
 NARROWEST_BEAM = 6
+PROBE_TOKENS = 12
 
 
 class SteeredRequest(Request):
@@ -26,6 +30,18 @@ class SteeredRequest(Request):
         super().__init__(*arguments)
         self._speller, self._glossary = speller, glossary
         self._patterns = compiled_patterns(self.options.protect_pattern)
+        self._supply = self._found_supply()
+
+    def _found_supply(self) -> Supply:
+        speller = self._speller
+        if self.options.prefix not in speller.supplies:
+            supply = usual_supply(speller.can_write)
+            if isinstance(self._tokenizer, BpeTokenizer):
+                supply = probed_supply(self._tokenizer, supply, self._greedily)
+            speller.supplies[self.options.prefix] = supply._replace(
+                words=[word for word in supply.words if speller.can_write(word.written)]
+            )
+        return speller.supplies[self.options.prefix]
 
     def prepare(self, texts: Sequence[str], first_number: int = 0, copying: bool = True) -> list[Line]:
         lines = super().prepare(texts, first_number, copying)
@@ -46,6 +62,10 @@ class SteeredRequest(Request):
         }
         return replace(translation, flags=[*translation.flags, *(name for name, raised in flags.items() if raised)])
 
+    def _greedily(self, texts: list[str]) -> list[list[int]]:
+        sentences = [Sentence(ids, min(PROBE_TOKENS, self._most_tokens)) for ids in self.source_ids(texts)]
+        return [found[0].ids if found else [] for found in self._engine.run(sentences, DecodeOptions(beam=1))]
+
     def _planned(self, line: Line, whole: str, number: int) -> Line:
         tag, text = self._tokenizer.split_language_tag(whole)
         spans = find_spans(text, self._patterns) if self.options.protect else []
@@ -56,7 +76,7 @@ class SteeredRequest(Request):
         spans += [Span(*term) for term in terms if not self._speller.can_write(term.translation)]
         parts: list[str | Masked] = [Masked(text)]
         if spans:
-            parts = mask(text, sorted(spans), self._speller.can_write)
+            parts = mask(text, sorted(spans), self._supply)
         masked = [part for part in parts if isinstance(part, Masked)]
         lines = [Request.prepare(self, [tag + part.text], number, copying=False)[0] for part in masked]
         # A forced start belongs to the first sentence alone.
@@ -76,7 +96,9 @@ class SteeredRequest(Request):
         return self._glossary.find(text) if self._glossary else []
 
     def _demands(self, masked: Masked, sentence: str) -> Demands:
-        own = tuple(number for number, span in enumerate(masked.held) if span.stand_in and span.stand_in in sentence)
+        own = tuple(
+            number for number, span in enumerate(masked.held) if (shown := span.stand_in.shown) and shown in sentence
+        )
         return Demands(masked.held, own, tuple(dict.fromkeys(term.translation for term in self._terms(sentence))))
 
     def _searched(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:

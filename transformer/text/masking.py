@@ -1,18 +1,16 @@
 """Takes the spans out of a text, and leaves stand-ins that a model can copy."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import regex
 
 from transformer.text.spans import Kind, Span
+from transformer.text.stand_ins import NONE, StandIn, Supply
 from transformer.text.tidying import has_words
 from transformer.text.words import LETTER
 
-# None is part of another, or of two in a row. Digits would share tokens with the punctuation after them.
-WORDS = [first + second for first in "XQJVKGFB" for second in "YZWHDNTPRLMC"]
-BRACKETS = ["[]", "()"]
 # Other tags that are never closed, such as <img> and <file>, stand for a word.
 STYLES = frozenset(["a", "b", "i", "u", "s", "em", "strong", "span", "font", "small", "sub", "sup"])
 _FIRST_LETTERS, _LAST_LETTERS = regex.compile(f"{LETTER}*"), regex.compile(f"{LETTER}*", regex.REVERSE)
@@ -23,7 +21,7 @@ class Held(NamedTuple):
 
     text: str
     kind: Kind
-    stand_in: str  # Empty if none was left.
+    stand_in: StandIn  # NONE if none was left.
     place: float  # The share of the other text that came before it.
     spaces: tuple[bool, bool]  # Whether there was white space before it, and after it.
     after: frozenset[int]  # These must come before it.
@@ -38,7 +36,7 @@ class Masked(NamedTuple):
     source: str = ""  # With its spans.
 
 
-def mask(text: str, spans: Sequence[Span], can_write: Callable[[str], bool]) -> list[str | Masked]:
+def mask(text: str, spans: Sequence[Span], supply: Supply) -> list[str | Masked]:
     """The text's parts, in order. A plain string is to be copied."""
     closed = STYLES.union(span.name for span in spans if span.kind == "closes")
     parts: list[str | Masked] = []
@@ -49,7 +47,7 @@ def mask(text: str, spans: Sequence[Span], can_write: Callable[[str], bool]) -> 
         if span.kind != "break":
             inner.append(span._replace(kind="word") if span.kind == "opens" and span.name not in closed else span)
             continue
-        parts += [*_parts(_Cut(texts, inner), can_write), span.text]
+        parts += [*_parts(_Cut(texts, inner), supply), span.text]
         texts, inner = [], []
     return [part for part in parts if part]
 
@@ -76,7 +74,7 @@ class _Cut(NamedTuple):
         del self.texts[first + 1 : last + 1]
 
 
-def _parts(cut: _Cut, can_write: Callable[[str], bool]) -> list[str | Masked]:
+def _parts(cut: _Cut, supply: Supply) -> list[str | Masked]:
     if not _nests(cut.spans):
         # Nothing may then pass a tag, so all keep their order.
         tags = "opens", "closes"
@@ -88,7 +86,7 @@ def _parts(cut: _Cut, can_write: Callable[[str], bool]) -> list[str | Masked]:
     if not any(map(has_words, cut.texts)):
         return [str(cut)]
     before, after = _take_frame(cut)
-    return [before, _masked(cut, can_write), after]
+    return [before, _masked(cut, supply), after]
 
 
 def _nests(spans: Sequence[Span]) -> bool:
@@ -162,9 +160,9 @@ def _take_frame(cut: _Cut) -> tuple[str, str]:
     return before, after
 
 
-def _masked(cut: _Cut, can_write: Callable[[str], bool]) -> Masked:
+def _masked(cut: _Cut, supply: Supply) -> Masked:
     texts, spans = cut
-    stand_ins, total = _stand_ins(cut, can_write), sum(map(len, texts))
+    stand_ins, total = _stand_ins(cut, supply), sum(map(len, texts))
     places = (length / total for length in itertools.accumulate(map(len, texts)))
     held, masked = [], texts[0]
     for span, stand_in, place, before, after, rule in zip(
@@ -172,19 +170,23 @@ def _masked(cut: _Cut, can_write: Callable[[str], bool]) -> Masked:
     ):
         held.append(Held(span.text, span.kind, stand_in, place, (before[-1:].isspace(), after[:1].isspace()), *rule))
         # The model must see a word where the stand-in is one.
-        apart = span.kind != "word" and len(stand_in) != 1
-        masked += " " * (apart and not masked[-1:].isspace()) + stand_in + " " * (apart and after[:1].isalnum()) + after
+        apart = span.kind != "word" and len(stand_in.shown) != 1
+        masked += " " * (apart and not masked[-1:].isspace()) + stand_in.shown
+        masked += " " * (apart and after[:1].isalnum()) + after
     return Masked(masked.strip(), tuple(held), str(cut))
 
 
-def _stand_ins(cut: _Cut, can_write: Callable[[str], bool]) -> list[str]:
+def _stand_ins(cut: _Cut, supply: Supply) -> list[StandIn]:
     text = " ".join(cut.texts)
-    words = (word for word in WORDS if word not in text and can_write(word))
-    brackets = (pair for pair in BRACKETS if all(mark not in text and can_write(mark) for mark in pair))
-    chosen = {}
-    for (opens, closes), pair in zip(sorted(_partners(cut.spans).items()), brackets, strict=False):
-        chosen[opens], chosen[closes] = pair[0], pair[1]
-    return [chosen.get(place) or next(words, "") for place in range(len(cut.spans))]
+
+    def are_free(*stand_ins: StandIn) -> bool:
+        return not any(form in text for stand_in in stand_ins for form in stand_in)
+
+    words, brackets = filter(are_free, supply.words), (pair for pair in supply.brackets if are_free(*pair))
+    chosen = {place: NONE for place, span in enumerate(cut.spans) if span.kind != "word" and not supply.brackets}
+    for places, pair in zip(sorted(_partners(cut.spans).items()), brackets, strict=False):
+        chosen |= zip(places, pair, strict=True)
+    return [chosen.get(place) or next(words, NONE) for place in range(len(cut.spans))]
 
 
 def _rules(spans: Sequence[Span]) -> Iterator[tuple[frozenset[int], frozenset[int]]]:

@@ -8,11 +8,12 @@ import regex
 from transformer.text.masking import Held, Masked
 from transformer.text.scripts import UNSPACED
 from transformer.text.spans import find_spans, span_counts
+from transformer.text.stand_ins import NONE
 from transformer.text.words import run_together
 
 _MARKUP = regex.compile(r"[`<>${}%@&\\]")
 _BETWEEN_WORDS = regex.compile(rf"^|(?<=\s)|(?=[{UNSPACED}])|(?<=\S)(?=\p{{P}}*$)")
-_AFTER_WORDS = regex.compile(rf"(?<=\S)(?=\p{{P}}*(?:\s|$))|(?<=[{UNSPACED}])")
+_AFTER_WORDS = regex.compile(rf"(?<=[^\s\p{{P}}])(?=\p{{P}}*(?:\s|$))|(?<=[{UNSPACED}])")
 
 
 class Layout(NamedTuple):
@@ -71,6 +72,8 @@ def _written(layout: Layout, clean: Callable[[str], str] | None = None) -> str:
         before, after = texts[place : place + 2]
         if clean and span.kind == "word":
             before, after = before.rstrip() + " ", " " + after.lstrip()
+        if not after and [each.kind for each in layout.held[place : place + 2]] == ["word", "word"]:
+            after = " "  # Or two values would run together.
         texts[place : place + 2] = _spaced(span, before, after)
     return (
         "".join(text + span.text for text, span in zip(texts, layout.held, strict=False)).lstrip() + texts[-1].rstrip()
@@ -94,10 +97,14 @@ def _spaced(span: Held, before: str, after: str) -> tuple[str, str]:
 
 
 def _cut(held: Sequence[Held], output: str) -> tuple[list[str], list[int]]:
-    numbers = {span.stand_in: number for number, span in enumerate(held) if span.stand_in}
+    numbers = {span.stand_in.written: number for number, span in enumerate(held) if span.stand_in != NONE}
     if not numbers:
         return [output], []
-    pieces = regex.split(f"({'|'.join(map(regex.escape, numbers))})", output)
+    # Not the Tom of Tomate, but that of Toms.
+    forms = (
+        regex.escape(form) + r"(?!\p{Ll}{2})" * form[-1].islower() for form in sorted(numbers, key=len, reverse=True)
+    )
+    pieces = regex.split(f"({'|'.join(forms)})", output)
     return pieces[::2], [numbers[stand_in] for stand_in in pieces[1::2]]
 
 

@@ -16,7 +16,7 @@ _FORMAT = r"[-+#0]*+(?:\*|\d++)?(?:\.(?:\*|\d++))?(?:(?:hh|ll|[hlLqjzt])(?=[diou
 # At each place, the first of these that matches is taken.
 _FORMS = {
     "code": r"(?<!`)(?P<ticks>`++)[^`]++(?P=ticks)|<(?P<element>code|kbd|samp|pre|script|style)\b.*?</(?P=element)>",
-    "comment": r"<!--.*?-->",
+    "comment": r"<!--.*?-->|<\d++:[\d:.]++>",  # Or a subtitle's time.
     "template": r"<%.*?%>|<\?.*?\?>|\$\([\w.]++\)|\$[A-Za-z_][A-Za-z_\d]*+\$?",
     "tag": r"""</?(?P<name>[A-Za-z][\w:.-]*+|\d++)(?:\s(?:"[^"]*+"|'[^']*+'|[^<>"'])*+)?/?>""",
     "braces": r"[$#%]?(?P<nested>\{(?:[^{}]++|(?&nested))*+\})",
@@ -97,7 +97,7 @@ def _span(match: regex.Match[str]) -> Span:
         if _BLOCKS.fullmatch(match["name"]):
             return span._replace(kind="break")
         kind: Kind = "closes" if span.text[1] == "/" else "word" if span.text[-2] == "/" else "opens"
-        return span._replace(kind=kind, name=match["name"].lower())
+        return span._replace(kind=kind, name=match["name"].lower().partition(".")[0])  # Subtitles have <c.red>.
     if match["line_break"] or span.text.startswith("{%"):
         return span._replace(kind="break")
     if match["entity"] or match["escape"] or match["comment"]:
