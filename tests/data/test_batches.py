@@ -75,7 +75,7 @@ def test_the_store_keeps_the_highest_id(tmp_path, vocab_size):
 
 
 def test_prefetching_gives_the_items_and_then_the_error():
-    items = prefetched(1 // (3 - n) for n in range(5))
+    items = prefetched(range(5), lambda n: 1 // (3 - n))
     assert [next(items) for _ in range(3)] == [0, 0, 1]
     with pytest.raises(ZeroDivisionError):
         next(items)

@@ -167,6 +167,12 @@ def test_every_sentence_begins_with_the_models_first_token(bart):
         bart.translate(["a"], max_length=1)
 
 
+def test_a_forced_start_follows_the_first_token_that_nothing_forces(tmp_path):
+    model = transformer.load(fairseq.write_folder("bart", tmp_path, forced_bos_token_id=None), precision="float32")
+    (sentence,) = ready_model(model).request({"forced_start": "The"}).prepare(["a"])[0].sentences
+    assert sentence.forced == tuple(model.tokenizer.encode_target(["The"])[0][:-1])
+
+
 def test_a_summariser_that_is_taught_to_translate_drops_its_rules(tmp_path, capfd):
     folder = fairseq.write_folder("bart", tmp_path / "bart", min_length=56, max_length=60, length_penalty=2.0)
     pairs = [(LONG, "Too long."), *((line, line.upper()) for line in SOURCES[:20])]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 _END = object()
 
 
@@ -29,10 +30,29 @@ def chunked_by_size(items: Iterable[Item], size_of: Callable[[Item], int], limit
         yield chunk
 
 
-def prefetched(items: Iterable[Item], ahead: int = 2) -> Generator[Item, None, None]:
-    """The same items, made in another thread while the caller works."""
-    for (item,) in chunks_as_they_come(items, size=1, pause=0, ahead=ahead):
-        yield item
+def prefetched(items: Iterable[Item], work: Callable[[Item], Result], ahead: int = 2) -> Generator[Result, None, None]:
+    """The result for each item, made in another thread while the caller works.
+
+    Closing it waits for `work`, since Python aborts if a thread comes back from native code while it exits.
+    It doesn't wait for the next item, which may never come.
+    """
+    working, closed = threading.Lock(), False
+
+    def results() -> Iterator[Result]:
+        for item in items:
+            with working:
+                if closed:
+                    return
+                result = work(item)
+            yield result
+
+    try:
+        for (result,) in chunks_as_they_come(results(), size=1, pause=0, ahead=ahead):
+            yield result
+    finally:
+        closed = True
+        with working:
+            pass
 
 
 def chunks_as_they_come(items: Iterable[Item], size: int, pause: float, ahead: int) -> Iterator[list[Item]]:

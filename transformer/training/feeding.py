@@ -1,7 +1,7 @@
 """Prepares each step's batch while the devices work on the one before."""
 
-from collections.abc import Generator, Iterator
-from typing import NamedTuple
+from collections.abc import Generator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,15 +28,15 @@ def feeds(
     store, shape = data.store, plan.row_shape
     cost = passes(state.settings.tuning, state.settings.model)
 
-    def prepare() -> Iterator[Fed]:
-        batches = chunked(training_rows(store, data.shares, shape, seed, position), plan.rows)
-        for step, batch in zip(range(done + 1, plan.steps + 1), batches, strict=False):
-            rows = [row for row, _ in batch]
-            seeds = np.random.default_rng([seed, step, 0, 1]).integers(2**32, size=len(rows), dtype=np.uint32)
-            feed = state.feed(store, rows, shape, seeds, accumulate)
-            pairs = np.concatenate(rows)
-            places = feed.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
-            lengths = store.source.lengths[pairs], store.target.lengths[pairs]
-            yield Fed(step, feed, step_work(state.settings.model, *lengths, places, cost), batch[-1][1])
+    def prepare(numbered: tuple[int, list[tuple[Any, Position]]]) -> Fed:
+        step, batch = numbered
+        rows = [row for row, _ in batch]
+        seeds = np.random.default_rng([seed, step, 0, 1]).integers(2**32, size=len(rows), dtype=np.uint32)
+        feed = state.feed(store, rows, shape, seeds, accumulate)
+        pairs = np.concatenate(rows)
+        places = feed.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
+        lengths = store.source.lengths[pairs], store.target.lengths[pairs]
+        return Fed(step, feed, step_work(state.settings.model, *lengths, places, cost), batch[-1][1])
 
-    return prefetched(prepare())
+    batches = chunked(training_rows(store, data.shares, shape, seed, position), plan.rows)
+    return prefetched(zip(range(done + 1, plan.steps + 1), batches, strict=False), prepare)

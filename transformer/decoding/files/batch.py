@@ -112,14 +112,15 @@ def decode_file(
 
 
 def _lines(request: "Request", windows: Iterator[list[tuple[str]]], lines_before: int, form: str) -> Iterator[Answer]:
-    def prepared() -> Iterator[list["Line"]]:
-        number = lines_before
-        for window in windows:
-            yield request.prepare([text for (text,) in window], number)
-            number += len(window)
+    lines_read = lines_before
+
+    def prepare(window: list[tuple[str]]) -> list["Line"]:
+        nonlocal lines_read
+        lines_read += len(window)
+        return request.prepare([text for (text,) in window], lines_read - len(window))
 
     # The next window is read and tokenised while the devices work.
-    translations = (each for window in prefetched(prepared(), ahead=1) for each in request.translate(window))
+    translations = (each for window in prefetched(windows, prepare, ahead=1) for each in request.translate(window))
     for number, translation in enumerate(translations, lines_before + 1):
         yield Answer(number, translation, _line(translation, form))
 

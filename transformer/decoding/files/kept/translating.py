@@ -12,7 +12,7 @@ from transformer.decoding.files.kept.entries import Entry, Format
 from transformer.decoding.results import Translation
 
 if TYPE_CHECKING:
-    from transformer.decoding.request import Request
+    from transformer.decoding.request import Line, Request
 
 # Each line of a text is translated by itself. The white space around it stays as it is.
 LINE = re.compile(r"\S(?:[^\n]*\S)?")
@@ -43,11 +43,10 @@ def entries_of(kept: Format) -> InputRows[Numbered]:
 
 
 def answers(request: "Request", windows: Iterator[list[Numbered]]) -> Iterator[Answer]:
-    prepared = (
-        (window, request.prepare([line for row in window for line in row.lines], window[0].lines_before))
-        for window in windows
-    )
-    for window, lines in prefetched(prepared, ahead=1):
+    def prepare(window: list[Numbered]) -> tuple[list[Numbered], list["Line"]]:
+        return window, request.prepare([line for row in window for line in row.lines], window[0].lines_before)
+
+    for window, lines in prefetched(windows, prepare, ahead=1):
         translations = request.translate(lines)
         for row in window:
             yield _answer(row.entry, list(itertools.islice(translations, len(row.lines))))
