@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import numpy as np
@@ -9,6 +10,8 @@ from hypothesis import strategies as st
 from tests.support.runs import SOURCES, write_lines
 from tests.support.spans import check_kept, texts
 from transformer import TransformerError
+from transformer.decoding.translator import ready_model
+from transformer.text.stand_ins import LETTERS, NAMES, usual_supply
 
 # One shape of pool serves all.
 FEW = {"beam": 1, "batch_size": 1, "max_source_length": 64}
@@ -54,6 +57,21 @@ def test_a_term_that_has_no_room_is_flagged_and_a_span_is_placed_all_the_same(mo
 def test_what_the_search_cannot_spell_is_put_in_like_a_span(model):
     long = " ".join(["Zebra"] * 9)
     assert long in model.translate(SOURCES[:1], glossary={SOURCES[0].split()[1]: long}, **FEW)[0]
+
+
+def test_a_term_stays_inside_its_tags(model):
+    first, term, *rest = SOURCES[0].split()
+    line = f"{first} <b>{term}</b> {' '.join(rest)}"
+    request = ready_model(model).request({"protect": True, "glossary": {term: "Zebra"}, **FEW})
+    request._supply = usual_supply(bool)  # This model copies no brackets of its own accord.
+    (found,) = request.translate(request.prepare([line]))
+    assert re.search("<b>.*Zebra.*</b>", found.text) and "guessed_span" not in found.flags
+
+
+def test_a_glossary_is_not_applied_to_stand_ins(model):
+    lines = [f"%s {SOURCES[0]}"]
+    glossary = dict.fromkeys(set(LETTERS + NAMES).difference(SOURCES[0].split()), "Zebra")
+    assert model.translate(lines, protect=True, glossary=glossary, **FEW) == model.translate(lines, protect=True, **FEW)
 
 
 def test_lines_of_spans_alone_are_copied(model):

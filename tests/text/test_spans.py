@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -5,9 +7,9 @@ from hypothesis import strategies as st
 from tests.support.spans import OTHERS, UNNUMBERED, check_kept, texts
 from transformer import TransformerError
 from transformer.text.bpe import train_bpe
-from transformer.text.masking import Masked, mask
+from transformer.text.masking import Masked, mask, swallows_a_word
 from transformer.text.restoring import restored
-from transformer.text.spans import compiled_patterns, find_spans, loses_a_span, span_counts
+from transformer.text.spans import Span, compiled_patterns, find_spans, loses_a_span, span_counts
 from transformer.text.stand_ins import StandIn, probed_supply, usual_supply
 
 
@@ -35,6 +37,29 @@ def test_ordinary_text_has_none(text):
     assert spans_of(text.replace(";", "")) == []
 
 
+@pytest.mark.parametrize(
+    "span",
+    [
+        *("%'d", "%.f", "%[1]d", "%#@files@", "%1$#@files@", "%1!s!", "$t(key)", r"\U0001F600", r"\033[1m"),
+        *("HTTP://A.ORG", "s3://a/b", "git+ssh://a/b", "<http://a.org>", "<bob@a.org>", "josé@münchen.de"),
+        *("<CODE>a b</CODE>", "``a ` b``", "<!DOCTYPE html>"),
+    ],
+)
+def test_rarer_kinds_are_found_whole(span):
+    assert spans_of(f"See {span}, or ({span}).") == [span, span]
+
+
+def test_a_placeholder_may_follow_a_digit():
+    assert spans_of("%1%2, %1%s and x86%s, but not 5%off or 5%6") == ["%1", "%2", "%1", "%s", "%s"]
+
+
+@pytest.mark.parametrize("opening", ["{", "{a ", "<!-- ", "<% ", "<? ", "<code>a "])
+def test_a_line_of_openings_takes_linear_time(opening):
+    start = time.process_time()
+    find_spans(opening * 10_000)
+    assert time.process_time() - start < 2
+
+
 def test_a_users_patterns_join_the_spans_that_they_overlap():
     assert spans_of("Acme Cloud has SKU-{id}x and %s.", r"Acme \w+", r"SKU-\S", "q*") == [
         "Acme Cloud",
@@ -60,6 +85,8 @@ def test_a_damaged_span_is_noticed():
         (r"Line one\nLine two", ["Line one", "Line two"]),
         ("At %H:%M, <b>%d</b> of %dpx", ["At XY, XZ of XW"]),
         ("%s: {a} 42", []),
+        ("Password<span>*</span>", ["Password"]),
+        ("【甲】（乙）<b>丙</b>", ["【甲】（乙） XY 丙 XZ"]),
         ("A <c.red>red</c> <00:01.500>one", ["A [red] XY one"]),
     ],
 )
@@ -77,6 +104,31 @@ def test_spans_go_where_their_stand_ins_are():
 @pytest.mark.parametrize("output", ["XZ eins XY zwei", "eins XY zwei", "XY eins XZ XZ zwei"])
 def test_stand_ins_that_are_lost_doubled_or_out_of_order_are_placed_by_guess(output):
     assert translated("%s one two %d", output) == ("%s eins zwei %d", True)
+
+
+def test_a_tag_inside_a_word_does_not_part_it():
+    assert translated("<u>S</u>ave it", "[S]peichern") == ("<u>S</u>peichern", False)
+
+
+def test_an_apostrophe_that_is_left_without_its_word_is_flagged():
+    assert translated(r"Don\'t go", "Geh nicht XY.") == (r"Geh nicht\'.", True)
+    assert translated("A caf&eacute;s door", "Caf XY s Tür") == ("Caf&eacute;s Tür", False)
+
+
+def test_a_word_that_a_placeholder_swallows_is_noticed():
+    texts = "%d file%s", "%dpx and %s", "Password<img/>"
+    assert [swallows_a_word(text, find_spans(text)) for text in texts] == [True, False, False]
+
+
+def test_a_users_pattern_may_rest_on_the_sources_words():
+    text, patterns = "Get version 2b now", compiled_patterns([r"(?<=version )\w+"])
+    parts = mask(text, find_spans(text, patterns), usual_supply(bool))
+    assert restored(parts, ["Hol Fassung XY"], patterns) == ("Hol Fassung 2b", False)
+
+
+def test_without_protection_a_lost_span_does_not_undo_the_translation():
+    parts = mask("Ask Acme about {name}", [Span(4, 8, "商店")], usual_supply(bool))
+    assert restored(parts, ["Frag XY nach name"], None) == ("Frag 商店 nach name", False)
 
 
 def test_a_name_with_a_steady_translation_stands_in():

@@ -25,6 +25,15 @@ def test_terms_match_as_whole_words_and_longest_first(text, found):
     assert [term.translation for term in Glossary(ENTRIES).find(text)] == found
 
 
+def test_an_entry_with_a_capital_matches_a_title():
+    assert Glossary({"Sign in": "Anmelden"}).find("Sign In")
+
+
+def test_a_translation_may_gain_a_capital_at_the_start_of_any_sentence():
+    assert uses("<b>Anmelden</b>", "anmelden", ["Anmelden"])
+    assert not uses("<b>Zum Anmelden</b>", "anmelden", ["Zum Anmelden"])
+
+
 words = st.lists(st.sampled_from(["a", "ab", "b", "c"]), min_size=1, max_size=3).map(" ".join)
 
 

@@ -1,7 +1,7 @@
 """What a sentence's output must hold: the stand-ins of its spans, and the translations of its terms."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from transformer.decoding.search.constraints import MOST_CONSTRAINTS, Constraint
@@ -16,7 +16,7 @@ from transformer.text.words import is_letter
 class Demands(NamedTuple):
     held: tuple[Held, ...]  # Of the whole text, of which the sentence may be a part.
     own: tuple[int, ...]  # Those of them that stand in this sentence.
-    terms: tuple[str, ...]
+    terms: Mapping[str, int]  # Each translation, and how many of `own` stand before its term.
 
     def faults(self, output: str) -> tuple[bool, int]:
         """Whether the stand-ins are wrong, and how many terms are missing."""
@@ -32,7 +32,7 @@ class Demands(NamedTuple):
         def of_phrase(phrase: str) -> Constraint:
             return Constraint(speller.spellings(phrase), ends_word=is_letter(phrase[-1]))
 
-        constraints = []
+        constraints: list[Constraint] = []
         for place in numbers:
             span = self.held[place]
             toggles = {"opens": [place], "closes": sorted(span.inside)[-1:]}.get(span.kind, [])
@@ -44,8 +44,16 @@ class Demands(NamedTuple):
                     toggles=renumbered(frozenset(toggles)),
                 )
             )
-        constraints += [of_phrase(term) for term in self.terms if speller.can_write(term)]
-        return tuple(constraints[:MOST_CONSTRAINTS])
+        for term in list(filter(speller.can_write, self.terms))[: MOST_CONSTRAINTS - len(constraints)]:
+            # A term stays inside its tags: those that are open at the next span.
+            later = self.own[self.terms[term] : len(numbers)]
+            tags = self.held[later[0]].inside if later else frozenset()
+            for place in later:
+                if self.held[place].kind == "closes" and max(self.held[place].inside) in tags:
+                    closing = constraints[numbers[place]]
+                    constraints[numbers[place]] = closing._replace(after=closing.after | {len(constraints)})
+            constraints.append(of_phrase(term)._replace(inside=renumbered(tags)))
+        return tuple(constraints)
 
 
 class Plan(NamedTuple):
@@ -55,6 +63,7 @@ class Plan(NamedTuple):
     counts: list[int]  # How many sentences each Masked became.
     demands: list[Demands]  # For each sentence.
     terms: list[str]  # Their translations.
+    keeps_words: bool  # Whether a span holds some that should have been translated.
 
     def outputs(self, by_sentence: Iterable[str]) -> list[str]:
         """For each Masked."""

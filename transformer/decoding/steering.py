@@ -15,7 +15,7 @@ from transformer.decoding.results import Translation
 from transformer.decoding.search.settings import Sentence
 from transformer.decoding.spelling import Speller
 from transformer.text.bpe import BpeTokenizer
-from transformer.text.masking import Masked, mask
+from transformer.text.masking import Masked, mask, swallows_a_word
 from transformer.text.restoring import restored
 from transformer.text.spans import Span, compiled_patterns, find_spans, holds_a_choice
 from transformer.text.stand_ins import Supply, probed_supply, usual_supply
@@ -29,7 +29,7 @@ class SteeredRequest(Request):
     def __init__(self, *arguments: Any, speller: Speller, glossary: Glossary | None) -> None:
         super().__init__(*arguments)
         self._speller, self._glossary = speller, glossary
-        self._patterns = compiled_patterns(self.options.protect_pattern)
+        self._patterns = compiled_patterns(self.options.protect_pattern) if self.options.protect else None
         self._supply = self._found_supply()
 
     def _found_supply(self) -> Supply:
@@ -54,11 +54,11 @@ class SteeredRequest(Request):
         translation, plan = super().assemble(line, found), line.plan
         if plan is None:
             return translation
-        outputs = plan.outputs(self._texts(line, [hypotheses[0] for hypotheses in found]))
+        texts = self._texts(line, [hypotheses[0] for hypotheses in found])
         flags = {
-            "guessed_span": restored(plan.parts, outputs, self._patterns)[1],
-            "untranslated_span": self.options.protect and holds_a_choice(line.text),
-            "missing_term": not all(uses(translation.text, term) for term in plan.terms),
+            "guessed_span": restored(plan.parts, plan.outputs(texts), self._patterns)[1],
+            "untranslated_span": plan.keeps_words,
+            "missing_term": not all(uses(translation.text, term, texts) for term in plan.terms),
         }
         return replace(translation, flags=[*translation.flags, *(name for name, raised in flags.items() if raised)])
 
@@ -68,38 +68,47 @@ class SteeredRequest(Request):
 
     def _planned(self, line: Line, whole: str, number: int) -> Line:
         tag, text = self._tokenizer.split_language_tag(whole)
-        spans = find_spans(text, self._patterns) if self.options.protect else []
+        spans = [] if self._patterns is None else find_spans(text, self._patterns)
         terms = self._terms(_without(text, spans))
         if not spans and not terms:
             return line
+        translations = [term.translation for term in terms]
+        keeps_words = bool(spans) and (holds_a_choice(text) or swallows_a_word(text, spans))
         # What the vocabulary can't write is put in afterwards, like a span.
         spans += [Span(*term) for term in terms if not self._speller.can_write(term.translation)]
         parts: list[str | Masked] = [Masked(text)]
         if spans:
-            parts = mask(text, sorted(spans), self._supply)
+            parts = mask(text, sorted(spans), self._supply.unused_in(" ".join(translations)))
         masked = [part for part in parts if isinstance(part, Masked)]
         lines = [Request.prepare(self, [tag + part.text], number, copying=False)[0] for part in masked]
         # A forced start belongs to the first sentence alone.
         sentences = [sentence for each in lines for sentence in each.sentences]
         sentences[1:] = [sentence._replace(forced=self._first) for sentence in sentences[1:]]
-        demands = [self._demands(part, given) for part, each in zip(masked, lines, strict=True) for given in each.given]
+        demands = [
+            self._demands(part, given, translations)
+            for part, each in zip(masked, lines, strict=True)
+            for given in each.given
+        ]
         return Line(
             [*sentences],
-            tuple(dict.fromkeys(flag for each in lines for flag in each.flags)) if lines else ("no_words",),
+            tuple(dict.fromkeys(flag for each in lines for flag in each.flags)) if lines or terms else ("no_words",),
             warning=next((each.warning for each in lines if each.warning), ""),
             text=whole,
             given=tuple(given for each in lines for given in each.given),
-            plan=Plan(parts, [len(each.parts) for each in lines], demands, [term.translation for term in terms]),
+            plan=Plan(parts, [len(each.parts) for each in lines], demands, translations, keeps_words),
         )
 
     def _terms(self, text: str) -> list[Term]:
         return self._glossary.find(text) if self._glossary else []
 
-    def _demands(self, masked: Masked, sentence: str) -> Demands:
-        own = tuple(
-            number for number, span in enumerate(masked.held) if (shown := span.stand_in.shown) and shown in sentence
-        )
-        return Demands(masked.held, own, tuple(dict.fromkeys(term.translation for term in self._terms(sentence))))
+    def _demands(self, masked: Masked, sentence: str, translations: Sequence[str]) -> Demands:
+        shown = (span.stand_in.shown for span in masked.held)
+        places = {number: sentence.index(each) for number, each in enumerate(shown) if each and each in sentence}
+        terms: dict[str, int] = {}
+        for term in self._terms(sentence):
+            if term.translation in translations:  # The glossary may also have an entry for a stand-in.
+                terms.setdefault(term.translation, sum(place < term.start for place in places.values()))
+        return Demands(masked.held, tuple(places), terms)
 
     def _searched(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
         sentences: list[Sentence] = []

@@ -1,6 +1,7 @@
 """Takes the spans out of a text, and leaves stand-ins that a model can copy."""
 
 import itertools
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,10 +10,12 @@ import regex
 from transformer.text.spans import Kind, Span
 from transformer.text.stand_ins import NONE, StandIn, Supply
 from transformer.text.tidying import has_words
-from transformer.text.words import LETTER
+from transformer.text.words import LETTER, run_together
 
 # Other tags that are never closed, such as <img> and <file>, stand for a word.
 STYLES = frozenset(["a", "b", "i", "u", "s", "em", "strong", "span", "font", "small", "sub", "sup"])
+_LIKE_BRACKETS = str.maketrans("【】〔〕", "[][]")
+_WORD = regex.compile(r"\p{L}{3}")  # Fewer letters that touch a span are a unit or an ending, as in %dpx.
 _FIRST_LETTERS, _LAST_LETTERS = regex.compile(f"{LETTER}*"), regex.compile(f"{LETTER}*", regex.REVERSE)
 
 
@@ -24,6 +27,7 @@ class Held(NamedTuple):
     stand_in: StandIn  # NONE if none was left.
     place: float  # The share of the other text that came before it.
     spaces: tuple[bool, bool]  # Whether there was white space before it, and after it.
+    in_a_word: bool  # Whether it had letters on both sides.
     after: frozenset[int]  # These must come before it.
     inside: frozenset[int]  # The tags that are open where it stands. For a closing tag, the last is its own.
 
@@ -50,6 +54,16 @@ def mask(text: str, spans: Sequence[Span], supply: Supply) -> list[str | Masked]
         parts += [*_parts(_Cut(texts, inner), supply), span.text]
         texts, inner = [], []
     return [part for part in parts if part]
+
+
+def swallows_a_word(text: str, spans: Sequence[Span]) -> bool:
+    """Whether one is kept untranslated because it touches a placeholder, as in "file%s"."""
+    edges = [0, *(edge for span in spans for edge in span[:2]), len(text)]
+    texts = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    return any(
+        span.kind == "word" and not _is_markup(span) and any(map(_WORD.search, _touching(before, after)))
+        for span, before, after in zip(spans, texts, texts[1:], strict=False)
+    )
 
 
 class _Cut(NamedTuple):
@@ -130,13 +144,24 @@ def _grow_words(cut: _Cut) -> None:
     for place in reversed(range(len(spans))):
         if spans[place].kind != "word":
             continue
-        before, after = _LAST_LETTERS.match(texts[place])[0], _FIRST_LETTERS.match(texts[place + 1])[0]
+        before, after = _touching(texts[place], texts[place + 1])
+        if _is_markup(spans[place]) and any(map(_WORD.search, (before, after))):  # As in Password<sup>*</sup>.
+            spans[place] = spans[place]._replace(kind="mark")
+            continue
         texts[place], texts[place + 1] = texts[place].removesuffix(before), texts[place + 1].removeprefix(after)
         spans[place] = spans[place]._replace(text=before + spans[place].text + after)
         gap = texts[place + 1]
         is_tight = gap.isascii() and not has_words(gap) and not any(map(str.isspace, gap))
         if place + 1 < len(spans) and spans[place + 1].kind == "word" and is_tight:
             cut.join(place, place + 1)
+
+
+def _touching(before: str, after: str) -> tuple[str, str]:
+    return _LAST_LETTERS.match(before)[0], _FIRST_LETTERS.match(after)[0]
+
+
+def _is_markup(span: Span) -> bool:
+    return span.text.startswith("<")
 
 
 def _take_frame(cut: _Cut) -> tuple[str, str]:
@@ -168,7 +193,8 @@ def _masked(cut: _Cut, supply: Supply) -> Masked:
     for span, stand_in, place, before, after, rule in zip(
         spans, stand_ins, places, texts, texts[1:], _rules(spans), strict=False
     ):
-        held.append(Held(span.text, span.kind, stand_in, place, (before[-1:].isspace(), after[:1].isspace()), *rule))
+        spaces = before[-1:].isspace(), after[:1].isspace()
+        held.append(Held(span.text, span.kind, stand_in, place, spaces, run_together(before, after), *rule))
         # The model must see a word where the stand-in is one.
         apart = span.kind != "word" and len(stand_in.shown) != 1
         masked += " " * (apart and not masked[-1:].isspace()) + stand_in.shown
@@ -177,14 +203,11 @@ def _masked(cut: _Cut, supply: Supply) -> Masked:
 
 
 def _stand_ins(cut: _Cut, supply: Supply) -> list[StandIn]:
-    text = " ".join(cut.texts)
-
-    def are_free(*stand_ins: StandIn) -> bool:
-        return not any(form in text for stand_in in stand_ins for form in stand_in)
-
-    words, brackets = filter(are_free, supply.words), (pair for pair in supply.brackets if are_free(*pair))
+    # A model may well write the plain form of a wide bracket or letter.
+    free = supply.unused_in(unicodedata.normalize("NFKC", " ".join(cut.texts)).translate(_LIKE_BRACKETS))
+    words = iter(free.words)
     chosen = {place: NONE for place, span in enumerate(cut.spans) if span.kind != "word" and not supply.brackets}
-    for places, pair in zip(sorted(_partners(cut.spans).items()), brackets, strict=False):
+    for places, pair in zip(sorted(_partners(cut.spans).items()), free.brackets, strict=False):
         chosen |= zip(places, pair, strict=True)
     return [chosen.get(place) or next(words, NONE) for place in range(len(cut.spans))]
 

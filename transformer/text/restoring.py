@@ -1,5 +1,6 @@
 """Puts a masked text's spans into its translation."""
 
+import bisect
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -25,11 +26,12 @@ class Layout(NamedTuple):
 
 
 def restored(
-    parts: Sequence[str | Masked], outputs: Sequence[str], patterns: Sequence[regex.Pattern[str]]
+    parts: Sequence[str | Masked], outputs: Sequence[str], patterns: Sequence[regex.Pattern[str]] | None
 ) -> tuple[str, bool]:
     """A line from the outputs for its masked parts, and whether any span's place is only a guess.
 
-    It has the source's spans and no others. If need be, the model's own text gives way.
+    It has the source's spans and no others. If need be, the model's own text gives way. `patterns` is None if spans
+    aren't being protected, and only terms were masked.
     """
     masked = [part for part in parts if isinstance(part, Masked)]
     layouts = [_laid_out(part, output) for part, output in zip(masked, outputs, strict=True)]
@@ -38,18 +40,34 @@ def restored(
         remaining = iter(texts)
         return "".join(part if isinstance(part, str) else next(remaining) for part in parts)
 
+    is_guessed = any(layout.is_guessed or _strays(layout) for layout in layouts)
+    if patterns is None:
+        return line(map(_written, layouts)), is_guessed
+
     def without_spans(text: str) -> str:
         for span in reversed(find_spans(text, patterns)):
             text = f"{text[: span.start]} {text[span.end :]}"
         return text
 
     source = line(part.source for part in masked)
-    wanted = span_counts(source, patterns)
+    usual, wanted = span_counts(source), span_counts(source, patterns)
     for clean in (None, lambda text: without_spans(_MARKUP.sub(" ", text))):
         text = line(_written(layout, clean) for layout in layouts)
-        if span_counts(text, patterns) == wanted:
-            return text, clean is not None or any(layout.is_guessed for layout in layouts)
+        # A user's pattern may rest on words of the source, so it needn't match again.
+        if span_counts(text) == usual and not (patterns and span_counts(text, patterns) - wanted):
+            return text, clean is not None or is_guessed
     return source, True
+
+
+def _strays(layout: Layout) -> bool:
+    """Whether a part of a word, such as the &apos; of a contraction, has no word to be part of."""
+    return any(
+        span.kind == "mark"
+        and span.in_a_word
+        and span.text[0] != "<"
+        and not run_together(before.rstrip(), after.lstrip())
+        for span, before, after in zip(layout.held, layout.texts, layout.texts[1:], strict=False)
+    )
 
 
 def _laid_out(masked: Masked, output: str) -> Layout:
@@ -82,7 +100,7 @@ def _written(layout: Layout, clean: Callable[[str], str] | None = None) -> str:
 
 def _spaced(span: Held, before: str, after: str) -> tuple[str, str]:
     """A tag clings to its words as it did in the source, whatever spaces its stand-in had."""
-    had_space = before[-1:].isspace() or after[:1].isspace() or run_together(before, after)
+    had_space = before[-1:].isspace() or after[:1].isspace() or (run_together(before, after) and not span.in_a_word)
     space_before, space_after = span.spaces
     match span.kind:
         case "opens":
@@ -134,5 +152,7 @@ def _guessed(held: Sequence[Held], text: str) -> Layout:
     cuts = [0]
     for span in held:
         choices = ends if span.kind == "closes" else starts
-        cuts.append(max(min(choices, key=lambda cut: abs(cut - span.place * len(text))), cuts[-1]))
+        place = span.place * len(text)
+        later = bisect.bisect(choices, place)
+        cuts.append(max(min(choices[max(later - 1, 0) : later + 1], key=lambda cut: abs(cut - place)), cuts[-1]))
     return Layout([text[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)], list(held), True)

@@ -7,28 +7,42 @@ from typing import Literal, NamedTuple
 import regex
 
 from transformer.errors import TransformerError
+from transformer.text.words import LETTER
 
 # A word stands for some words of the sentence. A break parts two texts. A mark is any other span without a partner.
 Kind = Literal["word", "opens", "closes", "break", "mark"]
 
 _IN_ADDRESS = r"""[^\s<>"`\\()“”‘’«»\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]"""
-_FORMAT = r"[-+#0]*+(?:\*|\d++)?(?:\.(?:\*|\d++))?(?:(?:hh|ll|[hlLqjzt])(?=[diouxXfeg]))?[A-Za-z@]"
+_FORMAT = (
+    r"(?:#@\w++@|[-+#0']*+(?:\*|\d++)?(?:\.(?:\*|\d++|(?=f)))?(?:\[\d++\])?"  # Apple has %#@name@, and Go %[1]d.
+    r"(?:(?:hh|ll|[hlLqjzt])(?=[diouxXfeg]))?[A-Za-z@])"
+)
+_AFTER_NUMBER = r"(?<![%\d])\d+%"  # A per cent sign, unless the number is itself a placeholder's, as in %1%2.
+_IN_MAIL = rf"(?:{LETTER}|[._+-])"
+# A search that fails must end soon, or a line of openings takes quadratic time. So braces nest only so deep, and
+# the search for an end stops at the next opening.
+DEEPEST_BRACES = 16
+_BRACES = r"\{(?:[^{}]++|" * (DEEPEST_BRACES - 1) + r"\{[^{}]*+\}" + r")*+\}" * (DEEPEST_BRACES - 1)
 # At each place, the first of these that matches is taken.
 _FORMS = {
-    "code": r"(?<!`)(?P<ticks>`++)[^`]++(?P=ticks)|<(?P<element>code|kbd|samp|pre|script|style)\b.*?</(?P=element)>",
-    "comment": r"<!--.*?-->|<\d++:[\d:.]++>",  # Or a subtitle's time.
-    "template": r"<%.*?%>|<\?.*?\?>|\$\([\w.]++\)|\$[A-Za-z_][A-Za-z_\d]*+\$?",
+    "code": r"(?<!`)(?:``(?!`)(?:[^`]++|`(?!`))++``|(?P<ticks>`++)[^`]++(?P=ticks))",
+    "verbatim": r"(?i:<(?P<element>code|kbd|samp|pre|script|style)(?=[\s>])(?:(?!<(?P=element)).)*?</(?P=element)>)",
+    "comment": r"<!--(?:(?!<!--).)*?-->|<!(?i:doctype)[^<>]*+>|<\d++:[\d:.]++>",  # Or a subtitle's time.
+    "template": r"<%(?:(?!<%).)*?%>|<\?(?:(?!<\?).)*?\?>|\$t?\([\w.:]++\)|\$[A-Za-z_][A-Za-z_\d]*+\$?",
     "tag": r"""</?(?P<name>[A-Za-z][\w:.-]*+|\d++)(?:\s(?:"[^"]*+"|'[^']*+'|[^<>"'])*+)?/?>""",
-    "braces": r"[$#%]?(?P<nested>\{(?:[^{}]++|(?&nested))*+\})",
-    "url": rf"(?<![A-Za-z])(?:[a-z]++://|www\.|mailto:)(?:{_IN_ADDRESS}|\({_IN_ADDRESS}*+\))+(?<![.,;:!?'\]])",
-    "mail": r"(?<![A-Za-z\d._+-])[A-Za-z\d._+-]++@[A-Za-z\d-]++(?:\.[A-Za-z\d-]++)++",
+    "braces": rf"[$#%]?{_BRACES}",
+    "link": r"<(?:[a-z]++://[^\s<>]++|[^\s<>@]++@[^\s<>]++)>",
+    "url": r"(?<![A-Za-z])(?:[A-Za-z][A-Za-z\d+]{0,15}+://|www\.|mailto:)"
+    rf"(?:{_IN_ADDRESS}|\({_IN_ADDRESS}*+\))+(?<![.,;:!?'\]])",
+    "mail": rf"(?<!{_IN_MAIL}){_IN_MAIL}++@(?:{LETTER}|-)++(?:\.(?:{LETTER}|-)++)++",
     "path": r"(?<![A-Za-z])[A-Za-z]:\\[^\s\"<>\u3000-\u303f\uff00-\uffef]*(?<![.,;:!?)])",
-    "numbered": rf"%(?:\([\w.]++\)|<\w++>|\d++\$){_FORMAT}|%[A-Za-z_]{{3,}}+%|%%",
-    "printf": rf"(?<!\d)%{_FORMAT}",  # Not in "50%off".
-    "argument": r"(?<!\d)%\d++",
+    "numbered": rf"%(?:\([\w.]++\)|<\w++>|\d++\$|(?=\[)){_FORMAT}|%[A-Za-z_]{{3,}}+%|%%|%\d++![\w.#-]++!",
+    "printf": rf"%(?:(?<!{_AFTER_NUMBER}){_FORMAT}|[sd]\b)",  # Not in "50%off".
+    "argument": rf"%(?<!{_AFTER_NUMBER})\d++",
     "entity": r"&(?:[A-Za-z][A-Za-z\d]*+|#\d++|#[xX][\da-fA-F]++);",
     "line_break": r"\\[nrt]",
-    "escape": r"""\\(?:u[\da-fA-F]{4}|x[\da-fA-F]{2}|[\\"'0])""",
+    "escape": r"\\(?:033|e|x1[bB])\[[\d;]*+m"  # A terminal's colour.
+    r"""|\\(?:u[\da-fA-F]{4}|U[\da-fA-F]{8}|x[\da-fA-F]{2}|[0-3][0-7]{2}|[\\"'0])""",
 }
 _SPAN = regex.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()), regex.DOTALL)
 _MAY_HOLD_ONE = regex.compile(r"[`<${%@&\\]|://|www\.")  # Most lines don't, and every line is looked at.

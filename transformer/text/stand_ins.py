@@ -27,6 +27,12 @@ class Supply(NamedTuple):
     words: Sequence[StandIn]
     brackets: Sequence[tuple[StandIn, StandIn]]  # For a pair of tags. With none, their places are guessed.
 
+    def unused_in(self, text: str) -> "Supply":
+        def are_free(*stand_ins: StandIn) -> bool:
+            return not any(form in text for stand_in in stand_ins for form in stand_in)
+
+        return Supply(list(filter(are_free, self.words)), [pair for pair in self.brackets if are_free(*pair)])
+
 
 def usual_supply(can_write: Callable[[str], bool]) -> Supply:
     """Published models have seen enough text to copy these."""

@@ -52,13 +52,15 @@ class Glossary:
         """An entry's capitals must be there, so that US doesn't match "us". Those of a title or a first word may."""
         as_a_later_word = (units[0][0].lower() + units[0][1:], *units[1:])
         in_lower_case = tuple(unit.lower() if unit.istitle() else unit for unit in units)
-        return next(filter(None, map(self._translations.get, (units, as_a_later_word, in_lower_case))), None)
+        forms = units, as_a_later_word, (units[0], *in_lower_case[1:]), in_lower_case
+        return next(filter(None, map(self._translations.get, forms)), None)
 
 
-def uses(output: str, translation: str) -> bool:
-    """As written and as whole words. Only at the output's start may it gain a capital."""
+def uses(output: str, translation: str, sentences: Sequence[str] = ()) -> bool:
+    """As written and as whole words. It may gain a capital at the start of the output, or of one of its `sentences`."""
     capitalised = translation[0].upper() + translation[1:]
-    opens = output.startswith(capitalised) and holds_whole(output[: len(capitalised) + 1], capitalised)
+    starts = (each[: len(capitalised) + 1] for each in (output, *sentences) if each.startswith(capitalised))
+    opens = any(holds_whole(start, capitalised) for start in starts) and capitalised in output
     return opens or holds_whole(output, translation)
 
 

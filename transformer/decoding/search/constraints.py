@@ -30,7 +30,7 @@ class Constraint(NamedTuple):
     ends_word: bool  # No letter may follow it.
     exact: bool = False  # It may be written only once, and only where the rest allow.
     after: frozenset[int] = frozenset()
-    inside: frozenset[int] = frozenset()  # The constraints that must be open, and no others.
+    inside: frozenset[int] = frozenset()  # The constraints that must be open. If it is exact, no others may be.
     toggles: frozenset[int] = frozenset()  # Those that it opens or closes.
 
 
@@ -127,7 +127,8 @@ def meets_all(phrases: Phrases, progress: Progress) -> Bool[Array, "slots beams"
 def _due(phrases: Phrases, progress: Progress) -> Bool[Array, "slots beams phrases"]:
     met, opened = progress.met[..., None], progress.opened[..., None]
     in_place = (phrases.after[:, None] & ~met == 0) & (phrases.inside[:, None] == opened)
-    return (phrases.constraint[:, None] & ~met != 0) & (in_place | ~phrases.exact[:, None])
+    is_inside = phrases.inside[:, None] & ~opened == 0
+    return (phrases.constraint[:, None] & ~met != 0) & jnp.where(phrases.exact[:, None], in_place, is_inside)
 
 
 def _may_begin(phrases: Phrases, progress: Progress) -> Bool[Array, "slots beams phrases"]:
