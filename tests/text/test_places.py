@@ -20,6 +20,7 @@ ADDRESS = "https://example.org/" + "a/b?c=1&" * 30
             ["See", ADDRESS, "for", "the", "rest"],
         ),
         (["I", " like", " \ufffd", "."], "I like 北京.", ["I", "like", "北京", "."]),
+        (["a", "\ufffd", "..."], "a}…", ["a", "}", "…"]),
         (["是", *"\ufffd" * 6, "。"], "是龘靐。", ["是", *"龘龘龘靐靐靐", "。"]),
         (["A", " cat"], "A cat, and all that was cut off", ["A", "cat"]),
         (["A"], "", [None]),

@@ -1,7 +1,9 @@
 """Where each token lies in a text. Tokenizers, tidying and stand-ins all change a text, so the two are matched."""
 
 import difflib
+import functools
 import itertools
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 Span = tuple[int, int]  # The bounds of a slice.
@@ -13,14 +15,20 @@ SURE_MATCH = 8  # This many equal characters in a row are taken to be no acciden
 
 def places(spellings: Sequence[str], text: str, start: int = 0) -> list[Span | None]:
     """For tokens that spell `text[start:]`, or nearly. White space belongs to no token."""
-    kept = [place for place in range(start, len(text)) if not text[place].isspace()]
-    spellings = ["".join(spelling.split()) for spelling in spellings]
-    by_character = _character_spans("".join(spellings), "".join(text[start:].split()))
+    characters, spellings = list(map(_plain, text[start:])), list(map(_plain, spellings))
+    kept = [place for place, plain in enumerate(characters, start) for _ in plain]
+    by_character = _character_spans("".join(spellings), "".join(characters))
     found: list[Span | None] = []
     for first, end in itertools.pairwise([0, *itertools.accumulate(map(len, spellings))]):
         spans = [span for span in by_character[first:end] if span]
         found.append((kept[spans[0][0]], kept[spans[-1][1] - 1] + 1) if spans else None)
     return found
+
+
+@functools.lru_cache(maxsize=2**16)
+def _plain(text: str) -> str:
+    """Most tokenizers' changes vanish in this form."""
+    return "".join(unicodedata.normalize("NFKD", text).split())
 
 
 def _character_spans(spelt: str, text: str) -> list[Span | None]:
