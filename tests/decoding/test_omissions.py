@@ -24,6 +24,8 @@ def omitted(text, kept, token=r"\w+"):
         (LONG, [], [LONG]),
         ("I did not, but we all went home.", range(3, 8), []),
         ('"I did not." But we all went home.', range(3, 8), ["I did not"]),
+        ("We all went home. He did not come.", [0, 1, 2, 3, 5], ["He did not come"]),
+        ("We all went home. He did not come.", [0, 1, 2, 3, 5, 7], []),
         ("Mr. Smith went home.", range(1, 4), []),
     ],
 )

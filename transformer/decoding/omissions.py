@@ -10,11 +10,14 @@ from jaxtyping import Float
 from transformer.text.places import Span
 from transformer.text.scripts import HAN_OR_KANA
 
-# These were settled on newstest2009, with t5-small and flan-t5-small.
+# These were settled on newstest2009, with t5-small and flan-t5-small, and on Tatoeba's dev set with a small run.
 SHARPNESS = 1.5  # Links are raised to this power, so that many faint ones don't pass for a clear one.
 FAINT = 0.2  # Of a typical token's links. With fewer, a token is in part neglected, and with none wholly.
 # The neglected tokens that make an omission. A good translation passes over a few words, but over no whole sentence.
 IN_A_STRETCH, IN_A_SENTENCE = 6, 2
+# A small model blends two sentences, and neglects neither wholly. So it also counts that one's tokens have less
+# than this share of the links that another's have.
+SLIGHTED, SHORTEST_COMPARED = 0.4, 3
 _SENTENCE_END = re.compile(r"[.?!]\S*\s|[。？！।؟]")
 _LETTER = re.compile(rf"[^\W_{HAN_OR_KANA}]")
 
@@ -34,8 +37,11 @@ def omitted_spans(text: str, words: Sequence[Span], links: Float[np.ndarray, "ou
     is_omitted = np.zeros(len(words), bool)
     for first, end in _stretches(neglect):
         is_omitted[first:end] = True
-    for first, end in _sentences(text, words):
-        is_omitted[first:end] |= sum(neglect[first:end]) > IN_A_SENTENCE
+    sentences = list(_sentences(text, words))
+    means = {first: drawn[first:end].mean() for first, end in sentences if end - first >= SHORTEST_COMPARED}
+    least = SLIGHTED * max(means.values(), default=0)
+    for first, end in sentences:
+        is_omitted[first:end] |= sum(neglect[first:end]) > IN_A_SENTENCE or means.get(first, least) < least
     edges = np.flatnonzero(np.diff(is_omitted, prepend=False, append=False)).reshape(-1, 2).tolist()
     return [_whole_words(text, words[first][0], words[end - 1][1]) for first, end in edges]
 
