@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.runs import ROOT
 
 PROGRAM = """
@@ -36,6 +38,7 @@ assert host() == tuned
 """
 
 
+@pytest.mark.slow
 def test_only_tune_process_changes_the_host_and_one_device_leaves_room_for_two(tmp_path):
     ours = ("JAX_NUM_CPU_DEVICES", "TOKENIZERS_PARALLELISM", "JAX_COMPILATION_CACHE")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}

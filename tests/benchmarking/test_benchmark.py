@@ -21,6 +21,7 @@ from transformer.kernels.precision import decoding_kernels, training_kernels
 from transformer.model.config import ModelConfig
 
 
+@pytest.mark.slow
 def test_it_times_a_users_model(cli, run_folder, model, tmp_path, monkeypatch):
     monkeypatch.setattr("transformer.benchmarking.benchmark.CPU_SENTENCES", 2)
     monkeypatch.setattr("transformer.benchmarking.workload.LONGEST", 12)

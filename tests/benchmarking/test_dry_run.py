@@ -9,6 +9,7 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_it_writes_nothing_and_gives_the_plan_that_training_then_follows(cli, tmp_path):
     out = tmp_path / "run"
     command = ["train", *flags(SMALL | write_corpus(tmp_path) | {"out": out, "steps": 2, "accumulate": 2})]

@@ -118,6 +118,7 @@ def test_the_output_cannot_overwrite_the_input(decode, source, tmp_path):
     assert "also the input" in said
 
 
+@pytest.mark.slow
 def test_a_pipe_is_answered_line_by_line_and_ctrl_c_is_quiet(run_folder, model):
     with start_decoding(run_folder, stdin=subprocess.PIPE) as child:
         for line in SOURCES[:2]:
@@ -128,6 +129,7 @@ def test_a_pipe_is_answered_line_by_line_and_ctrl_c_is_quiet(run_folder, model):
         assert len(child.stderr.read().splitlines()) == 1  # Which weights were used.
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_a_quiet_end(run_folder, tmp_path):
     with start_decoding(run_folder, "--input", write_lines(tmp_path / "in", SOURCES * 40)) as child:
         child.stdout.readline()
@@ -136,6 +138,7 @@ def test_a_closed_pipe_is_a_quiet_end(run_folder, tmp_path):
         assert len(child.stderr.read().splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_a_closed_stderr_is_ignored(run_folder, source, tmp_path, model):
     with start_decoding(run_folder, "--input", source, "--output", tmp_path / "out") as child:
         child.stderr.close()

@@ -269,6 +269,7 @@ MOSTLY_BLANK = {
 
 
 @pytest.mark.parametrize("name", MOSTLY_BLANK)
+@pytest.mark.slow
 def test_blank_lines_take_no_memory(save, name):
     path = save(name, MOSTLY_BLANK[name])
     tracemalloc.start()

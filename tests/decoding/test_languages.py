@@ -61,6 +61,7 @@ def test_each_line_has_its_own_languages_and_nothing_is_compiled_for_them(nllb):
     assert not any("_" in each.text for each in mixed)
 
 
+@pytest.mark.slow
 def test_scores_are_of_labels_that_begin_with_the_language(nllb):
     languages = {"source_language": "en", "target_language": ["de", "ru", "de"]}
     made = nllb.batch(LINES, SENTENCES[3:6], **languages)
@@ -118,6 +119,7 @@ def test_a_forced_language_is_the_models_own_target_and_src_lang_is_no_choice(tm
     assert prepared(model, "Haus", source_language="de", target_language="fr")[0][1] == ["fr_XX"]
 
 
+@pytest.mark.slow
 def test_the_commands_take_the_languages(folder, nllb, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(batch, "WINDOW_LINES", 2)
     model, output = ("--model", folder, "--precision", "float32", "--devices", 1), tmp_path / "out.txt"

@@ -53,6 +53,7 @@ def test_it_is_exported_under_the_names_that_it_came_with(folder, tmp_path):
         np.testing.assert_array_equal(written[name], tensor)
 
 
+@pytest.mark.slow
 def test_the_documented_loop_teaches_a_model_that_saves_loads_and_traces(folder, tmp_path, monkeypatch):
     """The page's own code, with the small T5 for t5-small, and the longer training that random weights need."""
     (code,) = [

@@ -25,6 +25,7 @@ def untrained(model):
 
 @settings(max_examples=5, phases=[Phase.generate])
 @given(st.lists(texts, min_size=8, max_size=8))
+@pytest.mark.slow
 def test_any_model_keeps_any_mix_of_spans(model, untrained, lines):
     for each in (model, untrained):
         for line, output in zip(lines, each.translate(lines, protect=True, **FEW), strict=True):

@@ -173,6 +173,7 @@ def test_a_forced_start_follows_the_first_token_that_nothing_forces(tmp_path):
     assert sentence.forced == tuple(model.tokenizer.encode_target(["The"])[0][:-1])
 
 
+@pytest.mark.slow
 def test_a_summariser_that_is_taught_to_translate_drops_its_rules(tmp_path, capfd):
     folder = fairseq.write_folder("bart", tmp_path / "bart", min_length=56, max_length=60, length_penalty=2.0)
     pairs = [(LONG, "Too long."), *((line, line.upper()) for line in SOURCES[:20])]

@@ -77,6 +77,7 @@ def added_memory(work):
 @pytest.mark.parametrize(
     ("native", "precision", "prepared_share"), [(False, "float32", 1), (False, "bfloat16", 0.5), (True, "auto", 0.25)]
 )
+@pytest.mark.slow
 def test_loading_makes_no_second_copy(cached, processor, monkeypatch, native, precision, prepared_share):
     if native and not (REAL_INSTRUCTION_SETS and any(map(shutil.which, COMPILERS))):
         pytest.skip("Native kernels need AVX2 and a C++ compiler.")

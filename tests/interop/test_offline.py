@@ -117,6 +117,7 @@ def test_a_faulty_folder_is_refused(folder, monkeypatch, damage, cause):
         read_model(folder)
 
 
+@pytest.mark.slow
 def test_fine_tuning_keeps_the_tokenizer_the_prefix_and_the_start_row(stored, folder, tmp_path):
     settings = {"out": tmp_path / "run", "train": write_corpus(tmp_path)["train"], "init_from": folder, "devices": 2}
     with pytest.raises(TransformerError, match="--width can't be 64"):

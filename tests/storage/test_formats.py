@@ -32,6 +32,7 @@ def test_a_stored_run_decodes_as_it_did_and_is_not_written_to(fixture):
 
 @pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
 @pytest.mark.parametrize("name", ["run", "adamw"], ids=["muon", "adamw with dropout"])
+@pytest.mark.slow
 def test_a_stored_run_trains_on_with_the_losses_that_its_release_had(fixture, name, tmp_path):
     expected = json.loads((fixture / "later_losses.json").read_text())[name]
     run = shutil.copytree(fixture / name, tmp_path / "run")

@@ -27,6 +27,7 @@ def params(folder, **keywords):
     return transformer.load(folder, devices=2, **keywords).params
 
 
+@pytest.mark.slow
 def test_the_callers_optimizer_is_used_as_it_is_and_resumes_bit_for_bit(tmp_path):
     whole = transformer.train(SETTINGS | {"out": tmp_path / "whole"}, optimizer=LION, pairs=iter(PAIRS)).folder
     settings = SETTINGS | {"out": tmp_path / "broken"}

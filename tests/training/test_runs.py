@@ -109,6 +109,7 @@ def test_a_finished_run_is_left_alone_or_extended(settings, unbroken, tmp_path, 
 @pytest.mark.parametrize(
     ("victim", "cut"), [("params/**/d/*", False), ("record/metadata", False), ("optimizer/ocdbt*/d/*", True)]
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_reported_and_kept(settings, stopped, unbroken, capfd, victim, cut):
     for path in (stopped / "checkpoints/7").glob(victim):
         contents = bytearray(path.read_bytes())
@@ -133,6 +134,7 @@ def test_the_command_reports_a_damaged_checkpoint_without_tracebacks(settings, s
     assert "Traceback" not in said
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_earlier_checkpoints_whole(settings, stopped, unbroken, monkeypatch):
     async def fail(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -172,6 +174,7 @@ def on_four_devices(settings, tmp_path_factory):
 
 
 @pytest.mark.parametrize("devices", [1, 2, 8])
+@pytest.mark.slow
 def test_saved_on_four_devices_resumes_on_others(settings, on_four_devices, tmp_path, devices):
     folder = shutil.copytree(on_four_devices, tmp_path / "run")
     shutil.rmtree(folder / f"checkpoints/{STEPS}")
@@ -190,6 +193,7 @@ def test_steps_that_are_not_finite_are_counted_and_stop_the_run(settings, tmp_pa
     assert all(np.isfinite(weights(tmp_path, step)).all() for step in checkpoints.saved_steps(tmp_path))
 
 
+@pytest.mark.slow
 def test_early_stopping_and_the_best_checkpoint_survive_restarts(settings, tmp_path, monkeypatch, capfd):
     scores, real = iter([10, 30, 20, 25, 15]), loop.validate
     monkeypatch.setattr(loop, "validate", lambda *arguments: real(*arguments)._replace(bleu=next(scores)))
@@ -204,6 +208,7 @@ def test_early_stopping_and_the_best_checkpoint_survive_restarts(settings, tmp_p
     assert "step 2 (the best" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_step_whose_validation_fails_is_saved_and_validated_later(settings, unbroken, tmp_path, monkeypatch):
     def exhaust(*_):
         raise MemoryError
@@ -219,6 +224,7 @@ def test_a_step_whose_validation_fails_is_saved_and_validated_later(settings, un
 
 
 @pytest.mark.parametrize("steps", [8, 100])
+@pytest.mark.slow
 def test_a_run_that_diverges_is_told_about_the_rate(settings, tmp_path, steps):
     with pytest.raises(TransformerError, match="lower --learning-rate"):
         transformer.train(settings | {"out": tmp_path, "steps": steps, "learning_rate": 1e12, "clip_norm": 0})
@@ -237,6 +243,7 @@ def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatc
         transformer.train(settings | {"out": tmp_path, "batch_tokens": 1})
 
 
+@pytest.mark.slow
 def test_a_step_that_runs_out_of_memory_is_taken_again_in_more_micro_batches(
     settings, unbroken, tmp_path, monkeypatch, capfd
 ):
@@ -274,6 +281,7 @@ def test_a_disk_that_cannot_rename_folders_is_refused_before_any_work(settings, 
     assert {path.name for path in tmp_path.iterdir()} <= {".lock"}
 
 
+@pytest.mark.slow
 def test_data_is_described_reused_and_redone(settings, tmp_path, monkeypatch, capfd):
     pairs = [*demo_pairs("train")[:50], ("", "空"), ("word " * 300, "长"), demo_pairs("valid")[0]]
     sides = [write_lines(tmp_path / name, side) for name, side in zip("ab", zip(*pairs, strict=True), strict=True)]

@@ -122,6 +122,7 @@ def test_step_0_is_the_initial_model_on_each_sets_own_task(fine_tune, model, cli
 
 
 @pytest.mark.parametrize(("later", "warns"), [((2, 19), True), ((2, 21), False), ((0.5, 20), False), ((1, 20), True)])
+@pytest.mark.slow
 def test_the_start_is_kept_through_a_restart_and_is_no_checkpoint(fine_tune, monkeypatch, capfd, later, warns):
     found = iter([(1, 20), (3, 10), later])
     monkeypatch.setattr(loop, "validate", lambda *_: loop.Validation(*next(found), []))

@@ -62,6 +62,7 @@ def test_old_rows_stay_and_new_ones_start_among_them(settings, tmp_path, family)
         assert weight.ndim == 1 or len(np.unique(added, axis=0)) == len(added)
 
 
+@pytest.mark.slow
 def test_new_rows_learn_fast_and_the_run_resumes_bit_for_bit(settings, tmp_path):
     initial = opened(settings, tmp_path / "whole").model
     whole = transformer.train(settings | {"out": tmp_path / "whole"}).folder

@@ -50,6 +50,7 @@ def test_batch_size_and_order_change_nothing():
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 9])
+@pytest.mark.slow
 def test_few_lines_on_eight_devices(count):
     sources = sentences(SHALLOW, LENGTHS)
     expected = best_ids(decode(engine_for(SHALLOW), sources))[:count]
@@ -138,6 +139,7 @@ def test_running_out_of_memory_retries_smaller_and_is_remembered(monkeypatch, ca
     ("hardware", "precision", "per_token"),
     [(BFLOAT16_AND_VNNI, "bfloat16", 0.02), (BFLOAT16_AND_VNNI, "int8", 0.05), (GPU, "bfloat16", 0.02)],
 )
+@pytest.mark.slow
 def test_lower_precisions_score_their_output_nearly_as_float32_does(hardware, precision, per_token):
     sources, engine = sentences(PAPER, LENGTHS), engine_for(PAPER, precision=precision, hardware=hardware)
     for source, (best,) in zip(sources, decode(engine, sources), strict=True):

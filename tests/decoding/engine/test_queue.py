@@ -55,6 +55,7 @@ def test_a_short_call_does_not_wait_for_a_long_file(rounds):
     assert best_ids([first, *long]) == answers * 20
 
 
+@pytest.mark.slow
 def test_a_short_call_does_not_wait_for_long_outputs_that_hold_every_slot(rounds, monkeypatch):
     monkeypatch.setattr(queue, "default_slots", lambda *_: 4)
     engine = engine_for(SHALLOW)

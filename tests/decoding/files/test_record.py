@@ -30,6 +30,7 @@ def whole(precision):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+@pytest.mark.slow
 def test_it_goes_on_in_its_own_precision_whatever_auto_means_now(resume, precision):
     status, text, said = resume(precision)
     assert (status, text) == (0, whole(precision))

@@ -53,6 +53,7 @@ def test_greedy(best_instructions):
     assert_equals_plain(native(SHALLOW, best_instructions))
 
 
+@pytest.mark.slow
 def test_learnt_positions_can_be_used_to_their_end(best_instructions):
     assert_equals_plain(native(BART_LIKE, best_instructions), min_length=BART_LIKE.max_positions)
 

@@ -147,6 +147,7 @@ def gradient_of_a_step(config, kernels, devices=1, accumulate=1, remat=False):
 
 
 @pytest.mark.parametrize("config", [PAPER, T5_LIKE], ids=["paper", "t5"])
+@pytest.mark.slow
 def test_a_step_on_two_devices_in_micro_batches_with_remat_is_the_plain_step(config):
     found = gradient_of_a_step(config, native(SETS[0], threads=2), devices=2, accumulate=2, remat=True)
     expected = gradient_of_a_step(config, Kernels(CPU, "float32"))

@@ -82,6 +82,7 @@ def test_cpu_devices_share_the_containers_memory(tmp_path, monkeypatch):
     assert memory_limit(devices.local_devices(2)) == 450
 
 
+@pytest.mark.slow
 def test_the_step_that_was_counted_is_the_one_that_runs():
     two, shape = devices.local_devices(2), RowShape(8, 8)
     state = DeviceState(SMALL, two, random_params(SMALL.model))

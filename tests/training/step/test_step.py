@@ -66,6 +66,7 @@ def test_gives_the_one_device_step(variant):
 
 
 @pytest.mark.parametrize("hardware", [BFLOAT16_AND_VNNI, GPU], ids=["cpu", "gpu"])
+@pytest.mark.slow
 def test_bfloat16_is_near_float32_and_clipping_scales_the_gradient(hardware):
     state, _ = stepped(replace(PLAIN, kernels=Kernels(hardware, "bfloat16"), clip_norm=0.1))
     exact = gradient(plain_step()[0])

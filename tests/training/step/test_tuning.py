@@ -94,6 +94,7 @@ def check_step(settings, devices=1, accumulate=1, tolerance=1e-4):
     return state
 
 
+@pytest.mark.slow
 def test_adapters_and_added_rows_on_two_devices_in_micro_batches_with_remat_and_sharded_state():
     state = check_step(settings_of(TIED, LORA, remat=True, shard_optimizer=True), devices=2, accumulate=2)
     found, expected = state.merged(state.params()), merged(state.params(), under_way(TIED, LORA)[1])
@@ -101,6 +102,7 @@ def test_adapters_and_added_rows_on_two_devices_in_micro_batches_with_remat_and_
     np.testing.assert_allclose(ravel_pytree(found)[0], ravel_pytree(expected)[0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_frozen_encoder_and_an_untied_output_layer_with_added_rows():
     check_step(settings_of(UNTIED, Tuning(freeze=("encoder", "embedding"), added_rows=ADDED)))
 
