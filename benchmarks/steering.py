@@ -69,7 +69,7 @@ def measure_terms(model: transformer.Translator, folder: Path, flags: Flags) -> 
     print(f"{len(sources)} lines with {len(due)} terms")
     for name, outputs in zip(("plain", "glossary"), compared(model, sources, flags, glossary=glossary), strict=True):
         used = sum(holds(outputs[line], wanted) for line, wanted in due)
-        print(f"  {name}: {used} used, BLEU {sacrebleu.corpus_bleu(outputs, [references]).score:.1f}")
+        print(f"  {name}: {used} used, BLEU {sacrebleu.corpus_bleu(outputs, [references]).score:.2f}")
 
 
 def main(flags: Flags) -> None:

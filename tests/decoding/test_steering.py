@@ -40,6 +40,13 @@ def test_the_search_writes_stand_ins_that_the_model_never_would(model):
     assert protected[0].flags == [] and protected[1] == plain[1]
 
 
+def test_details_place_a_stand_in_at_its_span(model):
+    line = f"{SOURCES[0]} {{name}}"
+    (found,) = model.translate_detailed([line], protect=True, details=True, **FEW)
+    assert [found.text] == model.translate([line], protect=True, **FEW)
+    assert "{name}" in "".join(dict.fromkeys(found.text[slice(*each.output)] for each in found.tokens if each.output))
+
+
 def test_a_term_is_used_and_other_lines_are_unchanged(model):
     lines = SOURCES[:12]
     plain = model.translate(lines, **FEW)

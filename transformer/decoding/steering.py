@@ -21,7 +21,7 @@ from transformer.text.spans import Span, compiled_patterns, find_spans, holds_a_
 from transformer.text.stand_ins import Supply, probed_supply, usual_supply
 from transformer.text.terms import Glossary, Term, uses
 
-NARROWEST_BEAM = 6
+NARROWEST_BEAM = 8
 PROBE_TOKENS = 12
 
 
