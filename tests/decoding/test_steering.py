@@ -40,6 +40,14 @@ def test_the_search_writes_stand_ins_that_the_model_never_would(model):
     assert protected[0].flags == [] and protected[1] == plain[1]
 
 
+def test_a_strings_sentences_are_translated_apart_unless_it_has_tags(model):
+    request = ready_model(model).request({"protect": True, **FEW})
+    lines = request.prepare(
+        ["Delete {name}? It is old.", "Delete <b>it? It</b> is old.", "Delete it? It is old.", "Gone. %s"]
+    )
+    assert [len(line.sentences) for line in lines] == [2, 1, 1, 1]
+
+
 def test_details_place_a_stand_in_at_its_span(model):
     line = f"{SOURCES[0]} {{name}}"
     (found,) = model.translate_detailed([line], protect=True, details=True, **FEW)

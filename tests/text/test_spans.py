@@ -98,6 +98,7 @@ def test_spans_go_where_their_stand_ins_are():
     assert translated("{a} sees {b}", "XZ被XY看见") == ("{b}被{a}看见", False)
     assert translated("Click <b>Save</b>, then", "Auf [ Speichern ] klicken") == ("Auf <b>Speichern</b> klicken", False)
     assert translated("{a} and {b}", "是XYXZ") == ("是{a} {b}", False)
+    assert translated("See {a}.", "Siehe XY .") == ("Siehe {a}.", False)
     assert translated("  <i>Hi %s</i> ", "Hallo XY") == ("  <i>Hallo %s</i> ", False)
 
 

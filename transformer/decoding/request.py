@@ -100,10 +100,12 @@ class Request:
     def target_ids(self, texts: Sequence[str]) -> list[list[int]]:
         return self._tokenizer.encode_target(texts)
 
-    def prepare(self, texts: Sequence[str], first_number: int = 0, copying: bool = True) -> list[Line]:
+    def prepare(
+        self, texts: Sequence[str], first_number: int = 0, copying: bool = True, splitting: bool = False
+    ) -> list[Line]:
         """Tokenise a window. `first_number` counts the lines before it."""
         tidied = [self._tidy(check_text(text, f"Line {number}")) for number, text in enumerate(texts, first_number + 1)]
-        lines = []
+        lines, splitting = [], splitting or self.options.split_sentences
         for number, (text, source, ids) in enumerate(zip(texts, tidied, self._encode(tidied), strict=True)):
             tag, rest = self._tokenizer.split_language_tag(source)
             if not rest.replace("\ufeff", "").strip():
@@ -117,7 +119,7 @@ class Request:
             if too_long and self._is_one_text(rest):
                 lines.append(self._cut_short(ids, first_number + number, flags)._replace(text=text, given=(rest,)))
                 continue
-            pieces = self._split(tag, rest) if too_long or self.options.split_sentences else [(rest, ids)]
+            pieces = self._split(tag, rest) if too_long or splitting else [(rest, ids)]
             parts = [
                 piece
                 if copying and self._copies and not has_words(piece) and not (index == 0 and self._forced)

@@ -3,6 +3,7 @@
 Each sentence is first decoded freely. Only those whose output falls short are decoded again, under constraints.
 """
 
+import re
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,9 +18,11 @@ from transformer.decoding.spelling import Speller
 from transformer.text.bpe import BpeTokenizer
 from transformer.text.masking import Masked, mask, swallows_a_word
 from transformer.text.restoring import restored
+from transformer.text.sentences import split_sentences
 from transformer.text.spans import Span, compiled_patterns, find_spans, holds_a_choice
 from transformer.text.stand_ins import Supply, probed_supply, usual_supply
 from transformer.text.terms import Glossary, Term, uses
+from transformer.text.tidying import has_words
 
 NARROWEST_BEAM = 8
 PROBE_TOKENS = 12
@@ -43,8 +46,10 @@ class SteeredRequest(Request):
             )
         return speller.supplies[self.options.prefix]
 
-    def prepare(self, texts: Sequence[str], first_number: int = 0, copying: bool = True) -> list[Line]:
-        lines = super().prepare(texts, first_number, copying)
+    def prepare(
+        self, texts: Sequence[str], first_number: int = 0, copying: bool = True, splitting: bool = False
+    ) -> list[Line]:
+        lines = super().prepare(texts, first_number, copying, splitting)
         return [
             self._planned(line, text, number)
             for number, (line, text) in enumerate(zip(lines, texts, strict=True), first_number)
@@ -80,7 +85,7 @@ class SteeredRequest(Request):
         if spans:
             parts = mask(text, sorted(spans), self._supply.unused_in(" ".join(translations)))
         masked = [part for part in parts if isinstance(part, Masked)]
-        lines = [Request.prepare(self, [tag + part.text], number, copying=False)[0] for part in masked]
+        lines = [self._line_of(tag, part, number) for part in masked]
         # A forced start belongs to the first sentence alone.
         sentences = [sentence for each in lines for sentence in each.sentences]
         sentences[1:] = [sentence._replace(forced=self._first) for sentence in sentences[1:]]
@@ -97,6 +102,14 @@ class SteeredRequest(Request):
             given=tuple(given for each in lines for given in each.given),
             plan=Plan(parts, [len(each.parts) for each in lines], demands, translations, keeps_words),
         )
+
+    def _line_of(self, tag: str, masked: Masked, number: int) -> Line:
+        """Models drop a short second sentence. But a pair of tags must stay in one text, and a stand-in needs words."""
+        splitting = self._translates and bool(masked.held) and all(span.kind != "opens" for span in masked.held)
+        if splitting:
+            shown = re.compile("|".join(re.escape(span.stand_in.shown) for span in masked.held))
+            splitting = all(has_words(shown.sub("", each)) for each in split_sentences(masked.text, self._language))
+        return super().prepare([tag + masked.text], number, copying=False, splitting=splitting)[0]
 
     def _terms(self, text: str) -> list[Term]:
         return self._glossary.find(text) if self._glossary else []

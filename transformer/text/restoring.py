@@ -110,6 +110,8 @@ def _spaced(span: Held, before: str, after: str) -> tuple[str, str]:
             return before.rstrip() + " " * space_before, " " * ends_a_word + after.lstrip()
         case "mark":
             return before.rstrip() + " " * space_before, " " * space_after + after.lstrip()
+    if not space_after and after[:3].rstrip() in (" .", " ,"):
+        after = after[1:]
     # A space after a placeholder may be all that ends it, as after %1 or an address.
     return before + " " * run_together(before, "a"), " " * run_together("a", after) + after
 
