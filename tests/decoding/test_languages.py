@@ -45,6 +45,7 @@ def prepared(model, text, **options):
     ]
 
 
+@pytest.mark.slow
 def test_each_line_has_its_own_languages_and_nothing_is_compiled_for_them(nllb):
     sources, targets = ["en", "fr", "en"], ["de", "zh-Hant", "fra_Latn"]
     alone = [

@@ -88,6 +88,7 @@ def test_what_a_family_cannot_follow_is_refused(family, changes, cause, tmp_path
         read_model(fairseq.write_folder(family, tmp_path, **changes))
 
 
+@pytest.mark.slow
 def test_the_last_position_can_be_used_beside_other_sentences(bart):
     """A slot that has ended there idles while the others go on."""
     lines, rules = [of_tokens(bart, POSITIONS), *SOURCES[:5]], {"min_length": POSITIONS, "batch_size": 4}
@@ -190,6 +191,7 @@ def test_a_summariser_that_is_taught_to_translate_drops_its_rules(tmp_path, capf
     assert (long.flags, number.parts) == (("split",), ["42"])
 
 
+@pytest.mark.slow
 def test_a_trace_shows_the_learnt_positions_and_the_norm_that_follows(bart, bart_folder):
     trace, tensors = transformer.trace(bart, "Where?"), load_file(bart_folder / "model.safetensors")
     assert (trace.source_pieces[0], trace.output_pieces[0]) == ("<s>", "<s>")

@@ -37,6 +37,7 @@ def test_every_beams_score_equals_the_forced_score(hardware):
             assert each.log_prob == pytest.approx(uncached(T5_LIKE, source, each.ids)[1], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_batch_size_and_order_change_nothing():
     sources = sentences(T5_LIKE, LENGTHS)
     decoded = functools.partial(decode, engine_for(T5_LIKE), beam=3, n_best=3)
@@ -57,6 +58,7 @@ def test_few_lines_on_eight_devices(count):
     assert best_ids(decode(engine_for(SHALLOW, devices=8), sources[:count])) == expected
 
 
+@pytest.mark.slow
 def test_beams_that_outgrow_the_pages_go_on_in_a_larger_pool():
     sources = sentences(SHALLOW, [4] * 16)
     found = decode(engine_for(SHALLOW), sources, cap=100, min_length=100, beam=2)

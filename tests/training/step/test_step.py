@@ -56,6 +56,7 @@ def plain_step():
     ],
     ids=["4 devices", "4 micro-batches", "remat", "sharded state"],
 )
+@pytest.mark.slow
 def test_gives_the_one_device_step(variant):
     (state, outcome), (expected, expected_outcome) = stepped(**variant), plain_step()
     assert outcome.totals.tokens == 343
