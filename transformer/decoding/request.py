@@ -13,7 +13,6 @@ from transformer.data.lines import check_text
 from transformer.data.streams import chunked_by_size
 from transformer.data.tokenising import CHUNK_CHARACTERS
 from transformer.decoding.demands import Plan
-from transformer.decoding.details import with_details
 from transformer.decoding.engine.calls import Hypothesis
 from transformer.decoding.engine.queue import Engine
 from transformer.decoding.lengths import check_lengths, most_tokens
@@ -135,6 +134,8 @@ class Request:
         """In order, each as soon as it and those before it are done."""
         with contextlib.closing(self._decoded(lines)) as decoded:
             if self.options.details:
+                from transformer.decoding.details import with_details  # Its patterns would slow every start.
+
                 yield from with_details(decoded, self._placed, self._tokenizer, self._translates)
             else:
                 yield from (each.translation for each in decoded)

@@ -1,5 +1,6 @@
 """Finds the spans of a text that a translation must keep exactly: placeholders, markup and addresses."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -44,7 +45,6 @@ _FORMS = {
     "escape": r"\\(?:033|e|x1[bB])\[[\d;]*+m"  # A terminal's colour.
     r"""|\\(?:u[\da-fA-F]{4}|U[\da-fA-F]{8}|x[\da-fA-F]{2}|[0-3][0-7]{2}|[\\"'0])""",
 }
-_SPAN = regex.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()), regex.DOTALL)
 _MAY_HOLD_ONE = regex.compile(r"[`<${%@&\\]|://|www\.")  # Most lines don't, and every line is looked at.
 _UNNUMBERED_BRACES = regex.compile(r"\{(?:[:!][^{}]*)?\}")
 _CHOICE = regex.compile(r"\{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,")
@@ -76,7 +76,7 @@ def compiled_patterns(patterns: Sequence[str]) -> list[regex.Pattern[str]]:
 
 def find_spans(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> list[Span]:
     """In order. Spans that overlap become one."""
-    spans = [_span(match) for match in _SPAN.finditer(text)] if _MAY_HOLD_ONE.search(text) else []
+    spans = [_span(match) for match in _any_span().finditer(text)] if _MAY_HOLD_ONE.search(text) else []
     own = [_word(match) for pattern in patterns for match in pattern.finditer(text) if match[0]]
     found: list[Span] = []
     for span in sorted(spans + own, key=lambda span: (span.start, -span.end)):
@@ -99,6 +99,12 @@ def loses_a_span(source: str, output: str) -> bool:
 def holds_a_choice(text: str) -> bool:
     """Whether it has one of ICU's arguments that hold messages of their own."""
     return _CHOICE.search(text) is not None
+
+
+@functools.cache
+def _any_span() -> regex.Pattern[str]:
+    """It takes 20 ms to compile, which a start with no spans needn't wait for."""
+    return regex.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()), regex.DOTALL)
 
 
 def _word(match: regex.Match[str]) -> Span:
