@@ -61,7 +61,7 @@ def peer_modes(precision: str, compiled: bool) -> dict[str, dict[str, bool]]:
 def tokenise(corpus: Corpus, vocab_size: int, folder: Path) -> None:
     selection = Selection((corpus,), READING_RULES)
     tokenizer = train_bpe([text for pair in selection.pairs() for text in pair], vocab_size)
-    tokenise_corpora(selection, PairEncoder(tokenizer, str, "", 256), [], folder)
+    tokenise_corpora(selection, [PairEncoder(tokenizer, str, "", 256)], [], folder)
 
 
 def compare(size: str, ours: dict[str, Worker], peers: dict[str, Worker], rounds: int, peak: dict) -> dict[str, Any]:

@@ -2,12 +2,17 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from transformer import TrainConfig
 from transformer.data.demo import demo_pairs
+from transformer.kernels.hardware import Hardware
+from transformer.training.inputs import gather_inputs
+from transformer.training.run.run import open_run
 
 ROOT = Path(__file__).parents[2]
 SMALL = {
@@ -63,3 +68,13 @@ def wait_until(condition, process):
 def metrics(folder):
     path = folder / "metrics.jsonl"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def opened(settings):
+    """The run that `train` would start or go on with. No step is taken."""
+    settings["out"].mkdir(exist_ok=True)
+    return open_run(gather_inputs(TrainConfig(**settings), None, None), settings["out"], Hardware("cpu"))
+
+
+def seem_begun(folder):
+    shutil.copytree(ROOT / "tests/storage/fixtures/version_1/run/checkpoints/60", folder / "checkpoints/1")

@@ -4,13 +4,10 @@ import pytest
 
 import transformer
 from tests.support import fairseq
-from tests.support.runs import SMALL, SOURCES, TARGETS, write_corpus, write_lines
-from transformer import TrainConfig, TransformerError
+from tests.support.runs import SMALL, SOURCES, TARGETS, opened, write_corpus, write_lines
+from transformer import TransformerError
 from transformer.decoding.task import settled_task
 from transformer.decoding.translator import ready_model
-from transformer.kernels.hardware import Hardware
-from transformer.training.inputs import gather_inputs
-from transformer.training.run.run import open_run
 
 CHINESE = {"source_language": "en", "target_language": "zh-CN"}
 
@@ -19,11 +16,6 @@ CHINESE = {"source_language": "en", "target_language": "zh-CN"}
 def settings(tmp_path):
     nllb = fairseq.write_folder("nllb", tmp_path / "nllb")
     return write_corpus(tmp_path, 40) | {"init_from": nllb, "out": tmp_path / "run", "precision": "float32"}
-
-
-def opened(settings):
-    settings["out"].mkdir(exist_ok=True)
-    return open_run(gather_inputs(TrainConfig(**settings), None, None), settings["out"], Hardware("cpu"))
 
 
 def first_pieces(run, store):

@@ -16,15 +16,23 @@ from transformer.settings import Positive
 
 Pair = tuple[str, ...]
 DEMO = "demo:"  # "demo:train" stands where a path would.
+TASK = ("prefix", "source_language", "target_language")
 
 
 class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A `[[corpus]]` table."""
+    """A `[[corpus]]` table. What it leaves out is as in the run's own settings."""
 
     train: tuple[str, ...] | str
     weight: Positive = 1.0
     columns: tuple[str | int, ...] | None = None
     encoding: str | None = None
+    prefix: str | None = None
+    source_language: str | None = None
+    target_language: str | None = None
+
+    @property
+    def task(self) -> dict[str, str]:
+        return given_task(self)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -61,6 +69,7 @@ class PairsInMemory:
     def __init__(self, pairs: Iterable[Sequence[str]]) -> None:
         if isinstance(pairs, str | bytes | os.PathLike | Mapping):
             raise TransformerError("pairs takes a list of (source, target). A file is named by the setting train.")
+        self.task: dict[str, str] = {}
         self._pairs = [_checked_pair(pair, f"Pair {number}") for number, pair in enumerate(pairs, 1)]
 
     def read(self, rules: int = READING_RULES) -> Table:
@@ -74,6 +83,11 @@ class PairsInMemory:
 
 
 AnyCorpus = Corpus | PairsInMemory
+
+
+def given_task(settings: object) -> dict[str, str]:
+    """Those of the prefix and the two languages that are set."""
+    return {name: getattr(settings, name) for name in TASK if getattr(settings, name) is not None}
 
 
 def _checked_pair(pair: Sequence[str], where: str) -> Pair:

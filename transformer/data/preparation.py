@@ -38,9 +38,15 @@ class Prepared:
 
 
 def prepare(
-    folder: Path, selection: Selection, identities: list[str], encode: PairEncoder, validation: list[Pair], how: str
+    folder: Path,
+    selection: Selection,
+    identities: list[str],
+    encoders: list[PairEncoder],
+    validation: list[Pair],
+    how: str,
 ) -> Prepared:
-    """`identities` are the corpora's. `how` names all else that decides the store, besides `encode`'s settings."""
+    """`identities` and `encoders` are the corpora's. `how` names all else that decides the store, with their tasks."""
+    encode = encoders[0]
     key = [*identities, encode.tokenizer.identity(), encode.prefix, str(encode.max_length), how]
     manifest = read_manifest(folder)
     lines = []
@@ -50,7 +56,7 @@ def prepare(
         if manifest and manifest.key == key:
             lines.append(f"The prepared data in {folder} was damaged, and has been prepared again.")
         (folder / MANIFEST).unlink(missing_ok=True)
-        tallies, overlap = tokenise_corpora(selection, encode, (source for source, _ in validation), folder)
+        tallies, overlap = tokenise_corpora(selection, encoders, (source for source, _ in validation), folder)
         for corpus, identity in zip(selection.corpora, identities, strict=True):
             if corpus.identity() != identity:
                 raise TransformerError(f"{corpus.name}: changed while it was being read.")

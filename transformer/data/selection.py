@@ -33,12 +33,18 @@ class Selection:
                 yield pair
 
     def pairs(self) -> Iterator[Pair]:
+        return (pair for _, pair in self.placed_pairs())
+
+    def placed_pairs(self) -> Iterator[tuple[int, Pair]]:
+        """Each with its corpus's place among the corpora."""
         with progress("Reading pairs", total=None) as show:
-            everything = (pair for corpus in self.corpora for pair in self.pairs_of(corpus, Tally()))
-            for count, pair in enumerate(everything, 1):
+            everything = (
+                (place, pair) for place, corpus in enumerate(self.corpora) for pair in self.pairs_of(corpus, Tally())
+            )
+            for count, placed in enumerate(everything, 1):
                 if count % 4096 == 0:
                     show(count)
-                yield pair
+                yield placed
 
 
 def source_key(source: str) -> int:
@@ -46,7 +52,7 @@ def source_key(source: str) -> int:
     return int.from_bytes(hashlib.blake2b(_PLAIN(source).casefold().encode(), digest_size=8).digest())
 
 
-def hold_out(selection: Selection, count: int) -> tuple[Selection, list[Pair]]:
+def hold_out(selection: Selection, count: int) -> list[Pair]:
     """Take `count` pairs, or nearly: a source goes with all its pairs. The choice depends on the sources alone."""
     groups: dict[int, list[Pair]] = {}
     highest: list[int] = []
@@ -60,17 +66,15 @@ def hold_out(selection: Selection, count: int) -> tuple[Selection, list[Pair]]:
                 del groups[heapq.heappop(highest)]
         if key in groups and len(groups[key]) <= count:
             groups[key].append(pair)
-    keys: list[int] = []
     pairs: list[Pair] = []
     for key in sorted(groups, reverse=True):
         if len(pairs) + len(groups[key]) <= count:
-            keys.append(key)
             pairs += groups[key]
     if count >= total:
         raise TransformerError(f"--valid-split {count} would leave none of the {total:,} pairs to train on.")
     if not pairs:
         raise TransformerError(f"--valid-split {count} is too few: a source goes with all its pairs, and has more.")
-    return Selection(selection.corpora, selection.rules, frozenset(keys)), pairs
+    return pairs
 
 
 def in_direction_of(training: AnyCorpus, corpus: Corpus, rules: int) -> Corpus:
@@ -90,13 +94,14 @@ def _without_region(name: str) -> str:
     return folded(name).partition("-")[0]
 
 
-def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[str], bool]) -> list[Pair]:
-    """A uniform sample of those whose sides may fit, in one pass that holds only the sample."""
+def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[str], bool]) -> list[tuple[int, Pair]]:
+    """A uniform sample of the placed pairs whose sides may fit, in one pass that holds only the sample."""
     chance = random.Random(seed)
-    sample: list[Pair] = []
-    for seen, pair in enumerate((pair for pair in selection.pairs() if all(map(may_fit, pair))), 1):
+    sample: list[tuple[int, Pair]] = []
+    fitting = (placed for placed in selection.placed_pairs() if all(map(may_fit, placed[1])))
+    for seen, placed in enumerate(fitting, 1):
         if seen <= size:
-            sample.append(pair)
+            sample.append(placed)
         elif (place := math.floor(chance.random() * seen)) < size:
-            sample[place] = pair
+            sample[place] = placed
     return sample

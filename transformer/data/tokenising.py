@@ -52,16 +52,16 @@ class PairEncoder:
 
 
 def tokenise_corpora(
-    selection: Selection, encode: PairEncoder, validation_sources: Iterable[str], folder: Path
+    selection: Selection, encoders: Sequence[PairEncoder], validation_sources: Iterable[str], folder: Path
 ) -> tuple[list[Tally], int]:
-    """Write the store. Also counts how many of the validation sources turned up in it."""
+    """Write the store, with an encoder for each corpus. Also counts the validation sources that turn up in it."""
     tallies = [Tally() for _ in selection.corpora]
     unseen = Counter(validation_sources)
     total = unseen.total()
 
     def chunks() -> Iterator[tuple[Sentences, Sentences]]:
         with progress("Tokenising pairs", total=None) as show:
-            for corpus, tally in zip(selection.corpora, tallies, strict=True):
+            for corpus, encode, tally in zip(selection.corpora, encoders, tallies, strict=True):
                 for pairs in chunked_by_size(selection.pairs_of(corpus, tally), _characters, CHUNK_CHARACTERS):
                     for source, _ in pairs:
                         unseen.pop(source, None)
@@ -70,7 +70,7 @@ def tokenise_corpora(
                 if not tally.kept:
                     raise TransformerError(tally.counts(corpus.name))
 
-    write_store(folder, chunks(), encode.tokenizer.size)
+    write_store(folder, chunks(), encoders[0].tokenizer.size)
     return tallies, total - unseen.total()
 
 

@@ -11,6 +11,7 @@ from transformer.text.multilingual import SOURCE_FLAG, TARGET_FLAG
 from transformer.text.tokenizer import Tokenizer
 
 LANGUAGES = ("source_language", "target_language")
+ANY_LANGUAGE = "*"  # In `Usage.prefixes`, the source of a corpus that named only its target.
 
 
 class Task(NamedTuple):
@@ -51,9 +52,13 @@ def settled_task(model: StoredModel, given: Mapping[str, Any], learning: bool = 
         return _with_one_tag(task, tokenizer, gave_prefix=prefix is not None, gave_target=target is not None)
     if target is None and task.prefix != own.prefix:
         return task._replace(target_language=None)  # Another prefix may well ask for another language.
-    if prefix is not None or target is None or same_language(target, own.target_language):
+    if prefix is not None:
         return task
-    return _for_another_target(task, own, model.usage, learning)
+    if target is not None and not same_language(target, own.target_language):
+        return _for_another_target(task, own, model.usage, learning, any_source=source is None and not learning)
+    if source and own.source_language and not same_language(source, own.source_language):
+        return _with_pairs_prefix(task, own, model.usage, any_source=False) or task
+    return task
 
 
 def check_complete(task: Task, model: StoredModel, writes: bool = True) -> None:
@@ -95,18 +100,32 @@ def _with_one_tag(task: Task, tokenizer: Tokenizer, gave_prefix: bool, gave_targ
     return task._replace(prefix=rest)
 
 
-def _for_another_target(task: Task, own: Task, usage: Usage, learning: bool) -> Task:
-    """For a model without language tokens. T5's config has a prefix for each pair that it was taught."""
-    if usage.prefixes and ("prefix" not in usage.options or own.prefix in usage.prefixes.values()):
-        for pair, prefix in usage.prefixes.items():
-            source, target = pair.split(" to ")
-            if same_language(target, task.target_language) and same_language(source, task.source_language or source):
-                return task._replace(prefix=prefix)
-        if not learning:
-            raise TransformerError(
-                f"This model is told its languages by a prefix, and its config has one only for "
-                f"{', '.join(usage.prefixes)}. Give --prefix, or other languages."
-            )
+def _chooses_by_prefix(own: Task, usage: Usage) -> bool:
+    """T5's config has a prefix for each pair that it was taught, and so has a run on corpora in several languages."""
+    return bool(usage.prefixes) and ("prefix" not in usage.options or own.prefix in usage.prefixes.values())
+
+
+def _with_pairs_prefix(task: Task, own: Task, usage: Usage, any_source: bool) -> Task | None:
+    """With `any_source`, the source's language is only remembered, and gives way if no pair has it."""
+    if not _chooses_by_prefix(own, usage):
+        return None
+    pairs = [(*pair.split(" to "), prefix) for pair, prefix in usage.prefixes.items()]
+    sources = [(source, prefix) for source, target, prefix in pairs if same_language(target, task.target_language)]
+    for source, prefix in sources:
+        if source == ANY_LANGUAGE or same_language(source, task.source_language or source):
+            return task._replace(prefix=prefix)
+    return Task(sources[0][1], sources[0][0], task.target_language) if sources and any_source else None
+
+
+def _for_another_target(task: Task, own: Task, usage: Usage, learning: bool, any_source: bool) -> Task:
+    """For a model without language tokens."""
+    if found := _with_pairs_prefix(task, own, usage, any_source):
+        return found
+    if _chooses_by_prefix(own, usage) and not learning:
+        raise TransformerError(
+            f"This model is told its languages by a prefix, and its config has one only for "
+            f"{', '.join(usage.prefixes)}. Give --prefix, or other languages."
+        )
     if own.target_language and not learning:
         raise TransformerError(
             f"{TARGET_FLAG} can't be {task.target_language}: the run was trained to write {own.target_language}, "

@@ -36,7 +36,7 @@ def write(model: StoredModel, folder: Path, in_int8: bool = False) -> None:
     spec.config.eos_token = pieces[config.end_id]
     # It would add a piece to a vocabulary that lacked this one, and our own have no <unk>.
     spec.config.unk_token = pieces[config.pad_id if model.tokenizer.unknown_id is None else model.tokenizer.unknown_id]
-    spec.config.add_source_eos = not FAMILIES[model.family].files_add_end
+    spec.config.add_source_eos = not _files_add_end(model)
     spec.validate()
     spec.optimize()  # Stores equal weights once.
     spec.save(str(folder))
@@ -108,5 +108,10 @@ def _pieces(model: StoredModel, ids: Sequence[int]) -> list[str]:
 
 
 def _source_pieces(model: StoredModel, sources: Sentences) -> list[list[str]]:
-    keep_end = FAMILIES[model.family].files_add_end
+    keep_end = _files_add_end(model)
     return [_pieces(model, ids if keep_end else ids[:-1]) for ids in sources]
+
+
+def _files_add_end(model: StoredModel) -> bool:
+    """With --tokenizer, a model of ours has the files of another family."""
+    return next(family.files_add_end for family in FAMILIES.values() if family.tokenizer.kind == model.tokenizer.kind)

@@ -89,6 +89,7 @@ def _lowest_version(model: StoredModel, has_base: bool) -> int:
     added_in_2 = (
         has_base,
         model.family not in ("transformer", "t5", "marian"),
+        model.family == "transformer" and model.tokenizer.kind != "bpe",
         model.config.positions in ("learnt", "sinusoidal_fairseq"),
         usage.options.keys() & {"source_language", "target_language"},
         usage.forced_first or usage.summarises or usage.added_rows,

@@ -7,15 +7,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, structs
 
-from transformer.data.corpus import DEMO, Corpus
+from transformer.data.corpus import DEMO, Corpus, given_task
 from transformer.decoding.options import SourceLength
 from transformer.errors import TransformerError
 from transformer.model.config import Activation, Positions
-from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, checked
+from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, checked, flag
 from transformer.training.presets import FINE_TUNING, PRESETS
 from transformer.training.valid_sets import HELD_OUT, ValidSet, as_entries, valid_sets
 
 BleuTokenizer = Literal["auto", "13a", "zh", "intl", "char", "none", "ja-mecab", "ko-mecab"]
+LEARNING_A_VOCABULARY = ("vocab_size", "max_han_piece", "tokenizer_sample")
 
 
 @dataclass(frozen=True, init=False)
@@ -53,6 +54,8 @@ class TrainConfig:
     target_language: str | None = None
     """The same, for the targets. It also chooses BLEU's tokeniser."""
 
+    tokenizer: str | None = None
+    """Use this model's vocabulary, and learn none: one of our runs, or a Hugging Face name or folder."""
     vocab_size: Annotated[int, Meta(ge=280, le=2**20)] | None = None
     """The most pieces in the joint vocabulary. A small corpus gets fewer."""
     extend_vocabulary: bool = False
@@ -162,14 +165,19 @@ class TrainConfig:
         for name, value in (_defaults(given) | given | {"_given": given}).items():
             object.__setattr__(self, name, value)
         self._check_data()
+        self._check_vocabulary()
         self._check_combinations()
+
+    @property
+    def task(self) -> dict[str, str]:
+        return given_task(self)
 
     @property
     def corpora(self) -> tuple[Corpus, ...]:
         if not self.corpus:
             return (Corpus(self.train or DEMO + "train", 1.0, self.columns, self.encoding),)
         return tuple(
-            Corpus(each.train, each.weight, each.columns or self.columns, each.encoding or self.encoding)
+            structs.replace(each, columns=each.columns or self.columns, encoding=each.encoding or self.encoding)
             for each in self.corpus
         )
 
@@ -202,6 +210,27 @@ class TrainConfig:
                 )
             if corpus.columns is not None and len({str(name).casefold() for name in corpus.columns}) != 2:
                 raise TransformerError("--columns takes two different columns: the source's and the target's.")
+        for name in self.task:
+            if self.corpus and all(name in each.task for each in self.corpus):
+                raise TransformerError(
+                    f"{flag(name)} would not be used, since every [[corpus]] has its own. Leave it out: "
+                    "the run remembers that of the first."
+                )
+
+    def _check_vocabulary(self) -> None:
+        if self.tokenizer is None:
+            return
+        if not self.tokenizer:
+            raise TransformerError("--tokenizer takes a model: one of our runs, or a Hugging Face name or folder.")
+        chosen = chosen_settings(self)
+        clashes = [
+            flag(name) for name in ("init_from", "extend_vocabulary", *LEARNING_A_VOCABULARY) if chosen.get(name)
+        ]
+        if clashes:
+            raise TransformerError(
+                f"--tokenizer can't go with {' or '.join(clashes)}: it gives a new model the vocabulary of "
+                f"{self.tokenizer}, unchanged."
+            )
 
     def _check_combinations(self) -> None:
         if not self.init_from:

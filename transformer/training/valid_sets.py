@@ -7,13 +7,12 @@ from typing import Any
 
 import msgspec
 
-from transformer.data.corpus import Corpus
+from transformer.data.corpus import TASK, Corpus, given_task
 from transformer.errors import TransformerError
 from transformer.settings import checked
 
 NAME = re.compile(r"\w[\w.-]*")
 UNNAMED, HELD_OUT = "valid", "held_out"
-TASK = ("prefix", "source_language", "target_language")
 
 
 class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,7 +33,7 @@ class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def task(self) -> dict[str, str]:
         """Its own options of decoding."""
-        return {name: getattr(self, name) for name in TASK if getattr(self, name) is not None}
+        return given_task(self)
 
 
 def as_entries(valid: Any, origin: str = "") -> Any:

@@ -5,8 +5,10 @@ from typing import Any
 
 import msgspec
 
+from transformer.decoding.task import Task
 from transformer.training.config import TrainConfig
 from transformer.training.inputs import Inputs
+from transformer.training.run.mixing import is_mixed
 from transformer.training.run.plan import Plan
 
 OWN_OPTIMIZER = "the caller's own"
@@ -20,6 +22,7 @@ class Identities:
     validation_data: str | None
     tokenizer: str = ""
     more_validation: list[str] = field(default_factory=list)  # The first set's own task, and all of the other sets.
+    tasks: list[str] = field(default_factory=list)  # As given for each corpus, if any has one of its own.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class RunRecord:
     reading_rules: int = 1
     initial_weights: int | None = None  # The checksum of those that were fine-tuned.
     held_out: int | None = None  # The checksum of the pairs that --valid-split took.
+    tasks: list[Task] = field(default_factory=list)  # As settled for each corpus, if any has one of its own.
 
 
 def data_identities(inputs: Inputs) -> Identities:
@@ -42,7 +46,8 @@ def data_identities(inputs: Inputs) -> Identities:
             more.append(f"{each.name} {each.corpus.identity()} {each.task}")
         elif each.task:
             more.append(str(each.task))
-    return Identities([corpus.identity() for corpus in inputs.corpora], validation, more_validation=more)
+    tasks = [f"{inputs.config.task} {corpus.task}" for corpus in inputs.corpora] if is_mixed(inputs.corpora) else []
+    return Identities([corpus.identity() for corpus in inputs.corpora], validation, more_validation=more, tasks=tasks)
 
 
 def recorded_settings(inputs: Inputs) -> dict[str, Any]:

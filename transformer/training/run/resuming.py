@@ -15,17 +15,18 @@ from transformer.loading import read_model
 from transformer.settings import flag
 from transformer.storage.arrays import checksum
 from transformer.storage.checkpoints import DamagedCheckpoint, read_record, saved_steps
-from transformer.training.config import TrainConfig, chosen_settings
+from transformer.training.config import LEARNING_A_VOCABULARY, TrainConfig, chosen_settings
 from transformer.training.inputs import Inputs
+from transformer.training.run.first_model import read_vocabulary
 from transformer.training.run.plan import total_steps
 from transformer.training.run.progress import Progress
 from transformer.training.run.record import Identities, RunRecord, recorded_settings
 from transformer.training.step.optimizer import rate_factor
 
 LENGTH = ("steps", "epochs", "max_steps")
-# The data and the initial model are compared by their contents. The rest don't change what a step computes.
+# The data and the named models are compared by their contents. The rest don't change what a step computes.
 MAY_CHANGE = {
-    *("out", "train", "valid", "columns", "encoding", "corpus", "preset", "config", "init_from"),
+    *("out", "train", "valid", "columns", "encoding", "corpus", "preset", "config", "init_from", "tokenizer"),
     *(*LENGTH, "valid_every", "patience", "time_limit", "max_source_length"),
     *("save_every", "keep_latest", "keep_best", "log_every", "profile"),
     *("precision", "devices", "accumulate", "remat", "shard_optimizer"),
@@ -35,7 +36,7 @@ MAY_CHANGE = {
 # These may change only while there is no score that later ones must be compared with.
 SCORING = {"bleu_lines", "bleu_tokenize", "best_by"}
 # What a run did if its release had no such setting to record.
-UNRECORDED: dict[str, Any] = {"lora_rank": None, "freeze": [], "extend_vocabulary": False}
+UNRECORDED: dict[str, Any] = {"lora_rank": None, "freeze": [], "extend_vocabulary": False, "tokenizer": None}
 
 
 def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, folder: Path) -> None:
@@ -49,7 +50,13 @@ def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, fo
     differences = [f"the {name} has changed" for name, is_same in same.items() if not is_same]
     now, free = recorded_settings(inputs), MAY_CHANGE | (set() if _has_scores(folder) else SCORING)
     before = record.settings | {name: record.settings.get(name, value) for name, value in UNRECORDED.items()}
+    if before["tokenizer"]:
+        for name in filter(chosen_settings(inputs.config).get, LEARNING_A_VOCABULARY):
+            differences.append(f"{flag(name)} can't go with the --tokenizer that it began with")
+        free |= set(LEARNING_A_VOCABULARY)
     changed = [name for name in before if name in now and name not in free]
+    if not _same_borrowed_vocabulary(inputs.config.tokenizer, before["tokenizer"], record):
+        changed.insert(0, "tokenizer")
     if not _same_initial_model(inputs.config.init_from, record):
         changed.insert(0, "init_from")
     differences += [
@@ -89,6 +96,7 @@ def continued(inputs: Inputs, identities: Identities, record: RunRecord, step: i
     settings = recorded_settings(inputs) | {name: record.settings[name] for name in unused}
     settings |= {name: record.settings.get(name) for name in LANGUAGES}
     settings["init_from"] = config.init_from or record.settings["init_from"]
+    settings["tokenizer"] = record.settings.get("tokenizer")
     plan = replace(plan, steps=steps, precision=precision, valid_every=config.valid_every or plan.valid_every)
     return replace(record, settings=settings, plan=plan, identities=identities), notes
 
@@ -138,6 +146,13 @@ def _same_pairs(corpus: AnyCorpus | None, settings: dict[str, Any], identity: st
     before = msgspec.structs.replace(corpus, columns=settings["columns"], encoding=settings["encoding"])
     both = itertools.zip_longest(*(filter(any, each.read(rules).rows) for each in (before, corpus)))
     return before.identity() == identity and all(old == new for old, new in both)
+
+
+def _same_borrowed_vocabulary(name: str | None, before: str | None, record: RunRecord) -> bool:
+    """The run has its own copy, so the model is read again only under a new name."""
+    if name in (None, before) or (before and Path(name).expanduser().resolve() == Path(before).expanduser().resolve()):
+        return True
+    return read_vocabulary(name).tokenizer.identity() == record.identities.tokenizer
 
 
 def _same_initial_model(name: str | None, record: RunRecord) -> bool:

@@ -33,13 +33,14 @@ from transformer.training.run import ownership
 from transformer.training.run.first_model import check_architecture, first_model
 from transformer.training.run.held_out import held_out_checksum, read_held_out, write_held_out
 from transformer.training.run.languages import check_direction, check_same_languages, described
+from transformer.training.run.mixing import described_mix, is_mixed, main_corpus
 from transformer.training.run.plan import Plan, advice, make_plan
 from transformer.training.run.record import Identities, RunRecord, data_identities, recorded_settings
 from transformer.training.run.resuming import check_same_run, continued
 from transformer.training.run.usage import learnt_usage
 from transformer.training.run.validation_data import (
     ValidationSet,
-    of_the_trained_task,
+    of_the_trained_tasks,
     read_validation,
     validation_set,
 )
@@ -105,7 +106,7 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     if resumed and earlier_model:
         identities = replace(identities, tokenizer=earlier_model.tokenizer.identity())
         check_same_run(inputs, identities, resumed, folder)
-        check_same_languages(config, earlier_model)
+        check_same_languages(config, earlier_model, resumed.settings)
         # The record of an earlier release's run may not have every setting.
         check_architecture(config, earlier_model.config, config.out)
         record, notes = continued(inputs, identities, resumed, saved_steps(folder)[-1])
@@ -115,21 +116,21 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     selection, held_out = _select(inputs, rules, chosen)
     texts = read_validation(inputs, rules, held_out, folder)
     if resumed and earlier_model:
-        model = earlier_model
+        model, tasks = earlier_model, resumed.tasks or [own_task(earlier_model)] * len(inputs.corpora)
     else:
         prepared = earlier_model if _same_vocabulary(config, identities, earlier) else None
-        model = first_model(config, selection, prepared, earlier.initial_weights if earlier else None)
+        model, tasks = first_model(config, selection, prepared, earlier.initial_weights if earlier else None)
         initial_weights = checksum(model.params) if config.init_from else None
         if config.extend_vocabulary:
             same_start = earlier is not None and earlier.initial_weights == initial_weights
-            model = extended(model, config, selection, prepared if same_start else None)
+            model = extended(model, config, selection, tasks, prepared if same_start else None)
     tuning = Tuning(config.lora_rank, config.freeze, model.usage.added_rows)
     if tuning.freeze:
         divided_shapes(tuning, model.config)  # So that a wrong name is refused before the corpus is tokenised.
 
-    task = own_task(model)
-    for corpus in inputs.corpora:
-        check_direction(corpus, rules, task)
+    task, mix = own_task(model), tasks if is_mixed(inputs.corpora) else []
+    for corpus, each in zip(inputs.corpora, tasks, strict=True):
+        check_direction(corpus, rules, each, model)
     habits = model.usage.source_habits if rules > 1 else None
     tidy = model.tokenizer.tidier(habits) if habits else str
     asked_length = chosen_settings(config).get("max_length")
@@ -140,7 +141,11 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
         ownership.claim(written, ownership.PREPARED_DATA)
     how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(habits))}"
     how = " ".join([how, *described(task), *identities.more_validation])
-    data = prepare(written / "data", selection, identities.training_data, encode, of_the_trained_task(texts), how)
+    if mix:
+        how += f" {mix} {[corpus.task == main_corpus(inputs.corpora).task for corpus in inputs.corpora]}"
+    encoders = [replace(encode, tokenizer=each.tokenizer(model), prefix=each.prefix) for each in tasks]
+    unseen = of_the_trained_tasks(texts, model, mix)
+    data = prepare(written / "data", selection, identities.training_data, encoders, unseen, how)
     data = replace(data, report=data.report.replace(str(written), str(folder)))
 
     if resumed:
@@ -148,15 +153,16 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     else:
         plan = make_plan(config, data, FAMILIES[model.family], hardware)
         identities = replace(identities, tokenizer=model.tokenizer.identity())
-        record = RunRecord(recorded_settings(inputs), plan, identities, rules, initial_weights)
+        record = RunRecord(recorded_settings(inputs), plan, identities, rules, initial_weights, tasks=mix)
         usage, notes = learnt_usage(config, data.store, model)
         model, notes = replace(model, usage=usage), notes + advice(config, plan, model.config, data.store)
-        notes += unknown_advice(model.tokenizer, data.store)
+        notes += unknown_advice(config, model.tokenizer, data.store)
     if config.max_source_length:
         model = replace(model, usage=replace(model.usage, max_source_length=config.max_source_length))
     if is_leader():
         _write(written, model, record, held_out, tuning.has_base)
-        note("\n".join([*described(task), data.report, *(each.report for each in validations), *notes]))
+        told = described_mix(inputs.corpora, mix, model) if mix else described(task)
+        note("\n".join([*told, data.report, *(each.report for each in validations), *notes]))
     return Run(config, folder, model, record.plan, data, validations, inputs.own_optimizer, tuning)
 
 
@@ -170,9 +176,11 @@ def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
 def _select(inputs: Inputs, rules: int, chosen: list[Pair]) -> tuple[Selection, list[Pair]]:
     """What to train on, and the pairs that are held out. `chosen` are those that an earlier start held out."""
     selection = Selection(inputs.corpora, rules)
-    if chosen:
-        return replace(selection, held_out=frozenset(source_key(source) for source, _ in chosen)), chosen
-    return hold_out(selection, inputs.config.valid_split) if inputs.config.valid_split else (selection, [])
+    if inputs.config.valid_split and not chosen:
+        # A validation set has one task. Its sources are still kept out of every corpus.
+        main = tuple(corpus for corpus in inputs.corpora if corpus.task == main_corpus(inputs.corpora).task)
+        chosen = hold_out(replace(selection, corpora=main), inputs.config.valid_split)
+    return replace(selection, held_out=frozenset(source_key(source) for source, _ in chosen)), chosen
 
 
 def _same_split(identities: Identities, rules: int, earlier: RunRecord) -> bool:
@@ -184,6 +192,7 @@ def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRe
     return (
         earlier is not None
         and (earlier.reading_rules, earlier.identities.training_data) == (READING_RULES, identities.training_data)
+        and (earlier.identities.tasks, earlier.settings.get("tokenizer")) == (identities.tasks, config.tokenizer)
         and all(earlier.settings.get(name, False) == getattr(config, name) for name in TOKENIZER_SETTINGS)
     )
 

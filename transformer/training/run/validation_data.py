@@ -18,6 +18,7 @@ from transformer.training.config import TrainConfig
 from transformer.training.inputs import Inputs
 from transformer.training.run import ownership
 from transformer.training.run.languages import backward_columns
+from transformer.training.run.mixing import main_corpus, signal_of
 from transformer.training.valid_sets import HELD_OUT
 
 
@@ -51,7 +52,7 @@ def read_validation(inputs: Inputs, rules: int, held_out: list[Pair], folder: Pa
     for each in inputs.valid_sets:
         tally = Tally()
         # Another task may well be the other direction.
-        corpus = each.corpus if each.task else in_direction_of(inputs.corpora[0], each.corpus, rules)
+        corpus = each.corpus if each.task else in_direction_of(main_corpus(inputs.corpora), each.corpus, rules)
         origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
         if names := backward_columns(corpus, rules, Task(**each.task)):
             raise TransformerError(
@@ -62,13 +63,15 @@ def read_validation(inputs: Inputs, rules: int, held_out: list[Pair], folder: Pa
     return texts
 
 
-def of_the_trained_task(texts: list[ValidationText]) -> list[Pair]:
+def of_the_trained_tasks(texts: list[ValidationText], model: StoredModel, mix: list[Task]) -> list[Pair]:
     """The pairs whose sources shouldn't be trained on. A set for another task may well share them."""
-    return [pair for text in texts if not text.task for pair in text.pairs]
+    trained = {signal_of(task, model) for task in mix}
+    chosen = [text for text in texts if not text.task or signal_of(settled_task(model, text.task), model) in trained]
+    return [pair for text in chosen for pair in text.pairs]
 
 
 def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder, config: TrainConfig) -> ValidationSet:
-    """`encode` is the training data's."""
+    """`encode` is for the task that the run remembers."""
     task = own_task(model)
     if text.task:
         try:

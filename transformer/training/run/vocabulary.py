@@ -11,7 +11,7 @@ from transformer.data.store import TokenStore
 from transformer.data.streams import chunked_by_size
 from transformer.data.tally import CHARACTERS_NAMED
 from transformer.data.tokenising import CHUNK_CHARACTERS
-from transformer.decoding.task import own_task
+from transformer.decoding.task import Task, own_task
 from transformer.hosts import note_once
 from transformer.storage.folder import StoredModel
 from transformer.text import wide_marks
@@ -27,19 +27,20 @@ TARGETS_SAMPLED = 1_000_000
 MANY_UNKNOWN = 0.01  # As a share of the targets.
 
 
-def extended(model: StoredModel, config: TrainConfig, selection: Selection, earlier: StoredModel | None) -> StoredModel:
+def extended(
+    model: StoredModel, config: TrainConfig, selection: Selection, tasks: list[Task], earlier: StoredModel | None
+) -> StoredModel:
     """`earlier` is from a start with the same data and initial model. It saves reading the corpus again."""
-    prefix = own_task(model).prefix
-    if earlier and own_task(earlier).prefix == prefix and _is_extension(earlier, model.tokenizer):
+    if earlier and own_task(earlier).prefix == own_task(model).prefix and _is_extension(earlier, model.tokenizer):
         tokenizer = earlier.tokenizer
     else:
-        tokenizer = _extended_tokenizer(model.tokenizer, selection, prefix)
+        tokenizer = _extended_tokenizer(model.tokenizer, selection, [task.prefix for task in tasks])
     model = _with_tokenizer(model, tokenizer, config.seed)
     check_architecture(config, model.config, "the extended model")
     return model
 
 
-def unknown_advice(tokenizer: Tokenizer, store: TokenStore) -> list[str]:
+def unknown_advice(config: TrainConfig, tokenizer: Tokenizer, store: TokenStore) -> list[str]:
     if tokenizer.unknown_id is None:
         return []
     lengths = store.target.lengths[:TARGETS_SAMPLED]
@@ -47,10 +48,10 @@ def unknown_advice(tokenizer: Tokenizer, store: TokenStore) -> list[str]:
     share = np.logical_or.reduceat(is_unknown, np.cumsum(lengths) - lengths).mean()
     if share < MANY_UNKNOWN:
         return []
-    return [
-        f"Warning: {share:.0%} of the targets have <unk>, so the model can't learn to write them. "
-        "--extend-vocabulary adds the characters that it lacks."
-    ]
+    remedy = "--extend-vocabulary adds the characters that it lacks."
+    if config.tokenizer:
+        remedy = "Without --tokenizer, it gets a vocabulary that spells any text."
+    return [f"Warning: {share:.0%} of the targets have <unk>, so the model can't learn to write them. {remedy}"]
 
 
 def _is_extension(earlier: StoredModel, tokenizer: Tokenizer) -> bool:
@@ -59,14 +60,14 @@ def _is_extension(earlier: StoredModel, tokenizer: Tokenizer) -> bool:
     return list(map(earlier.tokenizer.piece, old)) == list(map(tokenizer.piece, range(tokenizer.size)))
 
 
-def _extended_tokenizer(tokenizer: Tokenizer, selection: Selection, prefix: str) -> Tokenizer:
+def _extended_tokenizer(tokenizer: Tokenizer, selection: Selection, prefixes: list[str]) -> Tokenizer:
     extension = extension_of(tokenizer)
     if extension is None:
         return tokenizer
     marks: Counter[str] = Counter()
-    for pairs in chunked_by_size(selection.pairs(), lambda pair: sum(map(len, pair)), CHUNK_CHARACTERS):
-        targets = [target for _, target in pairs]
-        extension.read([prefix + source for source, _ in pairs], targets)
+    for pairs in chunked_by_size(selection.placed_pairs(), lambda placed: sum(map(len, placed[1])), CHUNK_CHARACTERS):
+        targets = [target for _, (_, target) in pairs]
+        extension.read([prefixes[place] + source for place, (source, _) in pairs], targets)
         marks += wide_marks.count_marks(targets)
     larger = extension.tokenizer()
     if not (lost := wide_marks.lost_marks(larger, marks)):
