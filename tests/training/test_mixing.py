@@ -100,17 +100,17 @@ def test_resuming_keeps_each_task_and_refuses_another(mix, tmp_path):
         assert sources(run) == before
     with pytest.raises(TransformerError, match=r"prefix of the \[\[corpus\]\] .*1\.tsv was '<BT> ' and is now None"):
         mix(FRENCH, {})
-    with pytest.raises(TransformerError, match=r"target_language of .*0\.tsv was 'fr' and is now 'it'"):
+    with pytest.raises(TransformerError, match=r"target_language of .*0\.tsv was 'fra' and is now 'it'"):
         mix({"target_language": "it"}, BACK)
     with pytest.raises(TransformerError, match="--target-language was 'de' and is now 'fr'"):
         mix(FRENCH, BACK, **FRENCH)
 
 
 def test_the_split_has_the_remembered_task_and_its_sources_leave_every_corpus(mix, tmp_path):
-    run = mix(BACK, GERMAN, FRENCH | {"train": tmp_path / "1.tsv"}, valid_split=5)
-    assert set(run.validation.pairs) < set(PAIRS[:30])
-    run = mix(GERMAN, BACK, FRENCH | {"train": tmp_path / "0.tsv"}, valid_split=5)
-    assert [share.pairs for share in run.data.shares] == [25, 30, 25]
+    assert set(mix(BACK, {}, valid_split=5).validation.pairs) < set(PAIRS[30:60])
+    reverse = {"train": tmp_path / "0.tsv", "columns": (2, 1), "target_language": "en"}
+    run = mix(GERMAN, BACK, FRENCH | {"train": tmp_path / "0.tsv"}, reverse, valid_split=5)
+    assert [share.pairs for share in run.data.shares] == [25, 30, 25, 25]
     source = run.model.tokenizer.decode(run.validation.store.source.sentence(0))
     assert source == ">>de<< " + run.validation.pairs[0][0]
 
@@ -122,7 +122,7 @@ def test_a_named_set_takes_a_corpus_language_and_is_checked_for_overlap(mix, tmp
 
 
 def test_a_corpus_is_held_to_its_own_direction(mix, tmp_path):
-    named = write_lines(tmp_path / "named.csv", ["de,en", "Der Hof ist leer.,The yard is empty."])
+    named = write_lines(tmp_path / "named.jsonl", ['{"de": "Der Hof ist leer.", "en": "The yard is empty."}'])
     with pytest.raises(TransformerError, match=r'columns = \["en", "de"\]'):
         mix({}, {"train": named, "source_language": "en"} | GERMAN)
     run = mix({}, {"train": named, "prefix": "back: "}, source_language="en", **GERMAN)

@@ -26,8 +26,10 @@ class Selection:
     held_out: frozenset[int] = frozenset()  # The keys of the sources that --valid-split has taken.
 
     def pairs_of(self, corpus: AnyCorpus, tally: Tally) -> Iterator[Pair]:
+        # Where corpora have tasks of their own, one may be another in reverse.
+        sides = 2 if any(each.task for each in self.corpora) else 1
         for pair in whole_pairs(corpus, self.rules, tally):
-            if self.held_out and source_key(pair[0]) in self.held_out:
+            if self.held_out and not self.held_out.isdisjoint(map(source_key, pair[:sides])):
                 tally.skip("held out for validation")
             else:
                 yield pair

@@ -142,7 +142,7 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(habits))}"
     how = " ".join([how, *described(task), *identities.more_validation])
     if mix:
-        how += f" {mix} {[corpus.task == main_corpus(inputs.corpora).task for corpus in inputs.corpora]}"
+        how += f" {mix} {held_out_checksum(held_out)}"
     encoders = [replace(encode, tokenizer=each.tokenizer(model), prefix=each.prefix) for each in tasks]
     unseen = of_the_trained_tasks(texts, model, mix)
     data = prepare(written / "data", selection, identities.training_data, encoders, unseen, how)
