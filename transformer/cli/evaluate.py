@@ -10,7 +10,7 @@ from transformer.decoding.files.summary import Summary
 from transformer.decoding.options import DecodeOptions
 from transformer.errors import TransformerError
 from transformer.evaluation.files import read_test_set
-from transformer.evaluation.metrics import bleu_metric, corpus_scores
+from transformer.evaluation.metrics import bleu_metric, compared_scores, corpus_scores
 from transformer.settings import flag
 from transformer.terminal import note, progress
 from transformer.text.language_codes import checked_code
@@ -30,6 +30,8 @@ class EvaluateFlags(DecodeOptions, ModelFlags):
     """The sources. Without --reference, a file of pairs."""
     hypotheses: str = ""
     """Ready-made output, in place of --model and --input."""
+    baseline: str | None = None
+    """Another system's output. Adds its scores, and p-values by sacreBLEU's paired bootstrap test."""
     reference: tuple[str, ...] = ()
     """One file for each reference translation."""
     columns: tuple[str, str] | None = None
@@ -53,22 +55,42 @@ def run(arguments: Sequence[str]) -> None:
     ]
     if ready_made and unused:
         note(f"Warning: --hypotheses are not decoded, so these are not used: {', '.join(map(flag, unused))}.")
-    lines, references = read_test_set(flags.hypotheses or flags.input, flags.reference, flags.columns, flags.encoding)
+    if flags.baseline == "":
+        raise TransformerError("--baseline takes a file of another system's output.")
+    lines, references, baseline = read_test_set(
+        flags.hypotheses or flags.input,
+        flags.reference,
+        flags.columns,
+        flags.encoding,
+        flags.baseline,
+        bool(ready_made),
+    )
     if ready_made and flags.target_language is not None:
         checked_code(flags.target_language, flag("target_language"))
     bleu = bleu_metric(references, flags.tokenize, flags.target_language)
     model = None if ready_made else flags.load()
     if model:
         bleu = bleu_metric(references, flags.tokenize, _target_language(model, options))
-    scores = corpus_scores(_translate(model, options, lines) if model else lines, references, bleu, flags.confidence)
+    outputs = _translate(model, options, lines) if model else lines
+    if baseline is None:
+        scores = corpus_scores(outputs, references, bleu, flags.confidence)
+    else:
+        scores = compared_scores(outputs, baseline, references, bleu, flags.confidence)
     if model:
         scores["precision"] = model.precision
     if flags.json:
         print(json.dumps(scores))
         return
     for name, key, signature in (("BLEU", "bleu", "signature"), ("chrF", "chrf", "chrf_signature")):
-        interval = f" ± {scores[f'{key}_confidence']['plus_minus']:.2f}" if flags.confidence else ""
-        print(f"{name} {scores[key]:.2f}{interval}  {scores[signature]}")
+        against = (
+            f"  baseline {_shown(scores, f'baseline_{key}')}  p = {scores[f'{key}_p_value']:.3f}" if baseline else ""
+        )
+        print(f"{name} {_shown(scores, key)}{against}  {scores[signature]}")
+
+
+def _shown(scores: dict[str, Any], key: str) -> str:
+    interval = scores.get(f"{key}_confidence")
+    return f"{scores[key]:.2f}" + (f" ± {interval['plus_minus']:.2f}" if interval else "")
 
 
 def _target_language(model: "Translator", options: dict[str, Any]) -> str | None:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from transformer.data.formats.columns import Table
 from transformer.data.readers import aligned, is_table, read_column, read_pairs
@@ -25,32 +25,52 @@ SUBTITLE_TIMES = re.compile(r"\s*[\d:.,]+ --> [\d:.,]+")
 IN_TAGS = re.compile(r"\s*<[A-Za-z].*>\s*")
 
 
+class EvaluationSet(NamedTuple):
+    lines: list[str]  # Sources, or ready-made output.
+    references: References
+    baseline: list[str] | None
+
+
 def read_test_set(
-    path: str, references: Sequence[str], columns: Sequence[str] | None, encoding: str | None
-) -> tuple[list[str], References]:
-    """The lines of `path`, and those of each reference. Without references, `path` is a file of pairs."""
+    path: str,
+    references: Sequence[str],
+    columns: Sequence[str] | None,
+    encoding: str | None,
+    baseline: str | None = None,
+    holds_output: bool = False,
+) -> EvaluationSet:
+    """Without references, `path` is a file of pairs. If it `holds_output`, the baseline is read as it is."""
+    # Where a table stands for one side, it is the source's column, or for a translation the target's.
+    source, target = (columns[0], columns[-1]) if columns else (None, "2")
+
+    def read_side(name: str, column: str | None) -> Table:
+        return read_column(name, column if is_table(name) else None, encoding)
+
+    paths = [path, *references]
     if references:
-        # Where a table stands for one side, it is the source's column, or for a reference the target's.
-        source, target = (columns[0], columns[-1]) if columns else (None, "2")
-        paths = [path, *references]
-        sides = zip(paths, [source] + [target] * len(references), strict=True)
-        tables = [read_column(name, side if is_table(name) else None, encoding) for name, side in sides]
+        tables = [read_side(path, source), *(read_side(name, target) for name in references)]
         rows = list(aligned(paths, [(text for (text,) in table.rows) for table in tables]))
     else:
-        paths, tables = [path], [read_pairs([path], columns, encoding)]
+        tables = [read_pairs([path], columns, encoding)]
         rows = list(tables[0].rows)
+    outputs = None
+    if baseline is not None:
+        paths, tables = [*paths, baseline], [*tables, read_side(baseline, source if holds_output else target)]
+        both = aligned([path, baseline], [("".join(row) for row in rows), (text for (text,) in tables[-1].rows)])
+        outputs = [output for _, output in both]
     for name, table in zip(paths, tables, strict=True):
         for remark in table.remarks(name):
             note(remark)
-    kept = [row for row in rows if any(map(str.strip, row[1:]))]
+    kept = [place for place, row in enumerate(rows) if any(map(str.strip, row[1:]))]
     if not kept:
         raise TransformerError(f"{path}: has no lines with a reference to evaluate.")
     if unreferenced := sum(1 for row in rows if row[0].strip() and not any(map(str.strip, row[1:]))):
         note(f"Warning: left out {unreferenced:,} of {len(rows):,} lines, whose references are all blank.")
-    lines, *translations = zip(*kept, strict=True)
+    lines, *translations = zip(*(rows[place] for place in kept), strict=True)
     for name, texts in zip(references or [path], translations, strict=True):
         _check_for_markup(name, texts)
-    return list(lines), [[text if text.strip() else None for text in each] for each in translations]
+    present = [[text if text.strip() else None for text in each] for each in translations]
+    return EvaluationSet(list(lines), present, None if outputs is None else [outputs[place] for place in kept])
 
 
 def _check_for_markup(name: str, references: Sequence[str]) -> None:

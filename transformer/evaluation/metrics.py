@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from sacrebleu.metrics import BLEU, CHRF
 
@@ -38,4 +38,27 @@ def corpus_scores(outputs: Sequence[str], references: References, bleu: BLEU, co
         if confidence:
             # sacreBLEU offers these two numbers only as private fields, or rounded in a string.
             scores[f"{name}_confidence"] = {"mean": float(result._mean), "plus_minus": float(result._ci)}  # noqa: SLF001
+    return scores
+
+
+def compared_scores(
+    outputs: Sequence[str], baseline: Sequence[str], references: References, bleu: BLEU, confidence: bool
+) -> dict[str, Any]:
+    """Both systems' scores, and the p-values of their differences by the paired bootstrap test (Koehn, 2004)."""
+    from sacrebleu.significance import PairedTest  # It brings multiprocessing, which nothing else needs.
+
+    scores: dict[str, Any] = {}
+    systems = [("baseline", baseline), ("system", outputs)]
+    for name, metric in (("bleu", bleu), ("chrf", CHRF())):
+        test = PairedTest(systems, {name: metric}, references, "bs", BOOTSTRAP_SAMPLES)  # type: ignore[arg-type]
+        signatures, results = test()
+        ((title, signature),) = signatures.items()
+        theirs, ours = cast("list[Any]", results[title])
+        for key, result in ((name, ours), (f"baseline_{name}", theirs)):
+            scores[key] = result.score
+            if confidence:
+                scores[f"{key}_confidence"] = {"mean": float(result.mean), "plus_minus": float(result.ci)}
+        scores["signature" if name == "bleu" else "chrf_signature"] = str(signature)
+        # sacreBLEU counts the samples that differ by more, so it gives a system and its copy the lowest p of all.
+        scores[f"{name}_p_value"] = 1.0 if ours.score == theirs.score else ours.p_value
     return scores
