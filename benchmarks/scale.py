@@ -1,4 +1,4 @@
-"""Memory and time at scale: preparing millions of pairs, and decoding a long file through kills."""
+"""Memory and time at scale: preparing and cleaning millions of pairs, and decoding a long file through kills."""
 
 import filecmp
 import itertools
@@ -13,8 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from harness import write_results
+from harness import timed, write_results
 from training import find_corpus
+
+from transformer.data.corpus import Corpus
+from transformer.data.readers import READING_RULES
+from transformer.data.selection import Selection
+from transformer.data.tokenising import PairEncoder, tokenise_corpora
+from transformer.text.bpe import train_bpe
 
 ROOT = Path(__file__).parents[1]
 
@@ -54,6 +60,34 @@ def prepare(data: Path, pairs: tuple[int, ...] = (500_000, 5_000_000), json: Pat
     write_results(json, results)
 
 
+def tokenising_seconds(rows: list[tuple[str, ...]], corpus: Path) -> float:
+    """Only the pass that reads the corpus and writes its tokens, with a vocabulary that is learnt from `rows`."""
+    encode = PairEncoder(train_bpe([text for row in rows for text in row], 8000), str, "", 256)
+    selection = Selection((Corpus(str(corpus)),), READING_RULES)
+    return timed(lambda: tokenise_corpora(selection, encode, (), corpus.parent / "tokens"))[0]
+
+
+def clean(data: Path, pairs: tuple[int, ...] = (500_000, 5_000_000), json: Path | None = None) -> None:
+    """Clean corpora of these sizes, made from Multi30k's folder, and tokenise them for comparison."""
+    rows, results = list(find_corpus(data).read().rows), {}
+    for count in pairs:
+        with tempfile.TemporaryDirectory() as scratch:
+            corpus, kept, rejected = (Path(scratch, f"{name}.tsv") for name in ("pairs", "kept", "rejected"))
+            with corpus.open("w", encoding="utf-8") as file:
+                file.writelines(varied(rows, count))
+            command = ["-m", "transformer", "clean", "--input", corpus, "--output", kept, "--rejected", rejected]
+            started = time.time()
+            peak = peak_memory_mb(subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL))
+            seconds = time.time() - started
+            tokenising = tokenising_seconds(rows, corpus)
+        results[str(count)] = {"cleaning_seconds": seconds, "peak_memory_mb": peak, "tokenising_seconds": tokenising}
+        print(
+            f"{count:,} pairs: cleaned in {seconds:.1f} s, peak memory {peak:,.0f} MB; "
+            f"{seconds / tokenising:.2f} times the {tokenising:.1f} s of tokenising"
+        )
+    write_results(json, results)
+
+
 def decode(model: Path, sources: Path, lines: int = 200_000, beam: int = 4, json: Path | None = None) -> None:
     """Decode this many lines, made from `sources`, unbroken and then through three kills."""
     rows = [(line,) for line in sources.read_text("utf-8").splitlines()]
@@ -81,4 +115,4 @@ def decode(model: Path, sources: Path, lines: int = 200_000, beam: int = 4, json
 
 
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"prepare": prepare, "decode": decode}, description=__doc__)
+    tyro.extras.subcommand_cli_from_dict({"prepare": prepare, "clean": clean, "decode": decode}, description=__doc__)

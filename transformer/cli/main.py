@@ -13,6 +13,7 @@ from transformer.process import tune_process
 from transformer.terminal import escaped, note
 
 COMMANDS = {
+    "clean": "take the noise out of a corpus",
     "train": "train or fine-tune a model, or resume a run",
     "decode": "translate lines of text",
     "evaluate": "BLEU and chrF against references",
