@@ -73,7 +73,7 @@ def _texts(file: InputFile, columns: Sequence[str] | None) -> Iterator[str]:
         for where, record in records_of(file):
             if names := text_fields(record):
                 yield from next(select_fields(iter([(where, record)]), file.name, names, len(names)).rows)
-    elif reader:
+    elif reader is not None:
         try:
             rows_of_pairs = list(reader(file, None, 2).rows)
         except TransformerError:

@@ -74,7 +74,7 @@ def learn_language(texts: Texts, code: str | None = None) -> Language:
     if not written.any():
         return Language(code, script)
     model = identifier()
-    features = model.features([texts.texts[place] for place in np.flatnonzero(written)], script == "Latn")
+    features = model.features([texts.texts[place] for place in np.flatnonzero(written).tolist()], script == "Latn")
     chances = _chances(model.scores(features) / _temperatures(features))
     shares = chances.mean(0)
     if code is None:
