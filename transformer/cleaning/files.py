@@ -47,7 +47,7 @@ def clean_file(
         if task[setting] is not None:
             checked_code(task[setting], flag(setting))
     codes = task["source_language"], task["target_language"]
-    excluded = Excluded(exclude, list(map(str, corpus.columns or ())) or None, corpus.encoding)
+    excluded = Excluded(exclude, corpus.columns, corpus.encoding)
 
     sample = Sample(SAMPLE_PAIRS)
     with _after_sampling(corpus, sample) as (pairs, count):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from transformer.data.cleaning.screening import Screen
 from transformer.data.corpus import AnyCorpus, Corpus, Pair
 from transformer.data.formats.columns import folded
 from transformer.data.tally import Tally, whole_pairs
@@ -24,11 +25,13 @@ class Selection:
     corpora: tuple[AnyCorpus, ...]
     rules: int  # Of reading. A run keeps those that it began with.
     held_out: frozenset[int] = frozenset()  # The keys of the sources that --valid-split has taken.
+    screen: Screen | None = None  # For --clean and --exclude.
 
     def pairs_of(self, corpus: AnyCorpus, tally: Tally) -> Iterator[Pair]:
         # Where corpora have tasks of their own, one may be another in reverse.
         sides = 2 if any(each.task for each in self.corpora) else 1
-        for pair in whole_pairs(corpus, self.rules, tally):
+        read = self.screen.pairs_of if self.screen else whole_pairs
+        for pair in read(corpus, self.rules, tally):
             if self.held_out and not self.held_out.isdisjoint(map(source_key, pair[:sides])):
                 tally.skip("held out for validation")
             else:

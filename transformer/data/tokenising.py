@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from transformer.data.cleaning.screening import watched
 from transformer.data.corpus import Pair
 from transformer.data.selection import Selection
 from transformer.data.store import Sentences, write_store
@@ -62,7 +63,10 @@ def tokenise_corpora(
     def chunks() -> Iterator[tuple[Sentences, Sentences]]:
         with progress("Tokenising pairs", total=None) as show:
             for corpus, encode, tally in zip(selection.corpora, encoders, tallies, strict=True):
-                for pairs in chunked_by_size(selection.pairs_of(corpus, tally), _characters, CHUNK_CHARACTERS):
+                selected = selection.pairs_of(corpus, tally)
+                if not (selection.screen and selection.screen.cleans(corpus)):
+                    selected = watched(corpus, selected, tally)
+                for pairs in chunked_by_size(selected, _characters, CHUNK_CHARACTERS):
                     for source, _ in pairs:
                         unseen.pop(source, None)
                     yield encode(pairs, tally)

@@ -35,6 +35,10 @@ class TrainConfig:
     """The source's and the target's column: names, language tags, or numbers from 1."""
     encoding: str | None = None
     """The files' encoding, if not UTF-8."""
+    clean: bool = False
+    """Leave out duplicates, copied sources, wrong languages and implausible lengths, as `transformer clean` does."""
+    exclude: tuple[str, ...] = ()
+    """Test sets, as pairs or as lines of either side. A pair that shares a text with one is left out."""
     corpus: tuple[Corpus, ...] = ()
     """Several corpora, as [[corpus]] tables in the TOML file."""
     preset: Literal["demo", "tiny", "small", "base", "big"] | None = None
@@ -289,7 +293,7 @@ def _defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 def _checked(settings: dict[str, Any], origin: str = "") -> dict[str, Any]:
     named = {name.replace("-", "_"): value for name, value in settings.items()}
-    lone = {name: [named[name]] for name in ("train", "freeze") if isinstance(named.get(name), str | Path)}
+    lone = {name: [named[name]] for name in ("train", "exclude", "freeze") if isinstance(named.get(name), str | Path)}
     valid = {"valid": as_entries(named["valid"], origin)} if "valid" in named else {}
     return checked(TrainConfig, named | lone | valid, origin)
 

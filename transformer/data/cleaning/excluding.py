@@ -20,12 +20,12 @@ class Excluded:
     """A text is found on either side, in any case, spacing and punctuation."""
 
     def __init__(
-        self, paths: Sequence[str] = (), columns: Sequence[str] | None = None, encoding: str | None = None
+        self, paths: Sequence[str] = (), columns: Sequence[str | int] | None = None, encoding: str | None = None
     ) -> None:
         """`columns` and `encoding` are the corpus's. They are used only for a file that can't be read without them."""
         self._keys = KeySet()
         for path in paths:
-            self._read(path, columns, encoding)
+            self._read(path, list(map(str, columns)) if columns else None, encoding)
 
     def __bool__(self) -> bool:
         return bool(self._keys)

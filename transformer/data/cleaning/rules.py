@@ -1,4 +1,8 @@
-"""What is learnt from a corpus's sample, and the reason for which each of its pairs is rejected."""
+"""What is learnt from a corpus's sample, and the reason for which each of its pairs is rejected.
+
+A run with --clean judges its corpus again if its prepared data is deleted. So a change to any rule must leave the old
+one in place for the runs that began with it, as `READING_RULES` does.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

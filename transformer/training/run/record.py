@@ -5,9 +5,11 @@ from typing import Any
 
 import msgspec
 
+from transformer.data.cleaning.rules import Codes
 from transformer.decoding.task import Task
 from transformer.training.config import TrainConfig
 from transformer.training.inputs import Inputs
+from transformer.training.run.cleaning import cleaned_languages, excluded_identities
 from transformer.training.run.mixing import is_mixed
 from transformer.training.run.plan import Plan
 
@@ -23,6 +25,8 @@ class Identities:
     tokenizer: str = ""
     more_validation: list[str] = field(default_factory=list)  # The first set's own task, and all of the other sets.
     tasks: list[str] = field(default_factory=list)  # As given for each corpus, if any has one of its own.
+    excluded: list[str] = field(default_factory=list)
+    cleaned_as: list[Codes] = field(default_factory=list)  # With --clean, the languages named for each corpus.
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,14 @@ def data_identities(inputs: Inputs) -> Identities:
         elif each.task:
             more.append(str(each.task))
     tasks = [f"{inputs.config.task} {corpus.task}" for corpus in inputs.corpora] if is_mixed(inputs.corpora) else []
-    return Identities([corpus.identity() for corpus in inputs.corpora], validation, more_validation=more, tasks=tasks)
+    return Identities(
+        [corpus.identity() for corpus in inputs.corpora],
+        validation,
+        more_validation=more,
+        tasks=tasks,
+        excluded=excluded_identities(inputs),
+        cleaned_as=cleaned_languages(inputs),
+    )
 
 
 def recorded_settings(inputs: Inputs) -> dict[str, Any]:

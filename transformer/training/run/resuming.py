@@ -27,6 +27,7 @@ LENGTH = ("steps", "epochs", "max_steps")
 # The data and the named models are compared by their contents. The rest don't change what a step computes.
 MAY_CHANGE = {
     *("out", "train", "valid", "columns", "encoding", "corpus", "preset", "config", "init_from", "tokenizer"),
+    "exclude",
     *(*LENGTH, "valid_every", "patience", "time_limit", "max_source_length"),
     *("save_every", "keep_latest", "keep_best", "log_every", "profile"),
     *("precision", "devices", "accumulate", "remat", "shard_optimizer"),
@@ -36,7 +37,13 @@ MAY_CHANGE = {
 # These may change only while there is no score that later ones must be compared with.
 SCORING = {"bleu_lines", "bleu_tokenize", "best_by"}
 # What a run did if its release had no such setting to record.
-UNRECORDED: dict[str, Any] = {"lora_rank": None, "freeze": [], "extend_vocabulary": False, "tokenizer": None}
+UNRECORDED: dict[str, Any] = {
+    "lora_rank": None,
+    "freeze": [],
+    "extend_vocabulary": False,
+    "tokenizer": None,
+    "clean": False,
+}
 
 
 def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, folder: Path) -> None:
@@ -45,6 +52,7 @@ def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, fo
         "validation data": identities.validation_data == record.identities.validation_data
         or _same_pairs(inputs.validation, record.settings, record.identities.validation_data, record.reading_rules),
         "list of validation sets": identities.more_validation == record.identities.more_validation,
+        "text of --exclude": identities.excluded == record.identities.excluded,
         "tokenizer": identities.tokenizer == record.identities.tokenizer,
     }
     differences = [f"the {name} has changed" for name, is_same in same.items() if not is_same]

@@ -30,6 +30,7 @@ from transformer.terminal import note
 from transformer.training.config import TrainConfig, chosen_settings
 from transformer.training.inputs import Inputs
 from transformer.training.run import ownership
+from transformer.training.run.cleaning import screen_for
 from transformer.training.run.first_model import check_architecture, first_model
 from transformer.training.run.held_out import held_out_checksum, read_held_out, write_held_out
 from transformer.training.run.languages import check_direction, check_same_languages, described
@@ -105,6 +106,7 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     resumed = earlier if saved_steps(folder) else None
     if resumed and earlier_model:
         identities = replace(identities, tokenizer=earlier_model.tokenizer.identity())
+        identities = replace(identities, cleaned_as=resumed.identities.cleaned_as)  # The run remembers its languages.
         check_same_run(inputs, identities, resumed, folder)
         check_same_languages(config, earlier_model, resumed.settings)
         # The record of an earlier release's run may not have every setting.
@@ -113,7 +115,7 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
 
     rules = resumed.reading_rules if resumed else READING_RULES
     chosen = read_held_out(folder, earlier.held_out) if earlier and _same_split(identities, rules, earlier) else []
-    selection, held_out = _select(inputs, rules, chosen)
+    selection, held_out = _select(inputs, identities, rules, chosen)
     texts = read_validation(inputs, rules, held_out, folder)
     if resumed and earlier_model:
         model, tasks = earlier_model, resumed.tasks or [own_task(earlier_model)] * len(inputs.corpora)
@@ -143,6 +145,8 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     how = " ".join([how, *described(task), *identities.more_validation])
     if mix:
         how += f" {mix} {held_out_checksum(held_out)}"
+    if selection.screen:
+        how += f" {identities.excluded} {identities.cleaned_as}"
     encoders = [replace(encode, tokenizer=each.tokenizer(model), prefix=each.prefix) for each in tasks]
     unseen = of_the_trained_tasks(texts, model, mix)
     data = prepare(written / "data", selection, identities.training_data, encoders, unseen, how)
@@ -173,9 +177,9 @@ def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
     return model, None if training is None else msgspec.convert(training, RunRecord)
 
 
-def _select(inputs: Inputs, rules: int, chosen: list[Pair]) -> tuple[Selection, list[Pair]]:
+def _select(inputs: Inputs, identities: Identities, rules: int, chosen: list[Pair]) -> tuple[Selection, list[Pair]]:
     """What to train on, and the pairs that are held out. `chosen` are those that an earlier start held out."""
-    selection = Selection(inputs.corpora, rules)
+    selection = Selection(inputs.corpora, rules, screen=screen_for(inputs, identities.cleaned_as))
     if inputs.config.valid_split and not chosen:
         # A validation set has one task. Its sources are still kept out of every corpus.
         main = tuple(corpus for corpus in inputs.corpora if corpus.task == main_corpus(inputs.corpora).task)
@@ -193,6 +197,7 @@ def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRe
         earlier is not None
         and (earlier.reading_rules, earlier.identities.training_data) == (READING_RULES, identities.training_data)
         and (earlier.identities.tasks, earlier.settings.get("tokenizer")) == (identities.tasks, config.tokenizer)
+        and (earlier.identities.excluded, earlier.identities.cleaned_as) == (identities.excluded, identities.cleaned_as)
         and all(earlier.settings.get(name, False) == getattr(config, name) for name in TOKENIZER_SETTINGS)
     )
 
