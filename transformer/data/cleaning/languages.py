@@ -1,5 +1,6 @@
 """The language and the script of one side of a corpus, and which texts are in others."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from transformer.data.cleaning.characters import SCRIPTS, Texts, script_named
 from transformer.data.cleaning.identifier import Features, identifier
 from transformer.text.language_codes import parsed
+from transformer.text.scripts import writing_in
 
 # Languages that one sentence seldom tells apart. Each is taken for the others in its group.
 KIN = (
@@ -18,11 +20,11 @@ NO_LANGUAGE = "zxx"
 LEAST_SCRIPT_SHARE = 0.15  # Of a text's letters. The rest may be names and terms.
 LEAST_LANGUAGE_SHARE = 0.4  # Of a side. With less, it is mixed, or in a language that the identifier lacks.
 # Neighbouring features overlap, so naive Bayes is too sure, and the more so the longer the text.
-TEMPERATURE = 0.25
+TEMPERATURE = 0.17
 LEAST_PRIOR = 1e-3
 LEAST_ODDS = 1.0  # In nats, by which another language must be likelier.
 HALF_TRUSTED_FEATURES = 20_000  # With so many in the sample, its own frequencies get half of their full weight.
-CORPUS_WEIGHT = 0.5
+CORPUS_WEIGHT = 0.25
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,11 @@ class Language:
             return np.zeros(len(texts.texts), bool)
         features = identifier().features(texts.texts, self.script == "Latn")
         evidence = identifier().scores(features) - features.summed(self.log_probs)[:, None]
-        return texts.has_letters & ((evidence / _temperatures(features) + self.log_odds).max(1) > LEAST_ODDS)
+        found = texts.has_letters & ((evidence / _temperatures(features) + self.log_odds).max(1) > LEAST_ODDS)
+        if writing_in(self.script or "") == "spaced":
+            # A single word may be a name or a loan in any language.
+            found[found] = [len(text.split(None, 1)) > 1 for text in itertools.compress(texts.texts, found)]
+        return found
 
     def misfits(self, texts: Texts) -> np.ndarray:
         return self.other_script(texts) | self.other_language(texts)

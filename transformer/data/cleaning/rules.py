@@ -14,7 +14,7 @@ from transformer.data.cleaning.characters import Texts
 from transformer.data.cleaning.excluding import Excluded
 from transformer.data.cleaning.keys import KeySet, keys_of
 from transformer.data.cleaning.languages import Language, learn_language
-from transformer.data.cleaning.lengths import LengthRatio, learn_ratio
+from transformer.data.cleaning.lengths import LengthRatio, are_unrelated, learn_ratio
 from transformer.data.corpus import Pair
 from transformer.data.streams import chunked_by_size
 from transformer.errors import TransformerError
@@ -24,7 +24,6 @@ CHUNK_CHARACTERS = 2**19
 # A pair is given the first that fits.
 REASONS = ("empty", "excluded", "copy", "swapped", "wrong_script", "wrong_language", "length", "duplicate")
 LEAST_FITTING = 0.05  # With less of a side in the language that was named, the name is taken for a mistake.
-UNRELATED_LENGTHS = 0.4  # A deviation that answers or summaries have, and translations don't.
 Codes = tuple[str | None, str | None]  # The source's language and the target's, where they are named.
 Judged = tuple[list[Pair], list[str]]  # Some pairs, and a reason for each. One that is kept has "".
 
@@ -79,7 +78,7 @@ def learn_rules(sample: Sequence[Pair], codes: Codes = (None, None)) -> Rules:
     usable &= ~target.misfits(targets)
     ratio = learn_ratio(sources.lengths[usable], targets.lengths[usable])
     one_language = bool(len(differing)) and source.is_like(target)
-    if one_language and ratio.deviation > UNRELATED_LENGTHS:
+    if one_language and are_unrelated(sources.lengths[usable], targets.lengths[usable]):
         ratio = replace(ratio, deviation=math.inf)
     return Rules(source, target, ratio, allows_copies=one_language)
 
