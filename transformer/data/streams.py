@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+CHUNK_CHARACTERS = 2**18  # Of text that is tokenised at once.
 _END = object()
 
 

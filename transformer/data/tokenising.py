@@ -9,13 +9,12 @@ from transformer.data.cleaning.screening import watched
 from transformer.data.corpus import Pair
 from transformer.data.selection import Selection
 from transformer.data.store import Sentences, write_store
-from transformer.data.streams import chunked_by_size
+from transformer.data.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.data.tally import Tally
 from transformer.errors import TransformerError
 from transformer.terminal import progress
 from transformer.text.tokenizer import Tokenizer
 
-CHUNK_CHARACTERS = 2**18
 LOSSY_PAIRS_EXAMINED = 1000
 
 

@@ -10,8 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 from transformer.data.lines import check_text
-from transformer.data.streams import chunked_by_size
-from transformer.data.tokenising import CHUNK_CHARACTERS
+from transformer.data.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.decoding.demands import Plan
 from transformer.decoding.engine.calls import Hypothesis
 from transformer.decoding.engine.queue import Engine
