@@ -72,6 +72,13 @@ def test_languages_alone_tag_a_new_model_and_choose_its_prefix_in_decoding(mix):
         settled_task(run.model, {"target_language": "it"})
 
 
+def test_a_corpus_that_names_no_target_and_looks_like_another_is_warned_of(mix, capfd):
+    mix({}, FRENCH)
+    assert "0.tsv isn't to fr" in capfd.readouterr().err
+    mix(GERMAN, FRENCH, {"prefix": ">>de<< "}, {})
+    assert "isn't to" not in capfd.readouterr().err
+
+
 def test_the_source_language_chooses_between_prefixes_for_one_target(mix):
     run = mix({"prefix": "A ", "source_language": "en"} | GERMAN, {"prefix": "B ", "source_language": "fr"} | GERMAN)
     assert [settled_task(run.model, {"source_language": code}).prefix for code in ("en", "fr")] == ["A ", "B "]

@@ -71,8 +71,12 @@ def backward_columns(corpus: AnyCorpus, rules: int, task: Task) -> Sequence[str]
 
 
 def described(task: Task) -> list[str]:
-    sides = [f"{side} {code}" for side, code in (("from", task.source_language), ("to", task.target_language)) if code]
-    return [f"Languages: {' '.join(sides)}."] if sides else []
+    return [f"Languages: {words}."] if (words := languages_in_words(task)) else []
+
+
+def languages_in_words(task: Task) -> str:
+    sides = ("from", task.source_language), ("to", task.target_language)
+    return " ".join(f"{side} {code}" for side, code in sides if code)
 
 
 def _language(code: str | None) -> str | None:

@@ -11,6 +11,7 @@ from transformer.storage.folder import StoredModel
 from transformer.text.bpe import BpeTokenizer
 from transformer.text.language_codes import same_language
 from transformer.training.config import TrainConfig
+from transformer.training.run.languages import languages_in_words
 
 TAG = ">>{}<< "
 
@@ -55,7 +56,17 @@ def signal_of(task: Task, model: StoredModel) -> tuple[int, ...]:
 
 def described_mix(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model: StoredModel) -> list[str]:
     lines = [f"{corpus.name}: is trained with {_in_words(task)}." for corpus, task in zip(corpora, tasks, strict=True)]
-    return [*lines, f"Unless told otherwise, validation and decoding use {_in_words(own_task(model))}."]
+    lines.append(f"Unless told otherwise, validation and decoding use {_in_words(own_task(model))}.")
+    # A corpus that names no target may be in any language, so this can't be refused.
+    named = {signal_of(task, model): task.target_language for task in tasks if task.target_language}
+    for corpus, task in zip(corpora, tasks, strict=True):
+        is_unnamed = not task.target_language and "prefix" not in corpus.task
+        if is_unnamed and (language := named.get(signal_of(task, model))):
+            lines.append(
+                f"Warning: nothing tells the model that {corpus.name} isn't to {language}. "
+                "If it has another target language, give its [[corpus]] a target_language."
+            )
+    return lines
 
 
 def _task_of(corpus: AnyCorpus, shared: Task, model: StoredModel) -> Task:
@@ -109,6 +120,5 @@ def _prefixes(tasks: Sequence[Task], main: Task, known: dict[str, str]) -> dict[
 
 
 def _in_words(task: Task) -> str:
-    sides = [f"{side} {code}" for side, code in (("from", task.source_language), ("to", task.target_language)) if code]
     prefix = f"the prefix {task.prefix!r}" if task.prefix else "no prefix"
-    return f"{prefix}, {' '.join(sides)}" if sides else prefix
+    return ", ".join(filter(None, (prefix, languages_in_words(task))))

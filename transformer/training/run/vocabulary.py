@@ -8,9 +8,8 @@ import numpy as np
 
 from transformer.data.selection import Selection
 from transformer.data.store import TokenStore
-from transformer.data.streams import chunked_by_size
+from transformer.data.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.data.tally import CHARACTERS_NAMED
-from transformer.data.tokenising import CHUNK_CHARACTERS
 from transformer.decoding.task import Task, own_task
 from transformer.hosts import note_once
 from transformer.storage.folder import StoredModel
