@@ -43,6 +43,13 @@ def test_every_pair_goes_to_one_file_in_order(clean, tmp_path):
     assert (report["source_language"], report["target_language"]) == ("en", "zh")
     table = [line.split(None, 3) for line in clean()[1].splitlines()]
     assert ["swapped", "5", "0.8%", " → ".join(noise(5)["swapped"][0])] in table
+    assert ["kept", "600", "93.6%", " → ".join(GOOD[0])] in table
+
+
+def test_a_ratio_that_was_not_learnt_is_not_reported(clean, tmp_path):
+    write_pairs(tmp_path / "pairs.tsv", GOOD[:10])
+    assert clean()[1].splitlines()[0] == "en (Latn) → zh (Hani)."
+    assert json.loads(clean("--json")[1])["length_ratio"] is None
 
 
 def test_tabs_and_line_breaks_become_spaces(clean, tmp_path):
@@ -95,6 +102,7 @@ def test_a_pipe_is_read_once_and_a_device_is_not_replaced(clean, tmp_path):
         ("--exclude blank.tsv", "has no text"),
         ("--input blank.tsv", "the corpus is empty"),
         ("--input broken.tsv", "line 601"),
+        ("--columns 2 2", "two different columns"),
         ("--prefix hello", "--prefix needs a model"),
         ("--target-language nonsense!", "a language's code"),
         ("--source-language zh --target-language en", "its sources seem to be in en"),

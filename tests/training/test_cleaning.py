@@ -53,6 +53,12 @@ def test_each_corpus_is_cleaned_in_its_own_languages(tmp_path, capfd):
     transformer.train(SMALL | {"corpus": corpora, "out": tmp_path / "run", "clean": True, "prepare_only": True})
     err = capfd.readouterr().err
     assert "kept 100; skipped 200 with swapped sides" in err and "kept 200; skipped 100 with swapped sides" in err
+    assert err.count("most of the pairs were left out") == 1 and "as en (Latn) → zh (Hani)" in err
+
+
+def test_excluding_no_file_is_refused(train):
+    status, _, err = train("--prepare-only", "--exclude")
+    assert status == 2 and "--exclude takes one file or more" in err
 
 
 def test_excluding_everything_is_refused(tmp_path):

@@ -43,6 +43,8 @@ def run(arguments: Sequence[str]) -> None:
         raise TransformerError("--input takes one file of pairs, or two aligned files.")
     if flags.columns and len(flags.input) == 2:
         raise TransformerError("--columns can't go with two aligned files: the first is the source.")
+    if flags.columns and len(set(map(str.casefold, flags.columns))) != 2:
+        raise TransformerError("--columns takes two different columns: the source's and the target's.")
     if "--exclude" in given and not flags.exclude:
         raise TransformerError("--exclude takes one file or more.")
     if not flags.model and (unused := [name for name in given if name in (*NEED_A_MODEL, "--model")]):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import tyro
 
 from transformer.benchmarking.settings import DryRunSettings
-from transformer.cli.flags import chosen, parse
+from transformer.cli.flags import chosen, given_flags, parse
 from transformer.data.corpus import Corpus
+from transformer.errors import TransformerError
 from transformer.training.config import TrainConfig
 
 
@@ -27,6 +28,9 @@ class TrainFlags(DryRunSettings, TrainConfig):
 
 def run(arguments: Sequence[str]) -> None:
     flags = parse(TrainFlags, "train", arguments)
+    # With a file of settings, it takes back that file's.
+    if "--exclude" in given_flags(arguments) and not (flags.exclude or flags.config):
+        raise TransformerError("--exclude takes one file or more.")
     config = TrainConfig(**chosen(flags, TrainConfig, arguments))
     if flags.dry_run:
         from transformer.benchmarking.dry_run import dry_run

@@ -66,6 +66,17 @@ def test_a_language_that_cannot_be_identified_is_checked_by_its_script():
     assert "mi can't be identified" in learn_rules(pairs, ("mi", None)).remarks()[0]
 
 
+def test_a_transliteration_is_checked_by_its_script():
+    lines = [
+        "Main kal bazaar jaunga.",
+        "Tum kahan rehte ho?",
+        "Mujhe chai bahut pasand hai.",
+        "Aaj mausam achchha hai.",
+    ]
+    pairs = [(line, target) for line, (_, target) in zip(lines, GOOD, strict=False)]
+    assert reasons_for(pairs, ("hi-Latn", None)) == [""] * 4
+
+
 def test_the_identifier_agrees_with_the_library():
     texts = [*FOREIGN, *JAPANESE, *RUSSIAN, *GOOD[0], "WIR GEHEN MORGEN IN DIE STADT."]
     library, ours = LanguageIdentifier.from_model_file(MODEL_FILE), identifier()

@@ -17,6 +17,7 @@ DIGIT, MARK, SPACE, END = range(len(SCRIPTS), len(SCRIPTS) + 4)
 # About how many of an alphabet's letters one character stands for.
 WIDTHS = {"Hani": 3, "Hang": 2, "Ethi": 2}
 PLAIN_MARKS = {**dict.fromkeys("‘’‚`´", "'"), **dict.fromkeys("“”„«»", '"'), **dict.fromkeys("‐‑–—", "-"), "。": "."}
+CHUNK_CHARACTERS = 2**19  # Of text that is judged at once.
 
 _KIND_WIDTHS = np.array([*(WIDTHS.get(script, 1) for script in SCRIPTS), 1, 1, 0, 0])
 _UNSEEN = 255

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from transformer.data.cleaning.characters import Texts
+from transformer.data.cleaning.characters import CHUNK_CHARACTERS, Texts
 from transformer.data.cleaning.keys import KeySet, keys_of
 from transformer.data.formats.delimited import read_tsv, split_csv
 from transformer.data.formats.records import select_fields, text_fields
@@ -12,8 +12,6 @@ from transformer.data.formats.suffixes import read_records, reader_for, records_
 from transformer.data.lines import InputFile, is_stream
 from transformer.data.streams import chunked_by_size
 from transformer.errors import TransformerError
-
-CHUNK_CHARACTERS = 2**19
 
 
 class Excluded:

@@ -77,7 +77,7 @@ def learn_language(texts: Texts, code: str | None = None) -> Language:
     """From a sample of a side. Unless `code` names it, it is the commonest."""
     script = _script(texts, code)
     written = texts.has_letters & ~Language(code, script).other_script(texts)
-    if not written.any():
+    if not written.any() or _is_transliterated(code):
         return Language(code, script)
     model = identifier()
     features = model.features([texts.texts[place] for place in np.flatnonzero(written).tolist()], script == "Latn")
@@ -109,6 +109,14 @@ def _script(texts: Texts, code: str | None) -> str | None:
     if not texts.has_letters.any():
         return None
     return SCRIPTS[np.bincount(texts.letters[texts.has_letters].argmax(1)).argmax()]
+
+
+def _is_transliterated(code: str | None) -> bool:
+    """As hi-Latn is. The identifier knows a language only in its usual scripts."""
+    named = parsed(code) if code else None
+    if not named or named.language in SEVERAL_SCRIPTS or not (plain := parsed(named.language)):
+        return False
+    return named.script is not None and script_named(named.script) != script_named(plain.written_in)
 
 
 def _commonest(shares: np.ndarray) -> list[str]:

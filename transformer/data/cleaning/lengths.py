@@ -23,6 +23,7 @@ class LengthRatio:
     deviation: float = 0.34  # At USUAL_LENGTH.
     below: float = DEVIATIONS[0]
     above: float = DEVIATIONS[0]
+    is_learnt: bool = False
 
     @property
     def usual(self) -> float:
@@ -53,7 +54,7 @@ def learn_ratio(sources: np.ndarray, targets: np.ndarray) -> LengthRatio:
         gap = NOISE_DISTANCE * deviations[1]
         centres[0], centres[2] = min(centres[0], centres[1] - gap), max(centres[2], centres[1] + gap)
     below, _, above = np.interp(shares, NOISE_SHARES, DEVIATIONS).tolist()
-    return LengthRatio(float(centres[1]), float(deviations[1]), below, above)
+    return LengthRatio(float(centres[1]), float(deviations[1]), below, above, is_learnt=True)
 
 
 def are_unrelated(sources: np.ndarray, targets: np.ndarray) -> bool:

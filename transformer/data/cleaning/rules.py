@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from transformer.data.cleaning.characters import Texts
+from transformer.data.cleaning.characters import CHUNK_CHARACTERS, Texts
 from transformer.data.cleaning.excluding import Excluded
 from transformer.data.cleaning.keys import KeySet, keys_of
 from transformer.data.cleaning.languages import Language, learn_language
@@ -20,7 +20,6 @@ from transformer.data.streams import chunked_by_size
 from transformer.errors import TransformerError
 
 SAMPLE_PAIRS = 20_000
-CHUNK_CHARACTERS = 2**19
 # A pair is given the first that fits.
 REASONS = ("empty", "excluded", "copy", "swapped", "wrong_script", "wrong_language", "length", "duplicate")
 LEAST_FITTING = 0.05  # With less of a side in the language that was named, the name is taken for a mistake.
@@ -34,6 +33,11 @@ class Rules:
     target: Language
     ratio: LengthRatio
     allows_copies: bool  # In a task within one language, such as correcting it, the source may be the right answer.
+
+    @property
+    def direction(self) -> str:
+        sides = self.source, self.target
+        return " → ".join(f"{side.code or 'unknown'} ({side.script or 'no letters'})" for side in sides)
 
     def faults(self, sources: Texts, targets: Texts) -> dict[str, np.ndarray]:
         """For each reason that a pair shows by itself, the pairs that it fits."""

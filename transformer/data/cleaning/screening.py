@@ -74,7 +74,13 @@ class Screen:
         if all(verdicts):
             counts = ", ".join(f"{count:,} {WORDINGS[REASONS[each - 1]]}" for each, count in Counter(verdicts).items())
             raise TransformerError(f"{corpus.name}: no pair is left to train on. Skipped {counts}.")
-        return bytes(verdicts), rules.remarks() if rules else []
+        remarks = rules.remarks() if rules else []
+        if rules and verdicts.count(0) < len(verdicts) / 2:
+            remarks.append(
+                f"most of the pairs were left out, in cleaning it as {rules.direction}. "
+                "`transformer clean` shows examples."
+            )
+        return bytes(verdicts), remarks
 
     def _learn(self, corpus: AnyCorpus, reading_rules: int) -> Rules:
         sample, codes = Sample(SAMPLE_PAIRS), self._cleaned[corpus]
