@@ -160,8 +160,10 @@ class Rows {
     return true;
   }
 
+  // Never inlined: within a caller that calls other functions, GCC keeps the sums in memory, at half the speed.
   template <int COUNT>
-  void dense_tile(int count, const Row* tile, const char* panel, const char* ahead, Sums (*out)[PANEL_VECTORS]) const {
+  [[gnu::noinline]] void dense_tile(int count, const Row* tile, const char* panel, const char* ahead,
+                                    Sums (*out)[PANEL_VECTORS]) const {
     if constexpr (COUNT > 1)
       if (count < COUNT) return dense_tile<COUNT - 1>(count, tile, panel, ahead, out);
     Sums sums[COUNT][PANEL_VECTORS] = {};
@@ -187,7 +189,7 @@ class Rows {
       for (int v = 0; v < PANEL_VECTORS; v++) out[row][v] = sums[row][v];
   }
 
-  void sparse_row(size_t place, int64_t panel, Sums* out) const {
+  [[gnu::noinline]] void sparse_row(size_t place, int64_t panel, Sums* out) const {
     const Row& row = rows[place];
     const char* values = weights.panel(panel);
     // Many rows need most of the next panel, and fetch it as they go. A few need only their own words of it.
@@ -200,6 +202,7 @@ class Rows {
       for (int v = 0; v < PANEL_VECTORS; v++)
         multiply_add(sums[v], row.words[word], load<Sums>(values + 4 * (word * PANEL + v * LANES)));
     }
+#pragma GCC unroll 4
     for (int v = 0; v < PANEL_VECTORS; v++) out[v] = sums[v];
   }
 
