@@ -22,12 +22,16 @@ inline Rank rank_of(float logit, int32_t token) {
 inline float logit_of(Rank rank) { return bits_as<float>(ordered(rank >> 32)); }
 inline int32_t token_of(Rank rank) { return INT32_MAX - int32_t(rank); }
 
+constexpr int RANKS = sizeof(Longs) / sizeof(Rank);  // In a vector. A list has room for whole vectors.
+
 // Into a list that is best first, whose last drops out. It has no branch for the processor to mispredict.
 inline void insert(Rank rank, Rank* list, int64_t length) {
-  for (int64_t place = 0; place < length; place++) {
-    const Rank held = list[place];
-    list[place] = std::max(held, rank);
-    rank = std::min(held, rank);
+  const Longs ranks = rank + Longs{};
+  Longs before = ranks;
+  for (int64_t place = 0; place < length; place += RANKS) {
+    const Longs held = load<Longs>(list + place), above = moved_up(before, held);
+    store(list + place, larger(held, above < ranks ? above : ranks));
+    before = held;
   }
 }
 
@@ -115,8 +119,9 @@ struct OutputLayer {
     const std::vector<uint64_t> listed = listed_tokens(input.rows);
     const int parts = parts_for(threads, weights.panels, input.panel_cycles());
     std::vector<Leaders> leaders(parts * places);
-    std::vector<Rank> lists(leaders.size() * kept, rank_of(-INFINITY, 0));
-    for (size_t each = 0; each < leaders.size(); each++) leaders[each].best = &lists[each * kept];
+    const size_t vectors = (kept + RANKS - 1) / RANKS;
+    std::vector<Longs> lists(leaders.size() * vectors, rank_of(-INFINITY, 0) + Longs{});
+    for (size_t each = 0; each < leaders.size(); each++) leaders[each].best = (Rank*)&lists[each * vectors];
     in_parts(parts, weights.panels, [&](int part, int64_t first, int64_t stop) {
       input.multiply(first, stop, [&](size_t place, int64_t panel, Outputs& found) {
         for (int v = 0; v < PANEL_VECTORS; v++) found[v] += load<Floats>(bias + panel * PANEL + v * LANES);

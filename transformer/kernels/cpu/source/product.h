@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -45,10 +46,11 @@ class Rows {
   std::vector<Row> rows;
 
   // Each thread keeps one, since allocating its memory for each call would take a twentieth of the time.
+  // It is on the heap, or each use of a member would look the thread's storage up again.
   static const Rows& of(const float* x, const bool* live, int64_t count, int64_t inputs, const Weights& weights) {
-    static thread_local Rows own;
-    own.take(x, live, count, inputs, weights);
-    return own;
+    static thread_local const auto own = std::make_unique<Rows>();
+    own->take(x, live, count, inputs, weights);
+    return *own;
   }
 
   // About what one panel costs: for few rows, that is reading it.
@@ -137,8 +139,13 @@ class Rows {
     float bound = largest / 4;  // A smaller gain isn't worth its time.
     if (inputs < WIDE_ROW || !(bound > 0) || count_above(bound) > most) return largest;
     while (bound > largest / 1024 && count_above(bound / 2) <= most) bound /= 2;
-    for (int32_t i = 0; i < inputs; i++)
-      if (std::abs(scratch[i]) > bound) outliers.push_back({i, std::exchange(scratch[i], 0)});
+    for (int32_t first = 0; first < inputs; first += LANES) {
+      const Floats some = load_first(&scratch[first], inputs - first);
+      for (unsigned lanes = lanes_above(larger(some, -some), bound); lanes; lanes &= lanes - 1) {
+        const int32_t input = first + __builtin_ctz(lanes);
+        outliers.push_back({input, std::exchange(scratch[input], 0)});
+      }
+    }
     return bound;
   }
 

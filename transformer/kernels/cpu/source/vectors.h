@@ -21,6 +21,7 @@ constexpr int LARGEST_WEIGHT = 63;  // Pairs of byte products are summed in 16 b
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
 typedef float Eight __attribute__((vector_size(32)));  // For attention, whose heads are narrow.
 
 template <class Vector>
@@ -109,6 +110,16 @@ inline Eight sums_of(const Eight (&vectors)[8]) {
 template <class Vector>
 inline Vector larger(Vector a, Vector b) {
   return a > b ? a : b;
+}
+
+// The last lane of `before`, and then all of `vector` but its last.
+inline Longs moved_up(Longs before, Longs vector) {
+#ifdef __AVX512BW__
+  return (Longs)_mm512_alignr_epi64((__m512i)vector, (__m512i)before, 7);
+#else
+  const __m256i middle = _mm256_permute2x128_si256((__m256i)before, (__m256i)vector, 0x21);
+  return (Longs)_mm256_alignr_epi8((__m256i)vector, middle, 8);
+#endif
 }
 
 // Combines the lanes, half with half.

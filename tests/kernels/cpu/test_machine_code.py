@@ -1,0 +1,32 @@
+"""What the compiler makes of the innermost loops. Sums that it keeps in memory give the same results, slowly."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from transformer.kernels.cpu.library import loaded
+
+MULTIPLY_ADD = re.compile(r"vpdpbusd|vdpbf16ps|vfmadd\d+ps|vpmaddubsw")
+STORE_TO_STACK = re.compile(r"vmov\w+ +%[yz]mm\d+,.*\(%r[sb]p\)")
+
+
+def innermost_loops(function):
+    """The runs of instructions that end in a jump to their own start, and hold no other."""
+    listing = [(int(address, 16), text) for address, text in re.findall(r"(?m)^ +([0-9a-f]+):\s+(.*)", function)]
+    for end, (address, text) in enumerate(listing):
+        if (jump := re.match(r"j\w+ +([0-9a-f]+)", text)) and int(jump[1], 16) < address:
+            loop = [each for place, each in listing[:end] if place >= int(jump[1], 16)]
+            if not any(each.startswith("j") for each in loop):
+                yield loop
+
+
+@pytest.mark.skipif(not shutil.which("objdump"), reason="Needs objdump.")
+def test_products_keep_their_sums_in_registers(instructions):
+    command = ["objdump", "--disassemble", "--demangle", "--no-show-raw-insn", loaded(instructions).functions._name]
+    functions = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split("\n\n")
+    products = [each for each in functions if re.search(r"Rows<|MatrixProduct<", each.partition("\n")[0])]
+    loops = [loop for each in products for loop in innermost_loops(each) if any(map(MULTIPLY_ADD.match, loop))]
+    assert len(loops) > 10
+    assert [line for loop in loops for line in loop if STORE_TO_STACK.match(line)] == []
