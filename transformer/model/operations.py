@@ -8,7 +8,7 @@ from jaxtyping import Array
 from transformer.model.attention import Attention, dot_product_attention
 from transformer.model.embedding import output_layer
 from transformer.model.linear import Product, product
-from transformer.model.residual import normalise
+from transformer.model.residual import Normalise, normalise
 
 
 @dataclass(frozen=True)
@@ -18,4 +18,5 @@ class Operations:
     product: Product = product
     attention: Attention = dot_product_attention
     output_layer: Callable[[Array, Array, Array | None], Array] = output_layer
-    normalise: Callable[[Array, Array, Array | None, float], Array] = normalise
+    normalise: Normalise = normalise
+    normalise_embeddings: Normalise = normalise

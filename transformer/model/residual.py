@@ -1,5 +1,6 @@
 """Layer normalisation, and the residual connection around each sub-layer (paper §3.1)."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import flax.linen as nn
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from transformer.model.operations import Operations
 
 Vectors = Float[Array, "batch length width"]
+Normalise = Callable[[Array, Array, Array | None, float], Array]
 
 
 def normalise(x: Float[Array, "... width"], scale: Array, shift: Array | None, epsilon: float) -> Array:
@@ -27,13 +29,13 @@ class Norm(nn.Module):
     """`normalise`, with its learnt scale and shift."""
 
     config: ModelConfig
-    operations: "Operations"
+    normalise: Normalise
 
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         shift = self.param("shift", nn.initializers.zeros, x.shape[-1:]) if self.config.norm == "layer" else None
-        normalised = self.operations.normalise(x, scale, shift, self.config.norm_epsilon)
+        normalised = self.normalise(x, scale, shift, self.config.norm_epsilon)
         self.sow("intermediates", "before", x)
         self.sow("intermediates", "after", normalised)
         return normalised
@@ -49,7 +51,7 @@ class Residual(nn.Module):
     operations: "Operations"
 
     def setup(self) -> None:
-        self.norm = Norm(self.config, self.operations)
+        self.norm = Norm(self.config, self.operations.normalise)
         self.dropout = Dropout(self.config.dropout)
 
     def branch(self, x: Vectors) -> Vectors:

@@ -21,7 +21,7 @@ Matrix = Float[Array, "rows columns"]
 
 @dataclass(frozen=True)
 class AcceleratorTraining(Kernels):
-    """A pre-norm model's residual sums pass through no norm, and so stay float32."""
+    """A pre-norm model's residual sums stay float32: they pass through no norm but the embeddings' plain one."""
 
     fuses_attention: bool = False
 
