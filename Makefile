@@ -6,7 +6,7 @@ KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,product candidates atte
 # The compiler as users have it, which the other tests trade for time.
 OPTIMIZING := JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS=
 
-.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers test-large test-compile test-compile-small check format bench
+.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers test-large test-compile test-compile-small test-gpu check format bench
 
 demo: .venv/installed
 	$(BIN)/python train.py --out runs/demo
@@ -48,6 +48,11 @@ test-compile: .venv/installed-dev .venv/installed-compile
 
 test-compile-small: .venv/installed-dev .venv/installed-compile
 	$(OPTIMIZING) $(BIN)/python -m pytest -q -n 2 -m compile tests/benchmarking
+
+# The processes share the card, and check it against the CPU.
+test-gpu: .venv/installed-dev .venv/installed-cuda
+	$(OPTIMIZING) TEST_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
+	$(BIN)/python -m pytest -q -n 4 -m gpu tests/gpu
 
 bench: .venv/installed-peers
 	$(BIN)/python benchmarks/decoding.py --data $(DATA)/newstest2014 --json runs/bench/decoding.json

@@ -6,7 +6,7 @@ import os
 import signal
 
 # Before JAX starts. Child processes inherit these, and so share compiled programs with the tests.
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = os.environ.get("TEST_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 # The tests' programs are small and many, so compiling takes longer than running. Later XLAs may lack the flag.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
