@@ -6,7 +6,7 @@ import zlib
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Bool, Float, UInt32
 
 # A new random number for each row at each step, or None for no dropout. What a row loses depends on nothing
 # else about the batch, so it is the same however the batch is divided.
@@ -23,11 +23,14 @@ class Dropout(nn.Module):
         if seeds is None or self.rate == 0:
             return x
         # A resumed run must drop what it would have dropped, so the modules' names must not change.
-        site = np.uint32(zlib.crc32("/".join(self.path).encode()))
-        places = jnp.arange(math.prod(x.shape[1:]), dtype=jnp.uint32).reshape(x.shape[1:])
-        starts = _scramble(seeds ^ site).reshape(-1, *[1] * places.ndim)
-        kept = _scramble(starts + places * GOLDEN_RATIO) >= np.uint32(self.rate * 2**32)
-        return jnp.where(kept, x * (1 / (1 - self.rate)), 0)
+        return jnp.where(kept(x.shape, self.rate, seeds, "/".join(self.path)), x * (1 / (1 - self.rate)), 0)
+
+
+def kept(shape: tuple[int, ...], rate: float, seeds: UInt32[Array, " batch"], site: str) -> Bool[Array, "batch ..."]:
+    """False with probability `rate`. Each `site` draws independently of the others."""
+    places = jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32).reshape(shape[1:])
+    starts = _scramble(seeds ^ np.uint32(zlib.crc32(site.encode()))).reshape(-1, *[1] * places.ndim)
+    return _scramble(starts + places * GOLDEN_RATIO) >= np.uint32(rate * 2**32)
 
 
 def _scramble(bits: UInt32[Array, "..."]) -> UInt32[Array, "..."]:

@@ -91,6 +91,10 @@ class TrainConfig:
     """How the model knows the order of tokens: the paper's sinusoidal, T5's relative, or BART's learnt."""
     dropout: Fraction = 0.15
     """On the embeddings and on each sub-layer's output."""
+    source_dropout: Fraction = 0.0
+    """The share of the source's tokens that are hidden in training. It helps a small corpus over many epochs."""
+    target_dropout: Fraction = 0.0
+    """The same, for the earlier target tokens that the decoder reads."""
 
     steps: Count | None = None
     """The run's total. By default it follows from --epochs. A larger number extends a run."""

@@ -43,6 +43,8 @@ UNRECORDED: dict[str, Any] = {
     "extend_vocabulary": False,
     "tokenizer": None,
     "clean": False,
+    "source_dropout": 0.0,
+    "target_dropout": 0.0,
 }
 
 

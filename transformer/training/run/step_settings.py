@@ -12,6 +12,7 @@ from transformer.kernels.precision import training_kernels
 from transformer.training.run.run import Run
 from transformer.training.step.optimizer import OptimizerSettings
 from transformer.training.step.step import StepSettings
+from transformer.training.step.token_dropout import TokenDropout
 
 
 def step_settings(run: Run, devices: Devices) -> StepSettings:
@@ -30,6 +31,7 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
         FAMILIES[run.model.family].frozen_rows(run.model.config),
         run.tuning,
         FAMILIES[run.model.family].fine_tuning_rate if run.tuning.added_rows and not run.own_optimizer else None,
+        TokenDropout(config.source_dropout, config.target_dropout),
     )
 
 

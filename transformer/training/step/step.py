@@ -19,6 +19,7 @@ from transformer.training.step import adapting, sharding
 from transformer.training.step.added_rows import quickened
 from transformer.training.step.loss import Totals, frozen_output_sums, output_sums, summed_loss
 from transformer.training.step.optimizer import OptimizerSettings, decay_in_step, make_optimizer
+from transformer.training.step.token_dropout import NO_TOKEN_DROPOUT, TokenDropout, with_tokens_dropped
 from transformer.training.step.tuning import ALL_WEIGHTS, Tuning
 
 
@@ -34,6 +35,7 @@ class StepSettings:
     frozen_rows: tuple[int, ...] = ()  # Of the embedding table.
     tuning: Tuning = ALL_WEIGHTS
     usual_rate: float | None = None  # The family's. With it, added rows take longer steps than the other weights.
+    token_dropout: TokenDropout = NO_TOKEN_DROPOUT
 
 
 class Feed(NamedTuple):
@@ -58,8 +60,9 @@ def local_gradients(settings: StepSettings, params: Params, base: Named, feed: F
 
     def loss(params: Params, micro: Feed) -> tuple[Array, Totals]:
         bound = model.bind(adapting.variables(settings.model, params, base, added_rows))
+        batch = with_tokens_dropped(micro.batch, settings.token_dropout, settings.model, micro.dropout_seeds)
         with adapting.with_changes(added_rows):
-            totals = summed_loss(bound, settings.kernels, *micro, settings.label_smoothing, sums)
+            totals = summed_loss(bound, settings.kernels, batch, micro.dropout_seeds, settings.label_smoothing, sums)
         return totals.loss, totals
 
     gradients = jax.grad(loss, has_aux=True)
