@@ -1,8 +1,6 @@
 """The settings of training. The flags of `train.py` and the keys of its TOML file are these fields."""
 
-import tomllib
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, structs
@@ -11,9 +9,10 @@ from transformer.data.corpus import DEMO, Corpus, given_task
 from transformer.decoding.options import SourceLength
 from transformer.errors import TransformerError
 from transformer.model.config import Activation, Positions
-from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, checked, flag
+from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, flag
+from transformer.training.given import given_settings
 from transformer.training.presets import FINE_TUNING, PRESETS
-from transformer.training.valid_sets import HELD_OUT, ValidSet, as_entries, valid_sets
+from transformer.training.valid_sets import HELD_OUT, ValidSet, valid_sets
 
 BleuTokenizer = Literal["auto", "13a", "zh", "intl", "char", "none", "ja-mecab", "ko-mecab"]
 LEARNING_A_VOCABULARY = ("vocab_size", "max_han_piece", "tokenizer_sample")
@@ -169,7 +168,7 @@ class TrainConfig:
 
     def __init__(self, **settings: Any) -> None:
         settings.pop("_given", None)  # It comes along with `vars(config)`.
-        given = _with_file(settings)
+        given = given_settings(TrainConfig, settings)
         for name, value in (_defaults(given) | given | {"_given": given}).items():
             object.__setattr__(self, name, value)
         self._check_data()
@@ -272,40 +271,7 @@ def chosen_settings(config: TrainConfig) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name == "preset" or value != usual[name]}
 
 
-def _with_file(settings: dict[str, Any]) -> dict[str, Any]:
-    """The TOML file's settings, then these."""
-    given = _checked(settings)
-    if given.get("config"):
-        from_file = _checked(_read_toml(given["config"]), origin=given["config"])
-        if given.get("train"):
-            from_file.pop("corpus", None)
-        # A length among the flags replaces the file's, in whichever unit each is.
-        for name, other in (("steps", "epochs"), ("epochs", "steps")):
-            if given.get(name):
-                from_file.pop(other, None)
-        if given.get("valid") or given.get("valid_split"):
-            from_file = {name: value for name, value in from_file.items() if name not in ("valid", "valid_split")}
-        given = from_file | given
-    return {name: value for name, value in given.items() if value is not None or name != "preset"}
-
-
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:
     has_data = given.get("train") or given.get("corpus")
     preset = given.get("preset") or ("tiny" if has_data else "demo")
     return PRESETS[preset] | (FINE_TUNING if given.get("init_from") else {}) | {"preset": preset}
-
-
-def _checked(settings: dict[str, Any], origin: str = "") -> dict[str, Any]:
-    named = {name.replace("-", "_"): value for name, value in settings.items()}
-    lone = {name: [named[name]] for name in ("train", "exclude", "freeze") if isinstance(named.get(name), str | Path)}
-    valid = {"valid": as_entries(named["valid"], origin)} if "valid" in named else {}
-    return checked(TrainConfig, named | lone | valid, origin)
-
-
-def _read_toml(path: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(Path(path).read_text("utf-8-sig"))
-    except OSError as error:
-        raise TransformerError(f"{path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise TransformerError(f"{path}: not valid TOML in UTF-8: {error}") from error
