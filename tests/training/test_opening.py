@@ -167,6 +167,34 @@ def test_a_run_that_the_release_began_keeps_its_rules_of_reading(begin, begun, o
     assert [source(begin(train=memory)[0]) for _ in range(2)] == [" The doorshuts."] * 2
 
 
+RELEASED_TINY = {"dropout": 0.15, "label_smoothing": 0.1, "learning_rate": 0.005, "weight_decay": 0.1, "epochs": 12}
+
+
+def test_a_run_that_the_release_began_keeps_the_defaults_of_its_preset(begin, begun, out):
+    new = TrainConfig(out=out, preset="tiny")
+    begun({}, **RELEASED_TINY)
+    config = json.loads((out / "config.json").read_text())
+    del config["training"]["settings"]["source_dropout"], config["training"]["settings"]["target_dropout"]
+    (out / "config.json").write_text(json.dumps(config))
+    expected = RELEASED_TINY | {"source_dropout": 0.0, "target_dropout": 0.0}
+    for _ in range(2):  # The first start writes the record again.
+        run, said = begin({})
+        assert {name: getattr(run.config, name) for name in expected} == expected
+        assert run.plan.steps == config["training"]["plan"]["steps"]
+        assert "Extending" not in said
+    with pytest.raises(TransformerError, match=r"--label-smoothing was 0\.1 and is now 0\.2"):
+        begin({}, label_smoothing=new.label_smoothing)
+    assert begin({}, steps=900)[0].config.target_dropout == 0
+
+
+def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin, begun, out):
+    first = begun({})[0].config
+    assert begin({})[0].config == first
+    assert first.target_dropout > 0
+    tuning = TrainConfig(out=out, train="a.tsv", init_from="a/model")
+    assert (tuning.source_dropout, tuning.target_dropout, tuning.label_smoothing) == (0, 0, 0.1)
+
+
 def test_a_preset_that_is_too_large_is_named(begin):
     assert "the preset base is too large for the data" in begin({}, preset="base")[1]
     assert "too large" not in begin()[1]

@@ -1,5 +1,6 @@
 """The settings of training. The flags of `train.py` and the keys of its TOML file are these fields."""
 
+import copy
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
@@ -269,6 +270,14 @@ def chosen_settings(config: TrainConfig) -> dict[str, Any]:
     # `dataclasses.replace` passes every setting on, chosen or not.
     usual = {field.name: field.default for field in fields(config)} | _defaults(given)
     return {name: value for name, value in given.items() if name == "preset" or value != usual[name]}
+
+
+def with_other_defaults(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
+    """What the user chose stays, and the new values don't count as chosen."""
+    changed, chosen = copy.copy(config), chosen_settings(config)
+    for name, value in (defaults | chosen | {"_given": chosen}).items():
+        object.__setattr__(changed, name, value)
+    return changed
 
 
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:

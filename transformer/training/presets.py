@@ -49,7 +49,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "epochs": 1,
         "max_steps": 400,
     },
-    "tiny": _TINY,
+    # A small corpus gains from more passes, so long as it can't be learnt by heart.
+    "tiny": _TINY | {"epochs": 20, "source_dropout": 0.05, "target_dropout": 0.15, "label_smoothing": 0.2},
     "small": _TINY
     | {
         "width": 256,
@@ -75,6 +76,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
+# What release 0.1's `tiny` had instead. Its runs go on with these.
+FORMER_TINY: dict[str, Any] = {"epochs": 12, "source_dropout": 0.0, "target_dropout": 0.0, "label_smoothing": 0.1}
+
 # What the initial model decides when there is one.
 ARCHITECTURE = (
     *("width", "feed_forward", "heads", "encoder_layers", "decoder_layers"),
@@ -87,5 +91,8 @@ FINE_TUNING: dict[str, Any] = dict.fromkeys((*ARCHITECTURE, "vocab_size", "learn
     "weight_decay": 0.01,
     "schedule": "linear",
     "dropout": 0.1,
+    "source_dropout": 0.0,
+    "target_dropout": 0.0,
+    "label_smoothing": 0.1,
     "epochs": 3,
 }

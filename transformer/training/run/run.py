@@ -37,7 +37,7 @@ from transformer.training.run.languages import check_direction, check_same_langu
 from transformer.training.run.mixing import described_mix, is_mixed, main_corpus
 from transformer.training.run.plan import Plan, advice, make_plan
 from transformer.training.run.record import Identities, RunRecord, data_identities, recorded_settings
-from transformer.training.run.resuming import check_same_run, continued
+from transformer.training.run.resuming import check_same_run, continued, with_its_own_defaults
 from transformer.training.run.usage import learnt_usage
 from transformer.training.run.validation_data import (
     ValidationSet,
@@ -101,9 +101,11 @@ def draft_run(inputs: Inputs, hardware: Hardware) -> Iterator[Run]:
 
 def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Run:
     """What is already in `folder` is read. All that is made goes to `written`."""
-    config, identities = inputs.config, data_identities(inputs)
+    identities = data_identities(inputs)
     earlier_model, earlier = _previous(folder)
     resumed = earlier if saved_steps(folder) else None
+    inputs = with_its_own_defaults(inputs, resumed) if resumed else inputs
+    config = inputs.config
     if resumed and earlier_model:
         identities = replace(identities, tokenizer=earlier_model.tokenizer.identity())
         identities = replace(identities, cleaned_as=resumed.identities.cleaned_as)  # The run remembers its languages.
