@@ -49,8 +49,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "epochs": 1,
         "max_steps": 400,
     },
-    # A small corpus gains from more passes, so long as it can't be learnt by heart.
-    "tiny": _TINY | {"epochs": 20, "source_dropout": 0.05, "target_dropout": 0.15, "label_smoothing": 0.2},
+    "tiny": _TINY
+    | {
+        # On a small corpus, hiding tokens does more than hiding activations.
+        "dropout": 0.1,
+        "source_dropout": 0.05,
+        "target_dropout": 0.15,
+        "label_smoothing": 0.2,
+        "learning_rate": 0.008,
+        "weight_decay": 0.2,
+        "epochs": 13,
+    },
     "small": _TINY
     | {
         "width": 256,
@@ -77,7 +86,18 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # What release 0.1's `tiny` had instead. Its runs go on with these.
-FORMER_TINY: dict[str, Any] = {"epochs": 12, "source_dropout": 0.0, "target_dropout": 0.0, "label_smoothing": 0.1}
+FORMER_TINY: dict[str, Any] = {
+    "dropout": 0.15,
+    "source_dropout": 0.0,
+    "target_dropout": 0.0,
+    "label_smoothing": 0.1,
+    "learning_rate": 0.005,
+    "weight_decay": 0.1,
+    "epochs": 12,
+}
+
+# What a preset's new runs remember for decoding. With the paper's penalty, `tiny` writes too little.
+DECODING: dict[str, dict[str, Any]] = {"tiny": {"alpha": 1.0}}
 
 # What the initial model decides when there is one.
 ARCHITECTURE = (

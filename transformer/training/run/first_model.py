@@ -19,7 +19,7 @@ from transformer.text.bpe import LONGEST_PIECE, RESERVED, BpeTokenizer, train_bp
 from transformer.text.tidying import SourceHabits, Tidier, survey
 from transformer.text.tokenizer import Tokenizer
 from transformer.training.config import TrainConfig, chosen_settings
-from transformer.training.presets import ARCHITECTURE
+from transformer.training.presets import ARCHITECTURE, DECODING
 from transformer.training.run.mixing import is_mixed, with_tasks
 
 MOST_SURVEYED = 50_000
@@ -74,7 +74,7 @@ def _untrained(config: TrainConfig, tokenizer: Tokenizer) -> StoredModel:
     head_width = sizes["width"] // sizes["heads"]
     sizes["max_positions"] = config.max_length if config.positions == "learnt" else 0
     model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=config.dropout, **sizes)
-    return StoredModel(OWN.name, model, tokenizer, Usage(), params={})
+    return StoredModel(OWN.name, model, tokenizer, Usage(options=dict(DECODING.get(config.preset, {}))), params={})
 
 
 def _borrowing(config: TrainConfig, name: str) -> StoredModel:
@@ -86,7 +86,7 @@ def _borrowing(config: TrainConfig, name: str) -> StoredModel:
         raise TransformerError(f"--tokenizer {name}: its tokenizer lacks the token that pads, starts or ends a text.")
     in_no_target = {ours.pad_id, ours.start_id} - {ours.end_id, *lender.tokenizer.target_start}
     banned = () if isinstance(lender.tokenizer, BpeTokenizer) else tuple(sorted(in_no_target))
-    return replace(model, config=ours, usage=Usage(banned_ids=banned))
+    return replace(model, config=ours, usage=replace(model.usage, banned_ids=banned))
 
 
 def read_vocabulary(name: str) -> StoredModel:
