@@ -1,17 +1,18 @@
 """How well the flags of --details mark lines, and what the option costs.
 
-python benchmarks/details.py --input newstest2014/test.en --prefix "translate English to German: "
+python benchmarks/details.py --input data/newstest2014/test.en --prefix "translate English to German: "
 
 Unrelated sentences are joined in pairs and translated unsplit. Whether one was lost is judged from the texts alone:
 by how much of its own translation, made apart, is found in the pair's.
 """
 
-import argparse
 import random
 from collections import Counter
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import tyro
 from harness import in_turn, ratios, shown, timed
 
 import transformer
@@ -20,6 +21,18 @@ from transformer.text.scripts import join_sentences, writing_of
 FLAGS = ("omission", "untranslated", "numbers_differ")
 # A sentence is lost below the first recall, and kept above the second. Between them, a part of it is there.
 LOST, KEPT = 0.25, 0.6
+
+
+@dataclass(frozen=True)
+class Flags:
+    input: Path
+    """One sentence a line."""
+    model: str = "google-t5/t5-small"
+    prefix: str | None = None
+    beam: int = 4
+    lines: int = 1000
+    rounds: int = 3
+    """Of timing, on a fifth of the lines."""
 
 
 def recall(own: str, joined: str, other: str) -> float:
@@ -48,15 +61,7 @@ def report(name: str, flag: str, translations: list[transformer.Translation]) ->
     print(f"{flag:15} {marked:4} of {len(translations):4} ({marked / max(len(translations), 1):6.1%}) {name}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--input", type=Path, required=True, help="one sentence a line")
-    parser.add_argument("--model", default="google-t5/t5-small")
-    parser.add_argument("--prefix")
-    parser.add_argument("--beam", type=int, default=4)
-    parser.add_argument("--lines", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=3, help="of timing, on a fifth of the lines")
-    flags = parser.parse_args()
+def main(flags: Flags) -> None:
     transformer.tune_process()
     translate = partial(transformer.load(flags.model).translate_detailed, prefix=flags.prefix, beam=flags.beam)
 
@@ -83,4 +88,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(tyro.cli(Flags, description=__doc__))

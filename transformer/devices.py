@@ -1,4 +1,4 @@
-"""Device set-up, pmap and the compilation cache."""
+"""Setting up the devices, and running programs and placing arrays on them."""
 
 import contextlib
 import functools

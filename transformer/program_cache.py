@@ -12,7 +12,7 @@ MOST_BYTES = 2**30
 
 
 def cache_programs() -> None:
-    # A bounded cache needs each entry's time of use, which the unbounded one in "compiled" didn't record.
+    # Not "compiled", where release 0.1's entries lack the times of use that a bounded cache needs.
     folder = platformdirs.user_cache_path("transformer") / "programs"
     folder.mkdir(parents=True, exist_ok=True)
     # Another process has the lock, or a later JAX keeps its entries in another way.

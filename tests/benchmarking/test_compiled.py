@@ -16,13 +16,13 @@ import numpy as np
 import pytest
 
 from tests.support.hardware import TPU
+from tests.support.lowering import lowered_programs
 from tests.support.models import PAPER, SHALLOW, T5_LIKE
 from tests.support.runs import ROOT
 from transformer.benchmarking.cards import CARDS, COMPILER_OPTIONS
 from transformer.benchmarking.step import chosen_devices, compile_step
 from transformer.benchmarking.traffic import kernels_of, traffic
 from transformer.benchmarking.workload import Workload, planned_training, preset_workload, seeded_pairs
-from transformer.decoding.engine.compiling import lowered_programs
 from transformer.devices import local_devices, parallel
 from transformer.interop.families.t5 import read_config
 from transformer.training.step.compiling import lowered_step

@@ -185,7 +185,7 @@ def test_t5_gets_the_prefix_that_its_config_has_for_the_languages(tmp_path, capf
     t5.write_folder(tmp_path)
     plain = ready_model(load(tmp_path))
     assert plain.options(GERMAN).prefix == plain.options(GERMAN).prefix == ""
-    assert capfd.readouterr().err.count("--target-language sets only BLEU's tokeniser") == 1
+    assert capfd.readouterr().err.count("--target-language doesn't change what it writes") == 1
 
     tasks = {"translation_en_to_de": {"prefix": "to German: "}, "translation_en_to_fr": {"prefix": "to French: "}}
     edit_json(tmp_path / "config.json", task_specific_params=tasks)

@@ -1,4 +1,4 @@
-"""Slurm's variables, set by hand for tasks that all run on this machine."""
+"""Slurm's variables, set for tasks that all run on this machine."""
 
 import socket
 

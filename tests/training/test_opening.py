@@ -195,6 +195,20 @@ def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin,
     assert (tuning.source_dropout, tuning.target_dropout, tuning.label_smoothing) == (0, 0, 0.1)
 
 
+@pytest.mark.parametrize(
+    ("settings", "alpha"),
+    [
+        ({}, 1.0),
+        ({"tokenizer": RELEASED / "run"}, 1.0),
+        ({"preset": "base"}, None),
+        ({"init_from": RELEASED / "run"}, None),
+    ],
+)
+def test_only_a_new_tiny_model_remembers_a_length_penalty(begin, out, settings, alpha):
+    begin({}, **settings)
+    assert json.loads((out / "config.json").read_text())["usage"]["options"].get("alpha") == alpha
+
+
 def test_a_preset_that_is_too_large_is_named(begin):
     assert "the preset base is too large for the data" in begin({}, preset="base")[1]
     assert "too large" not in begin()[1]

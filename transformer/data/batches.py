@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer.data.packing import RowShape, assign_rows, round_up
+from transformer.data.packing import RowShape, assign_rows
 from transformer.data.store import TokenStore
+from transformer.rounding import round_up
 
 BLOCK_PAIRS = 8192
 SENTENCES_IN_A_ROW = 3  # Fewer leave gaps; more make attention, which spans the row, cost more.

@@ -89,11 +89,3 @@ def teacher_forced(source: Packed, target: Packed, start_id: int) -> Batch:
 def positions_within(lengths: np.ndarray) -> np.ndarray:
     """[2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-
-
-def round_up(number: float, multiple: int) -> int:
-    return int(-(-number // multiple) * multiple)
-
-
-def power_of_two(at_least: float) -> int:
-    return 1 << max(round_up(at_least, 1) - 1, 0).bit_length()

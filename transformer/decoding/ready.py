@@ -86,8 +86,8 @@ class ReadyModel:
         if has_no_say(given, task, model) and not self._warned_of_language:
             self._warned_of_language = True
             note(
-                "Warning: this model has no language tokens, so --target-language sets only BLEU's tokeniser, and not "
-                "what it writes. If it takes an instruction, give --prefix."
+                "Warning: this model has no language tokens, so --target-language doesn't change what it writes. "
+                "If it takes an instruction, give --prefix."
             )
         if task.source_language and given.get("language") is None and (known := parsed(task.source_language)):
             options = replace(options, language=known.language)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from transformer.data.lines import check_text
-from transformer.data.packing import Batch, RowShape, power_of_two
+from transformer.data.packing import Batch, RowShape
 from transformer.data.store import TokenStore
 from transformer.data.streams import chunked
 from transformer.decoding.by_line import Codes, in_runs, with_requests
@@ -26,6 +26,7 @@ from transformer.errors import TransformerError
 from transformer.inference.encoding import encode_sources
 from transformer.inference.scoring import score_pairs
 from transformer.model.network import Params, Transformer
+from transformer.rounding import power_of_two
 from transformer.storage.arrays import checked_params
 from transformer.storage.folder import StoredModel
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from transformer.data.packing import Batch, power_of_two
+from transformer.data.packing import Batch
 from transformer.data.store import Sentences, TokenStore
 from transformer.devices import Devices, parallel
 from transformer.inference.placed import Network, PlacedModel
@@ -18,6 +18,7 @@ from transformer.inference.weights import Weights
 from transformer.kernels.prediction import NO_TOKEN
 from transformer.model.attention import Heads, dot_product_attention
 from transformer.model.masks import Mask, same_sentence
+from transformer.rounding import power_of_two
 
 ROW_LENGTH = 128  # It holds nearly any sentence, so that one compiled program serves most files.
 TINY = 1e-20

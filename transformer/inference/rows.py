@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from transformer.data.batches import rows_of
-from transformer.data.packing import Batch, RowShape, power_of_two
+from transformer.data.packing import Batch, RowShape
 from transformer.data.store import TokenStore
 from transformer.errors import TransformerError, is_out_of_memory
 from transformer.inference.placed import PlacedModel
 from transformer.inference.weights import Weights
+from transformer.rounding import power_of_two
 from transformer.terminal import note
 
 SHORTEST_ROW = 64

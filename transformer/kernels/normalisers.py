@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer.data.packing import round_up
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.products import einsum, summed_in_float32
+from transformer.rounding import round_up
 
 CHUNK_MULTIPLE = 16
 

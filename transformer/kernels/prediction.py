@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from transformer.data.packing import power_of_two
+from transformer.rounding import power_of_two
 
 NO_TOKEN = -1  # Fills the unused places in a list of tokens.
 LARGEST_BLOCK = 64

@@ -18,7 +18,7 @@ class MarianTokenizer(PieceTableTokenizer, WithLanguageTags):
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         super().__init__(files)
-        processor = import_extra("sentencepiece", "marian", "A Marian model").SentencePieceProcessor
+        processor = import_extra("sentencepiece", "sentencepiece", "A Marian model").SentencePieceProcessor
         self._source, self._target = (processor(model_proto=files[name]) for name in ("source.spm", "target.spm"))
         self._use_table(json.loads(files["vocab.json"]), CONTROL_PIECES)
         self.languages = tuple(piece[2:-2] for piece in self._text_ids if self.typed_tag.fullmatch(piece))

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer.data.packing import Batch, pack_lists, power_of_two, teacher_forced
+from transformer.data.packing import Batch, pack_lists, teacher_forced
 from transformer.decoding.ready import ReadyModel
 from transformer.decoding.request import Line
 from transformer.decoding.search.settings import Sentence
@@ -18,6 +18,7 @@ from transformer.errors import TransformerError
 from transformer.loading import read_model
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
+from transformer.rounding import power_of_two
 from transformer.storage.folder import StoredModel
 from transformer.tracing.labels import labels
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.engines import placed
 from tests.support.hardware import AVX2, GPU, TPU
+from tests.support.lowering import lowered_programs
 from tests.support.models import SHALLOW
-from transformer.decoding.engine.compiling import lowered_programs
 from transformer.devices import local_devices
 from transformer.inference.weights import prepared_shapes
 

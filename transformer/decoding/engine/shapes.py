@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from transformer.data.packing import power_of_two
 from transformer.decoding.engine.cache import PAGE, pages_for
 from transformer.inference.placed import Network
 from transformer.kernels.hardware import Hardware
 from transformer.model.config import ModelConfig
+from transformer.rounding import power_of_two
 
 FEWEST_SLOTS = 4  # Unless there is only one.
 # Where the weights don't fit in a processor's caches, a few sentences do best on one device, which reads them once.

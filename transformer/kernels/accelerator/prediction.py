@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from transformer.data.packing import round_up
 from transformer.kernels.accelerator.logsumexp import logsumexp
 from transformer.kernels.prediction import NO_TOKEN, Candidates, Columns, TokenLists
+from transformer.rounding import round_up
 
 BLOCK = 256  # Tokens that are summed up together.
 WORD = 32  # Tokens in a word of a set, at a bit each.

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, Shaped
 
-from transformer.data.packing import round_up
 from transformer.kernels.cpu.library import Library
 from transformer.kernels.pages import PagedMask
 from transformer.model.attention import Heads
 from transformer.model.masks import Mask
+from transformer.rounding import round_up
 
 DEPTH_MULTIPLE = HEADS_IN_A_VECTOR = 8
 Pages = Shaped[Array, "pages entries size"]  # source/entries.h describes an entry.

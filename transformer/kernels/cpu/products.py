@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from transformer.data.packing import round_up
 from transformer.devices import aligned_empty
 from transformer.kernels.cpu.library import Library, loaded
+from transformer.rounding import round_up
 
 
 @jax.tree_util.register_dataclass

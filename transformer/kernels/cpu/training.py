@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from transformer.data.packing import round_up
 from transformer.kernels.cpu import attention_gradients
 from transformer.kernels.cpu.library import Library
 from transformer.kernels.forms import Kernels
 from transformer.model.attention import Attention
+from transformer.rounding import round_up
 
 Matrix = Float[Array, "rows columns"]
 WIDEST_VECTOR = 16

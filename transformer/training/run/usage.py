@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from transformer.data.packing import round_up
 from transformer.data.store import TokenStore
 from transformer.decoding.lengths import most_tokens
 from transformer.decoding.task import own_task
 from transformer.interop.generation import PEER_DEFAULTS
+from transformer.rounding import round_up
 from transformer.storage.folder import StoredModel, Usage
 from transformer.text.language_codes import same_language
 from transformer.training.config import TrainConfig
