@@ -198,8 +198,8 @@ def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin,
 @pytest.mark.parametrize(
     ("settings", "alpha"),
     [
-        ({}, 1.0),
-        ({"tokenizer": RELEASED / "run"}, 1.0),
+        ({}, 1.3),
+        ({"tokenizer": RELEASED / "run"}, 1.3),
         ({"preset": "base"}, None),
         ({"init_from": RELEASED / "run"}, None),
     ],

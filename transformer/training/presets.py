@@ -97,7 +97,8 @@ FORMER_TINY: dict[str, Any] = {
 }
 
 # What a preset's new runs remember for decoding. With the paper's penalty, `tiny` writes too little.
-DECODING: dict[str, dict[str, Any]] = {"tiny": {"alpha": 1.0}}
+# A stronger one loosens the bound on live beams, and waiting for that would nearly double a search's time.
+DECODING: dict[str, dict[str, Any]] = {"tiny": {"length_penalty": "average", "alpha": 1.3, "stopping": "heuristic"}}
 
 # What the initial model decides when there is one.
 ARCHITECTURE = (
