@@ -132,7 +132,8 @@ def test_output_that_loops_is_flagged(model):
     (looping,) = model.translate_detailed(SOURCES[:1], beam=1, forced_start="我们买猫。" * 5)
     assert looping.text.startswith("我们买猫。" * 5)
     assert "repetition" in looping.flags
-    assert loops([7] * 8)
+    assert all(map(loops, ([7] * 8, [1, 2] * 4, [1, 2, 3] * 3)))
+    assert not any(map(loops, ([7] * 7, [1, 2, 3, 1, 2, 3, 1, 2])))
     assert not loops([1, 2, 3, 1, 2, 3, 4, 5, 5, 5])
 
 

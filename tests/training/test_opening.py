@@ -168,6 +168,7 @@ def test_a_run_that_the_release_began_keeps_its_rules_of_reading(begin, begun, o
 
 
 RELEASED_TINY = {"dropout": 0.15, "label_smoothing": 0.1, "learning_rate": 0.005, "weight_decay": 0.1, "epochs": 12}
+RELEASED_TINY |= {"max_han_piece": 4}
 
 
 def test_a_run_that_the_release_began_keeps_the_defaults_of_its_preset(begin, begun, out):
@@ -193,6 +194,7 @@ def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin,
     assert first.target_dropout > 0
     tuning = TrainConfig(out=out, train="a.tsv", init_from="a/model")
     assert (tuning.source_dropout, tuning.target_dropout, tuning.label_smoothing) == (0, 0, 0.1)
+    assert (first.max_han_piece, tuning.max_han_piece) == (1, 4)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "tiny": _TINY
     | {
+        "max_han_piece": 1,  # A small corpus has too few examples of each Chinese word.
         # On a small corpus, hiding tokens does more than hiding activations.
         "dropout": 0.1,
         "source_dropout": 0.05,
@@ -87,6 +88,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 # What release 0.1's `tiny` had instead. Its runs go on with these.
 FORMER_TINY: dict[str, Any] = {
+    "max_han_piece": 4,
     "dropout": 0.15,
     "source_dropout": 0.0,
     "target_dropout": 0.0,
@@ -108,6 +110,7 @@ ARCHITECTURE = (
 
 # With --init-from, these replace the preset's.
 FINE_TUNING: dict[str, Any] = dict.fromkeys((*ARCHITECTURE, "vocab_size", "learning_rate", "warmup_steps")) | {
+    "max_han_piece": 4,  # Unused, but recorded, so it must stay as earlier runs have it.
     "optimizer": "adamw",
     "weight_decay": 0.01,
     "schedule": "linear",
