@@ -74,7 +74,9 @@ def _untrained(config: TrainConfig, tokenizer: Tokenizer) -> StoredModel:
     head_width = sizes["width"] // sizes["heads"]
     sizes["max_positions"] = config.max_length if config.positions == "learnt" else 0
     model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=config.dropout, **sizes)
-    return StoredModel(OWN.name, model, tokenizer, Usage(options=dict(DECODING.get(config.preset, {}))), params={})
+    return StoredModel(
+        OWN.name, model, tokenizer, Usage(options=dict(DECODING.get(config.preset or "", {}))), params={}
+    )
 
 
 def _borrowing(config: TrainConfig, name: str) -> StoredModel:
