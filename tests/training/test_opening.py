@@ -1,5 +1,6 @@
 """What a run settles before its first step: its folder, its data and its plan. No step is taken here."""
 
+import dataclasses
 import json
 import random
 import shutil
@@ -14,6 +15,7 @@ from transformer import TrainConfig, TransformerError, train
 from transformer.data import selection, tokenising
 from transformer.data.demo import demo_pairs
 from transformer.training.inputs import gather_inputs
+from transformer.training.presets import ARCHITECTURE
 from transformer.training.run import run as runs
 from transformer.training.run.ownership import exclusive
 
@@ -186,6 +188,21 @@ def test_a_run_that_the_release_began_keeps_the_defaults_of_its_preset(begin, be
     with pytest.raises(TransformerError, match=r"--label-smoothing was 0\.1 and is now 0\.2"):
         begin({}, label_smoothing=new.label_smoothing)
     assert begin({}, steps=900)[0].config.target_dropout == 0
+
+
+@pytest.mark.parametrize("change", [{}, {"preset": "small"}, {"init_from": RELEASED / "run"}])
+@pytest.mark.parametrize("settings_of", [vars, dataclasses.asdict])
+def test_a_copied_config_goes_on_with_the_releases_defaults(begin, begun, out, tmp_path, change, settings_of):
+    stored = json.loads((RELEASED / "run/config.json").read_text())["model"]
+    sizes = {name: stored[name] for name in ARCHITECTURE}
+    copied = settings_of(TrainConfig(train=write_corpus(tmp_path)["train"], out=out, **sizes)) | change
+    released = RELEASED_TINY | {"source_dropout": 0.0, "target_dropout": 0.0}
+    begun({}, **copied | released)
+    run, said = begin({}, **copied)
+    assert {name: getattr(run.config, name) for name in released} == released
+    assert "Extending" not in said
+    with pytest.raises(TransformerError, match=r"--dropout was 0\.15 and is now 0\.3"):
+        begin({}, **copied | {"dropout": 0.3})
 
 
 def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin, begun, out):

@@ -28,12 +28,12 @@ class DecodeOptions:
     n_best: Beam = 1
     """How many hypotheses to give for each line; at most the beam width."""
     alpha: Annotated[float, Meta(ge=-10, le=10)] = 0.6
-    """The length penalty's exponent; 1 for imported models."""
+    """The length penalty's exponent; 1 for imported models, and 1.3 for the preset tiny."""
     length_penalty: Literal["paper", "average"] = "paper"
-    """Divide log p by ((5 + n) / 6)^alpha, or by n^alpha; average for imported models."""
+    """Divide log p by ((5 + n) / 6)^alpha, or by n^alpha; average for imported models and the preset tiny."""
     stopping: Literal["bound", "finished", "heuristic"] = "bound"
     """Stop when no beam can still win; when `beam` hypotheses have finished, as imported models do; or when that many
-    also rank above every live beam."""
+    also rank above every live beam, as the preset tiny does."""
     sample: bool = False
     """Draw each token at random instead of searching. Implied by --temperature, --top-k and --top-p."""
     temperature: Positive = 1.0

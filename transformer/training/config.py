@@ -65,7 +65,7 @@ class TrainConfig:
     extend_vocabulary: bool = False
     """With --init-from: add the characters that the training data has and the model's vocabulary lacks."""
     max_han_piece: Count = 4
-    """The most Chinese characters in one piece."""
+    """The most Chinese characters in one piece; 1 in tiny."""
     tokenizer_sample: Count = 500_000
     """The tokenizer learns from this many pairs, drawn with the seed."""
     max_length: Annotated[int, Meta(ge=2, le=2048)] = 256
@@ -90,16 +90,16 @@ class TrainConfig:
     positions: Positions | None = None
     """How the model knows the order of tokens: the paper's sinusoidal, T5's relative, or BART's learnt."""
     dropout: Fraction = 0.15
-    """On the embeddings and on each sub-layer's output."""
+    """On the embeddings and on each sub-layer's output; 0.1 in tiny."""
     source_dropout: Fraction = 0.0
-    """The share of the source's tokens that are hidden in training. It helps a small corpus over many epochs."""
+    """The share of the source's tokens that are hidden in training, which helps a small corpus; 0.05 in tiny."""
     target_dropout: Fraction = 0.0
-    """The same, for the earlier target tokens that the decoder reads."""
+    """The same, for the earlier target tokens that the decoder reads; 0.15 in tiny."""
 
     steps: Count | None = None
     """The run's total. By default it follows from --epochs. A larger number extends a run."""
     epochs: Positive = 12
-    """Without --steps: passes over the corpus. A larger number extends a run."""
+    """Without --steps: passes over the corpus; 13 in tiny. A larger number extends a run."""
     max_steps: Count = 100_000
     """Without --steps: the most steps that the epochs may come to. The default binds only a preset's epochs."""
     batch_tokens: Count = 2048
@@ -107,7 +107,7 @@ class TrainConfig:
     optimizer: Literal["adam", "adamw", "muon"] = "muon"
     """Muon updates the layers' matrices, and AdamW the rest."""
     learning_rate: Positive | None = 0.005
-    """Adam's peak rate. With --init-from, the default suits the model's family, or --lora-rank."""
+    """Adam's peak rate; 0.008 in tiny. With --init-from, the default suits the model's family, or --lora-rank."""
     muon_rate: Positive = 0.01
     """Muon's peak rate."""
     schedule: Literal["inverse_sqrt", "linear", "constant"] = "linear"
@@ -115,9 +115,9 @@ class TrainConfig:
     warmup_steps: Natural | None = None
     """By default, a tenth of the run."""
     weight_decay: NonNegative = 0.1
-    """For adamw and muon."""
+    """For adamw and muon; 0.2 in tiny."""
     label_smoothing: Fraction = 0.1
-    """The share of each target that is spread over the whole vocabulary."""
+    """The share of each target that is spread over the whole vocabulary; 0.2 in tiny."""
     clip_norm: NonNegative = 1.0
     """Longer gradients are scaled down to this; 0 is off."""
     seed: Seed = 0
@@ -272,12 +272,26 @@ def chosen_settings(config: TrainConfig) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name == "preset" or value != usual[name]}
 
 
-def with_other_defaults(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
-    """What the user chose stays, and the new values don't count as chosen."""
-    changed, chosen = copy.copy(config), chosen_settings(config)
+def with_other_tiny_defaults(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
+    """These replace what the preset `tiny` gave. What the user chose stays, and the rest doesn't count as chosen."""
+    chosen, tiny = chosen_settings(config), PRESETS["tiny"]
+    if _copies_tiny(config):
+        defaults = {name: value for name, value in defaults.items() if getattr(config, name) == tiny[name]}
+        chosen = {name: value for name, value in chosen.items() if name not in defaults}
+    elif config.preset != "tiny" or config.init_from:
+        return config
+    changed = copy.copy(config)
     for name, value in (defaults | chosen | {"_given": chosen}).items():
         object.__setattr__(changed, name, value)
     return changed
+
+
+def _copies_tiny(config: TrainConfig) -> bool:
+    """`dataclasses.replace` and `vars` pass on all of tiny's values, even to another preset or to a fine-tune."""
+    given, tiny = vars(config)["_given"], PRESETS["tiny"]
+    return tiny.keys() <= given.keys() and all(
+        given[name] == tiny[name] for name in ("source_dropout", "target_dropout")
+    )
 
 
 def _defaults(given: dict[str, Any]) -> dict[str, Any]:

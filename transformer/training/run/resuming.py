@@ -15,7 +15,7 @@ from transformer.loading import read_model
 from transformer.settings import flag
 from transformer.storage.arrays import checksum
 from transformer.storage.checkpoints import DamagedCheckpoint, read_record, saved_steps
-from transformer.training.config import LEARNING_A_VOCABULARY, TrainConfig, chosen_settings, with_other_defaults
+from transformer.training.config import LEARNING_A_VOCABULARY, TrainConfig, chosen_settings, with_other_tiny_defaults
 from transformer.training.inputs import Inputs
 from transformer.training.presets import FORMER_TINY
 from transformer.training.run.first_model import read_vocabulary
@@ -51,11 +51,9 @@ UNRECORDED: dict[str, Any] = {
 
 def with_its_own_defaults(inputs: Inputs, record: RunRecord) -> Inputs:
     """A run keeps the defaults that it began with, so that its own command still goes on with it."""
-    if inputs.config.preset != "tiny" or inputs.config.init_from:
-        return inputs
     before = UNRECORDED | record.settings
     kept = {name: value for name, value in FORMER_TINY.items() if before[name] == value}
-    return replace(inputs, config=with_other_defaults(inputs.config, kept))
+    return replace(inputs, config=with_other_tiny_defaults(inputs.config, kept))
 
 
 def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, folder: Path) -> None:
