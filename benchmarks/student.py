@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import sacrebleu
 import tyro
 from harness import in_turn, ratios, shown, spread, timed
 
 import transformer
 from transformer.data.lines import read_lines
+from transformer.evaluation.metrics import bleu_metric
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Flags:
     student: str
     input: Path
     reference: Path
-    tokenize: str = "13a"
+    tokenize: str = "auto"
     """BLEU's tokeniser."""
     beams: tuple[int, ...] = (1, 5)
     repeats: int = 7
@@ -29,12 +29,13 @@ def main(flags: Flags) -> None:
     transformer.tune_process()
     models = {"teacher": transformer.load(flags.teacher), "student": transformer.load(flags.student)}
     sources, references = (list(read_lines(str(path))) for path in (flags.input, flags.reference))
+    metric = bleu_metric([references], flags.tokenize)
     for beam in flags.beams:
         passes = {name: partial(timed, partial(model.translate, sources, beam=beam)) for name, model in models.items()}
         speeds = {}
         for name, ((_, texts), *rounds) in in_turn(passes, 1 + flags.repeats).items():
             speeds[name] = [len(sources) / seconds for seconds, _ in rounds]
-            bleu = sacrebleu.corpus_bleu(texts, [references], tokenize=flags.tokenize, force=True).score
+            bleu = metric.corpus_score(texts, [references]).score
             print(f"beam {beam}, {name}: BLEU {bleu:.2f}, {shown(spread(speeds[name]))} lines/s")
         print(f"beam {beam}: the student is {shown(ratios(speeds['student'], speeds['teacher']), 2)} times as fast")
 

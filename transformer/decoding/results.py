@@ -71,7 +71,7 @@ def loops(ids: Sequence[int]) -> bool:
     repeated = len(ids) - len(set(ids))
     for period in range(1, min(LONGEST_PHRASE, len(ids) // LOOP_REPEATS) + 1):
         needed, run = max(period * LOOP_REPEATS, LOOP_TOKENS) - period, 0
-        if repeated < needed:  # As in nearly every line, which spares a small model a few percent of its time.
+        if repeated < needed:  # True of nearly every line, and cheaper than the search below.
             continue
         for token, earlier in zip(ids[period:], ids, strict=False):
             run = run + 1 if token == earlier else 0
