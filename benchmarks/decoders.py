@@ -92,12 +92,13 @@ class CTranslate2(Decoder):
         from tokenizers import Tokenizer
 
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.alpha = subject.alpha
         threads = {"inter_threads": replicas, "intra_threads": CORES // replicas}
         self.model = Translator(str(folder), compute_type=precision, **threads)
 
     def decode(self, lines: Sequence[str], beam: int, batch: int | None) -> list[Output]:
         pieces = [each.tokens for each in self.tokenizer.encode_batch([self.prefix + line for line in lines])]
-        settings: dict[str, Any] = {"max_decoding_length": _cap(max(map(len, pieces)))}
+        settings: dict[str, Any] = {"max_decoding_length": _cap(max(map(len, pieces))), "length_penalty": self.alpha}
         if self.summarises:
             settings = CTRANSLATE2_SUMMARY | {"target_prefix": [["<s>"]] * len(pieces)}
         found = self.model.translate_batch(pieces, beam_size=beam, max_batch_size=batch or 0, **settings)

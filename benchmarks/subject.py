@@ -1,5 +1,6 @@
 """What the decoding benchmarks translate, and with which model."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,14 @@ class Subject:
     @property
     def prefix(self) -> str:
         return "" if self.is_run or self.summarises else T5_PREFIX
+
+    @property
+    def alpha(self) -> float:
+        """The power of the length by which a run divides a beam's score, or else the peers' default of 1."""
+        if not self.is_run:
+            return 1.0
+        options = json.loads(Path(self.model, "config.json").read_text("utf-8"))["usage"]["options"]
+        return options["alpha"] if options.get("length_penalty") == "average" else 1.0
 
     def sources(self, most: int | None = None) -> list[str]:
         return self._lines(self.languages[0], most)
