@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 
 import pytest
 
@@ -18,6 +19,7 @@ TOY = {"train": SMALL | {"steps": 1, "devices": 1, "bleu_lines": 2}, "decode": D
 def follow(cli, tmp_path, monkeypatch):
     """Gives what the recipe's commands print."""
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
     for place, name in enumerate(("train", "talks", "mono", "valid", "test")):
         part = slice(8 * place, 8 * place + 8)
         write_lines(tmp_path / f"{name}.en", SOURCES[part])
@@ -28,7 +30,10 @@ def follow(cli, tmp_path, monkeypatch):
             (tmp_path / name).write_text(settings)
         printed = ""
         for line in "".join(re.findall(r"```sh\n(.*?)```", recipe, re.DOTALL)).replace("\\\n", "").splitlines():
-            _, script, *arguments = shlex.split(line)
+            program, script, *arguments = shlex.split(line)
+            if program == "cat":
+                subprocess.run(line, shell=True, check=True)
+                continue
             command = script.removesuffix(".py")
             status, output, said = cli(command, *at_toy_size(arguments, TOY[command]))
             assert status == 0, said
@@ -45,25 +50,27 @@ def at_toy_size(arguments, toy):
     return kept + flags(toy)
 
 
-def last_pair(folder):
+def stored_pairs(folder):
     model = read_folder(folder)[0]
     store = open_store(folder / "data", model.tokenizer.size)
-    return [model.tokenizer.decode(side.sentence(len(store) - 1)) for side in (store.source, store.target)]
+    sides = store.source, store.target
+    return [[model.tokenizer.decode(side.sentence(place)) for side in sides] for place in range(len(store))]
 
 
 @pytest.mark.slow
 def test_a_student_learns_its_teachers_output(follow, tmp_path):
     assert re.match(r"BLEU \S+  baseline \S+  p = ", follow(STUDENT))
-    teacher, student = (read_folder(tmp_path / "runs" / name)[0] for name in ("teacher", "student"))
-    assert student.tokenizer.files == teacher.tokenizer.files
-    taught = (tmp_path / "taught.de").read_text("utf-8").split("\n")[-2]
-    assert last_pair(tmp_path / "runs/student") == [SOURCES[7], taught]
+    sources, taught = ((tmp_path / name).read_text("utf-8").split("\n")[:-1] for name in ("sources.en", "taught.de"))
+    assert len(sources) == len(taught) == 4 * 8
+    assert stored_pairs(tmp_path / "runs/student")[:8] == [
+        list(pair) for pair in zip(SOURCES[:8], taught[:8], strict=True)
+    ]
 
 
 @pytest.mark.slow
 def test_a_multilingual_model_learns_its_back_translations(follow, tmp_path):
     assert re.match(r"BLEU \S+  baseline \S+  p = ", follow(MULTILINGUAL))
-    assert last_pair(tmp_path / "runs/real")[0].startswith(">>en<< ")
-    source, target = last_pair(tmp_path / "runs/mixed")
+    assert stored_pairs(tmp_path / "runs/real")[-1][0].startswith(">>en<< ")
+    source, target = stored_pairs(tmp_path / "runs/mixed")[-1]
     assert (source.startswith(">>de<< <BT> "), target) == (True, TARGETS[23])
     assert (tmp_path / "mixed.fr").read_text("utf-8").count("\n") == 8
