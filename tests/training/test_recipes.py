@@ -62,9 +62,10 @@ def test_a_student_learns_its_teachers_output(follow, tmp_path):
     assert re.match(r"BLEU \S+  baseline \S+  p = ", follow(STUDENT))
     sources, taught = ((tmp_path / name).read_text("utf-8").split("\n")[:-1] for name in ("sources.en", "taught.de"))
     assert len(sources) == len(taught) == 4 * 8
-    assert stored_pairs(tmp_path / "runs/student")[:8] == [
-        list(pair) for pair in zip(SOURCES[:8], taught[:8], strict=True)
-    ]
+    learnt = stored_pairs(tmp_path / "runs/student")
+    assert [source for source, _ in learnt[:8]] == list(SOURCES[:8])
+    assert [target for _, target in learnt] == taught
+    assert read_folder(tmp_path / "runs/student")[0].config.norm_position == "post"
 
 
 @pytest.mark.slow
