@@ -17,10 +17,15 @@ from harness import write_results
 from transformer.data.corpus import Pair
 from transformer.data.readers import read_pairs
 
-Name = Literal["tatoeba", "multi30k"]
+Name = Literal["tatoeba", "multi30k", "tokenized"]
 FILES = {
     "tatoeba": (["tatoeba_en_zh/train.tsv.gz"], ["tatoeba_en_zh/test.tsv"]),
     "multi30k": (["multi30k/train.en.gz", "multi30k/train.de.gz"], ["multi30k/test2016.en", "multi30k/test2016.de"]),
+    # What the Multi30k recipe's model translates.
+    "tokenized": (
+        ["multi30k/tokenized/train.en.gz", "multi30k/tokenized/train.de.gz"],
+        ["multi30k/tokenized/test2016.en", "multi30k/tokenized/test2016.de"],
+    ),
 }
 # For each side, the wrong languages in its own script and in others.
 WRONG = {
@@ -28,7 +33,7 @@ WRONG = {
     "de": (("en", "fr", "es", "nl"), ("zh", "ru")),
     "zh": (("ja",), ("en", "de", "ru")),
 }
-SIDES = {"tatoeba": ("en", "zh"), "multi30k": ("en", "de")}
+SIDES = {"tatoeba": ("en", "zh"), "multi30k": ("en", "de"), "tokenized": ("en", "de")}
 LOCALES = Path("/usr/share/locale")
 
 
