@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 import time
 
@@ -31,3 +33,25 @@ def test_closing_does_not_wait_for_an_item():
     assert next(results) == "1"
     results.close()
     more.set()
+
+
+def test_exiting_waits_for_the_work_of_a_stream_that_was_left_open():
+    program = """
+import atexit, threading, time
+from transformer.data.streams import prefetched
+
+begun, ended = threading.Event(), []
+atexit.register(lambda: print(ended))
+
+def work(item):
+    if item:
+        begun.set()
+        time.sleep(0.5)
+    ended.append(item)
+
+results = prefetched(range(2), work)
+next(results)
+begun.wait()
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=True)
+    assert done.stdout == "[0, 1]\n"

@@ -1,5 +1,6 @@
 """Reading ahead in a thread, and cutting streams into chunks."""
 
+import atexit
 import itertools
 import queue
 import threading
@@ -47,13 +48,19 @@ def prefetched(items: Iterable[Item], work: Callable[[Item], Result], ahead: int
                 result = work(item)
             yield result
 
+    def close() -> None:
+        nonlocal closed
+        closed = True
+        with working:
+            pass
+
+    atexit.register(close)  # An error's traceback may keep this generator open to the end.
     try:
         for (result,) in chunks_as_they_come(results(), size=1, pause=0, ahead=ahead):
             yield result
     finally:
-        closed = True
-        with working:
-            pass
+        close()
+        atexit.unregister(close)
 
 
 def chunks_as_they_come(items: Iterable[Item], size: int, pause: float, ahead: int) -> Iterator[list[Item]]:
