@@ -55,3 +55,32 @@ begun.wait()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=True)
     assert done.stdout == "[0, 1]\n"
+
+
+def test_the_thread_is_never_the_last_to_hold_the_work():
+    more, freed_by = threading.Event(), []
+
+    class Model:
+        def work(self, item):
+            return item
+
+        def __del__(self):
+            freed_by.append(threading.current_thread())
+
+    def items():
+        yield 1
+        more.wait()
+
+    results = prefetched(items(), Model().work)
+    next(results)
+    results.close()
+    assert freed_by == [threading.current_thread()]
+    more.set()
+
+
+def test_closing_lets_the_thread_end(monkeypatch):
+    monkeypatch.setattr("transformer.data.streams.ENDING_SECONDS", 60)
+    results = prefetched(range(9), lambda _: threading.current_thread())
+    thread = next(results)
+    results.close()
+    assert not thread.is_alive()

@@ -3,6 +3,7 @@
 import atexit
 import itertools
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 CHUNK_CHARACTERS = 2**18  # Of text that is tokenised at once.
+ENDING_SECONDS = 0.25  # For a thread to free what it holds. One that waits for input is left behind.
 _END = object()
 
 
@@ -35,35 +37,39 @@ def chunked_by_size(items: Iterable[Item], size_of: Callable[[Item], int], limit
 def prefetched(items: Iterable[Item], work: Callable[[Item], Result], ahead: int = 2) -> Generator[Result, None, None]:
     """The result for each item, made in another thread while the caller works.
 
-    Closing it waits for `work`, since Python aborts if a thread comes back from native code while it exits.
-    It doesn't wait for the next item, which may never come.
+    Python aborts if a thread comes back from native code while it exits, and freeing a JAX array is native code.
+    So closing waits for `work`, and takes it from the thread, which might otherwise be the last to hold a model.
+    It doesn't wait long for the next item, which may never come.
     """
-    working, closed = threading.Lock(), False
+    working, task = threading.RLock(), [work]  # The garbage collector may close it from within `work`.
+    del work
 
     def results() -> Iterator[Result]:
         for item in items:
             with working:
-                if closed:
+                if not task:
                     return
-                result = work(item)
+                result = task[0](item)
             yield result
 
-    def close() -> None:
-        nonlocal closed
-        closed = True
+    def end_work() -> None:
         with working:
-            pass
+            task.clear()
 
-    atexit.register(close)  # An error's traceback may keep this generator open to the end.
+    chunks = chunks_as_they_come(results(), size=1, pause=0, ahead=ahead)
+    atexit.register(end_work)  # An error's traceback may keep this generator open to the end.
     try:
-        for (result,) in chunks_as_they_come(results(), size=1, pause=0, ahead=ahead):
+        for (result,) in chunks:
             yield result
     finally:
-        close()
-        atexit.unregister(close)
+        end_work()
+        chunks.close()
+        atexit.unregister(end_work)
 
 
-def chunks_as_they_come(items: Iterable[Item], size: int, pause: float, ahead: int) -> Iterator[list[Item]]:
+def chunks_as_they_come(
+    items: Iterable[Item], size: int, pause: float, ahead: int
+) -> Generator[list[Item], None, None]:
     """Chunks that end early when no item has come for `pause` seconds, or when reading fails."""
     waiting: queue.Queue[Any] = queue.Queue(ahead)
     abandoned = threading.Event()
@@ -78,7 +84,8 @@ def chunks_as_they_come(items: Iterable[Item], size: int, pause: float, ahead: i
         except Exception as error:
             waiting.put(error)
 
-    threading.Thread(target=produce, daemon=True).start()
+    producer = threading.Thread(target=produce, daemon=True)
+    producer.start()
     try:
         chunk: list[Item] = []
         while True:
@@ -102,3 +109,5 @@ def chunks_as_they_come(items: Iterable[Item], size: int, pause: float, ahead: i
         abandoned.set()
         while not waiting.empty():  # Frees a producer that waits for room.
             waiting.get()
+        if producer is not threading.current_thread() and not sys.is_finalizing():
+            producer.join(ENDING_SECONDS)
