@@ -91,6 +91,7 @@ def decode_file(
             note(f"Resuming after {'entry' if kept else 'line'} {done:,}.")
         show = lambda *_: None  # noqa: E731
         lines = rows.between(first + done, None if total is None else first + total)
+        windows: Iterator[list[Any]]
         if total is None:
             windows = chunks_as_they_come(lines, window, PAUSE_SECONDS, ahead=window)
         else:
