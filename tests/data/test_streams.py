@@ -3,6 +3,8 @@ import sys
 import threading
 import time
 
+import pytest
+
 from transformer.data.streams import prefetched
 
 
@@ -84,3 +86,13 @@ def test_closing_lets_the_thread_end(monkeypatch):
     thread = next(results)
     results.close()
     assert not thread.is_alive()
+
+
+def test_a_stream_that_exiting_cuts_short_does_not_seem_whole(monkeypatch):
+    at_exit = []
+    monkeypatch.setattr("atexit.register", at_exit.append)
+    results = prefetched(range(99), str)
+    next(results)
+    at_exit[-1]()
+    with pytest.raises(RuntimeError, match="before its end"):
+        list(results)

@@ -48,13 +48,14 @@ def prefetched(items: Iterable[Item], work: Callable[[Item], Result], ahead: int
         for item in items:
             with working:
                 if not task:
-                    return
+                    raise RuntimeError("The stream was closed before its end.")
                 result = task[0](item)
             yield result
 
     def end_work() -> None:
-        with working:
-            task.clear()
+        if task:  # Only once, since a thread that Python's exit has ended may still hold the lock.
+            with working:
+                task.clear()
 
     chunks = chunks_as_they_come(results(), size=1, pause=0, ahead=ahead)
     atexit.register(end_work)  # An error's traceback may keep this generator open to the end.
