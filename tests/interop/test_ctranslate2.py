@@ -220,7 +220,7 @@ def test_a_model_that_int8_spoils_gets_a_warning(stored, tmp_path, capfd):
     feed_forward = params["decoder"]["layer_0"]["feed_forward"]
     feed_forward["narrow"]["kernel"] *= 30
     feed_forward["narrow"]["kernel"][:, 0], feed_forward["widen"]["bias"][0] = 1e5, -1e4
-    params["embedding"]["table"] *= 16  # Puts the cost well past the threshold on any processor.
+    params["embedding"]["table"] *= 16  # Well past the threshold, since the cost varies by machine.
     export(replace(stored, params=params), "ctranslate2", tmp_path / "out", "int8")
     said = capfd.readouterr().err
     assert "loses much in int8" in said, said
