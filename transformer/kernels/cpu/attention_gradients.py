@@ -36,7 +36,8 @@ def _backward(library: Library, scaled: bool, operands: tuple, by_out: Heads) ->
     shapes = queries.shape, keys.shape, values.shape, (batches, *arrays[-1].shape)
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     *by_heads, by_bias = library.call("attention_gradients", results, *arrays, by_out)
-    by_bias = None if mask.bias is None else jnp.moveaxis(by_bias.sum(axis=0)[..., :heads], -1, 0)
+    # Plain additions: on long rows, XLA's reduction over this axis takes longer than all the rest of a step.
+    by_bias = None if mask.bias is None else jnp.moveaxis(functools.reduce(jnp.add, by_bias)[..., :heads], -1, 0)
     return *by_heads, mask._replace(visible=None, bias=by_bias)
 
 
