@@ -100,6 +100,7 @@ def test_the_loss(tokens, width, vocab, biased, live, form):
     ("rows", "queries", "keys", "heads", "depth", "biased", "seen"),
     [
         (1, 1, 1, 1, 8, False, 1),
+        (1, 3, 4, 5, 8, True, 0.6),
         (11, 13, 7, 3, 40, True, 0.3),
         (3, 5, 19, 9, 32, True, 0.6),
         (4, 9, 9, 2, 64, False, 0.5),
