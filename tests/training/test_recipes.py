@@ -61,7 +61,7 @@ def stored_pairs(folder):
 def test_a_student_learns_its_teachers_output(follow, tmp_path):
     assert re.match(r"BLEU \S+  baseline \S+  p = ", follow(STUDENT))
     sources, taught = ((tmp_path / name).read_text("utf-8").split("\n")[:-1] for name in ("sources.en", "taught.de"))
-    assert len(sources) == len(taught) == 4 * 8
+    assert len(sources) == len(taught) == 6 * 8
     learnt = stored_pairs(tmp_path / "runs/student")
     assert [source for source, _ in learnt[:8]] == list(SOURCES[:8])
     assert [target for _, target in learnt] == taught
