@@ -36,6 +36,7 @@ WORKLOADS = {
     "big": preset_workload("big", 25_000),
     "t5": Workload("t5", read_config(FLAN_T5_SMALL), 25_000, "adamw", family="t5"),
     "shallow": Workload("shallow", SHALLOW, 1000),
+    "shallow bart": Workload("shallow bart", replace(SHALLOW, attention_bias=True), 1000, "adamw", family="bart"),
     "shallow t5": Workload(
         "shallow t5", replace(T5_LIKE, head_width=8, encoder_layers=1, decoder_layers=1), 1000, "adamw", family="t5"
     ),
@@ -73,7 +74,12 @@ def for_tpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [small("shallow t5", 8), *(full(name, n) for name in ("base", "big", "t5") for n in (1, 8))]
+    ("name", "count"),
+    [
+        small("shallow t5", 8),
+        small("shallow bart", 1),
+        *(full(name, n) for name in ("base", "big", "t5") for n in (1, 8)),
+    ],
 )
 def test_training_compiles_for_an_h100(name, count):
     model, devices = WORKLOADS[name].model, chosen_devices("h100", count)

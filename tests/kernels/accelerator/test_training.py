@@ -52,7 +52,7 @@ def loss_and_gradient(config, kernels):
     return float(value), ravel_pytree(gradients)[0]
 
 
-@pytest.mark.parametrize("config", [PAPER, T5_LIKE], ids=["paper", "t5"])
+@pytest.mark.parametrize("config", [PAPER, T5_LIKE, replace(PAPER, attention_bias=True)], ids=["paper", "t5", "biases"])
 def test_the_gradient_is_near_float32s(config, without_cudnn):
     # ReLU's kink would magnify the rounding, and so would the huge unscaled scores of random weights.
     config = replace(config, encoder_layers=1, decoder_layers=1, activation="gelu", scale_attention=True)

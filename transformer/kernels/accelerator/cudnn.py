@@ -25,6 +25,8 @@ def attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bo
     visible = mask.visible | ~mask.visible.any(axis=-1, keepdims=True)
     bias = None if mask.bias is None else mask.bias[None].astype(jnp.bfloat16)
     scale = queries.shape[-1] ** -0.5 if scaled else 1.0
+    # A projection's float32 bias makes its result float32, and cuDNN takes only 16-bit inputs.
+    queries, keys, values = (each.astype(jnp.bfloat16) for each in (queries, keys, values))
     return jax.nn.dot_product_attention(queries, keys, values, bias, visible, scale=scale, implementation="cudnn"), None
 
 
