@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # For the benchmarks: a folder that holds multi30k/ and newstest2014/.
 DATA ?= data
-KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,product candidates attention store training)
+KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,matmul candidates attention store training)
 # The compiler as users have it, which the other tests trade for time.
 OPTIMIZING := JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS=
 
@@ -44,10 +44,10 @@ test-large: .venv/installed-dev .venv/installed-peers
 
 # Compiles for GPUs that needn't be here, and lowers for a TPU.
 test-compile: .venv/installed-dev .venv/installed-compile
-	$(OPTIMIZING) $(BIN)/python -m pytest -q -n 2 -m "compile or compile_full" tests/benchmarking
+	$(OPTIMIZING) $(BIN)/python -m pytest -q -n 2 -m "compile or compile_full" tests/benchmark
 
 test-compile-small: .venv/installed-dev .venv/installed-compile
-	$(OPTIMIZING) $(BIN)/python -m pytest -q -n 2 -m compile tests/benchmarking
+	$(OPTIMIZING) $(BIN)/python -m pytest -q -n 2 -m compile tests/benchmark
 
 # The processes share the card, and check it against the CPU.
 test-gpu: .venv/installed-dev .venv/installed-cuda

@@ -20,7 +20,7 @@ from transformer.data.store import write_store
 from transformer.model.config import ModelConfig
 
 if TYPE_CHECKING:
-    from transformer.benchmarking.workload import Workload
+    from transformer.benchmark.workload import Workload
 
 SMALL = ModelConfig(1000, width=64, feed_forward=128, heads=2, head_width=32, encoder_layers=1, decoder_layers=1)
 CHECK_TOKENS = 1024
@@ -28,15 +28,15 @@ LOSS_TOLERANCE, NORM_TOLERANCE = 0.01, 0.05
 
 
 def own_model(name: str, tokens: int) -> dict[str, Any]:
-    from transformer.benchmarking.workload import model_workload
+    from transformer.benchmark.workload import model_workload
 
     tune_process()
     return {"workload": replace(model_workload(name, tokens), optimizer="adam")}  # As PyTorch has.
 
 
 def our_training(workload: "Workload", steps: int, profile: Path | None = None) -> dict[str, Any]:
-    from transformer.benchmarking.training import time_training
-    from transformer.devices import local_devices
+    from transformer.benchmark.timing import time_training
+    from transformer.parallel.devices import local_devices
 
     tune_process()
     devices = local_devices()
@@ -45,8 +45,8 @@ def our_training(workload: "Workload", steps: int, profile: Path | None = None) 
 
 
 def our_decoding(workload: "Workload", count: int) -> dict[str, Any]:
-    from transformer.benchmarking.decoding import time_decoding
-    from transformer.devices import local_devices
+    from transformer.benchmark.timing import time_decoding
+    from transformer.parallel.devices import local_devices
 
     tune_process()
     speeds = time_decoding(workload, local_devices(), count)
@@ -57,11 +57,11 @@ def transformers_decoding(config: ModelConfig, sources: list[list[int]], targets
     import torch
     from transformers import MarianConfig, MarianMTModel
 
-    from transformer.interop.families.marian import write_config
+    from transformer.interop.families.fairseq import write_marian
 
     tune_process()
     ids = {"pad_token_id": config.pad_id, "eos_token_id": config.end_id, "decoder_start_token_id": config.start_id}
-    model = MarianMTModel(MarianConfig(**write_config(config), **ids)).eval()
+    model = MarianMTModel(MarianConfig(**write_marian(config), **ids)).eval()
     model = model.to("cuda", torch.bfloat16) if torch.cuda.is_available() else model
     pairs = sorted(zip(sources, targets, strict=True), key=lambda pair: len(pair[1]))
     size = 256 if torch.cuda.is_available() else 32
@@ -96,7 +96,7 @@ def check_bfloat16(workload: "Workload") -> dict[str, float]:
 def compare_training(
     workload: "Workload", steps: int, profile: Path | None, with_peer: bool, may_compile: bool
 ) -> dict[str, Any]:
-    from transformer.benchmarking.workload import training_pairs
+    from transformer.benchmark.workload import training_pairs
 
     ours = in_own_process("accelerator.our_training", workload, steps, profile)
     print(
@@ -115,7 +115,7 @@ def compare_training(
 
 
 def compare_decoding(workload: "Workload", count: int, with_peer: bool) -> dict[str, Any]:
-    from transformer.benchmarking.workload import seeded_pairs
+    from transformer.benchmark.workload import seeded_pairs
 
     found = {"our_decoding": in_own_process("accelerator.our_decoding", workload, count)}
     if with_peer:
@@ -136,7 +136,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the results here")
     flags = parser.parse_args()
 
-    from transformer.benchmarking.workload import Workload, preset_workload
+    from transformer.benchmark.workload import Workload, preset_workload
 
     tokens, steps, sentences = (flags.tokens or 1024, 3, 64) if flags.small else (flags.tokens or 25_000, 10, 2048)
     if flags.model:

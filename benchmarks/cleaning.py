@@ -15,7 +15,7 @@ import tyro
 from harness import write_results
 
 from transformer.data.corpus import Pair
-from transformer.data.readers import read_pairs
+from transformer.formats.detect import read_pairs
 
 Name = Literal["tatoeba", "multi30k", "tokenized"]
 FILES = {

@@ -145,7 +145,7 @@ def loading_peaks(subject: Subject, tuned: bool, precision: str) -> dict[str, An
 
 def convert_for_ctranslate2(subject: Subject, folder: Path) -> dict[str, Any]:
     if subject.is_run:
-        from transformer.interop.exporting import export
+        from transformer.interop.export import export
         from transformer.loading import read_model
 
         export(read_model(subject.model), "ctranslate2", folder)

@@ -16,7 +16,7 @@ import tyro
 from harness import in_turn, ratios, shown, timed
 
 import transformer
-from transformer.text.scripts import join_sentences, writing_of
+from transformer.text.languages import join_sentences, writing_of
 
 FLAGS = ("omission", "untranslated", "numbers_differ")
 # A sentence is lost below the first recall, and kept above the second. Between them, a part of it is there.

@@ -9,10 +9,9 @@ from harness import timed
 from subject import Subject
 
 from transformer import load
-from transformer.data.packing import Packed, pack_lists
+from transformer.data.batching import Packed, pack_lists, power_of_two
 from transformer.decoding.translator import ready_model
 from transformer.model.masks import Mask, distances, not_later
-from transformer.rounding import power_of_two
 
 
 def cost_by_length(subject: Subject, line: str, lengths: Sequence[int]) -> dict[str, Any]:

@@ -9,24 +9,23 @@ import jax
 from harness import timed
 
 from transformer import tune_process
-from transformer.benchmarking import speeds
-from transformer.data.batches import Position, Share
-from transformer.data.preparation import Prepared
+from transformer.benchmark import timing
+from transformer.data.batching import Position, Share
+from transformer.data.prepare import Prepared
 from transformer.data.store import open_store
-from transformer.devices import local_devices
 from transformer.interop.families import OWN
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.precision import checked_kernels, training_kernels
+from transformer.kernels.selection import checked_kernels, training_kernels
 from transformer.model.config import ModelConfig
 from transformer.model.network import initial_params
+from transformer.parallel.devices import local_devices
 from transformer.training.config import TrainConfig
-from transformer.training.feeding import feeds
-from transformer.training.run.plan import make_plan
-from transformer.training.step.memory import memory_limit
-from transformer.training.step.optimizer import OptimizerSettings
-from transformer.training.step.state import DeviceState
-from transformer.training.step.step import StepSettings
-from transformer.training.throughput import Work
+from transformer.training.logging import Work
+from transformer.training.loop import feeds
+from transformer.training.optimizer import OptimizerSettings
+from transformer.training.plan import make_plan
+from transformer.training.state import DeviceState, memory_limit
+from transformer.training.step import StepSettings
 
 
 def product_peak() -> dict[str, Any]:
@@ -35,7 +34,7 @@ def product_peak() -> dict[str, Any]:
     devices = local_devices()
     hardware = hardware_of(devices[0])
     kernels = {name: checked_kernels(hardware, name, devices[0]) for name in ("float32", "bfloat16")}
-    return {"flops": {name: speeds.product_peak(each, devices) for name, each in kernels.items()}}
+    return {"flops": {name: timing.product_peak(each, devices) for name, each in kernels.items()}}
 
 
 class Step(NamedTuple):

@@ -17,10 +17,9 @@ from harness import timed, write_results
 from training import find_corpus
 
 from transformer.data.corpus import Corpus
-from transformer.data.readers import READING_RULES
-from transformer.data.selection import Selection
-from transformer.data.tokenising import PairEncoder, tokenise_corpora
-from transformer.text.bpe import train_bpe
+from transformer.data.prepare import PairEncoder, Selection, tokenise_corpora
+from transformer.formats.detect import READING_RULES
+from transformer.tokenizers.bpe import train_bpe
 
 ROOT = Path(__file__).parents[1]
 

@@ -12,9 +12,9 @@ import tyro
 from subject import T5_PREFIX, T5_SMALL
 
 import transformer
-from transformer.data.lines import read_lines
-from transformer.data.readers import read_pairs
-from transformer.text.spans import span_counts
+from transformer.formats.detect import read_pairs
+from transformer.formats.lines import read_lines
+from transformer.text.placeholders import span_counts
 
 
 @dataclass(frozen=True)

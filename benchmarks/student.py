@@ -8,8 +8,8 @@ import tyro
 from harness import in_turn, ratios, shown, spread, timed
 
 import transformer
-from transformer.data.lines import read_lines
-from transformer.evaluation.metrics import bleu_metric
+from transformer.evaluation import bleu_metric
+from transformer.formats.lines import read_lines
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import sacrebleu
 
-from transformer.data.lines import read_lines
+from transformer.formats.lines import read_lines
 
 T5_SMALL = "google-t5/t5-small"
 BARTS = {"bart-base": "facebook/bart-base", "bart-large-cnn": "facebook/bart-large-cnn"}

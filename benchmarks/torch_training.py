@@ -10,7 +10,7 @@ from harness import spread, timed
 from torch import nn
 
 from transformer import tune_process
-from transformer.data.packing import RowShape
+from transformer.data.batching import RowShape
 from transformer.data.store import TokenStore, open_store
 from transformer.model.config import ModelConfig
 

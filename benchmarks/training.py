@@ -12,12 +12,11 @@ from harness import in_turn, ratios, shown, spread, write_results
 from workers import Worker, in_own_process
 
 from transformer.data.corpus import Corpus
-from transformer.data.readers import READING_RULES
-from transformer.data.selection import Selection
-from transformer.data.tokenising import PairEncoder, tokenise_corpora
+from transformer.data.prepare import PairEncoder, Selection, tokenise_corpora
 from transformer.errors import TransformerError
+from transformer.formats.detect import READING_RULES
 from transformer.model.config import ModelConfig
-from transformer.text.bpe import train_bpe
+from transformer.tokenizers.bpe import train_bpe
 
 MODELS = {
     "tiny": ModelConfig(

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from transformer.loading import load
     from transformer.model.config import ModelConfig
     from transformer.model.network import Transformer
-    from transformer.process import tune_process
+    from transformer.runtime import tune_process
     from transformer.tracing.recording import Trace, trace
     from transformer.training.config import TrainConfig
     from transformer.training.train import train
@@ -48,7 +48,7 @@ _MODULES = {
     "load": "loading",
     "trace": "tracing.recording",
     "train": "training.train",
-    "tune_process": "process",
+    "tune_process": "runtime",
 }
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from transformer.decoding.options import Precision
 from transformer.decoding.translator import Translator, ready_model
-from transformer.devices import configure, local_devices
 from transformer.errors import TransformerError
-from transformer.interop.importing import import_model
-from transformer.interop.weight_file import make_files_private
+from transformer.interop.importer import import_model
+from transformer.interop.weights import make_files_private
+from transformer.parallel.devices import configure, local_devices
 from transformer.storage.folder import StoredModel, is_model_folder
 from transformer.terminal import note
 
@@ -51,7 +51,7 @@ def _open_model(model: str | os.PathLike[str], checkpoint: str | int) -> StoredM
     configure()
     folder = Path(model).expanduser()
     if is_model_folder(folder):
-        from transformer.storage.weights import read_run  # Orbax is slow to import.
+        from transformer.storage.checkpoints import read_run  # Orbax is slow to import.
 
         stored = read_run(folder, checkpoint)
         note(f"Using {model}, {stored.origin}.")

@@ -1,13 +1,23 @@
-"""Notes and progress bars. All go to stderr, since stdout is for results."""
+"""Messages and progress bars. All go to stderr, since stdout is for results."""
 
 import contextlib
 import sys
 import time
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from transformer.errors import first_line
 
 PLAIN_PROGRESS_SECONDS = 30
 INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Controls, formatting marks, surrogates and line breaks.
+
+MAX_CHARACTERS = 80
+MAX_LISTED = 10
+MAX_LINE_NUMBERS = 5
+
+
+# Notes and progress bars. All go to stderr, since stdout is for results.
 
 
 def note(message: str) -> None:
@@ -68,3 +78,43 @@ def _plain_progress(title: str, total: int | None) -> Callable[..., None]:
         note(f"{title}: {', '.join(filter(None, parts))}")
 
     return show
+
+
+# Puts text from a user's file into messages, where it must not be able to drive the terminal.
+
+
+def shown(text: str) -> str:
+    """Escaped, and cut short if it is long."""
+    return escaped(text[:MAX_CHARACTERS]) + ("…" if len(text) > MAX_CHARACTERS else "")
+
+
+def listed(texts: Sequence[str]) -> str:
+    more = ", …" if len(texts) > MAX_LISTED else ""
+    return ", ".join(map(shown, texts[:MAX_LISTED])) + more if texts else "none"
+
+
+def reason(error: BaseException) -> str:
+    """A library's error, which may quote the file."""
+    return escaped(first_line(error))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+@dataclass
+class Occurrences:
+    """How often something was found in a file, and the first lines where."""
+
+    count: int = 0
+    first_lines: list[int] = field(default_factory=list)
+
+    def add(self, line: int) -> None:
+        self.count += 1
+        if len(self.first_lines) < MAX_LINE_NUMBERS:
+            self.first_lines.append(line)
+
+    def describe(self, noun: str, quality: str) -> str:
+        """As in "2 rows wider than the first (lines 4, 9)"."""
+        numbers = ", ".join(map(str, self.first_lines)) + (", …" if self.count > len(self.first_lines) else "")
+        return f"{counted(self.count, noun)} {quality} ({'line' if self.count == 1 else 'lines'} {numbers})"

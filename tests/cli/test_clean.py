@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.noise import GOOD, noise, noisy_pairs
 from tests.support.runs import write_lines
-from transformer.cleaning import files
+from transformer.cleaning import clean as files
 from transformer.errors import TransformerError
 
 

@@ -114,7 +114,7 @@ def test_a_blank_reference_is_absent(cli, tmp_path):
 
 def test_markup_does_not_earn_bleu_unseen(cli, tmp_path):
     assert "wrapped in tags" in bleu_of(cli, tmp_path, ["<p><b>xx yy</b></p>"], ["<p><b>It rains.</b></p>"])[1]
-    subtitles = ROOT / "tests/data/samples/talk.srt"
+    subtitles = ROOT / "tests/formats/samples/talk.srt"
     status, _, said = cli("evaluate", "--hypotheses", subtitles, "--reference", subtitles, "--beam", 3)
     assert (status, "holds subtitles" in said, "not used: --beam" in said) == (2, True, True)
 

@@ -7,8 +7,8 @@ import pytest
 
 import transformer
 from tests.support.runs import SOURCES, start, wait_until, write_lines
-from transformer.decoding.files import batch
-from transformer.kernels import precision
+from transformer.decoding import files
+from transformer.kernels import selection
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_auto_is_the_precision_that_suits_the_processor(
     decode, run_folder, source, processor, monkeypatch, features, chosen
 ):
     processor(*features)
-    monkeypatch.setattr(precision, "NARROWEST_FOR_INT8", 1)
+    monkeypatch.setattr(selection, "NARROWEST_FOR_INT8", 1)
     _, found, said = decode("--input", write_lines(source, SOURCES[:1]), "--format", "jsonl", "--beam", 1)
     assert f"tokens/s in {chosen}, with XLA's kernels." in said
     (expected,) = transformer.load(run_folder, precision=chosen, devices=2).translate_detailed(SOURCES[:1], beam=1)
@@ -83,7 +83,7 @@ def test_no_lines_give_no_lines(decode, tmp_path):
 
 
 def test_resuming_from_any_cut_equals_the_unbroken_output(decode, source, tmp_path, monkeypatch):
-    monkeypatch.setattr(batch, "WINDOW_LINES", 4)
+    monkeypatch.setattr(files, "WINDOW_LINES", 4)
     output = tmp_path / "out.jsonl"
     command = "--input", source, "--output", output, "--format", "jsonl", "--resume"
     decode(*command)

@@ -9,8 +9,8 @@ from transformer import Translation
 from transformer.decoding.details import with_details
 from transformer.decoding.results import Decoded, Passage
 from transformer.decoding.translator import ready_model
-from transformer.devices import local_devices
-from transformer.inference.placed import PlacedModel
+from transformer.engine.model import PlacedModel
+from transformer.parallel.devices import local_devices
 
 NEW_FIELDS = {"tokens", "omitted", "unknown_characters"}
 

@@ -12,8 +12,8 @@ from tests.support.marian import edit_json
 from tests.support.runs import write_lines
 from tests.support.tokenizer_files import SENTENCES
 from transformer import TransformerError
-from transformer.decoding.files import batch
-from transformer.decoding.task import Task, remembering, settled_task
+from transformer.decoding import files
+from transformer.decoding.tasks import Task, remembering, settled_task
 from transformer.decoding.translator import ready_model
 from transformer.loading import read_model
 
@@ -122,7 +122,7 @@ def test_a_forced_language_is_the_models_own_target_and_src_lang_is_no_choice(tm
 
 @pytest.mark.slow
 def test_the_commands_take_the_languages(folder, nllb, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(batch, "WINDOW_LINES", 2)
+    monkeypatch.setattr(files, "WINDOW_LINES", 2)
     model, output = ("--model", folder, "--precision", "float32", "--devices", 1), tmp_path / "out.txt"
     pairs = write_lines(tmp_path / "pairs.tsv", map("\t".join, zip(LINES, SENTENCES[3:], strict=False)))
     decode = ("decode", *model, "--input", pairs, "--output", output, "--beam", 1, "--max-length", 10, "--resume")

@@ -3,7 +3,7 @@ import re
 import numpy as np
 import pytest
 
-from transformer.decoding.omissions import omitted_spans, word_tokens
+from transformer.decoding.details import omitted_spans, word_tokens
 
 LONG = "one two three four five six seven eight nine ten eleven twelve"
 

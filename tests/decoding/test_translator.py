@@ -12,13 +12,13 @@ from tests.support.runs import SOURCES, TARGETS
 from transformer import TransformerError, Translation
 from transformer.data.store import TokenStore
 from transformer.decoding import translator as translators
-from transformer.decoding.engine.lane import Lane
 from transformer.decoding.options import resolve
 from transformer.decoding.results import loops
-from transformer.devices import local_devices
-from transformer.inference.scoring import score_pairs
+from transformer.decoding.scoring import score_pairs
+from transformer.engine.scheduler import Lane
 from transformer.loading import read_model
-from transformer.text.tidying import INVISIBLE, survey
+from transformer.parallel.devices import local_devices
+from transformer.text.normalize import INVISIBLE, survey
 
 
 def test_a_trained_model_translates_unseen_sentences(model):

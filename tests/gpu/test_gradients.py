@@ -8,11 +8,11 @@ from jax.flatten_util import ravel_pytree
 
 from tests.support.gpu import FAMILIES, on_cpu, params_of
 from tests.support.models import batch_of, sentences
-from transformer.devices import local_devices
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.precision import training_kernels
+from transformer.kernels.selection import training_kernels
 from transformer.model.network import Transformer
-from transformer.training.step.loss import summed_loss
+from transformer.parallel.devices import local_devices
+from transformer.training.loss import summed_loss
 
 pytestmark = pytest.mark.gpu
 SMOOTHING = 0.1

@@ -7,10 +7,10 @@ from scipy.special import log_softmax
 from tests.support.engines import decode
 from tests.support.gpu import FAMILIES, on_cpu, params_of
 from tests.support.models import batch_of, logits_of, sentences
-from transformer.decoding.engine.queue import Engine
-from transformer.decoding.search.settings import SpecialTokens
-from transformer.devices import local_devices
-from transformer.inference.placed import PlacedModel
+from transformer.engine.engine import Engine
+from transformer.engine.model import PlacedModel
+from transformer.parallel.devices import local_devices
+from transformer.search.state import SpecialTokens
 
 pytestmark = pytest.mark.gpu
 ERRORS = {"float32": 1e-4, "bfloat16": 0.05, "int8": 0.1}  # Of a token's log-probability.

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import t5
 from tests.support.marian import tokenizer_files
-from transformer.text.kinds import import_tokenizer, make_tokenizer
+from transformer.tokenizers.families import import_tokenizer, make_tokenizer
 
 
 def listed_in(place, first):

@@ -21,14 +21,14 @@ from tests.support.runs import ROOT, write_lines
 from tests.support.tokenizer_files import SENTENCES
 from transformer import TransformerError
 from transformer.decoding.results import one_line
-from transformer.decoding.search.rules import MOST_LEADING_BLANKS
 from transformer.decoding.translator import Translator
-from transformer.devices import local_devices
-from transformer.interop import ctranslate2_spec, to_huggingface
-from transformer.interop.exporting import export
+from transformer.interop import ctranslate2, huggingface
+from transformer.interop.export import export
 from transformer.loading import read_model
+from transformer.parallel.devices import local_devices
+from transformer.search.logits_processors import MOST_LEADING_BLANKS
 from transformer.storage.folder import StoredModel, Usage
-from transformer.text.bpe import train_bpe
+from transformer.tokenizers.bpe import train_bpe
 
 pytestmark = pytest.mark.peers
 
@@ -139,7 +139,7 @@ def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
 def test_an_export_to_transformers_that_loses_the_first_token_fails(folders, tmp_path, monkeypatch):
     export(read_model(folders["bart"]), "huggingface", tmp_path / "whole")
     export(read_model(folders["nllb"]), "huggingface", tmp_path / "with_none_of_its_own")
-    monkeypatch.setattr(to_huggingface, "write_generation", lambda *_: {})
+    monkeypatch.setattr(huggingface, "write_generation", lambda *_: {})
     with pytest.raises(TransformerError, match="doesn't begin with '<s>'"):
         export(read_model(folders["bart"]), "huggingface", tmp_path / "out")
 
@@ -205,10 +205,10 @@ def test_int8_is_its_own_rounding_and_keeps_bans_and_the_callers_weights(stored,
 
 def test_int8_fails_its_check_if_a_weight_is_wrong_or_a_ban_is_weak(stored, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(ctranslate2_spec, "CROSS_ATTENTION", [("query",), ("value", "key"), ("output",)])
+        patch.setattr(ctranslate2, "CROSS_ATTENTION", [("query",), ("value", "key"), ("output",)])
         with pytest.raises(TransformerError, match="scores in ctranslate2 differ"):
             export(stored, "ctranslate2", tmp_path / "out", "int8")
-    monkeypatch.setattr(ctranslate2_spec, "BANNED_BIAS", -30)
+    monkeypatch.setattr(ctranslate2, "BANNED_BIAS", -30)
     with pytest.raises(TransformerError, match="banned token '<pad>' could be written"):
         export(stored, "ctranslate2", tmp_path / "out", "int8")
     assert not list(tmp_path.iterdir())

@@ -15,7 +15,7 @@ from tests.support.marian import edit_json
 from tests.support.runs import SOURCES, write_lines
 from transformer import TransformerError
 from transformer.decoding.translator import ready_model
-from transformer.interop import to_huggingface
+from transformer.interop import huggingface
 from transformer.loading import read_model
 
 LONG = " ".join(SOURCES[:30])
@@ -42,7 +42,7 @@ def test_an_export_reads_back_the_same(family, tmp_path):
     model = read_model(fairseq.write_folder(family, tmp_path / "in", max_position_embeddings=1024))
     assert model.family == {"madlad": "t5"}.get(family, family)
     (tmp_path / "out").mkdir()
-    to_huggingface.write(model, tmp_path / "out")
+    huggingface.write(model, tmp_path / "out")
     again = read_model(tmp_path / "out")
     assert (again.family, again.config, again.usage) == (model.family, model.config, model.usage)
     jax.tree.map(np.testing.assert_array_equal, again.params, model.params)
@@ -50,7 +50,7 @@ def test_an_export_reads_back_the_same(family, tmp_path):
 
 def test_a_bart_that_translates_still_does_after_an_export(bart_folder, tmp_path):
     model = read_model(bart_folder)
-    to_huggingface.write(replace(model, usage=replace(model.usage, summarises=False)), tmp_path)
+    huggingface.write(replace(model, usage=replace(model.usage, summarises=False)), tmp_path)
     assert not read_model(tmp_path).usage.summarises
 
 

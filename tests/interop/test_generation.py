@@ -7,9 +7,8 @@ import pytest
 import transformer
 from tests.support.marian import edit_json, published_settings
 from transformer import TransformerError
-from transformer.decoding.ready import banned_ids
-from transformer.decoding.translator import ready_model
-from transformer.interop.families.bart import BART_FORM
+from transformer.decoding.translator import banned_ids, ready_model
+from transformer.interop.families.fairseq import BART_FORM
 from transformer.interop.families.t5 import T5_FORM
 from transformer.interop.generation import PEER_DEFAULTS, read_usage, write_generation
 from transformer.loading import read_model

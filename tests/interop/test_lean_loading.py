@@ -22,9 +22,9 @@ import transformer
 from tests.support.hardware import REAL_FEATURES, REAL_INSTRUCTION_SETS
 from tests.support.runs import SOURCES
 from transformer import TransformerError
-from transformer.decoding.files.record import make_record
+from transformer.decoding.resume import make_record
 from transformer.decoding.translator import ready_model
-from transformer.interop import to_huggingface, weight_file
+from transformer.interop import huggingface, weights
 from transformer.kernels.cpu.library import COMPILERS
 from transformer.loading import load_for_command, read_model
 from transformer.model.network import param_shapes
@@ -47,7 +47,7 @@ def large(stored, tmp_path_factory):
     sizes = {"width": 512, "head_width": 256, "feed_forward": 768, "encoder_layers": 5, "decoder_layers": 5}
     config, random = replace(stored.config, **sizes), np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: random.random(leaf.shape, np.float32), param_shapes(config))
-    to_huggingface.write(replace(stored, config=config, params=params), folder)
+    huggingface.write(replace(stored, config=config, params=params), folder)
     yield cache, folder, params
     shutil.rmtree(cache)
 
@@ -82,7 +82,7 @@ def test_loading_makes_no_second_copy(cached, processor, monkeypatch, native, pr
     if native and not (REAL_INSTRUCTION_SETS and any(map(shutil.which, COMPILERS))):
         pytest.skip("Native kernels need AVX2 and a C++ compiler.")
     processor(*REAL_FEATURES if native else ())
-    monkeypatch.setattr("transformer.inference.weights.MOST_THREADS", 2)
+    monkeypatch.setattr("transformer.engine.model.MOST_THREADS", 2)
     folder, _ = cached
 
     def begin_to_decode_a_file(name):
@@ -123,7 +123,7 @@ def test_a_loaded_model_outlives_its_folder(stored, folder, tmp_path, precision,
 def test_scores_come_from_the_exact_weights_after_the_file_is_written_over(folder, monkeypatch):
     expected = transformer.load(folder, precision="float32", devices=2).score(SOURCES[:2], SOURCES[:2])
     monkeypatch.setattr(
-        "transformer.kernels.precision.decoding_precision", lambda asked, *_: asked.replace("auto", "int8")
+        "transformer.kernels.selection.decoding_precision", lambda asked, *_: asked.replace("auto", "int8")
     )
     model = transformer.load(folder, devices=2)
     write_over(folder)
@@ -133,7 +133,7 @@ def test_scores_come_from_the_exact_weights_after_the_file_is_written_over(folde
 
 def test_with_no_room_for_a_copy_the_file_is_kept_in_memory(stored, folder, tmp_path, monkeypatch, capfd):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(weight_file, "_cache_folder", lambda: tmp_path / "file/cache")
+    monkeypatch.setattr(weights, "_cache_folder", lambda: tmp_path / "file/cache")
     model = transformer.load(folder, precision="bfloat16", devices=2)
     write_over(folder)
     assert_same(model.params, stored.params)
@@ -209,5 +209,5 @@ def test_pytorchs_files_are_read_without_it(stored, folder, as_pytorch, monkeypa
 @pytest.mark.peers
 def test_a_file_that_is_not_plain_is_left_to_pytorch(stored, folder, as_pytorch, monkeypatch):
     as_pytorch("float32")
-    monkeypatch.setattr("transformer.interop.pytorch_file.STORAGE_TYPES", {})
+    monkeypatch.setattr("transformer.interop.weights.STORAGE_TYPES", {})
     assert_same(read_model(folder).params, stored.params)

@@ -16,9 +16,9 @@ from tests.support.models import batch_of, logits_of, sentences
 from tests.support.runs import SOURCES, write_corpus
 from transformer import TransformerError
 from transformer.decoding.translator import ready_model
-from transformer.interop import exporting, to_huggingface
+from transformer.interop import export, huggingface
 from transformer.loading import read_model
-from transformer.text.t5 import T5Tokenizer
+from transformer.tokenizers.families import T5Tokenizer
 
 
 def edit_config(folder, **changes):
@@ -132,24 +132,24 @@ def test_fine_tuning_keeps_the_tokenizer_the_prefix_and_the_start_row(stored, fo
 
 def test_what_the_target_cannot_express_is_named(stored, run_folder, tmp_path):
     with pytest.raises(TransformerError, match="norm_position = 'pre'"):
-        exporting.export(read_model(run_folder), "huggingface", tmp_path / "out")
+        export.export(read_model(run_folder), "huggingface", tmp_path / "out")
     with pytest.raises(TransformerError, match="--quantization int8 can't go with --to huggingface"):
-        exporting.export(stored, "huggingface", tmp_path / "out", "int8")
+        export.export(stored, "huggingface", tmp_path / "out", "int8")
     assert not list(tmp_path.iterdir())
 
 
 def test_an_export_that_scores_differently_fails(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(to_huggingface, "TOOLKIT", ("json",))
-    monkeypatch.setattr(to_huggingface, "score", lambda *_: [-1.0] * len(exporting.CHECK_PAIRS))
+    monkeypatch.setattr(huggingface, "TOOLKIT", ("json",))
+    monkeypatch.setattr(huggingface, "score", lambda *_: [-1.0] * len(export.CHECK_PAIRS))
     with pytest.raises(TransformerError, match="failed its check"):
-        exporting.export(stored, "huggingface", tmp_path / "out")
+        export.export(stored, "huggingface", tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
 def test_an_export_that_writes_other_text_fails(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(to_huggingface, "TOOLKIT", ("json",))
-    monkeypatch.setattr(exporting, "check_scores", lambda *_: 0.0)
-    monkeypatch.setattr(to_huggingface, "decode", lambda *_: [[stored.config.pad_id]] * len(exporting.CHECK_PAIRS))
+    monkeypatch.setattr(huggingface, "TOOLKIT", ("json",))
+    monkeypatch.setattr(export, "check_scores", lambda *_: 0.0)
+    monkeypatch.setattr(huggingface, "decode", lambda *_: [[stored.config.pad_id]] * len(export.CHECK_PAIRS))
     with pytest.raises(TransformerError, match="other text, with '<pad>'"):
-        exporting.export(stored, "huggingface", tmp_path / "out")
+        export.export(stored, "huggingface", tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -13,10 +13,11 @@ from tests.support.marian import published_settings, tokenizer_files
 from tests.support.models import batch_of, logits_of
 from tests.support.runs import SMALL, SOURCES, write_corpus, write_lines
 from transformer import TransformerError
-from transformer.interop import to_ctranslate2, to_huggingface
-from transformer.interop.exporting import export
+from transformer.interop import ctranslate2 as to_ctranslate2
+from transformer.interop import huggingface
+from transformer.interop.export import export
 from transformer.loading import read_model
-from transformer.text.kinds import import_tokenizer
+from transformer.tokenizers.families import import_tokenizer
 
 pytestmark = pytest.mark.peers
 
@@ -91,7 +92,7 @@ def tuned_marian(marian, shared):
 def opus(tuned_marian, tmp_path_factory):
     """Like the published models: it translates, but its likeliest token is the banned `<pad>`."""
     folder, model = tmp_path_factory.mktemp("opus"), read_model(tuned_marian)
-    to_huggingface.write(with_bias(model, model.config.pad_id, 12), folder)
+    huggingface.write(with_bias(model, model.config.pad_id, 12), folder)
     return folder
 
 

@@ -6,7 +6,7 @@ from tests.support.models import BART_LIKE, PAPER, PRE_NORM, T5_LIKE, batch_of, 
 from transformer import TrainConfig
 from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, param_shapes
-from transformer.training.presets import ARCHITECTURE
+from transformer.training.config import ARCHITECTURE
 
 
 @pytest.mark.parametrize("config", [PAPER, PRE_NORM])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.models import PAPER, random_params
-from transformer.data.packing import pack_lists
+from transformer.data.batching import pack_lists
 from transformer.model.feed_forward import FeedForward
 from transformer.model.network import Transformer
 from transformer.model.operations import Operations

@@ -7,11 +7,11 @@ from scipy.special import log_softmax
 
 from tests.support.hardware import AVX2
 from tests.support.models import batch_of, logits_of, random_params
-from transformer.decoding.engine.queue import Engine
 from transformer.decoding.options import DecodeOptions
-from transformer.decoding.search.settings import Sentence, SpecialTokens
-from transformer.devices import local_devices
-from transformer.inference.placed import PlacedModel
+from transformer.engine.engine import Engine
+from transformer.engine.model import PlacedModel
+from transformer.parallel.devices import local_devices
+from transformer.search.state import Sentence, SpecialTokens
 
 LENGTHS = [3, 40, 17, 1, 16, 33, 8, 25, 12, 5, 30, 2, 19, 7, 32, 9, 4, 21, 14, 6]
 

@@ -3,8 +3,8 @@
 import json
 
 from tests.support import marian, t5, tokenizer_files
-from transformer.text.extension import extension_of
-from transformer.text.kinds import import_tokenizer
+from transformer.tokenizers.extend import extension_of
+from transformer.tokenizers.families import import_tokenizer
 
 KINDS = ("t5", "spiece", "marian", "nllb", "m2m100", "mbart")
 SOURCES = ["ფიქრი the house", "the Жук"]

@@ -2,10 +2,10 @@
 
 import io
 
-from transformer.data.streams import chunked
-from transformer.decoding.files.kept.choosing import format_of
-from transformer.decoding.files.kept.translating import answers, entries_of
+from transformer.decoding.files import answers, entries_of
 from transformer.decoding.results import Translation
+from transformer.formats.detect import format_of
+from transformer.streams import chunked
 
 
 class Marker:

@@ -5,18 +5,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer.decoding.engine.messages import idle_orders, sealed
-from transformer.decoding.engine.programs import empty_state, encoding_program, round_program
-from transformer.decoding.engine.shapes import PoolShape, choose_shapes, default_slots
 from transformer.decoding.options import DecodeOptions
-from transformer.decoding.search.settings import Search, SpecialTokens
-from transformer.devices import Devices
-from transformer.inference.placed import Network
-from transformer.inference.weights import prepared_shapes
-from transformer.kernels.forms import Kernels
+from transformer.engine.block_manager import idle_orders, sealed
+from transformer.engine.model import Network, prepared_shapes
+from transformer.engine.runner import empty_state, encoding_program, round_program
+from transformer.engine.shapes import PoolShape, choose_shapes, default_slots
+from transformer.kernels.backend import Kernels
 from transformer.kernels.hardware import Hardware, hardware_of
-from transformer.kernels.precision import decoding_precision
+from transformer.kernels.selection import decoding_precision
 from transformer.model.config import ModelConfig
+from transformer.parallel.devices import Devices
+from transformer.search.state import Search, SpecialTokens
 
 
 def lowered_programs(

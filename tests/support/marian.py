@@ -10,10 +10,10 @@ import sentencepiece
 
 from tests.support.models import SHALLOW, random_params
 from tests.support.runs import SOURCES, TARGETS
-from transformer.interop.families.marian import MARIAN_FORM
+from transformer.interop.families.fairseq import MARIAN_FORM
 from transformer.interop.generation import read_usage
 from transformer.storage.folder import StoredModel
-from transformer.text.marian import MarianTokenizer
+from transformer.tokenizers.families import MarianTokenizer
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from transformer.data.packing import pack_lists, teacher_forced
+from transformer.data.batching import pack_lists, teacher_forced
 from transformer.model.config import ModelConfig
 from transformer.model.network import Transformer, param_shapes
 

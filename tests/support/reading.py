@@ -1,4 +1,4 @@
-from transformer.data.readers import read_column
+from transformer.formats.detect import read_column
 
 
 def read_texts(*arguments, **keywords):

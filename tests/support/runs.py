@@ -11,8 +11,8 @@ from pathlib import Path
 from transformer import TrainConfig
 from transformer.data.demo import demo_pairs
 from transformer.kernels.hardware import Hardware
-from transformer.training.inputs import gather_inputs
-from transformer.training.run.run import open_run
+from transformer.training.setup import open_run
+from transformer.training.spec import gather_inputs
 
 ROOT = Path(__file__).parents[2]
 SMALL = {

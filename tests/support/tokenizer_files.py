@@ -14,7 +14,7 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from tests.support.runs import SOURCES, TARGETS
-from transformer.text.published_languages import M2M_100, MBART_50
+from transformer.tokenizers.families import M2M_100, MBART_50
 
 KINDS = {"bart": "bart", "nllb": "nllb", "m2m100": "m2m100", "mbart": "mbart", "mt5": "t5", "madlad": "t5"}
 SENTENCES = [

@@ -1,6 +1,6 @@
 import pytest
 
-from transformer.text.copying import is_untranslated
+from transformer.text.checks import is_untranslated
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer.text.numbers import numbers_differ
+from transformer.text.checks import numbers_differ
 
 SAME = [
     ("It costs 1,000.5 euros.", "Es kostet 1.000,5 Euro."),

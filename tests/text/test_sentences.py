@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer import TransformerError
-from transformer.text.scripts import join_sentences, writing_of
+from transformer.text.languages import join_sentences, writing_of
 from transformer.text.sentences import bare_language, split_sentences, split_to_fit
 
 SIX = ["Dr. Lee came in.", "It weighs 3.5 kilos.", "Is it raining?", "We left.", "The bus was late!", "Nobody minded."]

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from transformer.tracing.page import page
+from transformer.tracing.render import page
 
 DESKTOP = (1280, 800)
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from transformer.tracing.rounding import per_mille, spelt
+from transformer.tracing.render import per_mille, spelt
 
 
 def test_the_largest_remainders_are_rounded_up():

@@ -8,8 +8,7 @@ import transformer
 from tests.support.runs import ROOT, SOURCES
 from tests.tracing.traces import long_trace, random_model
 from transformer import TransformerError
-from transformer.tracing.account import account
-from transformer.tracing.page import page
+from transformer.tracing.render import account, page
 
 
 def check_against_decoding(name, text, prefix=None):

@@ -10,9 +10,9 @@ from tests.support.marian import tokenizer_files
 from tests.support.models import PAPER, PRE_NORM, T5_LIKE, random_params
 from tests.support.runs import SOURCES
 from transformer.decoding.translator import Translator
-from transformer.devices import local_devices
+from transformer.parallel.devices import local_devices
 from transformer.storage.folder import StoredModel, Usage
-from transformer.text.marian import MarianTokenizer
+from transformer.tokenizers.families import MarianTokenizer
 
 CONFIGS = {
     "post-norm": replace(PAPER, activation="swish", positions="sinusoidal_halves", output_bias=True),  # As Marian.

@@ -9,10 +9,10 @@ from tests.support import fairseq, marian
 from tests.support.models import random_params
 from tests.support.runs import SMALL, opened, seem_begun, write_corpus
 from transformer import TrainConfig, TransformerError
-from transformer.decoding.ready import banned_ids
-from transformer.decoding.task import Task, own_task
-from transformer.interop import to_huggingface
-from transformer.interop.exporting import export
+from transformer.decoding.tasks import Task, own_task
+from transformer.decoding.translator import banned_ids
+from transformer.interop import huggingface
+from transformer.interop.export import export
 from transformer.loading import read_model
 
 
@@ -25,7 +25,7 @@ def imported(family, folder):
     if family != "marian":
         return fairseq.write_folder(family, folder)
     folder.mkdir()
-    to_huggingface.write(marian.small_model(), folder)
+    huggingface.write(marian.small_model(), folder)
     return folder
 
 

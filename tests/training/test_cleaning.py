@@ -6,9 +6,8 @@ import pytest
 import transformer
 from tests.support.noise import GOOD, noisy_pairs
 from tests.support.runs import SMALL, flags, write_lines
-from transformer.data.cleaning.screening import watched
-from transformer.data.corpus import PairsInMemory
-from transformer.data.tally import Tally
+from transformer.cleaning.filters import watched
+from transformer.data.corpus import PairsInMemory, Tally
 from transformer.errors import TransformerError
 
 

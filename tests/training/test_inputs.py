@@ -12,7 +12,7 @@ from tests.support.runs import SMALL, metrics
 from transformer import TrainConfig, TransformerError
 from transformer.data.demo import demo_pairs
 from transformer.model.network import initial_params
-from transformer.training.inputs import OUR_OPTIMIZERS_SETTINGS, gather_inputs
+from transformer.training.spec import OUR_OPTIMIZERS_SETTINGS, gather_inputs
 
 PAIRS = demo_pairs("train")[:100]
 SETTINGS = {name: value for name, value in SMALL.items() if name not in OUR_OPTIMIZERS_SETTINGS}

@@ -6,7 +6,7 @@ import transformer
 from tests.support import fairseq
 from tests.support.runs import SMALL, SOURCES, TARGETS, opened, write_corpus, write_lines
 from transformer import TransformerError
-from transformer.decoding.task import settled_task
+from transformer.decoding.tasks import settled_task
 from transformer.decoding.translator import ready_model
 
 CHINESE = {"source_language": "en", "target_language": "zh-CN"}

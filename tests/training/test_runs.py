@@ -20,7 +20,7 @@ from transformer import TransformerError
 from transformer.data.demo import demo_pairs
 from transformer.storage import checkpoints
 from transformer.training import loop
-from transformer.training.step.state import DeviceState
+from transformer.training.state import DeviceState
 
 STEPS = 20
 

@@ -13,13 +13,13 @@ from transformer import TrainConfig, TransformerError
 from transformer.data.demo import demo_pairs
 from transformer.decoding.translator import Translator
 from transformer.storage import checkpoints
-from transformer.training import loop, reporting
-from transformer.training.inputs import gather_inputs
-from transformer.training.run.run import draft_run
-from transformer.training.step.state import DeviceState
+from transformer.training import logging, loop
+from transformer.training.setup import draft_run
+from transformer.training.spec import gather_inputs
+from transformer.training.state import DeviceState
 
 PAIRS = demo_pairs("valid")[:37]
-DRAW = reporting.Log.draw
+DRAW = logging.Log.draw
 
 
 def sets_of(**settings):
@@ -93,7 +93,7 @@ def validations(folder):
 
 
 def test_step_0_is_the_initial_model_on_each_sets_own_task(fine_tune, model, cli, monkeypatch):
-    monkeypatch.setattr(reporting.Log, "draw", DRAW)
+    monkeypatch.setattr(logging.Log, "draw", DRAW)
     labels = []
     monkeypatch.setattr("matplotlib.axes.Axes.legend", lambda axes: labels.append(axes.get_legend_handles_labels()[1]))
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)

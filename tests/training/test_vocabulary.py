@@ -13,13 +13,13 @@ from tests.support.hardware import AVX2
 from tests.support.runs import flags, metrics, start, write_lines
 from tests.support.slurm import free_port
 from transformer import TrainConfig, TransformerError
-from transformer.data import selection
-from transformer.interop import to_huggingface
+from transformer.data import prepare
+from transformer.interop import huggingface
 from transformer.loading import read_model
 from transformer.storage import checkpoints
-from transformer.storage.weights import write_model
-from transformer.training.inputs import gather_inputs
-from transformer.training.run import run as runs
+from transformer.storage.checkpoints import write_model
+from transformer.training import setup as runs
+from transformer.training.spec import gather_inputs
 
 PAIRS = [("Yes.", "Да."), ("No.", "Нет."), ("Hello.", "鲸，鱼。"), ("Who?", "Кто это?")]
 NEW = set("ДаНетКоэ鲸，鱼。")
@@ -40,7 +40,7 @@ def opened(settings, out):
 @pytest.mark.parametrize("family", ["t5", "marian", "m2m100"])
 def test_old_rows_stay_and_new_ones_start_among_them(settings, tmp_path, family):
     if family == "marian":
-        to_huggingface.write(marian.small_model(), tmp_path)
+        huggingface.write(marian.small_model(), tmp_path)
         settings = settings | {"init_from": tmp_path}
     elif family == "m2m100":
         fairseq.write_folder(family, tmp_path)
@@ -88,7 +88,7 @@ def test_a_prepared_extension_is_reused_until_its_inputs_change(settings, tmp_pa
         expected = draft.model
     transformer.train(settings | {"out": tmp_path, "prepare_only": True})
     with monkeypatch.context() as patch:
-        patch.delattr(selection.Selection, "pairs_of")
+        patch.delattr(prepare.Selection, "pairs_of")
         found = opened(settings, tmp_path).model
     assert (found.tokenizer.files, found.usage, found.config) == (
         expected.tokenizer.files,
@@ -117,7 +117,7 @@ def test_what_is_said_with_and_without_the_flag(settings, run_folder, tmp_path, 
 @pytest.mark.parametrize("target", ["huggingface", "ctranslate2"])
 def test_an_extended_model_is_exported(settings, tmp_path, cli, family, target):
     if family == "marian":
-        to_huggingface.write(marian.small_model(), tmp_path)
+        huggingface.write(marian.small_model(), tmp_path)
         settings = settings | {"init_from": tmp_path}
     model = opened(settings, tmp_path / "run").model
     write_model(tmp_path / "model", model, "extended")

@@ -1,1 +1,1 @@
-"""`transformer clean`: its files, its report, and the rule that needs a model. The others are in `data/cleaning/`."""
+"""Finds the noisy pairs of a corpus, for `transformer clean` and `train --clean`."""

@@ -29,7 +29,7 @@ def run(arguments: Sequence[str]) -> None:
     if flags.last and flags.best:
         raise TransformerError("Give either --last or --best.")
 
-    from transformer.storage.weights import average
+    from transformer.storage.checkpoints import average
 
     count = flags.best or flags.last or 5
     steps = average(Path(flags.model), Path(flags.output), count, "best" if flags.best else "latest")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from transformer.cleaning.files import clean_file
+from transformer.cleaning.clean import clean_file
 from transformer.cli.flags import ModelFlags, TaskFlags, given_flags, parse
 from transformer.data.corpus import Corpus
 from transformer.errors import TransformerError

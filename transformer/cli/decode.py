@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transformer.cli.flags import ModelFlags, parse_decoding
-from transformer.decoding.files.batch import Files, decode_file
+from transformer.decoding.files import Files, decode_file
 from transformer.decoding.options import DecodeOptions
 
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from transformer.cli.flags import ModelFlags, given_flags, parse_decoding
-from transformer.decoding.files.summary import Summary
+from transformer.decoding.files import Summary
 from transformer.decoding.options import DecodeOptions
 from transformer.errors import TransformerError
-from transformer.evaluation.files import read_test_set
-from transformer.evaluation.metrics import bleu_metric, compared_scores, corpus_scores
+from transformer.evaluation import bleu_metric, compared_scores, corpus_scores, read_test_set
 from transformer.settings import flag
 from transformer.terminal import note, progress
-from transformer.text.language_codes import checked_code
+from transformer.text.languages import checked_code
 from transformer.training.config import BleuTokenizer
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ class ExportFlags(WeightFlags):
 def run(arguments: Sequence[str]) -> None:
     flags = parse(ExportFlags, "export", arguments)
 
-    from transformer.interop.exporting import check_request, export
+    from transformer.interop.export import check_request, export
     from transformer.loading import read_model
 
     check_request(flags.to, Path(flags.output), flags.quantization)

@@ -15,8 +15,7 @@ from transformer.errors import TransformerError
 from transformer.settings import Count, allowed, checked, flag
 
 if TYPE_CHECKING:
-    from transformer.decoding.ready import ReadyModel
-    from transformer.decoding.translator import Translator
+    from transformer.decoding.translator import ReadyModel, Translator
 
 Flags = TypeVar("Flags")
 # For these, a value of None leaves the setting to the model.
@@ -85,7 +84,7 @@ def parse_decoding(declared: type[Flags], command: str, arguments: Sequence[str]
     if options.get("sample") is False and any(map(options.get, SAMPLING)):
         raise TransformerError("--no-sample can't go with --temperature, --top-k or --top-p.")
     if options.get("glossary") is not None:
-        from transformer.data.glossary import read_glossary
+        from transformer.decoding.constraints import read_glossary
 
         # Now, so that its faults are found before the model is loaded.
         columns = options.pop("glossary_columns", None)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from transformer import __version__
 from transformer.errors import TransformerError, first_line, is_out_of_memory
-from transformer.process import tune_process
+from transformer.runtime import tune_process
 from transformer.terminal import escaped, note
 
 COMMANDS = {

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from transformer.cli.flags import ModelFlags, TaskFlags, parse
-from transformer.data.readers import read_pairs
 from transformer.errors import TransformerError
-from transformer.evaluation.files import score_file
+from transformer.formats.detect import read_pairs
 from transformer.terminal import note
 
 
@@ -32,5 +31,7 @@ def run(arguments: Sequence[str]) -> None:
         raise TransformerError("--input takes one file of pairs, or two aligned files.")
     if flags.columns and len(flags.input) == 2:
         note("Warning: --columns is not used: of two aligned files, the first is the source.")
+    from transformer.decoding.scoring import score_file
+
     read = functools.partial(read_pairs, flags.input, flags.columns, flags.encoding)
     score_file(flags.input, read, flags.output, flags.format, flags.task, flags.ready)

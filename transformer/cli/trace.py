@@ -21,9 +21,8 @@ class TraceFlags(TaskFlags, WeightFlags):
 def run(arguments: Sequence[str]) -> None:
     flags = parse(TraceFlags, "trace", arguments)
 
-    from transformer.tracing.account import account
-    from transformer.tracing.page import page
     from transformer.tracing.recording import trace
+    from transformer.tracing.render import account, page
 
     traced = trace(flags.model, flags.text, checkpoint=flags.checkpoint, **flags.task)
     if flags.output:

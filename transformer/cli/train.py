@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import tyro
 
-from transformer.benchmarking.settings import DryRunSettings
+from transformer.benchmark.settings import DryRunSettings
 from transformer.cli.flags import chosen, given_flags, parse
 from transformer.data.corpus import Corpus
 from transformer.errors import TransformerError
@@ -33,7 +33,7 @@ def run(arguments: Sequence[str]) -> None:
         raise TransformerError("--exclude takes one file or more.")
     config = TrainConfig(**chosen(flags, TrainConfig, arguments))
     if flags.dry_run:
-        from transformer.benchmarking.dry_run import dry_run
+        from transformer.benchmark.report import dry_run
 
         print(dry_run(config, flags))
         return
@@ -43,8 +43,7 @@ def run(arguments: Sequence[str]) -> None:
 
         jax.config.update("jax_platforms", "cpu")  # One worker of a TPU pod would wait for the others.
 
-    from transformer.training.demo import demo_report
-    from transformer.training.train import train
+    from transformer.training.train import demo_report, train
 
     result = train(config)
     if config.corpora[0].is_demo and result.finished and not config.coordinator:

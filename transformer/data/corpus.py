@@ -1,22 +1,30 @@
-"""The corpora that training may be given: files, the demo, or pairs in memory."""
+"""The corpora that training reads, and the counts of the pairs that it keeps and skips."""
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 
 import msgspec
 
 from transformer.data.demo import demo_pairs
-from transformer.data.formats.columns import Table
-from transformer.data.lines import check_text, fingerprint, is_stream
-from transformer.data.readers import READING_RULES, read_pairs
 from transformer.data.store import SIDES
 from transformer.errors import TransformerError
+from transformer.formats.base import Table
+from transformer.formats.detect import READING_RULES, read_pairs
+from transformer.formats.lines import check_text, fingerprint, is_stream
 from transformer.settings import Positive
+from transformer.terminal import shown
 
 Pair = tuple[str, ...]
 DEMO = "demo:"  # "demo:train" stands where a path would.
 TASK = ("prefix", "source_language", "target_language")
+
+CHARACTERS_NAMED = 10
+
+
+# The corpora that training may be given: files, the demo, or pairs in memory.
 
 
 class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -94,3 +102,57 @@ def _checked_pair(pair: Sequence[str], where: str) -> Pair:
     if isinstance(pair, str | Mapping | Set) or not isinstance(pair, Collection) or len(pair) != 2:
         raise TransformerError(f"{where} is not a source and a target: {repr(pair)[:200]}")
     return tuple(str(check_text(text, f"{where}'s {side}")) for side, text in zip(SIDES, pair, strict=True))
+
+
+# Counts what becomes of a corpus's pairs, so that nothing is dropped unseen.
+
+
+@dataclass
+class Tally:
+    kept: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)  # By reason.
+    direction: tuple[str, ...] | None = None
+    first: Pair | None = None
+    warnings: list[str] = field(default_factory=list)
+    lossy: int = 0  # Pairs that were kept, but of which an imported vocabulary lacks some text.
+    lost: dict[str, int] = field(default_factory=dict)  # By character.
+
+    def skip(self, reason: str, count: int = 1) -> None:
+        self.skipped[reason] = self.skipped.get(reason, 0) + count
+
+    def counts(self, name: str) -> str:
+        skipped = "".join(f"; skipped {count:,} {reason}" for reason, count in self.skipped.items())
+        return f"{name}: read {self.kept + sum(self.skipped.values()):,} pairs, kept {self.kept:,}{skipped}."
+
+    def describe(self, name: str) -> str:
+        lines = [self.counts(name)]
+        if self.direction:
+            lines.append(f"  Direction: {' → '.join(map(shown, self.direction))} (--columns chooses another).")
+        if self.first:
+            lines.append(f"  First pair: {' → '.join(repr(text[:200]) for text in self.first)}")
+        lines += [f"  Warning: {warning}" for warning in self.warnings]
+        if self.lossy:
+            commonest = " ".join(character for character, _ in Counter(self.lost).most_common(CHARACTERS_NAMED))
+            lines.append(
+                f"  Warning: {self.lossy:,} of the {self.kept:,} pairs ({self.lossy / self.kept:.1%}) lose text that "
+                f"the model's vocabulary lacks. The commonest lost characters: {commonest}"
+            )
+        return "\n".join(lines)
+
+
+def whole_pairs(corpus: AnyCorpus, rules: int, tally: Tally) -> Iterator[Pair]:
+    """The pairs that have text on both sides."""
+    table = corpus.read(rules)
+    tally.direction = table.names
+    for source, target in table.rows:
+        if source.strip() and target.strip():
+            tally.first = tally.first or (source, target)
+            yield source, target
+        elif source.strip() or target.strip():
+            tally.skip("with an empty side")
+    for reason, count in table.skipped.items():
+        tally.skip(reason, count)
+    tally.warnings += table.warnings()
+    if tally.first is None:
+        skipped = "".join(f" Skipped {count:,} {reason}." for reason, count in tally.skipped.items())
+        raise TransformerError(f"{corpus.name}: the corpus is empty. No pair has text on both sides.{skipped}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from transformer.data.packing import Batch, Packed, RowShape, pack, positions_within, teacher_forced
+from transformer.data.batching import Batch, Packed, RowShape, pack, positions_within, teacher_forced
 from transformer.errors import naming
 
 SIDES = ("source", "target")

@@ -1,4 +1,4 @@
-"""The settings of decoding. The flags of `decode.py` and the keywords of `translate` are these fields."""
+"""The options of decoding. The flags of `decode.py` and the keywords of `translate` are these fields."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from transformer.errors import TransformerError
+from transformer.model.config import ModelConfig
 from transformer.settings import Natural, Positive, Seed, checked, flag
 
 MAX_BEAM = 64
@@ -17,6 +18,9 @@ SAMPLING = ("sample", "temperature", "top_k", "top_p")  # Any of them turns it o
 Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]
 SourceLength = Annotated[int, Meta(ge=2, le=MAX_LENGTH)]
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
+
+
+# The settings of decoding. The flags of `decode.py` and the keywords of `translate` are these fields.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,3 +109,20 @@ def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOpti
     if options.max_length is not None and given.get("min_length", 0) > options.max_length:
         raise TransformerError(f"--min-length {options.min_length} is above --max-length {options.max_length}.")
     return options
+
+
+# How long a model's sentences may be.
+
+
+def most_tokens(config: ModelConfig) -> int:
+    """In a source or an output of this model."""
+    return min(config.max_positions or MAX_LENGTH, MAX_LENGTH)
+
+
+def check_lengths(config: ModelConfig, **settings: int | None) -> None:
+    """Refuse a setting that would take a sentence past the end of a learnt table of positions."""
+    for name, length in settings.items():
+        if length and 0 < config.max_positions < length:
+            raise TransformerError(
+                f"{flag(name)} can't be {length:,}: the model has positions for only {config.max_positions:,} tokens."
+            )

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from transformer.errors import TransformerError
-from transformer.text.places import Span
 
 _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")
 # A loop is some phrase, many times in a row: at least LOOP_REPEATS times, and over LOOP_TOKENS tokens.
 LOOP_REPEATS, LOOP_TOKENS, LONGEST_PHRASE = 3, 8, 32
+
+Span = tuple[int, int]  # The bounds of a slice.
 
 
 class NoFiniteScore(TransformerError):

@@ -1,8 +1,10 @@
-"""A loaded model, as users see it."""
+"""A loaded model."""
 
+import functools
+import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,26 +13,196 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer.data.lines import check_text
-from transformer.data.packing import Batch, RowShape
+from transformer.data.batching import Batch, RowShape, power_of_two
 from transformer.data.store import TokenStore
-from transformer.data.streams import chunked
-from transformer.decoding.by_line import Codes, in_runs, with_requests
-from transformer.decoding.lengths import most_tokens
-from transformer.decoding.options import WINDOW_LINES
-from transformer.decoding.ready import ReadyModel
-from transformer.decoding.request import Line
+from transformer.decoding.constraints import Glossaries, Speller, SteeredRequest
+from transformer.decoding.options import WINDOW_LINES, DecodeOptions, most_tokens, resolve
+from transformer.decoding.pipeline import Line, Request
 from transformer.decoding.results import Translation
-from transformer.devices import Devices
+from transformer.decoding.scoring import encode_sources, score_pairs
+from transformer.decoding.tasks import LANGUAGES, Task, check_complete, has_no_say, remembering, settled_task
+from transformer.engine.engine import Engine
+from transformer.engine.model import PlacedModel
 from transformer.errors import TransformerError
-from transformer.inference.encoding import encode_sources
-from transformer.inference.scoring import score_pairs
+from transformer.formats.lines import check_text
 from transformer.model.network import Params, Transformer
-from transformer.rounding import power_of_two
-from transformer.storage.arrays import checked_params
+from transformer.parallel.devices import Devices
+from transformer.search.state import SpecialTokens
+from transformer.settings import checked, flag
 from transformer.storage.folder import StoredModel
+from transformer.storage.params import checked_params
+from transformer.streams import chunked
+from transformer.terminal import note
+from transformer.text.languages import parsed
+from transformer.text.normalize import SourceHabits
+from transformer.tokenizers.bpe import BpeTokenizer
+
+# What an imported model's files call our options.
+GENERATION_NAMES = {
+    "beam": "num_beams",
+    "alpha": "length_penalty",
+    "min_length": "min_new_tokens",
+    "no_repeat_ngram": "no_repeat_ngram_size",
+    "repetition_penalty": "repetition_penalty",
+    "sample": "do_sample",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
+
+# One code for all lines, or one for each. None leaves it to the model.
+Codes = str | Iterable[str | None] | None
+_END = object()
 
 SHORTEST_BATCH = 16
+
+
+# A model that is ready for work, as the package itself uses it. Translator is its public face.
+
+
+class ReadyModel:
+    def __init__(self, stored: StoredModel, precision: str, devices: Devices) -> None:
+        config, tokenizer = stored.config, stored.tokenizer
+        self.config, self.tokenizer, self.usage = config, tokenizer, stored.usage
+        self._tidy = tokenizer.tidier(stored.usage.source_habits or SourceHabits())
+        self.placed = PlacedModel(config, stored.params, precision, devices)
+        self.asked_precision, self.precision = precision, self.placed.network.kernels.precision
+        self.arithmetic = f"{self.precision}, with {self.placed.network.kernels.description}"
+        self._without_weights = replace(stored, params={})
+        # The ids that fill an imported model's table past its tokenizer's end stand for no text.
+        blank = (*tokenizer.blank_ids(), *range(tokenizer.size, config.vocab_size))
+        special = SpecialTokens(
+            config.start_id, config.end_id, banned_ids(stored), blank, self.usage.renormalises, self.usage.forces_end
+        )
+        self._engine = Engine(self.placed, special)
+        self._speller, self._glossaries = Speller(tokenizer, config.vocab_size), Glossaries()
+        self._faults = _faulty_options(stored)
+        self._warned_of_language = False
+
+    @functools.cached_property
+    def for_measuring(self) -> PlacedModel:
+        """For scores and states. They are read as numbers, so `auto` doesn't round them to 8 bits."""
+        if (self.asked_precision, self.precision) != ("auto", "int8"):
+            return self.placed
+        return PlacedModel(self.config, self.placed.unread_params(), "float32", self.placed.devices)
+
+    @property
+    def window_multiple(self) -> int:
+        """A window has this many times WINDOW_LINES. It takes that many lines to fill one accelerator's slots."""
+        return 1 if self.placed.network.kernels.hardware.is_cpu else len(self.placed.devices)
+
+    def stored(self) -> StoredModel:
+        return replace(self._without_weights, params=self.placed.params())
+
+    def unread(self) -> StoredModel:
+        """For callers who need no weights, or one at a time."""
+        return replace(self._without_weights, params=self.placed.unread_params())
+
+    def options(self, given: Mapping[str, Any]) -> DecodeOptions:
+        for name, fault in self._faults.items():
+            if given.get(name) is None:
+                raise TransformerError(fault)
+        if isinstance(given.get("glossary"), Mapping):
+            given = {**given, "glossary": None}
+        options, model = resolve(given, self.usage.options), self._without_weights
+        task = settled_task(model, given)
+        if has_no_say(given, task, model) and not self._warned_of_language:
+            self._warned_of_language = True
+            note(
+                "Warning: this model has no language tokens, so --target-language doesn't change what it writes. "
+                "If it takes an instruction, give --prefix."
+            )
+        if task.source_language and given.get("language") is None and (known := parsed(task.source_language)):
+            options = replace(options, language=known.language)
+        return replace(options, **task._asdict())
+
+    def request(self, given: Mapping[str, Any], writes: bool = True) -> Request:
+        """One that never `writes` or reads a target needs no language for it."""
+        glossary = self._glossaries.chosen(given)
+        # The options say which glossary it is, so that a file is resumed only with the same.
+        given = {**given, "glossary": glossary and glossary.identity, "glossary_columns": None}
+        options, model = self.options(given), self._without_weights
+        task = Task(options.prefix, options.source_language, options.target_language)
+        check_complete(task, model, writes)
+        arguments = self._engine, task.tokenizer(model), self.placed, remembering(task, model), self._tidy, options
+        if options.protect or glossary:
+            return SteeredRequest(*arguments, speller=self._speller, glossary=glossary)
+        return Request(*arguments)
+
+
+def banned_ids(model: StoredModel) -> tuple[int, ...]:
+    """The tokens that are never written. In our own vocabularies, padding and the start are in no target."""
+    config = model.config
+    control = (config.pad_id, config.start_id) if isinstance(model.tokenizer, BpeTokenizer) else ()
+    return tuple(token for token in (*model.usage.banned_ids, *control) if token < config.vocab_size)
+
+
+def _faulty_options(model: StoredModel) -> dict[str, str]:
+    """A message for each of the model's own options that can't be followed. A caller may still replace it."""
+    faults = {}
+    for name, value in model.usage.options.items():
+        try:
+            checked(DecodeOptions, {name: value})
+        except TransformerError as error:
+            faults[name] = (
+                f"The model ({model.origin}) has the generation setting {GENERATION_NAMES.get(name, name)}, "
+                f"which can't be followed: {error} Give {flag(name)} to replace it."
+            )
+    return faults
+
+
+# Languages that are given line by line. Each pair has a request of its own, and all share the engine's pool.
+
+
+def with_requests(
+    model: ReadyModel, texts: Iterable[str], given: Mapping[str, Any], count: int | None, writes: bool = True
+) -> Iterator[tuple[Request, str]]:
+    """Each text with its request, lazily. `count` is the number of texts, if known. Lists are checked at once."""
+    listed = {name: given[name] for name in LANGUAGES if _is_listed(given.get(name))}
+    if not listed:
+        return zip(itertools.repeat(model.request(given, writes)), texts)
+
+    @functools.cache
+    def request(*codes: str | None) -> Request:
+        return model.request({**given, **dict(zip(listed, codes, strict=True))}, writes)
+
+    def request_of(number: int, codes: Iterable[Any]) -> Request:
+        try:
+            return request(*(code if code is None else str(code) for code in codes))
+        except TransformerError as error:
+            raise TransformerError(f"Line {number:,}: {error}") from error
+
+    for name, codes in listed.items():
+        if isinstance(codes, Sized) and count not in (None, len(codes)):
+            raise TransformerError(f"There are {count:,} lines, but {name} has {len(codes):,} codes.")
+    if all(isinstance(codes, Sized) for codes in listed.values()):
+        for number, codes in enumerate(zip(*listed.values(), strict=False), 1):
+            request_of(number, codes)
+
+    def paired() -> Iterator[tuple[Request, str]]:
+        rows: Iterator[tuple[Any, ...]] = itertools.zip_longest(texts, *listed.values(), fillvalue=_END)
+        for number, (text, *codes) in enumerate(rows, 1):
+            # An iterator of codes may be endless.
+            if text is _END and not any(isinstance(each, Sized) and len(each) >= number for each in listed.values()):
+                return
+            if any(each is _END for each in (text, *codes)):
+                raise TransformerError(f"{' and '.join(listed)} must have as many codes as there are lines.")
+            yield request_of(number, codes), text
+
+    return paired()
+
+
+def in_runs(paired: Iterable[tuple[Request, str]]) -> Iterator[tuple[Request, list[str]]]:
+    """Neighbours that share a request are tokenised together."""
+    for request, run in itertools.groupby(paired, lambda each: each[0]):
+        yield request, [text for _, text in run]
+
+
+def _is_listed(codes: Any) -> bool:
+    return isinstance(codes, Iterable) and not isinstance(codes, str | bytes | Mapping | Set)
+
+
+# A loaded model, as users see it.
 
 
 class Translator:
@@ -132,7 +304,7 @@ class Translator:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a new folder, which `load`, `--model` and `--init-from` then take."""
-        from transformer.storage.weights import write_model  # Orbax is slow to import.
+        from transformer.storage.checkpoints import write_model  # Orbax is slow to import.
 
         write_model(Path(folder).expanduser(), self._model.stored(), "saved from Python")
 

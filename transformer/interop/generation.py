@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from transformer.decoding.ready import GENERATION_NAMES
+from transformer.decoding.translator import GENERATION_NAMES
 from transformer.interop.families.family import HuggingFaceForm, Settings
 from transformer.settings import Count, Natural, checked
 from transformer.storage.folder import Usage

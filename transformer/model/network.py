@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from transformer.data.packing import Packed
+from transformer.data.batching import Packed
 from transformer.model.config import ModelConfig
 from transformer.model.decoder import Decoder
 from transformer.model.dropout import DropoutSeeds

@@ -1,4 +1,4 @@
-"""A run's checkpoints, saved by orbax: each has the weights that train, the optimizer's state and a small record."""
+"""A run's checkpoints, saved by orbax, and the models that are read or averaged from them."""
 
 import contextlib
 import errno
@@ -10,7 +10,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,14 +19,23 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from transformer.atomic import write_json
+from transformer.data.store import some_sources
 from transformer.errors import TransformerError, first_line, is_out_of_memory, naming
-from transformer.storage.arrays import checksum
+from transformer.files import check_unused, new_folder, write_json
+from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
+from transformer.storage.params import Named, checksum, merge_into, read_base
 from transformer.terminal import note
+from transformer.text.normalize import guess_habits, survey
+from transformer.tokenizers.bpe import RESERVED, BpeTokenizer
 
 Result = TypeVar("Result")
 SECONDS_BEFORE_RETRY = 0.5
 MOST_LISTINGS = 5
+
+SOURCES_SURVEYED = 4000
+
+
+# A run's checkpoints, saved by orbax: each has the weights that train, the optimizer's state and a small record.
 
 
 class DamagedCheckpoint(TransformerError):
@@ -244,3 +253,101 @@ def _sealed(contents: dict[str, Any]) -> dict[str, Any]:
 
 def _record_checksum(contents: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
+
+
+# Chooses or averages the weights of a run, and saves a model that has no run.
+
+
+def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
+    """The model with the weights of its "best" or "latest" checkpoint, or of a given step."""
+    model = with_habits(read_folder(folder)[0], folder)
+
+    def read() -> StoredModel:
+        steps = _steps(folder, checkpoint)
+        step, params = first_whole(folder, steps, lambda step: _whole_weights(folder, step, model))
+        return replace(model, params=params, origin=_origin(folder, step, checkpoint, len(steps)))
+
+    return listing_again(read)
+
+
+def best_origin(folder: Path) -> str:
+    """Which checkpoint `read_run` takes by default, in words."""
+    steps = best_first(folder)
+    return first_whole(folder, steps, lambda step: _origin(folder, step, "best", len(steps)))[1]
+
+
+def with_habits(model: StoredModel, folder: Path) -> StoredModel:
+    """Release 0.1 didn't record how a run's sources are written, but its prepared data tells, or else its pieces."""
+    if model.usage.source_habits or model.tokenizer.kind != BpeTokenizer.kind:
+        return model
+    prefix = model.usage.options.get("prefix", "")
+    sources = some_sources(folder / "data", model.tokenizer.size, SOURCES_SURVEYED)
+    if sources:
+        habits = survey(model.tokenizer.decode(ids).removeprefix(prefix) for ids in sources)
+    else:
+        habits = guess_habits(map(model.tokenizer.piece, range(RESERVED, model.tokenizer.size)))
+    return replace(model, usage=replace(model.usage, source_habits=habits))
+
+
+def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[int]:
+    """Write a model whose weights are the mean of `count` checkpoints (paper §6.1). Returns their steps."""
+    if not is_model_folder(folder):
+        raise TransformerError(f"{folder}: is not the folder of one of our runs.")
+    model = with_habits(read_folder(folder)[0], folder)
+    check_unused(output)
+
+    def summed() -> tuple[list[int], Any]:
+        steps, total = sorted(_steps(folder, of)[:count]), None
+        for step in steps:
+            params = jax.tree.map(lambda leaf: leaf.astype(np.float64), _whole_weights(folder, step, model))
+            total = params if total is None else jax.tree.map(np.add, total, params)
+        return steps, total
+
+    steps, total = listing_again(summed)
+    mean = jax.tree.map(lambda leaf: (leaf / len(steps)).astype(np.float32), total)
+    write_model(output, replace(model, params=mean), f"the mean of steps {', '.join(map(str, steps))}", steps[-1])
+    return steps
+
+
+def write_model(folder: Path, model: StoredModel, summary: str, step: int = 0) -> None:
+    """A folder with one checkpoint, and no run to go on with."""
+    try:
+        with new_folder(folder) as partial:
+            write_folder(partial, model)
+            with contextlib.closing(CheckpointWriter(partial, keep_latest=1)) as writer:
+                writer.save(step, {"params": model.params}, {"summary": summary})
+    except SaveFailed as error:
+        raise TransformerError(f"{folder}: couldn't be written: {error.reason}.") from error
+
+
+def base_of(folder: Path, step: int) -> Named:
+    """The weights that the checkpoint leaves out, if any."""
+    expected = read_record(folder, step).get("base")
+    return {} if expected is None else read_base(folder, expected)
+
+
+def _whole_weights(folder: Path, step: int, model: StoredModel) -> dict[str, Any]:
+    trained = read_item(folder, step, "params")
+    return merge_into(base_of(folder, step), trained, model.usage.added_rows)
+
+
+def _origin(folder: Path, step: int, checkpoint: str | int, choices: int) -> str:
+    summary = read_record(folder, step).get("summary")
+    choice = "the latest, not validated" if not summary and checkpoint == "best" else summary
+    if summary and checkpoint == "best" and choices > 1:
+        choice = f"the best, {summary}"
+    return f"step {step}" + (f" ({choice})" if choice else "")
+
+
+def _steps(folder: Path, checkpoint: str | int) -> list[int]:
+    saved = saved_steps(folder)
+    if not saved:
+        raise TransformerError(f"{folder}: has no checkpoint yet.")
+    if checkpoint == "best":
+        return best_first(folder)
+    if checkpoint == "latest":
+        return saved[::-1]
+    if str(checkpoint) not in map(str, saved):
+        listed = ", ".join(map(str, saved))
+        raise TransformerError(f"{folder}: has no checkpoint {checkpoint}. Choose best, latest or one of {listed}.")
+    return [int(checkpoint)]

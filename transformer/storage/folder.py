@@ -1,23 +1,18 @@
 """A model's folder: `config.json` and `tokenizer/`. Its weights are in `checkpoints/`."""
 
-import atexit
-import contextlib
 import json
-import shutil
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from transformer.atomic import write_atomically, write_json
-from transformer.errors import TransformerError, first_line, naming
+from transformer.errors import TransformerError, first_line
+from transformer.files import write_atomically, write_json
 from transformer.model.config import ModelConfig
-from transformer.text.kinds import make_tokenizer
-from transformer.text.tidying import SourceHabits
-from transformer.text.tokenizer import Tokenizer
+from transformer.text.normalize import SourceHabits
+from transformer.tokenizers.base import Tokenizer
+from transformer.tokenizers.families import make_tokenizer
 
 FORMAT_VERSION = 2
 CONFIG = "config.json"
@@ -112,34 +107,6 @@ def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
     except (OSError, ValueError) as error:
         raise TransformerError(f"{folder}: its {CONFIG} or tokenizer is damaged: {first_line(error)}") from error
     return StoredModel(described.family, described.model, tokenizer, described.usage, {}), described.training
-
-
-def check_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise TransformerError(f"{folder}: already exists and isn't empty. Choose another folder.")
-
-
-@contextlib.contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields a place to write, whose contents appear in `folder` only once they are whole."""
-    check_unused(folder)
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with naming(folder), tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as scratch:
-        partial = Path(scratch, "partial")
-        partial.mkdir()
-        try:
-            yield partial
-        except TransformerError as error:
-            atexit.register(shutil.rmtree, scratch, ignore_errors=True)  # Writes still under way may make it again.
-            error.args = (str(error).replace(str(partial), str(folder)),)  # The user knows it by this name.
-            raise
-        if not folder.exists():
-            partial.rename(folder)
-            return
-        # An empty folder may be a mount, or someone's working directory, so it is filled and not replaced.
-        for path in sorted(partial.iterdir(), key=lambda path: path.name == CONFIG):
-            shutil.move(path, folder)
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

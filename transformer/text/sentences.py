@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from transformer.text.language_codes import checked_code
+from transformer.text.languages import checked_code
 
 # Where to cut a sentence that is too long, best first: after a clause, between words, anywhere.
 _CUTS = (re.compile(r"(?<=[,;:]\s)|(?<=[，；：、])"), re.compile(r"(?<=\s)"), re.compile(r""))

@@ -1,32 +1,39 @@
 """Records every stage of one sentence, from the layers that train and decode."""
 
 import functools
+import itertools
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
-from transformer.data.packing import Batch, pack_lists, teacher_forced
-from transformer.decoding.ready import ReadyModel
-from transformer.decoding.request import Line
-from transformer.decoding.search.settings import Sentence
-from transformer.decoding.translator import Translator, ready_model
-from transformer.devices import local_devices
+from transformer.data.batching import Batch, pack_lists, power_of_two, teacher_forced
+from transformer.decoding.pipeline import Line
+from transformer.decoding.translator import ReadyModel, Translator, ready_model
 from transformer.errors import TransformerError
 from transformer.loading import read_model
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
-from transformer.rounding import power_of_two
+from transformer.parallel.devices import local_devices
+from transformer.search.state import Sentence
 from transformer.storage.folder import StoredModel
-from transformer.tracing.labels import labels
+from transformer.tokenizers.base import Tokenizer
 
 MAX_SOURCE_TOKENS, MAX_OUTPUT_TOKENS = 64, 128
 LIKELIEST = 5
 SUBLAYERS = ("self_attention", "cross_attention", "feed_forward")
 Arrays = dict[str, np.ndarray]
 Sown = dict[str, Any]  # What the modules recorded, nested as they are. Each leaf has an array for each call.
+
+START = "<start>"
+_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+# Records every stage of one sentence, from the layers that train and decode.
 
 
 @dataclass(frozen=True)
@@ -173,3 +180,31 @@ def _norm(sown: Sown, params: Params, length: int, norm: str = "norm") -> Arrays
         return {}
     recorded = {f"norm_{when}": calls[0][0, :length] for when, calls in sown[norm].items()}
     return recorded | {f"norm_{name}": np.array(learnt) for name, learnt in params[norm].items()}
+
+
+# Pieces as a reader should see them.
+
+
+def labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
+    """A space shows as ▁. A character that is spelt in three bytes shows as 龘 1/3, 龘 2/3 and 龘 3/3."""
+    shown = []
+    spelt = map(tokenizer.readable_piece, ids)
+    for are_bytes, group in itertools.groupby(spelt, lambda piece: bool(_BYTE.fullmatch(piece))):
+        pieces = list(group)
+        shown += _byte_labels(bytes(int(piece[3:5], 16) for piece in pieces)) if are_bytes else pieces
+    return [printable(re.sub(r" (?!\d/\d$)", "▁", label)) for label in shown]
+
+
+def printable(text: str) -> str:
+    """Control characters are spelt out, so that they can't act on a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _byte_labels(spelt: bytes) -> list[str]:
+    shown = []
+    for character in spelt.decode(errors="surrogateescape"):
+        size = len(character.encode(errors="surrogateescape"))
+        if "\udc80" <= character <= "\udcff":
+            character = "\ufffd"  # Part of no whole character.
+        shown += [character] if size == 1 else [f"{character} {part}/{size}" for part in range(1, size + 1)]
+    return shown

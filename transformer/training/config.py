@@ -1,22 +1,278 @@
 """The settings of training. The flags of `train.py` and the keys of its TOML file are these fields."""
 
 import copy
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, structs
 
-from transformer.data.corpus import DEMO, Corpus, given_task
+from transformer.data.corpus import DEMO, TASK, Corpus, given_task
 from transformer.decoding.options import SourceLength
 from transformer.errors import TransformerError
 from transformer.model.config import Activation, Positions
-from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, flag
-from transformer.training.given import given_settings
-from transformer.training.presets import FINE_TUNING, PRESETS
-from transformer.training.valid_sets import HELD_OUT, ValidSet, valid_sets
+from transformer.settings import Count, Fraction, Natural, NonNegative, Positive, Seed, checked, flag
+
+_BASE: dict[str, Any] = {
+    # Paper §3, §5 and table 3.
+    "width": 512,
+    "feed_forward": 2048,
+    "heads": 8,
+    "encoder_layers": 6,
+    "decoder_layers": 6,
+    "norm_position": "post",
+    "activation": "relu",
+    "positions": "sinusoidal",
+    "vocab_size": 37_000,
+    "dropout": 0.1,
+    "batch_tokens": 25_000,
+    "optimizer": "adam",
+    "schedule": "inverse_sqrt",
+    "learning_rate": (512 * 4000) ** -0.5,
+    "warmup_steps": 4000,
+    "epochs": 60,
+    "max_steps": 100_000,
+    "keep_latest": 5,
+}
+
+_TINY: dict[str, Any] = {
+    "width": 128,
+    "feed_forward": 256,
+    "heads": 4,
+    "encoder_layers": 4,
+    "decoder_layers": 4,
+    "norm_position": "pre",
+    "activation": "relu",
+    "positions": "sinusoidal",
+    "vocab_size": 8000,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "demo": _TINY
+    | {
+        "width": 64,
+        "feed_forward": 128,
+        "encoder_layers": 2,
+        "decoder_layers": 2,
+        "vocab_size": 1000,
+        "dropout": 0.0,
+        "batch_tokens": 768,
+        "epochs": 1,
+        "max_steps": 400,
+    },
+    "tiny": _TINY
+    | {
+        "max_han_piece": 1,  # A small corpus has too few examples of each Chinese word.
+        # On a small corpus, hiding tokens does more than hiding activations.
+        "dropout": 0.1,
+        "source_dropout": 0.05,
+        "target_dropout": 0.15,
+        "label_smoothing": 0.2,
+        "learning_rate": 0.008,
+        "weight_decay": 0.2,
+        "epochs": 13,
+    },
+    "small": _TINY
+    | {
+        "width": 256,
+        "feed_forward": 1024,
+        "encoder_layers": 6,
+        "decoder_layers": 4,
+        "vocab_size": 16_000,
+        "batch_tokens": 8192,
+        "learning_rate": 0.002,
+        "muon_rate": 0.005,
+        "epochs": 30,
+    },
+    "base": _BASE,
+    "big": _BASE
+    | {
+        "width": 1024,
+        "feed_forward": 4096,
+        "heads": 16,
+        "dropout": 0.3,
+        "learning_rate": (1024 * 4000) ** -0.5,
+        "max_steps": 300_000,
+        "keep_latest": 20,
+    },
+}
+
+# What release 0.1's `tiny` had instead. Its runs go on with these.
+FORMER_TINY: dict[str, Any] = {
+    "max_han_piece": 4,
+    "dropout": 0.15,
+    "source_dropout": 0.0,
+    "target_dropout": 0.0,
+    "label_smoothing": 0.1,
+    "learning_rate": 0.005,
+    "weight_decay": 0.1,
+    "epochs": 12,
+}
+
+# What a preset's new runs remember for decoding. With the paper's penalty, `tiny` writes too little.
+# A stronger one loosens the bound on live beams, and waiting for that would nearly double a search's time.
+DECODING: dict[str, dict[str, Any]] = {"tiny": {"length_penalty": "average", "alpha": 1.3, "stopping": "heuristic"}}
+
+# What the initial model decides when there is one.
+ARCHITECTURE = (
+    *("width", "feed_forward", "heads", "encoder_layers", "decoder_layers"),
+    *("norm_position", "activation", "positions"),
+)
+
+# With --init-from, these replace the preset's.
+FINE_TUNING: dict[str, Any] = dict.fromkeys((*ARCHITECTURE, "vocab_size", "learning_rate", "warmup_steps")) | {
+    "max_han_piece": 4,  # Unused, but recorded, so it must stay as earlier runs have it.
+    "optimizer": "adamw",
+    "weight_decay": 0.01,
+    "schedule": "linear",
+    "dropout": 0.1,
+    "source_dropout": 0.0,
+    "target_dropout": 0.0,
+    "label_smoothing": 0.1,
+    "epochs": 3,
+}
+
+NAME = re.compile(r"\w[\w.-]*")
+UNNAMED, HELD_OUT = "valid", "held_out"
 
 BleuTokenizer = Literal["auto", "13a", "zh", "intl", "char", "none", "ja-mecab", "ko-mecab"]
 LEARNING_A_VOCABULARY = ("vocab_size", "max_han_piece", "tokenizer_sample")
+
+
+# The validation sets that the setting `valid` names, in each of its forms.
+
+
+class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A `[[valid]]` table. What it leaves out is as in training."""
+
+    files: tuple[str, ...] | str
+    name: str = ""
+    columns: tuple[str | int, ...] | None = None
+    encoding: str | None = None
+    prefix: str | None = None
+    source_language: str | None = None
+    target_language: str | None = None
+
+    @property
+    def corpus(self) -> Corpus:
+        return Corpus(self.files, 1.0, self.columns, self.encoding)
+
+    @property
+    def task(self) -> dict[str, str]:
+        """Its own options of decoding."""
+        return given_task(self)
+
+
+def as_entries(valid: Any, origin: str = "") -> Any:
+    """The setting as a list, whose tables have been checked. It may be one path, or a table of sets by name."""
+    if isinstance(valid, Mapping):
+        valid = [valid] if "files" in valid else [_table(name, value) for name, value in valid.items()]
+    if isinstance(valid, str | os.PathLike):
+        return [valid]
+    if not isinstance(valid, list | tuple):
+        return valid
+    return [_checked_table(entry, origin) if isinstance(entry, Mapping) else entry for entry in valid]
+
+
+def valid_sets(entries: Sequence[str | ValidSet]) -> tuple[ValidSet, ...]:
+    """From tables, and from words as the flag takes them: FILE, NAME=FILE, NAME=SOURCE,TARGET and NAME.KEY=VALUE."""
+    sets: list[ValidSet] = []
+    for entry in entries:
+        if isinstance(entry, ValidSet):
+            sets.append(entry)
+            continue
+        name, equals, value = entry.partition("=")
+        owner, _, key = name.rpartition(".")
+        if not (equals and NAME.fullmatch(name)) or os.path.exists(entry):
+            last = sets.pop() if sets else ValidSet(())
+            sets.append(msgspec.structs.replace(last, files=(*last.corpus.paths, entry)))
+        elif owner and (key := key.replace("-", "_")) in ("columns", "encoding", *TASK):
+            if owner not in (names := [each.name for each in sets]):
+                raise TransformerError(f"--valid {name}=… must follow {owner}=FILE.")
+            place, setting = names.index(owner), tuple(value.split(",")) if key == "columns" else value
+            sets[place] = msgspec.structs.replace(sets[place], **{key: setting})
+        else:
+            sets.append(ValidSet(_files(value), name))
+    _check(sets)
+    return tuple(sets)
+
+
+def _table(name: Any, value: Any) -> Mapping[str, Any]:
+    return {"name": name} | (dict(value) if isinstance(value, Mapping) else {"files": value})
+
+
+def _checked_table(table: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    where = f"{origin}: [[valid]]" if origin else "[[valid]]"
+    if "files" not in table:
+        raise TransformerError(f'{where}: each set needs its files, as in files = "dev.tsv".')
+    return checked(ValidSet, {str(key).replace("-", "_"): value for key, value in table.items()}, where)
+
+
+def _files(value: str) -> tuple[str, ...]:
+    """A comma may also be part of a file's name, or of an address."""
+    is_one = os.path.exists(os.path.expanduser(value)) or value.count("://") == 1
+    return (value,) if is_one else tuple(value.split(","))
+
+
+def _check(sets: Sequence[ValidSet]) -> None:
+    names = [each.name or UNNAMED for each in sets]
+    for place, (each, name) in enumerate(zip(sets, names, strict=True)):
+        paths = each.corpus.paths
+        if len(paths) not in (1, 2) or not all(paths):
+            raise TransformerError(
+                f"A validation set is one file of pairs or two aligned files, not {list(paths)}. "
+                "Several sets need names: --valid news=a.tsv captions=b.en,b.de"
+            )
+        if place and not each.name:
+            raise TransformerError(f"The validation set {each.corpus.name} needs a name, since it isn't the first.")
+        if not NAME.fullmatch(name):
+            raise TransformerError(f"A validation set can't be named {name!r}. Use letters, digits, _, - and dots.")
+        if name in names[:place]:
+            raise TransformerError(f"Two validation sets are named {name}.")
+
+
+# The settings that the user gives: those of the TOML file, and over them the flags or arguments.
+
+
+def given_settings(declaring: type, settings: dict[str, Any]) -> dict[str, Any]:
+    """Checked against the fields of the class `declaring`."""
+    given = _checked(declaring, settings)
+    if given.get("config"):
+        from_file = _checked(declaring, _read_toml(given["config"]), origin=given["config"])
+        if given.get("train"):
+            from_file.pop("corpus", None)
+        # A length among the flags replaces the file's, in whichever unit each is.
+        for name, other in (("steps", "epochs"), ("epochs", "steps")):
+            if given.get(name):
+                from_file.pop(other, None)
+        if given.get("valid") or given.get("valid_split"):
+            from_file = {name: value for name, value in from_file.items() if name not in ("valid", "valid_split")}
+        given = from_file | given
+    return {name: value for name, value in given.items() if value is not None or name != "preset"}
+
+
+def _checked(declaring: type, settings: dict[str, Any], origin: str = "") -> dict[str, Any]:
+    named = {name.replace("-", "_"): value for name, value in settings.items()}
+    lone = {name: [named[name]] for name in ("train", "exclude", "freeze") if isinstance(named.get(name), str | Path)}
+    valid = {"valid": as_entries(named["valid"], origin)} if "valid" in named else {}
+    return checked(declaring, named | lone | valid, origin)
+
+
+def _read_toml(path: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).read_text("utf-8-sig"))
+    except OSError as error:
+        raise TransformerError(f"{path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise TransformerError(f"{path}: not valid TOML in UTF-8: {error}") from error
+
+
+# The settings of training. The flags of `train.py` and the keys of its TOML file are these fields.
 
 
 @dataclass(frozen=True, init=False)

@@ -2,35 +2,97 @@
 
 import contextlib
 import math
+import signal
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import msgspec
 import numpy as np
 
-from transformer import hosts, terminal
+from transformer import terminal
+from transformer.data.batching import Position, training_rows
+from transformer.data.prepare import Prepared
 from transformer.decoding.results import NoFiniteScore
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError, is_out_of_memory
-from transformer.process import release_freed_memory
+from transformer.parallel import hosts
+from transformer.runtime import release_freed_memory
 from transformer.storage.checkpoints import CheckpointWriter, update_record
-from transformer.training.feeding import Fed, feeds
-from transformer.training.reporting import Log
-from transformer.training.run.progress import Measure, Progress
-from transformer.training.run.run import Run
-from transformer.training.step.memory import memory_limit
-from transformer.training.step.optimizer import rate_factor
-from transformer.training.step.state import DeviceState
-from transformer.training.step.step import Outcome
-from transformer.training.throughput import Meter
+from transformer.streams import chunked, prefetched
+from transformer.training.logging import Log, Meter, Work, step_work
+from transformer.training.lora import passes
+from transformer.training.optimizer import rate_factor
+from transformer.training.plan import Plan
+from transformer.training.record import Measure, Progress
+from transformer.training.setup import Run
+from transformer.training.state import DeviceState, memory_limit
+from transformer.training.step import Feed, Outcome
 from transformer.training.validation import Validation, side_by_side, validate, validation_loss
+
+# A request is a number, so that the step can carry it to other hosts: 0 for none, a signal's, or this.
+TIME_LIMIT = 1
 
 MOST_SKIPPED_IN_A_ROW = 20
 PROFILE_AFTER, PROFILE_STEPS = 2, 3
+
+
+# Requests to stop: SIGTERM, Ctrl-C and the time limit.
+
+
+@contextlib.contextmanager
+def stop_requests(deadline: float) -> Iterator[Callable[[], int]]:
+    """Yields a function that gives the current request. Signals wait for it instead of ending the process."""
+    received = 0
+
+    def remember(number: int, _: Any) -> None:
+        nonlocal received
+        received = number
+
+    catchable = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, remember) for number in catchable}
+    try:
+        yield lambda: received or (TIME_LIMIT if time.monotonic() >= deadline else 0)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+# Prepares each step's batch while the devices work on the one before.
+
+
+class Fed(NamedTuple):
+    step: int
+    feed: Feed
+    work: Work
+    position: Position  # After this step.
+
+
+def feeds(
+    state: DeviceState, data: Prepared, plan: Plan, seed: int, accumulate: int, done: int, position: Position
+) -> Generator[Fed, None, None]:
+    store, shape = data.store, plan.row_shape
+    cost = passes(state.settings.tuning, state.settings.model)
+
+    def prepare(numbered: tuple[int, list[tuple[Any, Position]]]) -> Fed:
+        step, batch = numbered
+        rows = [row for row, _ in batch]
+        seeds = np.random.default_rng([seed, step, 0, 1]).integers(2**32, size=len(rows), dtype=np.uint32)
+        feed = state.feed(store, rows, shape, seeds, accumulate)
+        pairs = np.concatenate(rows)
+        places = feed.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
+        lengths = store.source.lengths[pairs], store.target.lengths[pairs]
+        return Fed(step, feed, step_work(state.settings.model, *lengths, places, cost), batch[-1][1])
+
+    batches = chunked(training_rows(store, data.shares, shape, seed, position), plan.rows)
+    return prefetched(zip(range(done + 1, plan.steps + 1), batches, strict=False), prepare)
+
+
+# The training loop: step, log, validate, save.
 
 
 class StepOutOfMemory(Exception):

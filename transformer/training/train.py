@@ -15,28 +15,30 @@ import jax
 import msgspec
 import optax
 
-from transformer import hosts
-from transformer.devices import Devices, configure
+from transformer.data.demo import demo_pairs
 from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.kernels.hardware import Hardware, hardware_of
+from transformer.loading import load
 from transformer.model.network import count_params, initial_params, param_shapes
+from transformer.parallel import hosts
+from transformer.parallel.devices import Devices, configure
 from transformer.storage import checkpoints
-from transformer.storage.base import BASE, Named, base_checksum, write_base
-from transformer.storage.weights import base_of, best_origin
+from transformer.storage.checkpoints import base_of, best_origin
+from transformer.storage.params import BASE, Named, base_checksum, write_base
 from transformer.training.config import TrainConfig
-from transformer.training.inputs import Inputs, gather_inputs
-from transformer.training.loop import Loop, StepOutOfMemory
-from transformer.training.reporting import Log
-from transformer.training.run.ownership import claim, discard, exclusive
-from transformer.training.run.placing import all_devices, described_devices
-from transformer.training.run.progress import Measure, Progress
-from transformer.training.run.run import Run, open_run
-from transformer.training.run.step_settings import step_settings
-from transformer.training.step.memory import at_least
-from transformer.training.step.state import DeviceState
-from transformer.training.step.tuning import count_trained, divided
-from transformer.training.stopping import TIME_LIMIT, stop_requests
+from transformer.training.logging import Log
+from transformer.training.loop import TIME_LIMIT, Loop, StepOutOfMemory, stop_requests
+from transformer.training.lora import count_trained, divided
+from transformer.training.record import Measure, Progress, claim, discard, exclusive
+from transformer.training.setup import Run, all_devices, described_devices, open_run, step_settings
+from transformer.training.spec import Inputs, gather_inputs
+from transformer.training.state import DeviceState, at_least
 from transformer.training.validation import closing_summary
+
+SHOWN = 8
+
+
+# `transformer.train`: starts or resumes a run, and sees it to its end.
 
 
 @dataclass(frozen=True)
@@ -229,3 +231,15 @@ def _explained_failures(folder: Path) -> Iterator[None]:
                 f"Lost another host ({first_line(error)}). Run the same commands to resume."
             ) from error
         raise
+
+
+# What the demo prints at its end.
+
+
+def demo_report(folder: Path) -> str:
+    sources, references = zip(*demo_pairs("test"), strict=True)
+    outputs = load(folder).translate(sources, beam=1)
+    right = sum(output == reference for output, reference in zip(outputs, references, strict=True))
+    samples = "".join(f"{source}\n    {output}\n" for source, output in zip(sources[:SHOWN], outputs, strict=False))
+    share = right / len(sources)
+    return f"{samples}{right} of {len(sources)} unseen synthetic sentences are exactly right ({share:.1%})."

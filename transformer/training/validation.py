@@ -1,18 +1,104 @@
-"""Loss, BLEU and a few sample translations, on data that isn't trained on."""
+"""Validation: its data, and the loss and BLEU on it."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
+from sacrebleu.metrics import BLEU
+
+from transformer.data.corpus import Pair, Tally, whole_pairs
+from transformer.data.prepare import PairEncoder, in_direction_of
+from transformer.data.store import TokenStore
 from transformer.decoding.results import NoFiniteScore
+from transformer.decoding.scoring import score_pairs
+from transformer.decoding.tasks import Task, own_task, settled_task
 from transformer.decoding.translator import Translator, ready_model
-from transformer.inference.scoring import score_pairs
-from transformer.training.run.progress import Measure, Progress
-from transformer.training.run.run import Run
-from transformer.training.run.validation_data import ValidationSet
-from transformer.training.valid_sets import UNNAMED
+from transformer.errors import TransformerError
+from transformer.evaluation import bleu_metric
+from transformer.storage.folder import StoredModel
+from transformer.training import record
+from transformer.training.config import HELD_OUT, UNNAMED, TrainConfig
+from transformer.training.record import Measure, Progress
+from transformer.training.spec import Inputs
+from transformer.training.tasks import backward_columns, main_corpus, signal_of
+
+if TYPE_CHECKING:
+    from transformer.training.setup import Run
 
 SAMPLES = 3
+
+
+# The pairs that a run is validated on: those that --valid-split holds out, and then the sets that --valid names.
+
+
+@dataclass(frozen=True)
+class ValidationText:
+    name: str  # Empty for a first set that was given none.
+    origin: str
+    pairs: list[Pair]
+    task: dict[str, str] = field(default_factory=dict)  # Its own options of decoding.
+    tally: Tally = field(default_factory=Tally)
+
+
+@dataclass(frozen=True)
+class ValidationSet:
+    text: ValidationText
+    store: TokenStore  # The pairs that are within the length limit.
+    bleu: BLEU
+    report: str
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return self.text.pairs
+
+
+def read_validation(inputs: Inputs, rules: int, held_out: list[Pair], folder: Path) -> list[ValidationText]:
+    bleu_metric([], inputs.config.bleu_tokenize)  # So that a tokeniser that can't be used is found before any work.
+    texts = []
+    if held_out:
+        name = HELD_OUT if inputs.valid_sets else ""
+        texts.append(ValidationText(name, str(folder / record.HELD_OUT), held_out))
+    for each in inputs.valid_sets:
+        tally = Tally()
+        # Another task may well be the other direction.
+        corpus = each.corpus if each.task else in_direction_of(main_corpus(inputs.corpora), each.corpus, rules)
+        origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
+        if names := backward_columns(corpus, rules, Task(**each.task)):
+            raise TransformerError(
+                f"The validation set {origin}: is read from {names[0]} to {names[1]}, but its languages go the other "
+                f"way. Give it the columns {names[1]},{names[0]}."
+            )
+        texts.append(ValidationText(each.name, origin, list(whole_pairs(corpus, rules, tally)), each.task, tally))
+    return texts
+
+
+def of_the_trained_tasks(texts: list[ValidationText], model: StoredModel, mix: list[Task]) -> list[Pair]:
+    """The pairs whose sources shouldn't be trained on. A set for another task may well share them."""
+    trained = {signal_of(task, model) for task in mix}
+    chosen = [text for text in texts if not text.task or signal_of(settled_task(model, text.task), model) in trained]
+    return [pair for text in chosen for pair in text.pairs]
+
+
+def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder, config: TrainConfig) -> ValidationSet:
+    """`encode` is for the task that the run remembers."""
+    task = own_task(model)
+    if text.task:
+        try:
+            task = settled_task(model, text.task)
+        except TransformerError as error:
+            raise TransformerError(f"The validation set {text.origin}: {error}") from error
+        encode = replace(encode, tokenizer=task.tokenizer(model), prefix=task.prefix)
+    store = TokenStore.of(*encode(text.pairs, text.tally))
+    if not len(store):
+        raise TransformerError(text.tally.counts(text.origin))
+    references = [target for _, target in text.pairs[: config.bleu_lines]]
+    bleu = bleu_metric([references], config.bleu_tokenize, task.target_language)
+    return ValidationSet(text, store, bleu, text.tally.describe(text.origin))
+
+
+# Loss, BLEU and a few sample translations, on data that isn't trained on.
 
 
 class Validation(NamedTuple):
@@ -37,7 +123,7 @@ def validation_loss(model: Translator, data: ValidationSet) -> float:
     return float(loss)
 
 
-def side_by_side(run: Run, measures: Sequence[Measure], start: Sequence[Measure]) -> str:
+def side_by_side(run: "Run", measures: Sequence[Measure], start: Sequence[Measure]) -> str:
     """A row for each set, with its change since the `start`, if there is one."""
     names = [data.text.name or UNNAMED for data in run.validations]
     rows = []
@@ -51,7 +137,7 @@ def side_by_side(run: Run, measures: Sequence[Measure], start: Sequence[Measure]
     return "".join(rows)
 
 
-def closing_summary(run: Run, progress: Progress) -> list[str]:
+def closing_summary(run: "Run", progress: Progress) -> list[str]:
     """How the best checkpoint compares with the start. A run that an earlier release began has no start."""
     start, best = progress.at_start, progress.at_best
     if not (start and best):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from transformer.kernels.accelerator.prediction import LogitsReadOnce
-from transformer.kernels.prediction import NO_TOKEN
+from transformer.kernels.accelerator.decoding import LogitsReadOnce
+from transformer.kernels.logits import NO_TOKEN
 
 ROWS = 6
 candidates = jax.jit(LogitsReadOnce.candidates, static_argnums=(1, 4))

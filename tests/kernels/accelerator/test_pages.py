@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from tests.support.hardware import GPU, TPU
-from transformer.decoding.engine.cache import PAGE, PageTable
-from transformer.kernels.accelerator import pages
-from transformer.kernels.pages import PagedMask
+from transformer.engine.block_manager import PageTable
+from transformer.engine.shapes import PAGE
+from transformer.kernels.accelerator import decoding
+from transformer.kernels.attention import PagedMask
 from transformer.model.attention import dot_product_attention
 from transformer.model.masks import Mask
 
@@ -42,7 +43,7 @@ def test_attention_equals_the_plain_definition(beams, dtype, tolerance):
     @jax.jit
     def attend(keys, values):
         mask = PagedMask(TABLE.owner, visible, bias, TABLE.owned(SLOTS, 4 * PAGE))
-        return pages.paged_attention(GPU, jnp.asarray(queries), keys, values, mask, scaled=True)[0]
+        return decoding.paged_attention(GPU, jnp.asarray(queries), keys, values, mask, scaled=True)[0]
 
     keys[TABLE.owner == SLOTS] = values[TABLE.owner == SLOTS] = np.nan
     np.testing.assert_allclose(attend(keys.astype(dtype), values.astype(dtype)), expected, atol=tolerance)
@@ -52,9 +53,9 @@ def test_attention_equals_the_plain_definition(beams, dtype, tolerance):
 @pytest.mark.parametrize(
     ("store", "page"),
     [
-        (functools.partial(pages.store, GPU), [5, 5, PAGES, 0]),
-        (functools.partial(pages.store, TPU), [5, 5, PAGES, 0]),
-        (pages.store_apart, [5, 7, PAGES, 0]),
+        (functools.partial(decoding.store, GPU), [5, 5, PAGES, 0]),
+        (functools.partial(decoding.store, TPU), [5, 5, PAGES, 0]),
+        (decoding.store_apart, [5, 7, PAGES, 0]),
     ],
     ids=["gpu", "tpu", "tpu apart"],
 )

@@ -11,19 +11,17 @@ from jax.flatten_util import ravel_pytree
 
 from tests.support.hardware import AVX2, GPU, OLD_GPU, TPU
 from tests.support.models import PAPER, T5_LIKE, batch_of, random_params, sentences
-from transformer.data.packing import RowShape
-from transformer.devices import local_devices
-from transformer.kernels import precision
-from transformer.kernels.accelerator import cudnn
-from transformer.kernels.accelerator.norm import normalise
-from transformer.kernels.accelerator.training import AcceleratorTraining
-from transformer.kernels.forms import Kernels
+from transformer.data.batching import RowShape
+from transformer.kernels import selection
+from transformer.kernels.accelerator import training
+from transformer.kernels.accelerator.training import AcceleratorTraining, normalise
+from transformer.kernels.backend import Kernels
 from transformer.model import residual
 from transformer.model.network import Transformer
-from transformer.training.step.compiling import lowered_step
-from transformer.training.step.loss import summed_loss
-from transformer.training.step.optimizer import OptimizerSettings
-from transformer.training.step.step import StepSettings
+from transformer.parallel.devices import local_devices
+from transformer.training.loss import summed_loss
+from transformer.training.optimizer import OptimizerSettings
+from transformer.training.step import StepSettings, lowered_step
 
 JAXS_ATTENTION = jax.nn.dot_product_attention
 
@@ -86,17 +84,17 @@ def test_a_norms_statistics_are_float32():
 
 @pytest.mark.parametrize("biased", [False, True])
 def test_the_check_passes_right_attention_and_notices_an_ignored_mask(without_cudnn, monkeypatch, biased):
-    assert cudnn.fault(8, biased, jax.devices()[0]) is None
+    assert training.check_cudnn(8, biased, jax.devices()[0]) is None
 
     def unmasked(queries, keys, values, bias, mask, **options):
         return without_cudnn(queries, keys, values, bias, jnp.ones_like(mask), **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", unmasked)
-    assert "off by" in cudnn.fault(8, biased, jax.devices()[0])
+    assert "off by" in training.check_cudnn(8, biased, jax.devices()[0])
 
 
 def test_where_cudnn_fails_a_note_says_so(capfd):
-    assert not precision._cudnn_attends.__wrapped__(8, False, jax.devices()[0])
+    assert not selection._cudnn_attends.__wrapped__(8, False, jax.devices()[0])
     assert "cuDNN's attention fails its check" in capfd.readouterr().err
 
 
@@ -106,7 +104,7 @@ def test_which_forms_train(monkeypatch):
 
     def chosen(hardware, asked, depth=64):
         device = Card(platform=hardware.platform)
-        return precision.training_kernels(asked, hardware, replace(PAPER, head_width=depth), (device,))
+        return selection.training_kernels(asked, hardware, replace(PAPER, head_width=depth), (device,))
 
     assert chosen(GPU, "bfloat16") == AcceleratorTraining(GPU, "bfloat16", fuses_attention=True)
     assert chosen(GPU, "bfloat16", depth=12) == AcceleratorTraining(GPU, "bfloat16")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.hardware import REAL_INSTRUCTION_SETS
-from transformer.kernels.cpu.forms import NativeKernels
+from transformer.kernels.cpu.decoding import NativeKernels
 from transformer.kernels.cpu.library import COMPILERS, INSTRUCTION_SETS, Library
 from transformer.kernels.hardware import Hardware
 

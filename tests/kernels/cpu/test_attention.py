@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from transformer.kernels.cpu import attention
+from transformer.kernels.attention import PagedMask
+from transformer.kernels.cpu import decoding
 from transformer.kernels.cpu.library import Library
-from transformer.kernels.pages import PagedMask
 from transformer.model.masks import Mask
 
 # Heads and their depth: on both sides of a vector of heads, and through each way of covering a depth.
@@ -14,14 +14,14 @@ HEADS = [(1, 8), (3, 32), (8, 64), (17, 40)]
 WORTH_EIGHT_THREADS = 9, 24
 ROWS, QUERIES, KEYS = 3, 13, 21
 SLOTS, BEAMS, PAGES, ENTRIES = 13, 3, 29, 5
-_row_attention = jax.jit(attention.row_attention, static_argnums=(0, 6))
+_row_attention = jax.jit(decoding.row_attention, static_argnums=(0, 6))
 
 
 @jax.jit(static_argnames=("library", "dtype", "scaled"))
 def _paged_attention(library, dtype, live, queries, keys, values, mask, scaled):
-    empty, starts = attention.empty_pages(dtype, *keys.shape), np.arange(PAGES, dtype=np.int32) * ENTRIES
-    pages = [attention.store(library, empty, starts, each) for each in (keys, values)]
-    return attention.paged_attention(library, live, queries, *pages, mask, scaled)
+    empty, starts = decoding.empty_pages(dtype, *keys.shape), np.arange(PAGES, dtype=np.int32) * ENTRIES
+    pages = [decoding.store(library, empty, starts, each) for each in (keys, values)]
+    return decoding.paged_attention(library, live, queries, *pages, mask, scaled)
 
 
 def attended(query, keys, values, bias, scaled):

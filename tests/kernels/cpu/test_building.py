@@ -11,8 +11,8 @@ import pytest
 import transformer
 from tests.support.hardware import REAL_FEATURES
 from tests.support.runs import ROOT, SOURCES
-from transformer.kernels import precision
-from transformer.kernels.cpu import checking, forms, library
+from transformer.kernels import selection
+from transformer.kernels.cpu import decoding, library, self_test
 from transformer.kernels.hardware import KERNELS_SETTING, Hardware
 
 GOING_WITHOUT = "Going on without the native kernels"
@@ -20,7 +20,7 @@ USE_THE_KERNELS = """
 import sys
 import numpy as np
 from transformer.kernels.cpu.library import Library
-from transformer.kernels.cpu.products import pack, product
+from transformer.kernels.cpu.decoding import pack, product
 
 library, ones = Library(sys.argv[1]), np.ones((1, 3), np.float32)
 print(product(library, ones, np.ones(1, bool), pack(library, "float32", ones)))
@@ -55,7 +55,7 @@ class Machine:
 
 def forget_libraries():
     library.loaded.cache_clear()
-    checking.working_library.cache_clear()
+    self_test.working_library.cache_clear()
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def notes_of_plain_translation(model, run_folder, capfd):
     def translate():
         for _ in range(2):
             loaded = transformer.load(run_folder, precision="float32", devices=2)
-            assert not isinstance(loaded._model.placed.network.kernels, forms.NativeKernels)
+            assert not isinstance(loaded._model.placed.network.kernels, decoding.NativeKernels)
             assert loaded.translate(SOURCES[:3], beam=1) == model.translate(SOURCES[:3], beam=1)
         return [line for line in capfd.readouterr().err.splitlines() if GOING_WITHOUT in line]
 
@@ -130,10 +130,10 @@ def test_flags_that_change_the_instruction_set_are_refused(machine, monkeypatch)
 @pytest.mark.parametrize(("native", "x64", "reason"), [(None, False, "AVX2"), ("avx2", True, "64-bit")])
 def test_where_they_cannot_run_a_note_says_why(monkeypatch, native, x64, reason):
     notes = []
-    monkeypatch.setattr(precision, "note_absence", notes.append)
+    monkeypatch.setattr(selection, "note_absence", notes.append)
     with jax.enable_x64(x64):
-        assert precision._native_library(Hardware("cpu", native=native)) is None
-    assert precision._native_library(Hardware("gpu")) is None
+        assert selection._native_library(Hardware("cpu", native=native)) is None
+    assert selection._native_library(Hardware("gpu")) is None
     assert len(notes) == 1 and reason in notes[0]
 
 
@@ -147,8 +147,8 @@ def test_a_build_that_gave_no_library_is_not_kept(machine):
 
 
 def test_after_a_failed_check_the_plain_path_translates(machine, notes_of_plain_translation, monkeypatch):
-    real = forms.product
-    monkeypatch.setattr(forms, "product", lambda *arguments: 1.01 * real(*arguments))
+    real = decoding.product
+    monkeypatch.setattr(decoding, "product", lambda *arguments: 1.01 * real(*arguments))
     (note,) = notes_of_plain_translation()
     assert "product fails its check" in note
     assert not machine.files("*.checked")
@@ -162,10 +162,10 @@ def test_turned_off_nothing_is_built_or_said(machine, notes_of_plain_translation
 
 def test_a_second_start_neither_builds_nor_checks(machine, monkeypatch):
     checks = []
-    monkeypatch.setattr(checking, "_check", checks.append)
+    monkeypatch.setattr(self_test, "_check", checks.append)
     for _ in range(2):
         forget_libraries()
-        assert checking.working_library(machine.instructions)
+        assert self_test.working_library(machine.instructions)
     assert (machine.builds(), len(checks)) == (1, 1)
 
 
@@ -182,7 +182,7 @@ def test_changed_source_is_built_again(machine, tmp_path, monkeypatch):
 
 def test_an_unwritable_cache_only_costs_a_build(machine, capfd):
     machine.cache.touch()  # Permissions wouldn't stop root, but a file in the folder's place does.
-    assert checking.working_library(machine.instructions)
+    assert self_test.working_library(machine.instructions)
     assert machine.builds() == 1
     assert GOING_WITHOUT not in capfd.readouterr().err
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from transformer.kernels.prediction import NO_TOKEN, StoredLogits
+from transformer.kernels.logits import NO_TOKEN, StoredLogits
 
 # Candidates are scored again in float32, but the rest of a normaliser is summed from 8-bit logits.
 NORMALISER_TOLERANCE = {"float32": 1e-4, "int8": 0.03}

@@ -8,14 +8,14 @@ import pytest
 from tests.support.engines import LENGTHS, decode, placed, uncached
 from tests.support.hardware import AVX2
 from tests.support.models import BART_LIKE, SHALLOW, T5_LIKE, random_params, sentences
-from transformer.decoding.engine import pool
-from transformer.decoding.engine.queue import Engine
 from transformer.decoding.options import DecodeOptions
-from transformer.decoding.search.settings import Sentence, SpecialTokens
-from transformer.devices import local_devices
-from transformer.inference.placed import PlacedModel
-from transformer.kernels.cpu.forms import NativeKernels
+from transformer.engine import runner
+from transformer.engine.engine import Engine
+from transformer.engine.model import PlacedModel
+from transformer.kernels.cpu.decoding import NativeKernels
 from transformer.kernels.hardware import Hardware
+from transformer.parallel.devices import local_devices
+from transformer.search.state import Sentence, SpecialTokens
 
 BIASED = replace(SHALLOW, attention_bias=True, output_bias=True)
 RELATIVE = replace(T5_LIKE, head_width=8, encoder_layers=1, decoder_layers=1)
@@ -83,7 +83,7 @@ def test_eight_devices(best_instructions):
 
 @pytest.mark.slow
 def test_more_cores_than_devices(best_instructions, monkeypatch):
-    monkeypatch.setattr("transformer.inference.placed.cores", lambda: 6)
+    monkeypatch.setattr("transformer.engine.model.cores", lambda: 6)
     config = replace(SHALLOW, vocab_size=4000)  # Enough for the output layer to be divided.
     hardware = Hardware("cpu", native=best_instructions)
     model = PlacedModel(config, random_params(config), "float32", local_devices(2), hardware)
@@ -93,13 +93,13 @@ def test_more_cores_than_devices(best_instructions, monkeypatch):
 
 @pytest.mark.slow
 def test_beams_that_outgrow_the_pages_go_on_in_a_larger_pool(best_instructions, monkeypatch):
-    pages, real = set(), pool.empty_state
+    pages, real = set(), runner.empty_state
 
     def watched(network, search, shape):
         pages.add(shape.written_pages)
         return real(network, search, shape)
 
-    monkeypatch.setattr(pool, "empty_state", watched)
+    monkeypatch.setattr(runner, "empty_state", watched)
     sources = sentences(SHALLOW, [4] * 16)
     found = decode(engine_of(native(SHALLOW, best_instructions)), sources, cap=100, min_length=100, beam=2)
     assert len(pages) > 1

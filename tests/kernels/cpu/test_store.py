@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from transformer.kernels.cpu import attention
+from transformer.kernels.cpu import decoding
 from transformer.kernels.cpu.library import Library
 
 PAGES, ENTRIES, HEADS, DEPTH = 5, 6, 3, 24
 END = PAGES * ENTRIES
-_store = jax.jit(attention.store, static_argnums=0)
+_store = jax.jit(decoding.store, static_argnums=0)
 
 
 def numbers_in(pages):
@@ -23,7 +23,7 @@ def numbers_in(pages):
 
 
 def filled(library, dtype, numbers):
-    empty = jnp.array(attention.empty_pages(dtype, PAGES, ENTRIES, HEADS, DEPTH))
+    empty = jnp.array(decoding.empty_pages(dtype, PAGES, ENTRIES, HEADS, DEPTH))
     return _store(library, empty, np.zeros(1, np.int32), numbers[None])
 
 

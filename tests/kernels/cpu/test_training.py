@@ -11,22 +11,22 @@ from jax.flatten_util import ravel_pytree
 
 from tests.support.hardware import REAL_INSTRUCTION_SETS
 from tests.support.models import PAPER, T5_LIKE, random_params, sentences
-from transformer.data.packing import RowShape
+from transformer.data.batching import RowShape
 from transformer.data.store import Side, TokenStore
-from transformer.devices import local_devices
-from transformer.kernels import precision as choosing
-from transformer.kernels.cpu import checking
+from transformer.kernels import selection as choosing
+from transformer.kernels.backend import Kernels
+from transformer.kernels.cpu import self_test
 from transformer.kernels.cpu.library import INSTRUCTION_SETS, Library, Unavailable
 from transformer.kernels.cpu.training import NativeTraining
-from transformer.kernels.forms import Kernels
 from transformer.kernels.hardware import Hardware
 from transformer.model.attention import dot_product_attention
 from transformer.model.embedding import output_layer
 from transformer.model.linear import product
 from transformer.model.masks import Mask
-from transformer.training.step.optimizer import OptimizerSettings
-from transformer.training.step.state import DeviceState
-from transformer.training.step.step import StepSettings
+from transformer.parallel.devices import local_devices
+from transformer.training.optimizer import OptimizerSettings
+from transformer.training.state import DeviceState
+from transformer.training.step import StepSettings
 
 CPU, SETS = Hardware("cpu"), REAL_INSTRUCTION_SETS
 # Each set takes some seconds to build, so only the best is among the quick tests.
@@ -171,8 +171,8 @@ def test_which_kernels_train(monkeypatch):
 
 
 def test_the_self_check_notices_a_wrong_gradient(monkeypatch):
-    checking._check(Library(SETS[0]))
+    self_test._check(Library(SETS[0]))
     right = NativeTraining.multiply
     monkeypatch.setattr(NativeTraining, "multiply", lambda *each: right(*each) * (1.1 if each[-1] == (0, 0) else 1))
     with pytest.raises(Unavailable, match="matrix product"):
-        checking._check(Library(SETS[0]))
+        self_test._check(Library(SETS[0]))

@@ -1,11 +1,21 @@
-"""What Marian, BART, mBART and M2M100 have in common: transformers stores them all as it does fairseq's models."""
+"""Marian, BART, mBART, M2M100 and NLLB. transformers stores them all as it stores fairseq's models."""
 
+import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from transformer.interop.families.family import Settings, Tensors, Unsupported
+from transformer.interop.families.family import Family, HuggingFaceForm, Settings, Tensors, Unsupported
 from transformer.model.config import Activation, ModelConfig
+from transformer.terminal import note
+from transformer.tokenizers.families import (
+    BartTokenizer,
+    M2m100Tokenizer,
+    MarianTokenizer,
+    MbartTokenizer,
+    NllbTokenizer,
+)
 
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
@@ -21,6 +31,9 @@ OUTPUT_BIAS = "final_logits_bias"
 LENGTH_SETTING = "max_position_embeddings"
 # The published models' own cap, since some of their languages take several times as many tokens as others.
 MULTILINGUAL_MARGIN = 200
+
+
+# What Marian, BART, mBART and M2M100 have in common: transformers stores them all as it does fairseq's models.
 
 
 def read_config(settings: Settings, **architecture: Any) -> ModelConfig:
@@ -126,3 +139,128 @@ def begin_import(config: ModelConfig, tensors: Tensors) -> Tensors:
 
 def finish_export(config: ModelConfig, tensors: Tensors) -> Tensors:
     return tensors | {OUTPUT_BIAS: tensors[OUTPUT_BIAS][None]} if config.output_bias else tensors
+
+
+# Marian, the opus-mt family: the paper's own architecture.
+
+
+def read_marian(settings: Settings) -> ModelConfig:
+    require(settings, share_encoder_decoder_embeddings=True, decoder_vocab_size=settings["vocab_size"])
+    defaults = {"activation_function": "gelu", "eos_token_id": 0}
+    return read_config(defaults | settings, positions="sinusoidal_halves", output_bias=True)
+
+
+def write_marian(config: ModelConfig) -> Settings:
+    own = {"decoder_vocab_size": config.vocab_size, "forced_eos_token_id": config.end_id}
+    return write_config(config, "MarianMTModel") | own
+
+
+def finish_marian_export(config: ModelConfig, tensors: Tensors) -> Tensors:
+    if tensors["model.shared.weight"][config.start_id].any():
+        note("Warning: CTranslate2's converter assumes a start row of zeros, which this model lacks.")
+    return finish_export(config, tensors)
+
+
+MARIAN_FORM = HuggingFaceForm(
+    "marian",
+    read_marian,
+    write_marian,
+    weight_names,
+    TABLE_ALIASES,
+    LENGTH_SETTING,
+    length_margin=32,
+    begin_import=begin_import,
+    finish_export=finish_marian_export,
+)
+MARIAN = Family(
+    "marian",
+    MarianTokenizer,
+    fine_tuning_rate=5e-5,
+    hugging_face=MARIAN_FORM,
+    # The decoder starts from a row of zeros, which CTranslate2's converter takes for granted.
+    frozen_rows=lambda config: (config.start_id,),
+)
+
+
+# BART, and mBART-50, which is BART with pre-norm and a token for each language.
+
+
+def read_bart(settings: Settings) -> ModelConfig:
+    return read_config(
+        settings,
+        positions="learnt",
+        position_offset=2,
+        max_positions=settings[LENGTH_SETTING],
+        embedding_norm=True,
+        output_bias=True,
+    )
+
+
+def read_mbart(settings: Settings) -> ModelConfig:
+    # The older mBART-25 starts from a language's token, and puts the source's last.
+    require(settings, decoder_start_token_id=settings["eos_token_id"])
+    return replace(read_bart(settings), norm_position="pre", start_id=settings["eos_token_id"])
+
+
+BART_FORM = HuggingFaceForm(
+    "bart",
+    read_bart,
+    functools.partial(write_config, architecture="BartForConditionalGeneration"),
+    weight_names,
+    TABLE_ALIASES,
+    LENGTH_SETTING,
+    length_margin=128,
+    defaults={
+        "activation_function": "gelu",
+        LENGTH_SETTING: 1024,
+        "pad_token_id": 1,
+        "eos_token_id": 2,
+        "decoder_start_token_id": 2,
+        "forced_eos_token_id": 2,
+    },
+    summarises=True,
+    begin_import=begin_import,
+    finish_export=finish_export,
+)
+MBART_FORM = replace(
+    BART_FORM,
+    model_type="mbart",
+    read_config=read_mbart,
+    write_config=functools.partial(write_config, architecture="MBartForConditionalGeneration"),
+    length_margin=MULTILINGUAL_MARGIN,
+    summarises=False,
+)
+BART = Family("bart", BartTokenizer, fine_tuning_rate=3e-5, hugging_face=BART_FORM)
+MBART = Family("mbart", MbartTokenizer, fine_tuning_rate=3e-5, hugging_face=MBART_FORM)
+
+
+# M2M100, and NLLB-200, which differs from it only in its tokenizer.
+
+
+def read_m2m100(settings: Settings) -> ModelConfig:
+    offset = settings["pad_token_id"] + 1  # fairseq counts positions from just after padding's id.
+    return read_config(settings, norm_position="pre", positions="sinusoidal_fairseq", position_offset=offset)
+
+
+M2M100_FORM = HuggingFaceForm(
+    "m2m_100",
+    read_m2m100,
+    functools.partial(write_config, architecture="M2M100ForConditionalGeneration"),
+    weight_names,
+    TABLE_ALIASES,
+    LENGTH_SETTING,
+    MULTILINGUAL_MARGIN,
+    defaults={
+        "activation_function": "relu",
+        "scale_embedding": True,
+        LENGTH_SETTING: 1024,
+        "pad_token_id": 1,
+        "eos_token_id": 2,
+        "decoder_start_token_id": 2,
+    },
+    tokenizer_class="M2M100Tokenizer",
+    begin_import=begin_import,
+)
+NLLB_FORM = replace(M2M100_FORM, tokenizer_class="NllbTokenizer")
+M2M100 = Family("m2m100", M2m100Tokenizer, fine_tuning_rate=5e-5, hugging_face=M2M100_FORM)
+NLLB = Family("nllb", NllbTokenizer, fine_tuning_rate=5e-5, hugging_face=NLLB_FORM)

@@ -5,10 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from transformer.model.config import ModelConfig
-from transformer.text.tokenizer import Tokenizer
+from transformer.tokenizers.base import Tokenizer
+from transformer.tokenizers.bpe import BpeTokenizer
 
 Settings = dict[str, Any]  # The contents of a config.json.
 Tensors = dict[str, Any]  # By transformers' names.
+
+
+# All that is particular to a family of models.
 
 
 @dataclass(frozen=True)
@@ -51,3 +55,8 @@ class Unsupported(Exception):
 
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(f"{name} = {value!r}")
+
+
+# The models that are trained here from nothing.
+
+OWN = Family("transformer", BpeTokenizer, fine_tuning_rate=3e-4, hugging_face=None, files_add_end=False)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from transformer.interop.families.family import Family, HuggingFaceForm, Settings, Unsupported
 from transformer.model.config import Activation, ModelConfig
-from transformer.text.t5 import T5Tokenizer
+from transformer.tokenizers.families import T5Tokenizer
 
 FEED_FORWARDS: dict[str, tuple[Activation, bool]] = {
     "relu": ("relu", False),

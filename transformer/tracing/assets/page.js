@@ -1,3 +1,201 @@
+"use strict";
+// What every part of the page is built from. Pieces are the user's text: they enter the page only as text nodes.
+
+const byId = (id) => document.getElementById(id);
+const percent = (perMille) => `${(perMille / 10).toFixed(1)}%`;
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children);
+  return made;
+}
+
+// Isolated, so that a right-to-left piece doesn't reorder the words and numbers around it.
+const piece = (text) => element("bdi", "piece", text);
+const chip = (text, note) => element("span", "token", piece(text), element("small", "", note));
+
+// `strength` lies between -1 and 1.
+function shaded(cell, strength) {
+  cell.style.background = `rgba(${strength < 0 ? "214, 96, 40" : "37, 99, 201"}, ${0.55 * Math.abs(strength)})`;
+  return cell;
+}
+
+// A click pins token `index`, and so does Enter on a button. The pointer and the focus preview it while they stay.
+function pickable(target, index, picker) {
+  target.addEventListener("click", () => picker.pin(index));
+  // Not "pointerenter", which also fires when the page scrolls under a pointer at rest.
+  for (const name of ["pointermove", "focusin"]) target.addEventListener(name, () => picker.preview(index));
+  for (const name of ["pointerleave", "focusout"]) target.addEventListener(name, () => picker.endPreview(index));
+  return target;
+}
+
+function tokenButtons(pieces, picker) {
+  return pieces.map((text, index) => pickable(element("button", "token", piece(text)), index, picker));
+}
+
+function markPinned(buttons, pinned) {
+  buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === pinned));
+}
+
+// Scrolls only `box`, and only if it must: scrollIntoView would move the whole page too.
+function reveal(box, target, coveredAbove = 0) {
+  const [outer, inner] = [box.getBoundingClientRect(), target.getBoundingClientRect()];
+  if (inner.left < outer.left || inner.right > outer.left + box.clientWidth + 1) {
+    box.scrollLeft += inner.left - outer.left - (box.clientWidth - inner.width) / 2;
+  }
+  if (inner.top < outer.top + coveredAbove || inner.bottom > outer.top + box.clientHeight + 1) {
+    box.scrollTop += inner.top - outer.top - (box.clientHeight + coveredAbove - inner.height) / 2;
+  }
+}
+
+// One token's attention: lines from a row of queries to a row of keys, and the strongest in words.
+
+const LINKS_NAMED = 3;
+
+// `unit` is what a query is called, "token" or "step". Each row scrolls by itself, since on a small screen a query
+// and the keys it looks at may be further apart than the screen is wide.
+function linkView(queries, keys, unit, picker) {
+  const above = tokenButtons(queries, picker);
+  const below = keys.map((text) => chip(text, ""));
+  const [queryRow, keyRow] = [element("div", "strip queries", ...above), element("div", "strip keys", ...below)];
+  const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
+  const caption = element("p", "caption");
+  const root = element("div", "links", caption, queryRow, svg, keyRow);
+  let shown = { query: 0, shares: [] };
+
+  function drawLines() {
+    const left = svg.getBoundingClientRect().left;
+    const middle = (token) => token.getBoundingClientRect().left + token.offsetWidth / 2 - left;
+    const lines = shown.shares.map((perMille, key) => {
+      const line = document.createElementNS(svg.namespaceURI, "line");
+      const shape = { x1: middle(above[shown.query]), y1: 0, x2: middle(below[key]), y2: "100%" };
+      const look = { "stroke-width": 1 + perMille / 200, opacity: Math.sqrt(perMille / 1000) };
+      for (const [name, value] of Object.entries({ ...shape, ...look })) line.setAttribute(name, value);
+      return line;
+    });
+    svg.replaceChildren(...lines);
+  }
+
+  function strongest() {
+    const keysByShare = [...shown.shares.keys()].sort((one, other) => shown.shares[other] - shown.shares[one]);
+    return keysByShare.slice(0, LINKS_NAMED).filter((key) => shown.shares[key] > 0);
+  }
+
+  function describe(previewing) {
+    const subject = element("b", "", `${previewing ? "Preview of" : "Pinned"} ${unit} ${shown.query + 1}: `);
+    const links = strongest().flatMap((key, rank) => [
+      rank ? ", then " : " looks most at ",
+      piece(keys[key]),
+      ` (no. ${key + 1}, ${percent(shown.shares[key])})`,
+    ]);
+    caption.replaceChildren(subject, piece(queries[shown.query]), ...links, ".");
+  }
+
+  // Keys past the end of `shares` are masked.
+  function show(pinned, query, shares) {
+    const changed = shares !== shown.shares;
+    shown = { query, shares };
+    root.classList.toggle("previewing", query !== pinned);
+    markPinned(above, pinned);
+    above.forEach((button, index) => {
+      button.classList.toggle("previewed", index === query && query !== pinned);
+      button.classList.toggle("later", index > pinned);
+    });
+    below.forEach((token, key) => (token.hidden = key >= shares.length));
+    shares.forEach((perMille, key) => (shaded(below[key], perMille / 1000).lastChild.textContent = percent(perMille)));
+    describe(query !== pinned);
+    if (changed) reveal(keyRow, below[strongest()[0]]);
+    drawLines();
+  }
+
+  queryRow.onscroll = keyRow.onscroll = drawLines;
+  window.addEventListener("resize", drawLines);
+  return { root, show, revealQuery: (query) => reveal(queryRow, above[query]) };
+}
+
+// All the encoder's shares as a table, whose labels stay in view as it scrolls.
+
+function matrixView(pieces, picker) {
+  const label = (text, index) => [element("small", "", `${index + 1} `), piece(text)];
+  const buttons = pieces.map((text, index) => element("button", "", ...label(text, index)));
+  const cells = pieces.map(() => pieces.map(() => element("td", "")));
+  const rows = buttons.map((button, query) =>
+    pickable(element("tr", "", element("th", "", button), ...cells[query]), query, picker),
+  );
+  const columns = pieces.map((text, index) => element("th", "", ...label(text, index)));
+  const head = element("thead", "", element("tr", "", element("th", "", "from ↓ to →"), ...columns));
+  const root = element("div", "matrix", element("table", "", head, element("tbody", "", ...rows)));
+
+  function show(pinned, shares) {
+    markPinned(buttons, pinned);
+    cells.forEach((row, query) =>
+      row.forEach((cell, key) => (shaded(cell, shares[query][key] / 1000).textContent = percent(shares[query][key]))),
+    );
+    reveal(root, buttons[pinned], head.offsetHeight);
+  }
+
+  return { root, show };
+}
+
+// The pinned token's numbers, as stages.py lays them out.
+
+function rowElement({ symbol, formula, meaning, values, size }, token) {
+  const numbers = (values.length === 1 ? values[0] : values[token]).split(" ");
+  const largest = Math.max(...numbers.map(Math.abs)) || 1;
+  const cells = numbers.map((text) => shaded(element("span", "", text), size > 1 ? (0.6 * text) / largest : 0));
+  const equation = element("span", "formula", formula ? `${symbol} = ${formula}` : symbol);
+  const label = element("div", "", equation, " ", element("small", "", `(${meaning})`));
+  const rest = element("small", "", size > 1 ? `… of ${size}` : "");
+  return element("div", "row", label, element("div", "numbers", ...cells), rest);
+}
+
+// Lays out `stages` in `host`, with what `pictures` holds for each kind of attention. Returns a function that fills
+// in one token's numbers, from these stages or from another layer's.
+function stagesView(host, stages, pictures = {}) {
+  const parts = stages.map(({ title, explanation, attention }) => {
+    const [owner, rows] = [element("span", "owner"), element("div", "rows")];
+    const [heading, words] = [element("h3", "", title, " "), element("p", "", explanation)];
+    // A picture may be previewing another token, so the pinned one's name goes below it.
+    const picture = attention ? [pictures[attention], owner] : [];
+    if (!attention) heading.append(owner);
+    host.append(element("div", "stage", heading, words, ...picture, rows));
+    return { owner, rows };
+  });
+  return (current, token, ownerName) =>
+    parts.forEach(({ owner, rows }, index) => {
+      owner.textContent = ownerName;
+      rows.replaceChildren(...current[index].rows.map((row) => rowElement(row, token)));
+    });
+}
+
+// One step's likeliest pieces, from their logits to the one that is written.
+
+function showChoice({ pieces, columns, shares, others, logTotal, chosen, ends, unknown }, step) {
+  function tableRow(name, numbers, perMille) {
+    const share = element("td", "share", percent(perMille));
+    share.style.backgroundSize = `${perMille / 10}% 100%`;
+    return element("tr", "", element("th", "", name), ...numbers.map((text) => element("td", "", text)), share);
+  }
+
+  const headings = ["piece", ...Object.keys(columns), "p = exp(logit − L)"].map((text) => element("th", "", text));
+  const numbers = Object.values(columns);
+  const rows = pieces.map((text, rank) => tableRow(piece(text), numbers.map((column) => column[rank]), shares[rank]));
+  rows[chosen].className = "chosen";
+  rows.push(tableRow("all others", numbers.map(() => ""), others));
+  const head = element("thead", "", element("tr", "", ...headings));
+  byId("likeliest").replaceChildren(head, element("tbody", "", ...rows));
+  byId("log-total").textContent = logTotal;
+
+  const remarks = [
+    chosen > 0 ? " The rules of decoding forbid the likelier pieces here." : "",
+    unknown ? " It stands for no known text, and is dropped from the answer." : "",
+    ends ? " That is end-of-sentence, so decoding stops." : "",
+  ];
+  const share = ` (${percent(shares[chosen])}).`;
+  byId("choice").replaceChildren(`Step ${step + 1} writes `, piece(pieces[chosen]), share, ...remarks);
+}
+
 // Joins the controls to the views. The controls are the only record of what is pinned, so the two can't disagree.
 
 const data = JSON.parse(byId("data").textContent);

@@ -1,0 +1,101 @@
+import itertools
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import get_args
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support.hardware import GPU, REAL_INSTRUCTION_SETS
+from tests.support.models import PAPER
+from transformer.benchmark import timing
+from transformer.benchmark.compiled import CARDS, naming_missing_tools
+from transformer.benchmark.settings import Target
+from transformer.benchmark.workload import preset_workload, seeded_pairs
+from transformer.errors import TransformerError
+from transformer.kernels.hardware import Hardware
+from transformer.kernels.selection import decoding_kernels, training_kernels
+from transformer.model.config import ModelConfig
+from transformer.parallel.devices import local_devices
+
+
+@pytest.mark.slow
+def test_it_times_a_users_model(cli, run_folder, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformer.benchmark.report.CPU_SENTENCES", 2)
+    monkeypatch.setattr("transformer.benchmark.workload.LONGEST", 12)
+    monkeypatch.setattr(timing, "CPU_PRODUCT", 64)
+    results = tmp_path / "results.json"
+    status, output, _ = cli(
+        "benchmark", "--model", run_folder, "--devices", 2, "--batch-tokens", 200, "--json", results
+    )
+    found = json.loads(results.read_text())
+    assert (status, found["devices"], found["target"]) == (0, 2, None)
+    assert found["parameters"] == sum(leaf.size for leaf in jax.tree.leaves(model.params))
+    assert found["step_tokens"] == pytest.approx(200, rel=0.15)
+    assert found["peak_memory_bytes"] >= found["decoding_peak_memory_bytes"] > found["memory_bytes"] > 0
+
+    timed = [found["training"], found["decoding"]["beam_1"], found["decoding"]["beam_4"]]
+    assert all(f"{each['tokens_per_second']['median']:,.0f} target tokens/s" in output for each in timed)
+    assert all(each["share_of_peak"] == each["model_flops_per_second"] / each["peak_flops"] for each in timed)
+    training, greedy, beam = (each["model_flops_per_second"] / each["tokens_per_second"]["median"] for each in timed)
+    assert training == pytest.approx(3 * greedy, rel=0.2)
+    assert 2 * greedy < beam < 4 * greedy
+
+
+@pytest.mark.parametrize("hardware", [GPU, Hardware("cpu", native=next(iter(REAL_INSTRUCTION_SETS), None))])
+def test_the_peak_is_measured_with_the_kernels_that_train_and_decode(hardware, monkeypatch):
+    for name in ("CPU_PRODUCT", "ACCELERATOR_PRODUCT"):
+        monkeypatch.setattr(timing, name, 64)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+    devices = local_devices(2)
+    for kernels in (
+        training_kernels("bfloat16", hardware, PAPER, devices),
+        decoding_kernels("int8", hardware, PAPER, devices[0]),
+    ):
+        assert timing.product_peak(kernels, devices) == 2 * 2 * 64**3
+
+
+def test_timing_ends_when_it_has_taken_long_enough():
+    slow = (timing.Pass(0.4 * timing.PATIENCE_SECONDS, 1, 1) for _ in range(10))
+    assert len(timing.while_patient(slow)) == 3
+
+
+def test_base_is_the_papers_model_on_sentences_like_wmts():
+    base = preset_workload("base", 25_000)
+    assert (base.model, base.optimizer) == (ModelConfig(), "adam")
+    assert preset_workload("big", 1).model == replace(base.model, width=1024, feed_forward=4096, heads=16, dropout=0.3)
+    assert 26 < np.mean([len(target) for target in seeded_pairs(base.model, 2000)[1]]) < 30
+
+
+def test_a_missing_tool_names_the_extra_and_other_failures_stay_as_they_are():
+    with pytest.raises(TransformerError, match=r"cuDNN not found.*\[compile\]"), naming_missing_tools():
+        raise RuntimeError("cuDNN not found.")
+    with pytest.raises(RuntimeError, match="INTERNAL"), naming_missing_tools():
+        raise RuntimeError("INTERNAL: ptxas exited with an error")
+
+
+def test_each_target_has_a_card():
+    assert tuple(CARDS) == get_args(Target)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--preset tiny --model x", "not both"),
+        ("--hlo step.txt", "--hlo needs --target"),
+        ("--target h100 --hlo -", "--hlo takes a file"),
+        ("--json absent/results.json", "--json can't be"),
+        ("--json .", "--json can't be"),
+        ("--devices 99", "--devices can't be 99"),
+        ("--model ./absent", "absent"),
+        ("--target h100", 'pip install ".[compile]"'),
+    ],
+)
+def test_a_mistake_is_a_plain_line(cli, tmp_path, monkeypatch, arguments, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("transformer.benchmark.compiled.accelerator_plugins", list)
+    status, output, said = cli("benchmark", *arguments.split())
+    assert (status, output, said.count("\n")) == (2, "", 1)
+    assert cause in said

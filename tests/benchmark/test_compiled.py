@@ -1,0 +1,188 @@
+"""Our programs in XLA's real GPU compiler, and lowered for a TPU. Nothing here is run on either.
+
+Those marked `compile` have one layer on each side, and those marked `compile_full` have the real sizes.
+"""
+
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support.hardware import TPU
+from tests.support.lowering import lowered_programs
+from tests.support.models import PAPER, SHALLOW, T5_LIKE
+from tests.support.runs import ROOT
+from transformer.benchmark.compiled import CARDS, COMPILER_OPTIONS, chosen_devices, compile_step, kernels_of, traffic
+from transformer.benchmark.workload import Workload, planned_training, preset_workload, seeded_pairs
+from transformer.interop.families.t5 import read_config
+from transformer.parallel.devices import local_devices, parallel
+from transformer.training.step import lowered_step
+
+FLAN_T5_SMALL = {
+    **{"vocab_size": 32128, "d_model": 512, "d_ff": 1024, "num_heads": 6, "d_kv": 64, "num_layers": 8},
+    **{"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+}
+WORKLOADS = {
+    "base": preset_workload("base", 25_000),
+    "big": preset_workload("big", 25_000),
+    "t5": Workload("t5", read_config(FLAN_T5_SMALL), 25_000, "adamw", family="t5"),
+    "shallow": Workload("shallow", SHALLOW, 1000),
+    "shallow bart": Workload("shallow bart", replace(SHALLOW, attention_bias=True), 1000, "adamw", family="bart"),
+    "shallow t5": Workload(
+        "shallow t5", replace(T5_LIKE, head_width=8, encoder_layers=1, decoder_layers=1), 1000, "adamw", family="t5"
+    ),
+}
+MOST_BASE_TRAFFIC, MOST_DECODING_TRAFFIC = 70e9, 2e9
+DECODING_ROWS = 1024
+
+
+def small(*values):
+    return pytest.param(*values, marks=pytest.mark.compile)
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.compile_full)
+
+
+def calls(hlo, target):
+    return len(re.findall(f'custom_call_target="{target}"', hlo))
+
+
+def all_reduces(hlo):
+    return re.findall(r"= (.*?) all-reduce(?:-start)?\(", hlo)
+
+
+def source_lengths(count):
+    return np.array([len(source) for source in seeded_pairs(PAPER, 4096 * count)[0]])
+
+
+@pytest.fixture
+def for_tpu(monkeypatch):
+    """pmap's own `lower` takes no platform."""
+    lower = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
+    monkeypatch.setattr(jax.stages.Traced, "lower", lower)
+    monkeypatch.setattr("transformer.benchmark.workload.hardware_of", lambda _: TPU)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        small("shallow t5", 8),
+        small("shallow bart", 1),
+        *(full(name, n) for name in ("base", "big", "t5") for n in (1, 8)),
+    ],
+)
+def test_training_compiles_for_an_h100(name, count):
+    model, devices = WORKLOADS[name].model, chosen_devices("h100", count)
+    training = planned_training(WORKLOADS[name], devices)
+    compiled = compile_step(training.settings, training.plan, training.data, devices, "h100")
+    step, hlo = compiled.step, compiled.hlo
+    assert (step.precision, step.micro_batches, step.fits) == ("bfloat16", 1, True)
+    assert step.step_tokens == pytest.approx(WORKLOADS[name].batch_tokens, rel=0.1 if "shallow" in name else 0.02)
+
+    attentions = model.encoder_layers + 2 * model.decoder_layers
+    assert calls(hlo, r"__cudnn\$fmha\w*Softmax") == calls(hlo, r"__cudnn\$fmha\w*SoftmaxBackward") == attentions
+    summed = re.findall(r"f32\[([\d,]+)\]", " ".join(all_reduces(hlo)))
+    floats = sum(np.prod([int(size) for size in shape.split(",")]) for shape in summed)
+    # Each gradient crosses between the devices once, in float32.
+    assert floats == pytest.approx(step.parameters if count > 1 else 0, rel=0.01)
+    if (name, count) == ("base", 1):
+        assert compiled.bound.traffic_bytes <= MOST_BASE_TRAFFIC
+
+
+@pytest.mark.parametrize(
+    ("name", "beam", "count"), [small("shallow", 4, 8), *(full("base", beam, n) for beam in (1, 4) for n in (1, 8))]
+)
+def test_decoding_compiles_for_an_h100(name, beam, count):
+    devices = chosen_devices("h100", count)
+    *lowered, shape = lowered_programs(WORKLOADS[name].model, "auto", devices, beam, source_lengths(count))
+    encoder, run_round = (each.compile(COMPILER_OPTIONS) for each in lowered)
+    assert (shape.devices, shape.slots * beam) == (count, DECODING_ROWS)
+    for program in (encoder, run_round):
+        memory = program.memory_analysis()
+        assert memory.alias_size_in_bytes > 0  # The cache is written in place.
+        assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < CARDS["l4"].memory / 2
+        assert all_reduces(program.as_text()) == []  # No device waits for another.
+    # A round is counted as one scan, so each step also bears its share of what the round does once.
+    assert 0 < traffic(kernels_of(run_round.as_text())) / shape.scan_steps <= MOST_DECODING_TRAFFIC
+
+
+@pytest.mark.compile
+def test_the_lowering_below_is_for_a_tpu(for_tpu):
+    program = parallel(lambda x: jax.lax.platform_dependent(x, tpu=jax.lax.sin, cpu=jax.lax.cos), local_devices(1), 0)
+    text = program.lower(np.zeros(1, np.float32)).as_text()
+    assert ("stablehlo.sine" in text, "stablehlo.cosine" in text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [small("shallow", 8), *(full(name, n) for name in ("base", "big", "t5") for n in (1, 8))]
+)
+def test_training_lowers_for_a_tpu(for_tpu, name, count):
+    devices = local_devices(count)
+    training = planned_training(WORKLOADS[name], devices)
+    text = lowered_step(training.settings, devices, training.plan.rows, training.plan.row_shape, 1).as_text()
+    assert "stablehlo.custom_call" not in text  # Nothing of cuDNN's, or of our own for the CPU.
+    assert count == 1 or "stablehlo.all_reduce" in text
+    products = re.findall(r"stablehlo\.dot_general.* : \((.*)\) ->", text)
+    assert products
+    assert [operands for operands in products if "f32" in operands] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "beam", "count"), [small("shallow", 1, 8), *(full("base", beam, n) for beam in (1, 4) for n in (1, 8))]
+)
+def test_decoding_lowers_for_a_tpu(for_tpu, name, beam, count):
+    config, devices = WORKLOADS[name].model, local_devices(count)
+    *lowered, shape = lowered_programs(config, "auto", devices, beam, source_lengths(count), TPU)
+    assert (shape.devices, shape.slots * beam) == (count, DECODING_ROWS)
+    for text in (each.as_text() for each in lowered):
+        assert "xbf16>" in text
+        assert "update_window_dims" not in text  # A TPU would run such a scatter as a serial loop.
+
+
+def command(*arguments, folder):
+    """As a user runs it, with nothing set for JAX."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
+    child = subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=folder, env=environment, capture_output=True, encoding="utf-8"
+    )
+    assert child.returncode == 0, child.stderr
+    return child.stdout, child.stderr.splitlines()
+
+
+@pytest.mark.compile
+def test_benchmark_counts_the_step_that_it_saves_and_the_plugin_is_silent(tmp_path):
+    model = ROOT / "tests/storage/fixtures/version_1/run"
+    arguments = "--model", model, "--target", "l4", "--json", tmp_path / "step.json", "--hlo", tmp_path / "step.hlo"
+    output, said = command("-m", "transformer", "benchmark", *arguments, folder=ROOT)
+    found, kernels = json.loads((tmp_path / "step.json").read_text()), kernels_of((tmp_path / "step.hlo").read_text())
+    assert [line.split()[0] for line in said] == ["Using", "Compiling"]
+    assert (found["devices"], found["step_tokens"]) == (1, pytest.approx(25_000, rel=0.02))
+    assert (found["kernels"], found["traffic_bytes"]) == (sum(kernel.runs for kernel in kernels), traffic(kernels))
+    assert found["least_step_seconds"] == found["traffic_bytes"] / CARDS["l4"].bytes_per_second
+    assert "This is a bound" in output
+
+
+@pytest.mark.compile_full
+@pytest.mark.parametrize("target", CARDS)
+def test_a_dry_run_compiles_for_each_card(tmp_path, target):
+    arguments = "--out", "run", "--dry-run", "--target", target, "--devices", 2, "--json"
+    told = json.loads(command(ROOT / "train.py", *arguments, folder=tmp_path)[0])
+    assert (told["device"], told["devices"], told["fits"]) == (CARDS[target].name, 2, True)
+    assert told["least_run_seconds"] == told["steps"] * told["least_step_seconds"] > 0
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.compile_full
+def test_the_ways_to_save_memory_compile_in_float32(tmp_path):
+    saving = "--accumulate", 2, "--remat", "--shard-optimizer", "--optimizer", "adam", "--precision", "float32"
+    arguments = "--out", "run", "--dry-run", "--target", "h100", "--devices", 8, "--json", *saving
+    told = json.loads(command(ROOT / "train.py", *arguments, folder=tmp_path)[0])
+    assert (told["precision"], told["micro_batches"], told["fits"]) == ("float32", 2, True)

@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from tests.support.runs import SMALL, flags, write_corpus
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.slow
+def test_it_writes_nothing_and_gives_the_plan_that_training_then_follows(cli, tmp_path):
+    out = tmp_path / "run"
+    command = ["train", *flags(SMALL | write_corpus(tmp_path) | {"out": out, "steps": 2, "accumulate": 2})]
+    status, output, _ = cli(*command, "--dry-run", "--json")
+    told = json.loads(output)
+    assert (status, out.exists()) == (0, False)
+    assert (told["pairs_kept"], told["steps"], told["steps_done"], told["micro_batches"]) == (300, 2, 0, 2)
+    assert told["step_tokens"] == pytest.approx(SMALL["batch_tokens"], rel=0.15)
+    assert told["fits"]
+    assert told["memory_bytes"] > 3 * 4 * told["parameters"]  # The weights, and Adam's two moments.
+    assert "least_step_seconds" not in told
+
+    status, _, said = cli(*command)
+    plan = json.loads((out / "config.json").read_text())["training"]["plan"]
+    assert (status, plan["rows"], plan["row_shape"]) == (0, told["rows"], told["row_lengths"])
+    assert told["epochs"] == 2 / plan["steps_in_epoch"]
+    assert f"{told['parameters']:,} parameters" in said
+
+    before = contents(out)
+    status, output, _ = cli(*command, "--dry-run")
+    assert (status, contents(out)) == (0, before)
+    assert "2, of which 2 are done" in output
+    assert "It fits." in output
+
+
+def test_it_says_when_a_step_does_not_fit(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformer.benchmark.compiled.memory_limit", lambda _: 1000)
+    settings = SMALL | write_corpus(tmp_path) | {"out": tmp_path / "run", "steps": 2, "accumulate": 2}
+    status, output, _ = cli("train", *flags(settings), "--dry-run")
+    assert status == 0
+    assert "It does not fit." in output
+    assert "a higher --accumulate" in output
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        ("--target h100", "--target needs --dry-run"),
+        ("--json", "--json needs --dry-run"),
+        ("--dry-run --target v100", "one of a100-40, a100-80, h100, l4"),
+        ("--dry-run --target h100 --devices 5000", "--devices can't be 5000"),
+        ("--dry-run --target h100", 'pip install ".[compile]"'),
+        ("--dry-run --prepare-only", "not both"),
+        ("--dry-run --coordinator auto", "--coordinator"),
+        ("--dry-run --train absent.tsv", "absent.tsv: no such file"),
+    ],
+)
+def test_a_mistake_is_a_plain_line(cli, tmp_path, monkeypatch, more, cause):
+    monkeypatch.setattr("transformer.benchmark.compiled.accelerator_plugins", lambda: ["libtpu"])
+    status, output, said = cli("train", "--out", tmp_path / "run", *more.split())
+    assert (status, output, said.count("\n"), list(tmp_path.iterdir())) == (2, "", 1, [])
+    assert cause in said

@@ -1,0 +1,99 @@
+"""An output is whole and one decode's own, or the command fails."""
+
+import os
+
+import pytest
+
+from tests.support.runs import SOURCES, write_lines
+from transformer.decoding import files
+from transformer.files import open_output
+from transformer.formats import detect
+
+LINES = SOURCES[:11]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_lines(tmp_path / "in.txt", LINES)
+
+
+@pytest.fixture
+def decode(cli, run_folder, source, monkeypatch):
+    monkeypatch.setattr(files, "WINDOW_LINES", 4)
+    monkeypatch.setattr(detect, "BLOCK_ROWS", 4)
+    return lambda output, *more: cli(
+        "decode", "--model", run_folder, "--devices", 2, "--input", source, "--output", output, *more
+    )
+
+
+def test_a_second_writer_is_refused(decode, cli, run_folder, tmp_path):
+    output = write_lines(tmp_path / "out", ["the first one's"])
+    pairs = write_lines(tmp_path / "pairs.tsv", ["a\tb"])
+    (tmp_path / "link").symlink_to(output)
+    with open_output(str(output)):
+        refused = decode(tmp_path / "link"), cli("score", "--model", run_folder, "--input", pairs, "--output", output)
+    assert [(status, "another command is writing" in said) for status, _, said in refused] == [(2, True)] * 2
+    assert output.read_text() == "the first one's\n"
+
+
+@pytest.mark.parametrize(("line", "window"), [(0, "1 to 4"), (6, "5 to 8")])
+def test_resuming_refuses_lines_that_it_did_not_write(decode, tmp_path, line, window):
+    decode(output := tmp_path / "out")
+    lines = output.read_text().splitlines()
+    lines[line] = "something else"
+    status, _, said = decode(write_lines(output, lines), "--resume")
+    assert (status, output.read_text().splitlines()) == (2, lines)
+    assert f"lines {window} are not as this decode wrote them" in said
+
+
+@pytest.mark.parametrize("meddle", [lambda path: path.write_text("foreign\n"), lambda path: path.unlink()])
+def test_an_output_that_another_program_changes_is_an_error(decode, tmp_path, monkeypatch, meddle):
+    def add(_, number, translation):
+        if number == 10:
+            meddle(tmp_path / "out")
+
+    monkeypatch.setattr(files.Summary, "add", add)
+    status, _, said = decode(tmp_path / "out")
+    assert (status, "another program changed or removed it" in said) == (2, True)
+
+
+def test_resuming_keeps_only_the_windows_that_were_recorded(decode, tmp_path, model):
+    decode(output := tmp_path / "out")
+    output.write_text(output.read_text() + "something else\n" * 9)
+    assert decode(output, "--resume", "--encoding", "UTF8")[0] == 0
+    assert output.read_text().splitlines() == model.translate(LINES)
+
+
+@pytest.mark.parametrize("changed", [LINES[:4], LINES[:6], LINES[:9] + LINES[:2], LINES * 2])
+def test_an_input_that_changes_is_an_error_and_none_of_it_is_decoded(decode, source, tmp_path, monkeypatch, changed):
+    real = files.make_record
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "make_record", lambda *arguments: write_lines(source, changed) and real(*arguments))
+        status, _, said = decode(tmp_path / "out")
+    assert (status, "changed while it was being read" in said) == (2, True)
+    write_lines(source, LINES)
+    assert decode(tmp_path / "out", "--resume")[0] == decode(tmp_path / "whole")[0] == 0
+    assert (tmp_path / "out").read_text() == (tmp_path / "whole").read_text()
+
+
+@pytest.mark.parametrize("name", ["link", "n" * 249, "长" * 83], ids=["link", "long", "long in bytes"])
+def test_any_name_can_be_resumed(decode, tmp_path, name):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "elsewhere/out")
+    output = tmp_path / name
+    assert decode(output)[0] == 0
+    whole = output.read_bytes()
+    output.write_bytes(whole[:-5])
+    assert "Resuming after line 8" in decode(output, "--resume")[2]
+    assert output.read_bytes() == whole
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_names_the_file(decode):
+    status, _, said = decode("/dev/full")
+    assert (status, said.splitlines()[1:]) == (2, ["error: /dev/full: No space left on device."])
+
+
+def test_what_a_reader_leaves_out_is_shown(cli, run_folder, tmp_path):
+    table = write_lines(tmp_path / "in.tsv", ["Yes.\t是。", "1.\tNo.\t1.\t不。"])
+    assert "1 row wider than the first" in cli("decode", "--model", run_folder, "--devices", 2, "--input", table)[2]

@@ -1,0 +1,72 @@
+"""Decodes that release 0.1 left half done. Their outputs and records are among the stored fixtures."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support.runs import ROOT, write_lines
+from transformer.decoding import files
+
+FIXTURE = ROOT / "tests/storage/fixtures/version_1"
+
+
+@pytest.fixture
+def resume(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "WINDOW_LINES", 4)
+    shutil.copytree(FIXTURE / "decodes", tmp_path, dirs_exist_ok=True)
+
+    def resume(precision, *more, model="run"):
+        output = write_lines(tmp_path / f"{precision}.txt", whole(precision).splitlines()[:5])
+        files = "--model", FIXTURE / model, "--input", FIXTURE / "pairs.tsv", "--output", output
+        status, _, said = cli("decode", *files, "--devices", 2, "--resume", *(more or ("--beam", 1)))
+        return status, output.read_text("utf-8"), said
+
+    return resume
+
+
+def whole(precision):
+    return (FIXTURE / f"decodes/{precision}.txt").read_text("utf-8")
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+@pytest.mark.slow
+def test_it_goes_on_in_its_own_precision_whatever_auto_means_now(resume, precision):
+    status, text, said = resume(precision)
+    assert (status, text) == (0, whole(precision))
+    assert "Resuming after line 4" in said
+    assert "the lines that it already holds can't be checked" in said
+    assert ("weights are the same can't be checked" in said) == (precision == "int8")
+
+
+def test_a_setting_that_the_release_misread_from_the_model_is_no_change(resume, tmp_path):
+    path = tmp_path / ".float32.txt.resume.json"
+    record = json.loads(path.read_text())
+    record["model"][3]["options"]["top_k"] = record["top_k"] = 7
+    path.write_text(json.dumps(record))
+    assert "changed: min length" in resume("float32", "--beam", 1, "--min-length", 2)[2]
+    assert resume("float32")[:2] == (0, whole("float32"))
+
+
+def test_changes_are_still_refused(resume):
+    assert "changed: beam" in resume("float32", "--beam", 2)[2]
+    assert "changed: precision" in resume("int8", "--beam", 1, "--precision", "float32")[2]
+    assert "changed: model" in resume("float32", model="adamw")[2]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda record: record["model"].__setitem__(0, 1), "changed: model"),
+        (lambda record: record.update(version=99), "later release"),
+        (lambda record: record.pop("model"), "says how it was made"),
+    ],
+)
+def test_a_record_that_does_not_match_keeps_the_output(resume, tmp_path, change, cause):
+    path = tmp_path / ".float32.txt.resume.json"
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record))
+    status, text, said = resume("float32")
+    assert (status, text.count("\n")) == (2, 5)
+    assert cause in said

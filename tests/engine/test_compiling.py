@@ -1,0 +1,31 @@
+"""The programs that are lowered from shapes alone."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support.engines import placed
+from tests.support.hardware import AVX2, GPU, TPU
+from tests.support.lowering import lowered_programs
+from tests.support.models import SHALLOW
+from transformer.engine.model import prepared_shapes
+from transformer.parallel.devices import local_devices
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+def test_the_weights_shapes_are_those_of_a_placed_model(precision):
+    model = placed(SHALLOW, precision=precision)
+    shapes = prepared_shapes(SHALLOW, model.network.kernels)
+    assert jax.tree.all(jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), shapes, model.weights))
+
+
+@pytest.mark.parametrize(("hardware", "sums", "windows"), [(AVX2, True, True), (GPU, False, True), (TPU, False, False)])
+def test_accelerators_sum_by_no_scatter_and_a_tpu_scatters_no_windows(hardware, sums, windows):
+    *programs, shape = lowered_programs(SHALLOW, "float32", local_devices(2), 1, np.full(40, 9), hardware)
+    assert (shape.devices, shape.slots > 1) == (2, True)
+    text = "".join(program.as_text() for program in programs)
+    scatters = re.findall(r'"stablehlo\.scatter".*?stablehlo\.return', text, re.DOTALL)
+    assert any("stablehlo.add" in each for each in scatters) == sums
+    assert any("update_window_dims" in each for each in scatters) == windows

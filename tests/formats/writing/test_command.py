@@ -1,0 +1,160 @@
+"""--keep-format with a model: resuming, shards, and what it refuses."""
+
+import csv
+import json
+
+import pyarrow as arrow
+import pytest
+from pyarrow import parquet
+
+from tests.support.runs import SOURCES, write_lines
+from transformer.decoding import files
+from transformer.formats import parquet as kept_parquet
+
+CELLS = [f"{SOURCES[0]}\n{SOURCES[1]}", "", *SOURCES[2:8], "42"]
+SAMPLING = "--temperature", 2
+
+
+@pytest.fixture
+def decode(cli, run_folder, model, monkeypatch, tmp_path):
+    monkeypatch.setattr(files, "WINDOW_LINES", 4)
+    monkeypatch.setattr(kept_parquet, "GROUP_ROWS", 4)
+    monkeypatch.setattr("transformer.cli.flags.ModelFlags.load", lambda *_: model)
+    monkeypatch.chdir(tmp_path)
+    with open("in.csv", "w", newline="") as file:
+        csv.writer(file).writerows([("id", "en"), *enumerate(CELLS)])
+    parquet.write_table(arrow.table({"id": range(len(CELLS)), "en": CELLS}), "in.parquet")
+    (tmp_path / "in.json").write_text(json.dumps({f"key {n}": cell for n, cell in enumerate(CELLS)}, indent=1))
+
+    def decode(kind, *more, output="out"):
+        files = "--input", f"in.{kind}", "--output", f"{output}.{kind}", *(("--columns", "en") * (kind != "json"))
+        return cli("decode", "--model", run_folder, "--keep-format", *files, *more)
+
+    return decode
+
+
+@pytest.fixture
+def interrupted(decode, monkeypatch):
+    def interrupted(*arguments):
+        def add(_, line, translation):
+            if "no_words" in translation.flags:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch:
+            patch.setattr(files.Summary, "add", add)
+            assert decode(*arguments)[0] == 130
+
+    return interrupted
+
+
+def test_a_table_holds_the_models_translations_and_the_summary_names_the_inputs_lines(decode, model):
+    status, _, said = decode("csv")
+    with open("out.csv", newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["translation"] for row in rows] == ["\n".join(model.translate(cell.split("\n"))) for cell in CELLS]
+    assert [row["flags"] for row in rows] == [""] * 8 + ["no_words"]
+    assert (status, "9 lines" in said, "no_words on 1 (line 11)" in said) == (0, True, True)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet", "json"])
+def test_a_resumed_decode_equals_an_unbroken_one(decode, interrupted, tmp_path, kind):
+    decode(kind, *SAMPLING, output="whole")
+    interrupted(kind, *SAMPLING)
+    assert "changed: seed" in decode(kind, *SAMPLING, "--seed", 1, "--resume")[2]
+    status, _, said = decode(kind, *SAMPLING, "--resume")
+    assert (status, "Resuming after entry 8" in said) == (0, True)
+    assert (tmp_path / f"out.{kind}").read_bytes() == (tmp_path / f"whole.{kind}").read_bytes()
+    assert not list(tmp_path.glob("*draft*"))
+
+
+def test_a_table_resumes_from_any_cut_and_only_as_itself(decode, cli, run_folder, tmp_path):
+    decode("csv")
+    whole = (output := tmp_path / "out.csv").read_bytes()
+    for cut in (whole.index(b"\n", 40) + 1, whole.index(b"\r\n3,") + 1, whole.index(b"\r\n3,") + 2):
+        output.write_bytes(whole[:cut])
+        assert (decode("csv", "--resume")[0], output.read_bytes()) == (0, whole)
+    plain = "--model", run_folder, "--input", "in.csv", "--columns", "en", "--output", output, "--resume"
+    assert "changed: format" in cli("decode", *plain)[2]
+    output.write_bytes(whole.replace(b"id", b"ID"))
+    assert "not as this decode wrote them" in decode("csv", "--resume")[2]
+
+
+def test_a_whole_file_is_replaced_only_at_the_end_and_leaves_nothing_beside_it(decode, interrupted, tmp_path):
+    (output := tmp_path / "out.json").write_text("mine")
+    output.chmod(0o600)
+    interrupted("json")
+    assert output.read_text() == "mine"
+    assert decode("json")[0] == 0
+    assert (len(json.loads(output.read_bytes())), output.stat().st_mode & 0o777) == (len(CELLS), 0o600)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_resuming_leaves_a_finished_file_alone(decode, tmp_path):
+    decode("json", "--resume")
+    status, _, said = decode("json", "--resume")
+    assert (status, "whole already" in said) == (0, True)
+    (tmp_path / "out.json").write_text("corrected")
+    assert (decode("json", "--resume")[0], (tmp_path / "out.json").read_text()) == (2, "corrected")
+
+
+def test_shards_join_to_the_whole_even_when_sampling(decode, tmp_path):
+    for kind in ("csv", "parquet"):
+        for name, shard in (("whole", "1/1"), ("a", "1/2"), ("b", "2/2")):
+            assert decode(kind, *SAMPLING, "--shard", shard, output=name)[0] == 0
+    whole, a, b = ((tmp_path / f"{name}.csv").read_bytes() for name in ("whole", "a", "b"))
+    assert a + b == whole
+    whole, a, b = (parquet.read_table(f"{name}.parquet").to_pylist() for name in ("whole", "a", "b"))
+    assert (a + b, len(a)) == (whole, 4)
+
+
+def test_a_change_in_another_column_is_an_error(decode, tmp_path, monkeypatch):
+    changed = arrow.table({"id": [0] * len(CELLS), "en": CELLS})
+    real = files.make_record
+    monkeypatch.setattr(files, "make_record", lambda *given: parquet.write_table(changed, "in.parquet") or real(*given))
+    status, _, said = decode("parquet")
+    assert (status, "changed while" in said, (tmp_path / "out.parquet").exists()) == (2, True, False)
+
+
+def test_subtitles_keep_the_tags_among_their_words(decode, cli, tmp_path):
+    first, *middle, last = SOURCES[0].split()
+    text = f"{first} <i>{' '.join(middle)}</i> <00:01.500>{last}"
+    write_lines(tmp_path / "in.vtt", ["WEBVTT", "", "00:01.000 --> 00:02.000", text])
+    command = "decode", "--model", "any", "--keep-format", "--input", "in.vtt"
+    found = cli(*command)[1]
+    assert [found.count(tag) for tag in ("<i>", "</i>", "<00:01.500>")] == [1, 1, 1]
+    assert "lost_span" in cli(*command, "--no-protect")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--input in.csv --format jsonl", "--format jsonl can't go with --keep-format"),
+        ("--input in.csv --n-best 2", "--n-best can't go with --keep-format"),
+        ("--input in.csv --output out.tsv", "which is CSV. End the name in .csv"),
+        ("--input in.json --output out.jsonl", "which is JSON. End the name in .json"),
+        ("--input in.json --shard 1/2", "--shard can't go with --keep-format for JSON"),
+        ("--input in.parquet", "needs a file for --output"),
+        ("--input in.xlf", "goes by the input's suffix"),
+        ("--input -", "goes by the input's suffix"),
+    ],
+)
+def test_what_is_refused_before_the_model_is_loaded(decode, cli, arguments, cause):
+    status, text, said = cli("decode", "--model", "none", "--keep-format", *arguments.split())
+    assert (status, text) == (2, "")
+    assert cause in said
+
+
+def test_a_whole_format_also_goes_to_standard_output(decode, cli, model):
+    found = json.loads(cli("decode", "--model", "any", "--keep-format", "--input", "in.json")[1])
+    assert [found["key 2"]] == model.translate(CELLS[2:3])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hints"),
+    [("out.CSV", True), ("out.jsonl", True), ("out.jsonl --format jsonl", False), ("out", False)],
+)
+def test_without_it_a_tables_suffix_gets_a_hint(decode, cli, tmp_path, arguments, hints):
+    source = write_lines(tmp_path / "in.tsv", ["42\tx"])
+    status, _, said = cli("decode", "--model", "any", "--input", source, "--output", *arguments.split())
+    assert (status, "--keep-format" in said) == (0, hints)
+    assert "x\n" not in (tmp_path / arguments.split()[0]).read_text()

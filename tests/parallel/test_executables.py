@@ -1,0 +1,62 @@
+import jax
+import numpy as np
+import pytest
+
+from transformer.parallel import compilation_cache
+from transformer.parallel.devices import local_devices, parallel
+
+REAL_CODE = compilation_cache._code.__wrapped__
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Runs a program as a new process would. Gives its result, and whether it was traced."""
+    monkeypatch.setattr(compilation_cache, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(compilation_cache, "_code", lambda: "this release")  # Even if it is edited while the tests run.
+
+    def start(description="twice", length=3):
+        traced, devices = [], local_devices(2)
+        program = parallel(lambda weight, x: traced.append(x) or jax.numpy.sin(weight) * x, devices, in_axes=(None, 0))
+        result = compilation_cache.kept(program, devices, description)(np.float32(2), np.ones((2, length), np.float32))
+        np.testing.assert_allclose(result, np.full((2, length), np.sin(2)), rtol=1e-6)
+        return bool(traced)
+
+    return start
+
+
+def test_a_program_is_traced_again_only_when_something_has_changed(start, monkeypatch):
+    assert [start(), start(), start(length=4), start("thrice"), start()] == [True, False, True, True, False]
+    monkeypatch.setattr(compilation_cache, "_code", lambda: "a later release")
+    assert [start(), start()] == [True, False]
+
+
+def test_nothing_is_kept_if_the_package_changed_after_its_import(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(compilation_cache, "_IMPORT_TIME", 0)
+    monkeypatch.setattr(compilation_cache, "_code", REAL_CODE)
+    assert [start(length=77), start(length=77)] == [True, True]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda whole: whole[:-1], lambda whole: whole[:99] + b"?" + whole[100:], lambda _: b""]
+)
+def test_a_damaged_one_is_made_again(start, tmp_path, damage):
+    start()
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert [start(), start()] == [True, False]
+
+
+def test_the_folder_is_bounded(start, tmp_path, monkeypatch):
+    start()
+    monkeypatch.setattr(compilation_cache, "MAX_EXECUTABLE_CACHE_BYTES", next(tmp_path.iterdir()).stat().st_size * 1.5)
+    start("another")
+    assert (len(list(tmp_path.iterdir())), start("another")) == (1, False)
+
+
+def test_one_that_came_from_jaxs_cache_is_not_kept(start, tmp_path):
+    """It would have lost its code, and fail at the next start."""
+    program = parallel(lambda weight, x: jax.numpy.sin(weight) * x, local_devices(2), in_axes=(None, 0))
+    compilation_cache._compiled_for_little_memory(program.lower(np.float32(2), np.ones((2, 77), np.float32)))
+    assert [start(length=77), start(length=77)] == [True, True]
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,51 @@
+import pytest
+
+from tests.support.slurm import task_variables
+from transformer import TransformerError
+from transformer.parallel.slurm import task_gpus
+
+EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", "SLURM_GPUS_ON_NODE": "8"}
+FOUR = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+LAYOUTS = {
+    "one task a node": (1, EIGHT, [list(range(8))], 8),
+    "one task a node, with no list": (1, {"SLURM_GPUS_ON_NODE": "4"}, [[0, 1, 2, 3]], 4),
+    "one task a GPU": (8, EIGHT, [[task] for task in range(8)], 8),
+    "two tasks a node": (2, EIGHT, [[0, 1, 2, 3], [4, 5, 6, 7]], 8),
+    "three tasks for eight GPUs": (3, EIGHT, [[0, 1], [2, 3], [4, 5]], 8),
+    "--gpus-per-task=1": (8, {"CUDA_VISIBLE_DEVICES": "5"}, [[0]] * 8, 8),
+    "--gpus-per-task=4": (2, FOUR | {"SLURM_GPUS_PER_TASK": "h100:4"}, [[0, 1, 2, 3]] * 2, 8),
+    "--tres-per-task": (2, FOUR | {"SLURM_TRES_PER_TASK": "cpu=2,gres/gpu:a100=4"}, [[0, 1, 2, 3]] * 2, 8),
+    "--gpu-bind=per_task:4": (2, EIGHT | FOUR, [[0, 1, 2, 3]] * 2, 8),
+    "--gpus-per-task=1 --gpu-bind=none": (8, EIGHT | {"SLURM_GPUS_PER_TASK": "1"}, [[task] for task in range(8)], 8),
+    "the user's own list": (4, EIGHT | FOUR, [[0], [1], [2], [3]], 4),
+    "GPUs that Slurm doesn't manage, one task": (1, {}, [[]], 0),
+    "GPUs that Slurm doesn't manage, two tasks": (2, {}, [[0], [1]], 0),
+}
+
+
+@pytest.mark.parametrize(("tasks", "variables", "own", "found"), LAYOUTS.values(), ids=LAYOUTS)
+def test_a_nodes_tasks_share_out_its_gpus(tasks, variables, own, found):
+    second_node = [task_gpus(task_variables(tasks + task, 2, tasks) | variables) for task in range(tasks)]
+    assert [gpus.own for gpus in second_node] == own
+    assert sum(gpus.counted for gpus in second_node) == found
+
+
+def test_more_tasks_than_gpus_are_refused():
+    with pytest.raises(TransformerError, match="8 tasks on a node with 4 GPUs"):
+        task_gpus(task_variables(0, 1, 8) | FOUR | {"SLURM_GPUS_ON_NODE": "4"})
+
+
+def test_nodes_may_have_different_numbers_of_tasks():
+    uneven = {"SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": "2", "SLURM_LOCALID": "3"}
+    assert task_gpus(task_variables(19, 3, 8) | FOUR | uneven).own == [3]
+
+
+def test_tasks_are_taken_to_be_spread_evenly_where_no_list_is_given():
+    variables = task_variables(1, 2, 1) | EIGHT
+    del variables["SLURM_STEP_TASKS_PER_NODE"]
+    assert task_gpus(variables).own == list(range(8))
+
+
+def test_other_launchers_are_left_to_jax():
+    assert task_gpus(EIGHT | {"SLURM_JOB_ID": "1", "SLURM_LOCALID": "0"}) is None
+    assert task_gpus(task_variables(0, 2, 1) | EIGHT | {"OMPI_MCA_orte_hnp_uri": "1.0;tcp://127.0.0.1:1"}) is None

@@ -1,0 +1,238 @@
+"""Searches over a table of logits, which depend on the position and the last two tokens."""
+
+import functools
+import itertools
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from transformer.decoding.options import DecodeOptions
+from transformer.kernels.logits import StoredLogits
+from transformer.search.greedy import nucleus
+from transformer.search.loop import Stepper, run_scans
+from transformer.search.state import Search, Sentence, SpecialTokens, new_slots, slot_settings
+
+START, END, VOCAB = 1, 0, 4
+
+
+def tables(count, length, end_bias=0.0):
+    logits = 2 * np.random.default_rng(0).standard_normal((count, length, VOCAB, VOCAB, VOCAB)).astype(np.float32)
+    logits[..., END] += end_bias
+    return logits
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(search, settings, table):
+    count, cap, *_, vocab = table.shape
+
+    # The cache is each beam's token before last, so a wrong parent gives wrong logits.
+    def step(before, tokens, positions, _):
+        logits = table[jnp.arange(count)[:, None], positions[:, None], before, tokens]
+        return StoredLogits(logits.reshape(-1, vocab).T), tokens
+
+    model = Stepper(step, lambda before, parents: jnp.take_along_axis(before, parents, axis=1))
+    slots, cache = jax.tree.map(jnp.asarray, new_slots(search, count, cap)), jnp.full((count, search.beam), START)
+    return run_scans(search, settings, model, slots, cache, settings.cap, steps=2, scans=cap)[0]
+
+
+def run(table, forced=(), banned=(), blank=(), each=None, renormalises=False, forces_end=False, free=0, **shared):
+    """`each` gives every slot some options of its own."""
+    count, cap = table.shape[:2]
+    options = [DecodeOptions(**{"beam": 1, "min_length": 0} | shared | own) for own in each or [{}] * count]
+    settings = slot_settings([Sentence([], cap, forced, (slot, 0), free) for slot in range(count)], options, cap)
+    special = SpecialTokens(START, END, banned, blank, renormalises, forces_end)
+    slots = jax.device_get(_run(Search.of(options[0], special), settings, table))
+    found = [
+        [(tuple(tokens[:length].tolist()), score) for tokens, length, score, _ in zip(*slot, strict=True)][: own.n_best]
+        for own, *slot in zip(options, *slots.finished, strict=True)
+    ]
+    return found, slots.position
+
+
+def log_probs(table, tokens):
+    context = [START, START, *tokens]
+    return log_softmax(table[len(tokens), context[-2], context[-1]].astype(np.float64))
+
+
+def score(table, tokens):
+    return sum(log_probs(table, tokens[:place])[token] for place, token in enumerate(tokens))
+
+
+def every_output(cap):
+    words = range(1, VOCAB)
+    ended = [(*body, END) for length in range(cap) for body in itertools.product(words, repeat=length)]
+    return ended + list(itertools.product(words, repeat=cap))
+
+
+@pytest.mark.parametrize(
+    ("settings", "penalty"),
+    [
+        ({"alpha": 0.6}, lambda n: ((5 + n) / 6) ** 0.6),
+        ({"alpha": 2.0, "length_penalty": "average"}, lambda n: n**2),
+        ({"alpha": -0.5, "length_penalty": "average"}, lambda n: n**-0.5),
+    ],
+)
+def test_a_wide_beam_equals_brute_force(settings, penalty):
+    table = tables(30, 4)
+    found, _ = run(table, beam=108, n_best=3, **settings)
+    for one, hypotheses in zip(table, found, strict=True):
+        best = sorted(every_output(4), key=lambda tokens: -score(one, tokens) / penalty(len(tokens)))[:3]
+        assert [tokens for tokens, _ in hypotheses] == best
+        np.testing.assert_allclose([value for _, value in hypotheses], [score(one, each) for each in best], atol=1e-5)
+
+
+def plain_beam_search(table, beam, stop_at=None):
+    live, finished = [()], []
+    for length in range(1, len(table) + 1):
+        ranked = sorted(((*old, new) for old in live for new in range(VOCAB)), key=lambda each: -score(table, each))
+        finished += [each for each in ranked[:beam] if each[-1] == END or length == len(table)]
+        live = [each for each in ranked if each[-1] != END][:beam]
+        if stop_at and len(finished) >= stop_at:
+            break
+    return max(finished, key=lambda each: score(table, each) / ((5 + len(each)) / 6) ** 0.6)
+
+
+@pytest.mark.parametrize(("stopping", "stop_at"), [("bound", None), ("finished", 2)])
+def test_stopping_early_equals_a_plain_search(stopping, stop_at):
+    table = tables(40, 12)
+    found, positions = run(table, beam=2, stopping=stopping)
+    assert [best for ((best, _),) in found] == [plain_beam_search(one, 2, stop_at) for one in table]
+    assert positions.mean() < 8
+
+
+def test_a_free_first_token_counts_in_the_length_but_not_in_the_ranking_score():
+    table = tables(30, 4)
+    found, _ = run(table, forced=(3,), free=1, beam=108, n_best=3, alpha=2.0, length_penalty="average")
+    outputs = [tokens for tokens in every_output(4) if tokens[0] == 3]
+    for one, hypotheses in zip(table, found, strict=True):
+        best = sorted(outputs, key=lambda tokens: (score(one, (3,)) - score(one, tokens)) / len(tokens) ** 2)[:3]
+        assert [tokens for tokens, _ in hypotheses] == best
+        np.testing.assert_allclose([value for _, value in hypotheses], [score(one, each) for each in best], atol=1e-5)
+
+
+def test_greedy_follows_the_likeliest_token():
+    table = tables(20, 8)
+    for one, ((tokens, value),) in zip(table, run(table)[0], strict=True):
+        assert all(token == log_probs(one, tokens[:place]).argmax() for place, token in enumerate(tokens))
+        assert tokens[-1] == END or len(tokens) == 8
+        assert value == pytest.approx(score(one, tokens), abs=1e-5)
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_rules_hold_and_leave_the_score_the_models(beam):
+    table = tables(40, 7, end_bias=1)
+    rules = {"forced": (3, 2), "min_length": 4, "no_repeat_ngram": 2, "repetition_penalty": 1.5}
+    for one, ((tokens, value),) in zip(table, run(table, beam=beam, **rules)[0], strict=True):
+        assert tokens[:2] == (3, 2)
+        assert END not in tokens[:4]
+        assert max(Counter(itertools.pairwise(tokens)).values()) == 1
+        assert value == pytest.approx(score(one, tokens), abs=1e-4)
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_a_model_that_favours_stopping_or_blanks_still_writes_text(beam):
+    table = tables(20, 8, end_bias=40)
+    table[..., 1] += 20
+    for ((tokens, _),) in run(table, beam=beam, blank=(END, 1), banned=(2,))[0]:
+        assert 3 in tokens
+        assert 2 not in tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [0.1, 0.4, 0.3, 0.2]),
+        ({"temperature": 0.5}, [0.01, 0.16, 0.09, 0.04]),
+        ({"top_k": 2}, [0, 0.4, 0.3, 0]),
+        ({"top_p": 0.75}, [0, 0.4, 0.3, 0.2]),
+        ({"top_p": 1e-60}, [0, 1, 0, 0]),
+        ({"temperature": 1e-60}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_draws_from_the_distribution(settings, weights):
+    table = np.broadcast_to(np.log(np.float32([0.1, 0.4, 0.3, 0.2])), (4000, 1, VOCAB, VOCAB, VOCAB))
+    shares = np.bincount([tokens[0] for ((tokens, _),) in run(table, sample=True, **settings)[0]], minlength=4) / 4000
+    np.testing.assert_allclose(shares, np.array(weights) / sum(weights), atol=0.025)
+    assert not shares[np.array(weights) == 0].any()
+
+
+def test_top_k_is_each_slots_own_however_long_the_others_lists():
+    table = np.broadcast_to(np.linspace(0, -1, 200, dtype=np.float32), (900, 1, 1, 1, 200))
+    drawn = {}
+    for others in (3, 20, 100, 150, 10**6):
+        found = run(table, sample=True, each=[{"top_k": 3}, {"top_k": others}] * 450)[0]
+        drawn[others], theirs = np.array([tokens[0] for ((tokens, _),) in found]).reshape(-1, 2).T
+        assert 0.9 * min(others, 200) - 1 <= theirs.max() < others
+        np.testing.assert_array_equal(drawn[others], drawn[3])
+    assert set(drawn[3]) == {0, 1, 2}
+
+
+def plainly_ruled(table, tokens, penalty, size, log_probabilities):
+    values = log_probs(table, tokens) if log_probabilities else table[len(tokens), *[START, START, *tokens][-2:]].copy()
+    for token in set(tokens):
+        values[token] = values[token] * penalty if values[token] < 0 else values[token] / penalty
+    grams = {tokens[first : first + size] for first in range(len(tokens) - size + 1)}
+    ending = tokens[len(tokens) - size + 1 :]
+    return [-np.inf if (*ending, token) in grams else value for token, value in enumerate(values)]
+
+
+RULES = [{"repetition_penalty": penalty, "no_repeat_ngram": size} for penalty in (0.5, 2) for size in (1, 2, 3)] * 4
+
+
+def test_greedy_follows_each_slots_own_rules():
+    table = tables(len(RULES), 7, end_bias=-2)
+    for one, rules, ((tokens, _),) in zip(table, RULES, run(table, each=RULES)[0], strict=True):
+        for place, token in enumerate(tokens):
+            assert token == np.argmax(plainly_ruled(one, tokens[:place], *rules.values(), log_probabilities=False))
+
+
+def test_a_wide_beam_follows_each_slots_own_rules():
+    table, each = tables(len(RULES), 4), [rules | {"alpha": slot / 10} for slot, rules in enumerate(RULES)]
+    found = run(table, each=each, beam=108, length_penalty="average")[0]
+    for one, (penalty, size, alpha), ((best, _),) in zip(table, map(dict.values, each), found, strict=True):
+        ranks = {
+            tokens: sum(plainly_ruled(one, tokens[:n], penalty, size, True)[tokens[n]] for n in range(len(tokens)))
+            / len(tokens) ** alpha
+            for tokens in every_output(4)
+        }
+        assert best == max(ranks, key=ranks.get)
+
+
+def renormalised_rank(table, tokens, penalty, size, min_length):
+    """With START banned, and the end forced in the table's last place."""
+    total = 0
+    for place, token in enumerate(tokens[: len(table) - 1]):
+        values = np.array(plainly_ruled(table, tokens[:place], penalty, size, True))
+        values[[START, END] if place < min_length else [START]] = -np.inf
+        total += values[token] - np.logaddexp.reduce(values) if np.isfinite(values[token]) else -np.inf
+    return total / len(tokens)
+
+
+def test_a_wide_beam_that_renormalises_and_forces_the_end_equals_brute_force():
+    table, each = tables(len(RULES), 5), [rules | {"min_length": slot // 8} for slot, rules in enumerate(RULES)]
+    table[..., START] += 20
+    model = {"banned": (START,), "blank": (END,), "renormalises": True, "forces_end": True}
+    found = run(table, each=each, beam=24, length_penalty="average", alpha=1, **model)[0]
+    outputs = [tokens for tokens in every_output(5) if tokens[-1] == END != tokens[0] and START not in tokens]
+    for one, rules, ((tokens, value),) in zip(table, each, found, strict=True):
+        best = max(outputs, key=lambda output: renormalised_rank(one, output, *rules.values()))
+        assert tokens == best or (tokens == best[:-1] and len(best) == 5)
+        assert value == pytest.approx(score(one, tokens), rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"sample": True, "top_k": 1}])
+def test_a_forced_end_is_left_out_unless_the_model_chose_it(options):
+    table = tables(60, 3)
+    free, forced = ([tokens for ((tokens, _),) in run(table, forces_end=on, **options)[0]] for on in (False, True))
+    assert forced == [tokens if tokens[-1] == END else tokens[:-1] for tokens in free]
+    assert {tokens[-1] == END for tokens in free if len(tokens) == 3} == {False, True}
+
+
+def test_the_nucleus_equals_sorting():
+    logits = 3 * np.random.default_rng(0).standard_normal((20, 500)).astype(np.float32)
+    needed = (np.cumsum(-np.sort(-np.exp(log_softmax(logits, axis=1))), axis=1) < 0.9).sum(axis=1) + 1
+    np.testing.assert_array_equal(np.isfinite(jax.jit(nucleus)(logits, np.full(20, 0.9))).sum(axis=1), needed)

@@ -1,0 +1,101 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support.compiling import programs_made
+from tests.support.hardware import AVX2, GPU
+from tests.support.models import PAPER, random_params
+from transformer.data.batching import RowShape
+from transformer.data.store import TokenStore
+from transformer.kernels.backend import Kernels
+from transformer.model.config import ModelConfig
+from transformer.parallel import devices
+from transformer.training.optimizer import OptimizerSettings
+from transformer.training.state import DeviceState, at_least, fit_compiled, fit_step, memory_limit
+from transformer.training.step import StepSettings
+
+GB, ROWS, SHAPE = 10**9, 200, RowShape(128, 128)
+BASE = StepSettings(ModelConfig(), Kernels(GPU, "bfloat16"), OptimizerSettings("adam", 0.01))
+SMALL = replace(BASE, model=replace(PAPER, encoder_layers=1, decoder_layers=1), kernels=Kernels(AVX2, "float32"))
+
+
+def search(limit, settings=BASE, accumulate=None, constant=GB // 2, refuses_over=float("inf")):
+    """With a compiler that counts 1 GB of state, `constant` bytes more, and 0.1 GB a row. Also gives its tries."""
+    tries = []
+
+    def compiled(count):
+        tries.append(count)
+        scratch = constant + -(-ROWS // count) * GB // 10
+        if scratch > refuses_over:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+        sizes = {"argument": GB, "output": GB, "alias": GB, "temp": scratch}
+        counted = SimpleNamespace(**{f"{name}_size_in_bytes": size for name, size in sizes.items()})
+        return SimpleNamespace(memory_analysis=lambda: counted)
+
+    return fit_compiled(compiled, settings, ROWS, SHAPE, limit, accumulate), tries
+
+
+@pytest.mark.parametrize(("limit", "tries"), [(80, [1]), (20, [1, 2]), (8, [1, 4]), (3, [1, 15])])
+def test_the_fewest_micro_batches_that_fit_take_one_try_or_two(limit, tries):
+    fit, made = search(limit * GB)
+    assert (fit.fits, fit.accumulate, made) == (True, tries[-1], tries)
+    assert fit.bytes <= limit * GB
+
+
+def test_memory_that_does_not_shrink_with_the_rows_takes_more_tries():
+    fit, tries = search(8 * GB, constant=4 * GB)
+    assert (fit.fits, fit.accumulate) == (True, 7)
+    assert len(tries) <= 4
+
+
+def test_if_nothing_fits_the_smallest_is_given():
+    fit, tries = search(GB)
+    assert (fit.fits, fit.accumulate, fit.bytes, tries) == (False, ROWS, 1.6 * GB, [1, ROWS])
+
+
+def test_the_users_number_is_followed():
+    fit, tries = search(8 * GB, accumulate=2)
+    assert (fit.fits, fit.accumulate, tries) == (False, 2, [2])
+
+
+def test_a_compiler_that_refuses_is_given_more_micro_batches():
+    assert search(8 * GB, refuses_over=7 * GB)[1] == [1, 2, 4]
+    with pytest.raises(MemoryError):
+        search(8 * GB, refuses_over=0)
+
+
+def test_a_cpu_compiles_once_for_small_micro_batches():
+    assert search(80 * GB, replace(BASE, kernels=SMALL.kernels))[1] == [23]
+
+
+def test_no_micro_batch_is_only_padding():
+    assert [at_least(count, 9) for count in (1, 2, 4, 6, 20)] == [1, 2, 5, 9, 9]
+
+
+def test_cpu_devices_share_the_containers_memory(tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("1000\n")
+    monkeypatch.setattr(devices, "MEMORY_QUOTA", tmp_path / "memory.max")
+    assert memory_limit(devices.local_devices(2)) == 450
+
+
+@pytest.mark.slow
+def test_the_step_that_was_counted_is_the_one_that_runs():
+    two, shape = devices.local_devices(2), RowShape(8, 8)
+    state = DeviceState(SMALL, two, random_params(SMALL.model))
+    fit = state.fit(4, shape, GB)
+    feed = state.feed(TokenStore.of([[5, 6]], [[7, 8]]), [[0]] * 4, shape, np.zeros(4, np.uint32), fit.accumulate)
+    with programs_made() as made:
+        outcomes = [jax.device_get(state.step(feed, 1.0)) for _ in range(2)]
+    assert (made, outcomes[1].totals.tokens) == ([], 8)
+    assert fit_step(SMALL, two, 4, shape, GB).bytes == fit.bytes
+
+
+@pytest.mark.slow
+def test_the_count_includes_the_loss():
+    many_pieces = replace(SMALL, model=replace(SMALL.model, vocab_size=30_000))
+    logits = 4 * AVX2.sizes.loss_tokens * 30_000
+    fit = fit_step(many_pieces, devices.local_devices(1), 16, SHAPE, logits, accumulate=1)
+    assert (fit.bytes > logits, fit.fits) == (True, False)

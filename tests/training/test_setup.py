@@ -1,0 +1,333 @@
+"""What a run settles before its first step: its folder, its data and its plan. No step is taken here."""
+
+import dataclasses
+import json
+import random
+import shutil
+import tracemalloc
+
+import pytest
+
+from tests.support import t5
+from tests.support.hardware import AVX2, GPU
+from tests.support.runs import ROOT, SMALL, write_corpus, write_lines
+from transformer import TrainConfig, TransformerError, train
+from transformer.data import prepare
+from transformer.data.demo import demo_pairs
+from transformer.training import setup as runs
+from transformer.training.config import ARCHITECTURE
+from transformer.training.record import exclusive
+from transformer.training.spec import gather_inputs
+
+RELEASED = ROOT / "tests/storage/fixtures/version_1"
+PAIRS = demo_pairs("train")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def begin(tmp_path, out, capfd):
+    """Gives the run, and what was said about it."""
+    data = {"train": write_corpus(tmp_path)["train"], "out": out}
+
+    def begin(base=SMALL, **settings):
+        inputs = gather_inputs(TrainConfig(**base | data | settings), None, None)
+        capfd.readouterr()
+        with exclusive(out):
+            return runs.open_run(inputs, out, AVX2), capfd.readouterr().err
+
+    return begin
+
+
+@pytest.fixture
+def begun(begin, out):
+    """Like `begin`, but the run then seems to have a checkpoint."""
+
+    def begun(*arguments, **settings):
+        opened = begin(*arguments, **settings)
+        shutil.copytree(RELEASED / "run/checkpoints/60", out / "checkpoints/1")
+        return opened
+
+    return begun
+
+
+def recorded(out):
+    return json.loads((out / "config.json").read_text())["training"]["settings"]
+
+
+def tsv(path, pairs):
+    return write_lines(path, map("\t".join, pairs))
+
+
+@pytest.mark.parametrize(
+    "name", ["data/manifest.json", "data/source.tokens", "curves.png", "config.json", "metrics.jsonl", ".lock"]
+)
+@pytest.mark.parametrize("failure", [None, {"train": "absent.tsv"}])
+def test_the_users_files_are_never_replaced(begin, out, name, failure):
+    if failure:
+        with pytest.raises(TransformerError, match="no such file"):
+            begin(**failure)
+    (out / "data").mkdir(parents=True)
+    (out / name).write_text('{"mine": 1}')
+    with pytest.raises(TransformerError, match=f"has a {name} that isn't from one of our runs"):
+        begin()
+    assert (out / name).read_text() == '{"mine": 1}'
+
+
+def test_a_start_that_failed_goes_on_beside_the_users_corpus(begin, out):
+    (out / "data").mkdir(parents=True)
+    corpus = write_corpus(out / "data")["train"]
+    with pytest.raises(TransformerError, match="kept 0"):
+        begin(train=corpus, max_length=2)
+    assert len(begin(train=corpus)[0].data.store) == 300
+    (out / "data/manifest.json").write_text('{"mine": 1}')
+    with pytest.raises(TransformerError, match="manifest"):
+        begin(train=corpus)
+
+
+def test_a_run_that_the_release_was_preparing_goes_on(begin, out):
+    (out / "data").mkdir(parents=True)
+    for name in (".lock", "data/source.tokens", "data/source.lengths", "data/target.tokens", "data/target.lengths"):
+        (out / name).touch()
+    assert len(begin()[0].data.store) == 300
+
+
+def test_epochs_extend_a_finished_run_of_the_release_though_it_recorded_them_unused(begin, out):
+    shutil.copytree(RELEASED / "run", out)
+    (out / "config.json").write_text((out / "config.json").read_text().replace('"epochs": 1,', '"epochs": 70,'))
+    assert begin({}, config=RELEASED / "run.toml", train=RELEASED / "pairs.tsv", epochs=70)[0].plan.steps == 70
+
+
+@pytest.mark.parametrize("name", ["source.tokens", "target.lengths", "manifest.json"])
+def test_prepared_data_that_was_zeroed_is_prepared_again(begin, begun, out, name):
+    begun()
+    whole = (out / "data" / name).read_bytes()
+    (out / "data" / name).write_bytes(bytes(len(whole)))
+    assert "Reusing" not in begin()[1]
+    assert (out / "data" / name).read_bytes() == whole
+
+
+def test_a_tokeniser_that_cannot_be_used_is_found_before_any_work(begin, out, monkeypatch):
+    monkeypatch.setattr("sacrebleu.tokenizers.tokenizer_ja_mecab.MeCab", None)
+    with pytest.raises(TransformerError, match="ja-mecab"):
+        begin(valid_split=5, bleu_tokenize="ja-mecab")
+    assert not (out / "data").exists()
+
+
+def test_epochs_that_were_asked_for_are_followed(begin, run_folder, tmp_path):
+    three = tsv(tmp_path / "three.tsv", PAIRS[:3])
+    assert begin({}, train=three, init_from=run_folder, epochs=1)[0].plan.steps == 1
+    assert begin({}, train=three, init_from=run_folder)[0].plan.steps == 3
+    assert begin(train=three, epochs=1000)[0].plan.steps == 1000
+    assert begin(train=three, epochs=1000, max_steps=7)[0].plan.steps == 7
+    assert begin(train=three, epochs=2, config=write_lines(tmp_path / "a.toml", ["steps = 50"]))[0].plan.steps == 2
+    assert "--epochs is not used" in begin(train=three, epochs=2, steps=50)[1]
+    assert begin(train=three)[0].plan.steps == 400
+
+
+def test_more_epochs_extend_a_run_and_the_record_holds_what_was_used(begin, begun, out):
+    steps = begun(epochs=10)[0].plan.steps
+    assert (begin()[0].plan.steps, recorded(out)["epochs"]) == (steps, 10)
+    extended, said = begin(epochs=20)
+    assert (extended.plan.steps, recorded(out)["epochs"]) == (pytest.approx(2 * steps, abs=1), 20)
+    assert "Extending" in said
+    with pytest.raises(TransformerError, match="--epochs can extend it, but not cut it"):
+        begin(epochs=10)
+
+
+def test_another_initial_model_is_refused_and_a_moved_one_is_not(begin, begun, run_folder, tmp_path, out):
+    begun({}, init_from=run_folder)
+    with pytest.raises(TransformerError, match="--init-from was"):
+        begin({}, init_from=RELEASED / "run")
+    assert recorded(out)["init_from"] == str(run_folder)
+    assert begin({}, init_from=shutil.copytree(run_folder, tmp_path / "moved"))
+
+
+def test_settings_that_read_the_same_pairs_may_be_added(begin, out):
+    shutil.copytree(RELEASED / "run", out)
+    released = {"config": RELEASED / "run.toml", "train": RELEASED / "pairs.tsv"}
+    assert begin({}, **released, encoding="utf-8", columns=[1, 2])[0].plan.steps == 60
+    for other in ({"encoding": "latin-1"}, {"columns": [2, 1]}):
+        with pytest.raises(TransformerError, match="training data has changed"):
+            begin({}, **released, **other)
+
+
+def test_a_run_that_the_release_began_keeps_its_rules_of_reading(begin, begun, out, tmp_path):
+    unit = '<tu><tuv xml:lang="en"><seg> The door<ph/>shuts.</seg></tuv><tuv xml:lang="zh"><seg>关门。</seg></tuv></tu>'
+    memory = write_lines(tmp_path / "a.tmx", [f"<tmx><header/><body>{unit}</body></tmx>"])
+
+    def source(run):
+        return run.model.tokenizer.decode(run.data.store.source.sentence(0))
+
+    assert source(begun(train=memory)[0]) == "The door shuts."
+    config = json.loads((out / "config.json").read_text())
+    del config["training"]["reading_rules"], config["usage"]["source_habits"]
+    (out / "config.json").write_text(json.dumps(config))
+    assert [source(begin(train=memory)[0]) for _ in range(2)] == [" The doorshuts."] * 2
+
+
+RELEASED_TINY = {"dropout": 0.15, "label_smoothing": 0.1, "learning_rate": 0.005, "weight_decay": 0.1, "epochs": 12}
+RELEASED_TINY |= {"max_han_piece": 4}
+
+
+def test_a_run_that_the_release_began_keeps_the_defaults_of_its_preset(begin, begun, out):
+    new = TrainConfig(out=out, preset="tiny")
+    begun({}, **RELEASED_TINY)
+    config = json.loads((out / "config.json").read_text())
+    del config["training"]["settings"]["source_dropout"], config["training"]["settings"]["target_dropout"]
+    (out / "config.json").write_text(json.dumps(config))
+    expected = RELEASED_TINY | {"source_dropout": 0.0, "target_dropout": 0.0}
+    for _ in range(2):  # The first start writes the record again.
+        run, said = begin({})
+        assert {name: getattr(run.config, name) for name in expected} == expected
+        assert run.plan.steps == config["training"]["plan"]["steps"]
+        assert "Extending" not in said
+    with pytest.raises(TransformerError, match=r"--label-smoothing was 0\.1 and is now 0\.2"):
+        begin({}, label_smoothing=new.label_smoothing)
+    assert begin({}, steps=900)[0].config.target_dropout == 0
+
+
+@pytest.mark.parametrize("change", [{}, {"preset": "small"}, {"init_from": RELEASED / "run"}])
+@pytest.mark.parametrize("settings_of", [vars, dataclasses.asdict])
+def test_a_copied_config_goes_on_with_the_releases_defaults(begin, begun, out, tmp_path, change, settings_of):
+    stored = json.loads((RELEASED / "run/config.json").read_text())["model"]
+    sizes = {name: stored[name] for name in ARCHITECTURE}
+    copied = settings_of(TrainConfig(train=write_corpus(tmp_path)["train"], out=out, **sizes)) | change
+    released = RELEASED_TINY | {"source_dropout": 0.0, "target_dropout": 0.0}
+    begun({}, **copied | released)
+    run, said = begin({}, **copied)
+    assert {name: getattr(run.config, name) for name in released} == released
+    assert "Extending" not in said
+    with pytest.raises(TransformerError, match=r"--dropout was 0\.15 and is now 0\.3"):
+        begin({}, **copied | {"dropout": 0.3})
+
+
+def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin, begun, out):
+    first = begun({})[0].config
+    assert begin({})[0].config == first
+    assert first.target_dropout > 0
+    tuning = TrainConfig(out=out, train="a.tsv", init_from="a/model")
+    assert (tuning.source_dropout, tuning.target_dropout, tuning.label_smoothing) == (0, 0, 0.1)
+    assert (first.max_han_piece, tuning.max_han_piece) == (1, 4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "alpha"),
+    [
+        ({}, 1.3),
+        ({"tokenizer": RELEASED / "run"}, 1.3),
+        ({"preset": "base"}, None),
+        ({"init_from": RELEASED / "run"}, None),
+    ],
+)
+def test_only_a_new_tiny_model_remembers_a_length_penalty(begin, out, settings, alpha):
+    begin({}, **settings)
+    assert json.loads((out / "config.json").read_text())["usage"]["options"].get("alpha") == alpha
+
+
+def test_a_preset_that_is_too_large_is_named(begin):
+    assert "the preset base is too large for the data" in begin({}, preset="base")[1]
+    assert "too large" not in begin()[1]
+
+
+def test_fine_tuning_says_when_it_raises_the_length_at_which_lines_are_split(begin, run_folder, tmp_path):
+    long = {"train": tsv(tmp_path / "long.tsv", [(" ".join([PAIRS[0][0]] * 9), "长")]), "init_from": run_folder}
+    run, said = begin({}, **long)
+    assert run.model.usage.max_source_length > 32
+    assert "--max-source-length 32" in said
+    run, said = begin({}, **long, max_source_length=40)
+    assert (run.model.usage.max_source_length, "--max-source-length" in said) == (40, False)
+
+
+def test_text_that_an_imported_vocabulary_loses_is_counted(begin, tmp_path):
+    (tmp_path / "t5").mkdir()
+    pairs = [("Shut.", "Закрыт."), ("Hello {name}.", "Hallo {name}."), ("Yes.", "Ja."), ("No.", "Nein.")]
+    said = begin({}, train=tsv(tmp_path / "a.tsv", pairs), init_from=t5.write_folder(tmp_path / "t5"))[1]
+    assert "2 of the 4 pairs (50.0%) lose text" in said
+    assert "The commonest lost characters: { } З" in said
+
+
+@pytest.mark.parametrize(("size", "alphabet"), [(99_000, "abcdef "), (3000, "qxzjk"), (2000, "一二三四五六七")])
+def test_a_pair_that_training_skips_has_no_effect_on_the_vocabulary(begin, tmp_path, size, alphabet):
+    huge = "".join(random.Random(0).choices(alphabet, k=size))
+    clean = begin()[0].model.tokenizer
+    noisy, said = begin(train=tsv(tmp_path / "noisy.tsv", [*PAIRS[:100], (huge, "长"), *PAIRS[100:300]]))
+    assert "skipped 1 longer" in said
+    assert noisy.model.tokenizer.files == clean.files
+
+
+def test_long_lines_are_never_all_in_memory(begin, tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "CHUNK_CHARACTERS", 20_000)
+    corpus = tsv(tmp_path / "long.tsv", [*PAIRS[:50], *[("word " * 2000, "长")] * 100])
+    begin(train=tsv(tmp_path / "warm.tsv", PAIRS[:50]))
+    tracemalloc.start()
+    begin(train=corpus)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * corpus.stat().st_size  # Their ids alone would take eight times the file's size.
+
+
+def test_a_split_holds_out_whole_sources(begin, out, tmp_path):
+    sources = list(dict.fromkeys(source for source, _ in PAIRS[:100]))
+    pairs = [*((source, "一") for source in sources), *((f" {source.upper()}", "二") for source in sources[:50])]
+    run, said = begin(train=tsv(tmp_path / "a.tsv", pairs), valid_split=31, patience=2)
+    held_out = run.validation.pairs
+    trained = map(run.model.tokenizer.decode, map(run.data.store.source.sentence, range(len(run.data.store))))
+    assert (len(held_out), len(run.data.store)) == (31, len(pairs) - 31)
+    assert not {source.strip().lower() for source, _ in held_out} & set(map(str.lower, trained))
+    assert "skipped 31 held out for validation" in said
+    assert [tuple(json.loads(line).values()) for line in (out / "held_out.jsonl").open()] == held_out
+    assert set(begin(train=tsv(tmp_path / "a.tsv", pairs[::-1]), valid_split=31)[0].validation.pairs) == set(held_out)
+    with pytest.raises(TransformerError, match="none of the 300 pairs"):
+        begin(valid_split=300)
+
+
+def test_validation_follows_the_direction_whatever_the_regions(begin, tmp_path):
+    train = write_lines(tmp_path / "t.jsonl", [json.dumps({"en": "Yes.", "zh": "是。"})])
+    valid = write_lines(tmp_path / "v.jsonl", [json.dumps({"zh-CN": "不。", "en_US": "No."})])
+    assert begin(train=train, valid=valid)[0].validation.pairs == [("No.", "不。")]
+
+
+@pytest.mark.parametrize("fine_tunes", [False, True])
+def test_a_prepared_run_reads_no_pairs_and_takes_the_launchs_precision(
+    tmp_path, out, run_folder, monkeypatch, fine_tunes
+):
+    settings = {"init_from": run_folder} if fine_tunes else SMALL
+    settings = settings | {"train": write_corpus(tmp_path)["train"], "valid_split": 9, "out": out, "precision": "auto"}
+    inputs = gather_inputs(TrainConfig(**settings), None, None)
+    with runs.draft_run(inputs, GPU) as unprepared:
+        expected = unprepared.plan, unprepared.model.usage, unprepared.validation.pairs
+    assert not train(settings | {"prepare_only": True, "coordinator": "127.0.0.1:1", "hosts": 2, "host_id": 0}).finished
+    monkeypatch.delattr(prepare.Selection, "pairs_of")
+    run = runs.open_run(inputs, out, GPU)
+    assert (run.plan, run.model.usage, run.validation.pairs) == expected
+    assert run.plan.precision == "bfloat16"
+
+
+def test_held_out_pairs_that_were_edited_or_are_of_another_split_are_chosen_again(begin, out):
+    chosen = begin(valid_split=9)[0].validation.pairs
+    write_lines(out / "held_out.jsonl", ['{"source": "Yes.", "target": "是。"}'])
+    assert begin(valid_split=9)[0].validation.pairs == chosen
+    assert len(begin(valid_split=5)[0].validation.pairs) == 5
+
+
+def test_a_draft_has_the_stored_plan_and_changes_nothing(begun, out, tmp_path):
+    def draft(**changes):
+        config = TrainConfig(**SMALL | {"train": tmp_path / "train.tsv", "out": out} | changes)
+        with runs.draft_run(gather_inputs(config, None, None), GPU) as run:
+            return run.plan, len(run.data.store)
+
+    def contents():
+        return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in out.rglob("*")}
+
+    assert draft()[1] == 300
+    assert not out.exists()
+    plan = begun(precision="auto")[0].plan
+    (out / "data/source.tokens").write_bytes(b"damaged")
+    before = contents()
+    assert draft(precision="auto") == (plan, 300)
+    assert draft(steps=10**6)[0].steps == 10**6
+    assert contents() == before

@@ -1,1 +1,0 @@
-"""What `transformer benchmark` and `train --dry-run` measure. The peers are in benchmarks/."""

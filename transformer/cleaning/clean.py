@@ -1,0 +1,226 @@
+"""`transformer clean`: reads a corpus, writes the kept and the rejected pairs, and reports on them."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import msgspec
+
+from transformer.cleaning.filters import REASONS, SAMPLE_PAIRS, Judged, Rules, Sample, check_named, judged, learn_rules
+from transformer.cleaning.matching import Excluded
+from transformer.data.corpus import Corpus, Pair
+from transformer.errors import TransformerError, naming
+from transformer.files import STDOUT, check_output, replacing
+from transformer.formats.base import Table
+from transformer.formats.detect import READERS, SPREADSHEETS, InputRows
+from transformer.formats.lines import STDIN, display_name, is_stream
+from transformer.settings import flag
+from transformer.terminal import counted, note, progress, shown
+from transformer.text.languages import checked_code
+
+if TYPE_CHECKING:
+    from transformer.decoding.translator import ReadyModel
+
+
+EXAMPLES = 2
+
+BREAKS = re.compile(r"[\t\r\n]+")
+
+LANGUAGES = ("source_language", "target_language")
+
+
+# What cleaning did, as a table or as JSON.
+
+
+@dataclass
+class Report:
+    rules: Rules
+    reasons: Sequence[str]  # Those that were looked for.
+    counts: Counter[str] = field(default_factory=Counter)  # The pairs that are kept have the reason "".
+    examples: dict[str, list[Pair]] = field(default_factory=dict)
+
+    def add(self, pairs: Sequence[Pair], reasons: Sequence[str]) -> None:
+        self.counts.update(reasons)
+        for reason in set(reasons):
+            if len(found := self.examples.setdefault(reason, [])) < EXAMPLES:
+                found += [pair for pair, each in zip(pairs, reasons, strict=True) if each == reason]
+                del found[EXAMPLES:]
+
+    def as_json(self) -> dict[str, Any]:
+        source, target, ratio = self.rules.source, self.rules.target, self.rules.ratio
+        return {
+            "read": self.counts.total(),
+            "kept": self.counts[""],
+            "rejected": self.counts.total() - self.counts[""],
+            "reasons": {reason: self.counts[reason] for reason in self.reasons},
+            "examples": {reason: self.examples.get(reason, []) for reason in self.reasons},
+            "source_language": source.code,
+            "source_script": source.script,
+            "target_language": target.code,
+            "target_script": target.script,
+            "length_ratio": round(ratio.usual, 3) if ratio.is_learnt else None,
+        }
+
+    def as_table(self) -> str:
+        """It shows kept pairs too, since the wrong columns may well pass every rule."""
+        total, ratio = self.counts.total(), self.rules.ratio
+        usual = f" A target is usually {ratio.usual:.2f} times as long as its source." if ratio.is_learnt else ""
+        lines = [
+            f"{self.rules.direction}.{usual}",
+            "",
+            f"{'':15}{'pairs':>11}{'share':>8}  examples",
+        ]
+        rows = {"read": total, **{reason: self.counts[reason] for reason in self.reasons}, "kept": self.counts[""]}
+        examples = self.examples | {"kept": self.examples.get("", [])}
+        for name, count in rows.items():
+            first, *more = [" → ".join(map(shown, pair)) for pair in examples.get(name, [])] or [""]
+            lines.append(f"{name:15}{count:>11,}{count / total:>8.1%}  {first}".rstrip())
+            lines += [f"{'':36}{example}" for example in more]
+        return "\n".join(lines)
+
+
+# The two files of TSV that cleaning writes.
+
+
+class TsvOutput:
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name = file, name
+        self.mended = 0  # Rows in which a tab or a line break became a space.
+
+    def write(self, rows: Sequence[Sequence[str]]) -> None:
+        if not rows:
+            return
+        text = _as_tsv(rows)
+        if "\r" in text or text.count("\t") + text.count("\n") > len(rows) * len(rows[0]):
+            self.mended += sum(any(map(BREAKS.search, row)) for row in rows)
+            text = _as_tsv([[BREAKS.sub(" ", cell) for cell in row] for row in rows])
+        with naming(self._name):
+            self._file.write(text.encode())
+            self._file.flush()  # So that a full disk is found before either file takes its place.
+
+
+def check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
+    """`outputs` are by their flags."""
+    for option, name in outputs.items():
+        path = Path(name)
+        if name in (STDOUT, "/dev/stdout"):
+            raise TransformerError(f"{option} must name a file, since standard output is for the report.")
+        if path.is_dir() or not path.parent.is_dir():
+            raise TransformerError(f"{name}: {option} must be a file in a folder that exists.")
+        if path.suffix.lower() in {*READERS, *SPREADSHEETS} - {".tsv"}:
+            raise TransformerError(f"{name}: {option} is written as TSV, and would be misread. Name it .tsv.")
+        for read in inputs:
+            check_output(name, read)
+            check_output(os.path.realpath(name) + ".partial", read)
+    files = [os.path.realpath(name) for name in outputs.values() if not is_stream(name)]
+    if len({*files, *(name + ".partial" for name in files)}) < 2 * len(files):
+        raise TransformerError(f"{' and '.join(outputs)} must be different files.")
+
+
+@contextlib.contextmanager
+def tsv_output(name: str) -> Iterator[TsvOutput]:
+    """A file keeps its old contents until the new are whole. A pipe or a device is written as it is."""
+    if is_stream(name):
+        with naming(name), open(name, "wb") as stream:
+            yield TsvOutput(stream, name)
+        return
+    with replacing(Path(name).resolve()) as file:
+        with contextlib.suppress(OSError):
+            shutil.copymode(name, file.name)
+        yield TsvOutput(file, name)
+
+
+def _as_tsv(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(map("\t".join, rows)) + "\n"
+
+
+# Cleans a corpus into two files. It is read twice: once for a sample to learn from, and once to judge each pair.
+
+
+def clean_file(
+    corpus: Corpus,
+    output: str,
+    rejected: str | None,
+    exclude: Sequence[str],
+    task: Mapping[str, Any],
+    load: Callable[[], "ReadyModel"] | None,
+) -> Report:
+    """`task` has the languages and a model's prefix. `load` gives the model, if there is one."""
+    name, inputs = " and ".join(map(display_name, corpus.paths)), [*corpus.paths, *exclude]
+    check_outputs({"--output": output} | ({} if rejected is None else {"--rejected": rejected}), inputs)
+    if inputs.count(STDIN) > 1:
+        raise TransformerError("Standard input (-) can stand for only one file.")
+    for setting in LANGUAGES:
+        if task[setting] is not None:
+            checked_code(task[setting], flag(setting))
+    codes = task["source_language"], task["target_language"]
+    excluded = Excluded(exclude, corpus.columns, corpus.encoding)
+
+    sample = Sample(SAMPLE_PAIRS)
+    with _after_sampling(corpus, sample) as (pairs, count):
+        if not sample.pairs:
+            raise TransformerError(f"{name}: the corpus is empty. No pair has text on both sides.")
+        rules = learn_rules(sample.pairs, codes)
+        check_named(rules, sample.pairs, codes, name)
+        for remark in rules.remarks():
+            note(f"Warning: {remark}")
+        # A blank row is no pair.
+        chunks = judged((pair for pair in pairs if pair[0].strip() or pair[1].strip()), rules, excluded)
+        reasons = [reason for reason in REASONS if excluded or reason != "excluded"]
+        if load:
+            from transformer.cleaning.alignment import MISALIGNED, Scorer, with_misaligned
+
+            plausible = _kept(judged(sample.pairs, rules, Excluded()))
+            chunks = with_misaligned(chunks, Scorer(load(), task), plausible)
+            reasons.append(MISALIGNED)
+        report = Report(rules, reasons)
+        _write(chunks, count, output, rejected or os.devnull, report)
+    if report.counts[""] < report.counts.total() / 2:
+        note("Warning: most of the pairs were rejected. Check the languages, and the examples of each reason.")
+    return report
+
+
+@contextlib.contextmanager
+def _after_sampling(corpus: Corpus, sample: Sample) -> Iterator[tuple[Iterator[Pair], int]]:
+    """Fills the sample, and gives the rows and their number. A stream is kept in a temporary file meanwhile."""
+    samples = [sample]
+
+    def read() -> Table:
+        table = corpus.read()
+        return replace(table, rows=samples.pop().taking_from(table.rows)) if samples else table
+
+    rows = InputRows(corpus.paths, read)
+    with contextlib.ExitStack() as stack:
+        if rows.count is None:
+            with naming(tempfile.gettempdir()):
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                count = sum(1 for row in rows.between() if copy.write(msgspec.json.encode(row) + b"\n"))
+                copy.seek(0)
+            again: Iterator[Pair] = map(msgspec.json.Decoder(Pair).decode, copy)
+        else:
+            again, count = rows.between(), rows.count
+        for warning in rows.warnings():
+            note(warning)
+        yield again, count
+
+
+def _kept(chunks: Iterable[Judged]) -> list[Pair]:
+    return [pair for chunk in chunks for pair, reason in zip(*chunk, strict=True) if not reason]
+
+
+def _write(chunks: Iterable[Judged], count: int, output: str, rejected: str, report: Report) -> None:
+    with tsv_output(output) as good, tsv_output(rejected) as bad, progress("Cleaning", count) as show:
+        for pairs, reasons in chunks:
+            good.write(_kept([(pairs, reasons)]))
+            bad.write([(*pair, reason) for pair, reason in zip(pairs, reasons, strict=True) if reason])
+            report.add(pairs, reasons)
+            show(report.counts.total())
+    if mended := good.mended + bad.mended:
+        note(f"Warning: TSV can't hold a tab or a line break, so in {counted(mended, 'pair')} they became spaces.")

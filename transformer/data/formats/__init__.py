@@ -1,1 +1,0 @@
-"""A reader for each format, and the parts that they share."""

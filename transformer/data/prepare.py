@@ -1,0 +1,274 @@
+"""Selects the pairs to train on, and tokenises them into the run's `data/` folder."""
+
+import hashlib
+import heapq
+import json
+import math
+import random
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from transformer.cleaning.filters import Screen, watched
+from transformer.data.batching import Share
+from transformer.data.corpus import AnyCorpus, Corpus, Pair, Tally, whole_pairs
+from transformer.data.store import STORE_FILES, Sentences, Side, TokenStore, open_store, write_store
+from transformer.errors import TransformerError
+from transformer.files import write_json
+from transformer.formats.base import folded
+from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
+from transformer.terminal import progress
+from transformer.text.normalize import SourceHabits, Tidier
+from transformer.tokenizers.base import Tokenizer
+
+_PLAIN = Tidier(SourceHabits())
+
+LOSSY_PAIRS_EXAMINED = 1000
+
+MANIFEST = "manifest.json"
+
+
+# Which pairs are trained on, which are held out for validation, and which the tokenizer learns from.
+
+
+@dataclass(frozen=True)
+class Selection:
+    corpora: tuple[AnyCorpus, ...]
+    rules: int  # Of reading. A run keeps those that it began with.
+    held_out: frozenset[int] = frozenset()  # The keys of the sources that --valid-split has taken.
+    screen: Screen | None = None  # For --clean and --exclude.
+
+    def pairs_of(self, corpus: AnyCorpus, tally: Tally) -> Iterator[Pair]:
+        # Where corpora have tasks of their own, one may be another in reverse.
+        sides = 2 if any(each.task for each in self.corpora) else 1
+        read = self.screen.pairs_of if self.screen else whole_pairs
+        for pair in read(corpus, self.rules, tally):
+            if self.held_out and not self.held_out.isdisjoint(map(source_key, pair[:sides])):
+                tally.skip("held out for validation")
+            else:
+                yield pair
+
+    def pairs(self) -> Iterator[Pair]:
+        return (pair for _, pair in self.placed_pairs())
+
+    def placed_pairs(self) -> Iterator[tuple[int, Pair]]:
+        """Each with its corpus's place among the corpora."""
+        with progress("Reading pairs", total=None) as show:
+            everything = (
+                (place, pair) for place, corpus in enumerate(self.corpora) for pair in self.pairs_of(corpus, Tally())
+            )
+            for count, placed in enumerate(everything, 1):
+                if count % 4096 == 0:
+                    show(count)
+                yield placed
+
+
+def source_key(source: str) -> int:
+    """The same for sources that differ only in case, spacing or typography."""
+    return int.from_bytes(hashlib.blake2b(_PLAIN(source).casefold().encode(), digest_size=8).digest())
+
+
+def hold_out(selection: Selection, count: int) -> list[Pair]:
+    """Take `count` pairs, or nearly: a source goes with all its pairs. The choice depends on the sources alone."""
+    groups: dict[int, list[Pair]] = {}
+    highest: list[int] = []
+    total = 0
+    for pair in selection.pairs():
+        total, key = total + 1, source_key(pair[0])
+        if key not in groups and (len(highest) < 2 * count or key > highest[0]):
+            groups[key] = []
+            heapq.heappush(highest, key)
+            if len(highest) > 2 * count:
+                del groups[heapq.heappop(highest)]
+        if key in groups and len(groups[key]) <= count:
+            groups[key].append(pair)
+    pairs: list[Pair] = []
+    for key in sorted(groups, reverse=True):
+        if len(pairs) + len(groups[key]) <= count:
+            pairs += groups[key]
+    if count >= total:
+        raise TransformerError(f"--valid-split {count} would leave none of the {total:,} pairs to train on.")
+    if not pairs:
+        raise TransformerError(f"--valid-split {count} is too few: a source goes with all its pairs, and has more.")
+    return pairs
+
+
+def in_direction_of(training: AnyCorpus, corpus: Corpus, rules: int) -> Corpus:
+    """Named fields follow the training data's direction, in whatever order this file has them."""
+    if corpus.columns is None and (names := training.read(rules).names):
+        own = corpus.read(rules).names or ()
+        comparable = str.casefold if rules == 1 else _without_region
+        theirs, ours = list(map(comparable, names)), list(map(comparable, own))
+        if len(set(ours)) == 1:  # Two variants of one language.
+            theirs, ours = list(map(folded, names)), list(map(folded, own))
+        if ours[::-1] == theirs:
+            return msgspec.structs.replace(corpus, columns=own[::-1])
+    return corpus
+
+
+def _without_region(name: str) -> str:
+    return folded(name).partition("-")[0]
+
+
+def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[str], bool]) -> list[tuple[int, Pair]]:
+    """A uniform sample of the placed pairs whose sides may fit, in one pass that holds only the sample."""
+    chance = random.Random(seed)
+    sample: list[tuple[int, Pair]] = []
+    fitting = (placed for placed in selection.placed_pairs() if all(map(may_fit, placed[1])))
+    for seen, placed in enumerate(fitting, 1):
+        if seen <= size:
+            sample.append(placed)
+        elif (place := math.floor(chance.random() * seen)) < size:
+            sample[place] = placed
+    return sample
+
+
+# Turns a corpus's pairs into token ids.
+
+
+@dataclass(frozen=True)
+class PairEncoder:
+    tokenizer: Tokenizer
+    tidy: Callable[[str], str]
+    prefix: str
+    max_length: int
+
+    def __call__(self, pairs: Sequence[Pair], tally: Tally) -> tuple[Sentences, Sentences]:
+        """The ids of the pairs that are within the length limit."""
+        sources = self.tokenizer.encode_source([self.prefix + self.tidy(source) for source, _ in pairs])
+        targets = self.tokenizer.encode_target([target for _, target in pairs])
+        kept_sources, kept_targets, unknown = [], [], self.tokenizer.unknown_id
+        for pair, source, target in zip(pairs, sources, targets, strict=True):
+            if max(len(source), len(target)) > self.max_length:
+                tally.skip(f"longer than {self.max_length} tokens (--max-length)")
+                continue
+            kept_sources.append(source)
+            kept_targets.append(target)
+            if unknown is not None and (unknown in source or unknown in target):
+                tally.lossy += 1
+                if tally.lossy <= LOSSY_PAIRS_EXAMINED:
+                    self._count_lost(pair, tally)
+        tally.kept += len(kept_sources)
+        return kept_sources, kept_targets
+
+    def _count_lost(self, pair: Pair, tally: Tally) -> None:
+        for text, encode in zip(pair, (self.tokenizer.encode_source, self.tokenizer.encode_target), strict=True):
+            characters = Counter(text)
+            for (character, count), ids in zip(characters.items(), encode(list(characters)), strict=True):
+                if self.tokenizer.unknown_id in ids:
+                    tally.lost[character] = tally.lost.get(character, 0) + count
+
+
+def tokenise_corpora(
+    selection: Selection, encoders: Sequence[PairEncoder], validation_sources: Iterable[str], folder: Path
+) -> tuple[list[Tally], int]:
+    """Write the store, with an encoder for each corpus. Also counts the validation sources that turn up in it."""
+    tallies = [Tally() for _ in selection.corpora]
+    unseen = Counter(validation_sources)
+    total = unseen.total()
+
+    def chunks() -> Iterator[tuple[Sentences, Sentences]]:
+        with progress("Tokenising pairs", total=None) as show:
+            for corpus, encode, tally in zip(selection.corpora, encoders, tallies, strict=True):
+                selected = selection.pairs_of(corpus, tally)
+                if not (selection.screen and selection.screen.cleans(corpus)):
+                    selected = watched(corpus, selected, tally)
+                for pairs in chunked_by_size(selected, _characters, CHUNK_CHARACTERS):
+                    for source, _ in pairs:
+                        unseen.pop(source, None)
+                    yield encode(pairs, tally)
+                    show(sum(each.kept for each in tallies))
+                if not tally.kept:
+                    raise TransformerError(tally.counts(corpus.name))
+
+    write_store(folder, chunks(), encoders[0].tokenizer.size)
+    return tallies, total - unseen.total()
+
+
+def _characters(pair: Pair) -> int:
+    return len(pair[0]) + len(pair[1])
+
+
+# Turns the named files into a token store in the run's folder, or finds that it is already there.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Written last, so that it stands only beside a whole store."""
+
+    key: list[str]
+    tallies: list[Tally]
+    also_in_validation: int
+    checksums: dict[str, int] = field(default_factory=dict)  # Release 0.1 had none.
+
+
+@dataclass(frozen=True)
+class Prepared:
+    store: TokenStore
+    shares: list[Share]
+    report: str
+
+
+def prepare(
+    folder: Path,
+    selection: Selection,
+    identities: list[str],
+    encoders: list[PairEncoder],
+    validation: list[Pair],
+    how: str,
+) -> Prepared:
+    """`identities` and `encoders` are the corpora's. `how` names all else that decides the store, with their tasks."""
+    encode = encoders[0]
+    key = [*identities, encode.tokenizer.identity(), encode.prefix, str(encode.max_length), how]
+    manifest = read_manifest(folder)
+    lines = []
+    if manifest and manifest.key == key and manifest.checksums == _checksums(folder):
+        lines.append(f"Reusing the prepared data in {folder}.")
+    else:
+        if manifest and manifest.key == key:
+            lines.append(f"The prepared data in {folder} was damaged, and has been prepared again.")
+        (folder / MANIFEST).unlink(missing_ok=True)
+        tallies, overlap = tokenise_corpora(selection, encoders, (source for source, _ in validation), folder)
+        for corpus, identity in zip(selection.corpora, identities, strict=True):
+            if corpus.identity() != identity:
+                raise TransformerError(f"{corpus.name}: changed while it was being read.")
+        manifest = Manifest(key, tallies, overlap, _checksums(folder))
+        write_json(folder / MANIFEST, manifest)
+
+    store = open_store(folder, encode.tokenizer.size)
+    described = list(zip(selection.corpora, manifest.tallies, strict=True))
+    lines += [tally.describe(corpus.name) for corpus, tally in described]
+    lines.append(f"Tokens in a sentence: source {_lengths(store.source)}; target {_lengths(store.target)}.")
+    if manifest.also_in_validation:
+        lines.append(
+            f"Warning: {manifest.also_in_validation:,} of {len(validation):,} validation sentences are also in the "
+            "training data, so validation scores will be too high."
+        )
+    return Prepared(store, [Share(tally.kept, corpus.weight) for corpus, tally in described], "\n".join(lines))
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    try:
+        return msgspec.convert(json.loads((folder / MANIFEST).read_bytes()), Manifest)
+    except (OSError, ValueError):
+        return None
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    checksums = {}
+    for name in STORE_FILES:
+        if (folder / name).is_file():
+            checksums[name] = 0
+            with (folder / name).open("rb") as file:
+                while block := file.read(2**20):
+                    checksums[name] = zlib.crc32(block, checksums[name])
+    return checksums
+
+
+def _lengths(side: Side) -> str:
+    return f"mean {np.mean(side.lengths):.1f}, longest {np.max(side.lengths)}"

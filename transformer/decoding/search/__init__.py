@@ -1,1 +1,0 @@
-"""Greedy decoding, beam search and sampling. They know a model only as a function that predicts."""

@@ -1,0 +1,347 @@
+"""The paged KV cache."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from transformer.data.batching import pack_lists
+from transformer.decoding.options import DecodeOptions
+from transformer.engine.shapes import PAGE, EncoderShape, PoolShape, Use, pages_for
+from transformer.search.state import Finished, Sentence, Settings, Slots, slot_settings
+
+# Entry e of a page is position e // beams, from beam e % beams.
+Visible = Bool[Array, "pages beams entries"]
+
+Message = TypeVar("Message")
+
+LOOK_AHEAD = 48  # How far down the queue to look for sentences that fill the encoder's rows.
+
+
+# What a caller asks of the engine, and what it gets back.
+
+
+class Hypothesis(NamedTuple):
+    ids: list[int]  # With end-of-sentence, unless the cap came first.
+    log_prob: float
+    rank: float
+
+
+@dataclass(eq=False)
+class Call:
+    sentences: Sequence[Sentence]
+    options: DecodeOptions
+    found: dict[int, list[Hypothesis]] = field(default_factory=dict)  # By the sentence's index. It only grows.
+    admitted: bool = False  # Whether any of its sentences has been encoded.
+    begun: bool = False  # Whether any has had a slot.
+    awaited: bool = False  # Whether its caller is waiting at this moment.
+    error: Exception | None = None
+    abandoned: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return len(self.found) < len(self.sentences) and self.error is None and not self.abandoned
+
+    def unanswered(self) -> list["Job"]:
+        return [Job(self, place, each) for place, each in enumerate(self.sentences) if place not in self.found]
+
+
+class Job(NamedTuple):
+    """One sentence of a call."""
+
+    call: Call
+    place: int
+    sentence: Sentence
+
+
+# The cached keys and values on a device, in pages.
+# A slot has just the pages that it needs. So attention costs what the sentences' mean length costs, and one
+# compiled shape serves short and long ones alike. Beams are never copied: a page holds every beam's entries, and
+# a mask says which are each beam's ancestors. Only the host's ledger decides whose a page is.
+
+
+class PageTable(NamedTuple):
+    owner: Int[Array, " pages"]  # A slot, or the number of slots for none.
+    start: Int[Array, " pages"]  # The position of the page's first entry.
+
+    def distances(self, positions: Int[Array, " slots"], beams: int) -> Int[Array, "pages entries"]:
+        """Each entry's position, minus its owner's."""
+        return (self.start - positions[self.owner])[:, None] + jnp.arange(PAGE * beams) // beams
+
+    def page_at(self, positions: Int[Array, " slots"], wanted: Bool[Array, " slots"]) -> Int[Array, " slots"]:
+        """The page that holds each wanted slot's position. For the others, an index past the end."""
+        owns = wanted[:, None] & (self.owner == jnp.arange(len(positions))[:, None])
+        holds = owns & (self.start == (positions - positions % PAGE)[:, None])
+        return jnp.where(holds, jnp.arange(len(self.owner)), len(self.owner)).min(axis=1)
+
+    def owned(self, slots: int, longest: int) -> Int[Array, "slots most"]:
+        """Each slot's pages in order, and then indices past the end. No slot has more than `longest` positions."""
+        pages = len(self.owner)
+        unused = jnp.full((slots, min(pages_for(longest), pages)), pages)
+        return unused.at[self.owner, self.start // PAGE].set(jnp.arange(pages), mode="drop")
+
+
+def with_newest(visible: Visible, distances: Int[Array, "pages entries"]) -> Visible:
+    """Each beam sees its own new entry. Whatever a page's last owner left beyond that is hidden."""
+    _, beams, entries = visible.shape
+    own = jnp.arange(entries) % beams == jnp.arange(beams)[:, None]
+    return jnp.where(distances[:, None] < 0, visible, (distances[:, None] == 0) & own)
+
+
+def inherited(visible: Visible, table: PageTable, parents: Int[Array, "slots beams"]) -> Visible:
+    """Each beam sees what its parent saw."""
+    return jnp.take_along_axis(visible, parents[table.owner][:, :, None], axis=1)
+
+
+# What the host and a device tell each other in a round. Each array sent has a fixed cost, so a message is one.
+
+
+class Orders(NamedTuple):
+    scans: Any  # The most in this round.
+    starts: Any  # For each slot: whether it begins a new sentence.
+    room: Any  # For each slot: how many output tokens its pages hold. An idle slot has none.
+    source_length: Any
+    settings: Settings
+    source_table: PageTable
+    written_table: PageTable
+
+
+class Report(NamedTuple):
+    running: Any
+    position: Any
+    finished: Finished
+
+    @classmethod
+    def of(cls, slots: Slots) -> "Report":
+        return cls(slots.running, slots.position, slots.finished)
+
+
+def idle_orders(shape: PoolShape, constrained: bool = False) -> Orders:
+    def table(pages: int) -> PageTable:
+        return PageTable._make([np.full(pages, shape.slots, np.int32), np.zeros(pages, np.int32)])
+
+    return Orders(
+        scans=np.zeros((), np.int32),
+        starts=np.zeros(shape.slots, bool),
+        room=np.zeros(shape.slots, np.int32),
+        source_length=np.zeros(shape.slots, np.int32),
+        settings=slot_settings(
+            [Sentence([], cap=0)] * shape.slots, [DecodeOptions()] * shape.slots, shape.length, constrained
+        ),
+        source_table=table(shape.source_pages),
+        written_table=table(shape.written_pages),
+    )
+
+
+def sealed(message: Any) -> Any:
+    """A tree of booleans and 32-bit numbers as one array of int32, on the host or on a device."""
+    leaves = jax.tree.leaves(message)
+    words = [(leaf.astype(np.int32) if leaf.dtype == bool else leaf.view(np.int32)).ravel() for leaf in leaves]
+    return np.concatenate(words) if isinstance(words[0], np.ndarray) else jnp.concatenate(words)
+
+
+def opened(words: Any, like: Message) -> Message:
+    leaves, structure = jax.tree.flatten(like)
+    parts, first = [], 0
+    for leaf in leaves:
+        part = words[first : first + math.prod(leaf.shape)].reshape(leaf.shape)
+        parts.append(part != 0 if leaf.dtype == bool else part.view(leaf.dtype))
+        first += part.size
+    return jax.tree.unflatten(structure, parts)
+
+
+# The host's account of one device: which sentence has which slot, and which pages. Nothing else hands them out.
+
+
+@dataclass(eq=False)
+class Work:
+    """A sentence on the device."""
+
+    job: Job
+    source_pages: list[int]
+    written_pages: list[int] = field(default_factory=list)
+
+
+class Origins(NamedTuple):
+    """Where a ledger's first slots and pages were in the one that it took over from."""
+
+    slots: list[int]
+    source_pages: list[int]
+    written_pages: list[int]
+
+
+class Pages:
+    """The lowest free ones go first, so that rounding never depends on what an empty pool held before."""
+
+    def __init__(self, table: Any, nobody: int) -> None:
+        self._table, self._nobody = table, nobody
+        self.free = list(range(len(table.owner)))
+
+    def take(self, count: int) -> list[int]:
+        return [heapq.heappop(self.free) for _ in range(count)]
+
+    def assign(self, pages: list[int], slot: int) -> None:
+        for number, page in enumerate(pages):
+            self._table.owner[page], self._table.start[page] = slot, number * PAGE
+
+    def give_back(self, pages: list[int]) -> None:
+        for page in pages:
+            self._table.owner[page] = self._nobody
+            heapq.heappush(self.free, page)
+
+
+class Ledger:
+    """A sentence is first encoded into source pages, where it is *ready* until it has a slot and is *working*."""
+
+    def __init__(self, shape: PoolShape, constrained: bool) -> None:
+        self.shape, self._constrained = shape, constrained
+        self.ready: deque[Work] = deque()
+        self.working: dict[int, Work] = {}  # By slot.
+        self._orders: Any = idle_orders(shape, constrained)
+        self._source = Pages(self._orders.source_table, shape.slots)
+        self._written = Pages(self._orders.written_table, shape.slots)
+        self.position = np.zeros(shape.slots, np.int32)
+
+    def __len__(self) -> int:
+        return len(self.ready) + len(self.working)
+
+    @property
+    def idle_slots(self) -> int:
+        """Those that no ready sentence is there to take."""
+        return self.shape.slots - len(self)
+
+    @property
+    def free_source_pages(self) -> int:
+        return len(self._source.free)
+
+    @property
+    def use(self) -> Use:
+        shape = self.shape
+        source, written = shape.source_pages - len(self._source.free), shape.written_pages - len(self._written.free)
+        return Use(1, len(self.working), source, written, int(self.position.max()) + 1)
+
+    @property
+    def out_of_pages(self) -> bool:
+        """Whether every working slot has filled its pages, and there are no more."""
+        return bool(self.working) and not self._written.free and bool((self.position >= self._orders.room).all())
+
+    def take_arrivals(self, waiting: deque[Job], most: int, encoder: EncoderShape) -> np.ndarray:
+        """Take as many waiting sentences as the encoder's rows and the free pages hold."""
+        rows: list[list[list[int]]] = [[] for _ in range(encoder.rows)]
+        room = [encoder.length] * encoder.rows
+        page = np.full(encoder, self.shape.source_pages, np.int32)
+        passed_over: list[Job] = []
+        while waiting and most and len(passed_over) < LOOK_AHEAD:
+            job = waiting.popleft()
+            length = len(job.sentence.ids)
+            row = next((row for row, left in enumerate(room) if left >= length), None)
+            if row is None or pages_for(length) > self.free_source_pages:
+                passed_over.append(job)
+                continue
+            pages = self._source.take(pages_for(length))
+            page[row, encoder.length - room[row] :][:length] = [pages[place // PAGE] for place in range(length)]
+            rows[row].append(job.sentence.ids)
+            room[row] -= length
+            self.ready.append(Work(job, pages))
+            job.call.admitted = True
+            most -= 1
+        waiting.extendleft(reversed(passed_over))
+        return np.stack([*pack_lists(rows, encoder.length), page])
+
+    def give_orders(self, scans: int) -> np.ndarray:
+        """Hand out pages, and free slots to ready sentences. Returns the message for a round of `scans` scans."""
+        self._make_room(self.shape.scan_steps)
+        # Some pages are left for the sentences under way, which would otherwise wait for the newcomers.
+        spare_pages = len(self._written.free) - len(self.working) // 4
+        count = max(min(spare_pages, len(self.ready)), 0)
+        self.ready = deque(sorted(self.ready, key=lambda work: work.job.call.begun))
+        starting = {slot: self.ready.popleft() for slot in np.flatnonzero(self._orders.room == 0)[:count].tolist()}
+        starts = np.zeros(self.shape.slots, bool)
+        for slot, work in starting.items():
+            work.written_pages = self._written.take(1)
+            work.job.call.begun = starts[slot] = True
+        self._seat(starting)
+        if scans > 1:
+            self._make_room(scans * self.shape.scan_steps)
+        return sealed(self._orders._replace(scans=np.array(scans, np.int32), starts=starts))
+
+    def collect(self, report: Report) -> int:
+        """Give the sentences that have finished to their callers, and free their slots. Returns their number."""
+        working = self._orders.room > 0
+        self.position[working] = report.position[working]
+        slots = np.flatnonzero(working & ~report.running)
+        tokens, *numbers = (part[slots] for part in report.finished)
+        for slot, *found in zip(slots.tolist(), tokens, *(part.tolist() for part in numbers), strict=True):
+            job = self.working[slot].job
+            job.call.found[job.place] = [
+                Hypothesis(ids[:length].tolist(), log_prob, rank)
+                for ids, length, log_prob, rank in zip(*found, strict=True)
+                if rank != -np.inf
+            ][: job.call.options.n_best]
+            self._free(slot)
+        return len(slots)
+
+    def drop(self, calls: set[Call]) -> None:
+        """Free what is held for these."""
+        for slot in [slot for slot, work in self.working.items() if work.job.call in calls]:
+            self._free(slot)
+        for work in list(self.ready):
+            if work.job.call in calls:
+                self.ready.remove(work)
+                self._source.give_back(work.source_pages)
+
+    def take_over(self, old: "Ledger") -> Origins:
+        """Put another ledger's sentences in the first slots and pages of this one, which is empty."""
+        origins = Origins(list(old.working), [], [])
+
+        def moved(work: Work) -> Work:
+            origins.source_pages.extend(work.source_pages)
+            origins.written_pages.extend(work.written_pages)
+            source, written = self._source.take(len(work.source_pages)), self._written.take(len(work.written_pages))
+            return Work(work.job, source, written)
+
+        self._seat(dict(enumerate(map(moved, old.working.values()))))
+        self.position[: len(old.working)] = old.position[origins.slots]
+        self.ready.extend(map(moved, old.ready))
+        return origins
+
+    def _seat(self, by_slot: dict[int, Work]) -> None:
+        if not by_slot:
+            return
+        self.working |= by_slot
+        slots, jobs = np.array(list(by_slot)), [work.job for work in by_slot.values()]
+        sentences, options = [job.sentence for job in jobs], [job.call.options for job in jobs]
+        settings = slot_settings(sentences, options, self.shape.length, self._constrained)
+        for array, entries in zip(*map(jax.tree.leaves, (self._orders.settings, settings)), strict=True):
+            array[slots] = entries
+        for slot, work in by_slot.items():
+            self._orders.source_length[slot] = len(work.job.sentence.ids)
+            self._source.assign(work.source_pages, slot)
+            self._assign_written(slot)
+
+    def _make_room(self, steps: int) -> None:
+        """Give each working slot the pages for that many more tokens, as far as there are any."""
+        orders = self._orders
+        needed = np.minimum(np.minimum(self.position + steps, orders.settings.cap), self.shape.length)
+        for slot in np.flatnonzero((orders.room > 0) & (orders.room < needed)).tolist():
+            missing = pages_for(needed[slot] - orders.room[slot])
+            self.working[slot].written_pages += self._written.take(min(missing, len(self._written.free)))
+            self._assign_written(slot)
+
+    def _assign_written(self, slot: int) -> None:
+        pages = self.working[slot].written_pages
+        self._written.assign(pages, slot)
+        self._orders.room[slot] = min(len(pages) * PAGE, self.shape.length)
+
+    def _free(self, slot: int) -> None:
+        work = self.working.pop(slot)
+        self._source.give_back(work.source_pages)
+        self._written.give_back(work.written_pages)
+        self._orders.room[slot] = self.position[slot] = 0

@@ -1,0 +1,224 @@
+"""A model on its devices, with its weights converted for the chosen backend."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array
+
+from transformer.kernels.accelerator import decoding
+from transformer.kernels.backend import Kernels
+from transformer.kernels.cpu.decoding import NativeKernels
+from transformer.kernels.cpu.library import loaded
+from transformer.kernels.hardware import Hardware, hardware_of
+from transformer.kernels.selection import decoding_kernels
+from transformer.model.config import ModelConfig
+from transformer.model.network import Params, Transformer, param_shapes
+from transformer.model.operations import Operations
+from transformer.parallel import compilation_cache
+from transformer.parallel.devices import Devices, cores, share, shareable
+
+# The stored tree, flattened, with each kernel converted, and with JOINED in place of three of them.
+Weights = dict[str, Any]
+# Self-attention multiplies one input by these three kernels, which is faster as one product.
+JOINED, PARTS = "self_attention/joined/kernel", [f"self_attention/{name}/kernel" for name in ("query", "key", "value")]
+TABLE, OUTPUT = "embedding/table", "embedding/kernel"
+MOST_THREADS = 8
+
+
+# Stored weights in the forms that multiply fastest, and how the model is made to take them.
+
+
+def is_lossless(kernels: Kernels | NativeKernels) -> bool:
+    return isinstance(kernels, Kernels) and kernels.precision == "float32"
+
+
+def prepared(params: Params, kernels: Kernels | NativeKernels, devices: Devices) -> Weights:
+    """Each weight is read, converted and placed by itself, so the host never holds more than a few besides."""
+    groups = _groups(params, kernels)
+
+    def place(name: str) -> Weights:
+        parts = [np.asarray(part) for part in groups[name]]
+        converted = _converted(name, np.concatenate(parts) if parts[1:] else parts[0], kernels, OUTPUT not in groups)
+        # CPU devices will use it where it lies, and are told of all the weights faster in one call.
+        return shareable(converted) if kernels.hardware.is_cpu else jax.block_until_ready(share(converted, devices))
+
+    # Converting a table takes the most room, so it is done while the least is taken.
+    names = sorted(groups, key=lambda name: name not in (TABLE, OUTPUT))
+    with ThreadPoolExecutor(min(cores(), MOST_THREADS)) as threads:
+        weights = {name: weight for placed in threads.map(place, names) for name, weight in placed.items()}
+    return share(weights, devices) if kernels.hardware.is_cpu else weights
+
+
+def prepared_shapes(config: ModelConfig, kernels: Kernels) -> Weights:
+    """The shapes and types that `prepared` gives, without making any weights."""
+
+    def prepare(params: Params) -> Weights:
+        weights: Weights = {}
+        for name, parts in _groups(params, kernels).items():
+            weights |= _converted(name, jnp.concatenate(parts), kernels, config.tie_output)
+        return weights
+
+    return jax.eval_shape(prepare, param_shapes(config))
+
+
+def _groups(params: Params, kernels: Kernels | NativeKernels) -> dict[str, list[Any]]:
+    """The stored weights of which each prepared one is joined."""
+    weights = flatten_dict(params, sep="/")
+    layers = [name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0]) and kernels.joins_projections]
+    joined = {layer + JOINED: [weights.pop(layer + part) for part in PARTS] for layer in layers}
+    return {name: [weight] for name, weight in weights.items()} | joined
+
+
+def _converted(name: str, weight: Any, kernels: Kernels | NativeKernels, is_tied: bool) -> Weights:
+    if is_lossless(kernels):
+        return {name: weight}
+    if name == OUTPUT or (name == TABLE and is_tied):
+        # Looking tokens up stays exact: a tied output layer converts a copy of the table.
+        return {name: weight} | {OUTPUT: kernels.converted_output(weight)}
+    return {name: kernels.converted(weight) if name.endswith("/kernel") else weight}
+
+
+def stored_again(weights: Weights) -> Params:
+    """Undoes `prepared`, where that is lossless."""
+    params: dict[str, Any] = {}
+    for name, weight in weights.items():
+        if name.endswith(JOINED):
+            params |= dict(zip(_part_names(name), np.split(weight, len(PARTS)), strict=True))
+        else:
+            params[name] = weight
+    return unflatten_dict(params, sep="/")
+
+
+def with_rounded_biases(weights: Weights) -> Weights:
+    """For products that give bfloat16. With a bias of that type, a GPU adds it and applies ReLU inside the product."""
+    names = [name.removesuffix("kernel") + "bias" for name in weights if name.endswith("/kernel") and name != OUTPUT]
+    return weights | {name: weights[name].astype(jnp.bfloat16) for name in names if name in weights}
+
+
+class SharedProduct:
+    """Multiplies by a kernel, but only once for an input that comes several times in a row."""
+
+    def __init__(self, kernel: Any, product: Callable[[Array, Any], Array]) -> None:
+        self.kernel, self._product = kernel, product
+        self._input: Array | None = None
+
+    def __call__(self, x: Array) -> Array:
+        if x is not self._input:
+            self._input, self._result = x, self._product(x, self.kernel)
+        return self._result
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """What the model holds in place of a stored kernel: some of a prepared one's outputs. Flax checks its shape."""
+
+    whole: SharedProduct
+    first: int
+    shape: tuple[int, int]
+
+    def times(self, x: Array) -> Array:
+        return self.whole(x)[..., self.first : self.first + self.shape[0]]
+
+
+def with_stand_ins(weights: Weights, product: Callable[[Array, Any], Array]) -> Params:
+    """A tree with the stored names and shapes, and an output layer of its own. It serves for one trace."""
+    params = {name: weight for name, weight in weights.items() if not name.endswith("/kernel")}
+    for name, weight in ({OUTPUT: weights[TABLE]} | weights).items():
+        if name.endswith("/kernel"):
+            parts = _part_names(name) if name.endswith(JOINED) else [name]
+            whole, (outputs, inputs) = SharedProduct(weight, product), weight.shape
+            size = outputs // len(parts)
+            params |= {part: StandIn(whole, index * size, (size, inputs)) for index, part in enumerate(parts)}
+    return unflatten_dict(params, sep="/")
+
+
+def _part_names(joined: str) -> list[str]:
+    return [joined.removesuffix(JOINED) + part for part in PARTS]
+
+
+# A model whose weights are prepared and on the devices.
+
+
+@dataclass(frozen=True)
+class Network:
+    """All that a compiled program depends on. Models that differ only in their weights share their programs."""
+
+    config: ModelConfig
+    kernels: Kernels | NativeKernels
+
+    def bind(
+        self, weights: Weights, live: Any = None, attention: Any = None, predicts: bool = False, rounds: bool = False
+    ) -> Transformer:
+        """The model with prepared weights, and perhaps the caller's own form of attention.
+
+        If `live` is given, only the rows that it marks need be computed. If the model `predicts`, its output layer
+        gives a Prediction in place of the logits. If it `rounds`, its activations are bfloat16 where that is faster.
+        """
+        kernels = self.kernels
+
+        def product(x: jax.Array, stand_in: Any) -> jax.Array:
+            return stand_in.times(x)
+
+        def output(x: jax.Array, stand_in: Any, bias: jax.Array | None) -> Any:
+            kernel = stand_in.whole.kernel
+            return kernels.prediction(x, kernel, bias, live) if predicts else kernels.output_layer(x, kernel, bias)
+
+        operations = Operations(product, attention or kernels.attention(live), output)
+        multiply: Callable[[jax.Array, Any], jax.Array] = functools.partial(kernels.product, live=live)
+        if rounds and isinstance(kernels, Kernels) and kernels.decodes_in_bfloat16:
+            operations, multiply = replace(operations, normalise=decoding.normalise), decoding.product
+            weights = with_rounded_biases(weights)
+        module = Transformer(replace(self.config, tie_output=False), operations)
+        return module.bind({"params": with_stand_ins(weights, multiply)})
+
+    def kept(self, program: Any, devices: Devices, description: str) -> Callable[..., Any]:
+        """A program of this network that later starts needn't trace. Only the native path has been tried so."""
+        if not isinstance(self.kernels, NativeKernels):
+            return program
+        library = loaded(self.kernels.library.instructions).name
+        return compilation_cache.kept(program, devices, f"{description} {self} {library}")
+
+    def on(self, device_count: int) -> "Network":
+        """For that many devices at work, among which the cores are shared out."""
+        return replace(self, kernels=self.kernels.with_threads(max(cores() // device_count, 1)))
+
+
+class PlacedModel:
+    def __init__(
+        self, config: ModelConfig, params: Params, precision: str, devices: Devices, hardware: Hardware | None = None
+    ) -> None:
+        """`params` may be unread. `hardware` is what the programs are made for: by default, the devices' own."""
+        hardware = hardware or hardware_of(devices[0])
+        kernels = decoding_kernels(precision, hardware, config, devices[0])
+        self.network, self.devices = Network(config, kernels).on(len(devices)), devices
+        self.weights = prepared(params, kernels, devices)
+        self.scoring_tokens = hardware.sizes.scoring_tokens  # On a device at once. Lowered when memory runs out.
+        # Prepared weights that lose nothing are the only copy.
+        self.kept_params = None if is_lossless(kernels) else params
+
+    def params(self) -> Params:
+        """The stored float32 weights, to be read and not changed."""
+        return jax.tree.map(np.asarray, self.unread_params())
+
+    def unread_params(self) -> Params:
+        """The same, but some may be still in their files, to be read one at a time by `np.asarray`."""
+        return stored_again(jax.device_get(self.weights)) if self.kept_params is None else self.kept_params
+
+    def forget_params(self) -> None:
+        """Free the memory of the stored weights, where they are a second copy. Only the prepared ones remain."""
+        self.kept_params = {}
+
+    def weights_on(self, device_count: int) -> Weights:
+        """For the first device alone, or for all."""
+        return self.weights if device_count == len(self.devices) else self._first_devices_weights
+
+    @functools.cached_property
+    def _first_devices_weights(self) -> Weights:
+        return share(jax.tree.map(lambda leaf: leaf.addressable_data(0), self.weights), self.devices[:1])

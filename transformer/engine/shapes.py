@@ -1,0 +1,173 @@
+"""Chooses the compiled shapes for a set of sentences, and the order in which to start them."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from transformer.data.batching import power_of_two
+from transformer.engine.model import Network
+from transformer.kernels.hardware import Hardware
+from transformer.model.config import ModelConfig
+
+FEWEST_SLOTS = 4  # Unless there is only one.
+# Where the weights don't fit in a processor's caches, a few sentences do best on one device, which reads them once.
+CACHED_WEIGHTS, SMALL_CROWD = 8_000_000, 16
+SHORTEST_LENGTH = 256
+LAST_WAVES = 3
+MANY_SLOTS = 128
+# Enough to keep an accelerator busy. More would wait in pages, which every step reads.
+MOST_ENCODER_TOKENS = 4096
+# With nobody waiting for a slot or an answer, the host needs to hear from the devices only now and then.
+LONG_ROUND_STEPS = 32
+# Where an idle slot costs little, it may wait this long, so that the devices seldom wait for the host or each other.
+REFILL_STEPS = 12
+# With several callers, a round is as short as it can be while the host's part in it stays small.
+SHARED_ROUND_WEIGHTS = {"int8": 240_000_000, "bfloat16": 100_000_000, "float32": 100_000_000}
+
+PAGE = 16  # Positions in a page.
+
+
+class Use(NamedTuple):
+    """How much of a pool its sentences take up, on the device where it is most."""
+
+    devices: int
+    slots: int
+    source_pages: int
+    written_pages: int
+    length: int
+
+
+class EncoderShape(NamedTuple):
+    rows: int
+    length: int
+
+    @property
+    def pages(self) -> int:
+        return self.rows * self.length // PAGE
+
+
+@dataclass(frozen=True)
+class PoolShape:
+    """The sizes of a pool, for each of its devices. Each shape is compiled once for each kind of search."""
+
+    devices: int
+    slots: int
+    source_pages: int
+    written_pages: int
+    length: int  # The most output tokens in a slot.
+    scan_steps: int
+
+    def is_enough_for(self, wanted: "PoolShape") -> bool:
+        return (
+            self.devices >= wanted.devices and self.slots >= wanted.slots and self.source_pages >= wanted.source_pages
+        )
+
+    def is_wasteful_for(self, wanted: "PoolShape") -> bool:
+        """Whether its idle slots would make each step much slower."""
+        return self.slots * self.devices > 4 * wanted.slots * wanted.devices
+
+    def can_hold(self, use: Use, encoder: EncoderShape) -> bool:
+        return use.slots <= self.slots and self.holding(use, encoder) == self
+
+    def holding(self, use: Use, encoder: EncoderShape) -> "PoolShape":
+        """With the pages for the sentences under way, and for the encoder's next load."""
+        return replace(
+            self,
+            devices=max(self.devices, use.devices),
+            source_pages=_doubled_to(self.source_pages, use.source_pages + encoder.pages),
+            written_pages=_doubled_to(self.written_pages, use.written_pages),
+            length=_doubled_to(self.length, use.length),
+        )
+
+
+def round_steps(network: Network, crowded: bool, refills: bool) -> int:
+    """`refills` says that sentences are waiting for slots."""
+    if refills:
+        return REFILL_STEPS if network.kernels.skips_idle_rows and not crowded else 1
+    shared = SHARED_ROUND_WEIGHTS[network.kernels.precision] // _weights_in_a_step(network.config)
+    return min(shared, LONG_ROUND_STEPS) if crowded else LONG_ROUND_STEPS
+
+
+def default_slots(network: Network, beam: int) -> int:
+    return max(network.kernels.hardware.sizes.decoding_rows // beam, 1)
+
+
+def choose_shapes(
+    network: Network, lengths: np.ndarray, devices: int, most_slots: int, crowded: bool
+) -> tuple[PoolShape, EncoderShape]:
+    """For sources of these lengths. `crowded` says that other callers are likely to join.
+
+    Every size comes from a short ladder, so that few shapes are ever compiled. None depends on the options:
+    a pool grows when its outputs turn out to be long.
+    """
+    hardware, heavy = network.kernels.hardware, _weights_in_a_step(network.config) > CACHED_WEIGHTS
+    longest, sizes = int(lengths.max()), hardware.sizes
+    length = power_of_two(max(2 * longest, SHORTEST_LENGTH))
+    if len(lengths) == 1 and not crowded:
+        devices = slots = 1
+    elif crowded and heavy and len(lengths) <= min(SMALL_CROWD, most_slots):
+        devices, slots = 1, min(power_of_two(max(len(lengths), FEWEST_SLOTS)), most_slots)
+    elif len(lengths) <= devices and not crowded:
+        slots = 1
+    else:
+        slots = _slots(hardware, lengths.sum() / longest / devices, most_slots)
+    few = slots <= (SMALL_CROWD if crowded else FEWEST_SLOTS)
+    encoder_length = power_of_two(max(longest, 64 if few else 128))
+    steps = min(sizes.scan_steps, slots) if hardware.is_cpu else sizes.scan_steps
+    if slots == 1:
+        pages = encoder_length // PAGE
+        return PoolShape(devices, 1, pages, 2 * pages, length, steps), EncoderShape(1, power_of_two(max(longest, 32)))
+
+    tokens = power_of_two(slots * sizes.encoder_tokens_per_slot)
+    tokens = tokens if hardware.is_cpu else min(tokens, MOST_ENCODER_TOKENS)
+    encoder = EncoderShape(max(tokens // encoder_length, 1), encoder_length)
+    # Weighted by length, since a long sentence also stays long.
+    typical_pages = (lengths * np.ceil(lengths / PAGE)).sum() / lengths.sum()
+    # The few sentences of a small crowd say little about the next ones.
+    pages = slots * _ladder(max(typical_pages, 4 if crowded and few else 2))
+    # Many outputs of mixed lengths are each at another stage, and so hold the mean of one page and all their pages.
+    staggered = not hardware.is_cpu and slots >= MANY_SLOTS and 3 * typical_pages <= 2 * pages_for(longest)
+    written_pages = max((slots + pages) // 2 if staggered else pages, length // PAGE)
+    # The sentences that are encoded ahead need source pages too.
+    return PoolShape(devices, slots, pages + encoder.pages, written_pages, length, steps), encoder
+
+
+def starting_order(lengths: np.ndarray, slots: int) -> list[int]:
+    """Roughly the input's order, which keeps the mix of lengths steady, but with no long one left till last."""
+    if len(lengths) == 1:
+        return [0]
+    latest_start = lengths.sum() / slots - 1.5 * lengths
+    starts = np.where(latest_start > 0, latest_start * np.linspace(0, 1, len(lengths)), latest_start)
+    order = np.argsort(starts, kind="stable").tolist()
+    # The last few waves of sentences go by falling length, so that the slots all end at about the same time.
+    last = sorted(order[-LAST_WAVES * slots :], key=lambda index: -lengths[index])
+    return order[: -len(last)] + last
+
+
+def _slots(hardware: Hardware, busy: float, most: int) -> int:
+    """`busy` slots would have work until the longest sentence ends. A few more are worth their idle time."""
+    for slots in (most, most // 2, most * 3 // 8, most // 4):
+        if FEWEST_SLOTS < slots <= 1.25 * busy:
+            return slots
+    if hardware.is_cpu:
+        return min(FEWEST_SLOTS if busy < 8 else 16, most)
+    # An accelerator's small step takes hardly longer with more rows, so the rest of the ladder rounds up.
+    return min(FEWEST_SLOTS if busy <= FEWEST_SLOTS else max(min(power_of_two(busy), most // 4), 16), most)
+
+
+def _weights_in_a_step(config: ModelConfig) -> int:
+    layer = 6 * config.heads * config.head_width + 2 * config.feed_forward
+    return config.width * (config.decoder_layers * layer + config.vocab_size)
+
+
+def _ladder(at_least: float) -> int:
+    return 3 if 2 < at_least <= 3.5 else power_of_two(at_least)
+
+
+def _doubled_to(size: int, at_least: int) -> int:
+    return size * power_of_two(at_least / size)
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)

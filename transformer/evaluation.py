@@ -1,0 +1,133 @@
+"""Reads a test set, and computes BLEU and chrF with sacreBLEU."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+from sacrebleu.metrics import BLEU, CHRF
+
+from transformer.errors import TransformerError, first_line
+from transformer.formats.base import Table
+from transformer.formats.detect import aligned, is_table, read_column, read_pairs
+from transformer.terminal import note
+from transformer.text.languages import parsed, writing_in, writing_of
+
+BOOTSTRAP_SAMPLES = 1000
+TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}
+# A whole list of lines for each reference translation. None stands where one lacks a line.
+References = Sequence[Sequence[str | None]]
+
+
+SUBTITLE_TIMES = re.compile(r"\s*[\d:.,]+ --> [\d:.,]+")
+IN_TAGS = re.compile(r"\s*<[A-Za-z].*>\s*")
+
+
+# BLEU and chrF, by sacreBLEU.
+
+
+def bleu_metric(references: References, tokenize: str = "auto", language: str | None = None) -> BLEU:
+    """`auto` goes by the references' `language`, and without one by their text."""
+    if tokenize == "auto":
+        known = parsed(language) if language else None
+        texts = filter(None, itertools.chain(*references))
+        tokenize = TOKENIZERS[writing_in(known.written_in) if known and known.written_in else writing_of(texts)]
+    try:
+        return BLEU(tokenize=tokenize, force=tokenize == "none")
+    except (ImportError, RuntimeError) as error:
+        raise TransformerError(f"sacreBLEU's {tokenize} tokeniser can't be used: {first_line(error)}") from error
+
+
+def corpus_scores(outputs: Sequence[str], references: References, bleu: BLEU, confidence: bool) -> dict[str, Any]:
+    scores: dict[str, Any] = {}
+    for name, metric in (("bleu", bleu), ("chrf", CHRF())):
+        samples = BOOTSTRAP_SAMPLES if confidence else 1
+        result = metric.corpus_score(outputs, references, samples)  # type: ignore[arg-type]
+        scores[name] = result.score
+        scores["signature" if name == "bleu" else "chrf_signature"] = str(metric.get_signature())
+        if confidence:
+            # sacreBLEU offers these two numbers only as private fields, or rounded in a string.
+            scores[f"{name}_confidence"] = {"mean": float(result._mean), "plus_minus": float(result._ci)}  # noqa: SLF001
+    return scores
+
+
+def compared_scores(
+    outputs: Sequence[str], baseline: Sequence[str], references: References, bleu: BLEU, confidence: bool
+) -> dict[str, Any]:
+    """Both systems' scores, and the p-values of their differences by the paired bootstrap test (Koehn, 2004)."""
+    from sacrebleu.significance import PairedTest  # It brings multiprocessing, which nothing else needs.
+
+    scores: dict[str, Any] = {}
+    systems = [("baseline", baseline), ("system", outputs)]
+    for name, metric in (("bleu", bleu), ("chrf", CHRF())):
+        test = PairedTest(systems, {name: metric}, references, "bs", BOOTSTRAP_SAMPLES)  # type: ignore[arg-type]
+        signatures, results = test()
+        ((title, signature),) = signatures.items()
+        theirs, ours = cast("list[Any]", results[title])
+        for key, result in ((name, ours), (f"baseline_{name}", theirs)):
+            scores[key] = result.score
+            if confidence:
+                scores[f"{key}_confidence"] = {"mean": float(result.mean), "plus_minus": float(result.ci)}
+        scores["signature" if name == "bleu" else "chrf_signature"] = str(signature)
+        # sacreBLEU counts the samples that differ by more, so it gives a system and its copy the lowest p of all.
+        scores[f"{name}_p_value"] = 1.0 if ours.score == theirs.score else ours.p_value
+    return scores
+
+
+# Reads a test set, and scores a file of pairs.
+
+
+class EvaluationSet(NamedTuple):
+    lines: list[str]  # Sources, or ready-made output.
+    references: References
+    baseline: list[str] | None
+
+
+def read_test_set(
+    path: str,
+    references: Sequence[str],
+    columns: Sequence[str] | None,
+    encoding: str | None,
+    baseline: str | None = None,
+    holds_output: bool = False,
+) -> EvaluationSet:
+    """Without references, `path` is a file of pairs. If it `holds_output`, the baseline is read as it is."""
+    # Where a table stands for one side, it is the source's column, or for a translation the target's.
+    source, target = (columns[0], columns[-1]) if columns else (None, "2")
+
+    def read_side(name: str, column: str | None) -> Table:
+        return read_column(name, column if is_table(name) else None, encoding)
+
+    paths = [path, *references]
+    if references:
+        tables = [read_side(path, source), *(read_side(name, target) for name in references)]
+        rows = list(aligned(paths, [(text for (text,) in table.rows) for table in tables]))
+    else:
+        tables = [read_pairs([path], columns, encoding)]
+        rows = list(tables[0].rows)
+    outputs = None
+    if baseline is not None:
+        paths, tables = [*paths, baseline], [*tables, read_side(baseline, source if holds_output else target)]
+        both = aligned([path, baseline], [("".join(row) for row in rows), (text for (text,) in tables[-1].rows)])
+        outputs = [output for _, output in both]
+    for name, table in zip(paths, tables, strict=True):
+        for remark in table.remarks(name):
+            note(remark)
+    kept = [place for place, row in enumerate(rows) if any(map(str.strip, row[1:]))]
+    if not kept:
+        raise TransformerError(f"{path}: has no lines with a reference to evaluate.")
+    if unreferenced := sum(1 for row in rows if row[0].strip() and not any(map(str.strip, row[1:]))):
+        note(f"Warning: left out {unreferenced:,} of {len(rows):,} lines, whose references are all blank.")
+    lines, *translations = zip(*(rows[place] for place in kept), strict=True)
+    for name, texts in zip(references or [path], translations, strict=True):
+        _check_for_markup(name, texts)
+    present = [[text if text.strip() else None for text in each] for each in translations]
+    return EvaluationSet(list(lines), present, None if outputs is None else [outputs[place] for place in kept])
+
+
+def _check_for_markup(name: str, references: Sequence[str]) -> None:
+    """Markup that every output shares with its reference earns BLEU, whatever the text."""
+    if sum(1 for text in references if SUBTITLE_TIMES.match(text)) > len(references) / 10:
+        raise TransformerError(f"{name}: holds subtitles, whose times would be scored too. Give their text alone.")
+    if sum(1 for text in references if IN_TAGS.fullmatch(text)) > len(references) / 2:
+        note(f"Warning: {name}: most lines are wrapped in tags, which count as text and make the scores too high.")

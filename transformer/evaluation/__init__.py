@@ -1,1 +1,0 @@
-"""BLEU and chrF, and the scores of the pairs in a file."""

@@ -1,0 +1,156 @@
+"""Writing files safely: atomic replacement, and outputs that only one command may write."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+import msgspec
+import portalocker
+
+from transformer.errors import TransformerError, naming
+
+STDOUT = "-"
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
+
+
+# Writing a file so that a crash leaves either the old contents or the new.
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that takes the place of `path` once it is whole."""
+    partial = path.with_name(path.name + ".partial")
+    with naming(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, contents: bytes) -> None:
+    with replacing(path) as file:
+        file.write(contents)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+# Where a command's lines go: standard output, or a file that it alone writes.
+
+
+class Output:
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name = file, name
+        self._size: int | None = None  # That a file should have, once it has been cut.
+        self.is_terminal = file.isatty()
+        # Unlike a pipe or a device, a file that was named can be cut back and resumed.
+        self.is_file = name != STDOUT and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+
+    def cut(self, size: int) -> None:
+        if self.is_file:
+            self._file.truncate(size)
+            self._size = size
+
+    def write(self, line: bytes) -> None:
+        try:
+            self._file.write(line)
+            self._file.flush()
+        except OSError as error:
+            if self._name == STDOUT and isinstance(error, BrokenPipeError):
+                raise
+            with naming("standard output" if self._name == STDOUT else self._name):
+                raise
+        if self._size is not None:
+            self._size += len(line)
+
+    def confirm(self) -> None:
+        """Make sure that a file holds what was written. Other programs take no notice of its lock."""
+        if self._size is None:
+            return
+        with naming(self._name):
+            os.fsync(self._file.fileno())
+        found = os.fstat(self._file.fileno())
+        if found.st_size != self._size or not found.st_nlink:
+            raise TransformerError(f"{self._name}: another program changed or removed it, so it is not whole.")
+
+
+def check_output(name: str, input_path: str) -> None:
+    if name == STDOUT:
+        return
+    output = Path(name)
+    if output.suffix.lower() in COMPRESSIONS:
+        raise TransformerError(f"{output}: output is plain text. Pipe it through a compressor instead.")
+    if output.is_dir() or not output.parent.is_dir():
+        raise TransformerError(f"{output}: --output must be a file in a folder that exists.")
+    with contextlib.suppress(OSError):
+        # Standard input may have been redirected from the same file.
+        read = os.fstat(0) if input_path == "-" else os.stat(os.path.expanduser(input_path))
+        if output.is_file() and os.path.samestat(read, output.stat()):
+            raise TransformerError(f"{output}: is also the input, which the output would overwrite.")
+
+
+@contextlib.contextmanager
+def open_output(name: str) -> Iterator[Output]:
+    """A file keeps its contents until they are `cut`, so that a refusal loses nothing."""
+    if name in (STDOUT, "/dev/stdout"):
+        yield Output(sys.stdout.buffer, STDOUT)
+        return
+    file = open(name, "ab")  # noqa: SIM115
+    try:
+        output = Output(file, name)
+        if output.is_file:
+            _lock(file, name)
+        yield output
+        output.confirm()
+    finally:
+        with naming(name):
+            file.close()
+
+
+def _lock(file: IO[bytes], name: str) -> None:
+    try:
+        portalocker.lock(file, portalocker.LOCK_EX | portalocker.LOCK_NB)
+    except portalocker.AlreadyLocked as error:
+        raise TransformerError(f"{name}: another command is writing to it. Choose another --output.") from error
+    except portalocker.LockException:
+        pass  # Some network file systems have no locks.
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise TransformerError(f"{folder}: already exists and isn't empty. Choose another folder.")
+
+
+@contextlib.contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields a place to write, whose contents appear in `folder` only once they are whole."""
+    check_unused(folder)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with naming(folder), tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as scratch:
+        partial = Path(scratch, "partial")
+        partial.mkdir()
+        try:
+            yield partial
+        except TransformerError as error:
+            atexit.register(shutil.rmtree, scratch, ignore_errors=True)  # Writes still under way may make it again.
+            error.args = (str(error).replace(str(partial), str(folder)),)  # The user knows it by this name.
+            raise
+        if not folder.exists():
+            partial.rename(folder)
+            return
+        # An empty folder may be a mount, or someone's working directory, so it is filled and not replaced.
+        for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
+            shutil.move(path, folder)

@@ -1,1 +1,0 @@
-"""A model on its devices: its weights joined and converted, its encoder's states, and its scores."""

@@ -1,0 +1,325 @@
+"""Reads the tensors of safetensors and `pytorch_model.bin` files, one at a time and without PyTorch."""
+
+import collections
+import contextlib
+import io
+import json
+import math
+import mmap
+import os
+import pickle
+import shutil
+import struct
+import tempfile
+import threading
+import weakref
+import zipfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import platformdirs
+from safetensors import SafetensorError, safe_open
+
+from transformer.errors import TransformerError, first_line, naming
+from transformer.interop.hub import Repository, read_json
+from transformer.model.network import Params
+from transformer.parallel.devices import aligned_empty
+from transformer.terminal import note
+
+LARGEST_PAGE = 2**21  # Touching one byte of a mapped file may bring in this many.
+# A larger tensor is an embedding table. It would be copied to where XLA can use it, and be there twice meanwhile.
+MAPPED_SIZES = range(2**19, 2**25)
+
+STORAGE_TYPES = {
+    "FloatStorage": "<f4",
+    "HalfStorage": "<f2",
+    "BFloat16Storage": jnp.bfloat16,
+    "DoubleStorage": "<f8",
+    "LongStorage": "<i8",
+    "IntStorage": "<i4",
+    "CharStorage": "i1",
+    "ByteStorage": "u1",
+    "BoolStorage": "?",
+}
+OLD_FORMATS_MARK = 0x1950A86A20F9469CFC6C
+ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the two fields that follow it.
+INSTALL = 'pip install "torch>=2.6"'
+Extents = dict[str, tuple[int, int]]  # Each storage's start and length in the file, by its key.
+
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+SAFETENSORS_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16, "F64": "<f8"}
+# Files may hold counters and masks beside the weights.
+SAFETENSORS_TYPES |= {"I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1", "BOOL": "?"}
+
+
+# An open file of weights, and tensors that stay in it until they are asked for.
+
+
+class WeightFile:
+    """It stays open, so it may be deleted, or have another moved into its place."""
+
+    def __init__(self, path: Path, may_change: bool) -> None:
+        """A file that `may_change` could also be written over, which would kill a process that had mapped it."""
+        self.path, self._may_change, self._lock = path, may_change, threading.Lock()
+        with naming(path):
+            self._hold(path.open("rb"))
+            self._stamp = self._stamp_now()
+            self.size = self._stamp[0]
+            maps = self.size and not may_change and hasattr(mmap, "MADV_DONTNEED")
+            self._mapping = mmap.mmap(self.stream.fileno(), 0, access=mmap.ACCESS_READ) if maps else None
+
+    def read(self, start: int, length: int) -> np.ndarray:
+        """Bytes, which take up memory only for as long as the caller keeps them."""
+        if self._mapping is not None and length in MAPPED_SIZES:
+            mapped = np.frombuffer(self._mapping, np.uint8, length, start)
+            first, end = start - start % LARGEST_PAGE, start + length + -(start + length) % LARGEST_PAGE
+            weakref.finalize(mapped, self._mapping.madvise, mmap.MADV_DONTNEED, first, end - first)
+            return mapped
+        contents = aligned_empty((length,), np.uint8)
+        with self._lock, naming(self.path):
+            self.stream.seek(start)
+            self._check_unchanged(self.stream.readinto(contents) == length)
+        return contents
+
+    def make_private(self) -> None:
+        """Go on with a nameless copy, which nobody can write over."""
+        with self._lock, naming(self.path):
+            if not self._may_change:
+                return
+            copy = _copy_on_disk(self.stream, self.size)
+            if copy is None:
+                note(f"Warning: the cache folder has no room for a copy of {self.path}, so it is kept in memory.")
+                self.stream.seek(0)
+                copy = io.BytesIO(self.stream.read())
+            self._check_unchanged()
+            self.stream.close()
+            self._hold(copy)
+            self._may_change = False
+
+    def _hold(self, stream: Any) -> None:
+        self.stream = stream
+        weakref.finalize(self, stream.close)
+
+    def _stamp_now(self) -> tuple[int, int]:
+        status = os.fstat(self.stream.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _check_unchanged(self, was_whole: bool = True) -> None:
+        if not was_whole or (self._may_change and self._stamp_now() != self._stamp):
+            raise TransformerError(f"{self.path}: was written over while it was being read. Try again.")
+
+
+@dataclass(frozen=True)
+class UnreadTensor:
+    """`np.asarray` reads it as float32, afresh each time."""
+
+    file: WeightFile
+    start: int
+    stored_type: np.dtype
+    stored_shape: tuple[int, ...]
+    steps: tuple[int, ...]  # In numbers, from one index of each axis to the next.
+    shape: tuple[int, ...]
+
+    @property
+    def length(self) -> int:
+        """In bytes."""
+        last = sum((size - 1) * step for size, step in zip(self.stored_shape, self.steps, strict=True))
+        return (last + 1) * self.stored_type.itemsize if all(self.stored_shape) else 0
+
+    def reshape(self, shape: tuple[int, ...]) -> "UnreadTensor":
+        return replace(self, shape=shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if self.stored_type.kind in "biu":
+            raise TransformerError(f"{self.file.path}: holds weights as {self.stored_type}. Only floats are supported.")
+        strides = [step * self.stored_type.itemsize for step in self.steps]
+        values = np.ndarray(self.stored_shape, self.stored_type, self.file.read(self.start, self.length), 0, strides)
+        if not (values.dtype == np.float32 and values.flags.c_contiguous and values.flags.aligned):
+            stored, values = values, aligned_empty(self.stored_shape, np.float32)
+            values[...] = stored
+        return np.array(values.reshape(self.shape), dtype, copy=copy)
+
+
+def make_files_private(params: Params | None) -> None:
+    """After this, unread weights stay as they are, whatever becomes of their files."""
+    for file in {leaf.file for leaf in jax.tree.leaves(params) if isinstance(leaf, UnreadTensor)}:
+        file.make_private()
+
+
+def _cache_folder() -> Path:
+    """The system's folder for temporary files is often in memory."""
+    return platformdirs.user_cache_path("transformer")
+
+
+def _copy_on_disk(stream: IO[bytes], size: int) -> IO[bytes] | None:
+    folder = _cache_folder()
+    with contextlib.suppress(OSError), contextlib.ExitStack() as unfinished:
+        folder.mkdir(parents=True, exist_ok=True)
+        if shutil.disk_usage(folder).free < 2 * size:
+            return None
+        copy, done = unfinished.enter_context(tempfile.TemporaryFile(dir=folder)), 0
+        # Where the system has this call, it is faster, and some file systems then share the blocks.
+        with contextlib.suppress(AttributeError, OSError):
+            while count := os.copy_file_range(stream.fileno(), copy.fileno(), size - done, done, done):
+                done += count
+        stream.seek(done)
+        copy.seek(done)
+        shutil.copyfileobj(stream, copy)
+        copy.flush()
+        unfinished.pop_all()
+        return copy
+    return None
+
+
+# Finds the tensors in a `pytorch_model.bin`: a pickled table of contents, and each storage's raw numbers.
+# PyTorch isn't needed for a plain file. Importing it takes seconds and hundreds of megabytes, and it can't map the
+# format that it wrote before 1.6.
+
+
+class _Storage(NamedTuple):
+    type: str
+    key: str
+
+
+class _View(NamedTuple):
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+class _ContentsReader(pickle.Unpickler):
+    """No name in the file is imported. The few that a table of weights needs stand for plain records."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(stream)
+        self.storages: dict[str, _Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in STORAGE_TYPES:
+            return name
+        return {
+            "collections.OrderedDict": collections.OrderedDict,
+            "torch._utils._rebuild_parameter": lambda view, *_: view,
+            # A seventh argument would ask for the numbers to be changed.
+            "torch._utils._rebuild_tensor_v2": lambda *parts: _View(*parts[:4], *parts[6:]),
+        }[f"{module}.{name}"]
+
+    def persistent_load(self, pid: Any) -> _Storage:
+        _, storage_type, key, _device, _count, *part_of_another = pid
+        if any(part_of_another):
+            raise ValueError("a part of a storage")
+        return self.storages.setdefault(key, _Storage(storage_type, key))
+
+
+def pytorch_tensors(file: WeightFile) -> dict[str, Any]:
+    try:
+        views, extents = _zip_contents(file.stream) if file.stream.read(2) == b"PK" else _old_contents(file.stream)
+        return {name: _tensor(file, view, *extents[view.storage.key]) for name, view in views.items()}
+    except Exception:  # A pickle can fail in any way.
+        return _read_by_pytorch(file.path)
+
+
+def _zip_contents(stream: IO[bytes]) -> tuple[dict[str, _View], Extents]:
+    with zipfile.ZipFile(stream) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
+            raise ValueError("big-endian")
+        with archive.open(entries["data.pkl"]) as contents:
+            views = _ContentsReader(contents).load()
+    extents = {}
+    for name, entry in entries.items():
+        if entry.compress_type == zipfile.ZIP_STORED:
+            stream.seek(entry.header_offset)
+            header = ZIP_HEADER.size + sum(ZIP_HEADER.unpack(stream.read(ZIP_HEADER.size)))
+            extents[name.removeprefix("data/")] = entry.header_offset + header, entry.file_size
+    return views, extents
+
+
+def _old_contents(stream: IO[bytes]) -> tuple[dict[str, _View], Extents]:
+    """Five pickles, and then each storage after its count of numbers."""
+    stream.seek(0)
+    mark, _version, system = (_ContentsReader(stream).load() for _ in range(3))
+    if mark != OLD_FORMATS_MARK or not system["little_endian"]:
+        raise ValueError("another format")
+    reader, extents = _ContentsReader(stream), {}
+    views = reader.load()
+    for key in _ContentsReader(stream).load():
+        count = int.from_bytes(stream.read(8), "little")
+        extents[key] = stream.tell(), count * np.dtype(STORAGE_TYPES[reader.storages[key].type]).itemsize
+        stream.seek(sum(extents[key]))
+    return views, extents
+
+
+def _tensor(file: WeightFile, view: _View, start: int, length: int) -> UnreadTensor:
+    dtype, shape = np.dtype(STORAGE_TYPES[view.storage.type]), tuple(view.shape)
+    tensor = UnreadTensor(file, view.offset * dtype.itemsize, dtype, shape, tuple(view.steps), shape)
+    if min(view.offset, 0, *shape, *view.steps) < 0 or tensor.start + tensor.length > min(length, file.size - start):
+        raise ValueError("out of bounds")
+    return replace(tensor, start=start + tensor.start)
+
+
+def _read_by_pytorch(path: Path) -> dict[str, Any]:
+    try:
+        import torch
+    except ImportError as error:
+        raise TransformerError(
+            f"{path}: is damaged, or isn't a plain file of weights. To let PyTorch try, run: {INSTALL}"
+        ) from error
+    if torch.__version__ < "2.6":  # A TorchVersion, which compares by number.
+        raise TransformerError(f"{path}: this PyTorch can't read it safely. Run: {INSTALL}")
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return {key: tensors.pop(key).detach().float().numpy() for key in list(tensors)}
+    except Exception as error:
+        raise TransformerError(f"{path}: is damaged, or holds something other than weights.") from error
+
+
+# Finds the tensors of a Hugging Face model's weight files, without reading their numbers.
+
+
+def read_tensors(repository: Repository) -> dict[str, Any]:
+    """Each has `shape` and `reshape`, and `np.asarray` gives its numbers in float32."""
+    path = repository.require(*WEIGHT_FILES)
+    if path.name.endswith(".index.json"):
+        shards = sorted({Path(shard).name for shard in read_json(path).get("weight_map", {}).values()})
+        paths = [repository.require(shard) for shard in shards]
+    else:
+        paths = [path]
+    tensors: dict[str, Any] = {}
+    for each in paths:
+        file = WeightFile(each, may_change=repository.is_local)
+        tensors |= _safetensors(file) if each.suffix == ".safetensors" else pytorch_tensors(file)
+    return tensors
+
+
+def are_equal(tensor: Any, other: Any) -> bool:
+    """PyTorch stores tied weights once, so they needn't be read."""
+    return (isinstance(tensor, UnreadTensor) and tensor == other) or np.array_equal(tensor, other)
+
+
+def _safetensors(file: WeightFile) -> dict[str, UnreadTensor]:
+    """The library checks the file. It would read through a mapping that it keeps, and numpy has no bfloat16 for it."""
+    try:
+        with safe_open(file.path, "numpy"):
+            length = int.from_bytes(file.stream.read(8), "little")
+    except SafetensorError as error:
+        raise TransformerError(f"{file.path}: is damaged: {first_line(error)}") from error
+    entries, tensors = json.loads(file.stream.read(length)), {}
+    entries.pop("__metadata__", None)
+    for name, entry in entries.items():
+        if entry["dtype"] not in SAFETENSORS_TYPES:
+            raise TransformerError(f"{file.path}: {name} has the type {entry['dtype']}, which isn't supported.")
+        dtype, shape = np.dtype(SAFETENSORS_TYPES[entry["dtype"]]), tuple(entry["shape"])
+        steps = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        tensors[name] = UnreadTensor(file, 8 + length + entry["data_offsets"][0], dtype, shape, steps, shape)
+    return tensors

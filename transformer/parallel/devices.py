@@ -1,0 +1,122 @@
+"""Setting up the devices, and running programs and placing arrays on them."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from transformer.errors import TransformerError
+from transformer.parallel.compilation_cache import cache_programs
+
+AXIS = "devices"
+Devices = tuple[Any, ...]
+
+# In training each CPU device holds its own weights, gradients and optimizer state. Past this number of
+# devices, XLA's thread pool uses the remaining cores.
+MOST_CPU_DEVICES_BY_DEFAULT = 4
+MOST_CPU_DEVICES = 64
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+MEMORY_QUOTA = Path("/sys/fs/cgroup/memory.max")
+
+
+def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
+    """Apply our two defaults, wherever the caller has set up nothing. Starts no backend.
+
+    JAX's number of devices is fixed once it starts, so asking for few still leaves the usual number for later.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
+            cache_programs()
+    if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        usual = min(cores(), MOST_CPU_DEVICES_BY_DEFAULT)
+        count = cpu_devices if cpu_devices and exactly else max(cpu_devices or 0, usual)
+        with contextlib.suppress(RuntimeError):  # The caller has already started JAX.
+            jax.config.update("jax_num_cpu_devices", min(count, MOST_CPU_DEVICES))
+
+
+def local_devices(count: int | None = None) -> Devices:
+    """The first `count` devices of this host, or all. On a CPU, each core is a device."""
+    configure(count)
+    available = jax.local_devices()
+    if count is not None and not 1 <= count <= len(available):
+        raise TransformerError(f"--devices can't be {count}: JAX has {len(available)} on this host.")
+    return tuple(available[:count])
+
+
+def parallel(
+    function: Callable[..., Any],
+    devices: Devices,
+    in_axes: Any,
+    out_axes: Any = 0,
+    donate: Sequence[int] = (),
+) -> Callable[..., Any]:
+    """pmap over `devices`. An axis of None marks a value that is the same on all of them."""
+    return jax.pmap(function, AXIS, in_axes=in_axes, out_axes=out_axes, devices=devices, donate_argnums=tuple(donate))
+
+
+def replicate(tree: Any, devices: Devices) -> Any:
+    """Put the same arrays on each device, so that calls to `parallel` functions needn't copy them."""
+    return jax.device_put(tree, _sharding(devices, PartitionSpec()))
+
+
+def share(tree: Any, devices: Devices) -> Any:
+    """`replicate`, for arrays that are only read: CPU devices all use one copy."""
+    return replicate(shareable(tree) if devices[0].platform == "cpu" else tree, devices)
+
+
+def shareable(tree: Any) -> Any:
+    """The arrays, in memory that CPU devices can use in place."""
+    distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
+    aligned = jax.tree.map(_aligned, distinct)
+    return jax.tree.map(lambda leaf: aligned[id(leaf)], tree)
+
+
+def distribute(tree: Any, devices: Devices) -> Any:
+    """Give each device its entry of every array's first axis."""
+    return jax.device_put(tree, _sharding(devices, PartitionSpec(AXIS)))
+
+
+def _sharding(devices: Devices, spec: PartitionSpec) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), (AXIS,)), spec)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """XLA uses numpy's memory in place if it begins at a multiple of 64 bytes."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _aligned(array: Any) -> np.ndarray:
+    array = np.asarray(array)
+    if array.ctypes.data % 64 == 0:
+        return array
+    aligned = aligned_empty(array.shape, array.dtype)
+    aligned[...] = array
+    return aligned
+
+
+def cores() -> int:
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(visible, _container_cores() or visible)
+
+
+@functools.cache
+def _container_cores() -> int | None:
+    """A container may see every core, and have the time of only a few. Threads that spin would use it up."""
+    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
+    return None if quota == "max" else math.ceil(int(quota) / int(period))
+
+
+def host_memory() -> int:
+    """All that the machine or its container has. What is free would differ from one start to the next."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**34
+    quota = MEMORY_QUOTA.read_text().strip() if MEMORY_QUOTA.exists() else "max"
+    return physical if quota == "max" else min(physical, int(quota))

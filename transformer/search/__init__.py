@@ -1,0 +1,1 @@
+"""Greedy decoding, beam search and sampling. They know a model only as a function that predicts the next token."""

@@ -1,0 +1,57 @@
+"""The decoding loop. It knows a model only as two functions, so a table can stand in for one."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from transformer.kernels.logits import Prediction
+from transformer.search.beam import beam_step, constrained_step
+from transformer.search.greedy import greedy_step
+from transformer.search.state import Search, Settings, Slots, last_tokens, where_slots
+
+
+class Stepper(NamedTuple):
+    # (cache, each beam's last token, each slot's position, which beams count) → (prediction, cache)
+    step: Callable[[Any, Array, Array, Array], tuple[Prediction, Any]]
+    # (cache, each beam's parent) → cache
+    follow: Callable[[Any, Array], Any]
+
+
+def run_scans(
+    search: Search,
+    settings: Settings,
+    model: Stepper,
+    slots: Slots,
+    cache: Any,
+    room: Int[Array, " slots"],
+    steps: int,
+    scans: Array | int,
+) -> tuple[Slots, Any]:
+    """Run up to `scans` scans of `steps` steps. A slot pauses when it has written `room` tokens."""
+    choose = constrained_step if search.is_constrained else beam_step if search.beam > 1 else greedy_step
+
+    def moving(slots: Slots) -> Bool[Array, " slots"]:
+        return slots.running & (slots.position < room)
+
+    def step(carry: tuple[Slots, Any], _: None) -> tuple[tuple[Slots, Any], None]:
+        slots, cache = carry
+        moves = moving(slots)
+        # At the first step, and where the rules leave few tokens, some beams are empty.
+        live = moves[:, None] & ~jnp.isneginf(slots.live.score)
+        prediction, cache = model.step(cache, last_tokens(search, slots), slots.position, live)
+        stepped, parents = choose(search, settings, slots, prediction)
+        parents = jnp.where(moves[:, None], parents, jnp.arange(search.beam))
+        return (where_slots(moves, stepped, slots), model.follow(cache, parents)), None
+
+    def unfinished(state: tuple[Array, Slots, Any]) -> Array:
+        done, slots, _ = state
+        return (done < scans) & moving(slots).any()
+
+    def scan(state: tuple[Array, Slots, Any]) -> tuple[Array, Slots, Any]:
+        done, slots, cache = state
+        return done + 1, *jax.lax.scan(step, (slots, cache), length=steps)[0]
+
+    return jax.lax.while_loop(unfinished, scan, (jnp.int32(0), slots, cache))[1:]

@@ -1,0 +1,1 @@
+"""Tokenizers: our own BPE, and those of imported models. No JAX."""

@@ -1,0 +1,181 @@
+"""The run's logs: throughput, `metrics.jsonl`, TensorBoard events and a picture of the curves."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from transformer.errors import naming
+from transformer.files import write_atomically
+from transformer.model.config import ModelConfig
+from transformer.terminal import note
+from transformer.training.record import Measure
+
+# Counts of the work in a step, and the rates that follow from them.
+
+
+class Work(NamedTuple):
+    """Real tokens only, and the places that rows had for them."""
+
+    source_tokens: int = 0
+    target_tokens: int = 0
+    places: int = 0
+    flops: float = 0.0
+
+
+def step_work(
+    config: ModelConfig,
+    sources: np.ndarray,
+    targets: np.ndarray,
+    places: int,
+    passes: tuple[float, float, float] = (3, 3, 3),
+) -> Work:
+    """From the lengths of the step's sentences. A multiply-add is 2 FLOPs.
+
+    The encoder, the decoder and the output layer each cost so many `passes`: unless frozen, one forward and two back.
+    """
+    sources, targets = sources.astype(np.float64), targets.astype(np.float64)
+    inner = config.heads * config.head_width
+    projection = config.width * inner
+    feed_forward = (3 if config.gated else 2) * config.width * config.feed_forward
+    encoder = sources * (4 * projection + feed_forward + 2 * inner * sources)
+    decoder = targets * (6 * projection + feed_forward + inner * (targets + 2 * sources)) + sources * 2 * projection
+    output = targets * config.width * config.vocab_size
+    forward = config.encoder_layers * encoder.sum(), config.decoder_layers * decoder.sum(), output.sum()
+    return Work(int(sources.sum()), int(targets.sum()), places, 2 * float(np.dot(passes, forward)))
+
+
+class Meter:
+    """Rates since the last reset."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._work, self._since = Work(), time.perf_counter()
+
+    def add(self, work: Work) -> None:
+        self._work = Work._make(map(sum, zip(self._work, work, strict=True)))
+
+    def exclude(self, seconds: float) -> None:
+        self._since += seconds
+
+    def rates(self) -> dict[str, float]:
+        work, seconds = self._work, time.perf_counter() - self._since
+        return {
+            "tokens_per_second": work.target_tokens / seconds,
+            "padding_share": 1 - (work.source_tokens + work.target_tokens) / work.places,
+            "model_flops_per_second": work.flops / seconds,
+        }
+
+
+# The run's logs: `metrics.jsonl`, TensorBoard events, and a picture of the curves.
+
+
+class Log:
+    def __init__(self, folder: Path, resumed_step: int, sets: Sequence[str]) -> None:
+        """Lines past `resumed_step` are dropped, since those steps are about to be run again.
+
+        `sets` are the names of the validation sets, of which the first may be empty.
+        """
+        self._folder, self._sets = folder, sets
+        self._path = folder / "metrics.jsonl"
+        self._lines = [line for line in _read(self._path) if line["step"] <= resumed_step]
+        write_atomically(self._path, "".join(json.dumps(line) + "\n" for line in self._lines).encode())
+        self._events = None
+        if all(map(importlib.util.find_spec, ("tensorboardX", "matplotlib"))):
+            self._events = _Events(folder / "tensorboard", resumed_step + 1)
+        else:
+            note('For TensorBoard events and curves.png, install the plots extra: pip install ".[plots]"')
+
+    def write(self, step: int, **values: float) -> None:
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}
+        line = {"step": step} | dict.fromkeys(values) | finite  # JSON has no NaN.
+        self._lines.append(line)
+        with naming(self._path), self._path.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        if self._events:
+            self._events.add(step, finite)
+
+    def write_validation(self, step: int, measures: Sequence[Measure]) -> None:
+        values = {"valid_loss": measures[0].loss, "valid_bleu": measures[0].bleu}
+        for name, (loss, bleu) in zip(self._sets, measures, strict=True):
+            if name:
+                values |= {f"valid_loss/{name}": loss, f"valid_bleu/{name}": bleu}
+        self.write(step, **values)
+
+    def draw(self) -> None:
+        if not self._events:
+            return
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(10, 3.8))
+        panels = {
+            "Loss for each token": self._curves("valid_loss") | {"loss": "training, smoothed labels"},
+            "BLEU, greedy": self._curves("valid_bleu"),
+        }
+        for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+            for name, label in curves.items():
+                lines = [line for line in self._lines if line.get(name) is not None]
+                marker = "" if name == "loss" else "o"
+                axes.plot(
+                    [line["step"] for line in lines],
+                    [line[name] for line in lines],
+                    marker=marker,
+                    label=label,
+                )
+            axes.set(title=title, xlabel="step")
+            if curves:
+                axes.legend()
+        figure.subplots_adjust(left=0.06, right=0.98, bottom=0.14)
+        picture = io.BytesIO()
+        figure.savefig(picture, format="png")
+        write_atomically(self._folder / "curves.png", picture.getvalue())
+
+    def _curves(self, field: str) -> dict[str, str]:
+        """The label of each validation set's `field`."""
+        return {(f"{field}/{name}" if place else field): name or "validation" for place, name in enumerate(self._sets)}
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
+
+
+class _Events:
+    """SummaryWriter writes in a thread, which a full disk would end with a traceback, leaving the run to hang."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+
+        folder.mkdir(exist_ok=True)
+        self._folder, self._writer = folder, EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        self._write(first_step, session_log={"status": "START"})  # Hides the later steps of earlier starts.
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        self._write(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in values.items()]})
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # The write that failed has been reported.
+            self._writer.close()
+
+    def _write(self, step: int, **contents: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        with naming(self._folder):
+            self._writer.write_event(Event(step=step, wall_time=time.time(), **contents))
+            self._writer.flush()
+
+
+def _read(path: Path) -> list[dict[str, Any]]:
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):  # A kill may have cut the last line short.
+            lines.append(json.loads(text))
+    return lines

@@ -1,0 +1,216 @@
+"""One training step, as each device runs it, and the pmap program that runs it on all."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, UInt32
+
+from transformer.data.batching import Batch, Packed, RowShape
+from transformer.kernels.backend import Kernels
+from transformer.model.config import ModelConfig
+from transformer.model.dropout import kept
+from transformer.model.network import Params, Transformer
+from transformer.parallel.devices import AXIS, Devices, parallel
+from transformer.storage.params import Named
+from transformer.training import lora
+from transformer.training.lora import ALL_WEIGHTS, Tuning, divided_shapes
+from transformer.training.loss import Totals, frozen_output_sums, output_sums, summed_loss
+from transformer.training.optimizer import OptimizerSettings, decay_in_step, make_optimizer, quickened
+
+# One step of training, as each device runs it. `params` are the weights that train, and `base` is the rest.
+
+
+class TokenDropout(NamedTuple):
+    source: float
+    target: float
+
+
+NO_TOKEN_DROPOUT = TokenDropout(0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    model: ModelConfig
+    kernels: Kernels
+    optimizer: OptimizerSettings
+    label_smoothing: float = 0.1
+    clip_norm: float = 1.0
+    remat: bool = False
+    shard_optimizer: bool = False
+    frozen_rows: tuple[int, ...] = ()  # Of the embedding table.
+    tuning: Tuning = ALL_WEIGHTS
+    usual_rate: float | None = None  # The family's. With it, added rows take longer steps than the other weights.
+    token_dropout: TokenDropout = NO_TOKEN_DROPOUT
+
+
+class Feed(NamedTuple):
+    """A device's share of a step. Its arrays begin with (micro-batches, rows)."""
+
+    batch: Batch
+    dropout_seeds: Any
+
+
+class Outcome(NamedTuple):
+    totals: Totals
+    gradient_norm: Array
+    skipped: Array
+    stop: Array  # The highest of the devices' requests to stop, so that all hosts hear it at the same step.
+
+
+def local_gradients(settings: StepSettings, params: Params, base: Named, feed: Feed) -> tuple[Params, Totals]:
+    """Of the loss summed over this device's micro-batches."""
+    model = Transformer(settings.model, settings.kernels.operations, settings.remat)
+    added_rows, is_frozen = settings.tuning.added_rows, lora.has_frozen_output(settings.model, base)
+    sums = functools.partial(frozen_output_sums, added_rows) if is_frozen else output_sums
+
+    def loss(params: Params, micro: Feed) -> tuple[Array, Totals]:
+        bound = model.bind(lora.variables(settings.model, params, base, added_rows))
+        batch = with_tokens_dropped(micro.batch, settings.token_dropout, settings.model, micro.dropout_seeds)
+        with lora.with_changes(added_rows):
+            totals = summed_loss(bound, settings.kernels, batch, micro.dropout_seeds, settings.label_smoothing, sums)
+        return totals.loss, totals
+
+    gradients = jax.grad(loss, has_aux=True)
+    if len(feed.dropout_seeds) == 1:
+        return gradients(params, jax.tree.map(lambda leaf: leaf[0], feed))
+
+    def add(sums: tuple[Params, Totals], micro: Feed) -> tuple[tuple[Params, Totals], None]:
+        return jax.tree.map(jnp.add, sums, gradients(params, micro)), None
+
+    zeros = jax.tree.map(jnp.zeros_like, params), Totals(*jnp.zeros(3))
+    return jax.lax.scan(add, zeros, feed)[0]
+
+
+def mean_gradients(settings: StepSettings, params: Params, base: Named, feed: Feed) -> tuple[Params, Totals, Array]:
+    """The whole step's gradient for each token (or this device's shard of it), the totals, and its norm."""
+    gradients, totals = local_gradients(settings, params, base, feed)
+    if settings.shard_optimizer:
+        gradients, totals = sum_and_scatter(gradients), jax.lax.psum(totals, AXIS)
+    else:
+        gradients, totals = jax.lax.psum((gradients, totals), AXIS)
+    gradients = jax.tree.map(lambda leaf: leaf / totals.tokens, gradients)
+    squares = sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(gradients))
+    return gradients, totals, jnp.sqrt(jax.lax.psum(squares, AXIS) if settings.shard_optimizer else squares)
+
+
+def train_step(
+    settings: StepSettings, params: Params, state: Any, base: Named, feed: Feed, rate_factor: Array, stop: Array
+) -> tuple[Params, Any, Outcome]:
+    gradients, totals, norm = mean_gradients(settings, params, base, feed)
+    if settings.clip_norm:
+        gradients = jax.tree.map(lambda leaf: leaf * jnp.minimum(1, settings.clip_norm / norm), gradients)
+
+    own = own_shard(params) if settings.shard_optimizer else params
+    # Some of optax's optimizers also follow the loss.
+    optimizer = optax.with_extra_args_support(make_optimizer(settings.optimizer))
+    # Left to themselves, accelerators round the float32 operands of Muon's products to fewer bits.
+    is_exact = settings.kernels.precision == "float32" and not settings.kernels.hardware.is_cpu
+    with jax.default_matmul_precision("highest" if is_exact else None):
+        updates, new_state = optimizer.update(gradients, state, own, value=totals.loss / totals.tokens)
+    if settings.shard_optimizer:
+        updates = gather(updates, like=params)
+    if settings.usual_rate and (rows := settings.tuning.added_rows):
+        decay = decay_in_step(settings.optimizer)
+        updates["embedding"] = quickened(updates["embedding"], params["embedding"], rows, settings.usual_rate, decay)
+    updates = jax.tree.map(lambda leaf: leaf * rate_factor, updates)
+    if settings.frozen_rows and "embedding/table" not in base:
+        table = updates["embedding"]["table"]
+        updates["embedding"]["table"] = table.at[jnp.array(settings.frozen_rows)].set(0)
+
+    finite = jnp.isfinite(totals.loss) & jnp.isfinite(norm)
+    updated = optax.apply_updates(params, updates), new_state
+    params, state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, (params, state))
+    # Joined to a result of the step, or XLA would hold the devices up for the request at some earlier point too.
+    skipped, stop = jax.lax.pmax(jnp.stack([~finite, stop]), AXIS)
+    return params, state, Outcome(totals, norm, skipped > 0, stop)
+
+
+def with_tokens_dropped(batch: Batch, rates: TokenDropout, config: ModelConfig, seeds: UInt32[Array, " rows"]) -> Batch:
+    """The padding token stands in for them. The labels stay, and so do the marks of a sentence's start and end."""
+
+    def dropped(rows: Packed, rate: float, site: str) -> Packed:
+        if rate == 0:
+            return rows
+        is_mark = (rows.tokens == config.start_id) | (rows.tokens == config.end_id)
+        stays = is_mark | kept(rows.tokens.shape, rate, seeds, site)
+        return rows._replace(tokens=jnp.where(stays, rows.tokens, config.pad_id))
+
+    return batch._replace(
+        source=dropped(batch.source, rates.source, "source"), target=dropped(batch.target, rates.target, "target")
+    )
+
+
+# Optimizer state divided among the devices. Each array is flattened, padded, and cut into equal shards.
+
+
+def in_shards(array: Any, count: int) -> Any:
+    """(count, shard size). A scalar, such as Adam's step count, is copied instead."""
+    numbers = np if isinstance(array, np.ndarray | np.generic) else jax.numpy
+    if not array.ndim:
+        return numbers.full(count, array)
+    return numbers.pad(array.ravel(), (0, -array.size % count)).reshape(count, -1)
+
+
+def own_shard(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: in_shards(leaf, jax.lax.axis_size(AXIS))[jax.lax.axis_index(AXIS)], tree)
+
+
+def sum_and_scatter(tree: Any) -> Any:
+    """This device's shard of the sum over devices."""
+    return jax.tree.map(lambda leaf: jax.lax.psum_scatter(in_shards(leaf, jax.lax.axis_size(AXIS)), AXIS), tree)
+
+
+def gather(shards: Any, like: Any) -> Any:
+    return jax.tree.map(lambda shard, whole: from_shards(jax.lax.all_gather(shard, AXIS), whole), shards, like)
+
+
+def from_shards(shards: Any, like: Any) -> Any:
+    return shards.ravel()[: like.size].reshape(like.shape)
+
+
+# The step as a program for all the devices. It can be compiled from shapes alone, with no weights or data.
+
+
+@functools.lru_cache(maxsize=8)
+def step_program(settings: StepSettings, devices: Devices) -> Callable[..., Any]:
+    state_axis = 0 if settings.shard_optimizer else None
+    step = functools.partial(train_step, settings)
+    return parallel(step, devices, (None, state_axis, None, 0, None, 0), (None, state_axis, None), donate=(0, 1))
+
+
+def base_on_devices(settings: StepSettings) -> Named:
+    """The shapes and types in which the devices hold the base. Matrices that only enter products are kept rounded."""
+    return {
+        name: like.update(dtype=settings.kernels.frozen_dtype) if name.endswith("/kernel") else like
+        for name, like in divided_shapes(settings.tuning, settings.model)[1].items()
+    }
+
+
+def lowered_step(settings: StepSettings, devices: Devices, rows: int, shape: RowShape, accumulate: int) -> Any:
+    """For a step of `rows` rows over all the devices. With several hosts, pmap can lower only from real arrays."""
+    leading = len(devices), accumulate, math.ceil(rows / (len(devices) * accumulate))
+
+    def packed(length: int) -> Any:
+        return Packed(*[jax.ShapeDtypeStruct((*leading, length), np.int32)] * 3)
+
+    def sharded(state: Any) -> Any:
+        return jax.tree.map(lambda leaf: in_shards(leaf, len(devices)), state)
+
+    params = divided_shapes(settings.tuning, settings.model)[0]
+    state = jax.eval_shape(make_optimizer(settings.optimizer).init, params)
+    if settings.shard_optimizer:
+        state = jax.eval_shape(sharded, state)
+    target = packed(shape.target)
+    batch = Batch(packed(shape.source), target, target.tokens, jax.ShapeDtypeStruct(target.tokens.shape, bool))
+    feed = Feed(batch, jax.ShapeDtypeStruct(leading, np.uint32))
+    program: Any = step_program(settings, devices)
+    return program.lower(
+        params, state, base_on_devices(settings), feed, np.float32(1), np.zeros(len(devices), np.int32)
+    )

@@ -1,1 +1,0 @@
-"""One step of training: the loss, the optimizer, and the state on the devices that it moves."""
