@@ -78,7 +78,7 @@ class Ours(Decoder):
     def description(self) -> str:
         from transformer.decoding.translator import ready_model
 
-        return f"{self.model.precision}, {ready_model(self.model).placed.network.kernels.description}"
+        return f"{self.model.precision}, {ready_model(self.model).device_model.model_def.backend.description}"
 
     def source_tokens(self, lines: Sequence[str]) -> int:
         return sum(map(len, self.model.tokenizer.encode_source([self.prefix + line for line in lines])))

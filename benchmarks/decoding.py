@@ -75,7 +75,7 @@ def measure_throughput(flags: Flags, lineup: Lineup) -> dict[str, Any]:
         with_transformers = "transformers" in flags.parts
         results[search_name(beam)] = compare_throughput(lineup, with_transformers, lines, beam, batch, flags.repeats)
     if lineup.subject.model == T5_SMALL and not flags.avx2:
-        peak = in_own_process("our_training.product_peak")["flops"]["float32"]
+        peak = in_own_process("our_training.matmul_peak")["flops"]["float32"]
         source_tokens = next(iter(lineup.ours(flags.precisions[0]).values())).call("source_tokens", lines)
         for beam in flags.beams:
             add_shares_of_peak(results[search_name(beam)], source_tokens, beam, peak)

@@ -17,17 +17,17 @@ from transformer.model.masks import Mask, distances, not_later
 def cost_by_length(subject: Subject, line: str, lengths: Sequence[int]) -> dict[str, Any]:
     """Seconds to write that many tokens: with the cache, and by running the decoder over all so far at each step."""
     translator = load(subject.model, precision="float32")
-    placed = ready_model(translator).placed
-    weights, ids = placed.weights_on(1), translator.tokenizer.encode_source([subject.prefix + line])
+    device_model = ready_model(translator).device_model
+    weights, ids = device_model.weights_on(1), translator.tokenizer.encode_source([subject.prefix + line])
 
     @jax.jit
     def read_source(weights: Any, source: Packed) -> Any:
-        model = placed.network.bind(weights)
+        model = device_model.model_def.bind(weights)
         return model.decoder.read_source(model.encode(source))
 
     @jax.jit
     def next_token(weights: Any, sources: Any, target: Packed, last: int) -> Any:
-        model, length = placed.network.bind(weights), target.tokens.shape[1]
+        model, length = device_model.model_def.bind(weights), target.tokens.shape[1]
         so_far, whole = Mask(not_later(length), model.decoder_positions.bias(distances(length))), Mask(np.True_)
         x = model.embedding(target.tokens, model.decoder_positions.encoding(target.positions, length))
         x = model.decoder(x, sources, so_far, whole)

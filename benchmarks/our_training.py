@@ -10,31 +10,31 @@ from harness import timed
 
 from transformer import tune_process
 from transformer.benchmark import timing
-from transformer.data.batching import Position, Share
-from transformer.data.prepare import Prepared
+from transformer.data.batching import CorpusWeight, Position
+from transformer.data.prepare import PreparedData
 from transformer.data.store import open_store
 from transformer.interop.families import OWN
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.selection import checked_kernels, training_kernels
+from transformer.kernels.selection import checked_backend, training_backend
 from transformer.model.config import ModelConfig
 from transformer.model.network import initial_params
 from transformer.parallel.devices import local_devices
 from transformer.training.config import TrainConfig
 from transformer.training.logging import Work
-from transformer.training.loop import feeds
+from transformer.training.loop import prepared_steps
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.plan import make_plan
-from transformer.training.state import DeviceState, memory_limit
+from transformer.training.state import TrainState, memory_limit
 from transformer.training.step import StepSettings
 
 
-def product_peak() -> dict[str, Any]:
+def matmul_peak() -> dict[str, Any]:
     """FLOP/s of a large product on all devices, in each precision."""
     tune_process()
     devices = local_devices()
     hardware = hardware_of(devices[0])
-    kernels = {name: checked_kernels(hardware, name, devices[0]) for name in ("float32", "bfloat16")}
-    return {"flops": {name: timing.product_peak(each, devices) for name, each in kernels.items()}}
+    kernels = {name: checked_backend(hardware, name, devices[0]) for name in ("float32", "bfloat16")}
+    return {"flops": {name: timing.matmul_peak(each, devices) for name, each in kernels.items()}}
 
 
 class Step(NamedTuple):
@@ -52,14 +52,14 @@ class Trainer:
         devices = local_devices()
         hardware = hardware_of(devices[0])
         store = open_store(data, model.vocab_size)
-        prepared = Prepared(store, [Share(len(store), 1)], "")
+        prepared = PreparedData(store, [CorpusWeight(len(store), 1)], "")
         config = TrainConfig(out="unused", batch_tokens=tokens, steps=1 + steps * passes, precision=precision)
         plan, params = make_plan(config, prepared, OWN, hardware), initial_params(model, seed=0)
-        kernels = training_kernels(plan.precision, hardware, model, devices)
+        kernels = training_backend(plan.precision, hardware, model, devices)
         rates = OptimizerSettings(optimizer, 1e-4, config.muon_rate, config.weight_decay)
-        self.state = DeviceState(StepSettings(model, kernels, rates), devices, params)
+        self.state = TrainState(StepSettings(model, kernels, rates), devices, params)
         compiling_seconds, fit = timed(lambda: self.state.fit(plan.rows, plan.row_shape, memory_limit(devices)))
-        self.batches = feeds(self.state, prepared, plan, 0, fit.accumulate, 0, Position())
+        self.batches = prepared_steps(self.state, prepared, plan, 0, fit.accumulate, 0, Position())
         first_seconds, _ = timed(lambda: jax.device_get(self.state.step(next(self.batches).feed, 1.0)))
         self.steps_in_a_pass = steps
         self.facts = {

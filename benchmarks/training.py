@@ -106,7 +106,7 @@ def main(
     steps: Steps in a pass. By default 5 for tiny, and 1 for base.
     """
     corpus, modes = find_corpus(data), peer_modes(precision, compiled)
-    peak = in_own_process("our_training.product_peak")["flops"]
+    peak = in_own_process("our_training.matmul_peak")["flops"]
     results: dict[str, Any] = {"peak_flops": peak, "speedup": {}}
     for size in sizes:
         with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:

@@ -31,7 +31,7 @@ gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 # No result may depend on the processor at hand. Child processes are given their precision.
 hardware.cpu_features = frozenset
 with contextlib.redirect_stderr(io.StringIO()):  # It is said once, and no test should be the one to hear it.
-    selection.note_absence(selection.OTHER_PROCESSOR)
+    selection.warn_no_native_kernels(selection.OTHER_PROCESSOR)
 # A shell ignores SIGINT for background jobs, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -67,7 +67,7 @@ def model(run_folder):
 @pytest.fixture(autouse=True)
 def no_curves(monkeypatch):
     """Drawing them takes longer than the steps of most tests' runs. Runs that a module shares still have them."""
-    monkeypatch.setattr("transformer.training.logging.Log.draw", lambda _: None)
+    monkeypatch.setattr("transformer.training.logging.MetricsLogger.draw", lambda _: None)
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 @contextlib.contextmanager
-def naming(path: str | os.PathLike[str]) -> Iterator[None]:
+def os_errors_for(path: str | os.PathLike[str]) -> Iterator[None]:
     """A failed write, as on a full disk, doesn't say which file it was to."""
     try:
         yield

@@ -11,7 +11,7 @@ from transformer.errors import TransformerError, first_line
 from transformer.formats.base import Table
 from transformer.formats.detect import aligned, is_table, read_column, read_pairs
 from transformer.terminal import note
-from transformer.text.languages import parsed, writing_in, writing_of
+from transformer.text.languages import parse_language, writing_in, writing_of
 
 BOOTSTRAP_SAMPLES = 1000
 TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}
@@ -29,7 +29,7 @@ IN_TAGS = re.compile(r"\s*<[A-Za-z].*>\s*")
 def bleu_metric(references: References, tokenize: str = "auto", language: str | None = None) -> BLEU:
     """`auto` goes by the references' `language`, and without one by their text."""
     if tokenize == "auto":
-        known = parsed(language) if language else None
+        known = parse_language(language) if language else None
         texts = filter(None, itertools.chain(*references))
         tokenize = TOKENIZERS[writing_in(known.written_in) if known and known.written_in else writing_of(texts)]
     try:

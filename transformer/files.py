@@ -14,7 +14,7 @@ from typing import IO, Any, BinaryIO
 import msgspec
 import portalocker
 
-from transformer.errors import TransformerError, naming
+from transformer.errors import TransformerError, os_errors_for
 
 STDOUT = "-"
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
@@ -24,10 +24,10 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_writer(path: Path) -> Iterator[BinaryIO]:
     """Yields a file that takes the place of `path` once it is whole."""
     partial = path.with_name(path.name + ".partial")
-    with naming(path):
+    with os_errors_for(path):
         try:
             with partial.open("wb") as file:
                 yield file
@@ -39,7 +39,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, contents: bytes) -> None:
-    with replacing(path) as file:
+    with atomic_writer(path) as file:
         file.write(contents)
 
 
@@ -70,7 +70,7 @@ class Output:
         except OSError as error:
             if self._name == STDOUT and isinstance(error, BrokenPipeError):
                 raise
-            with naming("standard output" if self._name == STDOUT else self._name):
+            with os_errors_for("standard output" if self._name == STDOUT else self._name):
                 raise
         if self._size is not None:
             self._size += len(line)
@@ -79,7 +79,7 @@ class Output:
         """Make sure that a file holds what was written. Other programs take no notice of its lock."""
         if self._size is None:
             return
-        with naming(self._name):
+        with os_errors_for(self._name):
             os.fsync(self._file.fileno())
         found = os.fstat(self._file.fileno())
         if found.st_size != self._size or not found.st_nlink:
@@ -115,7 +115,7 @@ def open_output(name: str) -> Iterator[Output]:
         yield output
         output.confirm()
     finally:
-        with naming(name):
+        with os_errors_for(name):
             file.close()
 
 
@@ -139,7 +139,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
     check_unused(folder)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with naming(folder), tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as scratch:
+    with os_errors_for(folder), tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as scratch:
         partial = Path(scratch, "partial")
         partial.mkdir()
         try:

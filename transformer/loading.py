@@ -26,7 +26,7 @@ def load(
 ) -> Translator:
     """Load a model for decoding. `checkpoint` is "best", "latest" or a step of one of our runs."""
     translator = load_for_command(model, precision, devices, checkpoint)
-    make_files_private(ready_model(translator).placed.kept_params)
+    make_files_private(ready_model(translator).device_model.kept_params)
     return translator
 
 

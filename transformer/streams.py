@@ -57,7 +57,7 @@ def prefetched(items: Iterable[Item], work: Callable[[Item], Result], ahead: int
             with working:
                 task.clear()
 
-    chunks = chunks_as_they_come(results(), size=1, pause=0, ahead=ahead)
+    chunks = chunked_with_timeout(results(), size=1, pause=0, ahead=ahead)
     atexit.register(end_work)  # An error's traceback may keep this generator open to the end.
     try:
         for (result,) in chunks:
@@ -68,7 +68,7 @@ def prefetched(items: Iterable[Item], work: Callable[[Item], Result], ahead: int
         atexit.unregister(end_work)
 
 
-def chunks_as_they_come(
+def chunked_with_timeout(
     items: Iterable[Item], size: int, pause: float, ahead: int
 ) -> Generator[list[Item], None, None]:
     """Chunks that end early when no item has come for `pause` seconds, or when reading fails."""

@@ -83,22 +83,22 @@ def _plain_progress(title: str, total: int | None) -> Callable[..., None]:
 # Puts text from a user's file into messages, where it must not be able to drive the terminal.
 
 
-def shown(text: str) -> str:
+def excerpt(text: str) -> str:
     """Escaped, and cut short if it is long."""
     return escaped(text[:MAX_CHARACTERS]) + ("…" if len(text) > MAX_CHARACTERS else "")
 
 
-def listed(texts: Sequence[str]) -> str:
+def excerpts(texts: Sequence[str]) -> str:
     more = ", …" if len(texts) > MAX_LISTED else ""
-    return ", ".join(map(shown, texts[:MAX_LISTED])) + more if texts else "none"
+    return ", ".join(map(excerpt, texts[:MAX_LISTED])) + more if texts else "none"
 
 
-def reason(error: BaseException) -> str:
+def error_excerpt(error: BaseException) -> str:
     """A library's error, which may quote the file."""
     return escaped(first_line(error))
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
@@ -117,4 +117,4 @@ class Occurrences:
     def describe(self, noun: str, quality: str) -> str:
         """As in "2 rows wider than the first (lines 4, 9)"."""
         numbers = ", ".join(map(str, self.first_lines)) + (", …" if self.count > len(self.first_lines) else "")
-        return f"{counted(self.count, noun)} {quality} ({'line' if self.count == 1 else 'lines'} {numbers})"
+        return f"{plural(self.count, noun)} {quality} ({'line' if self.count == 1 else 'lines'} {numbers})"

@@ -16,7 +16,7 @@ from transformer.benchmark.settings import Target
 from transformer.benchmark.workload import preset_workload, seeded_pairs
 from transformer.errors import TransformerError
 from transformer.kernels.hardware import Hardware
-from transformer.kernels.selection import decoding_kernels, training_kernels
+from transformer.kernels.selection import decoding_backend, training_backend
 from transformer.model.config import ModelConfig
 from transformer.parallel.devices import local_devices
 
@@ -50,16 +50,16 @@ def test_the_peak_is_measured_with_the_kernels_that_train_and_decode(hardware, m
         monkeypatch.setattr(timing, name, 64)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     devices = local_devices(2)
-    for kernels in (
-        training_kernels("bfloat16", hardware, PAPER, devices),
-        decoding_kernels("int8", hardware, PAPER, devices[0]),
+    for backend in (
+        training_backend("bfloat16", hardware, PAPER, devices),
+        decoding_backend("int8", hardware, PAPER, devices[0]),
     ):
-        assert timing.product_peak(kernels, devices) == 2 * 2 * 64**3
+        assert timing.matmul_peak(backend, devices) == 2 * 2 * 64**3
 
 
 def test_timing_ends_when_it_has_taken_long_enough():
     slow = (timing.Pass(0.4 * timing.PATIENCE_SECONDS, 1, 1) for _ in range(10))
-    assert len(timing.while_patient(slow)) == 3
+    assert len(timing.within_time_budget(slow)) == 3
 
 
 def test_base_is_the_papers_model_on_sentences_like_wmts():

@@ -22,7 +22,7 @@ from tests.support.runs import ROOT
 from transformer.benchmark.compiled import CARDS, COMPILER_OPTIONS, chosen_devices, compile_step, kernels_of, traffic
 from transformer.benchmark.workload import Workload, planned_training, preset_workload, seeded_pairs
 from transformer.interop.families.t5 import read_config
-from transformer.parallel.devices import local_devices, parallel
+from transformer.parallel.devices import local_devices, pmap
 from transformer.training.step import lowered_step
 
 FLAN_T5_SMALL = {
@@ -39,7 +39,7 @@ WORKLOADS = {
         "shallow t5", replace(T5_LIKE, head_width=8, encoder_layers=1, decoder_layers=1), 1000, "adamw", family="t5"
     ),
 }
-MOST_BASE_TRAFFIC, MOST_DECODING_TRAFFIC = 70e9, 2e9
+MAX_BASE_TRAFFIC, MAX_DECODING_TRAFFIC = 70e9, 2e9
 DECODING_ROWS = 1024
 
 
@@ -94,7 +94,7 @@ def test_training_compiles_for_an_h100(name, count):
     # Each gradient crosses between the devices once, in float32.
     assert floats == pytest.approx(step.parameters if count > 1 else 0, rel=0.01)
     if (name, count) == ("base", 1):
-        assert compiled.bound.traffic_bytes <= MOST_BASE_TRAFFIC
+        assert compiled.bound.traffic_bytes <= MAX_BASE_TRAFFIC
 
 
 @pytest.mark.parametrize(
@@ -111,12 +111,12 @@ def test_decoding_compiles_for_an_h100(name, beam, count):
         assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < CARDS["l4"].memory / 2
         assert all_reduces(program.as_text()) == []  # No device waits for another.
     # A round is counted as one scan, so each step also bears its share of what the round does once.
-    assert 0 < traffic(kernels_of(run_round.as_text())) / shape.scan_steps <= MOST_DECODING_TRAFFIC
+    assert 0 < traffic(kernels_of(run_round.as_text())) / shape.scan_steps <= MAX_DECODING_TRAFFIC
 
 
 @pytest.mark.compile
 def test_the_lowering_below_is_for_a_tpu(for_tpu):
-    program = parallel(lambda x: jax.lax.platform_dependent(x, tpu=jax.lax.sin, cpu=jax.lax.cos), local_devices(1), 0)
+    program = pmap(lambda x: jax.lax.platform_dependent(x, tpu=jax.lax.sin, cpu=jax.lax.cos), local_devices(1), 0)
     text = program.lower(np.zeros(1, np.float32)).as_text()
     assert ("stablehlo.sine" in text, "stablehlo.cosine" in text) == (True, False)
 

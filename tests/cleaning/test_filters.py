@@ -6,14 +6,14 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from tests.support.noise import FOREIGN, GOOD, JAPANESE, RUSSIAN, noise, noisy_pairs
 from transformer.cleaning import filters
-from transformer.cleaning.filters import Sample, judged, learn_rules
+from transformer.cleaning.filters import Sample, apply_filters, fit_filters
 from transformer.cleaning.langid import identifier
 from transformer.cleaning.matching import Excluded, KeySet
 
 
 def reasons_for(pairs, codes=(None, None), learnt_from=None):
-    learnt = learn_rules(learnt_from or pairs, codes)
-    return [reason for _, reasons in judged(pairs, learnt, Excluded()) for reason in reasons]
+    learnt = fit_filters(learnt_from or pairs, codes)
+    return [reason for _, reasons in apply_filters(pairs, learnt, Excluded()) for reason in reasons]
 
 
 @pytest.mark.parametrize("count", [4, 75])
@@ -34,7 +34,7 @@ def test_good_oddities_are_kept():
 
 def test_a_third_of_cut_targets_does_not_move_the_ratio():
     cut = [(source, target[:3]) for source, target in GOOD[:300]]
-    assert learn_rules(GOOD + cut).ratio.usual == pytest.approx(learn_rules(GOOD).ratio.usual, rel=0.03)
+    assert fit_filters(GOOD + cut).ratio.usual == pytest.approx(fit_filters(GOOD).ratio.usual, rel=0.03)
     assert reasons_for(GOOD + cut).count("length") > 0.95 * len(cut)
 
 
@@ -61,7 +61,7 @@ def test_a_task_within_one_language_keeps_its_copies_and_its_long_answers():
 def test_a_language_that_cannot_be_identified_is_checked_by_its_script():
     pairs = [*GOOD, (RUSSIAN[0], GOOD[0][1])]
     assert reasons_for(pairs, ("mi", None)) == [""] * len(GOOD) + ["wrong_script"]
-    assert "mi can't be identified" in learn_rules(pairs, ("mi", None)).remarks()[0]
+    assert "mi can't be identified" in fit_filters(pairs, ("mi", None)).remarks()[0]
 
 
 def test_a_transliteration_is_checked_by_its_script():

@@ -126,7 +126,7 @@ def test_a_failure_half_way_leaves_the_old_outputs(clean, tmp_path, monkeypatch)
         raise TransformerError("pairs.tsv: changed while it was being read.")
 
     write_lines(tmp_path / "kept.tsv", ["An earlier result."])
-    monkeypatch.setattr(files, "judged", failing)
+    monkeypatch.setattr(files, "apply_filters", failing)
     assert clean()[0] == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["kept.tsv", "pairs.tsv"]
     assert rows(tmp_path / "kept.tsv") == [("An earlier result.",)]

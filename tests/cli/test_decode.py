@@ -32,7 +32,7 @@ def test_auto_is_the_precision_that_suits_the_processor(
     decode, run_folder, source, processor, monkeypatch, features, chosen
 ):
     processor(*features)
-    monkeypatch.setattr(selection, "NARROWEST_FOR_INT8", 1)
+    monkeypatch.setattr(selection, "MIN_INT8_WIDTH", 1)
     _, found, said = decode("--input", write_lines(source, SOURCES[:1]), "--format", "jsonl", "--beam", 1)
     assert f"tokens/s in {chosen}, with XLA's kernels." in said
     (expected,) = transformer.load(run_folder, precision=chosen, devices=2).translate_detailed(SOURCES[:1], beam=1)

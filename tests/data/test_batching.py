@@ -7,7 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer.data import batching
-from transformer.data.batching import Position, RowShape, Share, choose_row_shape, epoch_order, rows_of, training_rows
+from transformer.data.batching import (
+    CorpusWeight,
+    Position,
+    RowShape,
+    choose_row_shape,
+    epoch_order,
+    rows_of,
+    training_rows,
+)
 from transformer.data.demo import demo_pairs
 from transformer.data.store import Side, TokenStore, open_store, write_store
 from transformer.streams import prefetched
@@ -52,7 +60,7 @@ def test_rows_are_whole_tiles_and_hold_the_longest_pair(lengths):
 
 def test_reading_goes_on_from_any_position(monkeypatch):
     monkeypatch.setattr(batching, "BLOCK_PAIRS", 8)
-    arguments = store_of([(1 + n % 7, 1 + n % 5) for n in range(30)]), [Share(30, 1)], RowShape(10, 8), 3
+    arguments = store_of([(1 + n % 7, 1 + n % 5) for n in range(30)]), [CorpusWeight(30, 1)], RowShape(10, 8), 3
     rows = list(itertools.islice(training_rows(*arguments, Position()), 60))
     assert rows[-1][1].epoch >= 2
     for index, (_, position) in enumerate(rows[:-5]):
@@ -60,7 +68,7 @@ def test_reading_goes_on_from_any_position(monkeypatch):
 
 
 def test_weights_are_repeat_counts():
-    counts = Counter(epoch_order([Share(10, 2.5), Share(20, 0.5)], seed=0, epoch=0).tolist())
+    counts = Counter(epoch_order([CorpusWeight(10, 2.5), CorpusWeight(20, 0.5)], seed=0, epoch=0).tolist())
     assert sorted(counts[pair] for pair in range(10)) == [2] * 5 + [3] * 5
     assert sorted(counts[pair] for pair in range(10, 30)) == [0] * 10 + [1] * 10
 

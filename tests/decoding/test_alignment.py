@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.support.compiling import programs_made
-from tests.support.engines import placed, uncached
+from tests.support.engines import device_model, uncached
 from tests.support.hardware import AVX2, GPU
 from tests.support.models import SHALLOW, T5_LIKE, batch_of, random_params, sentences
 from transformer.decoding.details import align, mixed_heads
@@ -20,7 +20,7 @@ def pairs(config):
 )
 def test_each_tokens_log_probability_is_the_plain_models(config, hardware, precision, tolerance):
     sources, targets = pairs(config)
-    found = align(placed(config, precision=precision, hardware=hardware), sources, targets)
+    found = align(device_model(config, precision=precision, hardware=hardware), sources, targets)
     for source, target, (log_probs, links) in zip(sources, targets, found, strict=True):
         expected = uncached(config, source, target)[0][np.arange(len(target)), target]
         np.testing.assert_allclose(log_probs, expected, atol=tolerance)
@@ -35,7 +35,7 @@ def test_packed_links_are_those_of_the_plain_models_attention_to_one_source():
     _, kept = apply({"params": random_params(T5_LIKE)}, batch.source, batch.target)
     layers = [kept["intermediates"]["decoder"][f"layer_{n}"]["cross_attention"]["weights"][0] for n in range(2)]
     expected = jax.jit(mixed_heads)(layers, np.ones((1, 12, 12), bool))[0, :, :9]
-    model = placed(T5_LIKE, precision="float32", hardware=AVX2)
+    model = device_model(T5_LIKE, precision="float32", hardware=AVX2)
     np.testing.assert_allclose(align(model, sources, targets)[0].links, expected, atol=1e-3)
     with programs_made() as made:
         align(model, sentences(T5_LIKE, [100] * 30), sentences(T5_LIKE, [3] * 30))

@@ -11,7 +11,7 @@ from tests.support.runs import SOURCES, write_lines
 from tests.support.spans import check_kept, texts
 from transformer import TransformerError
 from transformer.decoding.translator import ready_model
-from transformer.text.placeholders import LETTERS, NAMES, usual_supply
+from transformer.text.placeholders import LETTERS, NAMES, default_mask_tokens
 
 # One shape of pool serves all.
 FEW = {"beam": 1, "batch_size": 1, "max_source_length": 64}
@@ -79,7 +79,7 @@ def test_a_term_stays_inside_its_tags(model):
     first, term, *rest = SOURCES[0].split()
     line = f"{first} <b>{term}</b> {' '.join(rest)}"
     request = ready_model(model).request({"protect": True, "glossary": {term: "Zebra"}, **FEW})
-    request._supply = usual_supply(bool)  # This model copies no brackets of its own accord.
+    request._supply = default_mask_tokens(bool)  # This model copies no brackets of its own accord.
     (found,) = request.translate(request.prepare([line]))
     assert re.search("<b>.*Zebra.*</b>", found.text) and "guessed_span" not in found.flags
 

@@ -9,7 +9,7 @@ from transformer import Translation
 from transformer.decoding.details import with_details
 from transformer.decoding.results import Decoded, Passage
 from transformer.decoding.translator import ready_model
-from transformer.engine.model import PlacedModel
+from transformer.engine.model import DeviceModel
 from transformer.parallel.devices import local_devices
 
 NEW_FIELDS = {"tokens", "omitted", "unknown_characters"}
@@ -19,17 +19,19 @@ def texts(text, spans):
     return [text[slice(*span)] for span in spans if span]
 
 
-def made_up(placed, tokenizer, line, output, given=None, prefix="", translates=True, most=None):
+def made_up(device_model, tokenizer, line, output, given=None, prefix="", translates=True, most=None):
     """The details of an output that the test dictates."""
     (source,), (target,) = tokenizer.encode_source([prefix + (given or line)]), tokenizer.encode_target([output])
     passage = Passage(given or line, source[:-1][:most] + source[-1:], target)
-    (found,) = with_details([Decoded(line, [passage], Translation(output))], placed, tokenizer, translates)
+    (found,) = with_details([Decoded(line, [passage], Translation(output))], device_model, tokenizer, translates)
     return found
 
 
 @pytest.fixture
 def dictated(model):
-    return lambda *arguments, **keywords: made_up(ready_model(model).placed, model.tokenizer, *arguments, **keywords)
+    return lambda *arguments, **keywords: made_up(
+        ready_model(model).device_model, model.tokenizer, *arguments, **keywords
+    )
 
 
 def test_tokens_add_up_to_the_same_translation(model):
@@ -82,9 +84,9 @@ def test_good_translations_get_no_flag(model):
 
 def test_unknown_characters_are_named_once_and_a_language_tag_is_no_place():
     stored = small_model()
-    placed = PlacedModel(stored.config, stored.params, "float32", local_devices(2), AVX2)
+    device_model = DeviceModel(stored.config, stored.params, "float32", local_devices(2), AVX2)
     given = "I will buy ☃ and {two} ☃."
-    found = made_up(placed, stored.tokenizer, ">>cmn<< " + given, "我会买两只猫。", given, prefix=">>cmn<< ")
+    found = made_up(device_model, stored.tokenizer, ">>cmn<< " + given, "我会买两只猫。", given, prefix=">>cmn<< ")
     assert found.unknown_characters == ["☃", "{", "}"]
     assert min(token.source[0] for token in found.tokens if token.source) >= len(">>cmn<< ")
 

@@ -13,7 +13,7 @@ from tests.support.runs import write_lines
 from tests.support.tokenizer_files import SENTENCES
 from transformer import TransformerError
 from transformer.decoding import files
-from transformer.decoding.tasks import Task, remembering, settled_task
+from transformer.decoding.tasks import Task, resolve_task, with_task
 from transformer.decoding.translator import ready_model
 from transformer.loading import read_model
 
@@ -165,20 +165,20 @@ def test_a_target_language_puts_the_tag_that_could_be_typed(tmp_path):
 def test_a_tag_that_is_given_replaces_the_runs_own(tmp_path):
     madlad = read_model(fairseq.write_folder("madlad", tmp_path))
     by_prefix, by_language = (
-        replace(madlad, usage=remembering(task, madlad)) for task in (Task("<2de> "), Task("", "en", "de"))
+        replace(madlad, generation_config=with_task(task, madlad)) for task in (Task("<2de> "), Task("", "en", "de"))
     )
-    assert settled_task(by_prefix, {"target_language": "fr"}) == Task("", None, "fr")
-    assert settled_task(by_language, {"prefix": "<2fr> "}) == Task("<2fr> ", "en", None)
+    assert resolve_task(by_prefix, {"target_language": "fr"}) == Task("", None, "fr")
+    assert resolve_task(by_language, {"prefix": "<2fr> "}) == Task("<2fr> ", "en", None)
 
 
 def test_another_prefix_is_not_taken_to_ask_for_the_runs_language(tmp_path):
     """`evaluate` and a further run would score German with BLEU's tokeniser for Chinese."""
     t5.write_folder(tmp_path)
     model, chinese = read_model(tmp_path), Task("to Chinese: ", "en", "zh")
-    run = replace(model, usage=remembering(chinese, model))
-    assert settled_task(run, {}) == settled_task(run, {"prefix": chinese.prefix}) == chinese
-    assert settled_task(run, {"prefix": "to German: "}) == Task("to German: ", "en", None)
-    assert settled_task(run, {"prefix": "politely: ", "target_language": "zh"}).target_language == "zh"
+    run = replace(model, generation_config=with_task(chinese, model))
+    assert resolve_task(run, {}) == resolve_task(run, {"prefix": chinese.prefix}) == chinese
+    assert resolve_task(run, {"prefix": "to German: "}) == Task("to German: ", "en", None)
+    assert resolve_task(run, {"prefix": "politely: ", "target_language": "zh"}).target_language == "zh"
 
 
 def test_t5_gets_the_prefix_that_its_config_has_for_the_languages(tmp_path, capfd):

@@ -119,7 +119,7 @@ def test_mistakes_are_refused(model, mistake, cause):
 
 def test_auto_scores_and_encodes_in_float32_though_it_decodes_in_int8(model, folder, processor, monkeypatch):
     processor("avx512_vnni")
-    monkeypatch.setattr("transformer.kernels.selection.NARROWEST_FOR_INT8", 0)
+    monkeypatch.setattr("transformer.kernels.selection.MIN_INT8_WIDTH", 0)
     auto = transformer.load(folder, devices=2)
     for each in (auto, auto.with_params(auto.params)):
         assert each.precision == "int8"

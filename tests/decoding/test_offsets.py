@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer.decoding.details import places
+from transformer.decoding.details import token_offsets
 
 ADDRESS = "https://example.org/" + "a/b?c=1&" * 30
 
@@ -27,17 +27,17 @@ ADDRESS = "https://example.org/" + "a/b?c=1&" * 30
     ],
 )
 def test_tokens_are_found_in_a_text_that_differs(spellings, text, expected):
-    assert [span and text[slice(*span)] for span in places(spellings, text)] == expected
+    assert [span and text[slice(*span)] for span in token_offsets(spellings, text)] == expected
 
 
 def test_a_long_text_that_repeats_itself_stays_in_step():
-    found = places(["I", "'m", " here", "."] * 300, "I’m here. " * 300)
+    found = token_offsets(["I", "'m", " here", "."] * 300, "I’m here. " * 300)
     assert found[2::4] == [(10 * number + 4, 10 * number + 8) for number in range(300)]
 
 
 @given(st.lists(st.text("ab \x1f\ufffd", max_size=4)), st.text("abc \x1f\u3000"))
 def test_places_lie_in_the_text_and_in_order(spellings, text):
-    found = places(spellings, text)
+    found = token_offsets(spellings, text)
     spans = [span for span in found if span]
     assert len(found) == len(spellings)
     assert spans == sorted(spans)

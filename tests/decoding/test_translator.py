@@ -15,10 +15,10 @@ from transformer.decoding import translator as translators
 from transformer.decoding.options import resolve
 from transformer.decoding.results import loops
 from transformer.decoding.scoring import score_pairs
-from transformer.engine.scheduler import Lane
+from transformer.engine.scheduler import Scheduler
 from transformer.loading import read_model
 from transformer.parallel.devices import local_devices
-from transformer.text.normalize import INVISIBLE, survey
+from transformer.text.normalize import INVISIBLE, corpus_statistics
 
 
 def test_a_trained_model_translates_unseen_sentences(model):
@@ -31,7 +31,7 @@ def test_the_searchs_score_equals_scoring_the_pair(model):
     sentences = [line.sentences[0] for line in request.prepare(SOURCES[:100])]
     # By ids, since the same text may be written in other pieces than the tokenizer's.
     outputs = [best.ids for (best,) in request.search(sentences)]
-    forced = score_pairs(ready.placed, TokenStore.of([sentence.ids for sentence in sentences], outputs))
+    forced = score_pairs(ready.device_model, TokenStore.of([sentence.ids for sentence in sentences], outputs))
     assert [each.score for each in model.translate_detailed(SOURCES[:100])] == pytest.approx(forced, abs=1e-3)
 
 
@@ -71,7 +71,7 @@ def test_option_values_compile_nothing(model):
 
 
 def test_blank_lines_stay_blank_and_the_model_is_not_run(model, monkeypatch):
-    monkeypatch.setattr(Lane, "start_round", None)
+    monkeypatch.setattr(Scheduler, "start_round", None)
     assert model.translate_detailed(["", " \t", "\u3000"], prefix="translate: ") == [Translation()] * 3
     assert model.translate([]) == []
 
@@ -117,7 +117,10 @@ def test_a_line_without_words_is_copied_and_flagged(model):
 
 def test_a_run_that_knows_such_lines_only_flags_them(run_folder):
     stored = read_model(run_folder)
-    sums = replace(stored, usage=replace(stored.usage, source_habits=survey(["1 + 2", "one and two"])))
+    sums = replace(
+        stored,
+        generation_config=replace(stored.generation_config, source_habits=corpus_statistics(["1 + 2", "one and two"])),
+    )
     (found,) = translators.Translator(sums, "float32", local_devices(2)).translate_detailed(["1 + 2"])
     assert "no_words" in found.flags
     assert found.output_tokens > 0

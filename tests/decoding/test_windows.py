@@ -6,8 +6,8 @@ import transformer
 from tests.support.hardware import GPU
 from tests.support.runs import SOURCES, write_lines
 from transformer.decoding import files, translator
-from transformer.decoding.pipeline import Request
-from transformer.engine import model as placed
+from transformer.decoding.pipeline import Pipeline
+from transformer.engine import model as device_model
 
 LINES = SOURCES[:1] * 15
 
@@ -15,13 +15,13 @@ LINES = SOURCES[:1] * 15
 @pytest.fixture
 def windows(monkeypatch):
     """The number of lines before each window that is decoded, and in it. There are 2 for each device."""
-    found, real = [], Request.prepare
+    found, real = [], Pipeline.prepare
 
     def prepare(self, texts, first_number):
         found.append((first_number, len(texts)))
         return real(self, texts, first_number)
 
-    monkeypatch.setattr(Request, "prepare", prepare)
+    monkeypatch.setattr(Pipeline, "prepare", prepare)
     for module in (files, translator):
         monkeypatch.setattr(module, "WINDOW_LINES", 2)
     return found
@@ -29,7 +29,7 @@ def windows(monkeypatch):
 
 @pytest.mark.slow
 def test_a_sampled_file_resumes_on_another_number_of_gpus(cli, run_folder, tmp_path, monkeypatch, windows):
-    monkeypatch.setattr(placed, "hardware_of", lambda _: GPU)
+    monkeypatch.setattr(device_model, "hardware_of", lambda _: GPU)
     source, output = write_lines(tmp_path / "in.txt", LINES), tmp_path / "out.txt"
 
     def decode(devices, keep):

@@ -6,18 +6,18 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.engines import placed
+from tests.support.engines import device_model
 from tests.support.hardware import AVX2, GPU, TPU
 from tests.support.lowering import lowered_programs
 from tests.support.models import SHALLOW
-from transformer.engine.model import prepared_shapes
+from transformer.engine.model import converted_shapes
 from transformer.parallel.devices import local_devices
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
 def test_the_weights_shapes_are_those_of_a_placed_model(precision):
-    model = placed(SHALLOW, precision=precision)
-    shapes = prepared_shapes(SHALLOW, model.network.kernels)
+    model = device_model(SHALLOW, precision=precision)
+    shapes = converted_shapes(SHALLOW, model.model_def.backend)
     assert jax.tree.all(jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), shapes, model.weights))
 
 

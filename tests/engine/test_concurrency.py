@@ -9,7 +9,7 @@ from tests.support.engines import LENGTHS, best_ids, decode, engine_for, start
 from tests.support.models import SHALLOW, sentences
 from transformer.decoding.options import DecodeOptions
 from transformer.engine import engine as queue
-from transformer.engine.runner import Pool
+from transformer.engine.runner import ModelRunner
 from transformer.search.state import Sentence
 
 SOURCES = sentences(SHALLOW, LENGTHS)
@@ -23,13 +23,13 @@ def expected(**options):
 @pytest.fixture
 def rounds(monkeypatch):
     """For each round that is started, the calls that have a slot in it."""
-    seen, real = [], Pool.start_round
+    seen, real = [], ModelRunner.start_round
 
     def watched(self, scans):
         real(self, scans)
-        seen.append(self.working_calls())
+        seen.append(self.running_requests())
 
-    monkeypatch.setattr(Pool, "start_round", watched)
+    monkeypatch.setattr(ModelRunner, "start_round", watched)
     return seen
 
 
@@ -94,14 +94,14 @@ def test_a_caller_who_leaves_frees_the_slots(rounds):
 def test_an_interrupt_in_one_call_loses_nothing_of_another(monkeypatch):
     answers, engine = expected(), engine_for(SHALLOW)
     other = start(engine, SOURCES * 3)
-    first, real = next(other), Pool.start_round
+    first, real = next(other), ModelRunner.start_round
 
     def interrupted(self, scans):
         real(self, scans)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Pool, "start_round", interrupted)
+        patch.setattr(ModelRunner, "start_round", interrupted)
         decode(engine, SOURCES[:1])
     assert best_ids([first, *other]) == answers * 3
 
@@ -109,7 +109,7 @@ def test_an_interrupt_in_one_call_loses_nothing_of_another(monkeypatch):
 def test_a_failure_reaches_every_waiting_thread_and_the_engine_goes_on(monkeypatch):
     engine = engine_for(SHALLOW)
     with monkeypatch.context() as patch, ThreadPoolExecutor(4) as threads:
-        patch.setattr(Pool, "admit", lambda *_: 1 / 0)
+        patch.setattr(ModelRunner, "admit", lambda *_: 1 / 0)
         calls = [threads.submit(decode, engine, [source]) for source in SOURCES[:8]]
         assert all(isinstance(call.exception(60), ZeroDivisionError) for call in calls)
     assert best_ids(decode(engine, SOURCES)) == expected()

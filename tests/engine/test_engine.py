@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.engines import LENGTHS, best_ids, decode, engine_for, placed, uncached
+from tests.support.engines import LENGTHS, best_ids, decode, device_model, engine_for, uncached
 from tests.support.hardware import AVX2, BFLOAT16_AND_VNNI, GPU, TPU
 from tests.support.models import BART_LIKE, PAPER, SHALLOW, T5_LIKE, sentences
 from transformer import TransformerError
@@ -68,13 +68,13 @@ def test_beams_that_outgrow_the_pages_go_on_in_a_larger_pool():
 
 
 def test_an_output_of_1000_tokens_is_decoded_once(monkeypatch):
-    positions, real = [], runner.Pool.finish_round
+    positions, real = [], runner.ModelRunner.finish_round
 
     def watched(self):
         positions.append(self.use.length)
         return real(self)
 
-    monkeypatch.setattr(runner.Pool, "finish_round", watched)
+    monkeypatch.setattr(runner.ModelRunner, "finish_round", watched)
     (source,) = sentences(SHALLOW, [4])
     ((best,),) = decode(engine_for(SHALLOW), [source], cap=1000, min_length=1000)
     assert positions == sorted(set(positions))
@@ -83,7 +83,9 @@ def test_an_output_of_1000_tokens_is_decoded_once(monkeypatch):
 
 
 def test_all_lengths_need_few_shapes():
-    shapes = functools.partial(choose_shapes, placed(SHALLOW).network, devices=2, most_slots=16, crowded=False)
+    shapes = functools.partial(
+        choose_shapes, device_model(SHALLOW).model_def, devices=2, most_slots=16, concurrent=False
+    )
     lengths = np.arange(1, 201)
     assert len({shapes(lengths[start : start + 1]) for start in range(200)}) <= 5
     assert len({shapes(lengths[start : start + 20]) for start in range(0, 200, 20)}) <= 6
@@ -101,15 +103,19 @@ def test_all_lengths_need_few_shapes():
     ],
 )
 def test_an_accelerators_ladder_of_slots_has_no_gap(busy, most, on_a_cpu, on_a_gpu):
-    networks = (placed(SHALLOW, hardware=hardware).network for hardware in (AVX2, GPU))
-    slots = [choose_shapes(network, np.full(8 * busy, 20), 8, most, crowded=False)[0].slots for network in networks]
+    networks = (device_model(SHALLOW, hardware=hardware).model_def for hardware in (AVX2, GPU))
+    slots = [choose_shapes(network, np.full(8 * busy, 20), 8, most, concurrent=False)[0].slots for network in networks]
     assert slots == [on_a_cpu, on_a_gpu]
 
 
 def test_an_accelerator_has_fewer_pages_for_outputs_that_will_be_at_different_stages():
-    network, mixed, alike = placed(SHALLOW, hardware=GPU).network, np.tile([30] * 20 + [100], 300), np.full(6000, 40)
-    pools = [choose_shapes(network, lengths, 1, 1024, crowded=False)[0] for lengths in (mixed, alike)]
-    assert [(each.slots, each.source_pages, each.written_pages) for each in pools] == [
+    network, mixed, alike = (
+        device_model(SHALLOW, hardware=GPU).model_def,
+        np.tile([30] * 20 + [100], 300),
+        np.full(6000, 40),
+    )
+    pools = [choose_shapes(network, lengths, 1, 1024, concurrent=False)[0] for lengths in (mixed, alike)]
+    assert [(each.slots, each.source_pages, each.target_pages) for each in pools] == [
         (1024, 3328, 2048),
         (1024, 3328, 3072),
     ]

@@ -3,14 +3,14 @@ import numpy as np
 import pytest
 from flax.errors import ScopeParamShapeError
 
-from tests.support.engines import placed, uncached
+from tests.support.engines import device_model, uncached
 from tests.support.hardware import AVX2, GPU, VNNI
 from tests.support.models import SHALLOW, random_params, sentences
 from transformer import TransformerError
 from transformer.data.store import TokenStore
 from transformer.decoding import scoring
 from transformer.decoding.scoring import score_pairs
-from transformer.engine.model import PlacedModel
+from transformer.engine.model import DeviceModel
 from transformer.parallel.devices import local_devices
 
 SOURCES, TARGETS = sentences(SHALLOW, [9, 30, 2, 17, 40]), sentences(SHALLOW, [12, 25, 1, 40, 8], seed=1)
@@ -20,7 +20,7 @@ SOURCES, TARGETS = sentences(SHALLOW, [9, 30, 2, 17, 40]), sentences(SHALLOW, [1
     ("hardware", "precision", "per_token"), [(AVX2, "float32", 1e-5), (VNNI, "int8", 0.05), (GPU, "bfloat16", 0.02)]
 )
 def test_scores_equal_the_plain_models_and_the_stored_weights_are_kept(hardware, precision, per_token):
-    model = placed(SHALLOW, precision=precision, hardware=hardware)
+    model = device_model(SHALLOW, precision=precision, hardware=hardware)
     for source, target, score in zip(
         SOURCES, TARGETS, score_pairs(model, TokenStore.of(SOURCES, TARGETS)), strict=True
     ):
@@ -34,12 +34,12 @@ def test_flax_checks_the_shapes_of_prepared_weights(precision):
     for name in ("query", "key", "value"):
         params["encoder"]["layer_0"]["self_attention"][name]["kernel"] = np.ones((8, 16), np.float32)
     with pytest.raises(ScopeParamShapeError, match="self_attention/key"):
-        score_pairs(PlacedModel(SHALLOW, params, precision, local_devices(2), AVX2), TokenStore.of(SOURCES, TARGETS))
+        score_pairs(DeviceModel(SHALLOW, params, precision, local_devices(2), AVX2), TokenStore.of(SOURCES, TARGETS))
 
 
 def test_running_out_of_memory_scores_fewer_rows_at_once_and_is_remembered(monkeypatch, capfd):
-    model = PlacedModel(SHALLOW, random_params(SHALLOW), "float32", local_devices(2), AVX2)
-    pairs, program = TokenStore.of(SOURCES * 12, TARGETS * 12), scoring.scoring_program(model.network, model.devices)
+    model = DeviceModel(SHALLOW, random_params(SHALLOW), "float32", local_devices(2), AVX2)
+    pairs, program = TokenStore.of(SOURCES * 12, TARGETS * 12), scoring.scoring_program(model.model_def, model.devices)
     expected, calls, fitting = score_pairs(model, pairs), [], 2
 
     def limited(weights, batch):

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 from tests.support.gpu import FAMILIES, on_cpu, params_of
 from tests.support.models import batch_of, sentences
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.selection import training_kernels
+from transformer.kernels.selection import training_backend
 from transformer.model.network import Transformer
 from transformer.parallel.devices import local_devices
 from transformer.training.loss import summed_loss
@@ -25,13 +25,13 @@ def test_the_gradient_is_the_plain_models(family, precision, error):
     sources = [sentences(config, lengths) for lengths in ([5, 9, 20], [44], [])]
     targets = [sentences(config, lengths, 1) for lengths in ([7, 3, 30], [1], [])]
     batch = batch_of(config, sources, targets, length=44)
-    kernels = training_kernels(precision, hardware_of(devices[0]), config, devices)
-    assert kernels.precision == precision
-    assert ("cuDNN" in kernels.description) == (precision == "bfloat16" and devices[0].platform == "gpu")
+    backend = training_backend(precision, hardware_of(devices[0]), config, devices)
+    assert backend.precision == precision
+    assert ("cuDNN" in backend.description) == (precision == "bfloat16" and devices[0].platform == "gpu")
 
     def ours(params):
-        model = Transformer(config, kernels.operations).bind({"params": params})
-        return summed_loss(model, kernels, batch, seeds, SMOOTHING).loss
+        model = Transformer(config, backend.operations).bind({"params": params})
+        return summed_loss(model, backend, batch, seeds, SMOOTHING).loss
 
     def plain(params):
         logits = Transformer(config).apply({"params": params}, batch.source, batch.target, seeds)

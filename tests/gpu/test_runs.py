@@ -62,11 +62,11 @@ def test_with_deterministic_sums_a_resumed_run_ends_bit_for_bit(tmp_path, monkey
     jax.tree.map(np.testing.assert_array_equal, whole, resumed)
 
 
-@pytest.mark.parametrize("tuning", [{"lora_rank": 4, "extend_vocabulary": True}, {"freeze": "encoder"}])
-def test_fine_tuning_lowers_the_loss(tmp_path, tuning):
+@pytest.mark.parametrize("trainable", [{"lora_rank": 4, "extend_vocabulary": True}, {"freeze": "encoder"}])
+def test_fine_tuning_lowers_the_loss(tmp_path, trainable):
     pairs = [("the house", "Жёлтый жук"), ("the", "жук")] * 20
     (folder := tmp_path / "t5").mkdir()
     run = {"out": tmp_path / "run", "init_from": t5.write_folder(folder), "devices": 1, "log_every": 1}
-    transformer.train(run | tuning | {"steps": 30, "learning_rate": 0.01}, pairs=pairs)
+    transformer.train(run | trainable | {"steps": 30, "learning_rate": 0.01}, pairs=pairs)
     first, *_, last = losses(tmp_path / "run")
     assert last < 0.8 * first

@@ -26,8 +26,8 @@ from transformer.interop import ctranslate2, huggingface
 from transformer.interop.export import export
 from transformer.loading import read_model
 from transformer.parallel.devices import local_devices
-from transformer.search.logits_processors import MOST_LEADING_BLANKS
-from transformer.storage.folder import StoredModel, Usage
+from transformer.search.logits_processors import MAX_LEADING_BLANKS
+from transformer.storage.folder import GenerationConfig, StoredModel
 from transformer.tokenizers.bpe import train_bpe
 
 pytestmark = pytest.mark.peers
@@ -72,7 +72,7 @@ def text_of(model, outputs):
 
 def our_greedy(model, lines, **options):
     """Exactly LENGTH tokens. Without a rule against it, random weights would repeat one."""
-    length = LENGTH + model.usage.forces_end
+    length = LENGTH + model.generation_config.forces_end
     ours = Translator(model, "float32", local_devices(1))
     return ours.translate(lines, beam=1, min_length=LENGTH, max_length=length, no_repeat_ngram=2, **options)
 
@@ -92,7 +92,7 @@ def test_each_family_writes_the_same_there_as_here_and_as_after_its_own_converte
     found = greedy(tmp_path / "ours", sources, first, no_repeat_ngram_size=2)
     languages = {"source_language": "en", "target_language": "de"} if family in LANGUAGE_TOKENS else {}
     # Here, an output that begins with no text is soon made to write some.
-    begins_with_text = text_of(model, [pieces[: len(first) + MOST_LEADING_BLANKS] for pieces in found])
+    begins_with_text = text_of(model, [pieces[: len(first) + MAX_LEADING_BLANKS] for pieces in found])
     theirs, ours = (
         list(compress(each, begins_with_text))
         for each in (text_of(model, found), our_greedy(model, lines, **languages))
@@ -125,14 +125,22 @@ def test_barts_printed_settings_give_our_beam_search(folders, tmp_path, capfd):
 
 def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
     model = read_model(folders["nllb"])
-    options = model.usage.options | {"source_language": "deu_Latn", "target_language": "fra_Latn"}
-    export(replace(model, usage=replace(model.usage, options=options)), "ctranslate2", tmp_path / "nllb")
+    options = model.generation_config.options | {"source_language": "deu_Latn", "target_language": "fra_Latn"}
+    export(
+        replace(model, generation_config=replace(model.generation_config, options=options)),
+        "ctranslate2",
+        tmp_path / "nllb",
+    )
     said = capfd.readouterr().err
     assert "such as 'deu_Latn', and end it with '</s>'" in said
     assert "target_prefix=[['fra_Latn']]" in said
     model = read_model(folders["madlad"])
-    options = model.usage.options | {"target_language": "ru"}
-    export(replace(model, usage=replace(model.usage, options=options)), "ctranslate2", tmp_path / "madlad")
+    options = model.generation_config.options | {"target_language": "ru"}
+    export(
+        replace(model, generation_config=replace(model.generation_config, options=options)),
+        "ctranslate2",
+        tmp_path / "madlad",
+    )
     assert "Put '<2ru> ' before each source" in capfd.readouterr().err
 
 
@@ -155,7 +163,9 @@ def test_our_other_architectures_export(tmp_path, capfd, changes):
     tokenizer = train_bpe(LINES, 300)
     config = replace(SHALLOW, vocab_size=tokenizer.size, **changes)
     export(
-        StoredModel("transformer", config, tokenizer, Usage(), random_params(config)), "ctranslate2", tmp_path / "out"
+        StoredModel("transformer", config, tokenizer, GenerationConfig(), random_params(config)),
+        "ctranslate2",
+        tmp_path / "out",
     )
     assert "gives the same scores" in capfd.readouterr().err
 

@@ -44,14 +44,18 @@ def test_an_export_reads_back_the_same(family, tmp_path):
     (tmp_path / "out").mkdir()
     huggingface.write(model, tmp_path / "out")
     again = read_model(tmp_path / "out")
-    assert (again.family, again.config, again.usage) == (model.family, model.config, model.usage)
+    assert (again.family, again.config, again.generation_config) == (
+        model.family,
+        model.config,
+        model.generation_config,
+    )
     jax.tree.map(np.testing.assert_array_equal, again.params, model.params)
 
 
 def test_a_bart_that_translates_still_does_after_an_export(bart_folder, tmp_path):
     model = read_model(bart_folder)
-    huggingface.write(replace(model, usage=replace(model.usage, summarises=False)), tmp_path)
-    assert not read_model(tmp_path).usage.summarises
+    huggingface.write(replace(model, generation_config=replace(model.generation_config, summarises=False)), tmp_path)
+    assert not read_model(tmp_path).generation_config.summarises
 
 
 def test_a_tied_table_may_be_stored_as_the_output_layer(tmp_path):

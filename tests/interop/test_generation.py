@@ -8,27 +8,34 @@ import transformer
 from tests.support.marian import edit_json, published_settings
 from transformer import TransformerError
 from transformer.decoding.translator import banned_ids, ready_model
-from transformer.interop.families.fairseq import BART_FORM
-from transformer.interop.families.t5 import T5_FORM
-from transformer.interop.generation import PEER_DEFAULTS, read_usage, write_generation
+from transformer.interop.families.fairseq import BART_FORMAT
+from transformer.interop.families.t5 import T5_FORMAT
+from transformer.interop.generation import PEER_DEFAULTS, read_generation_config, write_generation
 from transformer.loading import read_model
-from transformer.storage.folder import Usage
+from transformer.storage.folder import GenerationConfig
 
 
 def usage_of(**generation):
-    return read_usage(T5_FORM, {"eos_token_id": 0}, generation)
+    return read_generation_config(T5_FORMAT, {"eos_token_id": 0}, generation)
 
 
 def test_the_published_settings_are_all_followed(capfd):
-    usage = usage_of(**published_settings(7))
-    assert (usage.banned_ids, usage.renormalises, usage.forces_end, usage.max_output_length) == ((7,), True, True, 23)
+    generation_config = usage_of(**published_settings(7))
+    assert (
+        generation_config.banned_ids,
+        generation_config.renormalises,
+        generation_config.forces_end,
+        generation_config.max_output_length,
+    ) == ((7,), True, True, 23)
     assert not capfd.readouterr().err
 
 
 def test_defaults_in_an_old_config_change_nothing(capfd):
     """A half-done decode is resumed only with an equal usage."""
     defaults = {"max_length": 20, "early_stopping": False, "top_k": 50, "typical_p": 1.0, "num_beam_groups": 1}
-    assert read_usage(T5_FORM, defaults, {}) == Usage(512, 128, 512, PEER_DEFAULTS | {"min_length": 1})
+    assert read_generation_config(T5_FORMAT, defaults, {}) == GenerationConfig(
+        512, 128, 512, PEER_DEFAULTS | {"min_length": 1}
+    )
     assert not capfd.readouterr().err
 
 
@@ -39,25 +46,25 @@ def test_settings_mean_what_they_do_in_transformers():
     assert usage_of(early_stopping="never").options["stopping"] == "bound"
     assert usage_of(early_stopping=False).options["stopping"] == "heuristic"
     assert usage_of(forced_bos_token_id=0).forced_first == (0,)
-    assert read_usage(T5_FORM, {"force_bos_token_to_be_generated": True}, {}).forced_first == (0,)
+    assert read_generation_config(T5_FORMAT, {"force_bos_token_to_be_generated": True}, {}).forced_first == (0,)
     assert usage_of(bad_words_ids=[[0], [5]]).banned_ids == (5,)
     config = {"eos_token_id": 0, "forced_eos_token_id": 0}
-    assert read_usage(T5_FORM, config, {}).forces_end
-    assert not read_usage(T5_FORM, config, {"num_beams": 4}).forces_end
+    assert read_generation_config(T5_FORMAT, config, {}).forces_end
+    assert not read_generation_config(T5_FORMAT, config, {"num_beams": 4}).forces_end
 
 
 def test_a_summariser_is_known_by_its_family_or_its_tasks():
     def summarises(form, *tasks):
-        return read_usage(form, {"task_specific_params": {task: {} for task in tasks}}, {}).summarises
+        return read_generation_config(form, {"task_specific_params": {task: {} for task in tasks}}, {}).summarises
 
-    assert summarises(BART_FORM)
-    assert summarises(T5_FORM, "summarization")
-    assert not summarises(T5_FORM, "summarization", "translation_en_to_de")
-    assert not summarises(BART_FORM, "translation")
+    assert summarises(BART_FORMAT)
+    assert summarises(T5_FORMAT, "summarization")
+    assert not summarises(T5_FORMAT, "summarization", "translation_en_to_de")
+    assert not summarises(BART_FORMAT, "translation")
 
 
 def test_an_export_that_samples_from_all_tokens_says_so():
-    assert write_generation(replace(Usage(), options={"sample": True}), 0)["top_k"] == 0
+    assert write_generation(replace(GenerationConfig(), options={"sample": True}), 0)["top_k"] == 0
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_each_revision_is_downloaded_and_then_works_offline(hub, monkeypatch):
     beams = {"": 4, "@v1.0": 2, "@refs/pr/3": 2, f"@{OLD}": 2}
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
-        assert {end: read_model(f"example/model{end}").usage.options["beam"] for end in beams} == beams
+        assert {end: read_model(f"example/model{end}").generation_config.options["beam"] for end in beams} == beams
 
 
 def test_a_branch_that_moves_during_a_download_is_not_followed(hub):

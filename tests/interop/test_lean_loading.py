@@ -82,7 +82,7 @@ def test_loading_makes_no_second_copy(cached, processor, monkeypatch, native, pr
     if native and not (REAL_INSTRUCTION_SETS and any(map(shutil.which, COMPILERS))):
         pytest.skip("Native kernels need AVX2 and a C++ compiler.")
     processor(*REAL_FEATURES if native else ())
-    monkeypatch.setattr("transformer.engine.model.MOST_THREADS", 2)
+    monkeypatch.setattr("transformer.engine.model.MAX_THREADS", 2)
     folder, _ = cached
 
     def begin_to_decode_a_file(name):

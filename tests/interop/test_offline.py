@@ -27,7 +27,7 @@ def edit_config(folder, **changes):
 
 def test_an_export_reads_back_the_same(stored, folder):
     again = read_model(folder)
-    assert (again.config, again.usage) == (stored.config, stored.usage)
+    assert (again.config, again.generation_config) == (stored.config, stored.generation_config)
     jax.tree.map(np.testing.assert_array_equal, again.params, stored.params)
 
 
@@ -125,7 +125,7 @@ def test_fine_tuning_keeps_the_tokenizer_the_prefix_and_the_start_row(stored, fo
     transformer.train(settings | {"steps": 3, "prefix": ">>cmn<< "})
     shutil.rmtree(folder)
     tuned = read_model(tmp_path / "run")
-    assert (tuned.tokenizer.files, tuned.usage.options["prefix"]) == (stored.tokenizer.files, ">>cmn<< ")
+    assert (tuned.tokenizer.files, tuned.generation_config.options["prefix"]) == (stored.tokenizer.files, ">>cmn<< ")
     moved = np.abs(tuned.params["embedding"]["table"] - stored.params["embedding"]["table"]).max(axis=1)
     assert moved[-1] == 0 < moved[:-1].min() <= moved.max() < 1e-3
 

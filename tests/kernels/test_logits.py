@@ -23,7 +23,7 @@ def test_candidates_leave_out_the_banned_and_add_the_named():
     np.testing.assert_array_equal(found.tokens[:, :5], order[:, [1, 3, 4, 2, 400]])
     np.testing.assert_array_equal(found.logits[:, :5], np.take_along_axis(logits, order[:, [1, 3, 4, 2, 400]], 1))
     assert np.isneginf(found.logits[:, 5:]).all()
-    np.testing.assert_allclose(found.normaliser, logsumexp(logits, axis=1), rtol=1e-6)
+    np.testing.assert_allclose(found.log_normalizer, logsumexp(logits, axis=1), rtol=1e-6)
     assert found.unnamed_normaliser is None
 
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support.hardware import AVX2, BFLOAT16_AND_VNNI, GPU, OLD_GPU, TPU, VNNI
 from transformer.kernels import matmul
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.selection import checked_kernels, decoding_precision, training_precision
+from transformer.kernels.selection import checked_backend, decoding_precision, training_precision
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,8 @@ def test_devices_are_described(processor):
 
 
 def test_a_form_that_fails_its_check_is_dropped_with_a_note(monkeypatch, capfd):
-    check, real = checked_kernels.__wrapped__, matmul.int8_project
+    check, real = checked_backend.__wrapped__, matmul.int8_project
     assert check(VNNI, "int8", jax.devices()[0]).precision == "int8"
-    monkeypatch.setattr(matmul, "int8_project", lambda *arguments: real(*arguments).clip(-8, 8))
+    monkeypatch.setattr("transformer.kernels.backend.int8_project", lambda *arguments: real(*arguments).clip(-8, 8))
     assert check(VNNI, "int8", jax.devices()[0]).precision == "float32"
     assert "int8 products fail their check" in capfd.readouterr().err

@@ -10,13 +10,13 @@ from unittest import mock
 import jax
 
 import transformer
-from transformer.kernels.accelerator.training import AcceleratorTraining
+from transformer.kernels.accelerator.training import AcceleratorTrainingBackend
 from transformer.kernels.hardware import Hardware
 from transformer.parallel import hosts
 from transformer.storage import checkpoints
 from transformer.training import state
-from transformer.training.setup import alike_on_all_hosts
-from transformer.training.state import DeviceState
+from transformer.training.setup import check_same_backend
+from transformer.training.state import TrainState
 
 settings, scratch, host = json.loads(sys.argv[1]), Path(sys.argv[2]), int(os.environ["SLURM_PROCID"])
 
@@ -33,7 +33,7 @@ def keeps_cache(folder):
     jax.config.update("jax_compilation_cache_dir", folder and str(folder))
     hosts.drop_unshared_cache()
     jax.jit(lambda x: x * len(str(folder)))(1.0)
-    hosts.from_all(None)  # The leader has now written the program, if it is going to.
+    hosts.from_all_hosts(None)  # The leader has now written the program, if it is going to.
     return [jax.config.values["jax_enable_compilation_cache"], bool(folder and any(folder.glob("*-cache")))]
 
 
@@ -50,19 +50,19 @@ found["gpus"] = jax.config.values["jax_cuda_visible_devices"]
 with mock.patch.object(Path, "rename", side_effect=OSError(errno.ENOTSUP, "Operation not supported")):
     found["no renaming"] = outcome("bucket")
 found["missing data"] = outcome("run", **({"train": "absent.tsv"} if host else {}))
-with mock.patch.object(DeviceState, "fit", side_effect=ValueError("a bug")):
+with mock.patch.object(TrainState, "fit", side_effect=ValueError("a bug")):
     found["bug"] = outcome("run")
 reset = "UNKNOWN: Gloo all-reduce failed: [pair.cc:538] Read error [127.0.0.1]:10673: Connection reset by peer"
-with mock.patch.object(DeviceState, "fit", side_effect=ValueError(reset)):
+with mock.patch.object(TrainState, "fit", side_effect=ValueError(reset)):
     found["lost"] = outcome("run")
-with mock.patch.object(DeviceState, "step", side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")):
+with mock.patch.object(TrainState, "step", side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")):
     found["out of memory"] = outcome("run")
 outcome("resumed", steps=2)
 with mock.patch.object(checkpoints, "read_item", read_item_on_the_leader_only):
     found["lagging mount"] = outcome("resumed", steps=4)
 found["checkpoints kept"] = checkpoints.saved_steps(scratch / "resumed")
 try:
-    alike_on_all_hosts(AcceleratorTraining(Hardware("gpu"), "bfloat16", fuses_attention=host == 0))
+    check_same_backend(AcceleratorTrainingBackend(Hardware("gpu"), "bfloat16", fuses_attention=host == 0))
 except transformer.TransformerError as error:
     found["other kernels"] = str(error)
 with mock.patch.object(state, "host_memory", return_value=2**20 if host else 2**40):

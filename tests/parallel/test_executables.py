@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from transformer.parallel import compilation_cache
-from transformer.parallel.devices import local_devices, parallel
+from transformer.parallel.devices import local_devices, pmap
 
 REAL_CODE = compilation_cache._code.__wrapped__
 
@@ -16,8 +16,10 @@ def start(tmp_path, monkeypatch):
 
     def start(description="twice", length=3):
         traced, devices = [], local_devices(2)
-        program = parallel(lambda weight, x: traced.append(x) or jax.numpy.sin(weight) * x, devices, in_axes=(None, 0))
-        result = compilation_cache.kept(program, devices, description)(np.float32(2), np.ones((2, length), np.float32))
+        program = pmap(lambda weight, x: traced.append(x) or jax.numpy.sin(weight) * x, devices, in_axes=(None, 0))
+        result = compilation_cache.cached_executable(program, devices, description)(
+            np.float32(2), np.ones((2, length), np.float32)
+        )
         np.testing.assert_allclose(result, np.full((2, length), np.sin(2)), rtol=1e-6)
         return bool(traced)
 
@@ -56,7 +58,7 @@ def test_the_folder_is_bounded(start, tmp_path, monkeypatch):
 
 def test_one_that_came_from_jaxs_cache_is_not_kept(start, tmp_path):
     """It would have lost its code, and fail at the next start."""
-    program = parallel(lambda weight, x: jax.numpy.sin(weight) * x, local_devices(2), in_axes=(None, 0))
+    program = pmap(lambda weight, x: jax.numpy.sin(weight) * x, local_devices(2), in_axes=(None, 0))
     compilation_cache._compiled_for_little_memory(program.lower(np.float32(2), np.ones((2, 77), np.float32)))
     assert [start(length=77), start(length=77)] == [True, True]
     assert not list(tmp_path.iterdir())

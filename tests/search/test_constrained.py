@@ -12,8 +12,8 @@ from scipy.special import log_softmax
 from transformer.decoding.options import DecodeOptions
 from transformer.kernels.logits import StoredLogits
 from transformer.search.constraints import Constraint, Spelling
-from transformer.search.loop import Stepper, run_scans
-from transformer.search.state import Search, Sentence, SpecialTokens, new_slots, slot_settings
+from transformer.search.loop import DecoderFunctions, run_scans
+from transformer.search.state import SearchConfig, Sentence, SpecialTokens, new_slots, slot_settings
 
 END, SUFFIX, VOCAB, CAP, SLOTS = 0, 5, 6, 7, 40
 # Each token is a word, but for one that goes on with the word before.
@@ -31,12 +31,14 @@ def _run(search, settings):
         return StoredLogits(logits.reshape(-1, VOCAB).T), cache
 
     slots = jax.tree.map(jnp.asarray, new_slots(search, SLOTS, CAP))
-    return run_scans(search, settings, Stepper(step, lambda cache, _: cache), slots, (), settings.cap, 1, CAP)[0]
+    return run_scans(search, settings, DecoderFunctions(step, lambda cache, _: cache), slots, (), settings.cap, 1, CAP)[
+        0
+    ]
 
 
 def best(*constraints):
     settings = slot_settings([Sentence([], CAP, constraints=constraints)] * SLOTS, [OPTIONS] * SLOTS, CAP, True)
-    finished = jax.device_get(_run(Search.of(OPTIONS, SpecialTokens(END, END), EDGES), settings).finished)
+    finished = jax.device_get(_run(SearchConfig.of(OPTIONS, SpecialTokens(END, END), EDGES), settings).finished)
     return [
         ("".join(map(str, tokens[0, : length[0]])), log_prob[0]) if rank[0] > -np.inf else None
         for tokens, length, log_prob, rank in zip(*finished, strict=True)

@@ -13,8 +13,8 @@ from scipy.special import log_softmax
 from transformer.decoding.options import DecodeOptions
 from transformer.kernels.logits import StoredLogits
 from transformer.search.greedy import nucleus
-from transformer.search.loop import Stepper, run_scans
-from transformer.search.state import Search, Sentence, SpecialTokens, new_slots, slot_settings
+from transformer.search.loop import DecoderFunctions, run_scans
+from transformer.search.state import SearchConfig, Sentence, SpecialTokens, new_slots, slot_settings
 
 START, END, VOCAB = 1, 0, 4
 
@@ -34,7 +34,7 @@ def _run(search, settings, table):
         logits = table[jnp.arange(count)[:, None], positions[:, None], before, tokens]
         return StoredLogits(logits.reshape(-1, vocab).T), tokens
 
-    model = Stepper(step, lambda before, parents: jnp.take_along_axis(before, parents, axis=1))
+    model = DecoderFunctions(step, lambda before, parents: jnp.take_along_axis(before, parents, axis=1))
     slots, cache = jax.tree.map(jnp.asarray, new_slots(search, count, cap)), jnp.full((count, search.beam), START)
     return run_scans(search, settings, model, slots, cache, settings.cap, steps=2, scans=cap)[0]
 
@@ -45,7 +45,7 @@ def run(table, forced=(), banned=(), blank=(), each=None, renormalises=False, fo
     options = [DecodeOptions(**{"beam": 1, "min_length": 0} | shared | own) for own in each or [{}] * count]
     settings = slot_settings([Sentence([], cap, forced, (slot, 0), free) for slot in range(count)], options, cap)
     special = SpecialTokens(START, END, banned, blank, renormalises, forces_end)
-    slots = jax.device_get(_run(Search.of(options[0], special), settings, table))
+    slots = jax.device_get(_run(SearchConfig.of(options[0], special), settings, table))
     found = [
         [(tuple(tokens[:length].tolist()), score) for tokens, length, score, _ in zip(*slot, strict=True)][: own.n_best]
         for own, *slot in zip(options, *slots.finished, strict=True)

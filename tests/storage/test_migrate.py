@@ -52,7 +52,7 @@ def test_a_stored_run_takes_no_notice_of_spacing(fixture):
 
 
 @pytest.mark.parametrize(
-    ("family", "usage", "version"),
+    ("family", "generation_config", "version"),
     [
         ("marian", {"options": {"prefix": "a"}}, 1),
         ("nllb", {}, 2),
@@ -61,9 +61,11 @@ def test_a_stored_run_takes_no_notice_of_spacing(fixture):
         ("marian", {"forced_first": (7,)}, 2),
     ],
 )
-def test_only_what_version_1_would_misread_has_a_later_version(family, usage, version, tmp_path):
+def test_only_what_version_1_would_misread_has_a_later_version(family, generation_config, version, tmp_path):
     model = read_folder(VERSIONS[0] / "run")[0]
-    write_folder(tmp_path, replace(model, family=family, usage=replace(model.usage, **usage)))
+    write_folder(
+        tmp_path, replace(model, family=family, generation_config=replace(model.generation_config, **generation_config))
+    )
     assert json.loads((tmp_path / "config.json").read_text())["format_version"] == version
 
 

@@ -9,7 +9,7 @@ from tests.support.hardware import AVX2
 from tests.support.models import batch_of, logits_of, random_params
 from transformer.decoding.options import DecodeOptions
 from transformer.engine.engine import Engine
-from transformer.engine.model import PlacedModel
+from transformer.engine.model import DeviceModel
 from transformer.parallel.devices import local_devices
 from transformer.search.state import Sentence, SpecialTokens
 
@@ -17,12 +17,12 @@ LENGTHS = [3, 40, 17, 1, 16, 33, 8, 25, 12, 5, 30, 2, 19, 7, 32, 9, 4, 21, 14, 6
 
 
 @functools.cache
-def placed(config, devices=2, precision="float32", hardware=AVX2):
-    return PlacedModel(config, random_params(config), precision, local_devices(devices), hardware)
+def device_model(config, devices=2, precision="float32", hardware=AVX2):
+    return DeviceModel(config, random_params(config), precision, local_devices(devices), hardware)
 
 
 def engine_for(config, **placing):
-    return Engine(placed(config, **placing), SpecialTokens(config.start_id, config.end_id))
+    return Engine(device_model(config, **placing), SpecialTokens(config.start_id, config.end_id))
 
 
 def start(engine, sources, cap=None, **options):

@@ -10,8 +10,8 @@ import sentencepiece
 
 from tests.support.models import SHALLOW, random_params
 from tests.support.runs import SOURCES, TARGETS
-from transformer.interop.families.fairseq import MARIAN_FORM
-from transformer.interop.generation import read_usage
+from transformer.interop.families.fairseq import MARIAN_FORMAT
+from transformer.interop.generation import read_generation_config
 from transformer.storage.folder import StoredModel
 from transformer.tokenizers.families import MarianTokenizer
 
@@ -47,7 +47,9 @@ def small_model():
     params = copy.deepcopy(random_params(config))
     params["embedding"]["table"][pad] = 0
     params["embedding"]["bias"][pad] = 9
-    return StoredModel("marian", config, tokenizer, read_usage(MARIAN_FORM, {}, published_settings(pad)), params)
+    return StoredModel(
+        "marian", config, tokenizer, read_generation_config(MARIAN_FORMAT, {}, published_settings(pad)), params
+    )
 
 
 def edit_json(path, **changes):

@@ -42,10 +42,10 @@ def random_tensors():
     for stack, sublayers in (("encoder", [own, last]), ("decoder", [own, across, last])):
         shapes[f"{stack}.final_layer_norm"] = (WIDTH,)
         shapes[f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"] = BUCKETS, HEADS
-        for place, (sublayer, kernels) in enumerate(sublayers):
+        for place, (sublayer, backend) in enumerate(sublayers):
             path = f"{stack}.block.0.layer.{place}"
             shapes[f"{path}.layer_norm"] = (WIDTH,)
-            shapes |= {f"{path}.{sublayer}.{name}": shape for name, shape in kernels.items()}
+            shapes |= {f"{path}.{sublayer}.{name}": shape for name, shape in backend.items()}
     random = np.random.default_rng(0)
     return {
         f"{name}.weight": (("norm" in name) + 0.3 * random.standard_normal(shape)).astype(np.float32)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from transformer import TransformerError
 from transformer.decoding.constraints import read_glossary
-from transformer.text.glossary import Glossary, uses
+from transformer.text.glossary import Glossary, uses_term
 
 ENTRIES = {"war": "Krieg", "cold war": "Kalter Krieg", "very cold": "eiskalt", "US": "USA", "C++": "C++", "猫": "cat"}
 
@@ -30,8 +30,8 @@ def test_an_entry_with_a_capital_matches_a_title():
 
 
 def test_a_translation_may_gain_a_capital_at_the_start_of_any_sentence():
-    assert uses("<b>Anmelden</b>", "anmelden", ["Anmelden"])
-    assert not uses("<b>Zum Anmelden</b>", "anmelden", ["Zum Anmelden"])
+    assert uses_term("<b>Anmelden</b>", "anmelden", ["Anmelden"])
+    assert not uses_term("<b>Zum Anmelden</b>", "anmelden", ["Zum Anmelden"])
 
 
 words = st.lists(st.sampled_from(["a", "ab", "b", "c"]), min_size=1, max_size=3).map(" ".join)
@@ -48,8 +48,10 @@ def test_matching_equals_brute_force(terms, text):
 
 
 def test_a_translation_counts_as_written_and_as_whole_words():
-    assert uses("Der Krieg-Film", "Krieg") and uses("我的猫咪", "猫") and uses("Eiskalt ist es.", "eiskalt")
-    assert not any(uses(output, "Krieg") for output in ("des Krieges", "Weltkrieg", "der krieg", "ÜKrieg"))
+    assert (
+        uses_term("Der Krieg-Film", "Krieg") and uses_term("我的猫咪", "猫") and uses_term("Eiskalt ist es.", "eiskalt")
+    )
+    assert not any(uses_term(output, "Krieg") for output in ("des Krieges", "Weltkrieg", "der krieg", "ÜKrieg"))
 
 
 def test_a_glossary_says_what_it_leaves_out(tmp_path, capsys):

@@ -2,7 +2,7 @@ import pytest
 
 from transformer import TransformerError
 from transformer.evaluation import bleu_metric
-from transformer.text.languages import own_code
+from transformer.text.languages import model_language_code
 from transformer.tokenizers.families import M2M_100, MBART_50, NLLB_200
 
 MADLAD = ("de", "fr", "fr_CA", "zh", "zh_Hant", "zh_Latn", "no")
@@ -21,7 +21,7 @@ MEANT = {
 
 @pytest.mark.parametrize("own", MEANT, ids=lambda own: own[0])
 def test_a_plain_code_finds_the_one_that_fits(own):
-    assert {code: own_code(code, own, "it") for code in MEANT[own]} == MEANT[own]
+    assert {code: model_language_code(code, own, "it") for code in MEANT[own]} == MEANT[own]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_a_plain_code_finds_the_one_that_fits(own):
 )
 def test_a_code_that_fits_none_or_several_is_refused(own, code, message):
     with pytest.raises(TransformerError, match=message):
-        own_code(code, own, "it")
+        model_language_code(code, own, "it")
 
 
 def test_the_language_and_not_the_text_chooses_bleus_tokeniser():

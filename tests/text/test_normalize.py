@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer.text.normalize import Tidier, guess_habits, survey
+from transformer.text.normalize import Normalizer, corpus_statistics, guess_statistics
 
 ENGLISH = ["I'm here, aren't I?", 'He said "no" - twice...', "It costs 42 at the café."] * 20 + ["It’s odd\u200b."]
 CURLY = ["I’m here.", "He said “no”.", "She said ‘yes’ — twice."] * 20 + ['It\'s "odd".']
@@ -33,26 +33,26 @@ CHINESE = ["你好，汤姆。", "他说：“你好吗？”", "汤姆有3个�
     ],
 )
 def test_a_variant_becomes_the_form_that_the_run_knows_best(sources, typed, known):
-    assert Tidier(survey(sources))(typed) == known
+    assert Normalizer(corpus_statistics(sources))(typed) == known
 
 
 @pytest.mark.parametrize("sources", [ENGLISH, CURLY, GERMAN, CHINESE])
 def test_what_is_written_as_the_run_knows_it_stays(sources):
-    assert list(map(Tidier(survey(sources)), sources[:2])) == sources[:2]
+    assert list(map(Normalizer(corpus_statistics(sources)), sources[:2])) == sources[:2]
 
 
 @given(st.text(max_size=60), st.sampled_from([ENGLISH, CURLY, CHINESE]))
 def test_any_text_comes_out_trimmed_and_on_one_line(text, sources):
-    tidied = Tidier(survey(sources[:3]))(text)
-    assert tidied == " ".join(tidied.split())
+    normalized = Normalizer(corpus_statistics(sources[:3]))(text)
+    assert normalized == " ".join(normalized.split())
 
 
 def test_a_joint_vocabulary_alone_changes_only_what_it_is_sure_of():
-    tidy = Tidier(guess_habits([*"ab'’\"“”,，.。你", " a"]))
-    assert tidy(' a’b，“你”,\u00a0"你".') == 'a\'b，“你”, "你".'
+    normalize = Normalizer(guess_statistics([*"ab'’\"“”,，.。你", " a"]))
+    assert normalize(' a’b，“你”,\u00a0"你".') == 'a\'b，“你”, "你".'
 
 
 def test_a_vocabulary_tells_whether_numbers_were_common():
     words = [f"{first}{second}" for first in "abcdefghijklmnopqrstuvwxyz" for second in "abcdefghijklmnopqrstuvwxyz"]
     numbers = [f" {digit}" for digit in range(10)]
-    assert (guess_habits(words + numbers).wordless, guess_habits(words[:100] + numbers).wordless) == (0, 1)
+    assert (guess_statistics(words + numbers).wordless, guess_statistics(words[:100] + numbers).wordless) == (0, 1)

@@ -6,31 +6,31 @@ from hypothesis import strategies as st
 
 from tests.support.spans import OTHERS, UNNUMBERED, check_kept, texts
 from transformer import TransformerError
-from transformer.text.masking import Masked, mask, restored, swallows_a_word
+from transformer.text.masking import MaskedText, hides_a_word, mask, unmask
 from transformer.text.placeholders import (
-    Span,
-    StandIn,
+    MaskToken,
+    Placeholder,
     compiled_patterns,
-    find_spans,
-    loses_a_span,
-    probed_supply,
+    default_mask_tokens,
+    find_placeholders,
+    loses_placeholder,
+    probe_mask_tokens,
     span_counts,
-    usual_supply,
 )
 from transformer.tokenizers.bpe import train_bpe
 
 
 def spans_of(text, *patterns):
-    return [span.text for span in find_spans(text, compiled_patterns(patterns))]
+    return [span.text for span in find_placeholders(text, compiled_patterns(patterns))]
 
 
 def masked(text, can_write=bool):
-    parts = mask(text, find_spans(text), usual_supply(can_write))
-    return parts, [part.text for part in parts if isinstance(part, Masked)]
+    parts = mask(text, find_placeholders(text), default_mask_tokens(can_write))
+    return parts, [part.text for part in parts if isinstance(part, MaskedText)]
 
 
 def translated(text, *outputs):
-    return restored(masked(text)[0], outputs, ())
+    return unmask(masked(text)[0], outputs, ())
 
 
 @pytest.mark.parametrize("span", [*UNNUMBERED, *OTHERS, "%@", "%1", "%-10lu", "%<n>d", "%USER%", "<%= x %>", r"C:\new"])
@@ -63,7 +63,7 @@ def test_a_placeholder_may_follow_a_digit():
 @pytest.mark.parametrize("opening", ["{", "{a ", "<!-- ", "<% ", "<? ", "<code>a "])
 def test_a_line_of_openings_takes_linear_time(opening):
     start = time.process_time()
-    find_spans(opening * 10_000)
+    find_placeholders(opening * 10_000)
     assert time.process_time() - start < 2
 
 
@@ -78,9 +78,9 @@ def test_a_users_patterns_join_the_spans_that_they_overlap():
 
 
 def test_a_damaged_span_is_noticed():
-    assert loses_a_span("Hello, {name}!", "Hallo, name!")
-    assert loses_a_span("%s of %s", "%s von")
-    assert not loses_a_span("Hello, {name}!", "Hallo, {name}!")
+    assert loses_placeholder("Hello, {name}!", "Hallo, name!")
+    assert loses_placeholder("%s of %s", "%s von")
+    assert not loses_placeholder("Hello, {name}!", "Hallo, {name}!")
 
 
 @pytest.mark.parametrize(
@@ -125,18 +125,18 @@ def test_an_apostrophe_that_is_left_without_its_word_is_flagged():
 
 def test_a_word_that_a_placeholder_swallows_is_noticed():
     texts = "%d file%s", "%dpx and %s", "Password<img/>"
-    assert [swallows_a_word(text, find_spans(text)) for text in texts] == [True, False, False]
+    assert [hides_a_word(text, find_placeholders(text)) for text in texts] == [True, False, False]
 
 
 def test_a_users_pattern_may_rest_on_the_sources_words():
     text, patterns = "Get version 2b now", compiled_patterns([r"(?<=version )\w+"])
-    parts = mask(text, find_spans(text, patterns), usual_supply(bool))
-    assert restored(parts, ["Hol Fassung XY"], patterns) == ("Hol Fassung 2b", False)
+    parts = mask(text, find_placeholders(text, patterns), default_mask_tokens(bool))
+    assert unmask(parts, ["Hol Fassung XY"], patterns) == ("Hol Fassung 2b", False)
 
 
 def test_without_protection_a_lost_span_does_not_undo_the_translation():
-    parts = mask("Ask Acme about {name}", [Span(4, 8, "商店")], usual_supply(bool))
-    assert restored(parts, ["Frag XY nach name"], None) == ("Frag 商店 nach name", False)
+    parts = mask("Ask Acme about {name}", [Placeholder(4, 8, "商店")], default_mask_tokens(bool))
+    assert unmask(parts, ["Frag XY nach name"], None) == ("Frag 商店 nach name", False)
 
 
 def test_a_name_with_a_steady_translation_stands_in():
@@ -145,11 +145,11 @@ def test_a_name_with_a_steady_translation_stands_in():
     def translate(lines):
         return tokenizer.encode_target(["汤姆。" if "Tom" in line else "他。" for line in lines])
 
-    supply = probed_supply(tokenizer, usual_supply(bool), translate)
-    assert supply.words[:2] == [StandIn("Tom", "汤姆"), StandIn("XY", "XY")] and not supply.brackets
-    (part,) = parts = mask("Ask {a} for %s", find_spans("Ask {a} for %s"), supply)
+    supply = probe_mask_tokens(tokenizer, default_mask_tokens(bool), translate)
+    assert supply.words[:2] == [MaskToken("Tom", "汤姆"), MaskToken("XY", "XY")] and not supply.brackets
+    (part,) = parts = mask("Ask {a} for %s", find_placeholders("Ask {a} for %s"), supply)
     assert part.text == "Ask Tom for XY"
-    assert restored(parts, ["向汤姆要XY"], ()) == ("向{a}要%s", False)
+    assert unmask(parts, ["向汤姆要XY"], ()) == ("向{a}要%s", False)
 
 
 def test_the_models_own_markup_gives_way():
@@ -168,7 +168,7 @@ def test_every_span_is_kept_whatever_the_model_writes(text, data, can_write):
         data.draw(st.permutations(each.split()).map(" ".join) | st.lists(noise, max_size=8).map("".join))
         for each in seen
     ]
-    output, _ = restored(parts, outputs, ())
+    output, _ = unmask(parts, outputs, ())
     check_kept(text, output)
     assert span_counts(output) == span_counts(text)
 
@@ -176,4 +176,4 @@ def test_every_span_is_kept_whatever_the_model_writes(text, data, can_write):
 @given(texts)
 def test_a_model_that_copies_gives_the_source_back(text):
     parts, seen = masked(text)
-    assert restored(parts, seen, ()) == (text, False)
+    assert unmask(parts, seen, ()) == (text, False)

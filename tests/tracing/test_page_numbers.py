@@ -109,9 +109,9 @@ def check_choice(tab, trace, o):
     *rows, others = [row.split("\t") for row in tab.locator("#likeliest tbody tr").all_inner_texts()]
     shares = [float(row[-1].rstrip("%")) for row in [*rows, others]]
     assert sum(shares) == pytest.approx(100)
-    for (_, *numbers, _), product, share in zip(rows, products, shares, strict=False):
+    for (_, *numbers, _), matmul, share in zip(rows, products, shares, strict=False):
         *terms, logit = map(float, numbers)
-        assert float(numbers[0]) == pytest.approx(product, abs=1e-3)
+        assert float(numbers[0]) == pytest.approx(matmul, abs=1e-3)
         assert len(terms) == (2 if trace.config.output_bias else 0)
         assert not terms or sum(terms) == pytest.approx(logit, abs=2e-4)
         assert share == pytest.approx(100 * np.exp(logit - log_total), abs=0.11)

@@ -11,7 +11,7 @@ from tests.support.models import PAPER, PRE_NORM, T5_LIKE, random_params
 from tests.support.runs import SOURCES
 from transformer.decoding.translator import Translator
 from transformer.parallel.devices import local_devices
-from transformer.storage.folder import StoredModel, Usage
+from transformer.storage.folder import GenerationConfig, StoredModel
 from transformer.tokenizers.families import MarianTokenizer
 
 CONFIGS = {
@@ -28,14 +28,16 @@ def tokenizer():
     return MarianTokenizer(tokenizer_files())
 
 
-def random_model(family, **usage):
+def random_model(family, **generation_config):
     """With an output bias, it would most like to write a banned <pad>, and next <unk>."""
     pad = tokenizer().size - 1
     config = replace(CONFIGS[family], vocab_size=tokenizer().size, pad_id=pad, start_id=pad, end_id=tokenizer().end_id)
     params = jax.tree.map(lambda array: array.copy(), random_params(config))
     if config.output_bias:
         params["embedding"]["bias"][[pad, tokenizer().unknown_id]] = 9, 8
-    stored = StoredModel("marian", config, tokenizer(), Usage(banned_ids=(pad,), **usage), params)
+    stored = StoredModel(
+        "marian", config, tokenizer(), GenerationConfig(banned_ids=(pad,), **generation_config), params
+    )
     return Translator(stored, "float32", local_devices(1))
 
 

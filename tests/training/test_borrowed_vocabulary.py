@@ -9,7 +9,7 @@ from tests.support import fairseq, marian
 from tests.support.models import random_params
 from tests.support.runs import SMALL, opened, seem_begun, write_corpus
 from transformer import TrainConfig, TransformerError
-from transformer.decoding.tasks import Task, own_task
+from transformer.decoding.tasks import Task, stored_task
 from transformer.decoding.translator import banned_ids
 from transformer.interop import huggingface
 from transformer.interop.export import export
@@ -35,7 +35,7 @@ def test_a_student_has_its_teachers_vocabulary_and_then_stands_alone(student, tm
     learnt = opened(student | {"out": other}).model
     assert opened(student).model.tokenizer.files == learnt.tokenizer.files != taught.tokenizer.files
     model = opened(student | {"tokenizer": teacher}).model
-    assert (model.tokenizer.files, own_task(model)) == (taught.tokenizer.files, Task())
+    assert (model.tokenizer.files, stored_task(model)) == (taught.tokenizer.files, Task())
     seem_begun(student["out"])
     shutil.move(teacher, moved)
     for name in (teacher, moved, None):

@@ -6,8 +6,8 @@ import pytest
 import transformer
 from tests.support.noise import GOOD, noisy_pairs
 from tests.support.runs import SMALL, flags, write_lines
-from transformer.cleaning.filters import watched
-from transformer.data.corpus import PairsInMemory, Tally
+from transformer.cleaning.filters import warn_if_noisy
+from transformer.data.corpus import PairCounts, PairsInMemory
 from transformer.errors import TransformerError
 
 
@@ -69,9 +69,9 @@ def test_excluding_everything_is_refused(tmp_path):
 def test_a_task_within_one_language_is_not_warned_of():
     pairs, tally = (
         [(source, source if number % 2 else source.replace("the", "a")) for number, (source, _) in enumerate(GOOD)],
-        Tally(),
+        PairCounts(),
     )
-    assert list(watched(PairsInMemory(pairs), pairs, tally)) == pairs and not tally.warnings
+    assert list(warn_if_noisy(PairsInMemory(pairs), pairs, tally)) == pairs and not tally.warnings
 
 
 @pytest.mark.slow

@@ -9,20 +9,28 @@ from tests.support.models import PAPER
 from tests.support.runs import SMALL, SOURCES, TARGETS
 from transformer import TrainConfig
 from transformer.data.store import TokenStore
-from transformer.storage.folder import StoredModel, Usage, read_folder
-from transformer.training.initial_model import learnt_usage
+from transformer.storage.folder import GenerationConfig, StoredModel, read_folder
+from transformer.training.initial_model import fit_generation_config
 
-SUMMARISER = Usage(summarises=True, max_output_length=141, options={"min_length": 55, "no_repeat_ngram": 3})
+SUMMARISER = GenerationConfig(summarises=True, max_output_length=141, options={"min_length": 55, "no_repeat_ngram": 3})
 
 
-def learnt(usage, source, target, config=PAPER):
-    store, model = TokenStore.of([[3] * source], [[3] * target]), StoredModel("bart", config, None, usage, {})
-    return learnt_usage(TrainConfig(out="unused", init_from="model"), store, model)[0]
+def learnt(generation_config, source, target, config=PAPER):
+    store, model = (
+        TokenStore.of([[3] * source], [[3] * target]),
+        StoredModel("bart", config, None, generation_config, {}),
+    )
+    return fit_generation_config(TrainConfig(out="unused", init_from="model"), store, model)[0]
 
 
 @pytest.mark.parametrize(
     ("initial", "source", "target", "summarises"),
-    [(SUMMARISER, 60, 20, True), (SUMMARISER, 60, 50, False), (Usage(), 60, 20, False), (Usage(), 300, 40, True)],
+    [
+        (SUMMARISER, 60, 20, True),
+        (SUMMARISER, 60, 50, False),
+        (GenerationConfig(), 60, 20, False),
+        (GenerationConfig(), 300, 40, True),
+    ],
 )
 def test_the_data_says_whether_a_model_summarises(initial, source, target, summarises):
     assert learnt(initial, source, target).summarises == summarises
@@ -31,7 +39,7 @@ def test_the_data_says_whether_a_model_summarises(initial, source, target, summa
 @pytest.mark.parametrize(
     ("initial", "task", "source", "summarises"),
     [
-        (Usage(), {"prefix": "translate Russian to English: "}, 120, False),
+        (GenerationConfig(), {"prefix": "translate Russian to English: "}, 120, False),
         (SUMMARISER, {"prefix": "Translate: "}, 120, False),
         (SUMMARISER, {"source_language": "ru", "target_language": "en"}, 70, False),
         (SUMMARISER, {"source_language": "ru", "target_language": "en"}, 700, True),
@@ -39,8 +47,8 @@ def test_the_data_says_whether_a_model_summarises(initial, source, target, summa
     ],
 )
 def test_a_translation_from_a_badly_spelt_script_is_no_summary(initial, task, source, summarises):
-    usage = learnt(replace(initial, options=initial.options | task), source, 25)
-    assert (usage.summarises, "no_repeat_ngram" in usage.options) == (summarises, summarises)
+    generation_config = learnt(replace(initial, options=initial.options | task), source, 25)
+    assert (generation_config.summarises, "no_repeat_ngram" in generation_config.options) == (summarises, summarises)
 
 
 def test_a_summariser_may_write_what_it_was_trained_on():
@@ -49,11 +57,14 @@ def test_a_summariser_may_write_what_it_was_trained_on():
 
 
 def test_the_limit_on_sources_stays_within_the_positions():
-    assert learnt(Usage(max_source_length=100), 99, 99, replace(PAPER, max_positions=100)).max_source_length == 100
+    assert (
+        learnt(GenerationConfig(max_source_length=100), 99, 99, replace(PAPER, max_positions=100)).max_source_length
+        == 100
+    )
 
 
 def test_a_new_model_has_a_learnt_position_for_each_token_that_it_may_train_on(tmp_path):
     settings = {"out": tmp_path, "positions": "learnt", "max_length": 20, "prepare_only": True}
     transformer.train(SMALL | settings, pairs=list(zip(SOURCES, TARGETS, strict=True)))
     model, _ = read_folder(tmp_path)
-    assert (model.config.max_positions, model.usage.max_source_length) == (20, 20)
+    assert (model.config.max_positions, model.generation_config.max_source_length) == (20, 20)

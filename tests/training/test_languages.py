@@ -6,7 +6,7 @@ import transformer
 from tests.support import fairseq
 from tests.support.runs import SMALL, SOURCES, TARGETS, opened, write_corpus, write_lines
 from transformer import TransformerError
-from transformer.decoding.tasks import settled_task
+from transformer.decoding.tasks import resolve_task
 from transformer.decoding.translator import ready_model
 
 CHINESE = {"source_language": "en", "target_language": "zh-CN"}
@@ -57,9 +57,9 @@ def test_a_new_model_takes_them_for_bleu_and_the_splitter_and_writes_no_other(tm
         opened(settings | {"target_language": "german"})
     run = opened(settings | {"source_language": "de", "target_language": "ja"})
     assert run.validation.bleu.tokenizer_signature == "char"
-    assert settled_task(run.model, {"target_language": "jpn_Jpan"}).source_language == "de"
+    assert resolve_task(run.model, {"target_language": "jpn_Jpan"}).source_language == "de"
     with pytest.raises(TransformerError, match="trained to write ja"):
-        settled_task(run.model, {"target_language": "fr"})
+        resolve_task(run.model, {"target_language": "fr"})
 
 
 def test_a_corpus_whose_named_columns_go_the_other_way_is_refused(settings, tmp_path):

@@ -17,37 +17,44 @@ from tests.support.models import SHALLOW, T5_LIKE, random_params, sentences
 from transformer import TransformerError
 from transformer.data.batching import RowShape
 from transformer.data.store import Side, TokenStore
-from transformer.kernels.accelerator.training import AcceleratorTraining
-from transformer.kernels.backend import Kernels
+from transformer.kernels.accelerator.training import AcceleratorTrainingBackend
+from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.library import Library
-from transformer.kernels.cpu.training import NativeTraining
+from transformer.kernels.cpu.training import NativeTrainingBackend
 from transformer.model.network import Transformer
 from transformer.parallel.devices import local_devices
-from transformer.training.lora import ALL_WEIGHTS, Tuning, divided, divided_shapes, passes, weights_in
+from transformer.training.lora import (
+    FULL_TRAINING,
+    Trainable,
+    flop_multipliers,
+    partition_params,
+    partition_shapes,
+    weights_in,
+)
 from transformer.training.optimizer import OptimizerSettings
-from transformer.training.state import DeviceState, fit_step
+from transformer.training.state import TrainState, fit_step
 from transformer.training.step import StepSettings, lowered_step
 
 TIED = replace(SHALLOW, output_bias=True, dropout=0.2)
 UNTIED = replace(T5_LIKE, encoder_layers=1, decoder_layers=1, head_width=8)
 ADDED = (5, 37, 38, 39)
-LORA = Tuning(lora_rank=3, added_rows=ADDED)
+LORA = Trainable(lora_rank=3, added_rows=ADDED)
 STORE = TokenStore(Side.of(sentences(TIED, [20, 9, 11, 2])), Side.of(sentences(TIED, [15, 10, 5, 17], 1)))
 ROWS, SHAPE, SEEDS = [[0], [1, 2], [3]], RowShape(23, 17), np.arange(3, dtype=np.uint32)
-FLOAT32 = Kernels(AVX2, "float32")
+FLOAT32 = XlaBackend(AVX2, "float32")
 
 
 def flat(tree):
     return flatten_dict(tree, sep="/")
 
 
-def settings_of(config, tuning, kernels=FLOAT32, **more):
-    return StepSettings(config, kernels, OptimizerSettings("adam", 0.01), clip_norm=0, tuning=tuning, **more)
+def settings_of(config, trainable, backend=FLOAT32, **more):
+    return StepSettings(config, backend, OptimizerSettings("adam", 0.01), clip_norm=0, trainable=trainable, **more)
 
 
-def under_way(config, tuning):
+def under_way(config, trainable):
     """Adapters and added rows begin at zero, which would hide their mistakes."""
-    trained, base = divided(tuning, config, random_params(config), seed=0)
+    trained, base = partition_params(trainable, config, random_params(config), seed=0)
     random = np.random.default_rng(1)
     return jax.tree.map(lambda leaf: leaf + 0.02 * random.standard_normal(leaf.shape, np.float32), trained), base
 
@@ -64,8 +71,8 @@ def merged(trained, base):
 
 
 @functools.cache
-def plain_loss_and_gradient(config, tuning):
-    (trained, base), batch = under_way(config, tuning), STORE.batch(ROWS, SHAPE, config.start_id)
+def plain_loss_and_gradient(config, trainable):
+    (trained, base), batch = under_way(config, trainable), STORE.batch(ROWS, SHAPE, config.start_id)
     assert np.isin(batch.labels, ADDED).any()
     assert np.isin(batch.source.tokens, ADDED).any()
 
@@ -78,10 +85,10 @@ def plain_loss_and_gradient(config, tuning):
 
 
 def check_step(settings, devices=1, accumulate=1, tolerance=1e-4):
-    trained, base = under_way(settings.model, settings.tuning)
-    state = DeviceState(settings, local_devices(devices), trained, base=base)
+    trained, base = under_way(settings.model, settings.trainable)
+    state = TrainState(settings, local_devices(devices), trained, base=base)
     totals = state.step(state.feed(STORE, ROWS, SHAPE, SEEDS, accumulate), 1.0).totals
-    loss, gradient = plain_loss_and_gradient(settings.model, settings.tuning)
+    loss, gradient = plain_loss_and_gradient(settings.model, settings.trainable)
     assert float(totals.loss / totals.tokens) == pytest.approx(float(loss), rel=tolerance)
     # After one step, Adam's first moment is a tenth of the gradient.
     moments = {name[3:].replace("-", "/"): each for name, each in state.optimizer_state().items() if name[:3] == "mu-"}
@@ -101,61 +108,61 @@ def test_adapters_and_added_rows_on_two_devices_in_micro_batches_with_remat_and_
 
 @pytest.mark.slow
 def test_a_frozen_encoder_and_an_untied_output_layer_with_added_rows():
-    check_step(settings_of(UNTIED, Tuning(freeze=("encoder", "embedding"), added_rows=ADDED)))
+    check_step(settings_of(UNTIED, Trainable(freeze=("encoder", "embedding"), added_rows=ADDED)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("config", "part"), [(TIED, "embedding/table"), (UNTIED, "embedding/table")])
 def test_half_of_the_embedding_frozen(config, part):
-    check_step(settings_of(config, Tuning(freeze=(part,), added_rows=ADDED)))
+    check_step(settings_of(config, Trainable(freeze=(part,), added_rows=ADDED)))
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not REAL_INSTRUCTION_SETS, reason="The processor has none of the instruction sets.")
 def test_with_native_kernels():
-    check_step(settings_of(TIED, LORA, NativeTraining(AVX2, "float32", Library(REAL_INSTRUCTION_SETS[0]), True)))
+    check_step(settings_of(TIED, LORA, NativeTrainingBackend(AVX2, "float32", Library(REAL_INSTRUCTION_SETS[0]), True)))
 
 
 @pytest.mark.slow
 def test_an_accelerator_holds_frozen_matrices_in_bfloat16_and_the_host_keeps_them_exact():
-    tuning = replace(LORA, freeze=("encoder",))
-    state = check_step(settings_of(UNTIED, tuning, AcceleratorTraining(GPU, "bfloat16")), tolerance=0.2)
+    trainable = replace(LORA, freeze=("encoder",))
+    state = check_step(settings_of(UNTIED, trainable, AcceleratorTrainingBackend(GPU, "bfloat16")), tolerance=0.2)
     assert {name.split("/")[-1] for name, each in state._base.items() if each.dtype == jnp.bfloat16} == {"kernel"}
     kept, given = state.merged(state.params())["encoder"], random_params(UNTIED)["encoder"]
     np.testing.assert_array_equal(ravel_pytree(kept)[0], ravel_pytree(given)[0])
 
 
 def test_no_product_or_sum_has_the_shape_of_a_frozen_matrix():
-    def weight_sized(tuning):
-        text = lowered_step(settings_of(TIED, tuning), local_devices(1), 3, SHAPE, 1).as_text()
+    def weight_sized(trainable):
+        text = lowered_step(settings_of(TIED, trainable), local_devices(1), 3, SHAPE, 1).as_text()
         assert "bf16" not in text
         return re.findall(r"(?m)stablehlo\.(?:dot_general|add) .*tensor<(?:16x16|16x24|24x16|40x16)xf32>$", text)
 
-    assert weight_sized(ALL_WEIGHTS)
+    assert weight_sized(FULL_TRAINING)
     assert not weight_sized(LORA)
 
 
 @pytest.mark.slow
 def test_cpu_devices_are_counted_one_copy_of_the_base():
     config = replace(SHALLOW, width=256, feed_forward=8192)
-    base_bytes = sum(4 * like.size for like in divided_shapes(Tuning(1), config)[1].values())
-    fit = fit_step(settings_of(config, Tuning(1)), local_devices(4), 4, RowShape(4, 4), base_bytes * 3 // 4)
+    base_bytes = sum(4 * like.size for like in partition_shapes(Trainable(1), config)[1].values())
+    fit = fit_step(settings_of(config, Trainable(1)), local_devices(4), 4, RowShape(4, 4), base_bytes * 3 // 4)
     assert fit.fits
     assert fit.bytes > base_bytes / 4
 
 
 def test_a_run_begins_at_the_initial_model_with_gains_that_follow_the_weights():
     params = random_params(TIED)
-    trained, base = divided(LORA, TIED, params, seed=0)
+    trained, base = partition_params(LORA, TIED, params, seed=0)
     np.testing.assert_array_equal(ravel_pytree(merged(trained, base))[0], ravel_pytree(params)[0])
-    larger = divided(LORA, TIED, jax.tree.map(lambda leaf: 10 * leaf, params), seed=0)[1]
+    larger = partition_params(LORA, TIED, jax.tree.map(lambda leaf: 10 * leaf, params), seed=0)[1]
     for name in ("embedding/table_gain", "decoder/layer_0/feed_forward/widen/kernel_gain"):
         assert larger[name] == pytest.approx(10 * base[name])
 
 
 def test_frozen_parts_cost_fewer_passes():
-    assert passes(ALL_WEIGHTS, TIED) == (3, 3, 3)
-    assert passes(Tuning(freeze=("encoder", "embedding")), TIED) == (1, 3, 2)
+    assert flop_multipliers(FULL_TRAINING, TIED) == (3, 3, 3)
+    assert flop_multipliers(Trainable(freeze=("encoder", "embedding")), TIED) == (1, 3, 2)
 
 
 NAMES = [
@@ -188,14 +195,17 @@ def test_what_patterns_name(patterns, places):
 
 
 @pytest.mark.parametrize(
-    ("tuning", "cause"),
+    ("trainable", "cause"),
     [
-        (Tuning(freeze=("encoder", "coder")), "'coder' matches no part.* decoder, embedding, encoder, layer_0, cross_"),
-        (Tuning(freeze=("",)), "matches no part"),
-        (Tuning(freeze=("*",)), "leaves nothing to train"),
+        (
+            Trainable(freeze=("encoder", "coder")),
+            "'coder' matches no part.* decoder, embedding, encoder, layer_0, cross_",
+        ),
+        (Trainable(freeze=("",)), "matches no part"),
+        (Trainable(freeze=("*",)), "leaves nothing to train"),
         (replace(LORA, freeze=("encoder", "decoder")), "no matrix for --lora-rank"),
     ],
 )
-def test_what_is_refused(tuning, cause):
+def test_what_is_refused(trainable, cause):
     with pytest.raises(TransformerError, match=cause):
-        divided_shapes(tuning, TIED)
+        partition_shapes(trainable, TIED)

@@ -10,16 +10,16 @@ from tests.support.hardware import AVX2, GPU
 from tests.support.models import PAPER, random_params
 from transformer.data.batching import RowShape
 from transformer.data.store import TokenStore
-from transformer.kernels.backend import Kernels
+from transformer.kernels.backend import XlaBackend
 from transformer.model.config import ModelConfig
 from transformer.parallel import devices
 from transformer.training.optimizer import OptimizerSettings
-from transformer.training.state import DeviceState, at_least, fit_compiled, fit_step, memory_limit
+from transformer.training.state import TrainState, fit_compiled, fit_step, memory_limit, micro_batches_at_least
 from transformer.training.step import StepSettings
 
 GB, ROWS, SHAPE = 10**9, 200, RowShape(128, 128)
-BASE = StepSettings(ModelConfig(), Kernels(GPU, "bfloat16"), OptimizerSettings("adam", 0.01))
-SMALL = replace(BASE, model=replace(PAPER, encoder_layers=1, decoder_layers=1), kernels=Kernels(AVX2, "float32"))
+BASE = StepSettings(ModelConfig(), XlaBackend(GPU, "bfloat16"), OptimizerSettings("adam", 0.01))
+SMALL = replace(BASE, model=replace(PAPER, encoder_layers=1, decoder_layers=1), backend=XlaBackend(AVX2, "float32"))
 
 
 def search(limit, settings=BASE, accumulate=None, constant=GB // 2, refuses_over=float("inf")):
@@ -68,11 +68,11 @@ def test_a_compiler_that_refuses_is_given_more_micro_batches():
 
 
 def test_a_cpu_compiles_once_for_small_micro_batches():
-    assert search(80 * GB, replace(BASE, kernels=SMALL.kernels))[1] == [23]
+    assert search(80 * GB, replace(BASE, backend=SMALL.backend))[1] == [23]
 
 
 def test_no_micro_batch_is_only_padding():
-    assert [at_least(count, 9) for count in (1, 2, 4, 6, 20)] == [1, 2, 5, 9, 9]
+    assert [micro_batches_at_least(count, 9) for count in (1, 2, 4, 6, 20)] == [1, 2, 5, 9, 9]
 
 
 def test_cpu_devices_share_the_containers_memory(tmp_path, monkeypatch):
@@ -84,7 +84,7 @@ def test_cpu_devices_share_the_containers_memory(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_step_that_was_counted_is_the_one_that_runs():
     two, shape = devices.local_devices(2), RowShape(8, 8)
-    state = DeviceState(SMALL, two, random_params(SMALL.model))
+    state = TrainState(SMALL, two, random_params(SMALL.model))
     fit = state.fit(4, shape, GB)
     feed = state.feed(TokenStore.of([[5, 6]], [[7, 8]]), [[0]] * 4, shape, np.zeros(4, np.uint32), fit.accumulate)
     with programs_made() as made:

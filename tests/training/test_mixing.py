@@ -7,7 +7,7 @@ from tests.support import fairseq, marian
 from tests.support.runs import SMALL, opened, seem_begun, write_lines
 from transformer import TransformerError
 from transformer.data.demo import demo_pairs
-from transformer.decoding.tasks import Task, own_task, settled_task
+from transformer.decoding.tasks import Task, resolve_task, stored_task
 from transformer.interop import huggingface
 
 PAIRS = list(dict(demo_pairs("train")[:200]).items())
@@ -48,7 +48,7 @@ def test_each_corpus_has_its_prefix_which_the_vocabulary_learns(mix):
     run = mix({"prefix": ">>de<< "}, {"prefix": ">>fr<< "})
     assert sources(run) == prefixed(">>de<< ", ">>fr<< ")
     assert list(map(run.model.tokenizer.piece, firsts(run)[1][:3])) == [" >>", "fr", "<<"]
-    assert own_task(run.model) == Task(">>de<< ")
+    assert stored_task(run.model) == Task(">>de<< ")
     again = mix({"prefix": ">>de<< "}, {"prefix": "[Zulu] "})
     assert sources(again) == prefixed(">>de<< ", "[Zulu] ")
     assert again.model.tokenizer.piece(firsts(again)[1][1]) == "Zulu"
@@ -57,7 +57,7 @@ def test_each_corpus_has_its_prefix_which_the_vocabulary_learns(mix):
 def test_the_run_remembers_the_untagged_corpus_wherever_it_is_listed(mix, capfd):
     run = mix(BACK, {}, **GERMAN)
     assert sources(run) == prefixed("<BT> ", "")
-    assert own_task(run.model) == Task("", None, "de")
+    assert stored_task(run.model) == Task("", None, "de")
     assert "validation and decoding use no prefix, to de." in capfd.readouterr().err
 
 
@@ -65,11 +65,11 @@ def test_languages_alone_tag_a_new_model_and_choose_its_prefix_in_decoding(mix):
     back = {"source_language": "de", "target_language": "en"}
     run = mix(GERMAN, FRENCH | {"prefix": ">>fr<< <BT> "}, FRENCH, back, source_language="en")
     assert sources(run) == prefixed(">>de<< ", ">>fr<< <BT> ", ">>fr<< ", ">>en<< ")
-    assert settled_task(run.model, {}) == Task(">>de<< ", "en", "de")
-    assert settled_task(run.model, {"target_language": "fra"}).prefix == ">>fr<< "
-    assert settled_task(run.model, {"target_language": "en"}) == Task(">>en<< ", "de", "en")
+    assert resolve_task(run.model, {}) == Task(">>de<< ", "en", "de")
+    assert resolve_task(run.model, {"target_language": "fra"}).prefix == ">>fr<< "
+    assert resolve_task(run.model, {"target_language": "en"}) == Task(">>en<< ", "de", "en")
     with pytest.raises(TransformerError, match="only for en to de, en to fr, de to en"):
-        settled_task(run.model, {"target_language": "it"})
+        resolve_task(run.model, {"target_language": "it"})
 
 
 def test_a_corpus_that_names_no_target_and_looks_like_another_is_warned_of(mix, capfd):
@@ -81,7 +81,7 @@ def test_a_corpus_that_names_no_target_and_looks_like_another_is_warned_of(mix, 
 
 def test_the_source_language_chooses_between_prefixes_for_one_target(mix):
     run = mix({"prefix": "A ", "source_language": "en"} | GERMAN, {"prefix": "B ", "source_language": "fr"} | GERMAN)
-    assert [settled_task(run.model, {"source_language": code}).prefix for code in ("en", "fr")] == ["A ", "B "]
+    assert [resolve_task(run.model, {"source_language": code}).prefix for code in ("en", "fr")] == ["A ", "B "]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_nllb_gets_each_corpus_codes(mix, tmp_path):
     run = mix(GERMAN, {"source_language": "de"} | FRENCH, init_from=nllb, source_language="en")
     pieces = [[run.model.tokenizer.piece(ids[0]) for ids in firsts(run, side)] for side in ("source", "target")]
     assert pieces == [["eng_Latn", "deu_Latn"], ["deu_Latn", "fra_Latn"]]
-    assert run.model.usage.forced_first == (firsts(run, "target")[0][0],)
+    assert run.model.generation_config.forced_first == (firsts(run, "target")[0][0],)
 
 
 def test_t5_takes_its_own_prefixes_and_extends_for_ours(mix, tmp_path):
@@ -153,7 +153,7 @@ def test_t5_takes_its_own_prefixes_and_extends_for_ours(mix, tmp_path):
     tokenizer = run.model.tokenizer
     assert firsts(run) == tokenizer.encode_source(prefixed("to de: ", "to fr: ", "ж "))
     assert sources(run)[2].startswith("ж ")
-    assert settled_task(run.model, {"target_language": "ru"}).prefix == "ж "
+    assert resolve_task(run.model, {"target_language": "ru"}).prefix == "ж "
 
 
 def test_marian_takes_a_tag_from_a_language_or_a_prefix(mix, tmp_path):

@@ -20,7 +20,7 @@ from transformer import TransformerError
 from transformer.data.demo import demo_pairs
 from transformer.storage import checkpoints
 from transformer.training import loop
-from transformer.training.state import DeviceState
+from transformer.training.state import TrainState
 
 STEPS = 20
 
@@ -52,14 +52,14 @@ def stopped(stopped_at_7, tmp_path):
 
 
 def before_step(patch, number, action):
-    real, count = DeviceState.step, iter(range(1, 10**6))
+    real, count = TrainState.step, iter(range(1, 10**6))
 
     def step(*arguments):
         if next(count) == number:
             action()
         return real(*arguments)
 
-    patch.setattr(DeviceState, "step", step)
+    patch.setattr(TrainState, "step", step)
 
 
 def weights(folder, step=STEPS):
@@ -183,9 +183,9 @@ def test_saved_on_four_devices_resumes_on_others(settings, on_four_devices, tmp_
 
 
 def test_steps_that_are_not_finite_are_counted_and_stop_the_run(settings, tmp_path, monkeypatch):
-    real = loop.rate_factor
+    real = loop.schedule_factor
     monkeypatch.setattr(
-        loop, "rate_factor", lambda schedule, step, *rest: 1e32 if step == 3 else real(schedule, step, *rest)
+        loop, "schedule_factor", lambda schedule, step, *rest: 1e32 if step == 3 else real(schedule, step, *rest)
     )
     with pytest.raises(TransformerError, match="20 steps in a row"):
         transformer.train(settings | {"out": tmp_path, "valid": (), "steps": 100})
@@ -235,8 +235,8 @@ def exhaust_devices(*_):
 
 
 def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatch):
-    monkeypatch.setattr(DeviceState, "step", exhaust_devices)
-    monkeypatch.setattr(loop.Loop, "_compile", lambda *_: 1)
+    monkeypatch.setattr(TrainState, "step", exhaust_devices)
+    monkeypatch.setattr(loop.TrainLoop, "_compile", lambda *_: 1)
     with pytest.raises(TransformerError, match=r"--accumulate 2, --remat or --shard-optimizer"):
         transformer.train(settings | {"out": tmp_path, "accumulate": 1})
     with pytest.raises(TransformerError, match="only one row in a micro-batch"):
@@ -247,7 +247,7 @@ def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatc
 def test_a_step_that_runs_out_of_memory_is_taken_again_in_more_micro_batches(
     settings, unbroken, tmp_path, monkeypatch, capfd
 ):
-    real, count = DeviceState.step, iter(range(1, 10**6))
+    real, count = TrainState.step, iter(range(1, 10**6))
 
     def step(state, feed, *rest):
         outcome = real(state, feed, *rest)
@@ -256,7 +256,7 @@ def test_a_step_that_runs_out_of_memory_is_taken_again_in_more_micro_batches(
         real(state, feed, 1e6)  # Nothing that a failed step leaves may be used.
         return type("FailsWhenRead", (), {"__array__": exhaust_devices})()
 
-    monkeypatch.setattr(DeviceState, "step", step)
+    monkeypatch.setattr(TrainState, "step", step)
     assert transformer.train(settings | {"out": tmp_path}).finished
     assert "Out of memory in 1 micro-batch(es). Trying again in 2." in capfd.readouterr().err
     np.testing.assert_allclose(weights(tmp_path), weights(unbroken), atol=1e-4)
@@ -286,7 +286,7 @@ def test_data_is_described_reused_and_redone(settings, tmp_path, monkeypatch, ca
     pairs = [*demo_pairs("train")[:50], ("", "空"), ("word " * 300, "长"), demo_pairs("valid")[0]]
     sides = [write_lines(tmp_path / name, side) for name, side in zip("ab", zip(*pairs, strict=True), strict=True)]
     corpora = [{"train": sides, "weight": 2}, {"train": settings["train"]}]
-    monkeypatch.setattr(loop.Loop, "run", lambda *_: 1)
+    monkeypatch.setattr(loop.TrainLoop, "run", lambda *_: 1)
 
     def report():
         transformer.train(settings | {"out": tmp_path / "run", "train": (), "corpus": corpora})

@@ -209,9 +209,9 @@ def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin,
     first = begun({})[0].config
     assert begin({})[0].config == first
     assert first.target_dropout > 0
-    tuning = TrainConfig(out=out, train="a.tsv", init_from="a/model")
-    assert (tuning.source_dropout, tuning.target_dropout, tuning.label_smoothing) == (0, 0, 0.1)
-    assert (first.max_han_piece, tuning.max_han_piece) == (1, 4)
+    trainable = TrainConfig(out=out, train="a.tsv", init_from="a/model")
+    assert (trainable.source_dropout, trainable.target_dropout, trainable.label_smoothing) == (0, 0, 0.1)
+    assert (first.max_han_piece, trainable.max_han_piece) == (1, 4)
 
 
 @pytest.mark.parametrize(
@@ -236,10 +236,10 @@ def test_a_preset_that_is_too_large_is_named(begin):
 def test_fine_tuning_says_when_it_raises_the_length_at_which_lines_are_split(begin, run_folder, tmp_path):
     long = {"train": tsv(tmp_path / "long.tsv", [(" ".join([PAIRS[0][0]] * 9), "长")]), "init_from": run_folder}
     run, said = begin({}, **long)
-    assert run.model.usage.max_source_length > 32
+    assert run.model.generation_config.max_source_length > 32
     assert "--max-source-length 32" in said
     run, said = begin({}, **long, max_source_length=40)
-    assert (run.model.usage.max_source_length, "--max-source-length" in said) == (40, False)
+    assert (run.model.generation_config.max_source_length, "--max-source-length" in said) == (40, False)
 
 
 def test_text_that_an_imported_vocabulary_loses_is_counted(begin, tmp_path):
@@ -299,11 +299,11 @@ def test_a_prepared_run_reads_no_pairs_and_takes_the_launchs_precision(
     settings = settings | {"train": write_corpus(tmp_path)["train"], "valid_split": 9, "out": out, "precision": "auto"}
     inputs = gather_inputs(TrainConfig(**settings), None, None)
     with runs.draft_run(inputs, GPU) as unprepared:
-        expected = unprepared.plan, unprepared.model.usage, unprepared.validation.pairs
+        expected = unprepared.plan, unprepared.model.generation_config, unprepared.validation.pairs
     assert not train(settings | {"prepare_only": True, "coordinator": "127.0.0.1:1", "hosts": 2, "host_id": 0}).finished
     monkeypatch.delattr(prepare.Selection, "pairs_of")
     run = runs.open_run(inputs, out, GPU)
-    assert (run.plan, run.model.usage, run.validation.pairs) == expected
+    assert (run.plan, run.model.generation_config, run.validation.pairs) == expected
     assert run.plan.precision == "bfloat16"
 
 

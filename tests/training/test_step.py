@@ -11,17 +11,19 @@ from tests.support.hardware import AVX2, BFLOAT16_AND_VNNI, GPU
 from tests.support.models import PAPER, PRE_NORM, batch_of, random_params, sentences
 from transformer.data.batching import RowShape
 from transformer.data.store import Side, TokenStore
-from transformer.kernels.backend import Kernels
+from transformer.kernels.backend import XlaBackend
 from transformer.kernels.hardware import Hardware
 from transformer.model.network import Transformer
-from transformer.parallel.devices import local_devices, parallel
+from transformer.parallel.devices import local_devices, pmap
 from transformer.training import loss
-from transformer.training.optimizer import OptimizerSettings, orthogonalised, rate_factor
-from transformer.training.state import DeviceState
+from transformer.training.optimizer import OptimizerSettings, orthogonalised, schedule_factor
+from transformer.training.state import TrainState
 from transformer.training.step import StepSettings
 
 CONFIG = replace(PAPER, encoder_layers=1, decoder_layers=1, dropout=0.2)
-PLAIN = StepSettings(CONFIG, Kernels(AVX2, "float32"), OptimizerSettings("adamw", 0.01, weight_decay=0.1), clip_norm=0)
+PLAIN = StepSettings(
+    CONFIG, XlaBackend(AVX2, "float32"), OptimizerSettings("adamw", 0.01, weight_decay=0.1), clip_norm=0
+)
 # On four devices, the first holds 300 target tokens, the second 3, the third 40 and the last none.
 STORE = TokenStore(
     Side.of(sentences(CONFIG, [20, 9, 11, 2, 1, 30, 4])), Side.of(sentences(CONFIG, [150, 100, 50, 2, 1, 25, 15], 1))
@@ -30,7 +32,7 @@ ROWS = [[0], [1, 2], [3], [4], [5, 6]]
 
 
 def stepped(settings=PLAIN, devices=1, accumulate=1, params=None):
-    state = DeviceState(settings, local_devices(devices), params or random_params(CONFIG))
+    state = TrainState(settings, local_devices(devices), params or random_params(CONFIG))
     feed = state.feed(STORE, ROWS, RowShape(40, 150), np.arange(5, dtype=np.uint32) + 7, accumulate)
     return state, jax.device_get(state.step(feed, 1.0))
 
@@ -68,7 +70,7 @@ def test_gives_the_one_device_step(variant):
 @pytest.mark.parametrize("hardware", [BFLOAT16_AND_VNNI, GPU], ids=["cpu", "gpu"])
 @pytest.mark.slow
 def test_bfloat16_is_near_float32_and_clipping_scales_the_gradient(hardware):
-    state, _ = stepped(replace(PLAIN, kernels=Kernels(hardware, "bfloat16"), clip_norm=0.1))
+    state, _ = stepped(replace(PLAIN, backend=XlaBackend(hardware, "bfloat16"), clip_norm=0.1))
     exact = gradient(plain_step()[0])
     assert np.linalg.norm(exact) > 0.2
     assert 0 < np.linalg.norm(gradient(state) / 0.1 - exact / np.linalg.norm(exact)) < 0.05
@@ -94,7 +96,7 @@ def test_the_chunked_loss_equals_optaxs_on_all_the_logits(monkeypatch):
         return (optax.softmax_cross_entropy(logits, smoothed) * (batch.target.segments > 0)).sum()
 
     def chunked(params):
-        return loss.summed_loss(model.bind({"params": params}), PLAIN.kernels, batch, None, 0.1).loss
+        return loss.summed_loss(model.bind({"params": params}), PLAIN.backend, batch, None, 0.1).loss
 
     found, expected = (jax.jit(jax.value_and_grad(each))(random_params(config)) for each in (chunked, plain))
     np.testing.assert_allclose(ravel_pytree(found)[0], ravel_pytree(expected)[0], atol=1e-4, rtol=1e-5)
@@ -102,11 +104,9 @@ def test_the_chunked_loss_equals_optaxs_on_all_the_logits(monkeypatch):
 
 def test_muon_shared_among_devices_points_where_the_svd_does():
     random = np.random.default_rng(0)
-    kernels = [random.standard_normal(shape).astype(np.float32) for shape in [(8, 32)] * 4 + [(32, 8)]]
-    found = parallel(lambda kernels, _: orthogonalised(kernels), local_devices(3), (None, 0), None)(
-        kernels, np.zeros(3)
-    )
-    for kernel, update in zip(kernels, found, strict=True):
+    backend = [random.standard_normal(shape).astype(np.float32) for shape in [(8, 32)] * 4 + [(32, 8)]]
+    found = pmap(lambda backend, _: orthogonalised(backend), local_devices(3), (None, 0), None)(backend, np.zeros(3))
+    for kernel, update in zip(backend, found, strict=True):
         u, _, vt = np.linalg.svd(kernel, full_matrices=False)
         exact = u @ vt * (2 if len(kernel) == 32 else 1)
         assert np.linalg.norm(update - exact) / np.linalg.norm(exact) < 0.33
@@ -115,5 +115,5 @@ def test_muon_shared_among_devices_points_where_the_svd_does():
 def test_schedules():
     for step in (1, 100, 4000, 4001, 90_000):
         papers = 512**-0.5 * min(step**-0.5, step * 4000**-1.5)
-        assert (512 * 4000) ** -0.5 * rate_factor("inverse_sqrt", step, 4000, 100_000) == pytest.approx(papers)
-    assert [rate_factor("linear", step, 2, 5) for step in range(1, 7)] == [0.5, 1, 0.75, 0.5, 0.25, 0]
+        assert (512 * 4000) ** -0.5 * schedule_factor("inverse_sqrt", step, 4000, 100_000) == pytest.approx(papers)
+    assert [schedule_factor("linear", step, 2, 5) for step in range(1, 7)] == [0.5, 1, 0.75, 0.5, 0.25, 0]

@@ -16,10 +16,10 @@ from transformer.storage import checkpoints
 from transformer.training import logging, loop
 from transformer.training.setup import draft_run
 from transformer.training.spec import gather_inputs
-from transformer.training.state import DeviceState
+from transformer.training.state import TrainState
 
 PAIRS = demo_pairs("valid")[:37]
-DRAW = logging.Log.draw
+DRAW = logging.MetricsLogger.draw
 
 
 def sets_of(**settings):
@@ -93,7 +93,7 @@ def validations(folder):
 
 
 def test_step_0_is_the_initial_model_on_each_sets_own_task(fine_tune, model, cli, monkeypatch):
-    monkeypatch.setattr(logging.Log, "draw", DRAW)
+    monkeypatch.setattr(logging.MetricsLogger, "draw", DRAW)
     labels = []
     monkeypatch.setattr("matplotlib.axes.Axes.legend", lambda axes: labels.append(axes.get_legend_handles_labels()[1]))
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
@@ -144,7 +144,7 @@ def test_a_start_that_saved_nothing_is_measured_anew_and_a_saved_one_binds_the_s
     monkeypatch.setattr(loop, "validate", lambda *_: loop.Validation(1, next(found), []))
     settings = fine_tune | {"valid_every": 2, "time_limit": 1e-9}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(DeviceState, "step", lambda *_: 1 / 0)
+        patch.setattr(TrainState, "step", lambda *_: 1 / 0)
         transformer.train(settings | {"bleu_lines": 5})
     transformer.train(settings)
     assert [(line["step"], line["valid_bleu"]) for line in validations(fine_tune["out"])] == [(0, 20)]
@@ -160,7 +160,7 @@ def test_a_start_that_saved_nothing_is_measured_anew_and_a_saved_one_binds_the_s
 
 def test_random_weights_are_scored_but_not_decoded_and_a_split_comes_first(tmp_path, monkeypatch):
     monkeypatch.delattr(Translator, "translate")
-    monkeypatch.setattr(loop.Loop, "run", lambda *_: 1)
+    monkeypatch.setattr(loop.TrainLoop, "run", lambda *_: 1)
     data = write_corpus(tmp_path)
     folder = transformer.train(
         SMALL | data | {"valid": {"dev": data["valid"]}, "valid_split": 30, "out": tmp_path}

@@ -47,7 +47,7 @@ def test_old_rows_stay_and_new_ones_start_among_them(settings, tmp_path, family)
         settings = settings | {"init_from": tmp_path, "source_language": "en", "target_language": "ru"}
     old, run = read_model(settings["init_from"]), opened(settings, tmp_path / "run")
     new, first = run.model, old.tokenizer.size
-    assert new.usage.added_rows == tuple(range(first, new.tokenizer.size)) != ()
+    assert new.generation_config.added_rows == tuple(range(first, new.tokenizer.size)) != ()
     assert new.config.vocab_size == max(new.tokenizer.size, old.config.vocab_size)
     assert new.tokenizer.unknown_id not in run.data.store.target.tokens
     before = flatten_dict(old.params)
@@ -73,14 +73,14 @@ def test_new_rows_learn_fast_and_the_run_resumes_bit_for_bit(settings, tmp_path)
     trained, resumed = (checkpoints.read_item(each, 40, "params") for each in (whole, transformer.train(again).folder))
     jax.tree.map(np.testing.assert_array_equal, trained, resumed)
 
-    rows = initial.usage.added_rows
+    rows = initial.generation_config.added_rows
     assert set(map(initial.tokenizer.piece, rows)) == NEW
     for name in ("table", "kernel"):
         moved = np.abs(trained["embedding"][name] - initial.params["embedding"][name])
         # The rates of the 40 steps add up to 0.02.
         assert moved[: rows[0]].max() < 0.03 < 0.1 < moved[rows[0] :].max()
     later = opened(settings | {"init_from": whole}, tmp_path / "later").model
-    assert (later.usage.added_rows, later.tokenizer.files) == ((), initial.tokenizer.files)
+    assert (later.generation_config.added_rows, later.tokenizer.files) == ((), initial.tokenizer.files)
 
 
 def test_a_prepared_extension_is_reused_until_its_inputs_change(settings, tmp_path, monkeypatch):
@@ -90,13 +90,13 @@ def test_a_prepared_extension_is_reused_until_its_inputs_change(settings, tmp_pa
     with monkeypatch.context() as patch:
         patch.delattr(prepare.Selection, "pairs_of")
         found = opened(settings, tmp_path).model
-    assert (found.tokenizer.files, found.usage, found.config) == (
+    assert (found.tokenizer.files, found.generation_config, found.config) == (
         expected.tokenizer.files,
-        expected.usage,
+        expected.generation_config,
         expected.config,
     )
     jax.tree.map(np.testing.assert_array_equal, found.params, expected.params)
-    assert len(opened(settings | {"prefix": "№ "}, tmp_path).model.usage.added_rows) == len(NEW) + 1
+    assert len(opened(settings | {"prefix": "№ "}, tmp_path).model.generation_config.added_rows) == len(NEW) + 1
     assert opened(settings | {"extend_vocabulary": False}, tmp_path).model.tokenizer.size == len(t5.PIECES)
 
 
@@ -106,7 +106,7 @@ def test_what_is_said_with_and_without_the_flag(settings, run_folder, tmp_path, 
     opened(settings, tmp_path)
     said = capfd.readouterr().err
     assert (f"Added {len(NEW)} tokens" in said, "Warning" in said) == (True, False)
-    assert opened(settings | {"init_from": run_folder}, tmp_path).model.usage.added_rows == ()
+    assert opened(settings | {"init_from": run_folder}, tmp_path).model.generation_config.added_rows == ()
     assert "lacks no character" in capfd.readouterr().err
     with pytest.raises(TransformerError, match="--extend-vocabulary needs --init-from"):
         TrainConfig(out="x", extend_vocabulary=True)
@@ -128,7 +128,9 @@ def test_an_extended_model_is_exported(settings, tmp_path, cli, family, target):
         assert back.encode_target(["Кто это?"]) == model.tokenizer.encode_target(["Кто это?"])
     else:
         pieces = json.loads((tmp_path / "exported/shared_vocabulary.json").read_text())
-        assert pieces[model.usage.added_rows[0]] == model.tokenizer.piece(model.usage.added_rows[0])
+        assert pieces[model.generation_config.added_rows[0]] == model.tokenizer.piece(
+            model.generation_config.added_rows[0]
+        )
 
 
 @pytest.mark.slow
@@ -147,4 +149,4 @@ def test_two_hosts_extend_alike_and_adapters_learn_the_new_rows(settings, tmp_pa
     assert last["valid_loss"] < 0.8 * first["valid_loss"]
     before, after = opened(settings, tmp_path / "start").model, read_model(tmp_path)
     moved = np.abs(after.params["embedding"]["kernel"] - before.params["embedding"]["kernel"]).max(1)
-    assert tuple(np.flatnonzero(moved)) == before.usage.added_rows
+    assert tuple(np.flatnonzero(moved)) == before.generation_config.added_rows

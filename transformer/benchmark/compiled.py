@@ -13,20 +13,20 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from transformer.benchmark.settings import Target
 from transformer.data.batching import epoch_order
-from transformer.data.prepare import Prepared
+from transformer.data.prepare import PreparedData
 from transformer.errors import TransformerError, first_line
 from transformer.model.network import count_params, param_shapes
 from transformer.parallel.devices import Devices, local_devices
 from transformer.runtime import accelerator_plugins, is_cuda
 from transformer.terminal import note
 from transformer.training.logging import step_work
-from transformer.training.lora import count_trained, passes
+from transformer.training.lora import count_trained, flop_multipliers
 from transformer.training.plan import Plan
-from transformer.training.state import USABLE_SHARE, Fit, fit_step, memory_limit
+from transformer.training.state import USABLE_SHARE, MemoryFit, fit_step, memory_limit
 from transformer.training.step import StepSettings
 
 GIB = 2**30
-MOST_CARDS = 4096
+MAX_CARDS = 4096
 INSTALL = 'In the project\'s folder, run: pip install ".[compile]"'
 MISSING_TOOL = re.compile("cuDNN not found|libdevice not found|No PTX compilation provider|suitable version of ptxas")
 # Autotuning needs a card, and would choose between Triton and cuBLAS for each product.
@@ -44,7 +44,7 @@ CALLED = re.compile(r"(?:body|to_apply)=%([^\s,]+)")
 TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 JAXS_SHARE = 0.75  # Of a card's memory, unless it is told otherwise.
-MOST_PAIRS_COUNTED = 1_000_000
+MAX_PAIRS_COUNTED = 1_000_000
 
 
 # The GPUs that programs can be compiled for on a machine that has none.
@@ -82,8 +82,8 @@ CARDS: dict[Target, Card] = {
 
 def compile_only_devices(card: Card, count: int) -> Devices:
     """Programs can be compiled for these, but not run. It sets JAX up for that, for the rest of the process."""
-    if count > MOST_CARDS:
-        raise TransformerError(f"--devices can't be {count}: a --target takes at most {MOST_CARDS:,}.")
+    if count > MAX_CARDS:
+        raise TransformerError(f"--devices can't be {count}: a --target takes at most {MAX_CARDS:,}.")
     if not any(map(is_cuda, accelerator_plugins())):
         raise TransformerError(f"--target needs the GPU compiler. {INSTALL}")
     # Otherwise the plugin looks for a card and all of CUDA, and refuses to load without them.
@@ -261,7 +261,7 @@ def chosen_devices(target: Target | None, count: int | None) -> Devices:
 def compile_step(
     settings: StepSettings,
     plan: Plan,
-    data: Prepared,
+    data: PreparedData,
     devices: Devices,
     target: Target | None = None,
     accumulate: int | None = None,
@@ -281,14 +281,16 @@ def compile_step(
     return CompiledStep(replace(step, device=device), _bound(card, step.precision, flops / len(devices), hlo), hlo)
 
 
-def fitted_step(settings: StepSettings, plan: Plan, data: Prepared, devices: Devices, fit: Fit, limit: int) -> Step:
+def fitted_step(
+    settings: StepSettings, plan: Plan, data: PreparedData, devices: Devices, fit: MemoryFit, limit: int
+) -> Step:
     tokens, _ = _mean_work(settings, plan, data)
     return Step(
         parameters=count_params(param_shapes(settings.model)),
-        trained_parameters=count_trained(settings.tuning, settings.model),
+        trained_parameters=count_trained(settings.trainable, settings.model),
         device=devices[0].device_kind,
         devices=len(devices),
-        precision=settings.kernels.precision,
+        precision=settings.backend.precision,
         step_tokens=round(tokens),
         rows=plan.rows,
         row_lengths=(plan.row_shape.source, plan.row_shape.target),
@@ -299,12 +301,12 @@ def fitted_step(settings: StepSettings, plan: Plan, data: Prepared, devices: Dev
     )
 
 
-def _mean_work(settings: StepSettings, plan: Plan, data: Prepared) -> tuple[float, float]:
+def _mean_work(settings: StepSettings, plan: Plan, data: PreparedData) -> tuple[float, float]:
     """A step's target tokens and FLOPs."""
     order = epoch_order(data.shares, seed=0, epoch=0)
-    pairs = order[:MOST_PAIRS_COUNTED]
+    pairs = order[:MAX_PAIRS_COUNTED]
     lengths = data.store.source.lengths[pairs], data.store.target.lengths[pairs]
-    work = step_work(settings.model, *lengths, places=0, passes=passes(settings.tuning, settings.model))
+    work = step_work(settings.model, *lengths, places=0, passes=flop_multipliers(settings.trainable, settings.model))
     steps = plan.steps_in_epoch * len(pairs) / len(order)
     return work.target_tokens / steps, work.flops / steps
 

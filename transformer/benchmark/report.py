@@ -9,7 +9,7 @@ from transformer.benchmark.compiled import Bound, CompiledStep, Step, chosen_dev
 from transformer.benchmark.settings import STANDARD_OUTPUT, BenchmarkSettings, DryRunSettings
 from transformer.benchmark.timing import Speed, peak_memory, time_decoding, time_training
 from transformer.benchmark.workload import Workload, model_workload, planned_training, preset_workload
-from transformer.errors import TransformerError, naming
+from transformer.errors import TransformerError, os_errors_for
 from transformer.kernels.hardware import hardware_of
 from transformer.parallel.devices import Devices
 from transformer.storage.checkpoints import saved_steps
@@ -77,7 +77,7 @@ def _timed(workload: Workload, devices: Devices) -> Results:
 
 
 def _write(path: str, text: str) -> None:
-    with naming(path):
+    with os_errors_for(path):
         Path(path).write_text(text, encoding="utf-8")
 
 

@@ -17,18 +17,18 @@ from transformer.benchmark.workload import Workload, planned_training, seeded_pa
 from transformer.data.batching import Position
 from transformer.decoding.options import DecodeOptions
 from transformer.engine.engine import Engine
-from transformer.engine.model import PlacedModel
-from transformer.kernels.backend import Kernels
-from transformer.kernels.cpu.decoding import NativeKernels
-from transformer.kernels.cpu.training import NativeTraining
+from transformer.engine.model import DeviceModel
+from transformer.kernels.backend import XlaBackend
+from transformer.kernels.cpu.decoding import NativeBackend
+from transformer.kernels.cpu.training import NativeTrainingBackend
 from transformer.model.config import ModelConfig
 from transformer.model.network import initial_params
-from transformer.parallel.devices import Devices, parallel, replicate
+from transformer.parallel.devices import Devices, pmap, replicate
 from transformer.search.state import Sentence, SpecialTokens
 from transformer.terminal import note
 from transformer.training.logging import step_work
-from transformer.training.loop import Fed, feeds
-from transformer.training.state import DeviceState, memory_limit
+from transformer.training.loop import PreparedStep, prepared_steps
+from transformer.training.state import TrainState, memory_limit
 
 # Timing ends after this long, so that a large model on a slow machine gets fewer passes.
 PATIENCE_SECONDS = 15
@@ -68,7 +68,7 @@ class Speed:
     share_of_peak: float
 
 
-def while_patient(passes: Iterable[Pass]) -> list[Pass]:
+def within_time_budget(passes: Iterable[Pass]) -> list[Pass]:
     taken = []
     for each in passes:
         taken.append(each)
@@ -77,19 +77,19 @@ def while_patient(passes: Iterable[Pass]) -> list[Pass]:
     return taken
 
 
-def speed_of(passes: list[Pass], kernels: Kernels | NativeKernels, peak: float) -> Speed:
+def speed_of(passes: list[Pass], backend: XlaBackend | NativeBackend, peak: float) -> Speed:
     rates = [each.tokens / each.seconds for each in passes]
     flops = statistics.median(each.flops / each.seconds for each in passes)
     spread = Spread(statistics.median(rates), min(rates), max(rates), len(rates))
-    return Speed(kernels.precision, kernels.description, spread, flops, peak, flops / peak)
+    return Speed(backend.precision, backend.description, spread, flops, peak, flops / peak)
 
 
-def product_peak(kernels: Kernels | NativeKernels, devices: Devices) -> float:
+def matmul_peak(backend: XlaBackend | NativeBackend, devices: Devices) -> float:
     """The FLOP/s of a large matrix product, on all the devices at once."""
-    size = CPU_PRODUCT if kernels.hardware.is_cpu else ACCELERATOR_PRODUCT
+    size = CPU_PRODUCT if backend.hardware.is_cpu else ACCELERATOR_PRODUCT
     matrix = np.random.default_rng(0).standard_normal((size, size), np.float32)
-    multiply = parallel(lambda rows, kernel, _: kernels.product(rows, kernel), devices, (None, None, 0))
-    arguments = *replicate(_operands(kernels, matrix), devices), np.zeros(len(devices))
+    multiply = pmap(lambda rows, kernel, _: backend.matmul(rows, kernel), devices, (None, None, 0))
+    arguments = *replicate(_operands(backend, matrix), devices), np.zeros(len(devices))
 
     def seconds() -> float:
         started = time.perf_counter()
@@ -99,12 +99,12 @@ def product_peak(kernels: Kernels | NativeKernels, devices: Devices) -> float:
     return len(devices) * 2 * size**3 / min(seconds() for _ in range(PEAK_TRIES))
 
 
-def _operands(kernels: Kernels | NativeKernels, matrix: Any) -> tuple[Any, Any]:
+def _operands(backend: XlaBackend | NativeBackend, matrix: Any) -> tuple[Any, Any]:
     """In the forms that the product takes, so that converting them isn't timed."""
-    if isinstance(kernels, NativeTraining):
+    if isinstance(backend, NativeTrainingBackend):
         return matrix, matrix
-    rows = kernels.rounded(matrix) if isinstance(kernels, Kernels) else matrix
-    return rows, kernels.converted(matrix)
+    rows = backend.rounded(matrix) if isinstance(backend, XlaBackend) else matrix
+    return rows, backend.converted(matrix)
 
 
 def peak_memory(devices: Devices) -> int | None:
@@ -134,22 +134,22 @@ def time_training(workload: Workload, devices: Devices, steps: int, profile: Pat
     """Up to `steps` steps, after one that isn't timed. `profile` is a folder for a JAX profiler trace of them."""
     training = planned_training(workload, devices, 1 + steps)
     settings, plan, data = training.settings, training.plan, training.data
-    state = DeviceState(settings, devices, initial_params(workload.model, seed=0))
+    state = TrainState(settings, devices, initial_params(workload.model, seed=0))
     note("Compiling and timing training.")
     started, limit = time.perf_counter(), memory_limit(devices)
     step = fitted_step(settings, plan, data, devices, state.fit(plan.rows, plan.row_shape, limit), limit)
-    with contextlib.closing(feeds(state, data, plan, 0, step.micro_batches, 0, Position())) as batches:
+    with contextlib.closing(prepared_steps(state, data, plan, 0, step.micro_batches, 0, Position())) as batches:
         first = jax.device_get(state.step(next(batches).feed, 1.0))
         first_seconds = time.perf_counter() - started
         with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
-            passes = while_patient(_steps(state, batches))
+            passes = within_time_budget(_steps(state, batches))
     state.params()  # Waits for the step that may still be queued, which would slow the product.
-    speed = speed_of(passes, settings.kernels, product_peak(settings.kernels, devices))
+    speed = speed_of(passes, settings.backend, matmul_peak(settings.backend, devices))
     loss = float(first.totals.loss / first.totals.tokens)
     return TimedTraining(step, speed, first_seconds, loss, float(first.gradient_norm))
 
 
-def _steps(state: DeviceState, batches: Iterator[Fed]) -> Iterator[Pass]:
+def _steps(state: TrainState, batches: Iterator[PreparedStep]) -> Iterator[Pass]:
     """As in the training loop, one step is queued behind the one that is waited for."""
     queued = ((fed.work, state.step(fed.feed, 1.0)) for fed in batches)
     started, waiting = time.perf_counter(), next(queued, None)
@@ -167,11 +167,11 @@ def _steps(state: DeviceState, batches: Iterator[Fed]) -> Iterator[Pass]:
 def time_decoding(workload: Workload, devices: Devices, count: int) -> dict[int, Speed]:
     """For `count` sentences, by the beam's width."""
     config = workload.model
-    model = PlacedModel(config, initial_params(config, seed=0), workload.precision, devices)
+    model = DeviceModel(config, initial_params(config, seed=0), workload.precision, devices)
     engine = Engine(model, SpecialTokens(config.start_id, config.end_id, banned=(config.end_id,)))
     sentences = [Sentence(source, len(target)) for source, target in zip(*seeded_pairs(config, count), strict=True)]
     sources = np.array([len(sentence.ids) for sentence in sentences])
-    peak = product_peak(model.network.kernels, devices)
+    peak = matmul_peak(model.model_def.backend, devices)
 
     def decode(beam: int) -> Pass:
         started = time.perf_counter()
@@ -181,7 +181,7 @@ def time_decoding(workload: Workload, devices: Devices, count: int) -> dict[int,
     def speed(beam: int) -> Speed:
         note(f"Compiling and timing decoding at beam {beam}.")
         decode(beam)
-        return speed_of(while_patient(decode(beam) for _ in range(PASSES)), model.network.kernels, peak)
+        return speed_of(within_time_budget(decode(beam) for _ in range(PASSES)), model.model_def.backend, peak)
 
     return {beam: speed(beam) for beam in BEAMS}
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from transformer.data.batching import Share
-from transformer.data.prepare import Prepared
+from transformer.data.batching import CorpusWeight
+from transformer.data.prepare import PreparedData
 from transformer.data.store import TokenStore
 from transformer.interop.families import FAMILIES, OWN
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.selection import training_kernels
+from transformer.kernels.selection import training_backend
 from transformer.model.config import ModelConfig
 from transformer.parallel.devices import Devices
 from transformer.training.config import ARCHITECTURE, FINE_TUNING, TrainConfig
@@ -19,7 +19,7 @@ from transformer.training.plan import Plan, make_plan
 from transformer.training.step import StepSettings
 
 LONGEST = 100
-FEWEST_PAIRS = 8192  # Enough that the longest sentence, and so the rows' shape, is always the same.
+MIN_PAIRS = 8192  # Enough that the longest sentence, and so the rows' shape, is always the same.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Workload:
 class Training:
     """A workload's run, as `train` would plan it for some devices."""
 
-    data: Prepared
+    data: PreparedData
     plan: Plan
     settings: StepSettings
 
@@ -72,17 +72,17 @@ def seeded_pairs(config: ModelConfig, count: int) -> tuple[list[list[int]], list
 
 def training_pairs(workload: Workload) -> tuple[list[list[int]], list[list[int]]]:
     """Enough for more than a step, since a plan never has more rows than its corpus."""
-    return seeded_pairs(workload.model, max(FEWEST_PAIRS, workload.batch_tokens // 16))
+    return seeded_pairs(workload.model, max(MIN_PAIRS, workload.batch_tokens // 16))
 
 
 def planned_training(workload: Workload, devices: Devices, steps: int = 1) -> Training:
     store = TokenStore.of(*training_pairs(workload))
-    data = Prepared(store, [Share(len(store), 1)], report="")
+    data = PreparedData(store, [CorpusWeight(len(store), 1)], report="")
     config = TrainConfig(out="unused", batch_tokens=workload.batch_tokens, steps=steps, precision=workload.precision)
     family, hardware = FAMILIES[workload.family], hardware_of(devices[0])
     plan = make_plan(config, data, family, hardware)
-    kernels = training_kernels(plan.precision, hardware, workload.model, devices)
+    backend = training_backend(plan.precision, hardware, workload.model, devices)
     # A low rate, since there is no warm-up. It doesn't change the work.
     optimizer = OptimizerSettings(workload.optimizer, 1e-4, 1e-4, config.weight_decay)
-    settings = StepSettings(workload.model, kernels, optimizer, frozen_rows=family.frozen_rows(workload.model))
+    settings = StepSettings(workload.model, backend, optimizer, frozen_rows=family.frozen_rows(workload.model))
     return Training(data, plan, settings)

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from transformer.cleaning.filters import Judged
+from transformer.cleaning.filters import FilteredChunk
 from transformer.data.corpus import Pair
 from transformer.data.store import TokenStore
-from transformer.decoding.options import most_tokens
+from transformer.decoding.options import max_tokens
 from transformer.decoding.scoring import score_pairs
 from transformer.decoding.translator import ReadyModel
 from transformer.errors import TransformerError
 from transformer.terminal import note
 
 MISALIGNED = "misaligned"
-SAMPLE_PAIRS, LEAST_PAIRS = 1000, 8
+SAMPLE_PAIRS, MIN_PAIRS = 1000, 8
 OTHER_SOURCES = 3
 # How much of the score beside other sources is taken off, and the power of the length that divides what is left.
 CONTRAST, LENGTH_POWER = 0.8, 0.75
@@ -29,28 +29,28 @@ CONTRAST, LENGTH_POWER = 0.8, 0.75
 # that costs no more than SPARED of the corpus's good pairs.
 CAUGHT, SPARED = (0.9, 0.93, 0.95, 0.97, 0.99), 0.003
 SURELY_ALIGNED = 0.995  # A target that is likelier than this share of misaligned ones is scored only once.
-LEAST_PASSING, USUALLY_PASSING = 0.3, 0.7  # If less of the corpus passes, the model is, or may be, to blame.
+MIN_PASSING, USUALLY_PASSING = 0.3, 0.7  # If less of the corpus passes, the model is, or may be, to blame.
 Ids = list[list[int]]
 
 
 class Scorer:
     def __init__(self, model: ReadyModel, task: Mapping[str, Any]) -> None:
         # The languages are for the other rules too, so a model that has no use for them isn't told.
-        uses_languages = model.tokenizer.languages or model.usage.prefixes
+        uses_languages = model.tokenizer.languages or model.generation_config.prefixes
         self._model, self._request = model, model.request(task if uses_languages else {"prefix": task["prefix"]})
 
     def ids(self, pairs: Sequence[Pair]) -> tuple[Ids, Ids]:
         """Cut to the model's limit, which is enough to judge by."""
-        limit = most_tokens(self._model.config)
+        limit = max_tokens(self._model.config)
         sources = self._request.source_ids([source for source, _ in pairs])
         targets = self._request.target_ids([target for _, target in pairs])
         return [ids[:limit] for ids in sources], [ids[:limit] for ids in targets]
 
     def log_probs(self, sources: Ids, targets: Ids) -> np.ndarray:
-        return score_pairs(self._model.for_measuring, TokenStore.of(sources, targets))
+        return score_pairs(self._model.scoring_model, TokenStore.of(sources, targets))
 
 
-class Judge:
+class AlignmentFilter:
     def __init__(self, scorer: Scorer, sample: Sequence[Pair]) -> None:
         self._scorer = scorer
         by_length = sorted(zip(*scorer.ids(sample), strict=True), key=lambda pair: len(pair[0]))
@@ -92,18 +92,18 @@ class Judge:
         return list(itertools.islice(itertools.chain(others, itertools.repeat(source)), OTHER_SOURCES))
 
 
-def with_misaligned(chunks: Iterable[Judged], scorer: Scorer, sample: Sequence[Pair]) -> Iterator[Judged]:
+def with_misaligned(chunks: Iterable[FilteredChunk], scorer: Scorer, sample: Sequence[Pair]) -> Iterator[FilteredChunk]:
     """The same chunks, with this reason too. The `sample` has passed the other rules."""
-    if len(sample) < LEAST_PAIRS:
-        raise TransformerError(f"--model needs at least {LEAST_PAIRS} pairs that pass the other rules, to compare.")
-    judge = Judge(scorer, sample[:SAMPLE_PAIRS])
+    if len(sample) < MIN_PAIRS:
+        raise TransformerError(f"--model needs at least {MIN_PAIRS} pairs that pass the other rules, to compare.")
+    judge = AlignmentFilter(scorer, sample[:SAMPLE_PAIRS])
     doubt = f"--model can tell only {judge.passing:.0%} of these pairs from misaligned ones."
-    if judge.passing < LEAST_PASSING:
+    if judge.passing < MIN_PASSING:
         raise TransformerError(f"{doubt} Does it translate in their direction? Check its --prefix or languages.")
     if judge.passing < USUALLY_PASSING:
         note(f"Warning: {doubt} If it translates such text badly, it will reject good pairs.")
 
-    def marked(chunk: Judged) -> Judged:
+    def marked(chunk: FilteredChunk) -> FilteredChunk:
         pairs, reasons = chunk
         if places := [place for place, reason in enumerate(reasons) if not reason]:
             for place in itertools.compress(places, judge.misaligned([pairs[place] for place in places])):

@@ -13,16 +13,25 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 
-from transformer.cleaning.filters import REASONS, SAMPLE_PAIRS, Judged, Rules, Sample, check_named, judged, learn_rules
+from transformer.cleaning.filters import (
+    REASONS,
+    SAMPLE_PAIRS,
+    FilteredChunk,
+    Filters,
+    Sample,
+    apply_filters,
+    check_named,
+    fit_filters,
+)
 from transformer.cleaning.matching import Excluded
 from transformer.data.corpus import Corpus, Pair
-from transformer.errors import TransformerError, naming
-from transformer.files import STDOUT, check_output, replacing
+from transformer.errors import TransformerError, os_errors_for
+from transformer.files import STDOUT, atomic_writer, check_output
 from transformer.formats.base import Table
 from transformer.formats.detect import READERS, SPREADSHEETS, InputRows
 from transformer.formats.lines import STDIN, display_name, is_stream
 from transformer.settings import flag
-from transformer.terminal import counted, note, progress, shown
+from transformer.terminal import excerpt, note, plural, progress
 from transformer.text.languages import checked_code
 
 if TYPE_CHECKING:
@@ -41,7 +50,7 @@ LANGUAGES = ("source_language", "target_language")
 
 @dataclass
 class Report:
-    rules: Rules
+    rules: Filters
     reasons: Sequence[str]  # Those that were looked for.
     counts: Counter[str] = field(default_factory=Counter)  # The pairs that are kept have the reason "".
     examples: dict[str, list[Pair]] = field(default_factory=dict)
@@ -80,7 +89,7 @@ class Report:
         rows = {"read": total, **{reason: self.counts[reason] for reason in self.reasons}, "kept": self.counts[""]}
         examples = self.examples | {"kept": self.examples.get("", [])}
         for name, count in rows.items():
-            first, *more = [" → ".join(map(shown, pair)) for pair in examples.get(name, [])] or [""]
+            first, *more = [" → ".join(map(excerpt, pair)) for pair in examples.get(name, [])] or [""]
             lines.append(f"{name:15}{count:>11,}{count / total:>8.1%}  {first}".rstrip())
             lines += [f"{'':36}{example}" for example in more]
         return "\n".join(lines)
@@ -101,7 +110,7 @@ class TsvOutput:
         if "\r" in text or text.count("\t") + text.count("\n") > len(rows) * len(rows[0]):
             self.mended += sum(any(map(BREAKS.search, row)) for row in rows)
             text = _as_tsv([[BREAKS.sub(" ", cell) for cell in row] for row in rows])
-        with naming(self._name):
+        with os_errors_for(self._name):
             self._file.write(text.encode())
             self._file.flush()  # So that a full disk is found before either file takes its place.
 
@@ -128,10 +137,10 @@ def check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
 def tsv_output(name: str) -> Iterator[TsvOutput]:
     """A file keeps its old contents until the new are whole. A pipe or a device is written as it is."""
     if is_stream(name):
-        with naming(name), open(name, "wb") as stream:
+        with os_errors_for(name), open(name, "wb") as stream:
             yield TsvOutput(stream, name)
         return
-    with replacing(Path(name).resolve()) as file:
+    with atomic_writer(Path(name).resolve()) as file:
         with contextlib.suppress(OSError):
             shutil.copymode(name, file.name)
         yield TsvOutput(file, name)
@@ -167,17 +176,17 @@ def clean_file(
     with _after_sampling(corpus, sample) as (pairs, count):
         if not sample.pairs:
             raise TransformerError(f"{name}: the corpus is empty. No pair has text on both sides.")
-        rules = learn_rules(sample.pairs, codes)
+        rules = fit_filters(sample.pairs, codes)
         check_named(rules, sample.pairs, codes, name)
         for remark in rules.remarks():
             note(f"Warning: {remark}")
         # A blank row is no pair.
-        chunks = judged((pair for pair in pairs if pair[0].strip() or pair[1].strip()), rules, excluded)
+        chunks = apply_filters((pair for pair in pairs if pair[0].strip() or pair[1].strip()), rules, excluded)
         reasons = [reason for reason in REASONS if excluded or reason != "excluded"]
         if load:
             from transformer.cleaning.alignment import MISALIGNED, Scorer, with_misaligned
 
-            plausible = _kept(judged(sample.pairs, rules, Excluded()))
+            plausible = _kept(apply_filters(sample.pairs, rules, Excluded()))
             chunks = with_misaligned(chunks, Scorer(load(), task), plausible)
             reasons.append(MISALIGNED)
         report = Report(rules, reasons)
@@ -199,7 +208,7 @@ def _after_sampling(corpus: Corpus, sample: Sample) -> Iterator[tuple[Iterator[P
     rows = InputRows(corpus.paths, read)
     with contextlib.ExitStack() as stack:
         if rows.count is None:
-            with naming(tempfile.gettempdir()):
+            with os_errors_for(tempfile.gettempdir()):
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 count = sum(1 for row in rows.between() if copy.write(msgspec.json.encode(row) + b"\n"))
                 copy.seek(0)
@@ -211,11 +220,11 @@ def _after_sampling(corpus: Corpus, sample: Sample) -> Iterator[tuple[Iterator[P
         yield again, count
 
 
-def _kept(chunks: Iterable[Judged]) -> list[Pair]:
+def _kept(chunks: Iterable[FilteredChunk]) -> list[Pair]:
     return [pair for chunk in chunks for pair, reason in zip(*chunk, strict=True) if not reason]
 
 
-def _write(chunks: Iterable[Judged], count: int, output: str, rejected: str, report: Report) -> None:
+def _write(chunks: Iterable[FilteredChunk], count: int, output: str, rejected: str, report: Report) -> None:
     with tsv_output(output) as good, tsv_output(rejected) as bad, progress("Cleaning", count) as show:
         for pairs, reasons in chunks:
             good.write(_kept([(pairs, reasons)]))
@@ -223,4 +232,4 @@ def _write(chunks: Iterable[Judged], count: int, output: str, rejected: str, rep
             report.add(pairs, reasons)
             show(report.counts.total())
     if mended := good.mended + bad.mended:
-        note(f"Warning: TSV can't hold a tab or a line break, so in {counted(mended, 'pair')} they became spaces.")
+        note(f"Warning: TSV can't hold a tab or a line break, so in {plural(mended, 'pair')} they became spaces.")

@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from transformer.cleaning.langid import Language, learn_language
+from transformer.cleaning.langid import LanguageFilter, fit_language
 from transformer.cleaning.matching import CHUNK_CHARACTERS, Excluded, KeySet, Texts, keys_of
-from transformer.data.corpus import AnyCorpus, Corpus, Pair, Tally, whole_pairs
+from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, nonempty_pairs
 from transformer.errors import TransformerError
 from transformer.streams import chunked_by_size
 from transformer.terminal import progress
 
-MOST_CHARACTERS = 2**23  # Pairs of whole documents make a smaller sample.
+MAX_CHARACTERS = 2**23  # Pairs of whole documents make a smaller sample.
 
-LEAST_PAIRS = 50  # Fewer can't be learnt from.
+MIN_PAIRS = 50  # Fewer can't be learnt from.
 # How many deviations from the centre a pair may be, by the share of the corpus that is noise on that side of it.
 NOISE_SHARES, DEVIATIONS = (0.02, 0.15), (3.2, 2.7)
 NOISE_DISTANCE = 3.0  # The fewest deviations from the centre at which noise can have its own.
@@ -32,12 +32,12 @@ SURELY_PLAUSIBLE = 1.6  # Times the usual ratio, or that much less. A very regul
 SAMPLE_PAIRS = 20_000
 # A pair is given the first that fits.
 REASONS = ("empty", "excluded", "copy", "swapped", "wrong_script", "wrong_language", "length", "duplicate")
-LEAST_FITTING = 0.05  # With less of a side in the language that was named, the name is taken for a mistake.
+MIN_FITTING = 0.05  # With less of a side in the language that was named, the name is taken for a mistake.
 Codes = tuple[str | None, str | None]  # The source's language and the target's, where they are named.
-Judged = tuple[list[Pair], list[str]]  # Some pairs, and a reason for each. One that is kept has "".
+FilteredChunk = tuple[list[Pair], list[str]]  # Some pairs, and a reason for each. One that is kept has "".
 
 # Each reads well after a count.
-WORDINGS = {
+REASON_MESSAGES = {
     "empty": "with no visible text on a side",
     "excluded": "that overlap with --exclude",
     "copy": "with a copied source",
@@ -48,7 +48,7 @@ WORDINGS = {
     "duplicate": "that are duplicates",
 }
 NUMBERS = {reason: number for number, reason in enumerate(("", *REASONS))}
-WARNING_SAMPLE_PAIRS, LEAST_PAIRS_TO_WARN = 1000, 500
+WARNING_SAMPLE_PAIRS, MIN_PAIRS_TO_WARN = 1000, 500
 MUCH_NOISE = 0.1
 
 
@@ -80,7 +80,7 @@ class Sample:
             heapq.heappush(self._highest, (key, pair))
             self._characters += sum(map(len, pair))
         self.counts[pair] += 1
-        while len(self._highest) > self._size or self._characters > MOST_CHARACTERS:
+        while len(self._highest) > self._size or self._characters > MAX_CHARACTERS:
             key, dropped = heapq.heappop(self._highest)
             self._characters, self._lowest = self._characters - sum(map(len, dropped)), key + 1
             del self.counts[dropped]
@@ -109,9 +109,9 @@ class LengthRatio:
         return abs(distances) > np.maximum(limits, math.log(SURELY_PLAUSIBLE))
 
 
-def learn_ratio(sources: np.ndarray, targets: np.ndarray) -> LengthRatio:
+def fit_length_ratio(sources: np.ndarray, targets: np.ndarray) -> LengthRatio:
     """Fits three normal distributions: the good pairs, and noise on either side, which would widen a single one."""
-    if len(sources) < LEAST_PAIRS:
+    if len(sources) < MIN_PAIRS:
         return LengthRatio()
     ratios, looseness = _log_ratios(sources, targets), _looseness(sources, targets)
     ordered, half = np.sort(ratios), len(ratios) // 2
@@ -151,9 +151,9 @@ def _looseness(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Rules:
-    source: Language
-    target: Language
+class Filters:
+    source: LanguageFilter
+    target: LanguageFilter
     ratio: LengthRatio
     allows_copies: bool  # In a task within one language, such as correcting it, the source may be the right answer.
 
@@ -192,37 +192,37 @@ class Rules:
         return remarks
 
 
-def learn_rules(sample: Sequence[Pair], codes: Codes = (None, None)) -> Rules:
+def fit_filters(sample: Sequence[Pair], codes: Codes = (None, None)) -> Filters:
     """Each thing is learnt from the pairs that the rules before it have let through."""
     sources, targets = _sides(sample)
     differing = np.flatnonzero(~_copies(sources, targets))
     if len(differing):
         sources, targets = _some(sources, differing), _some(targets, differing)
-    source = learn_language(sources, codes[0])
+    source = fit_language(sources, codes[0])
     usable = ~source.misfits(sources)
     # Of a corpus that is half swapped, both sides might otherwise be given the same language.
-    target = learn_language(_some(targets, np.flatnonzero(usable)) if usable.any() else targets, codes[1])
+    target = fit_language(_some(targets, np.flatnonzero(usable)) if usable.any() else targets, codes[1])
     usable &= ~target.misfits(targets)
-    ratio = learn_ratio(sources.lengths[usable], targets.lengths[usable])
+    ratio = fit_length_ratio(sources.lengths[usable], targets.lengths[usable])
     one_language = bool(len(differing)) and source.is_like(target)
     if one_language and are_unrelated(sources.lengths[usable], targets.lengths[usable]):
         ratio = replace(ratio, deviation=math.inf)
-    return Rules(source, target, ratio, allows_copies=one_language)
+    return Filters(source, target, ratio, allows_copies=one_language)
 
 
-def check_named(rules: Rules, sample: Sequence[Pair], codes: Codes, name: str) -> None:
+def check_named(rules: Filters, sample: Sequence[Pair], codes: Codes, name: str) -> None:
     """Refuses a language that would reject nearly everything."""
     sides = zip(("source", "target"), (rules.source, rules.target), _sides(sample), codes, strict=True)
     for side, language, texts, code in sides:
-        if code and language.fits(texts).sum() < LEAST_FITTING * texts.has_letters.sum():
-            found = learn_language(texts)
+        if code and language.fits(texts).sum() < MIN_FITTING * texts.has_letters.sum():
+            found = fit_language(texts)
             raise TransformerError(
                 f"{name}: --{side}-language is {code}, but its {side}s seem to be in {found.code or found.script}. "
                 "If the sides are swapped, give the files or the --columns in the other order."
             )
 
 
-def judged(pairs: Iterable[Pair], rules: Rules | None, excluded: Excluded) -> Iterator[Judged]:
+def apply_filters(pairs: Iterable[Pair], rules: Filters | None, excluded: Excluded) -> Iterator[FilteredChunk]:
     """The pairs in chunks. Without rules, it only excludes."""
     seen = KeySet()
     for chunk in chunked_by_size(pairs, _characters, CHUNK_CHARACTERS):
@@ -258,7 +258,7 @@ def _copies(sources: Texts, targets: Texts) -> np.ndarray:
 # Cleaning within training: `--clean`, `--exclude`, and the warning that a corpus is noisy.
 
 
-class Screen:
+class CorpusCleaner:
     """Judges each corpus once, when it is first read, and keeps a byte for each pair."""
 
     def __init__(
@@ -275,17 +275,17 @@ class Screen:
     def cleans(self, corpus: AnyCorpus) -> bool:
         return corpus in self._cleaned
 
-    def pairs_of(self, corpus: AnyCorpus, reading_rules: int, tally: Tally) -> Iterator[Pair]:
+    def pairs_of(self, corpus: AnyCorpus, reading_rules: int, tally: PairCounts) -> Iterator[Pair]:
         if corpus not in self._verdicts:
             self._verdicts[corpus] = self._judge(corpus, reading_rules)
         verdicts, remarks = self._verdicts[corpus]
         tally.warnings += remarks
         # A file that has changed meanwhile is refused afterwards, by its checksum.
         for pair, verdict in zip(
-            whole_pairs(corpus, reading_rules, tally), itertools.chain(verdicts, itertools.repeat(0)), strict=False
+            nonempty_pairs(corpus, reading_rules, tally), itertools.chain(verdicts, itertools.repeat(0)), strict=False
         ):
             if verdict:
-                tally.skip(WORDINGS[REASONS[verdict - 1]])
+                tally.skip(REASON_MESSAGES[REASONS[verdict - 1]])
             else:
                 yield pair
 
@@ -297,11 +297,13 @@ class Screen:
         excluded, verdicts = self._excluded, bytearray()
         rules = self._learn(corpus, reading_rules) if self.cleans(corpus) else None
         with progress("Cleaning", total=None) as show:
-            for _, reasons in judged(whole_pairs(corpus, reading_rules, Tally()), rules, excluded):
+            for _, reasons in apply_filters(nonempty_pairs(corpus, reading_rules, PairCounts()), rules, excluded):
                 verdicts.extend(map(NUMBERS.__getitem__, reasons))
                 show(len(verdicts))
         if all(verdicts):
-            counts = ", ".join(f"{count:,} {WORDINGS[REASONS[each - 1]]}" for each, count in Counter(verdicts).items())
+            counts = ", ".join(
+                f"{count:,} {REASON_MESSAGES[REASONS[each - 1]]}" for each, count in Counter(verdicts).items()
+            )
             raise TransformerError(f"{corpus.name}: no pair is left to train on. Skipped {counts}.")
         remarks = rules.remarks() if rules else []
         if rules and verdicts.count(0) < len(verdicts) / 2:
@@ -311,29 +313,31 @@ class Screen:
             )
         return bytes(verdicts), remarks
 
-    def _learn(self, corpus: AnyCorpus, reading_rules: int) -> Rules:
+    def _learn(self, corpus: AnyCorpus, reading_rules: int) -> Filters:
         sample, codes = Sample(SAMPLE_PAIRS), self._cleaned[corpus]
-        for _ in sample.taking_from(whole_pairs(corpus, reading_rules, Tally())):
+        for _ in sample.taking_from(nonempty_pairs(corpus, reading_rules, PairCounts())):
             pass
-        rules = learn_rules(sample.pairs, codes)
+        rules = fit_filters(sample.pairs, codes)
         check_named(rules, sample.pairs, codes, corpus.name)
         return rules
 
 
-def watched(corpus: AnyCorpus, pairs: Iterable[Pair], tally: Tally) -> Iterator[Pair]:
+def warn_if_noisy(corpus: AnyCorpus, pairs: Iterable[Pair], tally: PairCounts) -> Iterator[Pair]:
     """The same pairs. After the last, `tally` has a warning if a sample of them shows much noise."""
     sample = Sample(WARNING_SAMPLE_PAIRS)
     yield from sample.taking_from(pairs)
     total = sample.counts.total()
-    if total < LEAST_PAIRS_TO_WARN or (isinstance(corpus, Corpus) and corpus.is_demo):
+    if total < MIN_PAIRS_TO_WARN or (isinstance(corpus, Corpus) and corpus.is_demo):
         return
     found: Counter[str] = Counter()
-    for chunk in judged(sample.pairs, learn_rules(sample.pairs), Excluded()):
+    for chunk in apply_filters(sample.pairs, fit_filters(sample.pairs), Excluded()):
         for pair, reason in zip(*chunk, strict=True):
             found[reason] += 1
             found[reason or "duplicate"] += sample.counts[pair] - 1
     if (share := 1 - found.pop("", 0) / total) >= MUCH_NOISE:
-        kinds = [f"{count / total:.0%} {WORDINGS[each]}" for each, count in found.most_common() if count > total / 100]
+        kinds = [
+            f"{count / total:.0%} {REASON_MESSAGES[each]}" for each, count in found.most_common() if count > total / 100
+        ]
         tally.warnings.append(
             f"about {share:.0%} of the pairs look like noise ({', '.join(kinds)}). "
             "--clean leaves them out, and `transformer clean` lists them."

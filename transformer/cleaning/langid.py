@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from transformer.cleaning.matching import SCRIPTS, Texts, script_named
-from transformer.text.languages import parsed, writing_in
+from transformer.text.languages import parse_language, writing_in
 
-MOST_BYTES = 120  # Of each text. More would seldom change the answer.
-# Scores are added as 16-bit integers: MOST_BYTES * STEPS_IN_A_NAT * -LOWEST_LOG_PROB must fit.
+MAX_BYTES = 120  # Of each text. More would seldom change the answer.
+# Scores are added as 16-bit integers: MAX_BYTES * STEPS_IN_A_NAT * -LOWEST_LOG_PROB must fit.
 STEPS_IN_A_NAT, LOWEST_LOG_PROB = 10, -27
 DIGITS = b"0123456789"
 ASCII_LETTERS = bytes(code for code in range(128) if chr(code).isalpha())
@@ -24,12 +24,12 @@ KIN = (
 )
 SEVERAL_SCRIPTS = ("sr", "bs", "uz", "az", "kk", "ku", "pa", "mn", "tt", "crh", "ug", "sd", "ks")
 NO_LANGUAGE = "zxx"
-LEAST_SCRIPT_SHARE = 0.15  # Of a text's letters. The rest may be names and terms.
-LEAST_LANGUAGE_SHARE = 0.4  # Of a side. With less, it is mixed, or in a language that the identifier lacks.
+MIN_SCRIPT_SHARE = 0.15  # Of a text's letters. The rest may be names and terms.
+MIN_LANGUAGE_SHARE = 0.4  # Of a side. With less, it is mixed, or in a language that the identifier lacks.
 # Neighbouring features overlap, so naive Bayes is too sure, and the more so the longer the text.
 TEMPERATURE = 0.17
-LEAST_PRIOR = 1e-3
-LEAST_ODDS = 1.0  # In nats, by which another language must be likelier.
+MIN_PRIOR = 1e-3
+MIN_ODDS = 1.0  # In nats, by which another language must be likelier.
 HALF_TRUSTED_FEATURES = 20_000  # With so many in the sample, its own frequencies get half of their full weight.
 CORPUS_WEIGHT = 0.25
 
@@ -59,11 +59,11 @@ class Features:
         return np.bincount(np.concatenate([column[chosen[: len(column)]] for column in self.columns]), minlength=size)
 
 
-class Identifier:
+class LanguageIdentifier:
     def __init__(self) -> None:
-        from py3langid.langid import MODEL_FILE, LanguageIdentifier
+        from py3langid import langid
 
-        model = LanguageIdentifier.from_model_file(MODEL_FILE)
+        model = langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE)
         self.languages: list[str] = model.nb_classes  # One that has two scripts is here twice.
         self._moves, self._rows = np.asarray(model.tk_nextmove), np.asarray(model.tk_row).astype(np.int32) * 256
         # The last row is for the bytes at which no feature ends.
@@ -76,12 +76,12 @@ class Identifier:
 
     def features(self, texts: Sequence[str], is_latin: bool) -> Features:
         """Among another script, Latin letters are names and terms, which say nothing of the language."""
-        joined = " \n ".join([_as_modelled(text[:MOST_BYTES]) for text in texts])
+        joined = " \n ".join([_as_modelled(text[:MAX_BYTES]) for text in texts])
         encoded = f" {unicodedata.normalize('NFC', joined)} \n".encode()
         data = np.frombuffer(encoded.translate(None, DIGITS if is_latin else DIGITS + ASCII_LETTERS), np.uint8)
         ends = np.flatnonzero(data == ord("\n"))
         starts = np.append(0, ends[:-1] + 1)
-        sizes = np.minimum(ends - starts, MOST_BYTES)
+        sizes = np.minimum(ends - starts, MAX_BYTES)
         order = np.argsort(-sizes, kind="stable")
         starts, states, columns = starts[order], np.zeros(len(texts), np.int32), []
         for position, count in enumerate(len(texts) - np.cumsum(np.bincount(sizes))[:-1]):
@@ -99,8 +99,8 @@ class Identifier:
 
 
 @functools.cache
-def identifier() -> Identifier:
-    return Identifier()
+def identifier() -> LanguageIdentifier:
+    return LanguageIdentifier()
 
 
 def _as_modelled(text: str) -> str:
@@ -111,7 +111,7 @@ def _as_modelled(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Language:
+class LanguageFilter:
     """What a side should be written in. Without `log_probs`, only the script is checked."""
 
     code: str | None
@@ -122,7 +122,7 @@ class Language:
     def other_script(self, texts: Texts) -> np.ndarray:
         if self.script is None:
             return np.zeros(len(texts.texts), bool)
-        return texts.letters[:, SCRIPTS.index(self.script)] < LEAST_SCRIPT_SHARE * texts.letters.sum(1)
+        return texts.letters[:, SCRIPTS.index(self.script)] < MIN_SCRIPT_SHARE * texts.letters.sum(1)
 
     def other_language(self, texts: Texts) -> np.ndarray:
         """A short text gives little evidence, so it is kept unless the language that it fits is common here."""
@@ -130,7 +130,7 @@ class Language:
             return np.zeros(len(texts.texts), bool)
         features = identifier().features(texts.texts, self.script == "Latn")
         evidence = identifier().scores(features) - features.summed(self.log_probs)[:, None]
-        found = texts.has_letters & ((evidence / _temperatures(features) + self.log_odds).max(1) > LEAST_ODDS)
+        found = texts.has_letters & ((evidence / _temperatures(features) + self.log_odds).max(1) > MIN_ODDS)
         if writing_in(self.script or "") == "spaced":
             # A single word may be a name or a loan in any language.
             found[found] = [len(text.split(None, 1)) > 1 for text in itertools.compress(texts.texts, found)]
@@ -142,51 +142,51 @@ class Language:
     def fits(self, texts: Texts) -> np.ndarray:
         return texts.has_letters & ~self.misfits(texts)
 
-    def is_like(self, other: "Language") -> bool:
-        one, another = (kin_of(code) or code for code in (self.code, other.code))
+    def is_like(self, other: "LanguageFilter") -> bool:
+        one, another = (related_languages(code) or code for code in (self.code, other.code))
         return self.code is not None and (one, self.script) == (another, other.script)
 
 
-def kin_of(code: str | None) -> tuple[str, ...]:
+def related_languages(code: str | None) -> tuple[str, ...]:
     """The identifier's names for a language."""
-    if not code or not (named := parsed(code)):
+    if not code or not (named := parse_language(code)):
         return ()
     names = [named.as_named, named.language, named.group]
     groups = [next((group for group in KIN if name in group), (name,)) for name in names if name]
     return next((group for group in groups if set(group) & set(identifier().languages)), ())
 
 
-def learn_language(texts: Texts, code: str | None = None) -> Language:
+def fit_language(texts: Texts, code: str | None = None) -> LanguageFilter:
     """From a sample of a side. Unless `code` names it, it is the commonest."""
     script = _script(texts, code)
-    written = texts.has_letters & ~Language(code, script).other_script(texts)
+    written = texts.has_letters & ~LanguageFilter(code, script).other_script(texts)
     if not written.any() or _is_transliterated(code):
-        return Language(code, script)
+        return LanguageFilter(code, script)
     model = identifier()
     features = model.features([texts.texts[place] for place in np.flatnonzero(written).tolist()], script == "Latn")
     chances = _chances(model.scores(features) / _temperatures(features))
     shares = chances.mean(0)
     if code is None:
-        by_name = {name: shares[np.isin(model.languages, kin_of(name))].sum() for name in _commonest(shares)}
+        by_name = {name: shares[np.isin(model.languages, related_languages(name))].sum() for name in _commonest(shares)}
         code = max(by_name, key=by_name.__getitem__)
-        if code == NO_LANGUAGE or by_name[code] < LEAST_LANGUAGE_SHARE:
-            return Language(None, script)
-    own = np.isin(model.languages, kin_of(code))
+        if code == NO_LANGUAGE or by_name[code] < MIN_LANGUAGE_SHARE:
+            return LanguageFilter(None, script)
+    own = np.isin(model.languages, related_languages(code))
     if not own.any():
-        return Language(code, script)
+        return LanguageFilter(code, script)
 
     # The corpus's own names and turns of phrase are what tells its short texts from those of other languages.
     general = model.log_probs(int(np.where(own, shares, -1).argmax()))
     counts = features.counts(chances[:, own].sum(1) > 0.5, len(general))[:-1]
     weight = CORPUS_WEIGHT * counts.sum() / (counts.sum() + HALF_TRUSTED_FEATURES)
     mixed = (1 - weight) * np.exp(general[:-1]) + weight * counts / max(counts.sum(), 1)
-    log_odds = np.where(own, -np.inf, np.log(np.clip(shares / max(shares[own].sum(), LEAST_PRIOR), LEAST_PRIOR, 1)))
-    return Language(code, script, np.append(np.log(mixed), 0).astype(np.float32), log_odds.astype(np.float32))
+    log_odds = np.where(own, -np.inf, np.log(np.clip(shares / max(shares[own].sum(), MIN_PRIOR), MIN_PRIOR, 1)))
+    return LanguageFilter(code, script, np.append(np.log(mixed), 0).astype(np.float32), log_odds.astype(np.float32))
 
 
 def _script(texts: Texts, code: str | None) -> str | None:
     """The one that a code names or leaves no doubt of, or else the side's commonest."""
-    named = parsed(code) if code else None
+    named = parse_language(code) if code else None
     if named and (named.script or named.language not in SEVERAL_SCRIPTS):
         return script_named(named.written_in)
     if not texts.has_letters.any():
@@ -196,8 +196,8 @@ def _script(texts: Texts, code: str | None) -> str | None:
 
 def _is_transliterated(code: str | None) -> bool:
     """As hi-Latn is. The identifier knows a language only in its usual scripts."""
-    named = parsed(code) if code else None
-    if not named or named.language in SEVERAL_SCRIPTS or not (plain := parsed(named.language)):
+    named = parse_language(code) if code else None
+    if not named or named.language in SEVERAL_SCRIPTS or not (plain := parse_language(named.language)):
         return False
     return named.script is not None and script_named(named.script) != script_named(plain.written_in)
 

@@ -16,7 +16,7 @@ SENTENCES_IN_A_ROW = 3  # Fewer leave gaps; more make attention, which spans the
 # Accelerators work on tiles. Every machine rounds to them, so that a run is the same wherever it begins.
 SMALL_TILE, LARGE_TILE = 16, 64
 # Rows may be longer than they must, to bring the two sides into proportion. Attention then costs more.
-MOST_STRETCH, COST_OF_STRETCHING = 1.5, 0.1
+MAX_STRETCH, COST_OF_STRETCHING = 1.5, 0.1
 
 
 # Rounding sizes up, so that few shapes are compiled.
@@ -128,7 +128,7 @@ class Position(NamedTuple):
     row: int = 0
 
 
-class Share(NamedTuple):
+class CorpusWeight(NamedTuple):
     """One of the corpora that lie end to end in a store."""
 
     pairs: int
@@ -144,7 +144,7 @@ def choose_row_shape(store: "TokenStore") -> RowShape:
 
     def lengths(mean: float, most: int) -> range:
         least = max(SENTENCES_IN_A_ROW * mean - 1e-6, most)
-        return range(round_up(least, tile), round_up(MOST_STRETCH * fewest * mean, tile) + 1, tile)
+        return range(round_up(least, tile), round_up(MAX_STRETCH * fewest * mean, tile) + 1, tile)
 
     def cost(shape: RowShape) -> float:
         """Places for each sentence, when the side that fills first leaves the rest of the other empty."""
@@ -154,7 +154,7 @@ def choose_row_shape(store: "TokenStore") -> RowShape:
     return min(itertools.starmap(RowShape, itertools.product(*map(lengths, means, longest))), key=cost)
 
 
-def epoch_order(shares: Sequence[Share], seed: int, epoch: int) -> np.ndarray:
+def epoch_order(shares: Sequence[CorpusWeight], seed: int, epoch: int) -> np.ndarray:
     """Shuffled indices. A weight of 2.5 gives each pair twice, and a new half of them a third time."""
     random = np.random.default_rng([seed, epoch])
     parts, first = [], 0
@@ -174,7 +174,7 @@ def rows_of(store: "TokenStore", pairs: np.ndarray, shape: RowShape) -> list[lis
     return [[indices[place] for place in row] for row in rows]
 
 
-def rows_in_epoch(store: "TokenStore", shares: Sequence[Share], shape: RowShape) -> int:
+def rows_in_epoch(store: "TokenStore", shares: Sequence[CorpusWeight], shape: RowShape) -> int:
     """An estimate, from how one block packs."""
     order = epoch_order(shares, seed=0, epoch=0)
     block = order[:BLOCK_PAIRS]
@@ -182,7 +182,7 @@ def rows_in_epoch(store: "TokenStore", shares: Sequence[Share], shape: RowShape)
 
 
 def training_rows(
-    store: "TokenStore", shares: Sequence[Share], shape: RowShape, seed: int, start: Position
+    store: "TokenStore", shares: Sequence[CorpusWeight], shape: RowShape, seed: int, start: Position
 ) -> Iterator[tuple[list[int], Position]]:
     """Each row's pairs, with the position from which to go on after it."""
     first_epoch, first_block, first_row = start

@@ -15,7 +15,7 @@ from transformer.formats.base import Table
 from transformer.formats.detect import READING_RULES, read_pairs
 from transformer.formats.lines import check_text, fingerprint, is_stream
 from transformer.settings import Positive
-from transformer.terminal import shown
+from transformer.terminal import excerpt
 
 Pair = tuple[str, ...]
 DEMO = "demo:"  # "demo:train" stands where a path would.
@@ -40,7 +40,7 @@ class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def task(self) -> dict[str, str]:
-        return given_task(self)
+        return task_settings(self)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -93,7 +93,7 @@ class PairsInMemory:
 AnyCorpus = Corpus | PairsInMemory
 
 
-def given_task(settings: object) -> dict[str, str]:
+def task_settings(settings: object) -> dict[str, str]:
     """Those of the prefix and the two languages that are set."""
     return {name: getattr(settings, name) for name in TASK if getattr(settings, name) is not None}
 
@@ -108,7 +108,7 @@ def _checked_pair(pair: Sequence[str], where: str) -> Pair:
 
 
 @dataclass
-class Tally:
+class PairCounts:
     kept: int = 0
     skipped: dict[str, int] = field(default_factory=dict)  # By reason.
     direction: tuple[str, ...] | None = None
@@ -127,7 +127,7 @@ class Tally:
     def describe(self, name: str) -> str:
         lines = [self.counts(name)]
         if self.direction:
-            lines.append(f"  Direction: {' → '.join(map(shown, self.direction))} (--columns chooses another).")
+            lines.append(f"  Direction: {' → '.join(map(excerpt, self.direction))} (--columns chooses another).")
         if self.first:
             lines.append(f"  First pair: {' → '.join(repr(text[:200]) for text in self.first)}")
         lines += [f"  Warning: {warning}" for warning in self.warnings]
@@ -140,7 +140,7 @@ class Tally:
         return "\n".join(lines)
 
 
-def whole_pairs(corpus: AnyCorpus, rules: int, tally: Tally) -> Iterator[Pair]:
+def nonempty_pairs(corpus: AnyCorpus, rules: int, tally: PairCounts) -> Iterator[Pair]:
     """The pairs that have text on both sides."""
     table = corpus.read(rules)
     tally.direction = table.names

@@ -14,19 +14,19 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from transformer.cleaning.filters import Screen, watched
-from transformer.data.batching import Share
-from transformer.data.corpus import AnyCorpus, Corpus, Pair, Tally, whole_pairs
+from transformer.cleaning.filters import CorpusCleaner, warn_if_noisy
+from transformer.data.batching import CorpusWeight
+from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, nonempty_pairs
 from transformer.data.store import STORE_FILES, Sentences, Side, TokenStore, open_store, write_store
 from transformer.errors import TransformerError
 from transformer.files import write_json
-from transformer.formats.base import folded
+from transformer.formats.base import fold_name
 from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.terminal import progress
-from transformer.text.normalize import SourceHabits, Tidier
+from transformer.text.normalize import CorpusStatistics, Normalizer
 from transformer.tokenizers.base import Tokenizer
 
-_PLAIN = Tidier(SourceHabits())
+_PLAIN = Normalizer(CorpusStatistics())
 
 LOSSY_PAIRS_EXAMINED = 1000
 
@@ -41,12 +41,12 @@ class Selection:
     corpora: tuple[AnyCorpus, ...]
     rules: int  # Of reading. A run keeps those that it began with.
     held_out: frozenset[int] = frozenset()  # The keys of the sources that --valid-split has taken.
-    screen: Screen | None = None  # For --clean and --exclude.
+    screen: CorpusCleaner | None = None  # For --clean and --exclude.
 
-    def pairs_of(self, corpus: AnyCorpus, tally: Tally) -> Iterator[Pair]:
+    def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
         # Where corpora have tasks of their own, one may be another in reverse.
         sides = 2 if any(each.task for each in self.corpora) else 1
-        read = self.screen.pairs_of if self.screen else whole_pairs
+        read = self.screen.pairs_of if self.screen else nonempty_pairs
         for pair in read(corpus, self.rules, tally):
             if self.held_out and not self.held_out.isdisjoint(map(source_key, pair[:sides])):
                 tally.skip("held out for validation")
@@ -54,13 +54,15 @@ class Selection:
                 yield pair
 
     def pairs(self) -> Iterator[Pair]:
-        return (pair for _, pair in self.placed_pairs())
+        return (pair for _, pair in self.indexed_pairs())
 
-    def placed_pairs(self) -> Iterator[tuple[int, Pair]]:
+    def indexed_pairs(self) -> Iterator[tuple[int, Pair]]:
         """Each with its corpus's place among the corpora."""
         with progress("Reading pairs", total=None) as show:
             everything = (
-                (place, pair) for place, corpus in enumerate(self.corpora) for pair in self.pairs_of(corpus, Tally())
+                (place, pair)
+                for place, corpus in enumerate(self.corpora)
+                for pair in self.pairs_of(corpus, PairCounts())
             )
             for count, placed in enumerate(everything, 1):
                 if count % 4096 == 0:
@@ -105,21 +107,21 @@ def in_direction_of(training: AnyCorpus, corpus: Corpus, rules: int) -> Corpus:
         comparable = str.casefold if rules == 1 else _without_region
         theirs, ours = list(map(comparable, names)), list(map(comparable, own))
         if len(set(ours)) == 1:  # Two variants of one language.
-            theirs, ours = list(map(folded, names)), list(map(folded, own))
+            theirs, ours = list(map(fold_name, names)), list(map(fold_name, own))
         if ours[::-1] == theirs:
             return msgspec.structs.replace(corpus, columns=own[::-1])
     return corpus
 
 
 def _without_region(name: str) -> str:
-    return folded(name).partition("-")[0]
+    return fold_name(name).partition("-")[0]
 
 
 def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[str], bool]) -> list[tuple[int, Pair]]:
     """A uniform sample of the placed pairs whose sides may fit, in one pass that holds only the sample."""
     chance = random.Random(seed)
     sample: list[tuple[int, Pair]] = []
-    fitting = (placed for placed in selection.placed_pairs() if all(map(may_fit, placed[1])))
+    fitting = (placed for placed in selection.indexed_pairs() if all(map(may_fit, placed[1])))
     for seen, placed in enumerate(fitting, 1):
         if seen <= size:
             sample.append(placed)
@@ -134,13 +136,13 @@ def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[
 @dataclass(frozen=True)
 class PairEncoder:
     tokenizer: Tokenizer
-    tidy: Callable[[str], str]
+    normalize: Callable[[str], str]
     prefix: str
     max_length: int
 
-    def __call__(self, pairs: Sequence[Pair], tally: Tally) -> tuple[Sentences, Sentences]:
+    def __call__(self, pairs: Sequence[Pair], tally: PairCounts) -> tuple[Sentences, Sentences]:
         """The ids of the pairs that are within the length limit."""
-        sources = self.tokenizer.encode_source([self.prefix + self.tidy(source) for source, _ in pairs])
+        sources = self.tokenizer.encode_source([self.prefix + self.normalize(source) for source, _ in pairs])
         targets = self.tokenizer.encode_target([target for _, target in pairs])
         kept_sources, kept_targets, unknown = [], [], self.tokenizer.unknown_id
         for pair, source, target in zip(pairs, sources, targets, strict=True):
@@ -156,7 +158,7 @@ class PairEncoder:
         tally.kept += len(kept_sources)
         return kept_sources, kept_targets
 
-    def _count_lost(self, pair: Pair, tally: Tally) -> None:
+    def _count_lost(self, pair: Pair, tally: PairCounts) -> None:
         for text, encode in zip(pair, (self.tokenizer.encode_source, self.tokenizer.encode_target), strict=True):
             characters = Counter(text)
             for (character, count), ids in zip(characters.items(), encode(list(characters)), strict=True):
@@ -166,9 +168,9 @@ class PairEncoder:
 
 def tokenise_corpora(
     selection: Selection, encoders: Sequence[PairEncoder], validation_sources: Iterable[str], folder: Path
-) -> tuple[list[Tally], int]:
+) -> tuple[list[PairCounts], int]:
     """Write the store, with an encoder for each corpus. Also counts the validation sources that turn up in it."""
-    tallies = [Tally() for _ in selection.corpora]
+    tallies = [PairCounts() for _ in selection.corpora]
     unseen = Counter(validation_sources)
     total = unseen.total()
 
@@ -177,7 +179,7 @@ def tokenise_corpora(
             for corpus, encode, tally in zip(selection.corpora, encoders, tallies, strict=True):
                 selected = selection.pairs_of(corpus, tally)
                 if not (selection.screen and selection.screen.cleans(corpus)):
-                    selected = watched(corpus, selected, tally)
+                    selected = warn_if_noisy(corpus, selected, tally)
                 for pairs in chunked_by_size(selected, _characters, CHUNK_CHARACTERS):
                     for source, _ in pairs:
                         unseen.pop(source, None)
@@ -202,15 +204,15 @@ class Manifest:
     """Written last, so that it stands only beside a whole store."""
 
     key: list[str]
-    tallies: list[Tally]
+    tallies: list[PairCounts]
     also_in_validation: int
     checksums: dict[str, int] = field(default_factory=dict)  # Release 0.1 had none.
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
     store: TokenStore
-    shares: list[Share]
+    shares: list[CorpusWeight]
     report: str
 
 
@@ -221,7 +223,7 @@ def prepare(
     encoders: list[PairEncoder],
     validation: list[Pair],
     how: str,
-) -> Prepared:
+) -> PreparedData:
     """`identities` and `encoders` are the corpora's. `how` names all else that decides the store, with their tasks."""
     encode = encoders[0]
     key = [*identities, encode.tokenizer.identity(), encode.prefix, str(encode.max_length), how]
@@ -249,7 +251,9 @@ def prepare(
             f"Warning: {manifest.also_in_validation:,} of {len(validation):,} validation sentences are also in the "
             "training data, so validation scores will be too high."
         )
-    return Prepared(store, [Share(tally.kept, corpus.weight) for corpus, tally in described], "\n".join(lines))
+    return PreparedData(
+        store, [CorpusWeight(tally.kept, corpus.weight) for corpus, tally in described], "\n".join(lines)
+    )
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from transformer.data.batching import Batch, Packed, RowShape, pack, positions_within, teacher_forced
-from transformer.errors import naming
+from transformer.errors import os_errors_for
 
 SIDES = ("source", "target")
 STORE_FILES = tuple(f"{side}.{kind}" for side in SIDES for kind in ("tokens", "lengths"))
@@ -57,7 +57,7 @@ class TokenStore:
 
 def write_store(folder: Path, chunks: Iterable[tuple[Sentences, Sentences]], vocab_size: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with naming(folder), contextlib.ExitStack() as stack:
+    with os_errors_for(folder), contextlib.ExitStack() as stack:
         files = [[stack.enter_context(path.open("wb")) for path in _paths(folder, side)] for side in SIDES]
         for chunk in chunks:
             for (tokens, lengths), sentences in zip(files, chunk, strict=True):

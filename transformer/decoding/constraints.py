@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from transformer.decoding.options import DecodeOptions
-from transformer.decoding.pipeline import Line, Request
+from transformer.decoding.pipeline import Line, Pipeline
 from transformer.decoding.results import Translation
 from transformer.engine.block_manager import Hypothesis
 from transformer.errors import TransformerError
@@ -20,25 +20,25 @@ from transformer.search.constraints import (
     BEGINS_WITH_LETTER,
     ENDS_WITH_LETTER,
     LONGEST_SPELLING,
-    MOST_CONSTRAINTS,
+    MAX_CONSTRAINTS,
     Constraint,
     Spelling,
 )
 from transformer.search.state import Sentence
 from transformer.settings import checked
 from transformer.terminal import note
-from transformer.text.glossary import Glossary, Term, uses
+from transformer.text.glossary import Glossary, Term, uses_term
 from transformer.text.languages import is_letter, join_sentences
-from transformer.text.masking import Held, Masked, has_stand_ins, mask, restored, swallows_a_word
+from transformer.text.masking import MaskedSpan, MaskedText, has_mask_tokens, hides_a_word, mask, unmask
 from transformer.text.normalize import has_words
 from transformer.text.placeholders import (
-    Span,
-    Supply,
+    MaskTokens,
+    Placeholder,
     compiled_patterns,
-    find_spans,
-    holds_a_choice,
-    probed_supply,
-    usual_supply,
+    default_mask_tokens,
+    find_placeholders,
+    has_icu_choice,
+    probe_mask_tokens,
 )
 from transformer.text.sentences import split_sentences
 from transformer.tokenizers.base import Tokenizer
@@ -49,7 +49,7 @@ CONTEXTS = ("a ", "(", '"', "/", "1")
 FOLLOWERS = ".,"  # A vocabulary may have one token for a bracket and the mark after it.
 REMEMBERED = 1 << 12
 
-NARROWEST_BEAM = 8
+MIN_CONSTRAINED_BEAM = 8
 PROBE_TOKENS = 12
 
 
@@ -92,7 +92,7 @@ def glossary_entries(pairs: Iterable[Sequence[str]], name: str) -> dict[str, str
 # The glossary that a call names. The last is kept, since a program may send it with every sentence.
 
 
-class Glossaries:
+class GlossaryCache:
     def __init__(self) -> None:
         self._last: tuple[Any, Glossary | None] = None, None
 
@@ -128,11 +128,11 @@ def _version(path: str) -> tuple[int, ...] | None:
 # How a model writes a phrase that it must, in tokens.
 
 
-class Speller:
+class PhraseEncoder:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self.spellings = functools.lru_cache(REMEMBERED)(self._spellings)
-        self.supplies: dict[str, Supply] = {}  # The stand-ins that have been found, by prefix.
+        self.supplies: dict[str, MaskTokens] = {}  # The stand-ins that have been found, by prefix.
 
     def can_write(self, phrase: str) -> bool:
         return bool(self.spellings(phrase))
@@ -175,38 +175,38 @@ class Speller:
         return self._tokenizer.encode_target([text])[0][len(self._tokenizer.target_start) : -1]
 
 
-class Demands(NamedTuple):
-    held: tuple[Held, ...]  # Of the whole text, of which the sentence may be a part.
+class SentenceConstraints(NamedTuple):
+    held: tuple[MaskedSpan, ...]  # Of the whole text, of which the sentence may be a part.
     own: tuple[int, ...]  # Those of them that stand in this sentence.
     terms: Mapping[str, int]  # Each translation, and how many of `own` stand before its term.
 
     def faults(self, output: str) -> tuple[bool, int]:
         """Whether the stand-ins are wrong, and how many terms are missing."""
-        return not has_stand_ins(self.held, self.own, output), sum(not uses(output, term) for term in self.terms)
+        return not has_mask_tokens(self.held, self.own, output), sum(not uses_term(output, term) for term in self.terms)
 
-    def constraints(self, speller: Speller) -> tuple[Constraint, ...]:
+    def constraints(self, phrase_encoder: PhraseEncoder) -> tuple[Constraint, ...]:
         """As many as the search takes."""
-        numbers = {place: number for number, place in enumerate(self.own[:MOST_CONSTRAINTS])}
+        numbers = {place: number for number, place in enumerate(self.own[:MAX_CONSTRAINTS])}
 
         def renumbered(places: frozenset[int]) -> frozenset[int]:
             return frozenset(numbers[place] for place in places if place in numbers)
 
         def of_phrase(phrase: str) -> Constraint:
-            return Constraint(speller.spellings(phrase), ends_word=is_letter(phrase[-1]))
+            return Constraint(phrase_encoder.spellings(phrase), ends_word=is_letter(phrase[-1]))
 
         constraints: list[Constraint] = []
         for place in numbers:
             span = self.held[place]
             toggles = {"opens": [place], "closes": sorted(span.inside)[-1:]}.get(span.kind, [])
             constraints.append(
-                of_phrase(span.stand_in.written)._replace(
+                of_phrase(span.mask_token.written)._replace(
                     exact=True,
                     after=renumbered(span.after),
                     inside=renumbered(span.inside),
                     toggles=renumbered(frozenset(toggles)),
                 )
             )
-        for term in list(filter(speller.can_write, self.terms))[: MOST_CONSTRAINTS - len(constraints)]:
+        for term in list(filter(phrase_encoder.can_write, self.terms))[: MAX_CONSTRAINTS - len(constraints)]:
             # A term stays inside its tags: those that are open at the next span.
             later = self.own[self.terms[term] : len(numbers)]
             tags = self.held[later[0]].inside if later else frozenset()
@@ -218,12 +218,12 @@ class Demands(NamedTuple):
         return tuple(constraints)
 
 
-class Plan(NamedTuple):
+class LinePlan(NamedTuple):
     """What a line with spans or terms must hold, and how it is put together again."""
 
-    parts: list[str | Masked]
+    parts: list[str | MaskedText]
     counts: list[int]  # How many sentences each Masked became.
-    demands: list[Demands]  # For each sentence.
+    demands: list[SentenceConstraints]  # For each sentence.
     terms: list[str]  # Their translations.
     keeps_words: bool  # Whether a span holds some that should have been translated.
 
@@ -237,23 +237,23 @@ class Plan(NamedTuple):
 # Each sentence is first decoded freely. Only those whose output falls short are decoded again, under constraints.
 
 
-class SteeredRequest(Request):
-    def __init__(self, *arguments: Any, speller: Speller, glossary: Glossary | None) -> None:
+class ConstrainedPipeline(Pipeline):
+    def __init__(self, *arguments: Any, phrase_encoder: PhraseEncoder, glossary: Glossary | None) -> None:
         super().__init__(*arguments)
-        self._speller, self._glossary = speller, glossary
+        self._phrase_encoder, self._glossary = phrase_encoder, glossary
         self._patterns = compiled_patterns(self.options.protect_pattern) if self.options.protect else None
         self._supply = self._found_supply()
 
-    def _found_supply(self) -> Supply:
-        speller = self._speller
-        if self.options.prefix not in speller.supplies:
-            supply = usual_supply(speller.can_write)
+    def _found_supply(self) -> MaskTokens:
+        phrase_encoder = self._phrase_encoder
+        if self.options.prefix not in phrase_encoder.supplies:
+            supply = default_mask_tokens(phrase_encoder.can_write)
             if isinstance(self._tokenizer, BpeTokenizer):
-                supply = probed_supply(self._tokenizer, supply, self._greedily)
-            speller.supplies[self.options.prefix] = supply._replace(
-                words=[word for word in supply.words if speller.can_write(word.written)]
+                supply = probe_mask_tokens(self._tokenizer, supply, self._greedily)
+            phrase_encoder.supplies[self.options.prefix] = supply._replace(
+                words=[word for word in supply.words if phrase_encoder.can_write(word.written)]
             )
-        return speller.supplies[self.options.prefix]
+        return phrase_encoder.supplies[self.options.prefix]
 
     def prepare(
         self, texts: Sequence[str], first_number: int = 0, copying: bool = True, splitting: bool = False
@@ -270,30 +270,30 @@ class SteeredRequest(Request):
             return translation
         texts = self._texts(line, [hypotheses[0] for hypotheses in found])
         flags = {
-            "guessed_span": restored(plan.parts, plan.outputs(texts), self._patterns)[1],
+            "guessed_span": unmask(plan.parts, plan.outputs(texts), self._patterns)[1],
             "untranslated_span": plan.keeps_words,
-            "missing_term": not all(uses(translation.text, term, texts) for term in plan.terms),
+            "missing_term": not all(uses_term(translation.text, term, texts) for term in plan.terms),
         }
         return replace(translation, flags=[*translation.flags, *(name for name, raised in flags.items() if raised)])
 
     def _greedily(self, texts: list[str]) -> list[list[int]]:
-        sentences = [Sentence(ids, min(PROBE_TOKENS, self._most_tokens)) for ids in self.source_ids(texts)]
+        sentences = [Sentence(ids, min(PROBE_TOKENS, self._max_tokens)) for ids in self.source_ids(texts)]
         return [found[0].ids if found else [] for found in self._engine.run(sentences, DecodeOptions(beam=1))]
 
     def _planned(self, line: Line, whole: str, number: int) -> Line:
         tag, text = self._tokenizer.split_language_tag(whole)
-        spans = [] if self._patterns is None else find_spans(text, self._patterns)
+        spans = [] if self._patterns is None else find_placeholders(text, self._patterns)
         terms = self._terms(_without(text, spans))
         if not spans and not terms:
             return line
         translations = [term.translation for term in terms]
-        keeps_words = bool(spans) and (holds_a_choice(text) or swallows_a_word(text, spans))
+        keeps_words = bool(spans) and (has_icu_choice(text) or hides_a_word(text, spans))
         # What the vocabulary can't write is put in afterwards, like a span.
-        spans += [Span(*term) for term in terms if not self._speller.can_write(term.translation)]
-        parts: list[str | Masked] = [Masked(text)]
+        spans += [Placeholder(*term) for term in terms if not self._phrase_encoder.can_write(term.translation)]
+        parts: list[str | MaskedText] = [MaskedText(text)]
         if spans:
             parts = mask(text, sorted(spans), self._supply.unused_in(" ".join(translations)))
-        masked = [part for part in parts if isinstance(part, Masked)]
+        masked = [part for part in parts if isinstance(part, MaskedText)]
         lines = [self._line_of(tag, part, number) for part in masked]
         # A forced start belongs to the first sentence alone.
         sentences = [sentence for each in lines for sentence in each.sentences]
@@ -309,32 +309,32 @@ class SteeredRequest(Request):
             warning=next((each.warning for each in lines if each.warning), ""),
             text=whole,
             given=tuple(given for each in lines for given in each.given),
-            plan=Plan(parts, [len(each.parts) for each in lines], demands, translations, keeps_words),
+            plan=LinePlan(parts, [len(each.parts) for each in lines], demands, translations, keeps_words),
         )
 
-    def _line_of(self, tag: str, masked: Masked, number: int) -> Line:
+    def _line_of(self, tag: str, masked: MaskedText, number: int) -> Line:
         """Models drop a short second sentence. But a pair of tags must stay in one text, and a stand-in needs words."""
         splitting = self._translates and bool(masked.held) and all(span.kind != "opens" for span in masked.held)
         if splitting:
-            shown = re.compile("|".join(re.escape(span.stand_in.shown) for span in masked.held))
+            shown = re.compile("|".join(re.escape(span.mask_token.shown) for span in masked.held))
             splitting = all(has_words(shown.sub("", each)) for each in split_sentences(masked.text, self._language))
         return super().prepare([tag + masked.text], number, copying=False, splitting=splitting)[0]
 
     def _terms(self, text: str) -> list[Term]:
         return self._glossary.find(text) if self._glossary else []
 
-    def _demands(self, masked: Masked, sentence: str, translations: Sequence[str]) -> Demands:
-        shown = (span.stand_in.shown for span in masked.held)
+    def _demands(self, masked: MaskedText, sentence: str, translations: Sequence[str]) -> SentenceConstraints:
+        shown = (span.mask_token.shown for span in masked.held)
         places = {number: sentence.index(each) for number, each in enumerate(shown) if each and each in sentence}
         terms: dict[str, int] = {}
         for term in self._terms(sentence):
             if term.translation in translations:  # The glossary may also have an entry for a stand-in.
                 terms.setdefault(term.translation, sum(place < term.start for place in places.values()))
-        return Demands(masked.held, tuple(places), terms)
+        return SentenceConstraints(masked.held, tuple(places), terms)
 
     def _searched(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
         sentences: list[Sentence] = []
-        demands: dict[int, Demands] = {}  # By the sentence's place.
+        demands: dict[int, SentenceConstraints] = {}  # By the sentence's place.
         for line in lines:
             demands |= enumerate(line.plan.demands if line.plan else [], len(sentences))
             sentences += line.sentences
@@ -342,36 +342,38 @@ class SteeredRequest(Request):
         short = [place for place in demands if found[place] and any(self._faults(demands[place], found[place][0]))]
         if short:
             again = [self._constrained(sentences[place], demands[place]) for place in short]
-            beam = max(self.options.beam, NARROWEST_BEAM)
+            beam = max(self.options.beam, MIN_CONSTRAINED_BEAM)
             options = replace(self.options, beam=beam, n_best=beam, sample=False)
-            for place, more in zip(short, self._engine.run(again, options, self._speller.word_edges), strict=True):
+            for place, more in zip(
+                short, self._engine.run(again, options, self._phrase_encoder.word_edges), strict=True
+            ):
                 found[place] = found[place] + more
         for place, hypotheses in enumerate(found):
             yield self._fittest(demands[place], hypotheses) if place in demands else hypotheses
 
-    def _constrained(self, sentence: Sentence, demands: Demands) -> Sentence:
-        constraints = demands.constraints(self._speller)
+    def _constrained(self, sentence: Sentence, demands: SentenceConstraints) -> Sentence:
+        constraints = demands.constraints(self._phrase_encoder)
         room = sum(len(each.spellings[0].tokens) for each in constraints)
         return sentence._replace(
-            constraints=constraints, cap=self.options.max_length or min(sentence.cap + room, self._most_tokens)
+            constraints=constraints, cap=self.options.max_length or min(sentence.cap + room, self._max_tokens)
         )
 
-    def _fittest(self, demands: Demands, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+    def _fittest(self, demands: SentenceConstraints, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
         """Those with the fewest faults."""
         faults = [self._faults(demands, each) for each in hypotheses]
         fittest = {tuple(each.ids): each for each, own in zip(hypotheses, faults, strict=True) if own == min(faults)}
         return sorted(fittest.values(), key=lambda each: -each.rank)[: self.options.n_best]
 
-    def _faults(self, demands: Demands, hypothesis: Hypothesis) -> tuple[bool, int]:
+    def _faults(self, demands: SentenceConstraints, hypothesis: Hypothesis) -> tuple[bool, int]:
         return demands.faults(self._tokenizer.decode(hypothesis.ids))
 
     def _text(self, line: Line, texts: list[str]) -> str:
         if line.plan is None:
             return super()._text(line, texts)
-        return restored(line.plan.parts, line.plan.outputs(texts), self._patterns)[0]
+        return unmask(line.plan.parts, line.plan.outputs(texts), self._patterns)[0]
 
 
-def _without(text: str, spans: Sequence[Span]) -> str:
+def _without(text: str, spans: Sequence[Placeholder]) -> str:
     """With each span struck out, so that no term is found in it."""
     characters = list(text)
     for span in spans:

@@ -17,12 +17,12 @@ from jaxtyping import Array, Bool, Float
 from transformer.data.batching import Batch, power_of_two
 from transformer.data.store import Sentences, TokenStore
 from transformer.decoding.results import Decoded, Passage, Span, Token, Translation
-from transformer.decoding.scoring import by_target_token
-from transformer.engine.model import Network, PlacedModel, Weights
+from transformer.decoding.scoring import forward_pairs
+from transformer.engine.model import DeviceModel, ModelDef, Weights
 from transformer.kernels.logits import NO_TOKEN
 from transformer.model.attention import Heads, dot_product_attention
 from transformer.model.masks import Mask, same_sentence
-from transformer.parallel.devices import Devices, parallel
+from transformer.parallel.devices import Devices, pmap
 from transformer.streams import chunked
 from transformer.text.checks import is_untranslated, numbers_differ
 from transformer.text.languages import HAN_OR_KANA
@@ -63,7 +63,7 @@ class Alignment(NamedTuple):
 
 
 def with_details(
-    lines: Iterable[Decoded], model: PlacedModel, tokenizer: Tokenizer, translates: bool
+    lines: Iterable[Decoded], model: DeviceModel, tokenizer: Tokenizer, translates: bool
 ) -> Iterator[Translation]:
     detailer = _Detailer(tokenizer, translates)
     for chunk in chunked(lines, LINES_AT_ONCE):
@@ -155,7 +155,7 @@ def _spelling(tokenizer: Tokenizer, token: int) -> str:
 def _placed(line: Decoded, spell: Callable[[Passage], list[str]], text: str, start: int = 0) -> list[list[Span | None]]:
     """For each passage, the place in `text` of each token that `spell` gives."""
     spelt = [spell(part) if isinstance(part, Passage) else [part] for part in line.parts]
-    spans = iter(places([spelling for part in spelt for spelling in part], text, start))
+    spans = iter(token_offsets([spelling for part in spelt for spelling in part], text, start))
     by_part = [[next(spans) for _ in part] for part in spelt]
     return [own for part, own in zip(line.parts, by_part, strict=True) if isinstance(part, Passage)]
 
@@ -169,7 +169,7 @@ def _likeliest(links: np.ndarray, source: list[Span | None]) -> list[Span | None
 # Where each token lies in a text. Tokenizers, tidying and stand-ins all change a text, so the two are matched.
 
 
-def places(spellings: Sequence[str], text: str, start: int = 0) -> list[Span | None]:
+def token_offsets(spellings: Sequence[str], text: str, start: int = 0) -> list[Span | None]:
     """For tokens that spell `text[start:]`, or nearly. White space belongs to no token."""
     characters, spellings = list(map(_plain, text[start:])), list(map(_plain, spellings))
     kept = [place for place, plain in enumerate(characters, start) for _ in plain]
@@ -235,33 +235,33 @@ def _after_difference(spelt: str, text: str, here: int, there: int) -> list[tupl
     return runs
 
 
-def align(model: PlacedModel, sources: Sentences, targets: Sentences) -> list[Alignment]:
+def align(model: DeviceModel, sources: Sentences, targets: Sentences) -> list[Alignment]:
     """One pass over all the positions at once, in the precision that decodes."""
     lengths = [power_of_two(max(*map(len, pair), ROW_LENGTH)) for pair in zip(sources, targets, strict=True)]
-    program, found = _program(model.network, model.devices), {}
+    program, found = _program(model.model_def, model.devices), {}
     for length in sorted(set(lengths)):  # A long pair doesn't widen the rows of the others.
         chosen = [index for index, own in enumerate(lengths) if own == length]
         pairs = TokenStore.of([sources[index] for index in chosen], [targets[index] for index in chosen])
-        for place, result in by_target_token(model, pairs, program, length):
+        for place, result in forward_pairs(model, pairs, program, length):
             own = result[:, : 1 + pairs.source.lengths[place]].copy()
             found[chosen[place]] = Alignment(own[:, 0], own[:, 1:])
     return [found[index] for index in range(len(sources))]
 
 
 @functools.lru_cache(maxsize=8)
-def _program(network: Network, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
+def _program(network: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
     def log_probs_and_links(weights: Weights, batch: Batch) -> jax.Array:
         source, target, config = batch.source, batch.target, network.config
         live, asked = (source.segments > 0) | batch.mask, []
 
         def attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> Any:
             asked.append((queries, keys, values))  # The faster forms never hold their weights.
-            return network.kernels.attention(live)(queries, keys, values, mask, scaled)
+            return network.backend.attention(live)(queries, keys, values, mask, scaled)
 
         prediction: Any = network.bind(weights, live, attention, predicts=True, rounds=True)(source, target)
         labels = batch.labels.reshape(-1, 1)
         found = prediction.candidates(1, jnp.full_like(labels, NO_TOKEN), labels)
-        log_probs = (found.logits[:, -1] - found.normaliser).reshape(batch.labels.shape)
+        log_probs = (found.logits[:, -1] - found.log_normalizer).reshape(batch.labels.shape)
 
         mask = Mask(same_sentence(target.segments, source.segments))
         # Each decoder layer attends to the target, and then to the source.
@@ -274,7 +274,7 @@ def _program(network: Network, devices: Devices) -> Callable[[Weights, Batch], j
         own = mask.visible[:, 0].argmax(axis=-1, keepdims=True) + jnp.arange(links.shape[-1])
         return jnp.concatenate([log_probs[..., None], jnp.take_along_axis(links, own, -1, mode="clip")], -1)
 
-    return network.kept(parallel(log_probs_and_links, devices, in_axes=(None, 0)), devices, "align")
+    return network.cached(pmap(log_probs_and_links, devices, in_axes=(None, 0)), devices, "align")
 
 
 def mixed_heads(

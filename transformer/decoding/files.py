@@ -30,11 +30,11 @@ from transformer.files import STDOUT, check_output, open_output
 from transformer.formats.base import Entry, Format
 from transformer.formats.detect import InputRows, check_suffix, format_of, is_table, read_column, suggests_a_format
 from transformer.formats.lines import STDIN, canonical_encoding, fingerprint, is_stream
-from transformer.streams import chunked, chunks_as_they_come, prefetched
+from transformer.streams import chunked, chunked_with_timeout, prefetched
 from transformer.terminal import note, progress
 
 if TYPE_CHECKING:
-    from transformer.decoding.pipeline import Line, Request
+    from transformer.decoding.pipeline import Line, Pipeline
     from transformer.decoding.translator import ReadyModel
 
 
@@ -121,7 +121,7 @@ def entries_of(kept: Format) -> InputRows[Numbered]:
     return InputRows([kept.file.path], read, contents=lambda row: row.entry.original)
 
 
-def answers(request: "Request", windows: Iterator[list[Numbered]]) -> Iterator[Answer]:
+def answers(request: "Pipeline", windows: Iterator[list[Numbered]]) -> Iterator[Answer]:
     def prepare(window: list[Numbered]) -> tuple[list[Numbered], list["Line"]]:
         return window, request.prepare([line for row in window for line in row.lines], window[0].lines_before)
 
@@ -206,7 +206,7 @@ def decode_file(
         return note(f"{files.output}: is whole already.")
     if kept:
         kept.target_language = request.options.target_language
-    model.placed.forget_params()
+    model.device_model.forget_params()
     with contextlib.ExitStack() as stack:
         opened = stack.enter_context(open_output(str(path) if draft else files.output))
         window = WINDOW_LINES * model.window_multiple
@@ -217,7 +217,7 @@ def decode_file(
         lines = rows.between(first + done, None if total is None else first + total)
         windows: Iterator[list[Any]]
         if total is None:
-            windows = chunks_as_they_come(lines, window, PAUSE_SECONDS, ahead=window)
+            windows = chunked_with_timeout(lines, window, PAUSE_SECONDS, ahead=window)
         else:
             windows = chunked(lines, window)
             if not opened.is_terminal:  # A bar would be drawn through the answers.
@@ -236,7 +236,7 @@ def decode_file(
     note("\n".join([*rows.warnings(), str(summary)]))
 
 
-def _lines(request: "Request", windows: Iterator[list[tuple[str]]], lines_before: int, form: str) -> Iterator[Answer]:
+def _lines(request: "Pipeline", windows: Iterator[list[tuple[str]]], lines_before: int, form: str) -> Iterator[Answer]:
     lines_read = lines_before
 
     def prepare(window: list[tuple[str]]) -> list["Line"]:

@@ -114,7 +114,7 @@ def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOpti
 # How long a model's sentences may be.
 
 
-def most_tokens(config: ModelConfig) -> int:
+def max_tokens(config: ModelConfig) -> int:
     """In a source or an output of this model."""
     return min(config.max_positions or MAX_LENGTH, MAX_LENGTH)
 

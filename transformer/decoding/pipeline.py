@@ -9,25 +9,25 @@ import struct
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from transformer.decoding.options import DecodeOptions, check_lengths, most_tokens
+from transformer.decoding.options import DecodeOptions, check_lengths, max_tokens
 from transformer.decoding.results import Alternative, Decoded, NoFiniteScore, Passage, Translation, loops, one_line
 from transformer.engine.block_manager import Hypothesis
 from transformer.engine.engine import Engine
-from transformer.engine.model import PlacedModel
+from transformer.engine.model import DeviceModel
 from transformer.errors import TransformerError
 from transformer.formats.lines import check_text
 from transformer.search.state import Sentence
-from transformer.storage.folder import Usage
+from transformer.storage.folder import GenerationConfig
 from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.terminal import note
 from transformer.text.languages import join_sentences
-from transformer.text.normalize import SourceHabits, has_words
-from transformer.text.placeholders import loses_a_span
+from transformer.text.normalize import CorpusStatistics, has_words
+from transformer.text.placeholders import loses_placeholder
 from transformer.text.sentences import bare_language, split_sentences, split_to_fit
 from transformer.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
-    from transformer.decoding.constraints import Plan
+    from transformer.decoding.constraints import LinePlan
 
 ROOM_AFTER_PREFIX = 8
 LENGTHS = ("min_length", "max_length", "max_source_length")
@@ -42,7 +42,7 @@ class Line(NamedTuple):
     warning: str = ""  # Only a request's first is given.
     text: str = ""  # The user's own.
     given: tuple[str, ...] = ()  # Each part's text as the model was given it, without the prefix or a language tag.
-    plan: "Plan | None" = None  # If it has spans to protect, or terms.
+    plan: "LinePlan | None" = None  # If it has spans to protect, or terms.
 
     @property
     def sentences(self) -> list[Sentence]:
@@ -54,47 +54,54 @@ class Line(NamedTuple):
         return [part if isinstance(part, str) else Passage(given, part.ids, next(best)) for part, given in parts]
 
 
-class Request:
+class Pipeline:
     def __init__(
         self,
         engine: Engine,
         tokenizer: Tokenizer,
-        placed: PlacedModel,
-        usage: Usage,
-        tidy: Callable[[str], str],
+        device_model: DeviceModel,
+        generation_config: GenerationConfig,
+        normalize: Callable[[str], str],
         options: DecodeOptions,
     ) -> None:
-        self._engine, self._tokenizer, self._usage, self.options = engine, tokenizer, usage, options
-        self._placed, config = placed, placed.network.config
-        habits = usage.source_habits or SourceHabits()
+        self._engine, self._tokenizer, self._generation_config, self.options = (
+            engine,
+            tokenizer,
+            generation_config,
+            options,
+        )
+        self._device_model, config = device_model, device_model.model_def.config
+        corpus_stats = generation_config.source_habits or CorpusStatistics()
         check_lengths(config, **{name: getattr(options, name) for name in LENGTHS})
-        self._most_tokens = most_tokens(config)
-        self._limit = options.max_source_length or usage.max_source_length
+        self._max_tokens = max_tokens(config)
+        self._limit = options.max_source_length or generation_config.max_source_length
         task = options.prefix.lower()
-        self._summarises = "translat" not in task and (usage.summarises or bool(SUMMARY_PREFIX.search(task)))
+        self._summarises = "translat" not in task and (
+            generation_config.summarises or bool(SUMMARY_PREFIX.search(task))
+        )
         self._has_warned = False
         self._language = bare_language(options.language)
-        self._tidy = tidy
+        self._normalize = normalize
         # Where a source without words may be a task of the model's, such as a sum, it is only flagged.
         self._translates = tokenizer.translates(options.prefix) and not self._summarises
-        self._copies = self._translates and not habits.is_common(habits.wordless)
+        self._copies = self._translates and not corpus_stats.is_common(corpus_stats.wordless)
         prefix = tokenizer.encode_source([check_text(options.prefix, "--prefix")])[0]
         if options.prefix and len(prefix) + ROOM_AFTER_PREFIX > self._limit:
             raise TransformerError(f"--prefix leaves no room in the {self._limit} tokens that a source may have.")
-        self._first = (tokenizer.needs_languages and tokenizer.target_start) or usage.forced_first
+        self._first = (tokenizer.needs_languages and tokenizer.target_start) or generation_config.forced_first
         if options.forced_start and not self._first:
             self._first = tokenizer.target_start  # Which the model can't now write for itself.
         if options.max_length and options.max_length <= len(self._first):
             raise TransformerError(f"--max-length {options.max_length} leaves no room after the model's first token.")
         (encoded,) = tokenizer.encode_target([check_text(options.forced_start, "--forced-start")])
         forced = encoded[len(tokenizer.target_start) : -1]
-        if len(self._first) + len(forced) >= (options.max_length or self._most_tokens):
+        if len(self._first) + len(forced) >= (options.max_length or self._max_tokens):
             raise TransformerError(f"--forced-start has {len(forced)} tokens, which leaves no room for more.")
         self._forced = tuple(forced)
 
     def source_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text whole, as the model is given it."""
-        return self._encode([self._tidy(text) for text in texts])
+        return self._encode([self._normalize(text) for text in texts])
 
     def target_ids(self, texts: Sequence[str]) -> list[list[int]]:
         return self._tokenizer.encode_target(texts)
@@ -103,9 +110,11 @@ class Request:
         self, texts: Sequence[str], first_number: int = 0, copying: bool = True, splitting: bool = False
     ) -> list[Line]:
         """Tokenise a window. `first_number` counts the lines before it."""
-        tidied = [self._tidy(check_text(text, f"Line {number}")) for number, text in enumerate(texts, first_number + 1)]
+        normalized = [
+            self._normalize(check_text(text, f"Line {number}")) for number, text in enumerate(texts, first_number + 1)
+        ]
         lines, splitting = [], splitting or self.options.split_sentences
-        for number, (text, source, ids) in enumerate(zip(texts, tidied, self._encode(tidied), strict=True)):
+        for number, (text, source, ids) in enumerate(zip(texts, normalized, self._encode(normalized), strict=True)):
             tag, rest = self._tokenizer.split_language_tag(source)
             if not rest.replace("\ufeff", "").strip():
                 lines.append(Line([]))
@@ -136,7 +145,7 @@ class Request:
             if self.options.details:
                 from transformer.decoding.details import with_details  # Its patterns would slow every start.
 
-                yield from with_details(decoded, self._placed, self._tokenizer, self._translates)
+                yield from with_details(decoded, self._device_model, self._tokenizer, self._translates)
             else:
                 yield from (each.translation for each in decoded)
 
@@ -181,11 +190,11 @@ class Request:
         return list(zip(pieces, self._encode([tag + piece for piece in pieces]), strict=True))
 
     def _sentence(self, ids: list[int], line_number: int, part: int) -> Sentence:
-        options, usage = self.options, self._usage
+        options, generation_config = self.options, self._generation_config
         forced = self._forced if part == 0 else ()
         begun = self._first + forced
-        natural = min(2 * len(ids) + usage.length_margin, usage.max_output_length) + len(forced)
-        cap = options.max_length or min(max(natural, options.min_length + 1, len(begun) + 1), self._most_tokens)
+        natural = min(2 * len(ids) + generation_config.length_margin, generation_config.max_output_length) + len(forced)
+        cap = options.max_length or min(max(natural, options.min_length + 1, len(begun) + 1), self._max_tokens)
         sentence = Sentence(ids, cap, begun, free=len(self._first))
         if not options.sample:
             return sentence
@@ -207,7 +216,7 @@ class Request:
             "truncated": any(ids[-1] != self._engine.special.end for ids in outputs),
             "repetition": any(loops(out) and not loops(ids) for ids, out in zip(sources, outputs, strict=True)),
             "unknown_tokens": any(self._tokenizer.unknown_id in ids for ids in sources + outputs),
-            "lost_span": self._translates and not self.options.protect and loses_a_span(line.text, best.text),
+            "lost_span": self._translates and not self.options.protect and loses_placeholder(line.text, best.text),
         }
         return Translation(
             best.text,

@@ -18,7 +18,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer.decoding.options import DecodeOptions
 from transformer.errors import TransformerError
-from transformer.files import STDOUT, Output, replacing, write_json
+from transformer.files import STDOUT, Output, atomic_writer, write_json
 from transformer.formats.lines import canonical_encoding, fingerprint, is_stream
 from transformer.storage.folder import StoredModel
 from transformer.storage.params import checksum
@@ -65,7 +65,12 @@ def make_record(reading: dict[str, Any], model: "ReadyModel", options: DecodeOpt
     """All that decides the output. `reading` describes the input, and how it is read and written."""
     from transformer.storage.params import checksum  # --help needs no JAX.
 
-    described = [checksum(model.placed.unread_params()), model.tokenizer.identity(), model.config, model.usage]
+    described = [
+        checksum(model.device_model.unread_params()),
+        model.tokenizer.identity(),
+        model.config,
+        model.generation_config,
+    ]
     record = {"version": VERSION, "model": described, "precision": model.precision, **reading, **asdict(options)}
     return _as_json(record)
 
@@ -78,8 +83,8 @@ def read_record(output: Path) -> Record:
     path = record_path(output)
     try:
         record = json.loads(path.read_bytes())
-        weights, tokenizer, config, usage = record["model"]
-        record["model"] = [weights, tokenizer, dict(config), dict(usage)]
+        weights, tokenizer, config, generation_config = record["model"]
+        record["model"] = [weights, tokenizer, dict(config), dict(generation_config)]
         record["encoding"] = canonical_encoding(record["encoding"])
         # An option that has been added since the record was written stood at its default then.
         record = _as_json({"version": 1, **asdict(DecodeOptions()), **record})
@@ -104,8 +109,10 @@ def check_same(output: Path, before: Record, now: Record, model: StoredModel) ->
     described = [{name: new.get(name) for name in old} for old, new in zip(before["model"][2:], described, strict=True)]
     if before["version"] == 1:
         # That release misread some generation settings. Those that the caller gave must still be the same.
-        (_, then), (_, usage) = before["model"][2:], now["model"][2:]
-        inherited = [name for name in MISREAD if _inherits(before, then, name) and _inherits(now, usage, name)]
+        (_, then), (_, generation_config) = before["model"][2:], now["model"][2:]
+        inherited = [
+            name for name in MISREAD if _inherits(before, then, name) and _inherits(now, generation_config, name)
+        ]
         now, described = now | {name: before[name] for name in inherited}, [described[0], then]
     now = now | {"version": before["version"], "model": [weights, tokenizer, *described]}
     if changed := [name.replace("_", " ") for name in now if before.get(name) != now[name]]:
@@ -117,8 +124,8 @@ def check_same(output: Path, before: Record, now: Record, model: StoredModel) ->
         note(f"{output}: an earlier release began it in int8, so whether the weights are the same can't be checked.")
 
 
-def _inherits(record: Record, usage: Record, option: str) -> bool:
-    return record[option] == usage["options"].get(option, getattr(DecodeOptions(), option))
+def _inherits(record: Record, generation_config: Record, option: str) -> bool:
+    return record[option] == generation_config["options"].get(option, getattr(DecodeOptions(), option))
 
 
 def _as_json(record: Record) -> Record:
@@ -240,7 +247,7 @@ class Draft:
 
     def finish(self, assemble: Callable[[IO[bytes], IO[bytes]], None], record: Record | None) -> None:
         """A `record` is left beside the output, by which --resume will know that nothing remains to be done."""
-        with self.path.open("rb") as written, replacing(self._output) as output:
+        with self.path.open("rb") as written, atomic_writer(self._output) as output:
             assemble(written, output)
             with contextlib.suppress(OSError):
                 shutil.copymode(self._output, output.name)

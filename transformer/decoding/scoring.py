@@ -13,13 +13,13 @@ import numpy as np
 from transformer.data.batching import Batch, RowShape, power_of_two, rows_of
 from transformer.data.store import Sentences, TokenStore
 from transformer.decoding.files import FlagCounts
-from transformer.decoding.options import WINDOW_LINES, most_tokens
-from transformer.engine.model import Network, PlacedModel, Weights
+from transformer.decoding.options import WINDOW_LINES, max_tokens
+from transformer.engine.model import DeviceModel, ModelDef, Weights
 from transformer.errors import TransformerError, is_out_of_memory
 from transformer.files import check_output, open_output
 from transformer.formats.base import Table
 from transformer.formats.detect import InputRows
-from transformer.parallel.devices import Devices, parallel
+from transformer.parallel.devices import Devices, pmap
 from transformer.streams import chunked
 from transformer.terminal import note
 
@@ -33,8 +33,8 @@ SHORTEST_ROW = 64
 # Runs a program over packed pairs, and gives each pair its own part of the result.
 
 
-def by_target_token(
-    model: PlacedModel,
+def forward_pairs(
+    model: DeviceModel,
     pairs: TokenStore,
     program: Callable[[Weights, Batch], jax.Array],
     shortest_row: int = SHORTEST_ROW,
@@ -47,7 +47,7 @@ def by_target_token(
     shape = RowShape(length, length)
 
     def run(rows: list[list[int]], each: int) -> np.ndarray:
-        batch = pairs.batch(rows + [[]] * (each * devices - len(rows)), shape, model.network.config.start_id)
+        batch = pairs.batch(rows + [[]] * (each * devices - len(rows)), shape, model.model_def.config.start_id)
         by_device = jax.tree.map(lambda leaf: leaf.reshape(devices, each, length), batch)
         return np.concatenate(np.asarray(program(model.weights, by_device)))
 
@@ -73,21 +73,21 @@ def by_target_token(
 # The log-probability that a model gives to each of some pairs.
 
 
-def score_pairs(model: PlacedModel, pairs: TokenStore) -> np.ndarray:
+def score_pairs(model: DeviceModel, pairs: TokenStore) -> np.ndarray:
     """Σ log p(target token | source, earlier target tokens), for each pair."""
     scores = np.zeros(len(pairs))
-    for index, log_probs in by_target_token(model, pairs, scoring_program(model.network, model.devices)):
+    for index, log_probs in forward_pairs(model, pairs, scoring_program(model.model_def, model.devices)):
         scores[index] = log_probs.sum(dtype=np.float64)
     return scores
 
 
 @functools.lru_cache(maxsize=8)
-def scoring_program(network: Network, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
+def scoring_program(network: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
     def token_log_probs(weights: Weights, batch: Batch) -> jax.Array:
         logits = network.bind(weights)(batch.source, batch.target)
         return jnp.take_along_axis(logits, batch.labels[..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
 
-    return parallel(token_log_probs, devices, in_axes=(None, 0))
+    return pmap(token_log_probs, devices, in_axes=(None, 0))
 
 
 def score_file(
@@ -123,12 +123,12 @@ def _scores(model: "ReadyModel", pairs: Iterable[tuple[str, ...]], task: Mapping
             sources = request.source_ids([source for source, _ in window])
             targets = request.target_ids([target for _, target in window])
             found = [
-                _unscored(pair, source, target, tokenizer.unknown_id, most_tokens(model.config))
+                _unscored(pair, source, target, tokenizer.unknown_id, max_tokens(model.config))
                 for pair, source, target in zip(window, sources, targets, strict=True)
             ]
             fit = [place for place, result in enumerate(found) if not {"empty", "too_long"} & set(result["flags"])]
             store = TokenStore.of([sources[place] for place in fit], [targets[place] for place in fit])
-            for place, score in zip(fit, score_pairs(model.for_measuring, store).tolist(), strict=True):
+            for place, score in zip(fit, score_pairs(model.scoring_model, store).tolist(), strict=True):
                 found[place]["score"] = score
             yield from found
 
@@ -150,14 +150,14 @@ def _unscored(
 # The encoder's output for each of some sentences.
 
 
-def encode_sources(model: PlacedModel, sources: Sentences) -> list[np.ndarray]:
+def encode_sources(model: DeviceModel, sources: Sentences) -> list[np.ndarray]:
     """A (tokens, width) array for each."""
     # Paired with itself, a source lies in the same places on both sides.
-    found = by_target_token(model, TokenStore.of(sources, sources), _program(model.network, model.devices))
+    found = forward_pairs(model, TokenStore.of(sources, sources), _program(model.model_def, model.devices))
     states = {index: vectors.copy() for index, vectors in found}
     return [states[index] for index in range(len(sources))]
 
 
 @functools.lru_cache(maxsize=8)
-def _program(network: Network, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
-    return parallel(lambda weights, batch: network.bind(weights).encode(batch.source), devices, in_axes=(None, 0))
+def _program(network: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
+    return pmap(lambda weights, batch: network.bind(weights).encode(batch.source), devices, in_axes=(None, 0))

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from transformer.errors import TransformerError
-from transformer.storage.folder import StoredModel, Usage
-from transformer.text.languages import checked_code, own_code, same_language
+from transformer.storage.folder import GenerationConfig, StoredModel
+from transformer.text.languages import checked_code, model_language_code, same_language
 from transformer.tokenizers.base import SOURCE_FLAG, TARGET_FLAG, Tokenizer
 
 LANGUAGES = ("source_language", "target_language")
@@ -24,23 +24,27 @@ class Task(NamedTuple):
         return model.tokenizer.for_languages(self.source_language, self.target_language)
 
 
-def own_task(model: StoredModel) -> Task:
+def stored_task(model: StoredModel) -> Task:
     """What a run remembers, or an imported model forces. A tokenizer's src_lang is only a default, so it isn't read."""
-    options, forced = model.usage.options, model.usage.forced_first
+    options, forced = model.generation_config.options, model.generation_config.forced_first
     target = options.get("target_language") or (model.tokenizer.language_of(forced[0]) if forced else None)
     return Task(options.get("prefix", ""), options.get("source_language"), target)
 
 
-def remembering(task: Task, model: StoredModel) -> Usage:
+def with_task(task: Task, model: StoredModel) -> GenerationConfig:
     """The model's usage, with this as its own task."""
-    options = {name: value for name, value in (model.usage.options | task._asdict()).items() if value is not None}
-    forced = task.tokenizer(model).target_start if model.tokenizer.needs_languages else model.usage.forced_first
-    return replace(model.usage, options=options, forced_first=forced)
+    options = {
+        name: value for name, value in (model.generation_config.options | task._asdict()).items() if value is not None
+    }
+    forced = (
+        task.tokenizer(model).target_start if model.tokenizer.needs_languages else model.generation_config.forced_first
+    )
+    return replace(model.generation_config, options=options, forced_first=forced)
 
 
-def settled_task(model: StoredModel, given: Mapping[str, Any], learning: bool = False) -> Task:
+def resolve_task(model: StoredModel, given: Mapping[str, Any], learning: bool = False) -> Task:
     """The caller's settings, then the model's. A model that is `learning` may be given a language that is new to it."""
-    tokenizer, own = model.tokenizer, own_task(model)
+    tokenizer, own = model.tokenizer, stored_task(model)
     prefix, source, target = (given.get(name) for name in Task._fields)
     source = _code(source, tokenizer.languages if tokenizer.needs_languages else (), SOURCE_FLAG)
     target = _code(target, tokenizer.languages, TARGET_FLAG)
@@ -54,9 +58,11 @@ def settled_task(model: StoredModel, given: Mapping[str, Any], learning: bool = 
     if prefix is not None:
         return task
     if target is not None and not same_language(target, own.target_language):
-        return _for_another_target(task, own, model.usage, learning, any_source=source is None and not learning)
+        return _for_another_target(
+            task, own, model.generation_config, learning, any_source=source is None and not learning
+        )
     if source and own.source_language and not same_language(source, own.source_language):
-        return _with_pairs_prefix(task, own, model.usage, any_source=False) or task
+        return _with_pairs_prefix(task, own, model.generation_config, any_source=False) or task
     return task
 
 
@@ -70,19 +76,21 @@ def check_complete(task: Task, model: StoredModel, writes: bool = True) -> None:
         )
 
 
-def has_no_say(given: Mapping[str, Any], task: Task, model: StoredModel) -> bool:
+def ignores_target_language(given: Mapping[str, Any], task: Task, model: StoredModel) -> bool:
     """Whether the caller may wrongly expect the target's language to choose what the model writes."""
-    target, own = given.get("target_language"), own_task(model)
+    target, own = given.get("target_language"), stored_task(model)
     if target is None or model.tokenizer.languages or given.get("prefix") is not None:
         return False
-    return not same_language(target, own.target_language) and task.prefix not in model.usage.prefixes.values()
+    return (
+        not same_language(target, own.target_language) and task.prefix not in model.generation_config.prefixes.values()
+    )
 
 
 def _code(code: str | None, own: tuple[str, ...], setting: str) -> str | None:
     if code is None:
         return None
     if own:
-        return own_code(code, own, setting)
+        return model_language_code(code, own, setting)
     checked_code(code, setting)
     return code
 
@@ -99,16 +107,18 @@ def _with_one_tag(task: Task, tokenizer: Tokenizer, gave_prefix: bool, gave_targ
     return task._replace(prefix=rest)
 
 
-def _chooses_by_prefix(own: Task, usage: Usage) -> bool:
+def _chooses_by_prefix(own: Task, generation_config: GenerationConfig) -> bool:
     """T5's config has a prefix for each pair that it was taught, and so has a run on corpora in several languages."""
-    return bool(usage.prefixes) and ("prefix" not in usage.options or own.prefix in usage.prefixes.values())
+    return bool(generation_config.prefixes) and (
+        "prefix" not in generation_config.options or own.prefix in generation_config.prefixes.values()
+    )
 
 
-def _with_pairs_prefix(task: Task, own: Task, usage: Usage, any_source: bool) -> Task | None:
+def _with_pairs_prefix(task: Task, own: Task, generation_config: GenerationConfig, any_source: bool) -> Task | None:
     """With `any_source`, the source's language is only remembered, and gives way if no pair has it."""
-    if not _chooses_by_prefix(own, usage):
+    if not _chooses_by_prefix(own, generation_config):
         return None
-    pairs = [(*pair.split(" to "), prefix) for pair, prefix in usage.prefixes.items()]
+    pairs = [(*pair.split(" to "), prefix) for pair, prefix in generation_config.prefixes.items()]
     sources = [(source, prefix) for source, target, prefix in pairs if same_language(target, task.target_language)]
     for source, prefix in sources:
         if source == ANY_LANGUAGE or same_language(source, task.source_language or source):
@@ -116,14 +126,16 @@ def _with_pairs_prefix(task: Task, own: Task, usage: Usage, any_source: bool) ->
     return Task(sources[0][1], sources[0][0], task.target_language) if sources and any_source else None
 
 
-def _for_another_target(task: Task, own: Task, usage: Usage, learning: bool, any_source: bool) -> Task:
+def _for_another_target(
+    task: Task, own: Task, generation_config: GenerationConfig, learning: bool, any_source: bool
+) -> Task:
     """For a model without language tokens."""
-    if found := _with_pairs_prefix(task, own, usage, any_source):
+    if found := _with_pairs_prefix(task, own, generation_config, any_source):
         return found
-    if _chooses_by_prefix(own, usage) and not learning:
+    if _chooses_by_prefix(own, generation_config) and not learning:
         raise TransformerError(
             f"This model is told its languages by a prefix, and its config has one only for "
-            f"{', '.join(usage.prefixes)}. Give --prefix, or other languages."
+            f"{', '.join(generation_config.prefixes)}. Give --prefix, or other languages."
         )
     if own.target_language and not learning:
         raise TransformerError(

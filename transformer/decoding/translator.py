@@ -15,14 +15,14 @@ import numpy as np
 
 from transformer.data.batching import Batch, RowShape, power_of_two
 from transformer.data.store import TokenStore
-from transformer.decoding.constraints import Glossaries, Speller, SteeredRequest
-from transformer.decoding.options import WINDOW_LINES, DecodeOptions, most_tokens, resolve
-from transformer.decoding.pipeline import Line, Request
+from transformer.decoding.constraints import ConstrainedPipeline, GlossaryCache, PhraseEncoder
+from transformer.decoding.options import WINDOW_LINES, DecodeOptions, max_tokens, resolve
+from transformer.decoding.pipeline import Line, Pipeline
 from transformer.decoding.results import Translation
 from transformer.decoding.scoring import encode_sources, score_pairs
-from transformer.decoding.tasks import LANGUAGES, Task, check_complete, has_no_say, remembering, settled_task
+from transformer.decoding.tasks import LANGUAGES, Task, check_complete, ignores_target_language, resolve_task, with_task
 from transformer.engine.engine import Engine
-from transformer.engine.model import PlacedModel
+from transformer.engine.model import DeviceModel
 from transformer.errors import TransformerError
 from transformer.formats.lines import check_text
 from transformer.model.network import Params, Transformer
@@ -33,8 +33,8 @@ from transformer.storage.folder import StoredModel
 from transformer.storage.params import checked_params
 from transformer.streams import chunked
 from transformer.terminal import note
-from transformer.text.languages import parsed
-from transformer.text.normalize import SourceHabits
+from transformer.text.languages import parse_language
+from transformer.text.normalize import CorpusStatistics
 from transformer.tokenizers.bpe import BpeTokenizer
 
 # What an imported model's files call our options.
@@ -63,40 +63,45 @@ SHORTEST_BATCH = 16
 class ReadyModel:
     def __init__(self, stored: StoredModel, precision: str, devices: Devices) -> None:
         config, tokenizer = stored.config, stored.tokenizer
-        self.config, self.tokenizer, self.usage = config, tokenizer, stored.usage
-        self._tidy = tokenizer.tidier(stored.usage.source_habits or SourceHabits())
-        self.placed = PlacedModel(config, stored.params, precision, devices)
-        self.asked_precision, self.precision = precision, self.placed.network.kernels.precision
-        self.arithmetic = f"{self.precision}, with {self.placed.network.kernels.description}"
+        self.config, self.tokenizer, self.generation_config = config, tokenizer, stored.generation_config
+        self._normalize = tokenizer.normalizer(stored.generation_config.source_habits or CorpusStatistics())
+        self.device_model = DeviceModel(config, stored.params, precision, devices)
+        self.asked_precision, self.precision = precision, self.device_model.model_def.backend.precision
+        self.arithmetic = f"{self.precision}, with {self.device_model.model_def.backend.description}"
         self._without_weights = replace(stored, params={})
         # The ids that fill an imported model's table past its tokenizer's end stand for no text.
         blank = (*tokenizer.blank_ids(), *range(tokenizer.size, config.vocab_size))
         special = SpecialTokens(
-            config.start_id, config.end_id, banned_ids(stored), blank, self.usage.renormalises, self.usage.forces_end
+            config.start_id,
+            config.end_id,
+            banned_ids(stored),
+            blank,
+            self.generation_config.renormalises,
+            self.generation_config.forces_end,
         )
-        self._engine = Engine(self.placed, special)
-        self._speller, self._glossaries = Speller(tokenizer, config.vocab_size), Glossaries()
+        self._engine = Engine(self.device_model, special)
+        self._phrase_encoder, self._glossaries = PhraseEncoder(tokenizer, config.vocab_size), GlossaryCache()
         self._faults = _faulty_options(stored)
         self._warned_of_language = False
 
     @functools.cached_property
-    def for_measuring(self) -> PlacedModel:
+    def scoring_model(self) -> DeviceModel:
         """For scores and states. They are read as numbers, so `auto` doesn't round them to 8 bits."""
         if (self.asked_precision, self.precision) != ("auto", "int8"):
-            return self.placed
-        return PlacedModel(self.config, self.placed.unread_params(), "float32", self.placed.devices)
+            return self.device_model
+        return DeviceModel(self.config, self.device_model.unread_params(), "float32", self.device_model.devices)
 
     @property
     def window_multiple(self) -> int:
         """A window has this many times WINDOW_LINES. It takes that many lines to fill one accelerator's slots."""
-        return 1 if self.placed.network.kernels.hardware.is_cpu else len(self.placed.devices)
+        return 1 if self.device_model.model_def.backend.hardware.is_cpu else len(self.device_model.devices)
 
     def stored(self) -> StoredModel:
-        return replace(self._without_weights, params=self.placed.params())
+        return replace(self._without_weights, params=self.device_model.params())
 
     def unread(self) -> StoredModel:
         """For callers who need no weights, or one at a time."""
-        return replace(self._without_weights, params=self.placed.unread_params())
+        return replace(self._without_weights, params=self.device_model.unread_params())
 
     def options(self, given: Mapping[str, Any]) -> DecodeOptions:
         for name, fault in self._faults.items():
@@ -104,19 +109,19 @@ class ReadyModel:
                 raise TransformerError(fault)
         if isinstance(given.get("glossary"), Mapping):
             given = {**given, "glossary": None}
-        options, model = resolve(given, self.usage.options), self._without_weights
-        task = settled_task(model, given)
-        if has_no_say(given, task, model) and not self._warned_of_language:
+        options, model = resolve(given, self.generation_config.options), self._without_weights
+        task = resolve_task(model, given)
+        if ignores_target_language(given, task, model) and not self._warned_of_language:
             self._warned_of_language = True
             note(
                 "Warning: this model has no language tokens, so --target-language doesn't change what it writes. "
                 "If it takes an instruction, give --prefix."
             )
-        if task.source_language and given.get("language") is None and (known := parsed(task.source_language)):
+        if task.source_language and given.get("language") is None and (known := parse_language(task.source_language)):
             options = replace(options, language=known.language)
         return replace(options, **task._asdict())
 
-    def request(self, given: Mapping[str, Any], writes: bool = True) -> Request:
+    def request(self, given: Mapping[str, Any], writes: bool = True) -> Pipeline:
         """One that never `writes` or reads a target needs no language for it."""
         glossary = self._glossaries.chosen(given)
         # The options say which glossary it is, so that a file is resumed only with the same.
@@ -124,23 +129,30 @@ class ReadyModel:
         options, model = self.options(given), self._without_weights
         task = Task(options.prefix, options.source_language, options.target_language)
         check_complete(task, model, writes)
-        arguments = self._engine, task.tokenizer(model), self.placed, remembering(task, model), self._tidy, options
+        arguments = (
+            self._engine,
+            task.tokenizer(model),
+            self.device_model,
+            with_task(task, model),
+            self._normalize,
+            options,
+        )
         if options.protect or glossary:
-            return SteeredRequest(*arguments, speller=self._speller, glossary=glossary)
-        return Request(*arguments)
+            return ConstrainedPipeline(*arguments, phrase_encoder=self._phrase_encoder, glossary=glossary)
+        return Pipeline(*arguments)
 
 
 def banned_ids(model: StoredModel) -> tuple[int, ...]:
     """The tokens that are never written. In our own vocabularies, padding and the start are in no target."""
     config = model.config
     control = (config.pad_id, config.start_id) if isinstance(model.tokenizer, BpeTokenizer) else ()
-    return tuple(token for token in (*model.usage.banned_ids, *control) if token < config.vocab_size)
+    return tuple(token for token in (*model.generation_config.banned_ids, *control) if token < config.vocab_size)
 
 
 def _faulty_options(model: StoredModel) -> dict[str, str]:
     """A message for each of the model's own options that can't be followed. A caller may still replace it."""
     faults = {}
-    for name, value in model.usage.options.items():
+    for name, value in model.generation_config.options.items():
         try:
             checked(DecodeOptions, {name: value})
         except TransformerError as error:
@@ -156,17 +168,17 @@ def _faulty_options(model: StoredModel) -> dict[str, str]:
 
 def with_requests(
     model: ReadyModel, texts: Iterable[str], given: Mapping[str, Any], count: int | None, writes: bool = True
-) -> Iterator[tuple[Request, str]]:
+) -> Iterator[tuple[Pipeline, str]]:
     """Each text with its request, lazily. `count` is the number of texts, if known. Lists are checked at once."""
     listed = {name: given[name] for name in LANGUAGES if _is_listed(given.get(name))}
     if not listed:
         return zip(itertools.repeat(model.request(given, writes)), texts)
 
     @functools.cache
-    def request(*codes: str | None) -> Request:
+    def request(*codes: str | None) -> Pipeline:
         return model.request({**given, **dict(zip(listed, codes, strict=True))}, writes)
 
-    def request_of(number: int, codes: Iterable[Any]) -> Request:
+    def request_of(number: int, codes: Iterable[Any]) -> Pipeline:
         try:
             return request(*(code if code is None else str(code) for code in codes))
         except TransformerError as error:
@@ -179,7 +191,7 @@ def with_requests(
         for number, codes in enumerate(zip(*listed.values(), strict=False), 1):
             request_of(number, codes)
 
-    def paired() -> Iterator[tuple[Request, str]]:
+    def paired() -> Iterator[tuple[Pipeline, str]]:
         rows: Iterator[tuple[Any, ...]] = itertools.zip_longest(texts, *listed.values(), fillvalue=_END)
         for number, (text, *codes) in enumerate(rows, 1):
             # An iterator of codes may be endless.
@@ -192,7 +204,7 @@ def with_requests(
     return paired()
 
 
-def in_runs(paired: Iterable[tuple[Request, str]]) -> Iterator[tuple[Request, list[str]]]:
+def in_runs(paired: Iterable[tuple[Pipeline, str]]) -> Iterator[tuple[Pipeline, list[str]]]:
     """Neighbours that share a request are tokenised together."""
     for request, run in itertools.groupby(paired, lambda each: each[0]):
         yield request, [text for _, text in run]
@@ -254,7 +266,7 @@ class Translator:
         """log p(target | source), for each pair. One with a blank side gets nan, since it would score best."""
         sources, targets = _texts(sources, "Line"), _texts(targets, "Target")
         store = self._pairs(sources, targets, _task(prefix, source_language, target_language))
-        pairs = zip(sources, targets, score_pairs(self._model.for_measuring, store).tolist(), strict=True)
+        pairs = zip(sources, targets, score_pairs(self._model.scoring_model, store).tolist(), strict=True)
         return [score if source.strip() and target.strip() else math.nan for source, target, score in pairs]
 
     def encode(
@@ -269,7 +281,7 @@ class Translator:
         texts, task = _texts(lines, "Line"), _task(prefix, source_language, target_language)
         runs = in_runs(with_requests(self._model, texts, task, len(texts), writes=False))
         sources = [ids for request, run in runs for ids in request.source_ids(run)]
-        return encode_sources(self._model.for_measuring, self._within_limit(sources, "Line"))
+        return encode_sources(self._model.scoring_model, self._within_limit(sources, "Line"))
 
     def batch(
         self,
@@ -293,14 +305,16 @@ class Translator:
         """A copy of the float32 weights, under their stored names. `with_params` makes a model of changed ones."""
         # JAX's arrays can't be changed, so they are copied again only if a caller has donated them.
         if self._params is None or any(leaf.is_deleted() for leaf in jax.tree.leaves(self._params)):
-            self._params = jax.tree.map(lambda leaf: jnp.array(np.asarray(leaf)), self._model.placed.unread_params())
+            self._params = jax.tree.map(
+                lambda leaf: jnp.array(np.asarray(leaf)), self._model.device_model.unread_params()
+            )
         return jax.tree.map(lambda leaf: leaf, self._params)
 
     def with_params(self, params: Mapping[str, Any]) -> "Translator":
         """A model like this one, with these weights."""
         stored = self._model.unread()
         changed = replace(stored, params=checked_params(params, like=stored.params))
-        return Translator(changed, self._model.asked_precision, self._model.placed.devices)
+        return Translator(changed, self._model.asked_precision, self._model.device_model.devices)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a new folder, which `load`, `--model` and `--init-from` then take."""
@@ -319,7 +333,7 @@ class Translator:
         return TokenStore.of(self._within_limit(source_ids, "Line"), self._within_limit(target_ids, "Target"))
 
     def _within_limit(self, sentences: list[list[int]], what: str) -> list[list[int]]:
-        limit = most_tokens(self.config)
+        limit = max_tokens(self.config)
         for number, ids in enumerate(sentences, 1):
             if len(ids) > limit:
                 raise TransformerError(f"{what} {number} has {len(ids):,} tokens, and the limit is {limit:,}.")

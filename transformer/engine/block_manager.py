@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Int
 
 from transformer.data.batching import pack_lists
 from transformer.decoding.options import DecodeOptions
-from transformer.engine.shapes import PAGE, EncoderShape, PoolShape, Use, pages_for
-from transformer.search.state import Finished, Sentence, Settings, Slots, slot_settings
+from transformer.engine.shapes import PAGE, EncoderShape, Occupancy, RunnerShape, pages_for
+from transformer.search.state import Finished, Sentence, Slots, SlotSettings, slot_settings
 
 # Entry e of a page is position e // beams, from beam e % beams.
 Visible = Bool[Array, "pages beams entries"]
@@ -35,7 +35,7 @@ class Hypothesis(NamedTuple):
 
 
 @dataclass(eq=False)
-class Call:
+class Request:
     sentences: Sequence[Sentence]
     options: DecodeOptions
     found: dict[int, list[Hypothesis]] = field(default_factory=dict)  # By the sentence's index. It only grows.
@@ -49,14 +49,14 @@ class Call:
     def is_open(self) -> bool:
         return len(self.found) < len(self.sentences) and self.error is None and not self.abandoned
 
-    def unanswered(self) -> list["Job"]:
-        return [Job(self, place, each) for place, each in enumerate(self.sentences) if place not in self.found]
+    def unanswered(self) -> list["RequestItem"]:
+        return [RequestItem(self, place, each) for place, each in enumerate(self.sentences) if place not in self.found]
 
 
-class Job(NamedTuple):
+class RequestItem(NamedTuple):
     """One sentence of a call."""
 
-    call: Call
+    request: Request
     place: int
     sentence: Sentence
 
@@ -88,14 +88,14 @@ class PageTable(NamedTuple):
         return unused.at[self.owner, self.start // PAGE].set(jnp.arange(pages), mode="drop")
 
 
-def with_newest(visible: Visible, distances: Int[Array, "pages entries"]) -> Visible:
+def with_new_entry(visible: Visible, distances: Int[Array, "pages entries"]) -> Visible:
     """Each beam sees its own new entry. Whatever a page's last owner left beyond that is hidden."""
     _, beams, entries = visible.shape
     own = jnp.arange(entries) % beams == jnp.arange(beams)[:, None]
     return jnp.where(distances[:, None] < 0, visible, (distances[:, None] == 0) & own)
 
 
-def inherited(visible: Visible, table: PageTable, parents: Int[Array, "slots beams"]) -> Visible:
+def reorder_beams(visible: Visible, table: PageTable, parents: Int[Array, "slots beams"]) -> Visible:
     """Each beam sees what its parent saw."""
     return jnp.take_along_axis(visible, parents[table.owner][:, :, None], axis=1)
 
@@ -103,31 +103,31 @@ def inherited(visible: Visible, table: PageTable, parents: Int[Array, "slots bea
 # What the host and a device tell each other in a round. Each array sent has a fixed cost, so a message is one.
 
 
-class Orders(NamedTuple):
+class StepInputs(NamedTuple):
     scans: Any  # The most in this round.
     starts: Any  # For each slot: whether it begins a new sentence.
     room: Any  # For each slot: how many output tokens its pages hold. An idle slot has none.
     source_length: Any
-    settings: Settings
+    settings: SlotSettings
     source_table: PageTable
-    written_table: PageTable
+    target_table: PageTable
 
 
-class Report(NamedTuple):
+class StepOutputs(NamedTuple):
     running: Any
     position: Any
     finished: Finished
 
     @classmethod
-    def of(cls, slots: Slots) -> "Report":
+    def of(cls, slots: Slots) -> "StepOutputs":
         return cls(slots.running, slots.position, slots.finished)
 
 
-def idle_orders(shape: PoolShape, constrained: bool = False) -> Orders:
+def idle_inputs(shape: RunnerShape, constrained: bool = False) -> StepInputs:
     def table(pages: int) -> PageTable:
         return PageTable._make([np.full(pages, shape.slots, np.int32), np.zeros(pages, np.int32)])
 
-    return Orders(
+    return StepInputs(
         scans=np.zeros((), np.int32),
         starts=np.zeros(shape.slots, bool),
         room=np.zeros(shape.slots, np.int32),
@@ -136,18 +136,18 @@ def idle_orders(shape: PoolShape, constrained: bool = False) -> Orders:
             [Sentence([], cap=0)] * shape.slots, [DecodeOptions()] * shape.slots, shape.length, constrained
         ),
         source_table=table(shape.source_pages),
-        written_table=table(shape.written_pages),
+        target_table=table(shape.target_pages),
     )
 
 
-def sealed(message: Any) -> Any:
+def pack_arrays(message: Any) -> Any:
     """A tree of booleans and 32-bit numbers as one array of int32, on the host or on a device."""
     leaves = jax.tree.leaves(message)
     words = [(leaf.astype(np.int32) if leaf.dtype == bool else leaf.view(np.int32)).ravel() for leaf in leaves]
     return np.concatenate(words) if isinstance(words[0], np.ndarray) else jnp.concatenate(words)
 
 
-def opened(words: Any, like: Message) -> Message:
+def unpack_arrays(words: Any, like: Message) -> Message:
     leaves, structure = jax.tree.flatten(like)
     parts, first = [], 0
     for leaf in leaves:
@@ -161,12 +161,12 @@ def opened(words: Any, like: Message) -> Message:
 
 
 @dataclass(eq=False)
-class Work:
+class Allocation:
     """A sentence on the device."""
 
-    job: Job
+    item: RequestItem
     source_pages: list[int]
-    written_pages: list[int] = field(default_factory=list)
+    target_pages: list[int] = field(default_factory=list)
 
 
 class Origins(NamedTuple):
@@ -174,10 +174,10 @@ class Origins(NamedTuple):
 
     slots: list[int]
     source_pages: list[int]
-    written_pages: list[int]
+    target_pages: list[int]
 
 
-class Pages:
+class PageAllocator:
     """The lowest free ones go first, so that rounding never depends on what an empty pool held before."""
 
     def __init__(self, table: Any, nobody: int) -> None:
@@ -197,20 +197,20 @@ class Pages:
             heapq.heappush(self.free, page)
 
 
-class Ledger:
+class BlockManager:
     """A sentence is first encoded into source pages, where it is *ready* until it has a slot and is *working*."""
 
-    def __init__(self, shape: PoolShape, constrained: bool) -> None:
+    def __init__(self, shape: RunnerShape, constrained: bool) -> None:
         self.shape, self._constrained = shape, constrained
-        self.ready: deque[Work] = deque()
-        self.working: dict[int, Work] = {}  # By slot.
-        self._orders: Any = idle_orders(shape, constrained)
-        self._source = Pages(self._orders.source_table, shape.slots)
-        self._written = Pages(self._orders.written_table, shape.slots)
+        self.ready: deque[Allocation] = deque()
+        self.running: dict[int, Allocation] = {}  # By slot.
+        self._inputs: Any = idle_inputs(shape, constrained)
+        self._source = PageAllocator(self._inputs.source_table, shape.slots)
+        self._target = PageAllocator(self._inputs.target_table, shape.slots)
         self.position = np.zeros(shape.slots, np.int32)
 
     def __len__(self) -> int:
-        return len(self.ready) + len(self.working)
+        return len(self.ready) + len(self.running)
 
     @property
     def idle_slots(self) -> int:
@@ -222,126 +222,129 @@ class Ledger:
         return len(self._source.free)
 
     @property
-    def use(self) -> Use:
+    def use(self) -> Occupancy:
         shape = self.shape
-        source, written = shape.source_pages - len(self._source.free), shape.written_pages - len(self._written.free)
-        return Use(1, len(self.working), source, written, int(self.position.max()) + 1)
+        source, target = shape.source_pages - len(self._source.free), shape.target_pages - len(self._target.free)
+        return Occupancy(1, len(self.running), source, target, int(self.position.max()) + 1)
 
     @property
     def out_of_pages(self) -> bool:
         """Whether every working slot has filled its pages, and there are no more."""
-        return bool(self.working) and not self._written.free and bool((self.position >= self._orders.room).all())
+        return bool(self.running) and not self._target.free and bool((self.position >= self._inputs.room).all())
 
-    def take_arrivals(self, waiting: deque[Job], most: int, encoder: EncoderShape) -> np.ndarray:
+    def encoder_inputs(self, waiting: deque[RequestItem], most: int, encoder: EncoderShape) -> np.ndarray:
         """Take as many waiting sentences as the encoder's rows and the free pages hold."""
         rows: list[list[list[int]]] = [[] for _ in range(encoder.rows)]
         room = [encoder.length] * encoder.rows
         page = np.full(encoder, self.shape.source_pages, np.int32)
-        passed_over: list[Job] = []
+        passed_over: list[RequestItem] = []
         while waiting and most and len(passed_over) < LOOK_AHEAD:
-            job = waiting.popleft()
-            length = len(job.sentence.ids)
+            item = waiting.popleft()
+            length = len(item.sentence.ids)
             row = next((row for row, left in enumerate(room) if left >= length), None)
             if row is None or pages_for(length) > self.free_source_pages:
-                passed_over.append(job)
+                passed_over.append(item)
                 continue
             pages = self._source.take(pages_for(length))
             page[row, encoder.length - room[row] :][:length] = [pages[place // PAGE] for place in range(length)]
-            rows[row].append(job.sentence.ids)
+            rows[row].append(item.sentence.ids)
             room[row] -= length
-            self.ready.append(Work(job, pages))
-            job.call.admitted = True
+            self.ready.append(Allocation(item, pages))
+            item.request.admitted = True
             most -= 1
         waiting.extendleft(reversed(passed_over))
         return np.stack([*pack_lists(rows, encoder.length), page])
 
-    def give_orders(self, scans: int) -> np.ndarray:
+    def step_inputs(self, scans: int) -> np.ndarray:
         """Hand out pages, and free slots to ready sentences. Returns the message for a round of `scans` scans."""
         self._make_room(self.shape.scan_steps)
         # Some pages are left for the sentences under way, which would otherwise wait for the newcomers.
-        spare_pages = len(self._written.free) - len(self.working) // 4
+        spare_pages = len(self._target.free) - len(self.running) // 4
         count = max(min(spare_pages, len(self.ready)), 0)
-        self.ready = deque(sorted(self.ready, key=lambda work: work.job.call.begun))
-        starting = {slot: self.ready.popleft() for slot in np.flatnonzero(self._orders.room == 0)[:count].tolist()}
+        self.ready = deque(sorted(self.ready, key=lambda allocation: allocation.item.request.begun))
+        starting = {slot: self.ready.popleft() for slot in np.flatnonzero(self._inputs.room == 0)[:count].tolist()}
         starts = np.zeros(self.shape.slots, bool)
-        for slot, work in starting.items():
-            work.written_pages = self._written.take(1)
-            work.job.call.begun = starts[slot] = True
+        for slot, allocation in starting.items():
+            allocation.target_pages = self._target.take(1)
+            allocation.item.request.begun = starts[slot] = True
         self._seat(starting)
         if scans > 1:
             self._make_room(scans * self.shape.scan_steps)
-        return sealed(self._orders._replace(scans=np.array(scans, np.int32), starts=starts))
+        return pack_arrays(self._inputs._replace(scans=np.array(scans, np.int32), starts=starts))
 
-    def collect(self, report: Report) -> int:
+    def collect(self, outputs: StepOutputs) -> int:
         """Give the sentences that have finished to their callers, and free their slots. Returns their number."""
-        working = self._orders.room > 0
-        self.position[working] = report.position[working]
-        slots = np.flatnonzero(working & ~report.running)
-        tokens, *numbers = (part[slots] for part in report.finished)
+        running = self._inputs.room > 0
+        self.position[running] = outputs.position[running]
+        slots = np.flatnonzero(running & ~outputs.running)
+        tokens, *numbers = (part[slots] for part in outputs.finished)
         for slot, *found in zip(slots.tolist(), tokens, *(part.tolist() for part in numbers), strict=True):
-            job = self.working[slot].job
-            job.call.found[job.place] = [
+            item = self.running[slot].item
+            item.request.found[item.place] = [
                 Hypothesis(ids[:length].tolist(), log_prob, rank)
                 for ids, length, log_prob, rank in zip(*found, strict=True)
                 if rank != -np.inf
-            ][: job.call.options.n_best]
+            ][: item.request.options.n_best]
             self._free(slot)
         return len(slots)
 
-    def drop(self, calls: set[Call]) -> None:
+    def drop(self, requests: set[Request]) -> None:
         """Free what is held for these."""
-        for slot in [slot for slot, work in self.working.items() if work.job.call in calls]:
+        for slot in [slot for slot, allocation in self.running.items() if allocation.item.request in requests]:
             self._free(slot)
-        for work in list(self.ready):
-            if work.job.call in calls:
-                self.ready.remove(work)
-                self._source.give_back(work.source_pages)
+        for allocation in list(self.ready):
+            if allocation.item.request in requests:
+                self.ready.remove(allocation)
+                self._source.give_back(allocation.source_pages)
 
-    def take_over(self, old: "Ledger") -> Origins:
+    def take_over(self, old: "BlockManager") -> Origins:
         """Put another ledger's sentences in the first slots and pages of this one, which is empty."""
-        origins = Origins(list(old.working), [], [])
+        origins = Origins(list(old.running), [], [])
 
-        def moved(work: Work) -> Work:
-            origins.source_pages.extend(work.source_pages)
-            origins.written_pages.extend(work.written_pages)
-            source, written = self._source.take(len(work.source_pages)), self._written.take(len(work.written_pages))
-            return Work(work.job, source, written)
+        def moved(allocation: Allocation) -> Allocation:
+            origins.source_pages.extend(allocation.source_pages)
+            origins.target_pages.extend(allocation.target_pages)
+            source, target = (
+                self._source.take(len(allocation.source_pages)),
+                self._target.take(len(allocation.target_pages)),
+            )
+            return Allocation(allocation.item, source, target)
 
-        self._seat(dict(enumerate(map(moved, old.working.values()))))
-        self.position[: len(old.working)] = old.position[origins.slots]
+        self._seat(dict(enumerate(map(moved, old.running.values()))))
+        self.position[: len(old.running)] = old.position[origins.slots]
         self.ready.extend(map(moved, old.ready))
         return origins
 
-    def _seat(self, by_slot: dict[int, Work]) -> None:
+    def _seat(self, by_slot: dict[int, Allocation]) -> None:
         if not by_slot:
             return
-        self.working |= by_slot
-        slots, jobs = np.array(list(by_slot)), [work.job for work in by_slot.values()]
-        sentences, options = [job.sentence for job in jobs], [job.call.options for job in jobs]
+        self.running |= by_slot
+        slots, items = np.array(list(by_slot)), [allocation.item for allocation in by_slot.values()]
+        sentences, options = [item.sentence for item in items], [item.request.options for item in items]
         settings = slot_settings(sentences, options, self.shape.length, self._constrained)
-        for array, entries in zip(*map(jax.tree.leaves, (self._orders.settings, settings)), strict=True):
+        for array, entries in zip(*map(jax.tree.leaves, (self._inputs.settings, settings)), strict=True):
             array[slots] = entries
-        for slot, work in by_slot.items():
-            self._orders.source_length[slot] = len(work.job.sentence.ids)
-            self._source.assign(work.source_pages, slot)
+        for slot, allocation in by_slot.items():
+            self._inputs.source_length[slot] = len(allocation.item.sentence.ids)
+            self._source.assign(allocation.source_pages, slot)
             self._assign_written(slot)
 
     def _make_room(self, steps: int) -> None:
         """Give each working slot the pages for that many more tokens, as far as there are any."""
-        orders = self._orders
-        needed = np.minimum(np.minimum(self.position + steps, orders.settings.cap), self.shape.length)
-        for slot in np.flatnonzero((orders.room > 0) & (orders.room < needed)).tolist():
-            missing = pages_for(needed[slot] - orders.room[slot])
-            self.working[slot].written_pages += self._written.take(min(missing, len(self._written.free)))
+        inputs = self._inputs
+        needed = np.minimum(np.minimum(self.position + steps, inputs.settings.cap), self.shape.length)
+        for slot in np.flatnonzero((inputs.room > 0) & (inputs.room < needed)).tolist():
+            missing = pages_for(needed[slot] - inputs.room[slot])
+            self.running[slot].target_pages += self._target.take(min(missing, len(self._target.free)))
             self._assign_written(slot)
 
     def _assign_written(self, slot: int) -> None:
-        pages = self.working[slot].written_pages
-        self._written.assign(pages, slot)
-        self._orders.room[slot] = min(len(pages) * PAGE, self.shape.length)
+        pages = self.running[slot].target_pages
+        self._target.assign(pages, slot)
+        self._inputs.room[slot] = min(len(pages) * PAGE, self.shape.length)
 
     def _free(self, slot: int) -> None:
-        work = self.working.pop(slot)
-        self._source.give_back(work.source_pages)
-        self._written.give_back(work.written_pages)
-        self._orders.room[slot] = self.position[slot] = 0
+        allocation = self.running.pop(slot)
+        self._source.give_back(allocation.source_pages)
+        self._target.give_back(allocation.target_pages)
+        self._inputs.room[slot] = self.position[slot] = 0

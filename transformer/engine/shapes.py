@@ -6,18 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from transformer.data.batching import power_of_two
-from transformer.engine.model import Network
+from transformer.engine.model import ModelDef
 from transformer.kernels.hardware import Hardware
 from transformer.model.config import ModelConfig
 
-FEWEST_SLOTS = 4  # Unless there is only one.
+MIN_SLOTS = 4  # Unless there is only one.
 # Where the weights don't fit in a processor's caches, a few sentences do best on one device, which reads them once.
-CACHED_WEIGHTS, SMALL_CROWD = 8_000_000, 16
+CACHED_WEIGHTS, SMALL_BATCH = 8_000_000, 16
 SHORTEST_LENGTH = 256
 LAST_WAVES = 3
 MANY_SLOTS = 128
 # Enough to keep an accelerator busy. More would wait in pages, which every step reads.
-MOST_ENCODER_TOKENS = 4096
+MAX_ENCODER_TOKENS = 4096
 # With nobody waiting for a slot or an answer, the host needs to hear from the devices only now and then.
 LONG_ROUND_STEPS = 32
 # Where an idle slot costs little, it may wait this long, so that the devices seldom wait for the host or each other.
@@ -28,13 +28,13 @@ SHARED_ROUND_WEIGHTS = {"int8": 240_000_000, "bfloat16": 100_000_000, "float32":
 PAGE = 16  # Positions in a page.
 
 
-class Use(NamedTuple):
+class Occupancy(NamedTuple):
     """How much of a pool its sentences take up, on the device where it is most."""
 
     devices: int
     slots: int
     source_pages: int
-    written_pages: int
+    target_pages: int
     length: int
 
 
@@ -48,89 +48,89 @@ class EncoderShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PoolShape:
+class RunnerShape:
     """The sizes of a pool, for each of its devices. Each shape is compiled once for each kind of search."""
 
     devices: int
     slots: int
     source_pages: int
-    written_pages: int
+    target_pages: int
     length: int  # The most output tokens in a slot.
     scan_steps: int
 
-    def is_enough_for(self, wanted: "PoolShape") -> bool:
+    def is_enough_for(self, wanted: "RunnerShape") -> bool:
         return (
             self.devices >= wanted.devices and self.slots >= wanted.slots and self.source_pages >= wanted.source_pages
         )
 
-    def is_wasteful_for(self, wanted: "PoolShape") -> bool:
+    def is_wasteful_for(self, wanted: "RunnerShape") -> bool:
         """Whether its idle slots would make each step much slower."""
         return self.slots * self.devices > 4 * wanted.slots * wanted.devices
 
-    def can_hold(self, use: Use, encoder: EncoderShape) -> bool:
+    def can_hold(self, use: Occupancy, encoder: EncoderShape) -> bool:
         return use.slots <= self.slots and self.holding(use, encoder) == self
 
-    def holding(self, use: Use, encoder: EncoderShape) -> "PoolShape":
+    def holding(self, use: Occupancy, encoder: EncoderShape) -> "RunnerShape":
         """With the pages for the sentences under way, and for the encoder's next load."""
         return replace(
             self,
             devices=max(self.devices, use.devices),
             source_pages=_doubled_to(self.source_pages, use.source_pages + encoder.pages),
-            written_pages=_doubled_to(self.written_pages, use.written_pages),
+            target_pages=_doubled_to(self.target_pages, use.target_pages),
             length=_doubled_to(self.length, use.length),
         )
 
 
-def round_steps(network: Network, crowded: bool, refills: bool) -> int:
+def round_steps(model_def: ModelDef, concurrent: bool, refills: bool) -> int:
     """`refills` says that sentences are waiting for slots."""
     if refills:
-        return REFILL_STEPS if network.kernels.skips_idle_rows and not crowded else 1
-    shared = SHARED_ROUND_WEIGHTS[network.kernels.precision] // _weights_in_a_step(network.config)
-    return min(shared, LONG_ROUND_STEPS) if crowded else LONG_ROUND_STEPS
+        return REFILL_STEPS if model_def.backend.skips_idle_rows and not concurrent else 1
+    shared = SHARED_ROUND_WEIGHTS[model_def.backend.precision] // _weights_in_a_step(model_def.config)
+    return min(shared, LONG_ROUND_STEPS) if concurrent else LONG_ROUND_STEPS
 
 
-def default_slots(network: Network, beam: int) -> int:
-    return max(network.kernels.hardware.sizes.decoding_rows // beam, 1)
+def default_slots(model_def: ModelDef, beam: int) -> int:
+    return max(model_def.backend.hardware.sizes.decoding_rows // beam, 1)
 
 
 def choose_shapes(
-    network: Network, lengths: np.ndarray, devices: int, most_slots: int, crowded: bool
-) -> tuple[PoolShape, EncoderShape]:
+    model_def: ModelDef, lengths: np.ndarray, devices: int, most_slots: int, concurrent: bool
+) -> tuple[RunnerShape, EncoderShape]:
     """For sources of these lengths. `crowded` says that other callers are likely to join.
 
     Every size comes from a short ladder, so that few shapes are ever compiled. None depends on the options:
     a pool grows when its outputs turn out to be long.
     """
-    hardware, heavy = network.kernels.hardware, _weights_in_a_step(network.config) > CACHED_WEIGHTS
+    hardware, heavy = model_def.backend.hardware, _weights_in_a_step(model_def.config) > CACHED_WEIGHTS
     longest, sizes = int(lengths.max()), hardware.sizes
     length = power_of_two(max(2 * longest, SHORTEST_LENGTH))
-    if len(lengths) == 1 and not crowded:
+    if len(lengths) == 1 and not concurrent:
         devices = slots = 1
-    elif crowded and heavy and len(lengths) <= min(SMALL_CROWD, most_slots):
-        devices, slots = 1, min(power_of_two(max(len(lengths), FEWEST_SLOTS)), most_slots)
-    elif len(lengths) <= devices and not crowded:
+    elif concurrent and heavy and len(lengths) <= min(SMALL_BATCH, most_slots):
+        devices, slots = 1, min(power_of_two(max(len(lengths), MIN_SLOTS)), most_slots)
+    elif len(lengths) <= devices and not concurrent:
         slots = 1
     else:
         slots = _slots(hardware, lengths.sum() / longest / devices, most_slots)
-    few = slots <= (SMALL_CROWD if crowded else FEWEST_SLOTS)
+    few = slots <= (SMALL_BATCH if concurrent else MIN_SLOTS)
     encoder_length = power_of_two(max(longest, 64 if few else 128))
     steps = min(sizes.scan_steps, slots) if hardware.is_cpu else sizes.scan_steps
     if slots == 1:
         pages = encoder_length // PAGE
-        return PoolShape(devices, 1, pages, 2 * pages, length, steps), EncoderShape(1, power_of_two(max(longest, 32)))
+        return RunnerShape(devices, 1, pages, 2 * pages, length, steps), EncoderShape(1, power_of_two(max(longest, 32)))
 
     tokens = power_of_two(slots * sizes.encoder_tokens_per_slot)
-    tokens = tokens if hardware.is_cpu else min(tokens, MOST_ENCODER_TOKENS)
+    tokens = tokens if hardware.is_cpu else min(tokens, MAX_ENCODER_TOKENS)
     encoder = EncoderShape(max(tokens // encoder_length, 1), encoder_length)
     # Weighted by length, since a long sentence also stays long.
     typical_pages = (lengths * np.ceil(lengths / PAGE)).sum() / lengths.sum()
     # The few sentences of a small crowd say little about the next ones.
-    pages = slots * _ladder(max(typical_pages, 4 if crowded and few else 2))
+    pages = slots * _ladder(max(typical_pages, 4 if concurrent and few else 2))
     # Many outputs of mixed lengths are each at another stage, and so hold the mean of one page and all their pages.
     staggered = not hardware.is_cpu and slots >= MANY_SLOTS and 3 * typical_pages <= 2 * pages_for(longest)
-    written_pages = max((slots + pages) // 2 if staggered else pages, length // PAGE)
+    target_pages = max((slots + pages) // 2 if staggered else pages, length // PAGE)
     # The sentences that are encoded ahead need source pages too.
-    return PoolShape(devices, slots, pages + encoder.pages, written_pages, length, steps), encoder
+    return RunnerShape(devices, slots, pages + encoder.pages, target_pages, length, steps), encoder
 
 
 def starting_order(lengths: np.ndarray, slots: int) -> list[int]:
@@ -148,12 +148,12 @@ def starting_order(lengths: np.ndarray, slots: int) -> list[int]:
 def _slots(hardware: Hardware, busy: float, most: int) -> int:
     """`busy` slots would have work until the longest sentence ends. A few more are worth their idle time."""
     for slots in (most, most // 2, most * 3 // 8, most // 4):
-        if FEWEST_SLOTS < slots <= 1.25 * busy:
+        if MIN_SLOTS < slots <= 1.25 * busy:
             return slots
     if hardware.is_cpu:
-        return min(FEWEST_SLOTS if busy < 8 else 16, most)
+        return min(MIN_SLOTS if busy < 8 else 16, most)
     # An accelerator's small step takes hardly longer with more rows, so the rest of the ladder rounds up.
-    return min(FEWEST_SLOTS if busy <= FEWEST_SLOTS else max(min(power_of_two(busy), most // 4), 16), most)
+    return min(MIN_SLOTS if busy <= MIN_SLOTS else max(min(power_of_two(busy), most // 4), 16), most)
 
 
 def _weights_in_a_step(config: ModelConfig) -> int:

@@ -9,7 +9,7 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 from transformer.errors import TransformerError
 from transformer.formats.lines import MAX_LINE_CHARACTERS, InputFile, check_text
-from transformer.terminal import counted, listed, shown
+from transformer.terminal import excerpt, excerpts, plural
 
 Record = tuple[str, dict[str, Any]]  # Where it stands, and its fields. A blank line has none.
 
@@ -47,13 +47,13 @@ def are_numbers(columns: Sequence[str]) -> bool:
     return all(column.isdecimal() for column in columns)
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
     return name.strip().casefold().replace("_", "-")
 
 
 def find_name(name: str, available: Sequence[str], path: str) -> int | None:
     """Names match in any letter case, and a language matches its one regional tag: zh finds zh-CN."""
-    wanted, known = folded(name), [folded(other) for other in available]
+    wanted, known = fold_name(name), [fold_name(other) for other in available]
     found = [place for place, other in enumerate(known) if other == wanted]
     found = found or [place for place, other in enumerate(known) if other.partition("-")[0] == wanted]
     if len(found) > 1:
@@ -61,11 +61,11 @@ def find_name(name: str, available: Sequence[str], path: str) -> int | None:
     return found[0] if found else None
 
 
-def choose(columns: Sequence[str] | None, available: Sequence[str], count: int, path: str) -> tuple[str, ...]:
+def choose_columns(columns: Sequence[str] | None, available: Sequence[str], count: int, path: str) -> tuple[str, ...]:
     """The `count` fields to read from a file whose fields have names."""
     if columns is None:
         if len(available) < count or len(available) > 2:
-            raise TransformerError(f"{path}: its text fields are {listed(available)}. Choose {count} with --columns.")
+            raise TransformerError(f"{path}: its text fields are {excerpts(available)}. Choose {count} with --columns.")
         return tuple(available[:count])
     chosen = []
     for column in columns:
@@ -77,12 +77,12 @@ def choose(columns: Sequence[str] | None, available: Sequence[str], count: int, 
 
 
 def no_column(column: str, available: Sequence[str], path: str) -> TransformerError:
-    return TransformerError(f"{path}: has no column {shown(column)}. Its text fields are {listed(available)}.")
+    return TransformerError(f"{path}: has no column {excerpt(column)}. Its text fields are {excerpts(available)}.")
 
 
 def ambiguous(column: str, candidates: Sequence[str], where: str) -> TransformerError:
-    choices = " or ".join(map(shown, candidates))
-    return TransformerError(f"{where}: --columns {shown(column)} could mean {choices}. Be exact, or use numbers.")
+    choices = " or ".join(map(excerpt, candidates))
+    return TransformerError(f"{where}: --columns {excerpt(column)} could mean {choices}. Be exact, or use numbers.")
 
 
 # Takes the chosen fields from records, which are flat or hold a `translation` object.
@@ -97,7 +97,7 @@ def select_fields(records: Iterator[Record], path: str, columns: Sequence[str] |
         leading_blanks += 1
     else:
         return Table(None, itertools.repeat(blank, leading_blanks))
-    names = choose(columns, text_fields(first[1]), count, path)
+    names = choose_columns(columns, text_fields(first[1]), count, path)
     skipped: Counter[str] = Counter()
 
     def rows() -> Iterator[tuple[str, ...]]:
@@ -128,7 +128,7 @@ def _texts(where: str, record: dict[str, Any], names: tuple[str, ...]) -> tuple[
     fields = _fields(record)
     for name in names:
         if not (name in fields and isinstance(fields[name], str | None)):
-            raise TransformerError(f"{where}: has no text field '{shown(name)}'.")
+            raise TransformerError(f"{where}: has no text field '{excerpt(name)}'.")
     return tuple(check_text(fields[name] or "", where) for name in names)
 
 
@@ -183,7 +183,7 @@ class Format:
             return []
         # What a reader calls skipped is still in this output.
         blank = [
-            f"{self.file.name} has {counted(count, 'row')} {reason}, and so no translation."
+            f"{self.file.name} has {plural(count, 'row')} {reason}, and so no translation."
             for reason, count in table.skipped.items()
         ]
         return blank + [f"Warning: {warning}" for warning in table.warnings()]
@@ -216,21 +216,21 @@ def whole_text(file: InputFile) -> str:
     return "".join(file.pieces(MAX_LINE_CHARACTERS))
 
 
-def unchanged(line: int, original: str) -> Entry:
+def unchanged_entry(line: int, original: str) -> Entry:
     return Entry(line, original, (), lambda *_: original)
 
 
-def edited(text: str, edits: Iterable[Edit]) -> Iterator[Entry]:
+def entries_from_edits(text: str, edits: Iterable[Edit]) -> Iterator[Entry]:
     """The entries of a whole text. Each takes along what lies between it and the one before."""
     done, line = 0, 1
     for start, end, texts, write in edits:
         line += text.count("\n", done, start)
-        yield Entry(line, text[done:end], texts, after(text[done:start], write))
+        yield Entry(line, text[done:end], texts, with_prefix(text[done:start], write))
         done, line = end, line + text.count("\n", start, end)
-    yield unchanged(line, text[done:])
+    yield unchanged_entry(line, text[done:])
 
 
-def after(before: str, write: Write) -> Write:
+def with_prefix(before: str, write: Write) -> Write:
     return lambda translations, flags: before + write(translations, flags)
 
 

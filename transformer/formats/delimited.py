@@ -15,15 +15,15 @@ from transformer.formats.base import (
     NewColumns,
     RecordedFile,
     Table,
-    after,
     are_numbers,
     find_name,
     line_end,
     new_bom,
-    unchanged,
+    unchanged_entry,
+    with_prefix,
 )
 from transformer.formats.lines import InputFile, check_text, ends_in_cr
-from transformer.terminal import Occurrences, listed, reason, shown
+from transformer.terminal import Occurrences, error_excerpt, excerpt, excerpts
 
 FIRST_ROWS = 50  # The header and the separator are looked for in these.
 SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab"}
@@ -79,7 +79,9 @@ def csv_rows(lines: Iterable[str], separator: str, path: str, strict: bool = Tru
             )
             number = reader.line_num + 1
     except csv.Error as error:
-        raise TransformerError(f"{path}, line {number}: not valid CSV ({reason(error)}). Check its quotes.") from error
+        raise TransformerError(
+            f"{path}, line {number}: not valid CSV ({error_excerpt(error)}). Check its quotes."
+        ) from error
 
 
 def _separator(lines: list[str], path: str, columns: Sequence[str] | None) -> str:
@@ -115,7 +117,7 @@ class _Selection:
 
     def __init__(self, path: str, separator: str) -> None:
         self._path, self._separator = path, separator
-        self._separator_name = SEPARATORS.get(separator, f'"{shown(separator)}"')
+        self._separator_name = SEPARATORS.get(separator, f'"{excerpt(separator)}"')
         self._skipped: Counter[str] = Counter()
         self._above_header, self._wider, self._narrower = Occurrences(), Occurrences(), Occurrences()
         self._all_quoted: bool | None = None  # None until a row is seen.
@@ -139,9 +141,9 @@ class _Selection:
             if _has_text(cells):
                 first = first or cells
                 self._above_header.add(number)
-        found = f"Its first row holds: {listed(first)}" if first else "Its first rows are blank"
+        found = f"Its first row holds: {excerpts(first)}" if first else "Its first rows are blank"
         raise TransformerError(
-            f"{self._path}: no header row has {' and '.join(map(shown, columns))}. {found}. "
+            f"{self._path}: no header row has {' and '.join(map(excerpt, columns))}. {found}. "
             "--columns also takes numbers."
         )
 
@@ -211,7 +213,7 @@ class Csv(Format):
     def entries(self) -> Iterator[Entry]:
         entries = self._rows()
         for first in entries:
-            yield first._replace(write=after(new_bom(self.file, first.original), first.write))
+            yield first._replace(write=with_prefix(new_bom(self.file, first.original), first.write))
             yield from entries
 
     def _rows(self) -> Iterator[Entry]:
@@ -233,12 +235,12 @@ class Csv(Format):
             title = "".join(original for *_, original in taken)
             taken.clear()
             self._width = max(self._width, len(names))
-            yield Entry(1, title + header, (), after(title, functools.partial(self._header, header, names)))
+            yield Entry(1, title + header, (), with_prefix(title, functools.partial(self._header, header, names)))
         for text in self._texts(table):
             number, cells, original = taken.pop()
             self._width = max(self._width, len(cells))
             if cells in ([], [""]) and '"' not in original:
-                yield unchanged(number, original)
+                yield unchanged_entry(number, original)
             else:
                 yield Entry(number, original, [text], functools.partial(self._row, original, len(cells)))
 

@@ -13,7 +13,7 @@ import msgspec
 
 from transformer.errors import TransformerError
 from transformer.formats import translation_memory
-from transformer.formats.base import BOM, Format, Record, Table, choose, select_fields, text_fields
+from transformer.formats.base import BOM, Format, Record, Table, choose_columns, select_fields, text_fields
 from transformer.formats.delimited import FIRST_ROWS, SEPARATORS, Csv, Tsv, csv_rows, read_csv, read_tsv
 from transformer.formats.json import JsonArray, JsonLines, JsonStrings, json_array_records, json_lines_records
 from transformer.formats.lines import (
@@ -292,7 +292,7 @@ def _read_tmx(file: InputFile, columns: Sequence[str] | None, count: int) -> Tab
     head = list(itertools.islice(units, FIRST_UNITS))
     if not head:
         return Table(None, iter([]))
-    names = choose(columns, list(dict.fromkeys(tag for unit in head for tag in unit)), count, file.name)
+    names = choose_columns(columns, list(dict.fromkeys(tag for unit in head for tag in unit)), count, file.name)
     return Table(names, (tuple(unit.get(name) or "" for name in names) for unit in itertools.chain(head, units)))
 
 

@@ -20,15 +20,15 @@ from transformer.formats.base import (
     Record,
     RecordedFile,
     Write,
-    edited,
-    folded,
+    entries_from_edits,
+    fold_name,
     is_null,
     select_fields,
-    unchanged,
+    unchanged_entry,
     whole_text,
 )
 from transformer.formats.lines import InputFile, check_text
-from transformer.terminal import shown
+from transformer.terminal import excerpt
 
 SHAPES = "Each line must be one object, or else the whole file one array of objects."
 
@@ -132,7 +132,7 @@ class JsonLines(_Records):
             if record := json.loads(original.removeprefix(BOM).strip() or "{}"):
                 yield Entry(number, original, [text], self._writer(original, record, table.names))
             else:
-                yield unchanged(number, original)
+                yield unchanged_entry(number, original)
 
 
 class JsonArray(_Records):
@@ -140,7 +140,7 @@ class JsonArray(_Records):
 
     def entries(self) -> Iterator[Entry]:
         whole = whole_text(self.file)
-        return edited(whole, self._edits(whole))
+        return entries_from_edits(whole, self._edits(whole))
 
     def _edits(self, whole: str) -> Iterator[Edit]:
         table = select_fields(json_array_records(self.file), self.file.name, self.columns, 1)
@@ -164,13 +164,13 @@ class JsonStrings(Format):
     def entries(self) -> Iterator[Entry]:
         whole, found = whole_text(self.file), False
         self._check(whole)
-        for entry in edited(whole, self._edits(whole)):
+        for entry in entries_from_edits(whole, self._edits(whole)):
             for text in entry.texts:
                 check_text(text, f"{self.file.name}, line {entry.line}")
                 found = True
             yield entry
         if self.columns and not found:
-            raise TransformerError(f"{self.file.name}: has no string under a key {shown(self.columns[0])}.")
+            raise TransformerError(f"{self.file.name}: has no string under a key {excerpt(self.columns[0])}.")
 
     def _check(self, whole: str) -> None:
         try:
@@ -189,7 +189,7 @@ class JsonStrings(Format):
                 keys.append(keys[-1])
             elif not token["string"]:
                 keys.pop()
-            elif not self.columns or folded(keys[-1]) == folded(self.columns[0]):
+            elif not self.columns or fold_name(keys[-1]) == fold_name(self.columns[0]):
                 text = json.loads(token[0])
                 yield Edit(*token.span(), [text], functools.partial(_string, token[0], text))
 

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from transformer.errors import TransformerError
 from transformer.files import COMPRESSIONS
-from transformer.terminal import escaped, listed, reason
+from transformer.terminal import error_excerpt, escaped, excerpts
 
 MAX_LINE_CHARACTERS = 100_000
 SERVER_SCRIPTS = ("", ".php", ".asp", ".aspx", ".jsp", ".cgi")
@@ -195,7 +195,7 @@ def _open_stored(path: str) -> Iterator[Any]:
     except IsADirectoryError as error:
         raise TransformerError(f"{name}: is a folder, not a file.") from error
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError) as error:
-        raise TransformerError(f"{name}: can't be read: {reason(error)}") from error
+        raise TransformerError(f"{name}: can't be read: {error_excerpt(error)}") from error
 
 
 def _opener(path: str) -> IO[bytes]:
@@ -209,7 +209,7 @@ def _only_entry(archive: zipfile.ZipFile, name: str) -> str:
     # macOS adds a folder of file attributes to the archives that it makes.
     entries = [entry for entry in archive.namelist() if not entry.endswith("/") and not entry.startswith("__MACOSX/")]
     if len(entries) != 1:
-        raise TransformerError(f"{name}: holds {len(entries)} files ({listed(entries)}). Unpack it and name one.")
+        raise TransformerError(f"{name}: holds {len(entries)} files ({excerpts(entries)}). Unpack it and name one.")
     if archive.getinfo(entries[0]).flag_bits & 1:
         raise TransformerError(f"{name}: is protected by a password. Unpack it first.")
     return entries[0]
@@ -359,5 +359,5 @@ def _plain_errors(url: str) -> Iterator[None]:
         elif status := getattr(cause, "status", None):
             problem = "no such file." if status == 404 else f"its server answers with status {status}."
         else:
-            problem = f"can't be read: {reason(cause)}"
+            problem = f"can't be read: {error_excerpt(cause)}"
         raise TransformerError(f"{escaped(url)}: {problem}") from error

@@ -9,7 +9,7 @@ from typing import IO, Any
 from transformer.errors import TransformerError, import_extra
 from transformer.formats.base import Entry, Format, NewColumns, Record, is_null, select_fields
 from transformer.formats.lines import InputFile
-from transformer.terminal import reason
+from transformer.terminal import error_excerpt
 
 GROUP_ROWS = 16_384
 # By the name in a file's metadata. Others get pyarrow's default.
@@ -28,7 +28,7 @@ def parquet_records(file: InputFile) -> Iterator[Record]:
             rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
             yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
         except ValueError as error:
-            raise TransformerError(f"{name}: not valid Parquet: {reason(error)}") from error
+            raise TransformerError(f"{name}: not valid Parquet: {error_excerpt(error)}") from error
 
 
 # Parquet: two more columns. The others are copied as Arrow's arrays, so their types stay.

@@ -19,15 +19,15 @@ from transformer.formats.base import (
     Entry,
     Format,
     Table,
-    choose,
-    edited,
+    choose_columns,
+    entries_from_edits,
     find_name,
     line_end,
     whole_text,
 )
 from transformer.formats.lines import InputFile, check_text
-from transformer.terminal import counted, shown
-from transformer.text.languages import parsed
+from transformer.terminal import excerpt, plural
+from transformer.text.languages import parse_language
 
 FIELDS = ("msgid", "msgstr")
 SINGULAR, PLURAL = 1, 5  # The forms for these amounts are read. Some languages have a form just for two to four.
@@ -53,7 +53,7 @@ OUR_COMMENT = re.compile(rf"^# {FLAGS_LABEL}.*\n", re.MULTILINE)
 def read_po(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
     catalogue = parse_po(file)
     columns = columns and [_field(column, catalogue, file.name) for column in columns]
-    names = choose(columns, FIELDS, count, file.name)
+    names = choose_columns(columns, FIELDS, count, file.name)
     forms = _plural_forms(catalogue)
     skipped: Counter[str] = Counter()
 
@@ -71,7 +71,7 @@ def read_po(file: InputFile, columns: Sequence[str] | None, count: int) -> Table
         unread = sum(len(entry.msgstr_plural.keys() - set(forms)) for entry in catalogue.translated_entries())
         if not unread or "msgstr" not in names:
             return []
-        return [f"{file.name} has {counted(unread, 'more plural form')}. Only a singular and one plural are read."]
+        return [f"{file.name} has {plural(unread, 'more plural form')}. Only a singular and one plural are read."]
 
     return Table(names, rows(), skipped, warnings)
 
@@ -167,13 +167,15 @@ class Header:
                 "For another rule, give --target-language, or make the catalogue with msginit."
             )
         if self._own and self._target and self._own.partition("_")[0] != self._target.partition("_")[0]:
-            warnings.append(f"its header's language is {shown(self._own)}, but the target is {shown(self._target)}.")
+            warnings.append(
+                f"its header's language is {excerpt(self._own)}, but the target is {excerpt(self._target)}."
+            )
         return warnings
 
 
 def _locale(code: str | None) -> str | None:
     """As gettext spells it: de for deu_Latn, and pt_BR for pt-BR."""
-    language = parsed(code.partition("@")[0]) if code else None
+    language = parse_language(code.partition("@")[0]) if code else None
     return "_".join(filter(None, (language.language, language.territory))) if language else None
 
 
@@ -218,7 +220,7 @@ class Po(Format):
 
     def entries(self) -> Iterator[Entry]:
         whole = whole_text(self.file)
-        return edited(whole, sorted(self._edits(whole, parse_po(self.file)), key=lambda edit: edit[:2]))
+        return entries_from_edits(whole, sorted(self._edits(whole, parse_po(self.file)), key=lambda edit: edit[:2]))
 
     def remarks(self) -> list[str]:
         return self._remarks

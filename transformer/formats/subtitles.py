@@ -7,7 +7,16 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from transformer.errors import TransformerError
-from transformer.formats.base import FLAGS_LABEL, Edit, Entry, Format, RecordedFile, edited, line_end, new_bom
+from transformer.formats.base import (
+    FLAGS_LABEL,
+    Edit,
+    Entry,
+    Format,
+    RecordedFile,
+    entries_from_edits,
+    line_end,
+    new_bom,
+)
 from transformer.formats.lines import InputFile, check_text
 from transformer.text.languages import HAN_OR_KANA, join_sentences
 
@@ -31,7 +40,7 @@ MEANT_AS_TIMES = re.compile(rf"\s*{TIME}\s*([-–—]+\s*>|[-–—]*\s*\d+:\d+:
 # The text of a subtitle. A turn is what one speaker says in it, and is translated whole, however it was wrapped.
 
 
-class Turn(NamedTuple):
+class CueText(NamedTuple):
     before: str
     text: str
     after: str
@@ -41,7 +50,7 @@ class Turn(NamedTuple):
         return (self.before + "\n".join(_wrapped(translation, self.height)) + self.after).split("\n")
 
 
-def turns_of(lines: list[str]) -> list[Turn]:
+def cue_texts(lines: list[str]) -> list[CueText]:
     groups: list[list[str]] = []
     for line in lines:
         above = groups[-1][-1] if groups else ""
@@ -51,7 +60,7 @@ def turns_of(lines: list[str]) -> list[Turn]:
     return [_turn(group) for group in groups]
 
 
-def _turn(lines: list[str]) -> Turn:
+def _turn(lines: list[str]) -> CueText:
     """The model isn't shown the dashes and the tags that stand around all the words."""
     whole, merged = "\n".join(lines), 1
     while merged:
@@ -65,7 +74,7 @@ def _turn(lines: list[str]) -> Turn:
     closed = (tag.end() for tag in re.finditer(r"</(\w+)>", whole[end:]) if f"<{tag[1]}" in whole[start:end])
     end += max(closed, default=0)
     wrapped = whole[start:end].split("\n")
-    return Turn(whole[:start], join_sentences(wrapped), whole[end:], len(wrapped))
+    return CueText(whole[:start], join_sentences(wrapped), whole[end:], len(wrapped))
 
 
 def _wrapped(text: str, height: int) -> list[str]:
@@ -102,7 +111,7 @@ class Srt(Format):
         if originals:
             originals[0] = new_bom(file, originals[0]) + originals[0]
         whole = "".join(originals)
-        return edited(whole, self._edits(whole, lines, [0, *itertools.accumulate(map(len, originals))]))
+        return entries_from_edits(whole, self._edits(whole, lines, [0, *itertools.accumulate(map(len, originals))]))
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
         """The tags and times among a cue's words are part of the format."""
@@ -116,7 +125,7 @@ class Srt(Format):
             stop = self._end_of_text(lines, times + 1, following)
             while not lines[stop - 1].strip():
                 stop -= 1
-            if turns := turns_of(lines[times + 1 : stop]):
+            if turns := cue_texts(lines[times + 1 : stop]):
                 first = self._first_line(lines, times)
                 texts = [check_text(turn.text, f"{self.file.name}, line {times + 2}") for turn in turns]
                 write = functools.partial(self._cue, whole[starts[first] : starts[times + 1]], turns, end)
@@ -144,7 +153,7 @@ class Srt(Format):
         """Players go by the next cue's number and times, so a blank line may be missing, or lie within the text."""
         return following - (start < following < len(lines) and lines[following - 1].strip().isdecimal())
 
-    def _cue(self, head: str, turns: list[Turn], end: str, translations: list[str], flags: list[str]) -> str:
+    def _cue(self, head: str, turns: list[CueText], end: str, translations: list[str], flags: list[str]) -> str:
         # An arrow would make a line of times.
         translations = [re.sub("-{2,}>", "→", text) for text in translations]
         return head + end.join(
@@ -168,7 +177,7 @@ class WebVtt(Srt):
         start += start < following and lines[start].isspace()
         return next((place for place in range(start, following) if not lines[place].strip()), following)
 
-    def _cue(self, head: str, turns: list[Turn], end: str, translations: list[str], flags: list[str]) -> str:
+    def _cue(self, head: str, turns: list[CueText], end: str, translations: list[str], flags: list[str]) -> str:
         note = f"NOTE {FLAGS_LABEL} {' '.join(flags)}{end}{end}" if flags else ""
         escaped = [_escaped(text, turn.text) for turn, text in zip(turns, translations, strict=True)]
         return note + super()._cue(head, turns, end, escaped, flags)

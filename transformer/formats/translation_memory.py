@@ -11,9 +11,9 @@ from typing import TypeAlias
 from lxml import etree
 
 from transformer.errors import TransformerError
-from transformer.formats.base import Table, ambiguous, choose, folded, no_column
+from transformer.formats.base import Table, ambiguous, choose_columns, fold_name, no_column
 from transformer.formats.lines import InputFile, canonical_encoding, check_text
-from transformer.terminal import Occurrences, listed, reason, shown
+from transformer.terminal import Occurrences, error_excerpt, excerpt, excerpts
 
 Element: TypeAlias = etree._Element  # noqa: SLF001 (lxml has no public name for this type.)
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
@@ -56,7 +56,7 @@ def elements(file: InputFile, kind: str, names: Sequence[str], any_root: bool = 
         except (etree.XMLSyntaxError, LookupError) as error:
             raise TransformerError(f"{file.name}: not valid {kind}: {_problem(error)}") from error
     if not found and not any_root and (root := local_name(parser.root)) != kind.lower():
-        raise TransformerError(f"{file.name}: not valid {kind}: it begins with <{shown(root)}>.")
+        raise TransformerError(f"{file.name}: not valid {kind}: it begins with <{excerpt(root)}>.")
 
 
 def _free(element: Element) -> None:
@@ -69,11 +69,11 @@ def _free(element: Element) -> None:
 
 def _problem(error: Exception) -> str:
     if "encoding" in str(error).lower():
-        return f"{reason(error)}. Name its encoding with --encoding."
+        return f"{error_excerpt(error)}. Name its encoding with --encoding."
     if isinstance(error, etree.XMLSyntaxError) and error.code == etree.ErrorTypes.ERR_INVALID_CHAR:
         line, column = error.position
         return f"line {line}, column {column} has a character that XML forbids, such as a control character. Remove it."
-    return f"{reason(error)}."
+    return f"{error_excerpt(error)}."
 
 
 # The text of a TMX or XLIFF segment, without the codes that stand for the original document's formatting.
@@ -96,7 +96,7 @@ def pieces(element: Element, where: str) -> Iterator[str | None]:
     yield element.text or ""
     for child in element:
         if child.tag is etree.Entity:
-            raise TransformerError(f"{where}: uses the entity {shown(child.text)}, and entities are not expanded.")
+            raise TransformerError(f"{where}: uses the entity {excerpt(child.text)}, and entities are not expanded.")
         if isinstance(child.tag, str):  # Comments have no name.
             if _keeps_words_apart(child):
                 yield GAP
@@ -118,7 +118,7 @@ def _character(code_point: str, where: str) -> str:
     try:
         return chr(int(code_point, 16))
     except (ValueError, OverflowError) as error:
-        raise TransformerError(f"{where}: <cp> has {shown(code_point)}, which is no character's number.") from error
+        raise TransformerError(f"{where}: <cp> has {excerpt(code_point)}, which is no character's number.") from error
 
 
 def _across_gap(before: str, after: str) -> str:
@@ -162,10 +162,10 @@ def select_languages(units: Iterator[Unit], path: str, columns: Sequence[str] | 
         return Table(None, iter([]))
     available = _languages(head)
     if columns is None:
-        languages = choose(None, available, count, path)
+        languages = choose_columns(None, available, count, path)
     else:
         languages = tuple(
-            choose([name], available, 1, path)[0] if name.isdecimal() else folded(name) for name in columns
+            choose_columns([name], available, 1, path)[0] if name.isdecimal() else fold_name(name) for name in columns
         )
     selection = _Selection(path, languages, head)
     if len(head) < FIRST_UNITS:
@@ -237,7 +237,7 @@ class _Selection:
 
     def warnings(self) -> list[str]:
         warnings = [
-            f"{self._path} mixes {listed(list(column.taken))}, which are written in different scripts. "
+            f"{self._path} mixes {excerpts(list(column.taken))}, which are written in different scripts. "
             "--columns can name just one of them."
             for column in self._columns
             if len(column.taken) > 1 and len(set(map(_script, column.taken)) - {None}) > 1
@@ -273,7 +273,7 @@ def tmx_units(found: Iterator[Element], path: str, text_of: Callable[[Element, s
     source_tag = ""
     for element in found:
         if local_name(element) == "header":
-            source_tag = folded(element.get("srclang", ""))
+            source_tag = fold_name(element.get("srclang", ""))
             continue
         where = f"{path}, line {element.sourceline}"
         variants = element.findall("{*}tuv")
@@ -282,7 +282,7 @@ def tmx_units(found: Iterator[Element], path: str, text_of: Callable[[Element, s
             language, segment = variant.get(XML_LANG) or variant.get("lang"), variant.find("{*}seg")
             if language is None or segment is None:
                 raise TransformerError(f"{where}: a <tuv> lacks its language or its <seg>.")
-            texts[folded(language)] = text_of(segment, where)
+            texts[fold_name(language)] = text_of(segment, where)
         yield Unit(element.sourceline, source_tag, texts, has_alternatives=len(variants) > len(texts))
 
 
@@ -290,7 +290,7 @@ def tmx_units(found: Iterator[Element], path: str, text_of: Callable[[Element, s
 
 
 def read_xliff(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
-    columns = columns and [SIDES.get(folded(column), column) for column in columns]
+    columns = columns and [SIDES.get(fold_name(column), column) for column in columns]
     return select_languages(_units(file), file.name, columns, count)
 
 
@@ -315,4 +315,4 @@ def _language(unit: Element, side: Element | None, attributes: Sequence[str]) ->
     """The side's own language, or else that which its <file> or the whole document declares."""
     own = None if side is None else side.get(XML_LANG)
     declared = (outer.get(attribute) for outer in unit.iterancestors() for attribute in attributes)
-    return folded(own or next(filter(None, declared), ""))
+    return fold_name(own or next(filter(None, declared), ""))

@@ -17,7 +17,7 @@ from transformer.model.config import ModelConfig
 from transformer.model.network import Params
 from transformer.model.positions import sinusoids
 from transformer.parallel.devices import aligned_empty
-from transformer.storage.folder import StoredModel, Usage
+from transformer.storage.folder import GenerationConfig, StoredModel
 from transformer.terminal import note
 
 ACTIVATIONS = {"relu": "RELU", "gelu": "GELU", "gelu_tanh": "GELUTanh", "swish": "SWISH"}
@@ -194,7 +194,7 @@ def score(
 
 
 def decode(
-    model: StoredModel, folder: Path, sources: Sentences, first: Sequence[int], most_tokens: int
+    model: StoredModel, folder: Path, sources: Sentences, first: Sequence[int], max_tokens: int
 ) -> list[list[int]]:
     """Greedily, and otherwise with the options that a user gets. Each output begins with `first`."""
     results = _load(folder, "float32").translate_batch(
@@ -202,7 +202,7 @@ def decode(
         target_prefix=[_pieces(model, first)] * len(sources) if first else None,
         beam_size=1,
         min_decoding_length=len(first) + 1,
-        max_decoding_length=most_tokens,
+        max_decoding_length=max_tokens,
         return_end_token=True,
     )
     ids = {model.tokenizer.piece(token): token for token in range(model.config.vocab_size)}
@@ -211,30 +211,30 @@ def decode(
 
 def note_what_to_give(model: StoredModel, first: Sequence[int]) -> None:
     """`first` are the tokens with which the model's outputs begin, in the languages of the check."""
-    usage, tokenizer = model.usage, model.tokenizer
+    generation_config, tokenizer = model.generation_config, model.tokenizer
     if tokenizer.needs_languages:
         start, end = _pieces(model, [*tokenizer.source_start, tokenizer.end_id])
         note(f"Begin each source with its language's token, such as {start!r}, and end it with {end!r}.")
     if first:
         what = "the target language's token, as in " if tokenizer.needs_languages else ""
         note(f"Give translate_batch {what}target_prefix=[{_pieces(model, first)}] * len(sources).")
-    if needed := _settings(usage):
+    if needed := _settings(generation_config):
         note(f"CTranslate2 stores no generation settings. Give translate_batch the model's: {', '.join(needed)}.")
-    if usage.banned_ids and not usage.renormalises:
+    if generation_config.banned_ids and not generation_config.renormalises:
         note(
             "Warning: CTranslate2 shares out the probability of banned tokens, and this model's settings don't "
             "(renormalize_logits), so its beam search may write other text there."
         )
 
 
-def _settings(usage: Usage) -> list[str]:
-    options = usage.options
+def _settings(generation_config: GenerationConfig) -> list[str]:
+    options = generation_config.options
     needed = [f"{name}={options[ours]}" for ours, (name, usual) in OPTIONS.items() if options.get(ours, usual) != usual]
     if options.get("min_length", 0) > 1:
         needed.append(f"min_decoding_length={options['min_length']}")
-    if usage.max_output_length < USUAL_MOST_TOKENS:
+    if generation_config.max_output_length < USUAL_MOST_TOKENS:
         # It can't force end-of-sentence, so it stops one place earlier.
-        needed.append(f"max_decoding_length={usage.max_output_length - usage.forces_end}")
+        needed.append(f"max_decoding_length={generation_config.max_output_length - generation_config.forces_end}")
     return needed
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from transformer.data.batching import Batch, RowShape
 from transformer.data.store import Sentences, TokenStore
-from transformer.decoding.tasks import own_task, remembering
+from transformer.decoding.tasks import stored_task, with_task
 from transformer.decoding.translator import banned_ids
 from transformer.errors import TransformerError
 from transformer.files import check_unused, new_folder
@@ -24,8 +24,8 @@ from transformer.storage.folder import StoredModel
 from transformer.terminal import note
 
 TOLERANCE = 1e-3  # In log-probability, for each token.
-MOST_WRITTEN = 16  # Tokens of each output.
-MOST_BANS_CHECKED = 64
+MAX_WRITTEN = 16  # Tokens of each output.
+MAX_BANS_CHECKED = 64
 BANNED_SCORE = -1000  # No token is this unlikely unless it is shut out.
 Scorer = Callable[[Sentences, Sentences], list[float]]  # Another toolkit's log p(target | source) for each pair.
 
@@ -52,7 +52,7 @@ def check_scores(model: StoredModel, target: Any, folder: Path, sources: Sentenc
 
 def check_text(model: StoredModel, target: Any, folder: Path, sources: Sentences, first: Sequence[int]) -> None:
     """After the `first` tokens, each that the toolkit writes greedily must be our choice too, or tie with it."""
-    most = min(MOST_WRITTEN, model.config.max_positions or MOST_WRITTEN)
+    most = min(MAX_WRITTEN, model.config.max_positions or MAX_WRITTEN)
     outputs, start = target.decode(model, folder, sources, first, most), len(first)
     for logits, ids in zip(_logits(model, sources, outputs, banned_ids(model)), outputs, strict=True):
         if ids[:start] != list(first):
@@ -66,7 +66,7 @@ def check_text(model: StoredModel, target: Any, folder: Path, sources: Sentences
 
 def check_bans(model: StoredModel, score: Scorer, source: Sequence[int]) -> None:
     """For a toolkit that has the bans in its weights."""
-    banned = banned_ids(model)[:MOST_BANS_CHECKED]
+    banned = banned_ids(model)[:MAX_BANS_CHECKED]
     scores = score([source] * len(banned), [[token, model.config.end_id] for token in banned]) if banned else []
     for token, found in zip(banned, scores, strict=True):
         if not found < BANNED_SCORE:
@@ -95,7 +95,7 @@ def _difference(
 
 def _logits(model: StoredModel, sources: Sentences, targets: Sentences, banned: Sequence[int]) -> list[np.ndarray]:
     """For each pair, a row for each token of its target."""
-    longest = max(MOST_WRITTEN * 4, *map(len, sources), *map(len, targets))  # Both checks then share a program.
+    longest = max(MAX_WRITTEN * 4, *map(len, sources), *map(len, targets))  # Both checks then share a program.
     rows = [[pair] for pair in range(len(sources))]
     batch = TokenStore.of(sources, targets).batch(rows, RowShape(longest, longest), model.config.start_id)
     with jax.default_matmul_precision("float32"):
@@ -143,15 +143,15 @@ def export(model: StoredModel, to: str, output: Path, quantization: str | None =
 
 def _in_languages(model: StoredModel) -> tuple[StoredModel, Sequence[int]]:
     """The model with its own languages, or any two if it has none, and the tokens with which its outputs begin."""
-    task, tokenizer = own_task(model), model.tokenizer
+    task, tokenizer = stored_task(model), model.tokenizer
     if tokenizer.needs_languages:
         source, target = task.source_language or tokenizer.languages[0], task.target_language or tokenizer.languages[-1]
         task = task._replace(source_language=source, target_language=target)
-    return replace(model, tokenizer=task.tokenizer(model)), remembering(task, model).forced_first
+    return replace(model, tokenizer=task.tokenizer(model)), with_task(task, model).forced_first
 
 
 def _note_what_to_add(model: StoredModel) -> None:
-    task = own_task(model)
+    task = stored_task(model)
     tag = (
         model.tokenizer.language_tag(task.target_language) if task.target_language and model.tokenizer.languages else ""
     )

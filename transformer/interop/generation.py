@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from transformer.decoding.translator import GENERATION_NAMES
-from transformer.interop.families.family import HuggingFaceForm, Settings
+from transformer.interop.families.family import HuggingFaceFormat, Settings
 from transformer.settings import Count, Natural, checked
-from transformer.storage.folder import Usage
+from transformer.storage.folder import GenerationConfig
 from transformer.terminal import note
 
 # How transformers and CTranslate2 rank hypotheses, and when they stop.
@@ -66,7 +66,9 @@ class Limits:
     early_stopping: bool | Literal["never"] = True
 
 
-def read_usage(form: HuggingFaceForm, settings: Settings, generation: Settings, model_name: str = "") -> Usage:
+def read_generation_config(
+    form: HuggingFaceFormat, settings: Settings, generation: Settings, model_name: str = ""
+) -> GenerationConfig:
     """`settings` is config.json, where older models keep their generation settings."""
     given = _chosen(settings, generation)
     named = {field.name: given[field.name] for field in fields(Limits) if field.name in given}
@@ -79,7 +81,7 @@ def read_usage(form: HuggingFaceForm, settings: Settings, generation: Settings, 
     bad_tokens = [word[0] for word in limits.bad_words_ids if len(word) == 1 and word[0] not in ends]
     most_written = limits.max_new_tokens or (limits.max_length - 1 if limits.max_length else longest)
     summarises = _summarises(form, settings)
-    return Usage(
+    return GenerationConfig(
         max_source_length=longest,
         # How long a summary may be doesn't depend on its source.
         length_margin=most_written if summarises else form.length_margin,
@@ -94,30 +96,34 @@ def read_usage(form: HuggingFaceForm, settings: Settings, generation: Settings, 
     )
 
 
-def write_task(form: HuggingFaceForm, usage: Usage) -> Settings:
+def write_task(form: HuggingFaceFormat, generation_config: GenerationConfig) -> Settings:
     """For config.json, if the model doesn't do what its family is taken to."""
-    task = "summarization" if usage.summarises else "translation"
-    return {} if usage.summarises == form.summarises else {TASKS: {task: {}}}
+    task = "summarization" if generation_config.summarises else "translation"
+    return {} if generation_config.summarises == form.summarises else {TASKS: {task: {}}}
 
 
-def write_generation(usage: Usage, end_id: int) -> Settings:
-    settings = {theirs: usage.options[ours] for ours, theirs in GENERATION_NAMES.items() if ours in usage.options}
-    if settings.get("min_new_tokens") == _least_length(usage.renormalises):
+def write_generation(generation_config: GenerationConfig, end_id: int) -> Settings:
+    settings = {
+        theirs: generation_config.options[ours]
+        for ours, theirs in GENERATION_NAMES.items()
+        if ours in generation_config.options
+    }
+    if settings.get("min_new_tokens") == _least_length(generation_config.renormalises):
         del settings["min_new_tokens"]
     if settings.get("do_sample"):
         settings.setdefault("top_k", 0)
     if settings.get("num_beams", 1) != 1:
         theirs = {ours: theirs for theirs, ours in STOPPING.items()}
-        settings["early_stopping"] = theirs[usage.options.get("stopping", "finished")]
-    if usage.banned_ids:
-        settings["bad_words_ids"] = [[token] for token in usage.banned_ids]
-    if usage.renormalises:
+        settings["early_stopping"] = theirs[generation_config.options.get("stopping", "finished")]
+    if generation_config.banned_ids:
+        settings["bad_words_ids"] = [[token] for token in generation_config.banned_ids]
+    if generation_config.renormalises:
         settings["renormalize_logits"] = True
-    if usage.forced_first:
-        (settings["forced_bos_token_id"],) = usage.forced_first
-    if usage.forces_end:
+    if generation_config.forced_first:
+        (settings["forced_bos_token_id"],) = generation_config.forced_first
+    if generation_config.forces_end:
         settings["forced_eos_token_id"] = end_id
-    return settings | {"max_length": usage.max_output_length + 1}
+    return settings | {"max_length": generation_config.max_output_length + 1}
 
 
 def _chosen(settings: Settings, generation: Settings) -> Settings:
@@ -131,7 +137,7 @@ def _chosen(settings: Settings, generation: Settings) -> Settings:
     return {name: value for name, value in (older | generation).items() if value is not None}
 
 
-def _summarises(form: HuggingFaceForm, settings: Settings) -> bool:
+def _summarises(form: HuggingFaceFormat, settings: Settings) -> bool:
     tasks = settings.get(TASKS)
     if tasks and isinstance(tasks, dict):
         return all(task.startswith("summarization") for task in tasks)

@@ -9,11 +9,11 @@ from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 
 from transformer.data.store import Sentences
-from transformer.decoding.tasks import own_task
+from transformer.decoding.tasks import stored_task
 from transformer.errors import TransformerError
 from transformer.files import write_json
 from transformer.interop.families import FAMILIES
-from transformer.interop.families.fairseq import MARIAN, MARIAN_FORM
+from transformer.interop.families.fairseq import MARIAN, MARIAN_FORMAT
 from transformer.interop.generation import write_generation, write_task
 from transformer.interop.importer import GENERATION
 from transformer.storage.folder import StoredModel
@@ -24,14 +24,18 @@ BANS_IN_WEIGHTS = False
 
 
 def write(model: StoredModel, folder: Path) -> None:
-    config, usage = model.config, model.usage
+    config, generation_config = model.config, model.generation_config
     family, form = FAMILIES[model.family], FAMILIES[model.family].hugging_face
     if form is None:
-        family, form = MARIAN, MARIAN_FORM  # The nearest, so that the error can say what stands in the way.
+        family, form = MARIAN, MARIAN_FORMAT  # The nearest, so that the error can say what stands in the way.
     ids = {"pad_token_id": config.pad_id, "decoder_start_token_id": config.start_id, "eos_token_id": config.end_id}
     settings = form.write_config(config) | ids | {"model_type": form.model_type, "is_encoder_decoder": True}
-    settings |= write_task(form, usage) | ({"tokenizer_class": form.tokenizer_class} if form.tokenizer_class else {})
-    settings.setdefault(form.length_setting, max(usage.max_source_length, usage.max_output_length))
+    settings |= write_task(form, generation_config) | (
+        {"tokenizer_class": form.tokenizer_class} if form.tokenizer_class else {}
+    )
+    settings.setdefault(
+        form.length_setting, max(generation_config.max_source_length, generation_config.max_output_length)
+    )
 
     ours = asdict(config) | {"tokenizer": model.tokenizer.kind}
     read_back = asdict(form.read_config(settings)) | {"tokenizer": family.tokenizer.kind}
@@ -45,7 +49,7 @@ def write(model: StoredModel, folder: Path) -> None:
         tensors |= dict.fromkeys(form.table_aliases, tensors[form.table_aliases[0]])
     save_file(form.finish_export(config, tensors), folder / "model.safetensors", metadata={"format": "pt"})
     write_json(folder / "config.json", settings)
-    write_json(folder / GENERATION, write_generation(usage, config.end_id) | ids)
+    write_json(folder / GENERATION, write_generation(generation_config, config.end_id) | ids)
     for name, contents in model.tokenizer.files.items():
         (folder / name).write_bytes(contents)
     _write_languages(model, folder)
@@ -53,7 +57,7 @@ def write(model: StoredModel, folder: Path) -> None:
 
 def _write_languages(model: StoredModel, folder: Path) -> None:
     """Otherwise transformers' tokenizer would mark every source as English, whatever the run was trained on."""
-    task = own_task(model)
+    task = stored_task(model)
     if model.tokenizer.needs_languages and task.source_language:
         languages = {"src_lang": task.source_language, "tgt_lang": task.target_language}
         write_json(folder / SETTINGS, settings_of(model.tokenizer.files) | languages)
@@ -74,7 +78,7 @@ def score(model: StoredModel, folder: Path, sources: Sentences, targets: Sentenc
 
 
 def decode(
-    model: StoredModel, folder: Path, sources: Sentences, first: Sequence[int], most_tokens: int
+    model: StoredModel, folder: Path, sources: Sentences, first: Sequence[int], max_tokens: int
 ) -> list[list[int]]:
     """Greedily, with the folder's banned and first tokens and none of its other rules. `first` is for lack of those."""
     import torch
@@ -83,9 +87,9 @@ def decode(
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
     kept = ("bad_words_ids", "decoder_start_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
     settings = {name: getattr(theirs.generation_config, name) for name in kept}
-    if first and not model.usage.forced_first:
+    if first and not model.generation_config.forced_first:
         settings["forced_bos_token_id"] = first[0]
-    lengths = {"min_length": len(first) + 2, "max_length": most_tokens + 1}
+    lengths = {"min_length": len(first) + 2, "max_length": max_tokens + 1}
     theirs.generation_config = transformers.GenerationConfig(**lengths, **settings)
     inputs = [torch.tensor([source]) for source in sources]
     return [theirs.generate(ids, attention_mask=torch.ones_like(ids))[0, 1:].tolist() for ids in inputs]

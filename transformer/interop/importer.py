@@ -8,8 +8,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer.errors import TransformerError
 from transformer.interop.families import FAMILIES, MARIAN
-from transformer.interop.families.family import Family, HuggingFaceForm, Settings, Unsupported
-from transformer.interop.generation import read_usage
+from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, Unsupported
+from transformer.interop.generation import read_generation_config
 from transformer.interop.hub import Repository, read_json
 from transformer.interop.weights import WEIGHT_FILES, are_equal, read_tensors
 from transformer.model.config import ModelConfig
@@ -43,9 +43,11 @@ def import_model(name: str) -> StoredModel:
         raise TransformerError(f"{name}: its config.json lacks {error}.") from error
 
     found = repository.optional([GENERATION], ask_hub=not downloaded)
-    usage = read_usage(form, settings, read_json(found[GENERATION]) if found else {}, name)
-    if any(token >= config.vocab_size for token in usage.forced_first):
-        raise TransformerError(f"{name}: its forced_bos_token_id, {usage.forced_first[0]}, is not one of its ids.")
+    generation_config = read_generation_config(form, settings, read_json(found[GENERATION]) if found else {}, name)
+    if any(token >= config.vocab_size for token in generation_config.forced_first):
+        raise TransformerError(
+            f"{name}: its forced_bos_token_id, {generation_config.forced_first[0]}, is not one of its ids."
+        )
     tokenizer = _read_tokenizer(repository, family.tokenizer.kind, config.vocab_size, downloaded)
     # Unless an earlier release fetched them: it never asked for the list that alone explains Marian's spare ids.
     has_spare_ids = family is MARIAN and tokenizer.size < config.vocab_size
@@ -54,10 +56,10 @@ def import_model(name: str) -> StoredModel:
     if tokenizer.size > config.vocab_size:
         raise TransformerError(f"{name}: its tokenizer has {tokenizer.size} ids, and its model {config.vocab_size}.")
     config, params = _params(form, config, read_tensors(repository), name)
-    return StoredModel(family.name, config, tokenizer, usage, params, origin=name)
+    return StoredModel(family.name, config, tokenizer, generation_config, params, origin=name)
 
 
-def _family(repository: Repository, settings: Settings, downloaded: bool) -> tuple[Family, HuggingFaceForm]:
+def _family(repository: Repository, settings: Settings, downloaded: bool) -> tuple[Family, HuggingFaceFormat]:
     forms = [(family, family.hugging_face) for family in FAMILIES.values() if family.hugging_face]
     model_type = settings.get("model_type")
     fitting = [(family, form) for family, form in forms if form.model_type == model_type]
@@ -109,7 +111,7 @@ def _lists_added_tokens(repository: Repository) -> bool:
 
 
 def _params(
-    form: HuggingFaceForm, config: ModelConfig, tensors: dict[str, Any], name: str
+    form: HuggingFaceFormat, config: ModelConfig, tensors: dict[str, Any], name: str
 ) -> tuple[ModelConfig, Params]:
     tensors = form.begin_import(config, tensors)
     tables = [tensors[alias] for alias in form.table_aliases if alias in tensors]

@@ -24,7 +24,7 @@ import numpy as np
 import platformdirs
 from safetensors import SafetensorError, safe_open
 
-from transformer.errors import TransformerError, first_line, naming
+from transformer.errors import TransformerError, first_line, os_errors_for
 from transformer.interop.hub import Repository, read_json
 from transformer.model.network import Params
 from transformer.parallel.devices import aligned_empty
@@ -70,7 +70,7 @@ class WeightFile:
     def __init__(self, path: Path, may_change: bool) -> None:
         """A file that `may_change` could also be written over, which would kill a process that had mapped it."""
         self.path, self._may_change, self._lock = path, may_change, threading.Lock()
-        with naming(path):
+        with os_errors_for(path):
             self._hold(path.open("rb"))
             self._stamp = self._stamp_now()
             self.size = self._stamp[0]
@@ -85,14 +85,14 @@ class WeightFile:
             weakref.finalize(mapped, self._mapping.madvise, mmap.MADV_DONTNEED, first, end - first)
             return mapped
         contents = aligned_empty((length,), np.uint8)
-        with self._lock, naming(self.path):
+        with self._lock, os_errors_for(self.path):
             self.stream.seek(start)
             self._check_unchanged(self.stream.readinto(contents) == length)
         return contents
 
     def make_private(self) -> None:
         """Go on with a nameless copy, which nobody can write over."""
-        with self._lock, naming(self.path):
+        with self._lock, os_errors_for(self.path):
             if not self._may_change:
                 return
             copy = _copy_on_disk(self.stream, self.size)

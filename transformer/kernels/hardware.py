@@ -68,7 +68,7 @@ def cpu_features() -> frozenset[str]:
         return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
 
 
-def native_is_turned_off() -> bool:
+def kernels_disabled() -> bool:
     return os.environ.get(KERNELS_SETTING) == "off"
 
 

@@ -61,7 +61,7 @@ def _with_gradients(
     return total, (by_x.reshape(-1, x.shape[1])[: len(x)].astype(x.dtype), by_kernel.astype(kernel.dtype), by_bias)
 
 
-def frozen_normalisers(
+def frozen_logsumexp(
     hardware: Hardware, x: Array, kernel: Array, bias: Array | None
 ) -> tuple[Float[Array, " tokens"], Float[Array, "tokens width"]]:
     """Each token's logsumexp(logits), and its gradient by that token's x. It takes none by the weights."""
@@ -70,8 +70,8 @@ def frozen_normalisers(
         highest, exponentials, totals = _exponentials(hardware, rows, kernel, bias)
         return highest + jnp.log(totals), einsum(hardware, "vr,vw->rw", exponentials, kernel) / totals[:, None]
 
-    normalisers, by_x = jax.lax.map(of_chunk, _in_chunks(hardware, x))
-    return normalisers.ravel()[: len(x)], by_x.reshape(-1, x.shape[1])[: len(x)]
+    log_normalizers, by_x = jax.lax.map(of_chunk, _in_chunks(hardware, x))
+    return log_normalizers.ravel()[: len(x)], by_x.reshape(-1, x.shape[1])[: len(x)]
 
 
 def _in_chunks(hardware: Hardware, array: Float[Array, "tokens ..."]) -> Float[Array, "chunks rows ..."]:
@@ -101,8 +101,8 @@ def _scale_gradients(_: Hardware, gradients: tuple, cotangent: Array) -> tuple:
     return *jax.tree.map(lambda gradient: (gradient * cotangent).astype(gradient.dtype), gradients), None
 
 
-summed_normalisers = jax.custom_vjp(_summed_normalisers, nondiff_argnums=(0,))
-summed_normalisers.defvjp(_with_gradients, _scale_gradients)
+weighted_logsumexp = jax.custom_vjp(_summed_normalisers, nondiff_argnums=(0,))
+weighted_logsumexp.defvjp(_with_gradients, _scale_gradients)
 
 
 # The output layer as a search sees it: each row's best candidates, and its normaliser.
@@ -111,7 +111,7 @@ summed_normalisers.defvjp(_with_gradients, _scale_gradients)
 class Candidates(NamedTuple):
     tokens: Int[Array, "rows count"]
     logits: Float[Array, "rows count"]
-    normaliser: Float[Array, " rows"]  # log Σ exp(logit) over the whole vocabulary, banned tokens too.
+    log_normalizer: Float[Array, " rows"]  # log Σ exp(logit) over the whole vocabulary, banned tokens too.
     # The same over the tokens that are neither banned nor named, if it was asked for. It is summed on its own:
     # a banned token may hold so much of the whole that a difference would be all rounding.
     unnamed_normaliser: Float[Array, " rows"] | None = None
@@ -136,17 +136,17 @@ class StoredLogits(NamedTuple):
     columns: Columns
 
     def candidates(self, count: int, banned: TokenLists, named: TokenLists, sums_unnamed: bool = False) -> Candidates:
-        normaliser = normalisers(self.columns)
+        log_normalizer = log_normalizers(self.columns)
         # Each -inf is made from what was last read. That orders the write after it, so XLA needs no copy.
-        allowed = with_logits(self.columns, banned, normaliser[:, None] - jnp.inf)
+        allowed = with_logits(self.columns, banned, log_normalizer[:, None] - jnp.inf)
         named_logits = logits_of(allowed, named)
         unnamed = with_logits(allowed, named, named_logits - jnp.inf)
         logits, tokens = top_tokens(unnamed, count)
         return Candidates(
             jnp.hstack([tokens, named]),
             jnp.hstack([logits, named_logits]),
-            normaliser,
-            normalisers(unnamed) if sums_unnamed else None,
+            log_normalizer,
+            log_normalizers(unnamed) if sums_unnamed else None,
         )
 
     def logits(self) -> Columns:
@@ -163,7 +163,7 @@ def with_logits(columns: Columns, tokens: TokenLists, logits: Array | float) -> 
     return columns.at[places].set(logits, mode="drop")
 
 
-def normalisers(columns: Columns) -> Float[Array, " rows"]:
+def log_normalizers(columns: Columns) -> Float[Array, " rows"]:
     # A reduction down a few columns doesn't fill the processor's vectors.
     if columns.shape[1] < FEW_ROWS:
         return jnp.stack([jax.nn.logsumexp(column) for column in columns.T])

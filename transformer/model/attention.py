@@ -49,12 +49,12 @@ class MultiHeadAttention(nn.Module):
     operations: "Operations"
 
     def setup(self) -> None:
-        config, product = self.config, self.operations.product
+        config, matmul = self.config, self.operations.matmul
         all_heads = config.heads * config.head_width
-        self.query = Linear(all_heads, config.attention_bias, product)
-        self.key = Linear(all_heads, config.attention_bias, product)
-        self.value = Linear(all_heads, config.attention_bias, product)
-        self.output = Linear(config.width, config.attention_bias, product)
+        self.query = Linear(all_heads, config.attention_bias, matmul)
+        self.key = Linear(all_heads, config.attention_bias, matmul)
+        self.value = Linear(all_heads, config.attention_bias, matmul)
+        self.output = Linear(config.width, config.attention_bias, matmul)
 
     def keys_and_values(self, attended: Vectors) -> KeysAndValues:
         """A step of its own, so that decoding can keep them from one token to the next."""

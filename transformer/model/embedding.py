@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from transformer.model.config import ModelConfig
-from transformer.model.linear import product
+from transformer.model.linear import matmul
 from transformer.model.residual import Vectors
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def output_layer(
     x: Float[Array, "... width"], kernel: Float[Array, "vocab width"], bias: Float[Array, " vocab"] | None
 ) -> Float[Array, "... vocab"]:
     """The logits, whose softmax is the next token's probabilities."""
-    logits = product(x, kernel)
+    logits = matmul(x, kernel)
     return logits if bias is None else logits + bias
 
 

@@ -28,7 +28,7 @@ class FeedForward(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         config = self.config
-        linear = functools.partial(Linear, use_bias=config.feed_forward_bias, product=self.operations.product)
+        linear = functools.partial(Linear, use_bias=config.feed_forward_bias, matmul=self.operations.matmul)
         widened = linear(config.feed_forward, name="widen")(x)
         activated = ACTIVATIONS[config.activation](widened)
         if config.gated:

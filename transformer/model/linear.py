@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 Kernel = Float[Array, "outputs inputs"]  # The paper's W, transposed.
-Product = Callable[[Array, Kernel], Array]
+Matmul = Callable[[Array, Kernel], Array]
 
 
-def product(x: Float[Array, "... inputs"], kernel: Kernel) -> Float[Array, "... outputs"]:
+def matmul(x: Float[Array, "... inputs"], kernel: Kernel) -> Float[Array, "... outputs"]:
     """xW."""
     return jnp.einsum("...i,oi->...o", x, kernel)
 
@@ -20,9 +20,9 @@ class Linear(nn.Module):
 
     outputs: int
     use_bias: bool
-    product: Product
+    matmul: Matmul
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        y = self.product(x, self.param("kernel", nn.initializers.xavier_uniform(), (self.outputs, x.shape[-1])))
+        y = self.matmul(x, self.param("kernel", nn.initializers.xavier_uniform(), (self.outputs, x.shape[-1])))
         return y + self.param("bias", nn.initializers.zeros, (self.outputs,)) if self.use_bias else y

@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from transformer.model.attention import Attention, dot_product_attention
 from transformer.model.embedding import output_layer
-from transformer.model.linear import Product, product
+from transformer.model.linear import Matmul, matmul
 from transformer.model.residual import Normalise, normalise
 
 
@@ -15,7 +15,7 @@ from transformer.model.residual import Normalise, normalise
 class Operations:
     """The defaults are the plain definitions. kernels/ has other ways to compute the same."""
 
-    product: Product = product
+    matmul: Matmul = matmul
     attention: Attention = dot_product_attention
     output_layer: Callable[[Array, Array, Array | None], Array] = output_layer
     normalise: Normalise = normalise

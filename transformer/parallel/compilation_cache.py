@@ -72,7 +72,7 @@ def remove_damaged(folder: Path) -> None:
 # Keeps whole executables in the user's cache. JAX's own cache finds a program only after tracing it again.
 
 
-def kept(program: Any, devices: Sequence[Any], description: str) -> Callable[..., Any]:
+def cached_executable(program: Any, devices: Sequence[Any], description: str) -> Callable[..., Any]:
     """The same pmap program. `description` must name all that it depends on, besides the code and its arguments.
 
     Its first argument is taken to be the weights, whose shapes the description fixes.

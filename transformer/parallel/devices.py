@@ -20,8 +20,8 @@ Devices = tuple[Any, ...]
 
 # In training each CPU device holds its own weights, gradients and optimizer state. Past this number of
 # devices, XLA's thread pool uses the remaining cores.
-MOST_CPU_DEVICES_BY_DEFAULT = 4
-MOST_CPU_DEVICES = 64
+MAX_CPU_DEVICES_BY_DEFAULT = 4
+MAX_CPU_DEVICES = 64
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 MEMORY_QUOTA = Path("/sys/fs/cgroup/memory.max")
 
@@ -35,10 +35,10 @@ def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
         with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
             cache_programs()
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        usual = min(cores(), MOST_CPU_DEVICES_BY_DEFAULT)
+        usual = min(cores(), MAX_CPU_DEVICES_BY_DEFAULT)
         count = cpu_devices if cpu_devices and exactly else max(cpu_devices or 0, usual)
         with contextlib.suppress(RuntimeError):  # The caller has already started JAX.
-            jax.config.update("jax_num_cpu_devices", min(count, MOST_CPU_DEVICES))
+            jax.config.update("jax_num_cpu_devices", min(count, MAX_CPU_DEVICES))
 
 
 def local_devices(count: int | None = None) -> Devices:
@@ -50,7 +50,7 @@ def local_devices(count: int | None = None) -> Devices:
     return tuple(available[:count])
 
 
-def parallel(
+def pmap(
     function: Callable[..., Any],
     devices: Devices,
     in_axes: Any,
@@ -66,7 +66,7 @@ def replicate(tree: Any, devices: Devices) -> Any:
     return jax.device_put(tree, _sharding(devices, PartitionSpec()))
 
 
-def share(tree: Any, devices: Devices) -> Any:
+def replicate_read_only(tree: Any, devices: Devices) -> Any:
     """`replicate`, for arrays that are only read: CPU devices all use one copy."""
     return replicate(shareable(tree) if devices[0].platform == "cpu" else tree, devices)
 
@@ -78,7 +78,7 @@ def shareable(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: aligned[id(leaf)], tree)
 
 
-def distribute(tree: Any, devices: Devices) -> Any:
+def shard_by_device(tree: Any, devices: Devices) -> Any:
     """Give each device its entry of every array's first axis."""
     return jax.device_put(tree, _sharding(devices, PartitionSpec(AXIS)))
 

@@ -38,17 +38,17 @@ SECONDS_TO_APPEAR = 3.0  # A network's file system may be slow to show what anot
 # Small messages between the hosts, and work whose failure on one of them stops them all.
 
 
-def is_leader() -> bool:
+def is_main_host() -> bool:
     return jax.process_index() == 0
 
 
 def note_once(message: str) -> None:
     """For what every host would say."""
-    if is_leader():
+    if is_main_host():
         note(message)
 
 
-def from_all(value: Any) -> list[Any]:
+def from_all_hosts(value: Any) -> list[Any]:
     """Each host's small JSON value, in the hosts' order."""
     if jax.process_count() == 1:
         return [value]
@@ -58,19 +58,19 @@ def from_all(value: Any) -> list[Any]:
     return [by_host[host] for host in range(jax.process_count())]
 
 
-def from_leader(value: Any) -> Any:
-    return from_all(value)[0]
+def from_main_host(value: Any) -> Any:
+    return from_all_hosts(value)[0]
 
 
-def on_leader(work: Callable[[], Any]) -> Any:
+def on_main_host(work: Callable[[], Any]) -> Any:
     """The other hosts wait for it, and get None."""
-    return _together(work if is_leader() else lambda: None)
+    return _together(work if is_main_host() else lambda: None)
 
 
-def leader_first(work: Callable[[], Any]) -> Any:
+def main_host_first(work: Callable[[], Any]) -> Any:
     """Run `work` on the leader, and then on the others, which find its files made."""
-    leaders = on_leader(work)
-    return _together((lambda: leaders) if is_leader() else work)
+    leaders = on_main_host(work)
+    return _together((lambda: leaders) if is_main_host() else work)
 
 
 def _together(work: Callable[[], Any]) -> Any:
@@ -79,10 +79,10 @@ def _together(work: Callable[[], Any]) -> Any:
     # The work may take hours, which no single barrier would wait for, so the hosts ask once a second.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         running = pool.submit(work)
-        while not all(from_all(running.done())):
+        while not all(from_all_hosts(running.done())):
             concurrent.futures.wait([running], timeout=1)
     error = running.exception()
-    failures = from_all(error and first_line(error))
+    failures = from_all_hosts(error and first_line(error))
     for host, failure in enumerate(failures):
         if failure and not error:
             name = f"host {host}" if host else "the first host"
@@ -123,7 +123,7 @@ def join(coordinator: str, hosts: int | None, host_id: int | None, peer_timeout:
 def devices_found() -> int:
     """On all the nodes, with any GPUs that Slurm gave the job and no host has taken."""
     gpus = slurm.task_gpus(os.environ) if jax.process_count() > 1 and jax.default_backend() == "gpu" else None
-    return max(sum(from_all(gpus.counted if gpus else 0)), jax.device_count())
+    return max(sum(from_all_hosts(gpus.counted if gpus else 0)), jax.device_count())
 
 
 def is_lost_host(error: BaseException) -> bool:
@@ -154,7 +154,7 @@ def drop_unshared_cache() -> None:
     was_on = jax.config.values["jax_enable_compilation_cache"]
     name = jax.config.values["jax_compilation_cache_dir"] if was_on else None
     _turn_cache(False)  # The messages are compiled programs too.
-    names = from_all(name)
+    names = from_all_hosts(name)
     if not any(names):
         return
     # The folder's name is a part of each program's key.
@@ -176,12 +176,12 @@ def _hosts_apart(folder: Path, seconds: float) -> list[int]:
     """Those whose `folder` doesn't show a mark that the leader makes in its own. If it can make none, all."""
     with contextlib.ExitStack() as stack:
         mark = None
-        if is_leader():
+        if is_main_host():
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
                 mark = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".shared-"))).name
-        mark = from_leader(mark)
-        seen = from_all(bool(mark and _appears(folder / mark, seconds)))
+        mark = from_main_host(mark)
+        seen = from_all_hosts(bool(mark and _appears(folder / mark, seconds)))
     return [host for host, sees in enumerate(seen) if not sees]
 
 

@@ -6,16 +6,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer.kernels.logits import Prediction
-from transformer.search.constraints import advanced, constraints_met, meets_all, wanted_tokens
+from transformer.search.constraints import advance_constraints, constraints_met, meets_all, wanted_tokens
 from transformer.search.logits_processors import (
     Choices,
     best_and_wanted,
     best_choices,
-    next_rules,
+    next_token_processors,
     with_forced_end,
     with_free_start,
 )
-from transformer.search.state import Live, Search, Settings, Slots, extended, ranked, taken, with_ended
+from transformer.search.state import Live, SearchConfig, Slots, SlotSettings, extended, ranked, taken, with_ended
 
 FREE_CHOICES, WANTED_CHOICES = 4, 3  # For each beam.
 # What a constraint may be worth, in log-probability. The last keeps the hypothesis that has met the most.
@@ -28,12 +28,12 @@ _FAR = 1e4
 
 
 def beam_step(
-    search: Search, settings: Settings, slots: Slots, prediction: Prediction
+    search: SearchConfig, settings: SlotSettings, slots: Slots, prediction: Prediction
 ) -> tuple[Slots, Int[Array, "slots beams"]]:
     """Extend every beam by one token. Also returns which old beam each new one continues."""
     beams, count = search.beam, len(slots.running)
     # A beam has one way to end, so its best `beams + 1` tokens hold all that can go on.
-    choices = best_choices(search, next_rules(search, settings, slots), prediction, beams + 1)
+    choices = best_choices(search, next_token_processors(search, settings, slots), prediction, beams + 1)
     choices = with_forced_end(search, settings, slots, with_free_start(settings, slots, choices))
 
     # Twice the beam's width, since up to half of them may end here.
@@ -52,7 +52,7 @@ def beam_step(
     return slots._replace(running=~at_cap & _worth_going_on(search, settings, slots)), taken(parents, going_on)
 
 
-def _worth_going_on(search: Search, settings: Settings, slots: Slots) -> Bool[Array, " slots"]:
+def _worth_going_on(search: SearchConfig, settings: SlotSettings, slots: Slots) -> Bool[Array, " slots"]:
     best = slots.live.score[:, :1]
     too_few = (slots.finished_count < search.beam) & (best[:, 0] > -jnp.inf)
     # A score can only fall, so none can rank above the best live one at the most favoured length.
@@ -70,7 +70,7 @@ def _worth_going_on(search: Search, settings: Settings, slots: Slots) -> Bool[Ar
 
 
 def constrained_step(
-    search: Search, settings: Settings, slots: Slots, prediction: Prediction
+    search: SearchConfig, settings: SlotSettings, slots: Slots, prediction: Prediction
 ) -> tuple[Slots, Int[Array, "slots beams"]]:
     """Like `beam_step`. Only a hypothesis that has met all its constraints can end."""
     phrases, count = settings.phrases, len(slots.running)
@@ -80,7 +80,7 @@ def constrained_step(
     tokens, log_probs, scores = (each.reshape(count, -1) for each in choices)
 
     edges = jnp.asarray(np.frombuffer(search.word_edges, np.uint8))
-    progress, breaks = advanced(phrases, edges, taken(slots.live.progress, parents), tokens)
+    progress, breaks = advance_constraints(phrases, edges, taken(slots.live.progress, parents), tokens)
     totals = jnp.where(breaks, -jnp.inf, taken(slots.live.score, parents) + scores)
     position = slots.position + 1
     at_cap, stops = position >= settings.cap, tokens == search.special.end
@@ -103,11 +103,11 @@ def constrained_step(
     return slots._replace(running=~at_cap & promising[:, 0]), parents
 
 
-def _choices(search: Search, settings: Settings, slots: Slots, prediction: Prediction) -> Choices:
+def _choices(search: SearchConfig, settings: SlotSettings, slots: Slots, prediction: Prediction) -> Choices:
     """Each beam's likeliest tokens, and the likeliest of those that bring a constraint nearer."""
     phrases, progress = settings.phrases, slots.live.progress
     assert phrases is not None and progress is not None
-    rules = next_rules(search, settings, slots)
+    rules = next_token_processors(search, settings, slots)
     free, wanted = best_and_wanted(search, rules, prediction, FREE_CHOICES, wanted_tokens(phrases, progress))
     is_free_too = (wanted.tokens[..., None] == free.tokens[:, :, None]).any(axis=-1)
     wanted = wanted._replace(scores=jnp.where(is_free_too, -jnp.inf, wanted.scores))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer.kernels.logits import NO_TOKEN
 
 # For one sentence. A set of constraints is a number with a bit for each.
-MOST_CONSTRAINTS, MOST_SPELLINGS, LONGEST_SPELLING = 16, 32, 24
+MAX_CONSTRAINTS, MAX_SPELLINGS, LONGEST_SPELLING = 16, 32, 24
 # What a table of word edges says of each token.
 BEGINS_WITH_LETTER, ENDS_WITH_LETTER = 1, 2
 
@@ -48,7 +48,7 @@ class Phrases(NamedTuple):
     toggles: Int[Array, "slots phrases"]
 
 
-class Progress(NamedTuple):
+class ConstraintState(NamedTuple):
     """Of each hypothesis."""
 
     matched: Int[Array, "slots beams phrases"]  # How many of each phrase's first tokens it ends with.
@@ -60,14 +60,14 @@ class Progress(NamedTuple):
 
 def slot_phrases(by_slot: Sequence[Sequence[Constraint]]) -> Phrases:
     """As numpy arrays."""
-    shape = len(by_slot), MOST_SPELLINGS
+    shape = len(by_slot), MAX_SPELLINGS
     kinds = np.int32, np.int32, bool, bool, bool, np.int32, np.int32, np.int32
     tokens = np.full((*shape, LONGEST_SPELLING), NO_TOKEN, np.int32)
     arrays: list[Any] = [np.zeros(shape, kind) for kind in kinds]
     for slot, constraints in enumerate(by_slot):
         spelt = [(number, each, spelling) for number, each in enumerate(constraints) for spelling in each.spellings]
         spelt.sort(key=lambda entry: entry[1].spellings.index(entry[2]))
-        for phrase, (number, each, (ids, may_follow_letter)) in enumerate(spelt[:MOST_SPELLINGS]):
+        for phrase, (number, each, (ids, may_follow_letter)) in enumerate(spelt[:MAX_SPELLINGS]):
             tokens[slot, phrase, : len(ids)] = ids
             sets = (sum(1 << member for member in members) for members in (each.after, each.inside, each.toggles))
             entries = len(ids), 1 << number, may_follow_letter, each.ends_word, each.exact, *sets
@@ -76,21 +76,21 @@ def slot_phrases(by_slot: Sequence[Sequence[Constraint]]) -> Phrases:
     return Phrases._make([tokens, *arrays])
 
 
-def no_progress(slots: int, beams: int) -> Progress:
+def initial_constraint_state(slots: int, beams: int) -> ConstraintState:
     none = np.zeros((slots, beams), np.int32)
-    matched = np.zeros((slots, beams, MOST_SPELLINGS), np.int32)
-    return Progress._make([matched, none, none, none, none != 0])
+    matched = np.zeros((slots, beams, MAX_SPELLINGS), np.int32)
+    return ConstraintState._make([matched, none, none, none, none != 0])
 
 
-def wanted_tokens(phrases: Phrases, progress: Progress) -> Int[Array, "slots beams phrases"]:
+def wanted_tokens(phrases: Phrases, progress: ConstraintState) -> Int[Array, "slots beams phrases"]:
     """The tokens that would bring a constraint nearer."""
     may_go_on = (progress.matched > 0) | _may_begin(phrases, progress)
     return jnp.where(_due(phrases, progress) & may_go_on, _next_tokens(phrases, progress), NO_TOKEN)
 
 
-def advanced(
-    phrases: Phrases, edges: Int[Array, " vocab"], progress: Progress, tokens: Int[Array, "slots beams"]
-) -> tuple[Progress, Bool[Array, "slots beams"]]:
+def advance_constraints(
+    phrases: Phrases, edges: Int[Array, " vocab"], progress: ConstraintState, tokens: Int[Array, "slots beams"]
+) -> tuple[ConstraintState, Bool[Array, "slots beams"]]:
     """After one more token, and whether that token breaks a constraint."""
     edge = jnp.where(tokens == NO_TOKEN, 0, edges[tokens])
     undone = jnp.where(edge & BEGINS_WITH_LETTER, progress.unconfirmed, 0)
@@ -105,7 +105,7 @@ def advanced(
     breaks = (complete & exact & ~due).any(axis=-1) | (undone & _union(phrases.constraint, exact) != 0)
 
     meets = complete & due
-    return Progress(
+    return ConstraintState(
         jnp.where(complete, 0, matched),
         progress.met | _union(phrases.constraint, meets),
         progress.opened ^ _union(phrases.toggles, meets),
@@ -114,28 +114,28 @@ def advanced(
     ), breaks
 
 
-def constraints_met(phrases: Phrases, progress: Progress) -> Float[Array, "slots beams"]:
+def constraints_met(phrases: Phrases, progress: ConstraintState) -> Float[Array, "slots beams"]:
     """How many, counting a share for a phrase that is under way."""
     shares = jnp.where(_due(phrases, progress), progress.matched / jnp.maximum(phrases.length, 1)[:, None], 0)
     return jax.lax.population_count(progress.met) + shares.max(axis=-1)
 
 
-def meets_all(phrases: Phrases, progress: Progress) -> Bool[Array, "slots beams"]:
+def meets_all(phrases: Phrases, progress: ConstraintState) -> Bool[Array, "slots beams"]:
     return (phrases.constraint[:, None] & ~progress.met[..., None] == 0).all(axis=-1)
 
 
-def _due(phrases: Phrases, progress: Progress) -> Bool[Array, "slots beams phrases"]:
+def _due(phrases: Phrases, progress: ConstraintState) -> Bool[Array, "slots beams phrases"]:
     met, opened = progress.met[..., None], progress.opened[..., None]
     in_place = (phrases.after[:, None] & ~met == 0) & (phrases.inside[:, None] == opened)
     is_inside = phrases.inside[:, None] & ~opened == 0
     return (phrases.constraint[:, None] & ~met != 0) & jnp.where(phrases.exact[:, None], in_place, is_inside)
 
 
-def _may_begin(phrases: Phrases, progress: Progress) -> Bool[Array, "slots beams phrases"]:
+def _may_begin(phrases: Phrases, progress: ConstraintState) -> Bool[Array, "slots beams phrases"]:
     return phrases.may_follow_letter[:, None] | ~progress.after_letter[..., None]
 
 
-def _next_tokens(phrases: Phrases, progress: Progress) -> Int[Array, "slots beams phrases"]:
+def _next_tokens(phrases: Phrases, progress: ConstraintState) -> Int[Array, "slots beams phrases"]:
     by_beam = jnp.take_along_axis(phrases.tokens, progress.matched.swapaxes(1, 2), axis=2, mode="clip")
     return by_beam.swapaxes(1, 2)
 

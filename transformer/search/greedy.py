@@ -7,9 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from transformer.kernels.logits import NO_TOKEN, Columns, Prediction, logits_of, normalisers, top_tokens
-from transformer.search.logits_processors import Choices, Rules, best_choices, next_rules, ruled_logits, with_forced_end
-from transformer.search.state import Finished, Search, Settings, Slots, extended, ranked
+from transformer.kernels.logits import NO_TOKEN, Columns, Prediction, log_normalizers, logits_of, top_tokens
+from transformer.search.logits_processors import (
+    Choices,
+    LogitsProcessors,
+    best_choices,
+    next_token_processors,
+    processed_logits,
+    with_forced_end,
+)
+from transformer.search.state import Finished, SearchConfig, Slots, SlotSettings, extended, ranked
 
 # Top-k sorts the first of these numbers of tokens that is enough for every slot, or else all of them.
 SHORT_LISTS = (16, 64, 128, 1024)
@@ -20,10 +27,10 @@ FLOAT_BITS = 30  # Of a float32 that is below 2.
 
 
 def greedy_step(
-    search: Search, settings: Settings, slots: Slots, prediction: Prediction
+    search: SearchConfig, settings: SlotSettings, slots: Slots, prediction: Prediction
 ) -> tuple[Slots, Int[Array, "slots 1"]]:
     """Write one token in each slot. Like `beam_step`, it also returns the parents, which here never change."""
-    rules, end = next_rules(search, settings, slots), search.special.end
+    rules, end = next_token_processors(search, settings, slots), search.special.end
     if search.samples:
         tokens, log_probs = drawn_choice(search, settings, slots, rules, prediction)
     else:
@@ -46,21 +53,21 @@ def greedy_step(
 
 
 def drawn_choice(
-    search: Search, settings: Settings, slots: Slots, rules: Rules, prediction: Prediction
+    search: SearchConfig, settings: SlotSettings, slots: Slots, rules: LogitsProcessors, prediction: Prediction
 ) -> tuple[Int[Array, "slots 1"], Float[Array, "slots 1"]]:
     """The tokens, and the model's log-probabilities of them."""
     logits = prediction.logits()
-    normaliser = normalisers(logits)
-    ruled = ruled_logits(rules, logits)
+    log_normalizer = log_normalizers(logits)
+    ruled = processed_logits(rules, logits)
     tokens = jnp.where(rules.forced == NO_TOKEN, _draw(search, settings, slots, ruled)[:, None], rules.forced)
     chosen = logits_of(ruled, tokens)
     # Only the penalty changes a chosen token's logit. Not needing the original lets XLA rule in place.
     if rules.penalised is not None:
         chosen = jnp.where(jnp.isneginf(chosen), chosen, logits_of(logits, tokens))
-    return tokens, chosen - normaliser[:, None]
+    return tokens, chosen - log_normalizer[:, None]
 
 
-def _draw(search: Search, settings: Settings, slots: Slots, ruled: Columns) -> Int[Array, " slots"]:
+def _draw(search: SearchConfig, settings: SlotSettings, slots: Slots, ruled: Columns) -> Int[Array, " slots"]:
     seeds = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(settings.seed, impl="threefry2x32"), slots.position)
 
     def draw(logits: Float[Array, "slots tokens"]) -> Array:

@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from transformer.kernels.logits import NO_TOKEN, Columns, Prediction, TokenLists, logits_of, with_logits
-from transformer.search.state import Search, Settings, Slots
+from transformer.search.state import SearchConfig, Slots, SlotSettings
 
-MOST_LEADING_BLANKS = 3
+MAX_LEADING_BLANKS = 3
 
 
-class Rules(NamedTuple):
+class LogitsProcessors(NamedTuple):
     """For each row's next token. Where one is forced, no other rule applies."""
 
     forced: Int[Array, "rows 1"]
@@ -32,7 +32,7 @@ class Choices(NamedTuple):
     scores: Float[Array, "slots beams count"]  # The same, after the rules.
 
 
-def next_rules(search: Search, settings: Settings, slots: Slots) -> Rules:
+def next_token_processors(search: SearchConfig, settings: SlotSettings, slots: Slots) -> LogitsProcessors:
     forced = jnp.take_along_axis(settings.forced, slots.position[:, None], axis=1, mode="clip")
 
     def by_row(tokens: Int[Array, "slots beams listed"]) -> TokenLists:
@@ -44,7 +44,7 @@ def next_rules(search: Search, settings: Settings, slots: Slots) -> Rules:
         banned = jnp.concatenate([banned, repeats], axis=-1)
     # transformers has no rule that an output must hold text, so ours must leave the other tokens' scores alone.
     withheld = jnp.where(_needs_text(search, slots), search.special.end, NO_TOKEN)[..., None]
-    return Rules(
+    return LogitsProcessors(
         jnp.repeat(forced, search.beam, axis=0),
         by_row(banned),
         by_row(_penalised_tokens(search, slots)) if search.penalises_repeats else None,
@@ -53,12 +53,16 @@ def next_rules(search: Search, settings: Settings, slots: Slots) -> Rules:
     )
 
 
-def best_choices(search: Search, rules: Rules, prediction: Prediction, count: int) -> Choices:
+def best_choices(search: SearchConfig, rules: LogitsProcessors, prediction: Prediction, count: int) -> Choices:
     return _best(search, _candidates(search, rules, prediction, count), count)
 
 
 def best_and_wanted(
-    search: Search, rules: Rules, prediction: Prediction, count: int, wanted: Int[Array, "slots beams listed"]
+    search: SearchConfig,
+    rules: LogitsProcessors,
+    prediction: Prediction,
+    count: int,
+    wanted: Int[Array, "slots beams listed"],
 ) -> tuple[Choices, Choices]:
     """The best choices, and the wanted tokens as choices. One that is listed again has a score of -inf there."""
     listed = wanted.reshape(-1, wanted.shape[-1])
@@ -72,29 +76,29 @@ def best_and_wanted(
 
 
 def _candidates(
-    search: Search, rules: Rules, prediction: Prediction, count: int, wanted: TokenLists | None = None
+    search: SearchConfig, rules: LogitsProcessors, prediction: Prediction, count: int, wanted: TokenLists | None = None
 ) -> Choices:
     """For each row, in no order: its best tokens, and those that the rules name or that are wanted."""
     named = jnp.hstack([each for each in (rules.penalised, rules.withheld, rules.forced) if each is not None])
     if wanted is not None:
         is_named = (wanted[..., None] == named[:, None]).any(axis=-1)
         named = jnp.hstack([named, jnp.where(is_named, NO_TOKEN, wanted)])
-    tokens, logits, normaliser, unnamed = prediction.candidates(count, rules.banned, named, search.renormalises)
+    tokens, logits, log_normalizer, unnamed = prediction.candidates(count, rules.banned, named, search.renormalises)
     first_named = tokens.shape[1] - named.shape[1]
-    log_probs = scores = logits - normaliser[:, None]
+    log_probs = scores = logits - log_normalizer[:, None]
     if rules.penalised is not None:
         # As in transformers, beam search penalises log-probabilities and greedy decoding penalises logits.
-        zero = normaliser[:, None] if search.beam > 1 else 0
-        lowered = _penalised(logits - zero, rules.penalty) + zero - normaliser[:, None]
+        zero = log_normalizer[:, None] if search.beam > 1 else 0
+        lowered = _penalised(logits - zero, rules.penalty) + zero - log_normalizer[:, None]
         places = np.arange(tokens.shape[1]) - first_named
         scores = jnp.where((places >= 0) & (places < rules.penalised.shape[1]), lowered, scores)
     scores = jnp.where((rules.forced == NO_TOKEN) | (tokens == rules.forced), scores, -jnp.inf)
     if unnamed is not None:
-        scores = _renormalised(rules, tokens, scores, first_named, unnamed - normaliser)
+        scores = _renormalised(rules, tokens, scores, first_named, unnamed - log_normalizer)
     return Choices(tokens, log_probs, scores)
 
 
-def _best(search: Search, candidates: Choices, count: int) -> Choices:
+def _best(search: SearchConfig, candidates: Choices, count: int) -> Choices:
     tokens, log_probs, scores = candidates
     scores, best = jax.lax.top_k(scores, min(count, scores.shape[1]))
     # A place with no token can be among the best only with a score of -inf, but is still read as an id.
@@ -103,13 +107,13 @@ def _best(search: Search, candidates: Choices, count: int) -> Choices:
     return Choices(*(each.reshape(-1, search.beam, each.shape[1]) for each in (tokens, log_probs, scores)))
 
 
-def with_free_start(settings: Settings, slots: Slots, choices: Choices) -> Choices:
+def with_free_start(settings: SlotSettings, slots: Slots, choices: Choices) -> Choices:
     """The tokens with which the model itself must begin add nothing to a score, though they count in its length."""
     is_free = (slots.position < settings.free)[:, None, None] & ~jnp.isneginf(choices.scores)
     return choices._replace(scores=jnp.where(is_free, 0, choices.scores))
 
 
-def with_forced_end(search: Search, settings: Settings, slots: Slots, choices: Choices) -> Choices:
+def with_forced_end(search: SearchConfig, settings: SlotSettings, slots: Slots, choices: Choices) -> Choices:
     """In the last place under the cap, each beam has one choice: to end, at no cost to its score.
 
     A beam that wouldn't have ended there gets NO_TOKEN, so that its output is still known to be cut short.
@@ -127,7 +131,7 @@ def with_forced_end(search: Search, settings: Settings, slots: Slots, choices: C
     return jax.tree.map(lambda last, other: jnp.where(is_last, last, other), forced, choices)
 
 
-def ruled_logits(rules: Rules, logits: Columns) -> Columns:
+def processed_logits(rules: LogitsProcessors, logits: Columns) -> Columns:
     """The same rules on whole rows, for sampling. A forced token is left to the caller."""
     if rules.penalised is not None:
         logits = with_logits(logits, rules.penalised, _penalised(logits_of(logits, rules.penalised), rules.penalty))
@@ -139,7 +143,7 @@ def _penalised(values: Array, penalty: Array) -> Array:
 
 
 def _renormalised(
-    rules: Rules, tokens: TokenLists, scores: Array, first_named: int, unnamed: Float[Array, " rows"]
+    rules: LogitsProcessors, tokens: TokenLists, scores: Array, first_named: int, unnamed: Float[Array, " rows"]
 ) -> Array:
     """The scores as log-probabilities among what the rules leave. `unnamed` is that of all the unnamed tokens."""
     unnamed = jnp.where(rules.forced == NO_TOKEN, unnamed[:, None], -jnp.inf)
@@ -147,11 +151,11 @@ def _renormalised(
     return jnp.where(jnp.isneginf(scores) | (tokens == rules.withheld), -jnp.inf, scores - total)
 
 
-def _needs_text(search: Search, slots: Slots) -> Bool[Array, "slots beams"]:
+def _needs_text(search: SearchConfig, slots: Slots) -> Bool[Array, "slots beams"]:
     return ~slots.live.has_text & bool(search.special.blank)
 
 
-def _penalised_tokens(search: Search, slots: Slots) -> Int[Array, "slots beams listed"]:
+def _penalised_tokens(search: SearchConfig, slots: Slots) -> Int[Array, "slots beams listed"]:
     """transformers counts the start token as written, which matters where it is also the end token, as in BART."""
     special, written = search.special, slots.live.distinct
     assert written is not None
@@ -162,10 +166,10 @@ def _penalised_tokens(search: Search, slots: Slots) -> Int[Array, "slots beams l
     return jnp.concatenate([written, start[..., None]], axis=-1)
 
 
-def _fixed_bans(search: Search, settings: Settings, slots: Slots) -> Int[Array, "slots beams listed"]:
+def _fixed_bans(search: SearchConfig, settings: SlotSettings, slots: Slots) -> Int[Array, "slots beams listed"]:
     special, position = search.special, slots.position[:, None]
     needs_text, last_chance = _needs_text(search, slots), settings.cap[:, None] - 1 - special.forces_end
-    must_write = needs_text & ((position >= settings.free[:, None] + MOST_LEADING_BLANKS) | (position >= last_chance))
+    must_write = needs_text & ((position >= settings.free[:, None] + MAX_LEADING_BLANKS) | (position >= last_chance))
     groups = (
         ((special.end,), (needs_text & (not search.renormalises)) | (position < settings.min_length[:, None])),
         (special.blank, must_write),

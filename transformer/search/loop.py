@@ -10,10 +10,10 @@ from jaxtyping import Array, Bool, Int
 from transformer.kernels.logits import Prediction
 from transformer.search.beam import beam_step, constrained_step
 from transformer.search.greedy import greedy_step
-from transformer.search.state import Search, Settings, Slots, last_tokens, where_slots
+from transformer.search.state import SearchConfig, Slots, SlotSettings, last_tokens, where_slots
 
 
-class Stepper(NamedTuple):
+class DecoderFunctions(NamedTuple):
     # (cache, each beam's last token, each slot's position, which beams count) → (prediction, cache)
     step: Callable[[Any, Array, Array, Array], tuple[Prediction, Any]]
     # (cache, each beam's parent) → cache
@@ -21,9 +21,9 @@ class Stepper(NamedTuple):
 
 
 def run_scans(
-    search: Search,
-    settings: Settings,
-    model: Stepper,
+    search: SearchConfig,
+    settings: SlotSettings,
+    model: DecoderFunctions,
     slots: Slots,
     cache: Any,
     room: Int[Array, " slots"],

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from transformer.decoding.options import DecodeOptions
 from transformer.kernels.logits import NO_TOKEN
-from transformer.search.constraints import Constraint, Phrases, Progress, no_progress, slot_phrases
+from transformer.search.constraints import Constraint, ConstraintState, Phrases, initial_constraint_state, slot_phrases
 
 TINY = float(np.finfo(np.float32).tiny)  # Anything less would become 0.
 
@@ -33,7 +33,7 @@ class SpecialTokens(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchConfig:
     """A kind of search: all that changes the compiled program. Sentences of one kind can share a pool."""
 
     special: SpecialTokens
@@ -52,7 +52,7 @@ class Search:
         return self.word_edges is not None
 
     @classmethod
-    def of(cls, options: DecodeOptions, special: SpecialTokens, word_edges: bytes | None = None) -> "Search":
+    def of(cls, options: DecodeOptions, special: SpecialTokens, word_edges: bytes | None = None) -> "SearchConfig":
         return cls(
             special,
             options.beam,
@@ -78,7 +78,7 @@ class Sentence(NamedTuple):
     constraints: tuple[Constraint, ...] = ()
 
 
-class Settings(NamedTuple):
+class SlotSettings(NamedTuple):
     """Each slot's own. DecodeOptions and Sentence explain the fields that they share."""
 
     cap: Int[Array, " slots"]
@@ -101,7 +101,7 @@ class Settings(NamedTuple):
 
 def slot_settings(
     sentences: Sequence[Sentence], options: Sequence[DecodeOptions], length: int, constrained: bool = False
-) -> Settings:
+) -> SlotSettings:
     """Numpy arrays for a slot for each sentence, with its options, and for outputs of up to `length` tokens."""
     forced: Any = np.full((len(sentences), length), NO_TOKEN, np.int32)
     for row, sentence in enumerate(sentences):
@@ -111,7 +111,7 @@ def slot_settings(
     def array(values: Iterable[Any], dtype: type) -> Any:
         return np.array(list(values), dtype)
 
-    return Settings(
+    return SlotSettings(
         cap=array((each.cap for each in sentences), np.int32),
         forced=forced,
         seed=array((each.seed for each in sentences), np.uint32),
@@ -142,7 +142,7 @@ class Live(NamedTuple):
     score: Float[Array, "slots beams"]  # The same, after the rules.
     has_text: Bool[Array, "slots beams"]
     distinct: Int[Array, "slots beams length"] | None  # For the repetition penalty: each written token, once.
-    progress: Progress | None  # With its constraints.
+    progress: ConstraintState | None  # With its constraints.
 
 
 class Finished(NamedTuple):
@@ -164,7 +164,7 @@ class Slots(NamedTuple):
     finished_count: Int[Array, " slots"]
 
 
-def new_slots(search: Search, count: int, length: int) -> Slots:
+def new_slots(search: SearchConfig, count: int, length: int) -> Slots:
     """Slots at the start of a search, as numpy arrays."""
     beams, kept = (count, search.beam), (count, search.kept)
 
@@ -174,7 +174,7 @@ def new_slots(search: Search, count: int, length: int) -> Slots:
     # The beams begin alike, so only one may count.
     scores = filled(beams, [0] + [-np.inf] * (search.beam - 1), np.float32)
     distinct = filled((*beams, length), NO_TOKEN) if search.penalises_repeats else None
-    progress = no_progress(*beams) if search.is_constrained else None
+    progress = initial_constraint_state(*beams) if search.is_constrained else None
     live = Live(filled((*beams, length)), scores, scores, filled(beams, False, bool), distinct, progress)
     nothing = filled(kept, -np.inf, np.float32)
     finished = Finished(filled((*kept, length)), filled(kept), nothing, nothing)
@@ -185,13 +185,13 @@ def where_slots(chosen: Bool[Array, " slots"], new: Slots, old: Slots) -> Slots:
     return jax.tree.map(lambda a, b: jnp.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
 
 
-def last_tokens(search: Search, slots: Slots) -> Int[Array, "slots beams"]:
+def last_tokens(search: SearchConfig, slots: Slots) -> Int[Array, "slots beams"]:
     position = slots.position[:, None]
     written = jnp.take_along_axis(slots.live.tokens, jnp.maximum(position - 1, 0)[..., None], axis=2)[..., 0]
     return jnp.where(position == 0, search.special.start, written)
 
 
-def extended(search: Search, live: Live, position: Array, tokens: Array, log_probs: Array, scores: Array) -> Live:
+def extended(search: SearchConfig, live: Live, position: Array, tokens: Array, log_probs: Array, scores: Array) -> Live:
     """Each hypothesis with one more token."""
     here = jnp.arange(live.tokens.shape[-1]) == position[:, None, None]
     token = tokens[..., None]
@@ -207,7 +207,7 @@ def extended(search: Search, live: Live, position: Array, tokens: Array, log_pro
 
 
 def with_ended(
-    search: Search, settings: Settings, slots: Slots, candidates: Live, last_tokens: Array, ends: Array
+    search: SearchConfig, settings: SlotSettings, slots: Slots, candidates: Live, last_tokens: Array, ends: Array
 ) -> Slots:
     """With the best of the finished hypotheses and of the candidates that end at the slot's position."""
     length = jnp.broadcast_to(slots.position[:, None], ends.shape)
@@ -222,7 +222,7 @@ def taken(tree: Tree, hypotheses: Int[Array, "slots chosen"]) -> Tree:
     return jax.tree.map(lambda leaf: leaf[jnp.arange(len(hypotheses))[:, None], hypotheses], tree)
 
 
-def ranked(settings: Settings, score: Float[Array, "slots count"], length: Int[Array, "slots count"]) -> Array:
+def ranked(settings: SlotSettings, score: Float[Array, "slots count"], length: Int[Array, "slots count"]) -> Array:
     """What finished hypotheses are compared by. The paper's length penalty is that of Wu et al. 2016."""
     penalty = jnp.where(settings.papers_penalty[:, None], (5 + length) / 6, length)
     return score / penalty ** settings.alpha[:, None]

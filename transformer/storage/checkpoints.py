@@ -20,17 +20,17 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from transformer.data.store import some_sources
-from transformer.errors import TransformerError, first_line, is_out_of_memory, naming
+from transformer.errors import TransformerError, first_line, is_out_of_memory, os_errors_for
 from transformer.files import check_unused, new_folder, write_json
 from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
-from transformer.storage.params import Named, checksum, merge_into, read_base
+from transformer.storage.params import FlatParams, checksum, merge_into, read_frozen
 from transformer.terminal import note
-from transformer.text.normalize import guess_habits, survey
+from transformer.text.normalize import corpus_statistics, guess_statistics
 from transformer.tokenizers.bpe import RESERVED, BpeTokenizer
 
 Result = TypeVar("Result")
 SECONDS_BEFORE_RETRY = 0.5
-MOST_LISTINGS = 5
+MAX_LISTINGS = 5
 
 SOURCES_SURVEYED = 4000
 
@@ -125,15 +125,15 @@ def _systems_fault(error: BaseException | None) -> str | None:
     return _systems_fault(error.__cause__)
 
 
-def listing_again(read: Callable[[], Result]) -> Result:
+def retry_if_pruned(read: Callable[[], Result]) -> Result:
     """`read` lists the checkpoints and reads some. A run that is still training may delete one in between."""
-    for _ in range(MOST_LISTINGS - 1):
+    for _ in range(MAX_LISTINGS - 1):
         with contextlib.suppress(PrunedCheckpoint):
             return read()
     return read()
 
 
-def first_whole(folder: Path, steps: Iterable[int], read: Callable[[int], Result]) -> tuple[int, Result]:
+def first_intact(folder: Path, steps: Iterable[int], read: Callable[[int], Result]) -> tuple[int, Result]:
     """Read the first of these checkpoints that isn't damaged."""
     for step in steps:
         try:
@@ -156,7 +156,7 @@ def best_first(folder: Path) -> list[int]:
     return sorted(saved_steps(folder), key=merit, reverse=True)
 
 
-def set_aside_after(folder: Path, step: int) -> None:
+def rename_later_checkpoints(folder: Path, step: int) -> None:
     """Rename the damaged checkpoints that a resumed run is about to save again."""
     for later in saved_steps(folder):
         if later > step:
@@ -168,7 +168,10 @@ def check_saving(folder: Path) -> None:
     """Orbax ends each save by renaming a folder, which some mounted buckets refuse. Find that out before any work."""
     checkpoints = folder / "checkpoints"  # It may be a link to another disk.
     place = checkpoints if checkpoints.is_dir() else folder
-    with naming(place), tempfile.TemporaryDirectory(dir=place, prefix=".trial-", ignore_cleanup_errors=True) as name:
+    with (
+        os_errors_for(place),
+        tempfile.TemporaryDirectory(dir=place, prefix=".trial-", ignore_cleanup_errors=True) as name,
+    ):
         partial = Path(name, "partial")
         partial.mkdir()
         (partial / "file").touch()
@@ -260,40 +263,40 @@ def _record_checksum(contents: dict[str, Any]) -> int:
 
 def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
     """The model with the weights of its "best" or "latest" checkpoint, or of a given step."""
-    model = with_habits(read_folder(folder)[0], folder)
+    model = with_statistics(read_folder(folder)[0], folder)
 
     def read() -> StoredModel:
         steps = _steps(folder, checkpoint)
-        step, params = first_whole(folder, steps, lambda step: _whole_weights(folder, step, model))
+        step, params = first_intact(folder, steps, lambda step: _whole_weights(folder, step, model))
         return replace(model, params=params, origin=_origin(folder, step, checkpoint, len(steps)))
 
-    return listing_again(read)
+    return retry_if_pruned(read)
 
 
 def best_origin(folder: Path) -> str:
     """Which checkpoint `read_run` takes by default, in words."""
     steps = best_first(folder)
-    return first_whole(folder, steps, lambda step: _origin(folder, step, "best", len(steps)))[1]
+    return first_intact(folder, steps, lambda step: _origin(folder, step, "best", len(steps)))[1]
 
 
-def with_habits(model: StoredModel, folder: Path) -> StoredModel:
+def with_statistics(model: StoredModel, folder: Path) -> StoredModel:
     """Release 0.1 didn't record how a run's sources are written, but its prepared data tells, or else its pieces."""
-    if model.usage.source_habits or model.tokenizer.kind != BpeTokenizer.kind:
+    if model.generation_config.source_habits or model.tokenizer.kind != BpeTokenizer.kind:
         return model
-    prefix = model.usage.options.get("prefix", "")
+    prefix = model.generation_config.options.get("prefix", "")
     sources = some_sources(folder / "data", model.tokenizer.size, SOURCES_SURVEYED)
     if sources:
-        habits = survey(model.tokenizer.decode(ids).removeprefix(prefix) for ids in sources)
+        corpus_stats = corpus_statistics(model.tokenizer.decode(ids).removeprefix(prefix) for ids in sources)
     else:
-        habits = guess_habits(map(model.tokenizer.piece, range(RESERVED, model.tokenizer.size)))
-    return replace(model, usage=replace(model.usage, source_habits=habits))
+        corpus_stats = guess_statistics(map(model.tokenizer.piece, range(RESERVED, model.tokenizer.size)))
+    return replace(model, generation_config=replace(model.generation_config, source_habits=corpus_stats))
 
 
 def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[int]:
     """Write a model whose weights are the mean of `count` checkpoints (paper §6.1). Returns their steps."""
     if not is_model_folder(folder):
         raise TransformerError(f"{folder}: is not the folder of one of our runs.")
-    model = with_habits(read_folder(folder)[0], folder)
+    model = with_statistics(read_folder(folder)[0], folder)
     check_unused(output)
 
     def summed() -> tuple[list[int], Any]:
@@ -303,7 +306,7 @@ def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[
             total = params if total is None else jax.tree.map(np.add, total, params)
         return steps, total
 
-    steps, total = listing_again(summed)
+    steps, total = retry_if_pruned(summed)
     mean = jax.tree.map(lambda leaf: (leaf / len(steps)).astype(np.float32), total)
     write_model(output, replace(model, params=mean), f"the mean of steps {', '.join(map(str, steps))}", steps[-1])
     return steps
@@ -320,15 +323,15 @@ def write_model(folder: Path, model: StoredModel, summary: str, step: int = 0) -
         raise TransformerError(f"{folder}: couldn't be written: {error.reason}.") from error
 
 
-def base_of(folder: Path, step: int) -> Named:
+def frozen_params_of(folder: Path, step: int) -> FlatParams:
     """The weights that the checkpoint leaves out, if any."""
     expected = read_record(folder, step).get("base")
-    return {} if expected is None else read_base(folder, expected)
+    return {} if expected is None else read_frozen(folder, expected)
 
 
 def _whole_weights(folder: Path, step: int, model: StoredModel) -> dict[str, Any]:
     trained = read_item(folder, step, "params")
-    return merge_into(base_of(folder, step), trained, model.usage.added_rows)
+    return merge_into(frozen_params_of(folder, step), trained, model.generation_config.added_rows)
 
 
 def _origin(folder: Path, step: int, checkpoint: str | int, choices: int) -> str:

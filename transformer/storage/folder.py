@@ -10,7 +10,7 @@ import msgspec
 from transformer.errors import TransformerError, first_line
 from transformer.files import write_atomically, write_json
 from transformer.model.config import ModelConfig
-from transformer.text.normalize import SourceHabits
+from transformer.text.normalize import CorpusStatistics
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.families import make_tokenizer
 
@@ -19,10 +19,10 @@ CONFIG = "config.json"
 
 
 @dataclass(frozen=True)
-class Usage:
+class GenerationConfig:
     """How a model expects to be decoded."""
 
-    source_habits: SourceHabits | None = field(default=None, kw_only=True)  # Of what it was trained on here.
+    source_habits: CorpusStatistics | None = field(default=None, kw_only=True)  # Of what it was trained on here.
     max_source_length: int = 512  # In tokens. Longer lines are split.
     length_margin: int = 64  # Output is capped at twice the source's tokens, plus this.
     max_output_length: int = 1024
@@ -37,14 +37,14 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Description:
+class FolderConfig:
     """The contents of `config.json`."""
 
     family: str  # "transformer", or the family that the first weights were imported from.
     model: ModelConfig
     tokenizer: str
     tokenizer_files: tuple[str, ...]
-    usage: Usage
+    usage: GenerationConfig
     training: dict[str, Any] | None = None
     format_version: int = FORMAT_VERSION
 
@@ -56,7 +56,7 @@ class StoredModel:
     family: str
     config: ModelConfig
     tokenizer: Tokenizer
-    usage: Usage
+    generation_config: GenerationConfig
     params: dict[str, Any] = field(repr=False)
     origin: str = ""  # Which weights these are, in words.
 
@@ -67,27 +67,29 @@ def is_model_folder(folder: Path) -> bool:
 
 
 def write_folder(
-    folder: Path, model: StoredModel, training: dict[str, Any] | None = None, has_base: bool = False
+    folder: Path, model: StoredModel, training: dict[str, Any] | None = None, has_frozen_params: bool = False
 ) -> None:
     tokenizer = model.tokenizer
     (folder / "tokenizer").mkdir(parents=True, exist_ok=True)
     for name, contents in tokenizer.files.items():
         write_atomically(folder / "tokenizer" / name, contents)
-    names, version = tuple(tokenizer.files), _lowest_version(model, has_base)
-    described = Description(model.family, model.config, tokenizer.kind, names, model.usage, training, version)
+    names, version = tuple(tokenizer.files), _lowest_version(model, has_frozen_params)
+    described = FolderConfig(
+        model.family, model.config, tokenizer.kind, names, model.generation_config, training, version
+    )
     write_json(folder / CONFIG, described)
 
 
-def _lowest_version(model: StoredModel, has_base: bool) -> int:
+def _lowest_version(model: StoredModel, has_frozen_params: bool) -> int:
     """So that an earlier release opens all that it would read rightly, and refuses the rest."""
-    usage = model.usage
+    generation_config = model.generation_config
     added_in_2 = (
-        has_base,
+        has_frozen_params,
         model.family not in ("transformer", "t5", "marian"),
         model.family == "transformer" and model.tokenizer.kind != "bpe",
         model.config.positions in ("learnt", "sinusoidal_fairseq"),
-        usage.options.keys() & {"source_language", "target_language"},
-        usage.forced_first or usage.summarises or usage.added_rows,
+        generation_config.options.keys() & {"source_language", "target_language"},
+        generation_config.forced_first or generation_config.summarises or generation_config.added_rows,
     )
     return 2 if any(added_in_2) else 1
 
@@ -101,7 +103,7 @@ def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
             f"versions up to {FORMAT_VERSION}. Upgrade the package."
         )
     try:
-        described = msgspec.convert(stored, Description)
+        described = msgspec.convert(stored, FolderConfig)
         files = {name: (folder / "tokenizer" / name).read_bytes() for name in described.tokenizer_files}
         tokenizer = make_tokenizer(described.tokenizer, files, str(folder))
     except (OSError, ValueError) as error:

@@ -10,12 +10,12 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer.errors import TransformerError, first_line, is_out_of_memory
-from transformer.files import replacing
+from transformer.files import atomic_writer
 from transformer.model.network import Params
 
-BASE = "base.npz"
+FROZEN_FILE = "base.npz"
 DOWN, UP, ROWS, GAIN = "_down", "_up", "_rows", "_gain"
-Named = dict[str, Any]  # Arrays by their names with slashes.
+FlatParams = dict[str, Any]  # Arrays by their names with slashes.
 
 
 # Tells one set of weights from another, and checks those that users hand in.
@@ -51,18 +51,18 @@ def checked_params(params: Mapping[str, Any], like: dict[str, Any]) -> dict[str,
 # The gain is a fixed number, kept in the base. It lets one learning rate suit weights of any size.
 
 
-def base_checksum(base: Named) -> int:
+def frozen_checksum(base: FlatParams) -> int:
     layout = repr([(name, base[name].shape) for name in sorted(base)])
     return zlib.crc32(layout.encode(), checksum(base))
 
 
-def write_base(folder: Path, base: Named) -> None:
-    with replacing(folder / BASE) as file:
+def write_frozen(folder: Path, base: FlatParams) -> None:
+    with atomic_writer(folder / FROZEN_FILE) as file:
         np.savez(file, **base)
 
 
-def read_base(folder: Path, expected_checksum: int) -> Named:
-    path = folder / BASE
+def read_frozen(folder: Path, expected_checksum: int) -> FlatParams:
+    path = folder / FROZEN_FILE
 
     def unusable(state: str) -> TransformerError:
         return TransformerError(
@@ -79,12 +79,12 @@ def read_base(folder: Path, expected_checksum: int) -> Named:
         if is_out_of_memory(error) or getattr(error, "errno", None):
             raise TransformerError(f"{path}: can't be read now ({first_line(error)}).") from error
         raise unusable("damaged") from error
-    if base_checksum(base) != expected_checksum:
+    if frozen_checksum(base) != expected_checksum:
         raise unusable("damaged, or from another run")
     return base
 
 
-def merge_into(base: Named, trained: Params, added_rows: Sequence[int]) -> Params:
+def merge_into(base: FlatParams, trained: Params, added_rows: Sequence[int]) -> Params:
     """The whole model's weights. Entries of `base` are replaced one at a time, so that it needn't be held twice."""
     changes = flatten_dict(trained, sep="/")
     for name in [name.removesuffix(GAIN) for name in base if name.endswith(GAIN)]:

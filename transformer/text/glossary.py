@@ -56,7 +56,7 @@ class Glossary:
         return next(filter(None, map(self._translations.get, forms)), None)
 
 
-def uses(output: str, translation: str, sentences: Sequence[str] = ()) -> bool:
+def uses_term(output: str, translation: str, sentences: Sequence[str] = ()) -> bool:
     """As written and as whole words. It may gain a capital at the start of the output, or of one of its `sentences`."""
     capitalised = translation[0].upper() + translation[1:]
     starts = (each[: len(capitalised) + 1] for each in (output, *sentences) if each.startswith(capitalised))

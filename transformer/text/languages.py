@@ -50,7 +50,7 @@ class Language(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def parsed(code: str) -> Language | None:
+def parse_language(code: str) -> Language | None:
     import langcodes  # It is slow to import.
     from langcodes.data_dicts import MACROLANGUAGES
 
@@ -66,21 +66,21 @@ def parsed(code: str) -> Language | None:
 
 
 def checked_code(code: str, setting: str) -> Language:
-    if not (language := parsed(code)):
+    if not (language := parse_language(code)):
         raise TransformerError(f"{setting} can't be {code!r}. It takes a language's code, such as de, zh or pt-BR.")
     return language
 
 
 def same_language(one: str | None, other: str | None) -> bool:
     """Whether two codes name one language in one script."""
-    first, second = (parsed(code) if code else None for code in (one, other))
+    first, second = (parse_language(code) if code else None for code in (one, other))
     if not first or not second:
         return one == other
     return (first.language, first.written_in) == (second.language, second.written_in)
 
 
 @functools.lru_cache(4096)
-def own_code(code: str, own: tuple[str, ...], setting: str) -> str:
+def model_language_code(code: str, own: tuple[str, ...], setting: str) -> str:
     """`own` are the model's codes. `setting` is named in errors."""
     if code in own:
         return code
@@ -101,7 +101,7 @@ def _spelling(code: str) -> str:
 
 def _related(wanted: Language, own: tuple[str, ...]) -> dict[str, Language]:
     """The codes of that language, in any script. Failing those, the codes of its kinds."""
-    known = {code: language for code in own if (language := parsed(code))}
+    known = {code: language for code in own if (language := parse_language(code))}
     same = {code: each for code, each in known.items() if each.language == wanted.language}
     wider = WIDER.get(wanted.language)
     return same or {
@@ -110,7 +110,7 @@ def _related(wanted: Language, own: tuple[str, ...]) -> dict[str, Language]:
 
 
 def _fitting(code: str, own: tuple[str, ...]) -> list[str]:
-    if not (wanted := parsed(code)):
+    if not (wanted := parse_language(code)):
         return []
     found = _related(wanted, own)
     if wanted.script or wanted.territory:
@@ -125,11 +125,11 @@ def _fitting(code: str, own: tuple[str, ...]) -> list[str]:
 
 
 def _nearest(code: str, own: tuple[str, ...]) -> list[str]:
-    if (wanted := parsed(code)) and (related := _related(wanted, own)):
+    if (wanted := parse_language(code)) and (related := _related(wanted, own)):
         return list(related)
 
     def likeness(each: str) -> float:
-        plain = parsed(each)
+        plain = parse_language(each)
         forms = (each, each.partition("_")[0], plain.language if plain else each)
         return max(difflib.SequenceMatcher(None, _spelling(code), _spelling(form)).ratio() for form in forms)
 

@@ -10,7 +10,7 @@ import regex
 
 from transformer.text.languages import LETTER, UNSPACED, run_together
 from transformer.text.normalize import has_words
-from transformer.text.placeholders import NONE, Kind, Span, StandIn, Supply, find_spans, span_counts
+from transformer.text.placeholders import NONE, Kind, MaskToken, MaskTokens, Placeholder, find_placeholders, span_counts
 
 # Other tags that are never closed, such as <img> and <file>, stand for a word.
 STYLES = frozenset(["a", "b", "i", "u", "s", "em", "strong", "span", "font", "small", "sub", "sup"])
@@ -26,12 +26,12 @@ _AFTER_WORDS = regex.compile(rf"(?<=[^\s\p{{P}}])(?=\p{{P}}*(?:\s|$))|(?<=[{UNSP
 # Takes the spans out of a text, and leaves stand-ins that a model can copy.
 
 
-class Held(NamedTuple):
+class MaskedSpan(NamedTuple):
     """A span that was taken out. Others are named by their numbers in the text."""
 
     text: str
     kind: Kind
-    stand_in: StandIn  # NONE if none was left.
+    mask_token: MaskToken  # NONE if none was left.
     place: float  # The share of the other text that came before it.
     spaces: tuple[bool, bool]  # Whether there was white space before it, and after it.
     in_a_word: bool  # Whether it had letters on both sides.
@@ -39,20 +39,20 @@ class Held(NamedTuple):
     inside: frozenset[int]  # The tags that are open where it stands. For a closing tag, the last is its own.
 
 
-class Masked(NamedTuple):
+class MaskedText(NamedTuple):
     """A text to translate in one go."""
 
     text: str
-    held: tuple[Held, ...] = ()
+    held: tuple[MaskedSpan, ...] = ()
     source: str = ""  # With its spans.
 
 
-def mask(text: str, spans: Sequence[Span], supply: Supply) -> list[str | Masked]:
+def mask(text: str, spans: Sequence[Placeholder], supply: MaskTokens) -> list[str | MaskedText]:
     """The text's parts, in order. A plain string is to be copied."""
     closed = STYLES.union(span.name for span in spans if span.kind == "closes")
-    parts: list[str | Masked] = []
+    parts: list[str | MaskedText] = []
     texts, inner, start = [], [], 0
-    for span in (*spans, Span(len(text), len(text), "", "break")):
+    for span in (*spans, Placeholder(len(text), len(text), "", "break")):
         texts.append(text[start : span.start])
         start = span.end
         if span.kind != "break":
@@ -63,7 +63,7 @@ def mask(text: str, spans: Sequence[Span], supply: Supply) -> list[str | Masked]
     return [part for part in parts if part]
 
 
-def swallows_a_word(text: str, spans: Sequence[Span]) -> bool:
+def hides_a_word(text: str, spans: Sequence[Placeholder]) -> bool:
     """Whether one is kept untranslated because it touches a placeholder, as in "file%s"."""
     edges = [0, *(edge for span in spans for edge in span[:2]), len(text)]
     texts = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
@@ -77,7 +77,7 @@ class _Cut(NamedTuple):
     """A text cut at its spans. `texts[n]` stands before `spans[n]`, and one more text after the last."""
 
     texts: list[str]
-    spans: list[Span]
+    spans: list[Placeholder]
 
     def __str__(self) -> str:
         return self.between(-1, len(self.spans))
@@ -91,11 +91,11 @@ class _Cut(NamedTuple):
         """Make one word of these two spans and all between them."""
         text = self.spans[first].text + self.between(first, last) + self.spans[last].text
         in_order = any(span.in_order for span in self.spans[first : last + 1])
-        self.spans[first : last + 1] = [Span(0, 0, text, in_order=in_order)]
+        self.spans[first : last + 1] = [Placeholder(0, 0, text, in_order=in_order)]
         del self.texts[first + 1 : last + 1]
 
 
-def _parts(cut: _Cut, supply: Supply) -> list[str | Masked]:
+def _parts(cut: _Cut, supply: MaskTokens) -> list[str | MaskedText]:
     if not _nests(cut.spans):
         # Nothing may then pass a tag, so all keep their order.
         tags = "opens", "closes"
@@ -110,7 +110,7 @@ def _parts(cut: _Cut, supply: Supply) -> list[str | Masked]:
     return [before, _masked(cut, supply), after]
 
 
-def _nests(spans: Sequence[Span]) -> bool:
+def _nests(spans: Sequence[Placeholder]) -> bool:
     names: list[str] = []
     for span in spans:
         if span.kind == "opens":
@@ -120,7 +120,7 @@ def _nests(spans: Sequence[Span]) -> bool:
     return not names
 
 
-def _partners(spans: Sequence[Span]) -> dict[int, int]:
+def _partners(spans: Sequence[Placeholder]) -> dict[int, int]:
     """Each opening tag's closing one, the inner ones first."""
     partners, opened = {}, []
     for place, span in enumerate(spans):
@@ -167,7 +167,7 @@ def _touching(before: str, after: str) -> tuple[str, str]:
     return _LAST_LETTERS.match(before)[0], _FIRST_LETTERS.match(after)[0]
 
 
-def _is_markup(span: Span) -> bool:
+def _is_markup(span: Placeholder) -> bool:
     return span.text.startswith("<")
 
 
@@ -192,24 +192,24 @@ def _take_frame(cut: _Cut) -> tuple[str, str]:
     return before, after
 
 
-def _masked(cut: _Cut, supply: Supply) -> Masked:
+def _masked(cut: _Cut, supply: MaskTokens) -> MaskedText:
     texts, spans = cut
-    stand_ins, total = _stand_ins(cut, supply), sum(map(len, texts))
+    mask_tokens, total = _stand_ins(cut, supply), sum(map(len, texts))
     places = (length / total for length in itertools.accumulate(map(len, texts)))
     held, masked = [], texts[0]
-    for span, stand_in, place, before, after, rule in zip(
-        spans, stand_ins, places, texts, texts[1:], _rules(spans), strict=False
+    for span, mask_token, place, before, after, rule in zip(
+        spans, mask_tokens, places, texts, texts[1:], _rules(spans), strict=False
     ):
         spaces = before[-1:].isspace(), after[:1].isspace()
-        held.append(Held(span.text, span.kind, stand_in, place, spaces, run_together(before, after), *rule))
+        held.append(MaskedSpan(span.text, span.kind, mask_token, place, spaces, run_together(before, after), *rule))
         # The model must see a word where the stand-in is one.
-        apart = span.kind != "word" and len(stand_in.shown) != 1
-        masked += " " * (apart and not masked[-1:].isspace()) + stand_in.shown
+        apart = span.kind != "word" and len(mask_token.shown) != 1
+        masked += " " * (apart and not masked[-1:].isspace()) + mask_token.shown
         masked += " " * (apart and after[:1].isalnum()) + after
-    return Masked(masked.strip(), tuple(held), str(cut))
+    return MaskedText(masked.strip(), tuple(held), str(cut))
 
 
-def _stand_ins(cut: _Cut, supply: Supply) -> list[StandIn]:
+def _stand_ins(cut: _Cut, supply: MaskTokens) -> list[MaskToken]:
     # A model may well write the plain form of a wide bracket or letter.
     free = supply.unused_in(unicodedata.normalize("NFKC", " ".join(cut.texts)).translate(_LIKE_BRACKETS))
     words = iter(free.words)
@@ -219,7 +219,7 @@ def _stand_ins(cut: _Cut, supply: Supply) -> list[StandIn]:
     return [chosen.get(place) or next(words, NONE) for place in range(len(cut.spans))]
 
 
-def _rules(spans: Sequence[Span]) -> Iterator[tuple[frozenset[int], frozenset[int]]]:
+def _rules(spans: Sequence[Placeholder]) -> Iterator[tuple[frozenset[int], frozenset[int]]]:
     """For each span, those that must come before it, and the tags that it stands inside."""
     partners = _partners(spans)
     opened: list[int] = []
@@ -244,19 +244,19 @@ class Layout(NamedTuple):
     """A translation cut where its spans go. `texts[n]` stands before `held[n]`, and one more text after the last."""
 
     texts: list[str]
-    held: list[Held]
+    held: list[MaskedSpan]
     is_guessed: bool = False
 
 
-def restored(
-    parts: Sequence[str | Masked], outputs: Sequence[str], patterns: Sequence[regex.Pattern[str]] | None
+def unmask(
+    parts: Sequence[str | MaskedText], outputs: Sequence[str], patterns: Sequence[regex.Pattern[str]] | None
 ) -> tuple[str, bool]:
     """A line from the outputs for its masked parts, and whether any span's place is only a guess.
 
     It has the source's spans and no others. If need be, the model's own text gives way. `patterns` is None if spans
     aren't being protected, and only terms were masked.
     """
-    masked = [part for part in parts if isinstance(part, Masked)]
+    masked = [part for part in parts if isinstance(part, MaskedText)]
     layouts = [_laid_out(part, output) for part, output in zip(masked, outputs, strict=True)]
 
     def line(texts: Iterable[str]) -> str:
@@ -268,7 +268,7 @@ def restored(
         return line(map(_written, layouts)), is_guessed
 
     def without_spans(text: str) -> str:
-        for span in reversed(find_spans(text, patterns)):
+        for span in reversed(find_placeholders(text, patterns)):
             text = f"{text[: span.start]} {text[span.end :]}"
         return text
 
@@ -293,7 +293,7 @@ def _strays(layout: Layout) -> bool:
     )
 
 
-def _laid_out(masked: Masked, output: str) -> Layout:
+def _laid_out(masked: MaskedText, output: str) -> Layout:
     """By the stand-ins if they are all in order, and otherwise by the spans' places in the source."""
     texts, numbers = _cut(masked.held, output)
     if _follows_rules(masked.held, range(len(masked.held)), texts, numbers):
@@ -301,7 +301,7 @@ def _laid_out(masked: Masked, output: str) -> Layout:
     return _guessed(masked.held, " ".join(" ".join(texts).split()))
 
 
-def has_stand_ins(held: Sequence[Held], wanted: Collection[int], output: str) -> bool:
+def has_mask_tokens(held: Sequence[MaskedSpan], wanted: Collection[int], output: str) -> bool:
     """Whether a sentence's output has those that it should, once each and by their rules."""
     return _follows_rules(held, wanted, *_cut(held, output))
 
@@ -321,7 +321,7 @@ def _written(layout: Layout, clean: Callable[[str], str] | None = None) -> str:
     )
 
 
-def _spaced(span: Held, before: str, after: str) -> tuple[str, str]:
+def _spaced(span: MaskedSpan, before: str, after: str) -> tuple[str, str]:
     """A tag clings to its words as it did in the source, whatever spaces its stand-in had."""
     had_space = before[-1:].isspace() or after[:1].isspace() or (run_together(before, after) and not span.in_a_word)
     space_before, space_after = span.spaces
@@ -339,8 +339,8 @@ def _spaced(span: Held, before: str, after: str) -> tuple[str, str]:
     return before + " " * run_together(before, "a"), " " * run_together("a", after) + after
 
 
-def _cut(held: Sequence[Held], output: str) -> tuple[list[str], list[int]]:
-    numbers = {span.stand_in.written: number for number, span in enumerate(held) if span.stand_in != NONE}
+def _cut(held: Sequence[MaskedSpan], output: str) -> tuple[list[str], list[int]]:
+    numbers = {span.mask_token.written: number for number, span in enumerate(held) if span.mask_token != NONE}
     if not numbers:
         return [output], []
     # Not the Tom of Tomate, but that of Toms.
@@ -348,10 +348,10 @@ def _cut(held: Sequence[Held], output: str) -> tuple[list[str], list[int]]:
         regex.escape(form) + r"(?!\p{Ll}{2})" * form[-1].islower() for form in sorted(numbers, key=len, reverse=True)
     )
     pieces = regex.split(f"({'|'.join(forms)})", output)
-    return pieces[::2], [numbers[stand_in] for stand_in in pieces[1::2]]
+    return pieces[::2], [numbers[mask_token] for mask_token in pieces[1::2]]
 
 
-def _follows_rules(held: Sequence[Held], wanted: Collection[int], texts: list[str], numbers: list[int]) -> bool:
+def _follows_rules(held: Sequence[MaskedSpan], wanted: Collection[int], texts: list[str], numbers: list[int]) -> bool:
     if sorted(numbers) != sorted(wanted):
         return False
     # Those of other sentences are taken to be where they should be.
@@ -372,7 +372,7 @@ def _follows_rules(held: Sequence[Held], wanted: Collection[int], texts: list[st
     return True
 
 
-def _guessed(held: Sequence[Held], text: str) -> Layout:
+def _guessed(held: Sequence[MaskedSpan], text: str) -> Layout:
     starts, ends = ([cut.start() for cut in cuts.finditer(text)] or [0] for cuts in (_BETWEEN_WORDS, _AFTER_WORDS))
     cuts = [0]
     for span in held:

@@ -37,16 +37,18 @@ COMMON = 0.05
 
 
 @dataclass(frozen=True)
-class SourceHabits:
+class CorpusStatistics:
     """How a run's sources are written: in how many of them each mark is found."""
 
     sources: int = 0
     wordless: int = 0
     marks: dict[str, int] = field(default_factory=dict)
 
-    def __add__(self, other: "SourceHabits") -> "SourceHabits":
+    def __add__(self, other: "CorpusStatistics") -> "CorpusStatistics":
         marks = Counter(self.marks) + Counter(other.marks)
-        return SourceHabits(self.sources + other.sources, self.wordless + other.wordless, dict(sorted(marks.items())))
+        return CorpusStatistics(
+            self.sources + other.sources, self.wordless + other.wordless, dict(sorted(marks.items()))
+        )
 
     def is_common(self, count: int) -> bool:
         return count > COMMON * self.sources
@@ -56,7 +58,7 @@ def has_words(text: str) -> bool:
     return any(map(str.isalpha, text))
 
 
-def survey(sources: Iterable[str]) -> SourceHabits:
+def corpus_statistics(sources: Iterable[str]) -> CorpusStatistics:
     marks: Counter[str] = Counter()
     count = wordless = 0
     for source in map(str.strip, sources):
@@ -65,10 +67,10 @@ def survey(sources: Iterable[str]) -> SourceHabits:
         marks["  "] += "  " in source
         if not source.isascii():
             marks.update(form for form in ("NFC", "NFD") if unicodedata.is_normalized(form, source))  # type: ignore[arg-type]
-    return SourceHabits(count, wordless, dict(sorted((+marks).items())))
+    return CorpusStatistics(count, wordless, dict(sorted((+marks).items())))
 
 
-def guess_habits(pieces: Iterable[str]) -> SourceHabits:
+def guess_statistics(pieces: Iterable[str]) -> CorpusStatistics:
     """From the pieces that were learnt. They tell which marks the run has seen, but not how often or on which side."""
     pieces = list(pieces)
     marks = {piece: 1 for piece in pieces if piece in MARKS and piece not in INVISIBLE and not piece.isspace()}
@@ -77,13 +79,13 @@ def guess_habits(pieces: Iterable[str]) -> SourceHabits:
         marks["'"] = 2
     merged = [piece for piece in pieces if len(piece) > 1]
     numbers = sum(piece.strip().isdigit() for piece in merged)
-    return SourceHabits(1, int(numbers > len(merged) / 50), marks)
+    return CorpusStatistics(1, int(numbers > len(merged) / 50), marks)
 
 
-class Tidier:
-    def __init__(self, habits: SourceHabits) -> None:
-        seen = Counter(habits.marks)
-        forms = _best_forms(seen) | {mark: "" for mark in INVISIBLE if not habits.is_common(seen[mark])}
+class Normalizer:
+    def __init__(self, corpus_stats: CorpusStatistics) -> None:
+        seen = Counter(corpus_stats.marks)
+        forms = _best_forms(seen) | {mark: "" for mark in INVISIBLE if not corpus_stats.is_common(seen[mark])}
         # A straight quotation mark opens and closes by turns.
         self._quotes = "" if forms.get('"', '"') == '"' else "„“" if seen["„"] > seen["”"] else "“”"
         if self._quotes:
@@ -99,8 +101,8 @@ class Tidier:
             for pattern in (*(f"{{}}{mark}" for mark in "?!:;»%"), "«{}")
             if seen[best := max(map(pattern.format, SPACES), key=seen.__getitem__)]
         }
-        kept = "".join(mark for mark in "\t\n" if habits.is_common(seen[mark]))
-        self._spaces = re.compile(f"[^\\S{kept}]" + ("" if habits.is_common(seen["  "]) else "+"))
+        kept = "".join(mark for mark in "\t\n" if corpus_stats.is_common(seen[mark]))
+        self._spaces = re.compile(f"[^\\S{kept}]" + ("" if corpus_stats.is_common(seen["  "]) else "+"))
 
     def __call__(self, source: str) -> str:
         source = unicodedata.normalize("NFD" if self._decomposes else "NFC", source.translate(self._forms))
@@ -122,5 +124,5 @@ def _best_forms(seen: Counter[str]) -> dict[str, str]:
         kept = [mark for mark in variants if seen[mark] and (seen[mark] == seen[best] or {mark, best} <= set(DIRECTED))]
         forms |= {mark: best for mark in variants if mark not in kept}
     plain = {wide: narrow for narrow, wide in WIDE.items() if seen[wide] < seen[narrow] or not seen[wide]}
-    plain |= {mark: stand_in for mark, stand_in in STAND_INS.items() if not seen[mark]}
+    plain |= {mark: mask_token for mark, mask_token in STAND_INS.items() if not seen[mark]}
     return forms | {mark: forms.get(form, form) for mark, form in plain.items()}

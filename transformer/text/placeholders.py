@@ -66,7 +66,7 @@ PROBES = ["{}", "{}.", "{}?", "{}!"]
 # Finds the spans of a text that a translation must keep exactly: placeholders, markup and addresses.
 
 
-class Span(NamedTuple):
+class Placeholder(NamedTuple):
     start: int
     end: int
     text: str
@@ -85,29 +85,29 @@ def compiled_patterns(patterns: Sequence[str]) -> list[regex.Pattern[str]]:
     return compiled
 
 
-def find_spans(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> list[Span]:
+def find_placeholders(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> list[Placeholder]:
     """In order. Spans that overlap become one."""
     spans = [_span(match) for match in _any_span().finditer(text)] if _MAY_HOLD_ONE.search(text) else []
     own = [_word(match) for pattern in patterns for match in pattern.finditer(text) if match[0]]
-    found: list[Span] = []
+    found: list[Placeholder] = []
     for span in sorted(spans + own, key=lambda span: (span.start, -span.end)):
         if not found or span.start >= found[-1].end:
             found.append(span)
         elif span.end > found[-1].end:
             start, in_order = found[-1].start, found[-1].in_order or span.in_order
-            found[-1] = Span(start, span.end, text[start : span.end], in_order=in_order)
+            found[-1] = Placeholder(start, span.end, text[start : span.end], in_order=in_order)
     return found
 
 
 def span_counts(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> Counter[str]:
-    return Counter(span.text for span in find_spans(text, patterns))
+    return Counter(span.text for span in find_placeholders(text, patterns))
 
 
-def loses_a_span(source: str, output: str) -> bool:
+def loses_placeholder(source: str, output: str) -> bool:
     return any(output.count(span) != source.count(span) for span in span_counts(source))
 
 
-def holds_a_choice(text: str) -> bool:
+def has_icu_choice(text: str) -> bool:
     """Whether it has one of ICU's arguments that hold messages of their own."""
     return _CHOICE.search(text) is not None
 
@@ -118,11 +118,11 @@ def _any_span() -> regex.Pattern[str]:
     return regex.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()), regex.DOTALL)
 
 
-def _word(match: regex.Match[str]) -> Span:
-    return Span(match.start(), match.end(), match[0])
+def _word(match: regex.Match[str]) -> Placeholder:
+    return Placeholder(match.start(), match.end(), match[0])
 
 
-def _span(match: regex.Match[str]) -> Span:
+def _span(match: regex.Match[str]) -> Placeholder:
     span = _word(match)
     if match["tag"]:
         if _BLOCKS.fullmatch(match["name"]):
@@ -139,35 +139,37 @@ def _span(match: regex.Match[str]) -> Span:
 # What a model is shown in place of a span, and what it writes for that.
 
 
-class StandIn(NamedTuple):
+class MaskToken(NamedTuple):
     shown: str
     written: str
 
 
-NONE = StandIn("", "")
+NONE = MaskToken("", "")
 
 
-class Supply(NamedTuple):
+class MaskTokens(NamedTuple):
     """The stand-ins for one model, best first."""
 
-    words: Sequence[StandIn]
-    brackets: Sequence[tuple[StandIn, StandIn]]  # For a pair of tags. With none, their places are guessed.
+    words: Sequence[MaskToken]
+    brackets: Sequence[tuple[MaskToken, MaskToken]]  # For a pair of tags. With none, their places are guessed.
 
-    def unused_in(self, text: str) -> "Supply":
-        def are_free(*stand_ins: StandIn) -> bool:
-            return not any(form in text for stand_in in stand_ins for form in stand_in)
+    def unused_in(self, text: str) -> "MaskTokens":
+        def are_free(*mask_tokens: MaskToken) -> bool:
+            return not any(form in text for mask_token in mask_tokens for form in mask_token)
 
-        return Supply(list(filter(are_free, self.words)), [pair for pair in self.brackets if are_free(*pair)])
+        return MaskTokens(list(filter(are_free, self.words)), [pair for pair in self.brackets if are_free(*pair)])
 
 
-def usual_supply(can_write: Callable[[str], bool]) -> Supply:
+def default_mask_tokens(can_write: Callable[[str], bool]) -> MaskTokens:
     """Published models have seen enough text to copy these."""
-    words = [StandIn(word, word) for word in LETTERS if can_write(word)]
+    words = [MaskToken(word, word) for word in LETTERS if can_write(word)]
     pairs = (pair for pair in BRACKETS if all(map(can_write, pair)))
-    return Supply(words, [(StandIn(pair[0], pair[0]), StandIn(pair[1], pair[1])) for pair in pairs])
+    return MaskTokens(words, [(MaskToken(pair[0], pair[0]), MaskToken(pair[1], pair[1])) for pair in pairs])
 
 
-def probed_supply(tokenizer: Tokenizer, usual: Supply, translate: Callable[[list[str]], list[list[int]]]) -> Supply:
+def probe_mask_tokens(
+    tokenizer: Tokenizer, usual: MaskTokens, translate: Callable[[list[str]], list[list[int]]]
+) -> MaskTokens:
     """For a model of a small corpus. It may copy nothing, yet translate a name that it knows steadily."""
     known = [name for name, ids in zip(NAMES, tokenizer.encode_source(NAMES), strict=True) if len(ids) == 2]
     plain = [*known, LETTERS[0]]
@@ -176,14 +178,14 @@ def probed_supply(tokenizer: Tokenizer, usual: Supply, translate: Callable[[list
     outputs = iter(translate([probe.format(each) for each in shown for probe in PROBES]))
     by_shown = {each: [next(outputs) for _ in PROBES] for each in shown}
     by_name = {name: by_shown[name] for name in plain}
-    names = [StandIn(name, tokenizer.decode(_its_own(name, by_name)).strip()) for name in known]
+    names = [MaskToken(name, tokenizer.decode(_its_own(name, by_name)).strip()) for name in known]
 
-    def is_copied(pair: tuple[StandIn, StandIn]) -> bool:
+    def is_copied(pair: tuple[MaskToken, MaskToken]) -> bool:
         texts = map(tokenizer.decode, by_shown[bracketed[pair]])
         return any(all(mark.written in text for mark in pair) for text in texts)
 
     words = [*(name for name in names if has_words(name.written)), *usual.words]
-    return Supply(words, list(filter(is_copied, usual.brackets)))
+    return MaskTokens(words, list(filter(is_copied, usual.brackets)))
 
 
 def _its_own(name: str, outputs: Mapping[str, list[list[int]]]) -> list[int]:

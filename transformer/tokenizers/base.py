@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Self
 
-from transformer.text.languages import own_code
-from transformer.text.normalize import SourceHabits
+from transformer.text.languages import model_language_code
+from transformer.text.normalize import CorpusStatistics
 
 SOURCE_FLAG, TARGET_FLAG = "--source-language", "--target-language"
 
@@ -70,7 +70,7 @@ class Tokenizer(ABC):
     def identity(self) -> str:
         return hashlib.sha256(b"".join(contents for _, contents in sorted(self.files.items()))).hexdigest()
 
-    def tidier(self, habits: SourceHabits) -> Callable[[str], str]:
+    def normalizer(self, corpus_stats: CorpusStatistics) -> Callable[[str], str]:
         """What to do to a source before it is encoded. Imported tokenizers have rules of their own."""
         return str
 
@@ -101,7 +101,7 @@ class WithLanguageTokens(Tokenizer):
         return next((code for code, own in self.language_ids.items() if own == token), None)
 
     def _start(self, code: str | None, setting: str) -> tuple[int, ...]:
-        return (self.language_ids[own_code(code, self.languages, setting)],) if code else ()
+        return (self.language_ids[model_language_code(code, self.languages, setting)],) if code else ()
 
 
 class WithLanguageTags(Tokenizer):
@@ -115,7 +115,7 @@ class WithLanguageTags(Tokenizer):
         if not self.languages:
             return self
         bound = copy.copy(self)
-        bound._tag = self.language_tag(own_code(target, self.languages, TARGET_FLAG)) if target else ""  # noqa: SLF001
+        bound._tag = self.language_tag(model_language_code(target, self.languages, TARGET_FLAG)) if target else ""  # noqa: SLF001
         return bound
 
     def language_tag(self, code: str) -> str:

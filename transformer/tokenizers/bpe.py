@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
 from transformer.text.languages import count_han
-from transformer.text.normalize import SourceHabits, Tidier
+from transformer.text.normalize import CorpusStatistics, Normalizer
 from transformer.tokenizers.base import Tokenizer
 
 PAD_ID, START_ID, END_ID = 0, 1, 2
@@ -45,8 +45,8 @@ class BpeTokenizer(Tokenizer):
         reserved = [token for token in range(RESERVED) if not self.decode([token]).strip()]
         return reserved + [token for token in range(RESERVED, self.size) if self.piece(token).isspace()]
 
-    def tidier(self, habits: SourceHabits) -> Callable[[str], str]:
-        return Tidier(habits)
+    def normalizer(self, corpus_stats: CorpusStatistics) -> Callable[[str], str]:
+        return Normalizer(corpus_stats)
 
 
 def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> BpeTokenizer:

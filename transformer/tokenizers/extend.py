@@ -21,7 +21,7 @@ from transformer.tokenizers.huggingface import (
     DEFINITION,
     SETTINGS,
     AddedToken,
-    DefinedTokenizer,
+    FastTokenizer,
     settings_of,
     with_added_tokens,
     with_definition,
@@ -72,7 +72,7 @@ def extension_of(tokenizer: Tokenizer) -> Extension | None:
         return _TableExtension(tokenizer, "source.spm", "target.spm")
     if isinstance(tokenizer, M2m100Tokenizer):
         return _M2m100Extension(tokenizer)
-    if isinstance(tokenizer, DefinedTokenizer) and tokenizer.unknown_id is not None:
+    if isinstance(tokenizer, FastTokenizer) and tokenizer.unknown_id is not None:
         return _DefinitionExtension(tokenizer)
     return None
 

@@ -17,8 +17,8 @@ from transformer.tokenizers.huggingface import (
     DEFINITION,
     SETTINGS,
     AddedToken,
-    DefinedTokenizer,
     Definition,
+    FastTokenizer,
     ImportedTokenizer,
     Listed,
     listed_tokens,
@@ -30,7 +30,7 @@ from transformer.tokenizers.sentencepiece import (
     FAIRSEQ_CONTROL,
     METASPACE,
     ONE_SPACE,
-    PieceTableTokenizer,
+    SentencePieceTokenizer,
     bpe_model,
     definition_of,
     in_fairseq_order,
@@ -96,7 +96,7 @@ WMT_21 = _listed("en ha is ja cs ru zh de")
 # The tokenizer of T5, Flan-T5, mT5 and MADLAD-400.
 
 
-class T5Tokenizer(DefinedTokenizer, WithLanguageTags):
+class T5Tokenizer(FastTokenizer, WithLanguageTags):
     kind = "t5"
     file_choices = ((DEFINITION,), (T5_SENTENCEPIECE,))
     tag_form = "<2{}>"
@@ -150,7 +150,7 @@ class T5Tokenizer(DefinedTokenizer, WithLanguageTags):
 # The tokenizer of BART: byte-level BPE, with `<s>` before each text.
 
 
-class BartTokenizer(DefinedTokenizer):
+class BartTokenizer(FastTokenizer):
     kind = "bart"
     file_choices = ((DEFINITION,), ("vocab.json", "merges.txt"))
     space_marks = "ĉĊċČčĜĝĞğĠÂłħ"  # The bytes of ASCII's and Latin-1's spaces.
@@ -200,7 +200,7 @@ def _from_merges(files: Mapping[str, bytes]) -> Definition:
 # The tokenizer of Marian models: a SentencePiece model for each side, and one table of ids.
 
 
-class MarianTokenizer(PieceTableTokenizer, WithLanguageTags):
+class MarianTokenizer(SentencePieceTokenizer, WithLanguageTags):
     kind = "marian"
     file_choices = (("source.spm", "target.spm", "vocab.json"),)
     tag_form = ">>{}<<"
@@ -224,7 +224,7 @@ class MarianTokenizer(PieceTableTokenizer, WithLanguageTags):
 # What the tokenizers of NLLB and mBART share: a definition whose language tokens follow the pieces.
 
 
-class FairseqTokenizer(DefinedTokenizer, WithLanguageTokens):
+class FairseqTokenizer(FastTokenizer, WithLanguageTokens):
     file_choices = ((DEFINITION,), (FAIRSEQ_SENTENCEPIECE,))
     published: ClassVar[tuple[str, ...]]
 
@@ -317,7 +317,7 @@ class NllbTokenizer(FairseqTokenizer):
 LANGUAGE_SETS = {"m2m100": M2M_100, "wmt21": WMT_21}
 
 
-class M2m100Tokenizer(PieceTableTokenizer, WithLanguageTokens):
+class M2m100Tokenizer(SentencePieceTokenizer, WithLanguageTokens):
     kind = "m2m100"
     file_choices = ((FAIRSEQ_SENTENCEPIECE, "vocab.json"),)
 

@@ -113,7 +113,7 @@ def _special_names(settings: dict[str, Any]) -> set[str]:
 # An imported tokenizer that the tokenizers library runs, from the definition in `tokenizer.json`.
 
 
-class DefinedTokenizer(ImportedTokenizer):
+class FastTokenizer(ImportedTokenizer):
     space_marks: ClassVar[str] = "▁"  # The characters with which pieces spell white space.
 
     def __init__(self, files: Mapping[str, bytes]) -> None:

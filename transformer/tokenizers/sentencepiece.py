@@ -106,7 +106,7 @@ def special_tokens(names: Iterable[str], first_id: int = 0) -> list[AddedToken]:
 # An imported tokenizer in which SentencePiece cuts the text, and `vocab.json` gives the pieces their ids.
 
 
-class PieceTableTokenizer(ImportedTokenizer):
+class SentencePieceTokenizer(ImportedTokenizer):
     _target: Any  # A SentencePieceProcessor.
     _added_pattern: re.Pattern[str] | None
 

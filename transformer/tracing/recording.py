@@ -77,7 +77,7 @@ def trace(
     task = {"prefix": prefix, "source_language": source_language, "target_language": target_language}
     stored, request = ready.stored(), ready.request({"beam": 1, **task})
     (line,) = request.prepare([text], copying=False)
-    sentence = _only_sentence(line, min(MAX_SOURCE_TOKENS, stored.usage.max_source_length))
+    sentence = _only_sentence(line, min(MAX_SOURCE_TOKENS, stored.generation_config.max_source_length))
     (hypotheses,) = request.search([sentence._replace(cap=min(sentence.cap, MAX_OUTPUT_TOKENS))])
     translation, source, output = request.assemble(line, [hypotheses]), sentence.ids, hypotheses[0].ids
 
@@ -122,7 +122,9 @@ def _in_float32(model: Translator | str | os.PathLike[str], checkpoint: str | in
     if checkpoint != "best":
         raise TransformerError("A loaded model has only one set of weights. Give `checkpoint` to `load` instead.")
     ready = ready_model(model)
-    return ready if ready.precision == "float32" else ReadyModel(ready.stored(), "float32", ready.placed.devices[:1])
+    return (
+        ready if ready.precision == "float32" else ReadyModel(ready.stored(), "float32", ready.device_model.devices[:1])
+    )
 
 
 def _only_sentence(line: Line, limit: int) -> Sentence:

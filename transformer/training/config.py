@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, structs
 
-from transformer.data.corpus import DEMO, TASK, Corpus, given_task
+from transformer.data.corpus import DEMO, TASK, Corpus, task_settings
 from transformer.decoding.options import SourceLength
 from transformer.errors import TransformerError
 from transformer.model.config import Activation, Positions
@@ -141,7 +141,7 @@ NAME = re.compile(r"\w[\w.-]*")
 UNNAMED, HELD_OUT = "valid", "held_out"
 
 BleuTokenizer = Literal["auto", "13a", "zh", "intl", "char", "none", "ja-mecab", "ko-mecab"]
-LEARNING_A_VOCABULARY = ("vocab_size", "max_han_piece", "tokenizer_sample")
+TOKENIZER_TRAINING = ("vocab_size", "max_han_piece", "tokenizer_sample")
 
 
 # The validation sets that the setting `valid` names, in each of its forms.
@@ -165,7 +165,7 @@ class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def task(self) -> dict[str, str]:
         """Its own options of decoding."""
-        return given_task(self)
+        return task_settings(self)
 
 
 def as_entries(valid: Any, origin: str = "") -> Any:
@@ -434,7 +434,7 @@ class TrainConfig:
 
     @property
     def task(self) -> dict[str, str]:
-        return given_task(self)
+        return task_settings(self)
 
     @property
     def corpora(self) -> tuple[Corpus, ...]:
@@ -487,9 +487,7 @@ class TrainConfig:
         if not self.tokenizer:
             raise TransformerError("--tokenizer takes a model: one of our runs, or a Hugging Face name or folder.")
         chosen = chosen_settings(self)
-        clashes = [
-            flag(name) for name in ("init_from", "extend_vocabulary", *LEARNING_A_VOCABULARY) if chosen.get(name)
-        ]
+        clashes = [flag(name) for name in ("init_from", "extend_vocabulary", *TOKENIZER_TRAINING) if chosen.get(name)]
         if clashes:
             raise TransformerError(
                 f"--tokenizer can't go with {' or '.join(clashes)}: it gives a new model the vocabulary of "

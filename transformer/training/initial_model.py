@@ -11,8 +11,8 @@ from transformer.data.batching import round_up
 from transformer.data.corpus import CHARACTERS_NAMED, Pair
 from transformer.data.prepare import Selection, sample_pairs
 from transformer.data.store import TokenStore
-from transformer.decoding.options import most_tokens
-from transformer.decoding.tasks import Task, own_task
+from transformer.decoding.options import max_tokens
+from transformer.decoding.tasks import Task, stored_task
 from transformer.errors import TransformerError
 from transformer.interop.families import OWN
 from transformer.interop.generation import PEER_DEFAULTS
@@ -21,21 +21,21 @@ from transformer.loading import read_model
 from transformer.model.config import ModelConfig
 from transformer.parallel.hosts import note_once
 from transformer.settings import flag
-from transformer.storage.folder import StoredModel, Usage, is_model_folder, read_folder
+from transformer.storage.folder import GenerationConfig, StoredModel, is_model_folder, read_folder
 from transformer.storage.params import checksum
 from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.text.languages import same_language
-from transformer.text.normalize import SourceHabits, Tidier, survey
+from transformer.text.normalize import CorpusStatistics, Normalizer, corpus_statistics
 from transformer.tokenizers import extend
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import LONGEST_PIECE, RESERVED, BpeTokenizer, train_bpe
 from transformer.tokenizers.extend import extension_of
 from transformer.training.config import ARCHITECTURE, DECODING, TrainConfig, chosen_settings
-from transformer.training.tasks import is_mixed, with_tasks
+from transformer.training.tasks import has_corpus_tasks, with_tasks
 
-MOST_SURVEYED = 50_000
+MAX_SURVEYED = 50_000
 # A vocabulary is learnt again if more than this share of its text was in pairs that then prove too long.
-MOST_WASTED = 0.01
+MAX_WASTED = 0.01
 
 # How far new rows lie from the old rows' mean, as a share of how far those do. At 0 they couldn't be told apart.
 SPREAD = 0.5
@@ -65,11 +65,15 @@ def first_model(
     model, tasks = with_tasks(config, selection.corpora, read_model(config.init_from))
     check_architecture(config, model.config, config.init_from)
     if earlier and checksum(model.params) == earlier_weights:
-        habits = earlier.usage.source_habits
+        corpus_stats = earlier.generation_config.source_habits
     else:
-        habits = (model.usage.source_habits or SourceHabits()) + _habits(_sample(config, selection, MOST_SURVEYED))
-    usage = replace(model.usage, source_habits=habits, added_rows=())
-    return replace(model, config=replace(model.config, dropout=config.dropout), usage=usage), tasks
+        corpus_stats = (model.generation_config.source_habits or CorpusStatistics()) + _corpus_stats(
+            _sample(config, selection, MAX_SURVEYED)
+        )
+    generation_config = replace(model.generation_config, source_habits=corpus_stats, added_rows=())
+    return replace(
+        model, config=replace(model.config, dropout=config.dropout), generation_config=generation_config
+    ), tasks
 
 
 def _new_model(
@@ -81,17 +85,23 @@ def _new_model(
     )
     model, tasks = with_tasks(config, selection.corpora, start)
     if earlier:
-        tokenizer, habits = model.tokenizer if config.tokenizer else earlier.tokenizer, earlier.usage.source_habits
+        tokenizer, corpus_stats = (
+            model.tokenizer if config.tokenizer else earlier.tokenizer,
+            earlier.generation_config.source_habits,
+        )
     elif config.tokenizer:
-        tokenizer, habits = model.tokenizer, _habits(_sample(config, selection, MOST_SURVEYED))
+        tokenizer, corpus_stats = model.tokenizer, _corpus_stats(_sample(config, selection, MAX_SURVEYED))
     else:
         sample = _sample(config, selection, config.tokenizer_sample)
-        tidy = Tidier(habits := _habits(sample))
-        prefixes = [task.prefix if is_mixed(selection.corpora) else "" for task in tasks]
-        pairs: list[Pair] = [(prefixes[place] + tidy(source), target) for place, (source, target) in sample]
+        normalize = Normalizer(corpus_stats := _corpus_stats(sample))
+        prefixes = [task.prefix if has_corpus_tasks(selection.corpora) else "" for task in tasks]
+        pairs: list[Pair] = [(prefixes[place] + normalize(source), target) for place, (source, target) in sample]
         tokenizer = _learn_vocabulary(config, pairs)
-    sizes, usage = replace(model.config, vocab_size=tokenizer.size), replace(model.usage, source_habits=habits)
-    return replace(model, config=sizes, tokenizer=tokenizer, usage=usage), tasks
+    sizes, generation_config = (
+        replace(model.config, vocab_size=tokenizer.size),
+        replace(model.generation_config, source_habits=corpus_stats),
+    )
+    return replace(model, config=sizes, tokenizer=tokenizer, generation_config=generation_config), tasks
 
 
 def _untrained(config: TrainConfig, tokenizer: Tokenizer) -> StoredModel:
@@ -100,7 +110,7 @@ def _untrained(config: TrainConfig, tokenizer: Tokenizer) -> StoredModel:
     sizes["max_positions"] = config.max_length if config.positions == "learnt" else 0
     model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=config.dropout, **sizes)
     return StoredModel(
-        OWN.name, model, tokenizer, Usage(options=dict(DECODING.get(config.preset or "", {}))), params={}
+        OWN.name, model, tokenizer, GenerationConfig(options=dict(DECODING.get(config.preset or "", {}))), params={}
     )
 
 
@@ -113,7 +123,7 @@ def _borrowing(config: TrainConfig, name: str) -> StoredModel:
         raise TransformerError(f"--tokenizer {name}: its tokenizer lacks the token that pads, starts or ends a text.")
     in_no_target = {ours.pad_id, ours.start_id} - {ours.end_id, *lender.tokenizer.target_start}
     banned = () if isinstance(lender.tokenizer, BpeTokenizer) else tuple(sorted(in_no_target))
-    return replace(model, config=ours, usage=replace(model.usage, banned_ids=banned))
+    return replace(model, config=ours, generation_config=replace(model.generation_config, banned_ids=banned))
 
 
 def read_vocabulary(name: str) -> StoredModel:
@@ -142,8 +152,8 @@ def _sample(config: TrainConfig, selection: Selection, size: int) -> list[tuple[
     return sample_pairs(selection, size, config.seed, may_fit)
 
 
-def _habits(sample: list[tuple[int, Pair]]) -> SourceHabits:
-    return survey(source for _, (source, _) in sample[:: len(sample) // MOST_SURVEYED + 1])
+def _corpus_stats(sample: list[tuple[int, Pair]]) -> CorpusStatistics:
+    return corpus_statistics(source for _, (source, _) in sample[:: len(sample) // MAX_SURVEYED + 1])
 
 
 def _learn_vocabulary(config: TrainConfig, pairs: list[Pair]) -> Tokenizer:
@@ -159,7 +169,7 @@ def _learn_vocabulary(config: TrainConfig, pairs: list[Pair]) -> Tokenizer:
 
     tokenizer = learn(pairs)
     kept = [pair for pair in pairs if all(map(fits, pair))]
-    return learn(kept) if kept and characters(kept) < (1 - MOST_WASTED) * characters(pairs) else tokenizer
+    return learn(kept) if kept and characters(kept) < (1 - MAX_WASTED) * characters(pairs) else tokenizer
 
 
 # --extend-vocabulary: gives a model the characters that its corpus has and it lacks.
@@ -169,7 +179,7 @@ def extended(
     model: StoredModel, config: TrainConfig, selection: Selection, tasks: list[Task], earlier: StoredModel | None
 ) -> StoredModel:
     """`earlier` is from a start with the same data and initial model. It saves reading the corpus again."""
-    if earlier and own_task(earlier).prefix == own_task(model).prefix and _is_extension(earlier, model.tokenizer):
+    if earlier and stored_task(earlier).prefix == stored_task(model).prefix and _is_extension(earlier, model.tokenizer):
         tokenizer = earlier.tokenizer
     else:
         tokenizer = _extended_tokenizer(model.tokenizer, selection, [task.prefix for task in tasks])
@@ -194,7 +204,7 @@ def unknown_advice(config: TrainConfig, tokenizer: Tokenizer, store: TokenStore)
 
 def _is_extension(earlier: StoredModel, tokenizer: Tokenizer) -> bool:
     """The same weights may have come with another tokenizer."""
-    old = range(earlier.tokenizer.size - len(earlier.usage.added_rows))
+    old = range(earlier.tokenizer.size - len(earlier.generation_config.added_rows))
     return list(map(earlier.tokenizer.piece, old)) == list(map(tokenizer.piece, range(tokenizer.size)))
 
 
@@ -203,7 +213,7 @@ def _extended_tokenizer(tokenizer: Tokenizer, selection: Selection, prefixes: li
     if extension is None:
         return tokenizer
     marks: Counter[str] = Counter()
-    for pairs in chunked_by_size(selection.placed_pairs(), lambda placed: sum(map(len, placed[1])), CHUNK_CHARACTERS):
+    for pairs in chunked_by_size(selection.indexed_pairs(), lambda placed: sum(map(len, placed[1])), CHUNK_CHARACTERS):
         targets = [target for _, (_, target) in pairs]
         extension.read([prefixes[place] + source for place, (source, _) in pairs], targets)
         marks += extend.count_marks(targets)
@@ -230,12 +240,12 @@ def _with_tokenizer(model: StoredModel, tokenizer: Tokenizer, seed: int) -> Stor
     random = np.random.default_rng([seed, added.start])
     embedding = {name: _grown(weight, added, random) for name, weight in sorted(model.params["embedding"].items())}
     # Spare rows past the tokenizer's end are used first, and a model may have banned them.
-    banned = tuple(token for token in model.usage.banned_ids if token not in added)
+    banned = tuple(token for token in model.generation_config.banned_ids if token not in added)
     return replace(
         model,
         config=replace(model.config, vocab_size=len(embedding["table"])),
         tokenizer=tokenizer,
-        usage=replace(model.usage, added_rows=tuple(added), banned_ids=banned),
+        generation_config=replace(model.generation_config, added_rows=tuple(added), banned_ids=banned),
         params=model.params | {"embedding": embedding},
     )
 
@@ -254,43 +264,55 @@ def _grown(weight: Any, added: range, random: np.random.Generator) -> np.ndarray
 # How a run's model is to be decoded, as learnt from its data.
 
 
-def learnt_usage(config: TrainConfig, store: TokenStore, model: StoredModel) -> tuple[Usage, list[str]]:
+def fit_generation_config(
+    config: TrainConfig, store: TokenStore, model: StoredModel
+) -> tuple[GenerationConfig, list[str]]:
     """Decoding's limits follow the lengths that the model is trained on. Also gives what to tell the user."""
     sources, targets = store.source.lengths, store.target.lengths
     initial, notes = _for_its_task(model, sources, targets)
     if not config.init_from:
         initial = replace(initial, max_source_length=32, length_margin=16, max_output_length=2048)
-    usage = replace(
+    generation_config = replace(
         initial,
-        max_source_length=min(max(round_up(sources.max(), 16), initial.max_source_length), most_tokens(model.config)),
+        max_source_length=min(max(round_up(sources.max(), 16), initial.max_source_length), max_tokens(model.config)),
         length_margin=max(int(np.quantile(targets - 2 * sources, 0.999, method="higher")) + 8, initial.length_margin),
         max_output_length=max(int(targets.max()), initial.max_output_length),
     )
-    if config.init_from and not config.max_source_length and usage.max_source_length > initial.max_source_length:
+    if (
+        config.init_from
+        and not config.max_source_length
+        and generation_config.max_source_length > initial.max_source_length
+    ):
         notes.append(
-            f"Warning: decoding will split only lines of over {usage.max_source_length} tokens, where the initial "
+            f"Warning: decoding will split only lines of over {generation_config.max_source_length} tokens, where the initial "
             f"model's limit was {initial.max_source_length}. If this run is too short to teach it such lines, give "
             f"--max-source-length {initial.max_source_length}, here or in decoding."
         )
-    return usage, notes
+    return generation_config, notes
 
 
-def _for_its_task(model: StoredModel, sources: np.ndarray, targets: np.ndarray) -> tuple[Usage, list[str]]:
+def _for_its_task(model: StoredModel, sources: np.ndarray, targets: np.ndarray) -> tuple[GenerationConfig, list[str]]:
     """A model may be taught to summarise, and a summariser may be taught something else."""
-    usage, task = model.usage, own_task(model)
+    generation_config, task = model.generation_config, stored_task(model)
     shortens = targets.sum() < SUMMARY_SHARE * sources.sum() and "translat" not in task.prefix.lower()
     languages = task.source_language, task.target_language
     has_documents, crosses = np.median(sources) >= DOCUMENT_TOKENS, all(languages) and not same_language(*languages)
-    if shortens and usage.summarises and (has_documents or not crosses):
-        least = min(usage.options.get("min_length", 1), int(targets.min()) - 1)
-        return replace(usage, options=usage.options | {"min_length": least}), []
+    if shortens and generation_config.summarises and (has_documents or not crosses):
+        least = min(generation_config.options.get("min_length", 1), int(targets.min()) - 1)
+        return replace(generation_config, options=generation_config.options | {"min_length": least}), []
     if shortens and has_documents:
-        return replace(usage, summarises=True), ["The targets look like summaries, so decoding won't split long lines."]
-    if not usage.summarises:
-        return usage, []
-    options = PEER_DEFAULTS | {name: value for name, value in usage.options.items() if name not in SUMMARY_RULES}
-    longest, margin = most_tokens(model.config), Usage.length_margin
-    return replace(usage, summarises=False, options=options, max_output_length=longest, length_margin=margin), [
+        return replace(generation_config, summarises=True), [
+            "The targets look like summaries, so decoding won't split long lines."
+        ]
+    if not generation_config.summarises:
+        return generation_config, []
+    options = PEER_DEFAULTS | {
+        name: value for name, value in generation_config.options.items() if name not in SUMMARY_RULES
+    }
+    longest, margin = max_tokens(model.config), GenerationConfig.length_margin
+    return replace(
+        generation_config, summarises=False, options=options, max_output_length=longest, length_margin=margin
+    ), [
         "The targets don't look like summaries, so decoding will split long lines, and won't use the initial model's "
         "rules for the length of a summary or against repeats."
     ]

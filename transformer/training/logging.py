@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from transformer.errors import naming
+from transformer.errors import os_errors_for
 from transformer.files import write_atomically
 from transformer.model.config import ModelConfig
 from transformer.terminal import note
-from transformer.training.record import Measure
+from transformer.training.record import ValidationScores
 
 # Counts of the work in a step, and the rates that follow from them.
 
@@ -52,7 +52,7 @@ def step_work(
     return Work(int(sources.sum()), int(targets.sum()), places, 2 * float(np.dot(passes, forward)))
 
 
-class Meter:
+class ThroughputMeter:
     """Rates since the last reset."""
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class Meter:
 # The run's logs: `metrics.jsonl`, TensorBoard events, and a picture of the curves.
 
 
-class Log:
+class MetricsLogger:
     def __init__(self, folder: Path, resumed_step: int, sets: Sequence[str]) -> None:
         """Lines past `resumed_step` are dropped, since those steps are about to be run again.
 
@@ -99,12 +99,12 @@ class Log:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
         line = {"step": step} | dict.fromkeys(values) | finite  # JSON has no NaN.
         self._lines.append(line)
-        with naming(self._path), self._path.open("a") as file:
+        with os_errors_for(self._path), self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")
         if self._events:
             self._events.add(step, finite)
 
-    def write_validation(self, step: int, measures: Sequence[Measure]) -> None:
+    def write_validation(self, step: int, measures: Sequence[ValidationScores]) -> None:
         values = {"valid_loss": measures[0].loss, "valid_bleu": measures[0].bleu}
         for name, (loss, bleu) in zip(self._sets, measures, strict=True):
             if name:
@@ -168,7 +168,7 @@ class _Events:
     def _write(self, step: int, **contents: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        with naming(self._folder):
+        with os_errors_for(self._folder):
             self._writer.write_event(Event(step=step, wall_time=time.time(), **contents))
             self._writer.flush()
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from transformer import terminal
 from transformer.data.batching import Position, training_rows
-from transformer.data.prepare import Prepared
+from transformer.data.prepare import PreparedData
 from transformer.decoding.results import NoFiniteScore
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError, is_out_of_memory
@@ -24,20 +24,20 @@ from transformer.parallel import hosts
 from transformer.runtime import release_freed_memory
 from transformer.storage.checkpoints import CheckpointWriter, update_record
 from transformer.streams import chunked, prefetched
-from transformer.training.logging import Log, Meter, Work, step_work
-from transformer.training.lora import passes
-from transformer.training.optimizer import rate_factor
+from transformer.training.logging import MetricsLogger, ThroughputMeter, Work, step_work
+from transformer.training.lora import flop_multipliers
+from transformer.training.optimizer import schedule_factor
 from transformer.training.plan import Plan
-from transformer.training.record import Measure, Progress
+from transformer.training.record import Progress, ValidationScores
 from transformer.training.setup import Run
-from transformer.training.state import DeviceState, memory_limit
-from transformer.training.step import Feed, Outcome
+from transformer.training.state import TrainState, memory_limit
+from transformer.training.step import StepBatch, StepMetrics
 from transformer.training.validation import Validation, side_by_side, validate, validation_loss
 
 # A request is a number, so that the step can carry it to other hosts: 0 for none, a signal's, or this.
 TIME_LIMIT = 1
 
-MOST_SKIPPED_IN_A_ROW = 20
+MAX_SKIPPED_IN_A_ROW = 20
 PROFILE_AFTER, PROFILE_STEPS = 2, 3
 
 
@@ -65,20 +65,20 @@ def stop_requests(deadline: float) -> Iterator[Callable[[], int]]:
 # Prepares each step's batch while the devices work on the one before.
 
 
-class Fed(NamedTuple):
+class PreparedStep(NamedTuple):
     step: int
-    feed: Feed
+    feed: StepBatch
     work: Work
     position: Position  # After this step.
 
 
-def feeds(
-    state: DeviceState, data: Prepared, plan: Plan, seed: int, accumulate: int, done: int, position: Position
-) -> Generator[Fed, None, None]:
+def prepared_steps(
+    state: TrainState, data: PreparedData, plan: Plan, seed: int, accumulate: int, done: int, position: Position
+) -> Generator[PreparedStep, None, None]:
     store, shape = data.store, plan.row_shape
-    cost = passes(state.settings.tuning, state.settings.model)
+    cost = flop_multipliers(state.settings.trainable, state.settings.model)
 
-    def prepare(numbered: tuple[int, list[tuple[Any, Position]]]) -> Fed:
+    def prepare(numbered: tuple[int, list[tuple[Any, Position]]]) -> PreparedStep:
         step, batch = numbered
         rows = [row for row, _ in batch]
         seeds = np.random.default_rng([seed, step, 0, 1]).integers(2**32, size=len(rows), dtype=np.uint32)
@@ -86,7 +86,7 @@ def feeds(
         pairs = np.concatenate(rows)
         places = feed.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
         lengths = store.source.lengths[pairs], store.target.lengths[pairs]
-        return Fed(step, feed, step_work(state.settings.model, *lengths, places, cost), batch[-1][1])
+        return PreparedStep(step, feed, step_work(state.settings.model, *lengths, places, cost), batch[-1][1])
 
     batches = chunked(training_rows(store, data.shares, shape, seed, position), plan.rows)
     return prefetched(zip(range(done + 1, plan.steps + 1), batches, strict=False), prepare)
@@ -98,18 +98,18 @@ def feeds(
 class StepOutOfMemory(Exception):
     """The weights and state went with the step, which was given them to overwrite."""
 
-    def __init__(self, accumulate: int, at_start: list[Measure]) -> None:
+    def __init__(self, accumulate: int, at_start: list[ValidationScores]) -> None:
         self.accumulate, self.at_start = accumulate, at_start
 
 
-class Loop:
+class TrainLoop:
     def __init__(
-        self, run: Run, state: DeviceState, progress: Progress, writer: CheckpointWriter, log: Log | None
+        self, run: Run, state: TrainState, progress: Progress, writer: CheckpointWriter, log: MetricsLogger | None
     ) -> None:
         """Only the leading host has a log."""
         self._run, self._state, self._progress, self._writer, self._log = run, state, progress, writer, log
-        self._meter = Meter()
-        self._under_way: deque[tuple[Fed, Outcome]] = deque()
+        self._meter = ThroughputMeter()
+        self._under_way: deque[tuple[PreparedStep, StepMetrics]] = deque()
         self._agreed_stop = 0
         self._accumulate = 0
 
@@ -122,7 +122,7 @@ class Loop:
             self._validate_start()
         if self._progress.owes_validation:
             record = self._validate(self._state.params()) | {"progress": msgspec.to_builtins(self._progress)}
-            if hosts.is_leader():
+            if hosts.is_main_host():
                 update_record(self._run.folder, self._progress.step, record)
 
     def run(self, accumulate: int | None, requested_stop: Callable[[], int]) -> int:
@@ -132,7 +132,7 @@ class Loop:
         if first == plan.steps:
             return 0
         self._accumulate = self._compile(accumulate)
-        batches = feeds(self._state, run.data, plan, config.seed, self._accumulate, first, progress.position)
+        batches = prepared_steps(self._state, run.data, plan, config.seed, self._accumulate, first, progress.position)
         bar = terminal.progress("Training", plan.steps, first) if self._log else contextlib.nullcontext(lambda *_: None)
         with contextlib.closing(batches), bar as show, contextlib.ExitStack() as profiling:
             for fed in batches:
@@ -189,7 +189,7 @@ class Loop:
             raise
 
     def _rate(self, step: int) -> float:
-        return rate_factor(self._run.config.schedule, step, self._run.plan.warmup_steps, self._run.plan.steps)
+        return schedule_factor(self._run.config.schedule, step, self._run.plan.warmup_steps, self._run.plan.steps)
 
     def _settle(self, show: Callable[..., None], leave: int = 0) -> None:
         """Wait for steps that are under way, and account for them."""
@@ -209,13 +209,13 @@ class Loop:
                 progress.tokens += float(totals.tokens)
             tokens, rates = progress.tokens or math.nan, self._meter.rates()
             show(fed.step, f"loss {progress.loss / tokens:.3f}, {rates['tokens_per_second']:,.0f} tokens/s")
-            diverged = progress.skipped_in_a_row >= min(MOST_SKIPPED_IN_A_ROW, math.ceil(plan.steps / 2))
+            diverged = progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, math.ceil(plan.steps / 2))
             if fed.step % self._run.config.log_every == 0 or fed.step == plan.steps or diverged:
                 self._write(
                     loss=progress.loss / tokens,
                     cross_entropy=progress.cross_entropy / tokens,
                     # Only the user's own optimizer knows its rate.
-                    learning_rate=math.nan if self._run.own_optimizer else plan.learning_rate * self._rate(fed.step),
+                    learning_rate=math.nan if self._run.custom_optimizer else plan.learning_rate * self._rate(fed.step),
                     gradient_norm=float(norm),
                     epoch=fed.step / plan.steps_in_epoch,
                     skipped_steps=progress.skipped,
@@ -231,7 +231,9 @@ class Loop:
         params = self._state.params()
         items = {"params": params, "optimizer": self._state.optimizer_state()}
         # An optimizer of the user's may hold infinity on purpose, as the best loss so far.
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params if self._run.own_optimizer else items)):
+        if not all(
+            np.isfinite(leaf).all() for leaf in jax.tree.leaves(params if self._run.custom_optimizer else items)
+        ):
             raise _diverged("The weights are no longer finite, and weren't saved")
         try:
             record = self._validate(params) if validates else {}
@@ -274,7 +276,7 @@ class Loop:
             progress.at_best = measures
         return {"score": score, "summary": _summary(measures[0])}
 
-    def _measure(self, params: Any, decodes: bool = True) -> list[Measure]:
+    def _measure(self, params: Any, decodes: bool = True) -> list[ValidationScores]:
         """Of each validation set. They are also logged and printed."""
         run, progress = self._run, self._progress
         model = Translator(replace(run.model, params=self._state.merged(params)), run.plan.precision, self._state.local)
@@ -285,7 +287,7 @@ class Loop:
             for data in run.validations
         ]
         # Hosts that rounded differently could disagree about when to stop.
-        measures = [Measure(*hosts.from_leader([each.loss, each.bleu])) for each in found]
+        measures = [ValidationScores(*hosts.from_main_host([each.loss, each.bleu])) for each in found]
         if self._log:
             self._log.write_validation(progress.step, measures)
         said = _summary(measures[0]) if decodes else f"validation loss {measures[0].loss:.3f}, with random weights"
@@ -301,7 +303,7 @@ class Loop:
             self._log.write(self._progress.step, **values)
 
 
-def _summary(measure: Measure) -> str:
+def _summary(measure: ValidationScores) -> str:
     return f"validation loss {measure.loss:.3f}, BLEU {measure.bleu:.2f}"
 
 

@@ -22,7 +22,7 @@ from transformer.model.config import ModelConfig
 from transformer.model.embedding import Embedding
 from transformer.model.linear import Linear
 from transformer.model.network import Params, Transformer, count_params, param_shapes
-from transformer.storage.params import DOWN, GAIN, ROWS, UP, Named
+from transformer.storage.params import DOWN, GAIN, ROWS, UP, FlatParams
 
 # An Adam step changes a matrix's output, or an added row, by up to about this many times the rate, for its size.
 RELATIVE_GAIN = 16
@@ -70,7 +70,7 @@ def _listed(names: Collection[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Trainable:
     """Which weights train. By default, all."""
 
     lora_rank: int | None = None
@@ -78,35 +78,35 @@ class Tuning:
     added_rows: tuple[int, ...] = ()  # Of the embedding's weights. They train even if the rest of those is frozen.
 
     @property
-    def has_base(self) -> bool:
+    def has_frozen_params(self) -> bool:
         return bool(self.lora_rank or self.freeze)
 
 
-ALL_WEIGHTS = Tuning()
+FULL_TRAINING = Trainable()
 
 
 @functools.lru_cache(maxsize=8)
-def divided_shapes(tuning: Tuning, config: ModelConfig) -> tuple[Params, Named]:
+def partition_shapes(trainable: Trainable, config: ModelConfig) -> tuple[Params, FlatParams]:
     """Of the weights that train, and of the base. It refuses settings that name no part, or leave none to train."""
     shapes = flatten_dict(param_shapes(config), sep="/")
-    frozen = weights_in(tuning.freeze, shapes)
-    trained = {} if tuning.lora_rank else {name: like for name, like in shapes.items() if name not in frozen}
+    frozen = weights_in(trainable.freeze, shapes)
+    trained = {} if trainable.lora_rank else {name: like for name, like in shapes.items() if name not in frozen}
     base = {name: like for name, like in shapes.items() if name not in trained}
     for name, like in list(base.items()):
         if name.startswith("embedding/"):
-            if tuning.added_rows:
-                trained[name + ROWS], base[name + GAIN] = _floats(len(tuning.added_rows), *like.shape[1:]), _floats()
-        elif tuning.lora_rank and name.endswith("/kernel") and name not in frozen:
-            (outputs, inputs), rank = like.shape, tuning.lora_rank
+            if trainable.added_rows:
+                trained[name + ROWS], base[name + GAIN] = _floats(len(trainable.added_rows), *like.shape[1:]), _floats()
+        elif trainable.lora_rank and name.endswith("/kernel") and name not in frozen:
+            (outputs, inputs), rank = like.shape, trainable.lora_rank
             trained |= {name + DOWN: _floats(rank, inputs), name + UP: _floats(outputs, rank)}
             base[name + GAIN] = _floats()
-    if not trained or (tuning.lora_rank and not any(name.endswith(UP) for name in trained)):
-        lacking = "no matrix for --lora-rank to adapt" if tuning.lora_rank else "nothing to train"
-        raise TransformerError(f"--freeze {' '.join(tuning.freeze)} leaves {lacking}.")
+    if not trained or (trainable.lora_rank and not any(name.endswith(UP) for name in trained)):
+        lacking = "no matrix for --lora-rank to adapt" if trainable.lora_rank else "nothing to train"
+        raise TransformerError(f"--freeze {' '.join(trainable.freeze)} leaves {lacking}.")
     return unflatten_dict(trained, sep="/"), base
 
 
-def divided(tuning: Tuning, config: ModelConfig, params: Params, seed: int) -> tuple[Params, Named]:
+def partition_params(trainable: Trainable, config: ModelConfig, params: Params, seed: int) -> tuple[Params, FlatParams]:
     """The weights that train, and the base, at the start of a run. Merged, they are exactly `params`."""
     weights = flatten_dict(params, sep="/")
 
@@ -114,27 +114,27 @@ def divided(tuning: Tuning, config: ModelConfig, params: Params, seed: int) -> t
         if name in weights:
             return weights[name]
         if name.endswith(GAIN):
-            return np.array(_gain(tuning, name, weights[name.removesuffix(GAIN)]), np.float32)
+            return np.array(_gain(trainable, name, weights[name.removesuffix(GAIN)]), np.float32)
         if name.endswith(DOWN):
             random = np.random.default_rng([seed, zlib.crc32(name.encode())])
             return random.standard_normal(like.shape, np.float32) * like.shape[1] ** -0.5
         return np.zeros(like.shape, np.float32)
 
-    trained, base = divided_shapes(tuning, config)
+    trained, base = partition_shapes(trainable, config)
     trained = {name: first(name, like) for name, like in flatten_dict(trained, sep="/").items()}
     return unflatten_dict(trained, sep="/"), {name: first(name, like) for name, like in base.items()}
 
 
-def count_trained(tuning: Tuning, config: ModelConfig) -> int:
-    return count_params(divided_shapes(tuning, config)[0])
+def count_trained(trainable: Trainable, config: ModelConfig) -> int:
+    return count_params(partition_shapes(trainable, config)[0])
 
 
-def passes(tuning: Tuning, config: ModelConfig) -> tuple[float, float, float]:
+def flop_multipliers(trainable: Trainable, config: ModelConfig) -> tuple[float, float, float]:
     """A step's arithmetic in the encoder, the decoder and the output layer, in multiples of their forward pass's.
 
     One pass goes back as far as anything trains, and one more gives the gradients of the weights that train.
     """
-    trained, whole = divided_shapes(tuning, config)[0], divided_shapes(ALL_WEIGHTS, config)[0]
+    trained, whole = partition_shapes(trainable, config)[0], partition_shapes(FULL_TRAINING, config)[0]
     encoder, decoder, output = (
         count_params(trained.get(part, {})) / count_params(whole[part]) for part in ("encoder", "decoder", "embedding")
     )
@@ -142,15 +142,15 @@ def passes(tuning: Tuning, config: ModelConfig) -> tuple[float, float, float]:
     return 1 + reaches_encoder + encoder, 2 + decoder, 2 + output
 
 
-def _gain(tuning: Tuning, name: str, weight: np.ndarray) -> float:
+def _gain(trainable: Trainable, name: str, weight: np.ndarray) -> float:
     """It follows the size of the weight's numbers, which in T5 are ten or more times those of other families."""
     if weight.ndim == 1:
         return RELATIVE_GAIN  # The output layer's bias, whose unit is a logit in every model.
     row_length = math.sqrt(np.einsum("oi,oi->", weight, weight, dtype=np.float64) / len(weight)) or 1.0
     if name.startswith("embedding/"):
         return RELATIVE_GAIN * row_length / math.sqrt(weight.shape[1])
-    assert tuning.lora_rank
-    return RELATIVE_GAIN * row_length / tuning.lora_rank
+    assert trainable.lora_rank
+    return RELATIVE_GAIN * row_length / trainable.lora_rank
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -161,10 +161,12 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 # The model knows nothing of them: Flax lets a caller wrap its modules' calls, and add to what they give.
 
 
-def variables(config: ModelConfig, trained: Params, base: Named, added_rows: tuple[int, ...]) -> dict[str, Params]:
+def model_variables(
+    config: ModelConfig, trained: Params, base: FlatParams, added_rows: tuple[int, ...]
+) -> dict[str, Params]:
     """What the model is bound to."""
     params = base | flatten_dict(trained, sep="/")
-    changes: Named = {}
+    changes: FlatParams = {}
     # These get their added rows here: the bias is small, and an output layer that isn't frozen is used whole.
     merged = (OUTPUT_BIAS,) if has_frozen_output(config, base) else _output_layer(config)
     for name in [name.removesuffix(GAIN) for name in base if name.endswith(GAIN)]:
@@ -178,21 +180,21 @@ def variables(config: ModelConfig, trained: Params, base: Named, added_rows: tup
     return {"params": unflatten_dict(params, sep="/"), CHANGES: unflatten_dict(changes, sep="/")}
 
 
-def has_frozen_output(config: ModelConfig, base: Named) -> bool:
+def has_frozen_output(config: ModelConfig, base: FlatParams) -> bool:
     return all(name in base for name in _output_layer(config))
 
 
-def output_changes(model: Transformer) -> Float[Array, "added width"]:
+def output_deltas(model: Transformer) -> Float[Array, "added width"]:
     """What a bound model's frozen output layer has gained in its added rows."""
     return model.variables[CHANGES]["embedding"][("table" if model.config.tie_output else "kernel") + ROWS]
 
 
-def with_changes(added_rows: tuple[int, ...]) -> Any:
+def adapter_context(added_rows: tuple[int, ...]) -> Any:
     """The context in which to call the bound model."""
     return nn.intercept_methods(functools.partial(_changed_call, added_rows))
 
 
-def places_among(added_rows: tuple[int, ...], vocab_size: int, tokens: Int[Array, "..."]) -> Int[Array, "..."]:
+def indices_among(added_rows: tuple[int, ...], vocab_size: int, tokens: Int[Array, "..."]) -> Int[Array, "..."]:
     """Each token's place among the added rows. The other tokens' is past the end."""
     places = np.full(vocab_size, len(added_rows), np.int32)
     places[list(added_rows)] = range(len(added_rows))
@@ -209,9 +211,9 @@ def _changed_call(added_rows: tuple[int, ...], call: Callable, arguments: tuple,
         return result
     if isinstance(module, Linear) and module.has_variable(CHANGES, "kernel" + UP):
         down, up = (module.variables[CHANGES]["kernel" + ending] for ending in (DOWN, UP))
-        return result + module.product(module.product(arguments[0], down), up)
+        return result + module.matmul(module.matmul(arguments[0], down), up)
     if isinstance(module, Embedding) and module.has_variable(CHANGES, "table" + ROWS):
         config, rows = module.config, module.variables[CHANGES]["table" + ROWS]
-        moved = rows.at[places_among(added_rows, config.vocab_size, arguments[0])].get(mode="fill", fill_value=0)
+        moved = rows.at[indices_among(added_rows, config.vocab_size, arguments[0])].get(mode="fill", fill_value=0)
         return result + moved * (math.sqrt(config.width) if config.scale_embeddings else 1)
     return result

@@ -33,7 +33,7 @@ class OptimizerSettings(NamedTuple):
     own: optax.GradientTransformation | None = None  # The user's, in place of all the above.
 
 
-def rate_factor(schedule: str, step: int, warmup_steps: int, steps: int) -> float:
+def schedule_factor(schedule: str, step: int, warmup_steps: int, steps: int) -> float:
     """The share of the peak rate at a step, counted from 1."""
     if step <= warmup_steps:
         return step / warmup_steps
@@ -98,8 +98,8 @@ def muon(rate: float, weight_decay: float) -> optax.GradientTransformation:
     )
 
 
-def orthogonalised(kernels: Any) -> Any:
-    leaves, structure = jax.tree.flatten(kernels)
+def orthogonalised(backend: Any) -> Any:
+    leaves, structure = jax.tree.flatten(backend)
     by_shape = defaultdict(list)
     for index, leaf in enumerate(leaves):
         by_shape[leaf.shape].append(index)
@@ -127,7 +127,9 @@ def _in_shares(stack: Float[Array, "count outputs inputs"]) -> Array:
 # thousand such steps long, and a new row has all that way to go.
 
 
-def quickened(updates: Params, weights: Params, rows: tuple[int, ...], usual_rate: float, decay: float) -> Params:
+def scale_added_rows(
+    updates: Params, weights: Params, rows: tuple[int, ...], usual_rate: float, decay: float
+) -> Params:
     """The embedding's updates. `decay` is the share of each matrix that they take away, which added rows are spared."""
 
     def quicken(update: Array, weight: Array) -> Array:

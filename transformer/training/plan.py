@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from transformer.data.batching import RowShape, choose_row_shape, rows_in_epoch
-from transformer.data.prepare import Prepared
+from transformer.data.prepare import PreparedData
 from transformer.data.store import TokenStore
 from transformer.interop.families.family import Family
 from transformer.kernels.hardware import Hardware
@@ -13,9 +13,9 @@ from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, param_shapes
 from transformer.training.config import TrainConfig, chosen_settings
 
-FEWEST_STEPS = 400
+MIN_STEPS = 400
 LORA_RATE = 2e-3  # For every family, since an adapter's gain follows the size of its matrix.
-MOST_PARAMETERS_FOR_A_TOKEN = 50  # Good runs on small corpora have fewer than 10.
+MAX_PARAMETERS_FOR_A_TOKEN = 50  # Good runs on small corpora have fewer than 10.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Plan:
     steps_in_epoch: float
 
 
-def make_plan(config: TrainConfig, data: Prepared, family: Family, hardware: Hardware) -> Plan:
+def make_plan(config: TrainConfig, data: PreparedData, family: Family, hardware: Hardware) -> Plan:
     shape = choose_row_shape(data.store)
     epoch_rows = rows_in_epoch(data.store, data.shares, shape)
     epoch_pairs = sum(math.ceil(share.pairs * share.weight) for share in data.shares)
@@ -58,7 +58,7 @@ def total_steps(config: TrainConfig, steps_in_epoch: float) -> int:
     if "epochs" in chosen:
         return config.steps or min(steps, chosen.get("max_steps", steps))
     if not config.init_from:
-        steps = max(steps, FEWEST_STEPS, 2 * (config.warmup_steps or 0))
+        steps = max(steps, MIN_STEPS, 2 * (config.warmup_steps or 0))
     return config.steps or min(steps, config.max_steps)
 
 
@@ -73,7 +73,7 @@ def advice(config: TrainConfig, plan: Plan, model: ModelConfig, store: TokenStor
         warnings.append("--columns is not used: of two aligned files, the first is the source.")
     if plan.warmup_steps >= plan.steps:
         warnings.append(f"the run ends within its {plan.warmup_steps:,} steps of warm-up. See --warmup-steps.")
-    if not config.init_from and config.preset != "demo" and size > MOST_PARAMETERS_FOR_A_TOKEN * tokens:
+    if not config.init_from and config.preset != "demo" and size > MAX_PARAMETERS_FOR_A_TOKEN * tokens:
         smaller = "more data" if config.preset == "tiny" else "--preset tiny"
         warnings.append(
             f"the preset {config.preset} is too large for the data: {size:,} parameters for {tokens:,} target tokens, "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import filelock
 import msgspec
 
-from transformer.cleaning.filters import Codes, Screen
+from transformer.cleaning.filters import Codes, CorpusCleaner
 from transformer.data.batching import Position
 from transformer.data.corpus import Pair
 from transformer.data.prepare import MANIFEST, read_manifest
@@ -22,11 +22,11 @@ from transformer.errors import TransformerError
 from transformer.files import write_atomically, write_json
 from transformer.formats.lines import fingerprint, is_stream
 from transformer.storage.folder import CONFIG, is_model_folder
-from transformer.storage.params import BASE
+from transformer.storage.params import FROZEN_FILE
 from transformer.training.config import TrainConfig
 from transformer.training.plan import Plan
 from transformer.training.spec import Inputs
-from transformer.training.tasks import is_mixed
+from transformer.training.tasks import has_corpus_tasks
 
 LOCK = ".lock"
 CLAIMS = ".made.json"  # Lists the names that runs have begun to write.
@@ -40,7 +40,7 @@ OWN_OPTIMIZER = "the caller's own"
 # How far a run has come: all that a checkpoint holds besides arrays.
 
 
-class Measure(NamedTuple):
+class ValidationScores(NamedTuple):
     """Of one validation set."""
 
     loss: float
@@ -59,8 +59,8 @@ class Progress:
     tokens: float = 0.0
     scores: list[tuple[int, float]] = field(default_factory=list)  # Each validation's step and score, after step 0.
     # Of each set. Step 0 has no checkpoint, so it is never the best, and patience doesn't count it.
-    at_start: list[Measure] = field(default_factory=list)
-    at_best: list[Measure] = field(default_factory=list)
+    at_start: list[ValidationScores] = field(default_factory=list)
+    at_best: list[ValidationScores] = field(default_factory=list)
     fine_tunes: bool = False  # A resumed run may no longer be given its --init-from.
     owes_validation: bool = False  # This step's failed.
 
@@ -128,7 +128,10 @@ def _claimed(folder: Path) -> set[str]:
             was_preparing = all((folder / name).exists() for name in (LOCK, *PREPARED_DATA[:-1]))
             return set(PREPARED_DATA) if was_preparing else set()
         settings = (json.loads((folder / CONFIG).read_bytes()).get("training") or {}).get("settings", {})
-        asked = {HELD_OUT: settings.get("valid_split"), BASE: settings.get("lora_rank") or settings.get("freeze")}
+        asked = {
+            HELD_OUT: settings.get("valid_split"),
+            FROZEN_FILE: settings.get("lora_rank") or settings.get("freeze"),
+        }
         return {*MODEL_AND_LOGS, *PREPARED_DATA, *filter(asked.get, asked)}
     return set(json.loads((folder / CLAIMS).read_bytes()))
 
@@ -189,18 +192,20 @@ def cleaned_languages(inputs: Inputs) -> list[Codes]:
     return [(task.get("source_language"), task.get("target_language")) for task in tasks]
 
 
-def screen_for(inputs: Inputs, languages: list[Codes]) -> Screen | None:
+def screen_for(inputs: Inputs, languages: list[Codes]) -> CorpusCleaner | None:
     config = inputs.config
     if not (config.clean or config.exclude):
         return None
-    return Screen(dict(zip(inputs.corpora, languages, strict=False)), config.exclude, config.columns, config.encoding)
+    return CorpusCleaner(
+        dict(zip(inputs.corpora, languages, strict=False)), config.exclude, config.columns, config.encoding
+    )
 
 
 # What is recorded of a run: the `training` part of its `config.json`.
 
 
 @dataclass(frozen=True)
-class Identities:
+class Fingerprints:
     """Checksums of what a run is made from."""
 
     training_data: list[str]
@@ -216,7 +221,7 @@ class Identities:
 class RunRecord:
     settings: dict[str, Any]
     plan: Plan
-    identities: Identities
+    identities: Fingerprints
     # The defaults are those of release 0.1, which recorded neither.
     reading_rules: int = 1
     initial_weights: int | None = None  # The checksum of those that were fine-tuned.
@@ -224,7 +229,7 @@ class RunRecord:
     tasks: list[Task] = field(default_factory=list)  # As settled for each corpus, if any has one of its own.
 
 
-def data_identities(inputs: Inputs) -> Identities:
+def data_fingerprints(inputs: Inputs) -> Fingerprints:
     split = f"{inputs.config.valid_split} held out" if inputs.config.valid_split else None
     validation = inputs.validation.identity() if inputs.validation else split
     more = []
@@ -233,8 +238,10 @@ def data_identities(inputs: Inputs) -> Identities:
             more.append(f"{each.name} {each.corpus.identity()} {each.task}")
         elif each.task:
             more.append(str(each.task))
-    tasks = [f"{inputs.config.task} {corpus.task}" for corpus in inputs.corpora] if is_mixed(inputs.corpora) else []
-    return Identities(
+    tasks = (
+        [f"{inputs.config.task} {corpus.task}" for corpus in inputs.corpora] if has_corpus_tasks(inputs.corpora) else []
+    )
+    return Fingerprints(
         [corpus.identity() for corpus in inputs.corpora],
         validation,
         more_validation=more,
@@ -248,6 +255,6 @@ def recorded_settings(inputs: Inputs) -> dict[str, Any]:
     settings = {each.name: getattr(inputs.config, each.name) for each in fields(TrainConfig)}
     del settings["prepare_only"]  # It belongs to one start, and not to the run.
     settings["freeze"] = sorted(set(inputs.config.freeze))
-    if inputs.own_optimizer:
+    if inputs.custom_optimizer:
         settings["optimizer"] = OWN_OPTIMIZER
     return msgspec.json.decode(msgspec.json.encode(settings))

@@ -17,15 +17,15 @@ from transformer.storage.checkpoints import DamagedCheckpoint, read_record, save
 from transformer.storage.params import checksum
 from transformer.training.config import (
     FORMER_TINY,
-    LEARNING_A_VOCABULARY,
+    TOKENIZER_TRAINING,
     TrainConfig,
     chosen_settings,
     with_other_tiny_defaults,
 )
 from transformer.training.initial_model import read_vocabulary
-from transformer.training.optimizer import rate_factor
+from transformer.training.optimizer import schedule_factor
 from transformer.training.plan import total_steps
-from transformer.training.record import Identities, Progress, RunRecord, recorded_settings
+from transformer.training.record import Fingerprints, Progress, RunRecord, recorded_settings
 from transformer.training.spec import Inputs
 
 LENGTH = ("steps", "epochs", "max_steps")
@@ -60,7 +60,7 @@ def with_its_own_defaults(inputs: Inputs, record: RunRecord) -> Inputs:
     return replace(inputs, config=with_other_tiny_defaults(inputs.config, kept))
 
 
-def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, folder: Path) -> None:
+def check_same_run(inputs: Inputs, identities: Fingerprints, record: RunRecord, folder: Path) -> None:
     same = {
         "training data": _same_training_data(inputs, identities, record),
         "validation data": identities.validation_data == record.identities.validation_data
@@ -73,9 +73,9 @@ def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, fo
     now, free = recorded_settings(inputs), MAY_CHANGE | (set() if _has_scores(folder) else SCORING)
     before = record.settings | {name: record.settings.get(name, value) for name, value in UNRECORDED.items()}
     if before["tokenizer"]:
-        for name in filter(chosen_settings(inputs.config).get, LEARNING_A_VOCABULARY):
+        for name in filter(chosen_settings(inputs.config).get, TOKENIZER_TRAINING):
             differences.append(f"{flag(name)} can't go with the --tokenizer that it began with")
-        free |= set(LEARNING_A_VOCABULARY)
+        free |= set(TOKENIZER_TRAINING)
     changed = [name for name in before if name in now and name not in free]
     if not _same_borrowed_vocabulary(inputs.config.tokenizer, before["tokenizer"], record):
         changed.insert(0, "tokenizer")
@@ -94,7 +94,7 @@ def check_same_run(inputs: Inputs, identities: Identities, record: RunRecord, fo
         )
 
 
-def continued(inputs: Inputs, identities: Identities, record: RunRecord, step: int) -> tuple[RunRecord, list[str]]:
+def continued(inputs: Inputs, identities: Fingerprints, record: RunRecord, step: int) -> tuple[RunRecord, list[str]]:
     """The record with the changes that are allowed, and what to tell the user about them."""
     config, plan, notes = inputs.config, record.plan, []
     steps, setting = _new_total(config, record, step)
@@ -104,7 +104,9 @@ def continued(inputs: Inputs, identities: Identities, record: RunRecord, step: i
             f"{flag(setting)} can extend it, but not cut it."
         )
     if steps > plan.steps:
-        old, new = (rate_factor(config.schedule, step + 1, plan.warmup_steps, total) for total in (plan.steps, steps))
+        old, new = (
+            schedule_factor(config.schedule, step + 1, plan.warmup_steps, total) for total in (plan.steps, steps)
+        )
         effect = "The schedule doesn't depend on the total, so it just goes on."
         if config.schedule == "linear":
             effect = f"The schedule now reaches zero later: the rate goes from {old:.1%} of its peak to {new:.1%}."
@@ -146,7 +148,7 @@ def _new_total(config: TrainConfig, record: RunRecord, step: int) -> tuple[int, 
     return plan.steps, "steps"
 
 
-def _same_training_data(inputs: Inputs, identities: Identities, record: RunRecord) -> bool:
+def _same_training_data(inputs: Inputs, identities: Fingerprints, record: RunRecord) -> bool:
     before = record.identities.training_data
     tables = record.settings["corpus"] or [{}]
     if not len(inputs.corpora) == len(before) == len(tables):

@@ -13,32 +13,38 @@ import jax
 import msgspec
 
 from transformer.data.corpus import Pair
-from transformer.data.prepare import PairEncoder, Prepared, Selection, hold_out, prepare, source_key
-from transformer.decoding.options import check_lengths, most_tokens
-from transformer.decoding.tasks import own_task
+from transformer.data.prepare import PairEncoder, PreparedData, Selection, hold_out, prepare, source_key
+from transformer.decoding.options import check_lengths, max_tokens
+from transformer.decoding.tasks import stored_task
 from transformer.errors import TransformerError
 from transformer.formats.detect import READING_RULES
 from transformer.interop.families import FAMILIES
-from transformer.kernels.backend import Kernels
+from transformer.kernels.backend import XlaBackend
 from transformer.kernels.hardware import Hardware, hardware_of
-from transformer.kernels.selection import training_kernels
+from transformer.kernels.selection import training_backend
 from transformer.parallel import hosts
 from transformer.parallel.devices import Devices, configure, local_devices
-from transformer.parallel.hosts import is_leader
-from transformer.storage.checkpoints import saved_steps, with_habits
+from transformer.parallel.hosts import is_main_host
+from transformer.storage.checkpoints import saved_steps, with_statistics
 from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
 from transformer.storage.params import checksum
 from transformer.terminal import note
 from transformer.training import record as ownership
 from transformer.training.config import TrainConfig, chosen_settings
-from transformer.training.initial_model import check_architecture, extended, first_model, learnt_usage, unknown_advice
-from transformer.training.lora import Tuning, divided_shapes
+from transformer.training.initial_model import (
+    check_architecture,
+    extended,
+    first_model,
+    fit_generation_config,
+    unknown_advice,
+)
+from transformer.training.lora import Trainable, partition_shapes
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.plan import Plan, advice, make_plan
 from transformer.training.record import (
-    Identities,
+    Fingerprints,
     RunRecord,
-    data_identities,
+    data_fingerprints,
     held_out_checksum,
     read_held_out,
     recorded_settings,
@@ -53,7 +59,7 @@ from transformer.training.tasks import (
     check_same_languages,
     described,
     described_mix,
-    is_mixed,
+    has_corpus_tasks,
     main_corpus,
 )
 from transformer.training.validation import ValidationSet, of_the_trained_tasks, read_validation, validation_set
@@ -81,10 +87,10 @@ class Run:
     folder: Path
     model: StoredModel  # Has weights only at the start of fine-tuning.
     plan: Plan
-    data: Prepared
+    data: PreparedData
     validations: list[ValidationSet]
-    own_optimizer: Any
-    tuning: Tuning
+    custom_optimizer: Any
+    trainable: Trainable
 
     @property
     def validation(self) -> ValidationSet | None:
@@ -114,7 +120,7 @@ def draft_run(inputs: Inputs, hardware: Hardware) -> Iterator[Run]:
 
 def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Run:
     """What is already in `folder` is read. All that is made goes to `written`."""
-    identities = data_identities(inputs)
+    identities = data_fingerprints(inputs)
     earlier_model, earlier = _previous(folder)
     resumed = earlier if saved_steps(folder) else None
     inputs = with_its_own_defaults(inputs, resumed) if resumed else inputs
@@ -133,7 +139,7 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     selection, held_out = _select(inputs, identities, rules, chosen)
     texts = read_validation(inputs, rules, held_out, folder)
     if resumed and earlier_model:
-        model, tasks = earlier_model, resumed.tasks or [own_task(earlier_model)] * len(inputs.corpora)
+        model, tasks = earlier_model, resumed.tasks or [stored_task(earlier_model)] * len(inputs.corpora)
     else:
         prepared = earlier_model if _same_vocabulary(config, identities, earlier) else None
         model, tasks = first_model(config, selection, prepared, earlier.initial_weights if earlier else None)
@@ -141,22 +147,24 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
         if config.extend_vocabulary:
             same_start = earlier is not None and earlier.initial_weights == initial_weights
             model = extended(model, config, selection, tasks, prepared if same_start else None)
-    tuning = Tuning(config.lora_rank, config.freeze, model.usage.added_rows)
-    if tuning.freeze:
-        divided_shapes(tuning, model.config)  # So that a wrong name is refused before the corpus is tokenised.
+    trainable = Trainable(config.lora_rank, config.freeze, model.generation_config.added_rows)
+    if trainable.freeze:
+        partition_shapes(trainable, model.config)  # So that a wrong name is refused before the corpus is tokenised.
 
-    task, mix = own_task(model), tasks if is_mixed(inputs.corpora) else []
+    task, mix = stored_task(model), tasks if has_corpus_tasks(inputs.corpora) else []
     for corpus, each in zip(inputs.corpora, tasks, strict=True):
         check_direction(corpus, rules, each, model)
-    habits = model.usage.source_habits if rules > 1 else None
-    tidy = model.tokenizer.tidier(habits) if habits else str
+    corpus_stats = model.generation_config.source_habits if rules > 1 else None
+    normalize = model.tokenizer.normalizer(corpus_stats) if corpus_stats else str
     asked_length = chosen_settings(config).get("max_length")
     check_lengths(model.config, max_length=asked_length, max_source_length=config.max_source_length)
-    encode = PairEncoder(task.tokenizer(model), tidy, task.prefix, min(config.max_length, most_tokens(model.config)))
+    encode = PairEncoder(
+        task.tokenizer(model), normalize, task.prefix, min(config.max_length, max_tokens(model.config))
+    )
     validations = [validation_set(text, model, encode, config) for text in texts]
-    if is_leader():
+    if is_main_host():
         ownership.claim(written, ownership.PREPARED_DATA)
-    how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(habits))}"
+    how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(corpus_stats))}"
     how = " ".join([how, *described(task), *identities.more_validation])
     if mix:
         how += f" {mix} {held_out_checksum(held_out)}"
@@ -168,21 +176,26 @@ def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Ru
     data = replace(data, report=data.report.replace(str(written), str(folder)))
 
     if resumed:
-        model = with_habits(model, written)
+        model = with_statistics(model, written)
     else:
         plan = make_plan(config, data, FAMILIES[model.family], hardware)
         identities = replace(identities, tokenizer=model.tokenizer.identity())
         record = RunRecord(recorded_settings(inputs), plan, identities, rules, initial_weights, tasks=mix)
-        usage, notes = learnt_usage(config, data.store, model)
-        model, notes = replace(model, usage=usage), notes + advice(config, plan, model.config, data.store)
+        generation_config, notes = fit_generation_config(config, data.store, model)
+        model, notes = (
+            replace(model, generation_config=generation_config),
+            notes + advice(config, plan, model.config, data.store),
+        )
         notes += unknown_advice(config, model.tokenizer, data.store)
     if config.max_source_length:
-        model = replace(model, usage=replace(model.usage, max_source_length=config.max_source_length))
-    if is_leader():
-        _write(written, model, record, held_out, tuning.has_base)
+        model = replace(
+            model, generation_config=replace(model.generation_config, max_source_length=config.max_source_length)
+        )
+    if is_main_host():
+        _write(written, model, record, held_out, trainable.has_frozen_params)
         told = described_mix(inputs.corpora, mix, model) if mix else described(task)
         note("\n".join([*told, data.report, *(each.report for each in validations), *notes]))
-    return Run(config, folder, model, record.plan, data, validations, inputs.own_optimizer, tuning)
+    return Run(config, folder, model, record.plan, data, validations, inputs.custom_optimizer, trainable)
 
 
 def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
@@ -192,7 +205,7 @@ def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
     return model, None if training is None else msgspec.convert(training, RunRecord)
 
 
-def _select(inputs: Inputs, identities: Identities, rules: int, chosen: list[Pair]) -> tuple[Selection, list[Pair]]:
+def _select(inputs: Inputs, identities: Fingerprints, rules: int, chosen: list[Pair]) -> tuple[Selection, list[Pair]]:
     """What to train on, and the pairs that are held out. `chosen` are those that an earlier start held out."""
     selection = Selection(inputs.corpora, rules, screen=screen_for(inputs, identities.cleaned_as))
     if inputs.config.valid_split and not chosen:
@@ -202,12 +215,12 @@ def _select(inputs: Inputs, identities: Identities, rules: int, chosen: list[Pai
     return replace(selection, held_out=frozenset(source_key(source) for source, _ in chosen)), chosen
 
 
-def _same_split(identities: Identities, rules: int, earlier: RunRecord) -> bool:
+def _same_split(identities: Fingerprints, rules: int, earlier: RunRecord) -> bool:
     before = replace(earlier.identities, tokenizer=identities.tokenizer)
     return (earlier.reading_rules, before) == (rules, identities)
 
 
-def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRecord | None) -> bool:
+def _same_vocabulary(config: TrainConfig, identities: Fingerprints, earlier: RunRecord | None) -> bool:
     return (
         earlier is not None
         and (earlier.reading_rules, earlier.identities.training_data) == (READING_RULES, identities.training_data)
@@ -217,12 +230,12 @@ def _same_vocabulary(config: TrainConfig, identities: Identities, earlier: RunRe
     )
 
 
-def _write(folder: Path, model: StoredModel, record: RunRecord, held_out: list[Pair], has_base: bool) -> None:
+def _write(folder: Path, model: StoredModel, record: RunRecord, held_out: list[Pair], has_frozen_params: bool) -> None:
     if held_out:
         write_held_out(folder, held_out)
         record = replace(record, held_out=held_out_checksum(held_out))
     ownership.claim(folder, ownership.MODEL_AND_LOGS)
-    write_folder(folder, model, msgspec.to_builtins(record), has_base)
+    write_folder(folder, model, msgspec.to_builtins(record), has_frozen_params)
 
 
 # What a run asks of its training step.
@@ -233,30 +246,30 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
     local = tuple(device for device in devices if device.process_index == jax.process_index())
     return StepSettings(
         run.model.config,
-        alike_on_all_hosts(training_kernels(plan.precision, hardware_of(local[0]), run.model.config, local)),
+        check_same_backend(training_backend(plan.precision, hardware_of(local[0]), run.model.config, local)),
         OptimizerSettings(
-            config.optimizer, plan.learning_rate, config.muon_rate, config.weight_decay, run.own_optimizer
+            config.optimizer, plan.learning_rate, config.muon_rate, config.weight_decay, run.custom_optimizer
         ),
         config.label_smoothing,
         config.clip_norm,
         config.remat,
         config.shard_optimizer,
         FAMILIES[run.model.family].frozen_rows(run.model.config),
-        run.tuning,
-        FAMILIES[run.model.family].fine_tuning_rate if run.tuning.added_rows and not run.own_optimizer else None,
+        run.trainable,
+        FAMILIES[run.model.family].fine_tuning_rate if run.trainable.added_rows and not run.custom_optimizer else None,
         TokenDropout(config.source_dropout, config.target_dropout),
     )
 
 
-def alike_on_all_hosts(kernels: Kernels) -> Kernels:
+def check_same_backend(backend: XlaBackend) -> XlaBackend:
     """Accelerators' hosts compile together, and would wait for ever for one that has another program."""
-    chosen = sorted(set(hosts.from_all(f"{kernels.precision} with {kernels.description}")))
-    if len(chosen) > 1 and not kernels.hardware.is_cpu:
+    chosen = sorted(set(hosts.from_all_hosts(f"{backend.precision} with {backend.description}")))
+    if len(chosen) > 1 and not backend.hardware.is_cpu:
         raise TransformerError(
             f"The hosts' checks chose differently: {', and '.join(chosen)}. Give them the same software, or the "
             "same choice with TRANSFORMER_KERNELS=off or --precision float32."
         )
-    return kernels
+    return backend
 
 
 # The devices that a run trains on, which each start settles anew.

@@ -20,7 +20,7 @@ class Inputs:
     config: TrainConfig
     corpora: tuple[AnyCorpus, ...]
     valid_sets: tuple[ValidSet, ...]
-    own_optimizer: optax.GradientTransformation | None = None
+    custom_optimizer: optax.GradientTransformation | None = None
 
     @property
     def validation(self) -> Corpus | None:

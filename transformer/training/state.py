@@ -13,12 +13,27 @@ from transformer.data.store import TokenStore
 from transformer.errors import TransformerError, is_out_of_memory
 from transformer.model.network import Params
 from transformer.parallel import hosts
-from transformer.parallel.devices import AXIS, Devices, distribute, host_memory, parallel, replicate, share
-from transformer.storage.params import Named, merge_into
+from transformer.parallel.devices import (
+    AXIS,
+    Devices,
+    host_memory,
+    pmap,
+    replicate,
+    replicate_read_only,
+    shard_by_device,
+)
+from transformer.storage.params import FlatParams, merge_into
 from transformer.training import step
 from transformer.training.lora import count_trained
 from transformer.training.optimizer import make_optimizer, state_names
-from transformer.training.step import Feed, Outcome, StepSettings, base_on_devices, lowered_step, step_program
+from transformer.training.step import (
+    StepBatch,
+    StepMetrics,
+    StepSettings,
+    frozen_on_devices,
+    lowered_step,
+    step_program,
+)
 
 USABLE_SHARE = 0.9  # The rest is for the batches that wait, and the allocator's gaps.
 UNKNOWN_DEVICE_BYTES = 2**34
@@ -27,7 +42,7 @@ CPU_ACTIVATION_BYTES = 2**30  # Larger micro-batches are no faster on a CPU.
 
 @functools.lru_cache(maxsize=8)
 def _compiled_gather(devices: Devices) -> Callable[..., Any]:
-    return parallel(lambda shard: jax.lax.all_gather(shard, AXIS), devices, in_axes=0, out_axes=None)
+    return pmap(lambda shard: jax.lax.all_gather(shard, AXIS), devices, in_axes=0, out_axes=None)
 
 
 def _copy_to_host(tree: Any) -> Any:
@@ -43,7 +58,7 @@ def _is_random_key(leaf: Any) -> bool:
 # Chooses a step's micro-batches, from the compiler's count of the memory that it needs.
 
 
-class Fit(NamedTuple):
+class MemoryFit(NamedTuple):
     accumulate: int  # Micro-batches in a step.
     compiled: Any
     bytes: int  # On each device, with the weights and the optimizer's state.
@@ -57,14 +72,14 @@ def memory_limit(devices: Devices) -> int:
         whole = host_memory() // len(local)
     else:
         whole = min((device.memory_stats() or {}).get("bytes_limit", UNKNOWN_DEVICE_BYTES) for device in local)
-    return min(hosts.from_all(int(USABLE_SHARE * whole)))
+    return min(hosts.from_all_hosts(int(USABLE_SHARE * whole)))
 
 
 def shared_bytes(settings: StepSettings, local: Devices) -> int:
     """A host's CPU devices all read one copy of the base. This much of each one's count is the others' share of it."""
     if local[0].platform != "cpu":
         return 0
-    whole = sum(like.size * like.dtype.itemsize for like in base_on_devices(settings).values())
+    whole = sum(like.size * like.dtype.itemsize for like in frozen_on_devices(settings).values())
     return whole - whole // len(local)
 
 
@@ -76,7 +91,7 @@ def fit_step(
     limit_bytes: int,
     accumulate: int | None = None,
     compiler_options: dict[str, Any] | None = None,
-) -> Fit:
+) -> MemoryFit:
     """The step in as few micro-batches as fit, or in `accumulate`. If nothing fits, the smallest that was tried.
 
     It is compiled from shapes alone, for the devices of one process, which may be compile-only.
@@ -97,14 +112,14 @@ def fit_compiled(
     limit_bytes: int,
     accumulate: int | None = None,
     shared: int = 0,
-) -> Fit:
+) -> MemoryFit:
     """`compiled` makes the step for a number of micro-batches. All hosts try the same numbers, and choose alike.
 
     `shared` bytes of the compiler's count aren't the device's own.
     """
     limit_bytes += shared
     count = min(accumulate or _first_try(settings, device_rows, shape), device_rows)
-    tried: list[Fit] = []
+    tried: list[MemoryFit] = []
     while True:
         is_last = bool(accumulate) or count == device_rows
         fit = _attempt(functools.partial(compiled, count), count, limit_bytes)
@@ -114,10 +129,14 @@ def fit_compiled(
         if is_last or (fit and fit.fits):
             smallest = min(tried, key=lambda each: each.bytes)
             return smallest._replace(bytes=max(smallest.bytes - shared, 0))
-        count = _next_try(settings, fit, device_rows, limit_bytes) if fit else at_least(2 * count, device_rows)
+        count = (
+            _next_try(settings, fit, device_rows, limit_bytes)
+            if fit
+            else micro_batches_at_least(2 * count, device_rows)
+        )
 
 
-def at_least(count: int, device_rows: int) -> int:
+def micro_batches_at_least(count: int, device_rows: int) -> int:
     """A number of micro-batches from `count` up to one for each row, such that none is only padding."""
     return next(
         (more for more in range(count, device_rows) if (more - 1) * math.ceil(device_rows / more) < device_rows),
@@ -125,7 +144,7 @@ def at_least(count: int, device_rows: int) -> int:
     )
 
 
-def _attempt(compile_step: Callable[[], Any], count: int, limit_bytes: int) -> Fit | None:
+def _attempt(compile_step: Callable[[], Any], count: int, limit_bytes: int) -> MemoryFit | None:
     """A TPU's compiler refuses a program that is too large, and a GPU's may run out as it tries its kernels."""
     try:
         step = compile_step()
@@ -135,8 +154,8 @@ def _attempt(compile_step: Callable[[], Any], count: int, limit_bytes: int) -> F
         if not is_out_of_memory(error):
             raise
         step = needed = None
-    counts = hosts.from_all(needed)
-    return None if None in counts else Fit(count, step, max(counts), max(counts) <= limit_bytes)
+    counts = hosts.from_all_hosts(needed)
+    return None if None in counts else MemoryFit(count, step, max(counts), max(counts) <= limit_bytes)
 
 
 def _held_bytes(counted: Any) -> int:
@@ -144,10 +163,10 @@ def _held_bytes(counted: Any) -> int:
     return counted.argument_size_in_bytes + counted.output_size_in_bytes - counted.alias_size_in_bytes
 
 
-def _next_try(settings: StepSettings, fit: Fit, device_rows: int, limit_bytes: int) -> int:
+def _next_try(settings: StepSettings, fit: MemoryFit, device_rows: int, limit_bytes: int) -> int:
     """Takes all but the state and the gradients to shrink with the rows, so that the second try usually fits."""
-    gradients = 4 * count_trained(settings.tuning, settings.model)
-    held = max(hosts.from_all(_held_bytes(fit.compiled.memory_analysis())))
+    gradients = 4 * count_trained(settings.trainable, settings.model)
+    held = max(hosts.from_all_hosts(_held_bytes(fit.compiled.memory_analysis())))
     activations, room = fit.bytes - held - gradients, limit_bytes - held - 2 * gradients  # One is their running sum.
     if min(activations, room) <= 0:
         return device_rows
@@ -162,7 +181,7 @@ def _first_try(settings: StepSettings, device_rows: int, shape: RowShape) -> int
 
     It leaves out `remat`, which saves nothing by the count of XLA's CPU compiler.
     """
-    if not settings.kernels.hardware.is_cpu:
+    if not settings.backend.hardware.is_cpu:
         return 1
     config = settings.model
 
@@ -176,14 +195,14 @@ def _first_try(settings: StepSettings, device_rows: int, shape: RowShape) -> int
 # The weights and optimizer state on the devices, and the compiled step that moves them.
 
 
-class DeviceState:
+class TrainState:
     def __init__(
         self,
         settings: StepSettings,
         devices: Devices,
         params: Params,
         named: dict[str, Any] | None = None,
-        base: Named | None = None,
+        base: FlatParams | None = None,
     ) -> None:
         """`devices` are those of all hosts. `named` is a checkpoint's optimizer state.
 
@@ -202,15 +221,15 @@ class DeviceState:
             state = self._from_named(named)
         if settings.shard_optimizer:
             shards = jax.tree.map(lambda leaf: step.in_shards(leaf, len(devices))[self._places], state)
-            self._state = distribute(shards, self.local)
+            self._state = shard_by_device(shards, self.local)
         else:
             self._state = replicate(state, self.local)
         self._params = replicate(params, self.local)
-        self._base = {name: self._placed(name, like.dtype) for name, like in base_on_devices(settings).items()}
+        self._base = {name: self._placed(name, like.dtype) for name, like in frozen_on_devices(settings).items()}
 
     def _placed(self, name: str, dtype: Any) -> jax.Array:
         """The host keeps its weights as they were given. If a CPU's devices have the same, that is their memory."""
-        placed = share(self.base[name].astype(dtype, copy=False), self.local)
+        placed = replicate_read_only(self.base[name].astype(dtype, copy=False), self.local)
         if self.local[0].platform == "cpu" and dtype == self.base[name].dtype:
             self.base[name] = np.asarray(placed)
         return placed
@@ -222,16 +241,16 @@ class DeviceState:
         shape: RowShape,
         seeds: np.ndarray,
         accumulate: int,
-    ) -> Feed:
+    ) -> StepBatch:
         """This host's share of a step's rows, with empty rows added so that they divide evenly."""
         per_device = accumulate * math.ceil(len(rows) / (len(self.devices) * accumulate))
         own = [place * per_device + row for place in self._places for row in range(per_device)]
         own_rows = [rows[row] if row < len(rows) else [] for row in own]
-        feed = Feed(store.batch(own_rows, shape, self.settings.model.start_id), seeds.take(own, mode="clip"))
+        feed = StepBatch(store.batch(own_rows, shape, self.settings.model.start_id), seeds.take(own, mode="clip"))
         divided = jax.tree.map(lambda leaf: leaf.reshape(len(self.local), accumulate, -1, *leaf.shape[1:]), feed)
-        return distribute(divided, self.local)
+        return shard_by_device(divided, self.local)
 
-    def fit(self, rows: int, shape: RowShape, limit_bytes: int, accumulate: int | None = None) -> Fit:
+    def fit(self, rows: int, shape: RowShape, limit_bytes: int, accumulate: int | None = None) -> MemoryFit:
         """`fit_step`, on these very arrays, so that JAX has the compiled program at hand for the first step."""
         program: Any = step_program(self.settings, self.devices)
 
@@ -242,15 +261,15 @@ class DeviceState:
         device_rows, shared = math.ceil(rows / len(self.devices)), shared_bytes(self.settings, self.local)
         return fit_compiled(compiled, self.settings, device_rows, shape, limit_bytes, accumulate, shared)
 
-    def step(self, feed: Feed, rate_factor: float, stop: int = 0) -> Outcome:
+    def step(self, feed: StepBatch, schedule_factor: float, stop: int = 0) -> StepMetrics:
         """Returns at once. Reading the outcome waits for the devices. If either fails, the state is lost."""
         program = step_program(self.settings, self.devices)
-        self._params, self._state, outcome = program(*self._arguments(feed, rate_factor, stop))
+        self._params, self._state, outcome = program(*self._arguments(feed, schedule_factor, stop))
         return outcome
 
-    def _arguments(self, feed: Feed, rate_factor: float, stop: int) -> tuple[Any, ...]:
+    def _arguments(self, feed: StepBatch, schedule_factor: float, stop: int) -> tuple[Any, ...]:
         stops = np.full(len(self.local), stop, np.int32)
-        return self._params, self._state, self._base, feed, np.float32(rate_factor), stops
+        return self._params, self._state, self._base, feed, np.float32(schedule_factor), stops
 
     def params(self) -> Params:
         """Those that train."""
@@ -258,7 +277,7 @@ class DeviceState:
 
     def merged(self, params: Params) -> Params:
         """The whole model's weights, from those that train."""
-        return merge_into(dict(self.base), params, self.settings.tuning.added_rows)
+        return merge_into(dict(self.base), params, self.settings.trainable.added_rows)
 
     def optimizer_state(self) -> dict[str, Any]:
         """In unsharded shapes, so that any number of devices can go on from it."""

@@ -13,16 +13,16 @@ import optax
 from jaxtyping import Array, UInt32
 
 from transformer.data.batching import Batch, Packed, RowShape
-from transformer.kernels.backend import Kernels
+from transformer.kernels.backend import XlaBackend
 from transformer.model.config import ModelConfig
 from transformer.model.dropout import kept
 from transformer.model.network import Params, Transformer
-from transformer.parallel.devices import AXIS, Devices, parallel
-from transformer.storage.params import Named
+from transformer.parallel.devices import AXIS, Devices, pmap
+from transformer.storage.params import FlatParams
 from transformer.training import lora
-from transformer.training.lora import ALL_WEIGHTS, Tuning, divided_shapes
+from transformer.training.lora import FULL_TRAINING, Trainable, partition_shapes
 from transformer.training.loss import Totals, frozen_output_sums, output_sums, summed_loss
-from transformer.training.optimizer import OptimizerSettings, decay_in_step, make_optimizer, quickened
+from transformer.training.optimizer import OptimizerSettings, decay_in_step, make_optimizer, scale_added_rows
 
 # One step of training, as each device runs it. `params` are the weights that train, and `base` is the rest.
 
@@ -38,57 +38,59 @@ NO_TOKEN_DROPOUT = TokenDropout(0.0, 0.0)
 @dataclass(frozen=True)
 class StepSettings:
     model: ModelConfig
-    kernels: Kernels
+    backend: XlaBackend
     optimizer: OptimizerSettings
     label_smoothing: float = 0.1
     clip_norm: float = 1.0
     remat: bool = False
     shard_optimizer: bool = False
     frozen_rows: tuple[int, ...] = ()  # Of the embedding table.
-    tuning: Tuning = ALL_WEIGHTS
+    trainable: Trainable = FULL_TRAINING
     usual_rate: float | None = None  # The family's. With it, added rows take longer steps than the other weights.
     token_dropout: TokenDropout = NO_TOKEN_DROPOUT
 
 
-class Feed(NamedTuple):
+class StepBatch(NamedTuple):
     """A device's share of a step. Its arrays begin with (micro-batches, rows)."""
 
     batch: Batch
     dropout_seeds: Any
 
 
-class Outcome(NamedTuple):
+class StepMetrics(NamedTuple):
     totals: Totals
     gradient_norm: Array
     skipped: Array
     stop: Array  # The highest of the devices' requests to stop, so that all hosts hear it at the same step.
 
 
-def local_gradients(settings: StepSettings, params: Params, base: Named, feed: Feed) -> tuple[Params, Totals]:
+def local_gradients(settings: StepSettings, params: Params, base: FlatParams, feed: StepBatch) -> tuple[Params, Totals]:
     """Of the loss summed over this device's micro-batches."""
-    model = Transformer(settings.model, settings.kernels.operations, settings.remat)
-    added_rows, is_frozen = settings.tuning.added_rows, lora.has_frozen_output(settings.model, base)
+    model = Transformer(settings.model, settings.backend.operations, settings.remat)
+    added_rows, is_frozen = settings.trainable.added_rows, lora.has_frozen_output(settings.model, base)
     sums = functools.partial(frozen_output_sums, added_rows) if is_frozen else output_sums
 
-    def loss(params: Params, micro: Feed) -> tuple[Array, Totals]:
-        bound = model.bind(lora.variables(settings.model, params, base, added_rows))
+    def loss(params: Params, micro: StepBatch) -> tuple[Array, Totals]:
+        bound = model.bind(lora.model_variables(settings.model, params, base, added_rows))
         batch = with_tokens_dropped(micro.batch, settings.token_dropout, settings.model, micro.dropout_seeds)
-        with lora.with_changes(added_rows):
-            totals = summed_loss(bound, settings.kernels, batch, micro.dropout_seeds, settings.label_smoothing, sums)
+        with lora.adapter_context(added_rows):
+            totals = summed_loss(bound, settings.backend, batch, micro.dropout_seeds, settings.label_smoothing, sums)
         return totals.loss, totals
 
     gradients = jax.grad(loss, has_aux=True)
     if len(feed.dropout_seeds) == 1:
         return gradients(params, jax.tree.map(lambda leaf: leaf[0], feed))
 
-    def add(sums: tuple[Params, Totals], micro: Feed) -> tuple[tuple[Params, Totals], None]:
+    def add(sums: tuple[Params, Totals], micro: StepBatch) -> tuple[tuple[Params, Totals], None]:
         return jax.tree.map(jnp.add, sums, gradients(params, micro)), None
 
     zeros = jax.tree.map(jnp.zeros_like, params), Totals(*jnp.zeros(3))
     return jax.lax.scan(add, zeros, feed)[0]
 
 
-def mean_gradients(settings: StepSettings, params: Params, base: Named, feed: Feed) -> tuple[Params, Totals, Array]:
+def mean_gradients(
+    settings: StepSettings, params: Params, base: FlatParams, feed: StepBatch
+) -> tuple[Params, Totals, Array]:
     """The whole step's gradient for each token (or this device's shard of it), the totals, and its norm."""
     gradients, totals = local_gradients(settings, params, base, feed)
     if settings.shard_optimizer:
@@ -101,8 +103,14 @@ def mean_gradients(settings: StepSettings, params: Params, base: Named, feed: Fe
 
 
 def train_step(
-    settings: StepSettings, params: Params, state: Any, base: Named, feed: Feed, rate_factor: Array, stop: Array
-) -> tuple[Params, Any, Outcome]:
+    settings: StepSettings,
+    params: Params,
+    state: Any,
+    base: FlatParams,
+    feed: StepBatch,
+    schedule_factor: Array,
+    stop: Array,
+) -> tuple[Params, Any, StepMetrics]:
     gradients, totals, norm = mean_gradients(settings, params, base, feed)
     if settings.clip_norm:
         gradients = jax.tree.map(lambda leaf: leaf * jnp.minimum(1, settings.clip_norm / norm), gradients)
@@ -111,15 +119,17 @@ def train_step(
     # Some of optax's optimizers also follow the loss.
     optimizer = optax.with_extra_args_support(make_optimizer(settings.optimizer))
     # Left to themselves, accelerators round the float32 operands of Muon's products to fewer bits.
-    is_exact = settings.kernels.precision == "float32" and not settings.kernels.hardware.is_cpu
+    is_exact = settings.backend.precision == "float32" and not settings.backend.hardware.is_cpu
     with jax.default_matmul_precision("highest" if is_exact else None):
         updates, new_state = optimizer.update(gradients, state, own, value=totals.loss / totals.tokens)
     if settings.shard_optimizer:
         updates = gather(updates, like=params)
-    if settings.usual_rate and (rows := settings.tuning.added_rows):
+    if settings.usual_rate and (rows := settings.trainable.added_rows):
         decay = decay_in_step(settings.optimizer)
-        updates["embedding"] = quickened(updates["embedding"], params["embedding"], rows, settings.usual_rate, decay)
-    updates = jax.tree.map(lambda leaf: leaf * rate_factor, updates)
+        updates["embedding"] = scale_added_rows(
+            updates["embedding"], params["embedding"], rows, settings.usual_rate, decay
+        )
+    updates = jax.tree.map(lambda leaf: leaf * schedule_factor, updates)
     if settings.frozen_rows and "embedding/table" not in base:
         table = updates["embedding"]["table"]
         updates["embedding"]["table"] = table.at[jnp.array(settings.frozen_rows)].set(0)
@@ -129,7 +139,7 @@ def train_step(
     params, state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, (params, state))
     # Joined to a result of the step, or XLA would hold the devices up for the request at some earlier point too.
     skipped, stop = jax.lax.pmax(jnp.stack([~finite, stop]), AXIS)
-    return params, state, Outcome(totals, norm, skipped > 0, stop)
+    return params, state, StepMetrics(totals, norm, skipped > 0, stop)
 
 
 def with_tokens_dropped(batch: Batch, rates: TokenDropout, config: ModelConfig, seeds: UInt32[Array, " rows"]) -> Batch:
@@ -182,14 +192,14 @@ def from_shards(shards: Any, like: Any) -> Any:
 def step_program(settings: StepSettings, devices: Devices) -> Callable[..., Any]:
     state_axis = 0 if settings.shard_optimizer else None
     step = functools.partial(train_step, settings)
-    return parallel(step, devices, (None, state_axis, None, 0, None, 0), (None, state_axis, None), donate=(0, 1))
+    return pmap(step, devices, (None, state_axis, None, 0, None, 0), (None, state_axis, None), donate=(0, 1))
 
 
-def base_on_devices(settings: StepSettings) -> Named:
+def frozen_on_devices(settings: StepSettings) -> FlatParams:
     """The shapes and types in which the devices hold the base. Matrices that only enter products are kept rounded."""
     return {
-        name: like.update(dtype=settings.kernels.frozen_dtype) if name.endswith("/kernel") else like
-        for name, like in divided_shapes(settings.tuning, settings.model)[1].items()
+        name: like.update(dtype=settings.backend.frozen_dtype) if name.endswith("/kernel") else like
+        for name, like in partition_shapes(settings.trainable, settings.model)[1].items()
     }
 
 
@@ -203,14 +213,14 @@ def lowered_step(settings: StepSettings, devices: Devices, rows: int, shape: Row
     def sharded(state: Any) -> Any:
         return jax.tree.map(lambda leaf: in_shards(leaf, len(devices)), state)
 
-    params = divided_shapes(settings.tuning, settings.model)[0]
+    params = partition_shapes(settings.trainable, settings.model)[0]
     state = jax.eval_shape(make_optimizer(settings.optimizer).init, params)
     if settings.shard_optimizer:
         state = jax.eval_shape(sharded, state)
     target = packed(shape.target)
     batch = Batch(packed(shape.source), target, target.tokens, jax.ShapeDtypeStruct(target.tokens.shape, bool))
-    feed = Feed(batch, jax.ShapeDtypeStruct(leading, np.uint32))
+    feed = StepBatch(batch, jax.ShapeDtypeStruct(leading, np.uint32))
     program: Any = step_program(settings, devices)
     return program.lower(
-        params, state, base_on_devices(settings), feed, np.float32(1), np.zeros(len(devices), np.int32)
+        params, state, frozen_on_devices(settings), feed, np.float32(1), np.zeros(len(devices), np.int32)
     )

@@ -11,14 +11,14 @@ from transformer.decoding.tasks import (
     LANGUAGES,
     Task,
     check_complete,
-    own_task,
-    remembering,
-    settled_task,
+    resolve_task,
+    stored_task,
+    with_task,
 )
 from transformer.errors import TransformerError
 from transformer.settings import flag
 from transformer.storage.folder import StoredModel
-from transformer.text.languages import parsed, same_language
+from transformer.text.languages import parse_language, same_language
 from transformer.tokenizers.bpe import BpeTokenizer
 from transformer.training.config import TrainConfig
 
@@ -30,8 +30,8 @@ TAG = ">>{}<< "
 
 def check_same_languages(config: TrainConfig, model: StoredModel, settings: dict[str, Any]) -> None:
     """The run's may be left out, and any may be spelt otherwise. So a corpus's prefix is compared here too."""
-    before = own_task(model)
-    now = settled_task(model, {name: getattr(config, name) for name in LANGUAGES}, learning=True)
+    before = stored_task(model)
+    now = resolve_task(model, {name: getattr(config, name) for name in LANGUAGES}, learning=True)
     tables = settings["corpus"]
     for name in LANGUAGES:
         # The run remembers a corpus's own language, in place of the one that the other corpora share.
@@ -54,7 +54,7 @@ def check_same_languages(config: TrainConfig, model: StoredModel, settings: dict
 def _means_the_same(name: str, old: str | None, new: str | None, model: StoredModel) -> bool:
     if name not in LANGUAGES or None in (old, new) or old == new:
         return old == new
-    old, new = (getattr(settled_task(model, {name: code}, learning=True), name) for code in (old, new))
+    old, new = (getattr(resolve_task(model, {name: code}, learning=True), name) for code in (old, new))
     # Two of a model's own codes may be for one language.
     return old == new if old in model.tokenizer.languages else same_language(old, new)
 
@@ -96,14 +96,14 @@ def languages_in_words(task: Task) -> str:
 
 
 def _language(code: str | None) -> str | None:
-    known = parsed(code) if code else None
+    known = parse_language(code) if code else None
     return known.language if known else None
 
 
 # Corpora that have a prefix or languages of their own: the task of each, and which of them the run remembers.
 
 
-def is_mixed(corpora: Sequence[AnyCorpus]) -> bool:
+def has_corpus_tasks(corpora: Sequence[AnyCorpus]) -> bool:
     return any(corpus.task for corpus in corpora)
 
 
@@ -114,28 +114,32 @@ def main_corpus(corpora: Sequence[AnyCorpus]) -> AnyCorpus:
 
 def with_tasks(config: TrainConfig, corpora: Sequence[AnyCorpus], model: StoredModel) -> tuple[StoredModel, list[Task]]:
     """The model, remembering the task that it is to be trained for, and the task of each corpus."""
-    shared = settled_task(model, config.task, learning=True)
-    if not is_mixed(corpora):
+    shared = resolve_task(model, config.task, learning=True)
+    if not has_corpus_tasks(corpora):
         check_complete(shared, model)
-        return replace(model, usage=remembering(shared, model)), [shared] * len(corpora)
+        return replace(model, generation_config=with_task(shared, model)), [shared] * len(corpora)
 
-    usage = remembering(shared, model)
+    generation_config = with_task(shared, model)
     if not shared.prefix and config.prefix is None:
-        usage.options.pop("prefix")  # Nobody chose it, so a corpus's languages may still choose one of T5's.
-    tasks = [_task_of(corpus, shared, replace(model, usage=usage)) for corpus in corpora]
+        generation_config.options.pop(
+            "prefix"
+        )  # Nobody chose it, so a corpus's languages may still choose one of T5's.
+    tasks = [_task_of(corpus, shared, replace(model, generation_config=generation_config)) for corpus in corpora]
     if isinstance(model.tokenizer, BpeTokenizer) and config.prefix is None:
         tasks = _tagged(corpora, tasks)
     _check_told_apart(corpora, tasks, model)
     place = corpora.index(main_corpus(corpora))
     if not (tasks[place].target_language or model.tokenizer.languages):
         tasks[place] = tasks[place]._replace(target_language=config.target_language)
-    usage = remembering(tasks[place], model)
+    generation_config = with_task(tasks[place], model)
     if not model.tokenizer.languages:
-        usage = replace(usage, prefixes=_prefixes(tasks, tasks[place], usage.prefixes))
-    return replace(model, usage=usage), tasks
+        generation_config = replace(
+            generation_config, prefixes=_prefixes(tasks, tasks[place], generation_config.prefixes)
+        )
+    return replace(model, generation_config=generation_config), tasks
 
 
-def signal_of(task: Task, model: StoredModel) -> tuple[int, ...]:
+def task_tokens(task: Task, model: StoredModel) -> tuple[int, ...]:
     """All that the model is told of a task."""
     tokenizer = task.tokenizer(model)
     return *tokenizer.encode_source([task.prefix])[0], *tokenizer.target_start
@@ -143,12 +147,12 @@ def signal_of(task: Task, model: StoredModel) -> tuple[int, ...]:
 
 def described_mix(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model: StoredModel) -> list[str]:
     lines = [f"{corpus.name}: is trained with {_in_words(task)}." for corpus, task in zip(corpora, tasks, strict=True)]
-    lines.append(f"Unless told otherwise, validation and decoding use {_in_words(own_task(model))}.")
+    lines.append(f"Unless told otherwise, validation and decoding use {_in_words(stored_task(model))}.")
     # A corpus that names no target may be in any language, so this can't be refused.
-    named = {signal_of(task, model): task.target_language for task in tasks if task.target_language}
+    named = {task_tokens(task, model): task.target_language for task in tasks if task.target_language}
     for corpus, task in zip(corpora, tasks, strict=True):
         is_unnamed = not task.target_language and "prefix" not in corpus.task
-        if is_unnamed and (language := named.get(signal_of(task, model))):
+        if is_unnamed and (language := named.get(task_tokens(task, model))):
             lines.append(
                 f"Warning: nothing tells the model that {corpus.name} isn't to {language}. "
                 "If it has another target language, give its [[corpus]] a target_language."
@@ -158,7 +162,7 @@ def described_mix(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model: St
 
 def _task_of(corpus: AnyCorpus, shared: Task, model: StoredModel) -> Task:
     try:
-        task = settled_task(model, corpus.task, learning=True) if corpus.task else shared
+        task = resolve_task(model, corpus.task, learning=True) if corpus.task else shared
         check_complete(task, model)
     except TransformerError as error:
         raise TransformerError(f"The [[corpus]] {corpus.name}: {error}") from error
@@ -187,7 +191,7 @@ def _check_told_apart(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model
         if (
             differ(task.target_language, other.target_language)
             and not differ(task.source_language, other.source_language)
-            and signal_of(task, model) == signal_of(other, model)
+            and task_tokens(task, model) == task_tokens(other, model)
         ):
             raise TransformerError(
                 f"Nothing would tell the model to write {task.target_language} for {corpus.name}, but "

@@ -23,16 +23,16 @@ from transformer.model.network import count_params, initial_params, param_shapes
 from transformer.parallel import hosts
 from transformer.parallel.devices import Devices, configure
 from transformer.storage import checkpoints
-from transformer.storage.checkpoints import base_of, best_origin
-from transformer.storage.params import BASE, Named, base_checksum, write_base
+from transformer.storage.checkpoints import best_origin, frozen_params_of
+from transformer.storage.params import FROZEN_FILE, FlatParams, frozen_checksum, write_frozen
 from transformer.training.config import TrainConfig
-from transformer.training.logging import Log
-from transformer.training.loop import TIME_LIMIT, Loop, StepOutOfMemory, stop_requests
-from transformer.training.lora import count_trained, divided
-from transformer.training.record import Measure, Progress, claim, discard, exclusive
+from transformer.training.logging import MetricsLogger
+from transformer.training.loop import TIME_LIMIT, StepOutOfMemory, TrainLoop, stop_requests
+from transformer.training.lora import count_trained, partition_params
+from transformer.training.record import Progress, ValidationScores, claim, discard, exclusive
 from transformer.training.setup import Run, all_devices, described_devices, open_run, step_settings
 from transformer.training.spec import Inputs, gather_inputs
-from transformer.training.state import DeviceState, at_least
+from transformer.training.state import TrainState, micro_batches_at_least
 from transformer.training.validation import closing_summary
 
 SHOWN = 8
@@ -74,13 +74,13 @@ def train(
     with _explained_failures(folder), contextlib.ExitStack() as stack:
         if config.prepare_only:
             configure(config.devices)
-            hosts.on_leader(lambda: stack.enter_context(exclusive(folder)))
-            return hosts.leader_first(lambda: _prepare(inputs, folder))
+            hosts.on_main_host(lambda: stack.enter_context(exclusive(folder)))
+            return hosts.main_host_first(lambda: _prepare(inputs, folder))
         devices = all_devices(config)
-        hosts.on_leader(lambda: stack.enter_context(exclusive(folder)))
-        hosts.on_leader(lambda: checkpoints.check_saving(folder))
+        hosts.on_main_host(lambda: stack.enter_context(exclusive(folder)))
+        hosts.on_main_host(lambda: checkpoints.check_saving(folder))
         hosts.check_shared(folder)
-        run = hosts.leader_first(lambda: open_run(inputs, folder, hardware_of(devices[0])))
+        run = hosts.main_host_first(lambda: open_run(inputs, folder, hardware_of(devices[0])))
         hosts.note_once(described_devices(devices))
         with stop_requests(deadline) as requested_stop:
             ending = _train_within_memory(run, devices, requested_stop)
@@ -97,7 +97,7 @@ def _prepare(inputs: Inputs, folder: Path) -> TrainResult:
 def _train_within_memory(run: Run, devices: Devices, requested_stop: Callable[[], int]) -> _Ending:
     """Nothing on the devices outlives a step that failed, so each try begins from the last checkpoint."""
     accumulate = run.config.accumulate
-    at_start: list[Measure] = []
+    at_start: list[ValidationScores] = []
     while True:
         try:
             return _train(run, devices, accumulate, at_start, requested_stop)
@@ -114,7 +114,7 @@ def _more_micro_batches(run: Run, devices: Devices, failed: int) -> int:
             "Out of memory, with only one row in a micro-batch. Try --remat or --shard-optimizer, neither of which "
             "changes the result, or a smaller model or --max-length."
         )
-    more = at_least(2 * failed, device_rows)
+    more = micro_batches_at_least(2 * failed, device_rows)
     # The user's own number is followed. And other hosts may still be inside the step, where no message reaches them.
     if run.config.accumulate or jax.process_count() > 1:
         raise TransformerError(
@@ -125,20 +125,24 @@ def _more_micro_batches(run: Run, devices: Devices, failed: int) -> int:
 
 
 def _train(
-    run: Run, devices: Devices, accumulate: int | None, at_start: list[Measure], requested_stop: Callable[[], int]
+    run: Run,
+    devices: Devices,
+    accumulate: int | None,
+    at_start: list[ValidationScores],
+    requested_stop: Callable[[], int],
 ) -> _Ending:
     """`at_start` is what an earlier try measured at step 0."""
     config, plan, folder = run.config, run.plan, run.folder
     state, progress = _restore(run, devices)
     progress.at_start = progress.at_start or at_start
-    size, kernels = count_params(param_shapes(run.model.config)), state.settings.kernels
+    size, backend = count_params(param_shapes(run.model.config)), state.settings.backend
     hosts.note_once(
         f"{size:,} parameters, {run.model.config.vocab_size:,} pieces. {plan.steps:,} steps "
         f"({plan.steps / plan.steps_in_epoch:.1f} epochs) of {plan.rows} rows, "
-        f"in {kernels.precision} on {len(devices)} × {devices[0].device_kind}, with {kernels.description}."
+        f"in {backend.precision} on {len(devices)} × {devices[0].device_kind}, with {backend.description}."
     )
     if state.base:
-        trained = count_trained(run.tuning, run.model.config)
+        trained = count_trained(run.trainable, run.model.config)
         hosts.note_once(f"{trained:,} weights train, which is {trained / size:.1%} of the model's number.")
     if progress.step:
         hosts.note_once(f"Resuming from step {progress.step}.")
@@ -147,10 +151,14 @@ def _train(
         # A step 0 that is logged, but in no checkpoint, may be from a start with other settings.
         last_kept = progress.step if progress.step or progress.at_start else -1
         sets = [data.text.name for data in run.validations]
-        log = stack.enter_context(contextlib.closing(Log(folder, last_kept, sets))) if hosts.is_leader() else None
-        base = base_checksum(state.base) if state.base else None
+        log = (
+            stack.enter_context(contextlib.closing(MetricsLogger(folder, last_kept, sets)))
+            if hosts.is_main_host()
+            else None
+        )
+        base = frozen_checksum(state.base) if state.base else None
         writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, config.keep_latest, base)))
-        loop = Loop(run, state, progress, writer, log)
+        loop = TrainLoop(run, state, progress, writer, log)
         loop.catch_up()
         stop = 0 if loop.out_of_patience() else loop.run(accumulate, requested_stop)
     return _Ending(progress, stop, loop.out_of_patience())
@@ -179,7 +187,7 @@ def _conclude(run: Run, ending: _Ending) -> TrainResult:
     return TrainResult(folder, progress.step, finished)
 
 
-def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
+def _restore(run: Run, devices: Devices) -> tuple[TrainState, Progress]:
     """The leader alone chooses the checkpoint: to a host whose mount lags, a whole one may look damaged."""
     folder = run.folder
 
@@ -189,30 +197,30 @@ def _restore(run: Run, devices: Devices) -> tuple[DeviceState, Progress]:
     def newest() -> tuple[int, list[Any]] | None:
         if not (steps := checkpoints.saved_steps(folder)):
             return None
-        step, arrays = checkpoints.first_whole(folder, steps[::-1], read)
-        checkpoints.set_aside_after(folder, step)
+        step, arrays = checkpoints.first_intact(folder, steps[::-1], read)
+        checkpoints.rename_later_checkpoints(folder, step)
         return step, arrays
 
-    found = hosts.on_leader(newest)
-    step = hosts.from_leader(found and found[0])
+    found = hosts.on_main_host(newest)
+    step = hosts.from_main_host(found and found[0])
     if step is None:
         params = run.model.params or initial_params(run.model.config, run.config.seed)
-        params, base = divided(run.tuning, run.model.config, params, run.config.seed)
-        hosts.on_leader(lambda: _keep_base(folder, base))
+        params, base = partition_params(run.trainable, run.model.config, params, run.config.seed)
+        hosts.on_main_host(lambda: _keep_base(folder, base))
         progress = Progress(fine_tunes=bool(run.config.init_from))
-        return DeviceState(step_settings(run, devices), devices, params, base=base), progress
-    arrays = hosts.leader_first(lambda: [*(found[1] if found else read(step)), base_of(folder, step)])
+        return TrainState(step_settings(run, devices), devices, params, base=base), progress
+    arrays = hosts.main_host_first(lambda: [*(found[1] if found else read(step)), frozen_params_of(folder, step)])
     progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)
-    return DeviceState(step_settings(run, devices), devices, *arrays), progress
+    return TrainState(step_settings(run, devices), devices, *arrays), progress
 
 
-def _keep_base(folder: Path, base: Named) -> None:
+def _keep_base(folder: Path, base: FlatParams) -> None:
     """Before the first checkpoint, which needs it. Until then, each start may have another."""
     if base:
-        claim(folder, [BASE])
-        write_base(folder, base)
+        claim(folder, [FROZEN_FILE])
+        write_frozen(folder, base)
     else:
-        discard(folder, BASE)
+        discard(folder, FROZEN_FILE)
 
 
 @contextlib.contextmanager

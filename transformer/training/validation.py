@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sacrebleu.metrics import BLEU
 
-from transformer.data.corpus import Pair, Tally, whole_pairs
+from transformer.data.corpus import Pair, PairCounts, nonempty_pairs
 from transformer.data.prepare import PairEncoder, in_direction_of
 from transformer.data.store import TokenStore
 from transformer.decoding.results import NoFiniteScore
 from transformer.decoding.scoring import score_pairs
-from transformer.decoding.tasks import Task, own_task, settled_task
+from transformer.decoding.tasks import Task, resolve_task, stored_task
 from transformer.decoding.translator import Translator, ready_model
 from transformer.errors import TransformerError
 from transformer.evaluation import bleu_metric
 from transformer.storage.folder import StoredModel
 from transformer.training import record
 from transformer.training.config import HELD_OUT, UNNAMED, TrainConfig
-from transformer.training.record import Measure, Progress
+from transformer.training.record import Progress, ValidationScores
 from transformer.training.spec import Inputs
-from transformer.training.tasks import backward_columns, main_corpus, signal_of
+from transformer.training.tasks import backward_columns, main_corpus, task_tokens
 
 if TYPE_CHECKING:
     from transformer.training.setup import Run
@@ -39,7 +39,7 @@ class ValidationText:
     origin: str
     pairs: list[Pair]
     task: dict[str, str] = field(default_factory=dict)  # Its own options of decoding.
-    tally: Tally = field(default_factory=Tally)
+    tally: PairCounts = field(default_factory=PairCounts)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def read_validation(inputs: Inputs, rules: int, held_out: list[Pair], folder: Pa
         name = HELD_OUT if inputs.valid_sets else ""
         texts.append(ValidationText(name, str(folder / record.HELD_OUT), held_out))
     for each in inputs.valid_sets:
-        tally = Tally()
+        tally = PairCounts()
         # Another task may well be the other direction.
         corpus = each.corpus if each.task else in_direction_of(main_corpus(inputs.corpora), each.corpus, rules)
         origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
@@ -70,23 +70,23 @@ def read_validation(inputs: Inputs, rules: int, held_out: list[Pair], folder: Pa
                 f"The validation set {origin}: is read from {names[0]} to {names[1]}, but its languages go the other "
                 f"way. Give it the columns {names[1]},{names[0]}."
             )
-        texts.append(ValidationText(each.name, origin, list(whole_pairs(corpus, rules, tally)), each.task, tally))
+        texts.append(ValidationText(each.name, origin, list(nonempty_pairs(corpus, rules, tally)), each.task, tally))
     return texts
 
 
 def of_the_trained_tasks(texts: list[ValidationText], model: StoredModel, mix: list[Task]) -> list[Pair]:
     """The pairs whose sources shouldn't be trained on. A set for another task may well share them."""
-    trained = {signal_of(task, model) for task in mix}
-    chosen = [text for text in texts if not text.task or signal_of(settled_task(model, text.task), model) in trained]
+    trained = {task_tokens(task, model) for task in mix}
+    chosen = [text for text in texts if not text.task or task_tokens(resolve_task(model, text.task), model) in trained]
     return [pair for text in chosen for pair in text.pairs]
 
 
 def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder, config: TrainConfig) -> ValidationSet:
     """`encode` is for the task that the run remembers."""
-    task = own_task(model)
+    task = stored_task(model)
     if text.task:
         try:
-            task = settled_task(model, text.task)
+            task = resolve_task(model, text.task)
         except TransformerError as error:
             raise TransformerError(f"The validation set {text.origin}: {error}") from error
         encode = replace(encode, tokenizer=task.tokenizer(model), prefix=task.prefix)
@@ -117,13 +117,13 @@ def validate(model: Translator, data: ValidationSet, bleu_lines: int) -> Validat
 
 def validation_loss(model: Translator, data: ValidationSet) -> float:
     """Cross-entropy for each token, without smoothing."""
-    loss = -score_pairs(ready_model(model).placed, data.store).sum() / data.store.target.lengths.sum()
+    loss = -score_pairs(ready_model(model).device_model, data.store).sum() / data.store.target.lengths.sum()
     if not math.isfinite(loss):
         raise NoFiniteScore
     return float(loss)
 
 
-def side_by_side(run: "Run", measures: Sequence[Measure], start: Sequence[Measure]) -> str:
+def side_by_side(run: "Run", measures: Sequence[ValidationScores], start: Sequence[ValidationScores]) -> str:
     """A row for each set, with its change since the `start`, if there is one."""
     names = [data.text.name or UNNAMED for data in run.validations]
     rows = []

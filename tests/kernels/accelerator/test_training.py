@@ -14,8 +14,8 @@ from tests.support.models import PAPER, T5_LIKE, batch_of, random_params, senten
 from transformer.data.batching import RowShape
 from transformer.kernels import selection
 from transformer.kernels.accelerator import training
-from transformer.kernels.accelerator.training import AcceleratorTraining, normalise
-from transformer.kernels.backend import Kernels
+from transformer.kernels.accelerator.training import AcceleratorTrainingBackend, normalise
+from transformer.kernels.backend import XlaBackend
 from transformer.model import residual
 from transformer.model.network import Transformer
 from transformer.parallel.devices import local_devices
@@ -38,12 +38,12 @@ def without_cudnn(monkeypatch):
     return attention
 
 
-def loss_and_gradient(config, kernels):
+def loss_and_gradient(config, backend):
     batch = batch_of(config, [sentences(config, [5, 9]), sentences(config, [4])], [sentences(config, [7, 3], 1), [[2]]])
 
     def loss(params):
-        model = Transformer(config, kernels.operations).bind({"params": params})
-        return summed_loss(model, kernels, batch, np.arange(2, dtype=np.uint32), 0.1).loss
+        model = Transformer(config, backend.operations).bind({"params": params})
+        return summed_loss(model, backend, batch, np.arange(2, dtype=np.uint32), 0.1).loss
 
     value, gradients = jax.jit(jax.value_and_grad(loss))(random_params(config))
     assert {leaf.dtype for leaf in jax.tree.leaves(gradients)} == {np.dtype(np.float32)}
@@ -54,9 +54,12 @@ def loss_and_gradient(config, kernels):
 def test_the_gradient_is_near_float32s(config, without_cudnn):
     # ReLU's kink would magnify the rounding, and so would the huge unscaled scores of random weights.
     config = replace(config, encoder_layers=1, decoder_layers=1, activation="gelu", scale_attention=True)
-    exact_loss, exact = loss_and_gradient(config, Kernels(AVX2, "float32"))
-    for kernels in (AcceleratorTraining(TPU, "bfloat16"), AcceleratorTraining(GPU, "bfloat16", fuses_attention=True)):
-        loss, gradient = loss_and_gradient(config, kernels)
+    exact_loss, exact = loss_and_gradient(config, XlaBackend(AVX2, "float32"))
+    for backend in (
+        AcceleratorTrainingBackend(TPU, "bfloat16"),
+        AcceleratorTrainingBackend(GPU, "bfloat16", fuses_attention=True),
+    ):
+        loss, gradient = loss_and_gradient(config, backend)
         assert loss == pytest.approx(exact_loss, rel=0.01)
         assert 0 < np.linalg.norm(gradient - exact) < 0.05 * np.linalg.norm(exact)
 
@@ -104,19 +107,19 @@ def test_which_forms_train(monkeypatch):
 
     def chosen(hardware, asked, depth=64):
         device = Card(platform=hardware.platform)
-        return selection.training_kernels(asked, hardware, replace(PAPER, head_width=depth), (device,))
+        return selection.training_backend(asked, hardware, replace(PAPER, head_width=depth), (device,))
 
-    assert chosen(GPU, "bfloat16") == AcceleratorTraining(GPU, "bfloat16", fuses_attention=True)
-    assert chosen(GPU, "bfloat16", depth=12) == AcceleratorTraining(GPU, "bfloat16")
-    assert chosen(TPU, "bfloat16") == AcceleratorTraining(TPU, "bfloat16")
-    assert chosen(OLD_GPU, "float32") == Kernels(OLD_GPU, "float32")
+    assert chosen(GPU, "bfloat16") == AcceleratorTrainingBackend(GPU, "bfloat16", fuses_attention=True)
+    assert chosen(GPU, "bfloat16", depth=12) == AcceleratorTrainingBackend(GPU, "bfloat16")
+    assert chosen(TPU, "bfloat16") == AcceleratorTrainingBackend(TPU, "bfloat16")
+    assert chosen(OLD_GPU, "float32") == XlaBackend(OLD_GPU, "float32")
     monkeypatch.setenv("TRANSFORMER_KERNELS", "off")
-    assert chosen(GPU, "bfloat16") == AcceleratorTraining(GPU, "bfloat16")
+    assert chosen(GPU, "bfloat16") == AcceleratorTrainingBackend(GPU, "bfloat16")
 
 
 def test_in_float32_no_product_is_rounded_not_even_muons():
     config = replace(PAPER, encoder_layers=1, decoder_layers=1)
-    settings = StepSettings(config, Kernels(GPU, "float32"), OptimizerSettings("muon", 0.01, 0.01))
+    settings = StepSettings(config, XlaBackend(GPU, "float32"), OptimizerSettings("muon", 0.01, 0.01))
     text = lowered_step(settings, local_devices(1), 2, RowShape(16, 16), 1).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert len(products) > 50

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.hardware import REAL_INSTRUCTION_SETS
-from transformer.kernels.cpu.decoding import NativeKernels
+from transformer.kernels.cpu.decoding import NativeBackend
 from transformer.kernels.cpu.library import COMPILERS, INSTRUCTION_SETS, Library
 from transformer.kernels.hardware import Hardware
 
@@ -30,8 +30,8 @@ def instructions(request, best_instructions):
 
 
 @pytest.fixture(params=["float32", "int8"])
-def kernels(request, instructions):
-    return NativeKernels(Hardware("cpu", native=instructions), request.param, Library(instructions), attends=True)
+def backend(request, instructions):
+    return NativeBackend(Hardware("cpu", native=instructions), request.param, Library(instructions), attends=True)
 
 
 @pytest.fixture

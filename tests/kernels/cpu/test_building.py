@@ -84,7 +84,7 @@ def notes_of_plain_translation(model, run_folder, capfd):
     def translate():
         for _ in range(2):
             loaded = transformer.load(run_folder, precision="float32", devices=2)
-            assert not isinstance(loaded._model.placed.network.kernels, decoding.NativeKernels)
+            assert not isinstance(loaded._model.device_model.model_def.backend, decoding.NativeBackend)
             assert loaded.translate(SOURCES[:3], beam=1) == model.translate(SOURCES[:3], beam=1)
         return [line for line in capfd.readouterr().err.splitlines() if GOING_WITHOUT in line]
 
@@ -130,7 +130,7 @@ def test_flags_that_change_the_instruction_set_are_refused(machine, monkeypatch)
 @pytest.mark.parametrize(("native", "x64", "reason"), [(None, False, "AVX2"), ("avx2", True, "64-bit")])
 def test_where_they_cannot_run_a_note_says_why(monkeypatch, native, x64, reason):
     notes = []
-    monkeypatch.setattr(selection, "note_absence", notes.append)
+    monkeypatch.setattr(selection, "warn_no_native_kernels", notes.append)
     with jax.enable_x64(x64):
         assert selection._native_library(Hardware("cpu", native=native)) is None
     assert selection._native_library(Hardware("gpu")) is None
@@ -147,8 +147,8 @@ def test_a_build_that_gave_no_library_is_not_kept(machine):
 
 
 def test_after_a_failed_check_the_plain_path_translates(machine, notes_of_plain_translation, monkeypatch):
-    real = decoding.product
-    monkeypatch.setattr(decoding, "product", lambda *arguments: 1.01 * real(*arguments))
+    real = decoding.matmul
+    monkeypatch.setattr(decoding, "matmul", lambda *arguments: 1.01 * real(*arguments))
     (note,) = notes_of_plain_translation()
     assert "product fails its check" in note
     assert not machine.files("*.checked")

@@ -47,43 +47,43 @@ def _plain(logits, count, banned, named):
     return StoredLogits(logits.T).candidates(count, banned, named, sums_unnamed=True)
 
 
-@jax.jit(static_argnames=("kernels", "count"))
-def _native(kernels, x, table, bias, live, count, banned, named):
-    return kernels.prediction(x, table, bias, live).candidates(count, banned, named, sums_unnamed=True)
+@jax.jit(static_argnames=("backend", "count"))
+def _native(backend, x, table, bias, live, count, banned, named):
+    return backend.prediction(x, table, bias, live).candidates(count, banned, named, sums_unnamed=True)
 
 
-def native(kernels, case, live=None):
-    live, table = np.ones(len(case.x), bool) if live is None else live, kernels.converted_output(case.table)
-    return jax.device_get(_native(kernels, case.x, table, case.bias, live, case.count, case.banned, case.named))
+def native(backend, case, live=None):
+    live, table = np.ones(len(case.x), bool) if live is None else live, backend.converted_output(case.table)
+    return jax.device_get(_native(backend, case.x, table, case.bias, live, case.count, case.banned, case.named))
 
 
-def assert_equals_plain(kernels, case):
-    found, expected = native(kernels, case), jax.device_get(_plain(case.logits, case.count, case.banned, case.named))
+def assert_equals_plain(backend, case):
+    found, expected = native(backend, case), jax.device_get(_plain(case.logits, case.count, case.banned, case.named))
     np.testing.assert_allclose(found.logits, expected.logits, rtol=1e-5, atol=1e-4)
     filled = expected.logits > -np.inf  # Any token may stand in the other places.
     np.testing.assert_array_equal(found.tokens[filled], expected.tokens[filled])
     assert ((found.tokens >= NO_TOKEN) & (found.tokens < len(case.table))).all()
-    has_7_bits = kernels.precision == "int8" and "avx512vnni" not in kernels.library.instruction_set.features
-    tolerance = {"rtol": 1e-5, "atol": NORMALISER_TOLERANCE[kernels.precision] * (1.5 if has_7_bits else 1)}
-    np.testing.assert_allclose(found.normaliser, expected.normaliser, **tolerance)
+    has_7_bits = backend.precision == "int8" and "avx512vnni" not in backend.library.instruction_set.features
+    tolerance = {"rtol": 1e-5, "atol": NORMALISER_TOLERANCE[backend.precision] * (1.5 if has_7_bits else 1)}
+    np.testing.assert_allclose(found.log_normalizer, expected.log_normalizer, **tolerance)
     np.testing.assert_allclose(found.unnamed_normaliser, expected.unnamed_normaliser, **tolerance)
 
 
 @pytest.fixture(params=[1, 3, 8], ids="{} threads".format)
-def threaded(request, kernels):
-    return kernels.with_threads(request.param)
+def threaded(request, backend):
+    return backend.with_threads(request.param)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_banned_and_named_tokens(kernels, random, shape):
+def test_banned_and_named_tokens(backend, random, shape):
     for _ in range(5):
-        assert_equals_plain(kernels, drawn(random, *shape))
+        assert_equals_plain(backend, drawn(random, *shape))
 
 
-def test_no_bias_and_empty_lists(kernels, random):
+def test_no_bias_and_empty_lists(backend, random):
     case = drawn(random, *SMALL)
     nothing = np.full_like(case.banned, NO_TOKEN)
-    assert_equals_plain(kernels, case._replace(bias=None, banned=nothing, named=nothing))
+    assert_equals_plain(backend, case._replace(bias=None, banned=nothing, named=nothing))
 
 
 def test_threads_share_the_vocabulary(threaded, random):
@@ -100,11 +100,11 @@ def test_ties_go_to_the_lowest_id(threaded, random):
 
 
 @pytest.mark.parametrize("allowed", [0, 1, 5])
-def test_fewer_tokens_are_allowed_than_asked_for(kernels, random, allowed):
+def test_fewer_tokens_are_allowed_than_asked_for(backend, random, allowed):
     case = drawn(random, *SMALL)
     banned = np.array([random.permutation(len(case.table)) for _ in case.x], np.int32)
     banned[:, :allowed] = NO_TOKEN
-    assert_equals_plain(kernels, case._replace(banned=banned))
+    assert_equals_plain(backend, case._replace(banned=banned))
 
 
 @pytest.mark.parametrize("low", [-np.inf, -1e9, -50])
@@ -114,10 +114,10 @@ def test_a_bias_may_rule_out_whole_panels(threaded, random, low):
     assert_equals_plain(threaded, case)
 
 
-def test_a_banned_token_may_hold_nearly_all_the_probability(kernels, random):
+def test_a_banned_token_may_hold_nearly_all_the_probability(backend, random):
     case = drawn(random, *SMALL)
     case.bias[-1], case.banned[:, 0] = 200, len(case.table) - 1
-    assert_equals_plain(kernels, case)
+    assert_equals_plain(backend, case)
 
 
 @pytest.mark.parametrize("slope", [-0.5, 0.5])
@@ -134,8 +134,8 @@ def test_dead_rows_have_no_candidates_and_change_no_other(threaded, random):
         found = native(threaded, case._replace(x=np.where(live[:, None], case.x, np.nan)), live)
         np.testing.assert_array_equal(found.logits, np.where(live[:, None], whole.logits, -np.inf))
         np.testing.assert_array_equal(found.tokens[live], whole.tokens[live])
-        np.testing.assert_allclose(found.normaliser[live], whole.normaliser[live], atol=1e-4)
-        assert np.isfinite(found.normaliser).all()
+        np.testing.assert_allclose(found.log_normalizer[live], whole.log_normalizer[live], atol=1e-4)
+        assert np.isfinite(found.log_normalizer).all()
 
 
 @pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
@@ -144,7 +144,7 @@ def test_a_non_finite_input_spoils_its_own_row_only(threaded, random, number):
     clean = native(threaded, case)
     case.x[0, -1] = number
     found = native(threaded, case)
-    assert not np.isfinite(found.normaliser[0])
+    assert not np.isfinite(found.log_normalizer[0])
     assert ((found.tokens >= NO_TOKEN) & (found.tokens < len(case.table))).all()
     for each, expected in zip(found, clean, strict=True):
         np.testing.assert_array_equal(each[1:], expected[1:])
@@ -155,10 +155,10 @@ def test_one_nan_logit_spoils_the_normaliser(threaded, random, token):
     case = drawn(random, *WORTH_EIGHT_THREADS)
     case.bias[100] = 100  # Panels far below the best are skipped, but a NaN in them mustn't be.
     case.bias[token] = np.nan
-    assert np.isnan(native(threaded, case).normaliser).all()
+    assert np.isnan(native(threaded, case).log_normalizer).all()
 
 
-def test_whole_rows_of_logits_for_sampling(kernels, random):
+def test_whole_rows_of_logits_for_sampling(backend, random):
     case = drawn(random, *SMALL)
-    prediction = kernels.prediction(case.x, kernels.converted_output(case.table), case.bias)
-    np.testing.assert_allclose(prediction.logits().T, case.logits, atol=5 * NORMALISER_TOLERANCE[kernels.precision])
+    prediction = backend.prediction(case.x, backend.converted_output(case.table), case.bias)
+    np.testing.assert_allclose(prediction.logits().T, case.logits, atol=5 * NORMALISER_TOLERANCE[backend.precision])

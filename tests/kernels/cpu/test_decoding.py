@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.engines import LENGTHS, decode, placed, uncached
+from tests.support.engines import LENGTHS, decode, device_model, uncached
 from tests.support.hardware import AVX2
 from tests.support.models import BART_LIKE, SHALLOW, T5_LIKE, random_params, sentences
 from transformer.decoding.options import DecodeOptions
 from transformer.engine import runner
 from transformer.engine.engine import Engine
-from transformer.engine.model import PlacedModel
-from transformer.kernels.cpu.decoding import NativeKernels
+from transformer.engine.model import DeviceModel
+from transformer.kernels.cpu.decoding import NativeBackend
 from transformer.kernels.hardware import Hardware
 from transformer.parallel.devices import local_devices
 from transformer.search.state import Sentence, SpecialTokens
@@ -24,18 +24,18 @@ TOKEN_RULES = {"banned": (5, 9, 5), "blank": tuple(range(10, 30))}
 
 
 def native(config, instructions, precision="float32", devices=2):
-    model = placed(config, devices, precision, Hardware("cpu", native=instructions))
-    assert isinstance(model.network.kernels, NativeKernels)
+    model = device_model(config, devices, precision, Hardware("cpu", native=instructions))
+    assert isinstance(model.model_def.backend, NativeBackend)
     return model
 
 
 def engine_of(model, **special):
-    config = model.network.config
+    config = model.model_def.config
     return Engine(model, SpecialTokens(config.start_id, config.end_id, **special))
 
 
 def assert_equals_plain(model, special=None, forced=False, **options):
-    config = model.network.config
+    config = model.model_def.config
     work = [
         Sentence(ids, len(ids) + 5, forced=(7, 5, 7)[: number % 4] if forced else (), seed=(0, number))
         for number, ids in enumerate(sentences(config, LENGTHS))
@@ -43,7 +43,7 @@ def assert_equals_plain(model, special=None, forced=False, **options):
     options = DecodeOptions(**{"beam": 1, "min_length": 0, "batch_size": 4} | options)
     found, expected = (
         [each for line in engine_of(side, **special or {}).run(work, options) for each in line]
-        for side in (model, placed(config, hardware=AVX2))
+        for side in (model, device_model(config, hardware=AVX2))
     )
     assert [each.ids for each in found] == [each.ids for each in expected]
     np.testing.assert_allclose([each.log_prob for each in found], [each.log_prob for each in expected], atol=1e-3)
@@ -86,8 +86,8 @@ def test_more_cores_than_devices(best_instructions, monkeypatch):
     monkeypatch.setattr("transformer.engine.model.cores", lambda: 6)
     config = replace(SHALLOW, vocab_size=4000)  # Enough for the output layer to be divided.
     hardware = Hardware("cpu", native=best_instructions)
-    model = PlacedModel(config, random_params(config), "float32", local_devices(2), hardware)
-    assert model.network.kernels.library.threads == 3
+    model = DeviceModel(config, random_params(config), "float32", local_devices(2), hardware)
+    assert model.model_def.backend.library.threads == 3
     assert_equals_plain(model)
 
 
@@ -96,7 +96,7 @@ def test_beams_that_outgrow_the_pages_go_on_in_a_larger_pool(best_instructions, 
     pages, real = set(), runner.empty_state
 
     def watched(network, search, shape):
-        pages.add(shape.written_pages)
+        pages.add(shape.target_pages)
         return real(network, search, shape)
 
     monkeypatch.setattr(runner, "empty_state", watched)

@@ -21,107 +21,107 @@ def mostly_zero(x):
     return np.maximum(x - 1.7, 0)
 
 
-def product(kernels, x, kernel, live=None):
-    return np.asarray(kernels.product(x, kernels.converted(kernel), live))
+def matmul(backend, x, kernel, live=None):
+    return np.asarray(backend.matmul(x, backend.converted(kernel), live))
 
 
-def assert_is_product(kernels, found, x, kernel):
+def assert_is_product(backend, found, x, kernel):
     x, kernel = x.astype(float), kernel.astype(float)
     sizes = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(kernel, axis=1))
-    allowed = TOLERANCE[kernels.precision] * sizes * min(1, 4 / np.sqrt(x.shape[1]))
+    allowed = TOLERANCE[backend.precision] * sizes * min(1, 4 / np.sqrt(x.shape[1]))
     assert found.shape == allowed.shape
     assert (np.abs(found - x @ kernel.T) <= allowed).all()
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_signed_unsigned_and_sparse_rows(kernels, random, shape):
+def test_signed_unsigned_and_sparse_rows(backend, random, shape):
     signed, kernel = operands(random, *shape)
     for x in (signed, np.abs(signed), mostly_zero(signed), np.zeros_like(signed)):
-        assert_is_product(kernels, product(kernels, x, kernel), x, kernel)
+        assert_is_product(backend, matmul(backend, x, kernel), x, kernel)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_dead_rows_get_zeros_and_change_no_other(kernels, random, sparse):
+def test_dead_rows_get_zeros_and_change_no_other(backend, random, sparse):
     x, kernel = operands(random, *SHAPES[-1])
     x = mostly_zero(x) if sparse else x
-    whole = product(kernels, x, kernel)
+    whole = matmul(backend, x, kernel)
     for count in (*range(14), len(x)):  # Every size of the last tile.
         live = random.permutation(len(x)) < count
-        found = product(kernels, np.where(live[:, None], x, np.nan), kernel, live)
+        found = matmul(backend, np.where(live[:, None], x, np.nan), kernel, live)
         np.testing.assert_array_equal(found, np.where(live[:, None], whole, 0))
 
 
-def test_a_few_huge_inputs_leave_the_others_their_bits(kernels, random):
+def test_a_few_huge_inputs_leave_the_others_their_bits(backend, random):
     x, kernel = operands(random, 9, 1027, 70)
     kernel[:35, [1, 6, 515, 1024]] = 0  # These outputs see only the small inputs.
     huge = x.copy()
     huge[:, [1, 6, 515, 1024]] = [-900, 400, 2000, -150]
-    found = product(kernels, huge, kernel)
-    assert_is_product(kernels, found, huge, kernel)
-    assert_is_product(kernels, found[:, :35], x, kernel[:35])
+    found = matmul(backend, huge, kernel)
+    assert_is_product(backend, found, huge, kernel)
+    assert_is_product(backend, found[:, :35], x, kernel[:35])
 
 
-def test_a_dense_neighbour_changes_no_sparse_row(kernels, random):
+def test_a_dense_neighbour_changes_no_sparse_row(backend, random):
     dense, kernel = operands(random, *SHAPES[-1])
     sparse = mostly_zero(dense)
     mixed = np.vstack([dense[:1], sparse[1:]])
-    np.testing.assert_array_equal(product(kernels, mixed, kernel)[1:], product(kernels, sparse, kernel)[1:])
+    np.testing.assert_array_equal(matmul(backend, mixed, kernel)[1:], matmul(backend, sparse, kernel)[1:])
 
 
-def test_more_rows_than_are_multiplied_at_once(kernels, random):
+def test_more_rows_than_are_multiplied_at_once(backend, random):
     x, kernel = operands(random, 141, 4099, 19)
     live = random.random(len(x)) < 0.8
-    assert_is_product(kernels, product(kernels, x, kernel, live), x * live[:, None], kernel)
+    assert_is_product(backend, matmul(backend, x, kernel, live), x * live[:, None], kernel)
 
 
-def test_rows_and_outputs_of_very_different_sizes(kernels, random):
+def test_rows_and_outputs_of_very_different_sizes(backend, random):
     x, kernel = operands(random, *SHAPES[-1])
     x *= np.logspace(-12, 12, len(x), dtype=np.float32)[:, None]
     kernel *= np.logspace(-2, 0, len(kernel), dtype=np.float32)[:, None]
     kernel[5], kernel[:, 7] = 0, 0
-    found = product(kernels, x, kernel)
+    found = matmul(backend, x, kernel)
     assert not found[:, 5].any()
-    assert_is_product(kernels, found, x, kernel)
+    assert_is_product(backend, found, x, kernel)
 
 
-def test_the_largest_bytes_do_not_saturate(kernels):
+def test_the_largest_bytes_do_not_saturate(backend):
     rows, inputs, outputs = SHAPES[-1]
     x, kernel = np.ones((rows, inputs), np.float32), np.ones((outputs, inputs), np.float32)
     x[::2], kernel[::2] = -1, -1
-    np.testing.assert_allclose(product(kernels, x, kernel), x @ kernel.T, rtol=1e-4)
+    np.testing.assert_allclose(matmul(backend, x, kernel), x @ kernel.T, rtol=1e-4)
 
 
 @pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
-def test_a_non_finite_input_spoils_its_own_row_only(kernels, random, number):
+def test_a_non_finite_input_spoils_its_own_row_only(backend, random, number):
     dense, kernel = operands(random, *SHAPES[-1])
     for x in (dense, mostly_zero(dense)):
-        clean = product(kernels, x, kernel)
+        clean = matmul(backend, x, kernel)
         x[0, 0] = x[1, -1] = number
-        found = product(kernels, x, kernel)
+        found = matmul(backend, x, kernel)
         assert not np.isfinite(found[:2]).any()
         np.testing.assert_array_equal(found[2:], clean[2:])
 
 
 @pytest.mark.parametrize("number", [np.nan, np.inf])
-def test_a_non_finite_weight_is_not_hidden(kernels, random, number):
+def test_a_non_finite_weight_is_not_hidden(backend, random, number):
     x, kernel = operands(random, *SHAPES[-1])
     kernel[70, 3] = number
-    assert not np.isfinite(product(kernels, x, kernel)[:, 70]).any()
+    assert not np.isfinite(matmul(backend, x, kernel)[:, 70]).any()
 
 
 @pytest.mark.parametrize("threads", [3, 8])
-def test_threads_change_no_bit(kernels, random, threads):
+def test_threads_change_no_bit(backend, random, threads):
     dense, kernel = operands(random, *WORTH_EIGHT_THREADS)
     live = random.random(len(dense)) < 0.8
     for x in (dense, mostly_zero(dense)):
-        found = product(kernels.with_threads(threads), x, kernel, live)
-        assert_is_product(kernels, found, x * live[:, None], kernel)
-        np.testing.assert_array_equal(found, product(kernels, x, kernel, live))
+        found = matmul(backend.with_threads(threads), x, kernel, live)
+        assert_is_product(backend, found, x * live[:, None], kernel)
+        np.testing.assert_array_equal(found, matmul(backend, x, kernel, live))
 
 
-def test_several_callers_may_each_use_several_threads(kernels, random):
+def test_several_callers_may_each_use_several_threads(backend, random):
     x, kernel = operands(random, *WORTH_EIGHT_THREADS)
-    packed, inputs = kernels.converted(kernel), [np.roll(x, shift, axis=0) for shift in range(40)]
+    packed, inputs = backend.converted(kernel), [np.roll(x, shift, axis=0) for shift in range(40)]
     with ThreadPoolExecutor(4) as callers:
-        found = list(callers.map(lambda x: np.asarray(kernels.with_threads(3).product(x, packed)), inputs))
-    np.testing.assert_array_equal(found, [kernels.product(x, packed) for x in inputs])
+        found = list(callers.map(lambda x: np.asarray(backend.with_threads(3).matmul(x, packed)), inputs))
+    np.testing.assert_array_equal(found, [backend.matmul(x, packed) for x in inputs])

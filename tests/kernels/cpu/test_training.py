@@ -14,18 +14,18 @@ from tests.support.models import PAPER, T5_LIKE, random_params, sentences
 from transformer.data.batching import RowShape
 from transformer.data.store import Side, TokenStore
 from transformer.kernels import selection as choosing
-from transformer.kernels.backend import Kernels
+from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu import self_test
 from transformer.kernels.cpu.library import INSTRUCTION_SETS, Library, Unavailable
-from transformer.kernels.cpu.training import NativeTraining
+from transformer.kernels.cpu.training import NativeTrainingBackend
 from transformer.kernels.hardware import Hardware
 from transformer.model.attention import dot_product_attention
 from transformer.model.embedding import output_layer
-from transformer.model.linear import product
+from transformer.model.linear import matmul
 from transformer.model.masks import Mask
 from transformer.parallel.devices import local_devices
 from transformer.training.optimizer import OptimizerSettings
-from transformer.training.state import DeviceState
+from transformer.training.state import TrainState
 from transformer.training.step import StepSettings
 
 CPU, SETS = Hardware("cpu"), REAL_INSTRUCTION_SETS
@@ -37,7 +37,7 @@ pytestmark = pytest.mark.skipif(not SETS, reason="The processor has none of the 
 
 
 def native(instructions, precision="float32", threads=1):
-    return NativeTraining(CPU, precision, Library(instructions, threads), attends=True)
+    return NativeTrainingBackend(CPU, precision, Library(instructions, threads), attends=True)
 
 
 def normal(*shapes):
@@ -66,8 +66,8 @@ def check(form, operation, expected, *operands):
 def test_the_product(shape, form):
     rows, inputs, outputs = shape
     operands = normal((rows, inputs), (outputs, inputs))
-    expected = with_gradients(product, *operands)
-    check(form, NativeTraining.product, expected, *operands)
+    expected = with_gradients(matmul, *operands)
+    check(form, NativeTrainingBackend.matmul, expected, *operands)
 
 
 @pytest.mark.parametrize(
@@ -87,11 +87,11 @@ def test_the_loss(tokens, width, vocab, biased, live, form):
     weights = (random.random(tokens) < live) * random.random(tokens, np.float32)
     operands = x, kernel / width**0.5, np.where(np.arange(vocab) == 3, -np.inf, bias + 100) if biased else None
     expected = with_gradients(lambda *each: jax.nn.logsumexp(output_layer(*each), axis=1) @ weights, *operands)
-    check(form, lambda kernels, *each: kernels.summed_normalisers(*each, weights), expected, *operands)
+    check(form, lambda backend, *each: backend.weighted_logsumexp(*each, weights), expected, *operands)
 
     is_live = (weights > 0).astype(np.float32)
-    normalisers, by_x = jax.jit(native(*form, 3).frozen_normalisers)(*operands, is_live)
-    for found, plain in zip((normalisers @ weights, by_x * weights[:, None]), expected, strict=False):
+    log_normalizers, by_x = jax.jit(native(*form, 3).frozen_logsumexp)(*operands, is_live)
+    for found, plain in zip((log_normalizers @ weights, by_x * weights[:, None]), expected, strict=False):
         scale = 1 if found.ndim == 0 else np.random.default_rng(1).standard_normal((), np.float32)
         assert np.linalg.norm(found * scale - plain) <= TOLERANCE[form[1]] * (np.linalg.norm(plain) + 0.1)
 
@@ -117,19 +117,19 @@ def test_attention(rows, queries, keys, heads, depth, biased, seen, instructions
 
     sees_any = visible.any(axis=-1).reshape(rows, queries, 1, 1)
     expected = with_gradients(lambda *each: attend(dot_product_attention, *each) * sees_any, *operands)
-    check((instructions, "float32"), lambda kernels, *each: attend(kernels.attention(), *each), expected, *operands)
+    check((instructions, "float32"), lambda backend, *each: attend(backend.attention(), *each), expected, *operands)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_what_is_not_finite_spoils_its_own_token_and_the_sums(form, bad):
-    kernels, (x, kernel, heads) = native(*form), normal((5, 16), (21, 16), (1, 5, 2, 8))
+    backend, (x, kernel, heads) = native(*form), normal((5, 16), (21, 16), (1, 5, 2, 8))
     x[2, 3] = bad
     alone = Mask(np.eye(5, dtype=bool)[None, None])
     operations = [
-        (kernels.product, kernel),
-        (lambda x, kernel: kernels.summed_normalisers(x, kernel, None, jnp.ones(5)), kernel),
-        (lambda x, heads: kernels.attention()(x.reshape(heads.shape), heads, heads, alone, True)[0], heads),
+        (backend.matmul, kernel),
+        (lambda x, kernel: backend.weighted_logsumexp(x, kernel, None, jnp.ones(5)), kernel),
+        (lambda x, heads: backend.attention()(x.reshape(heads.shape), heads, heads, alone, True)[0], heads),
     ]
     for operation, other in operations:
         result, by_x, by_other = with_gradients(operation, x, other)
@@ -138,11 +138,11 @@ def test_what_is_not_finite_spoils_its_own_token_and_the_sums(form, bad):
         assert np.isfinite(np.delete(by_x, 2, axis=0)).all()
 
 
-def gradient_of_a_step(config, kernels, devices=1, accumulate=1, remat=False):
+def gradient_of_a_step(config, backend, devices=1, accumulate=1, remat=False):
     config = replace(config, head_width=8, encoder_layers=1, decoder_layers=1, dropout=0.2)
     store = TokenStore(Side.of(sentences(config, [20, 9, 11, 2, 1])), Side.of(sentences(config, [15, 10, 5, 2, 1], 1)))
-    settings = StepSettings(config, kernels, OptimizerSettings("adam", 0.01), remat=remat)
-    state = DeviceState(settings, local_devices(devices), random_params(config))
+    settings = StepSettings(config, backend, OptimizerSettings("adam", 0.01), remat=remat)
+    state = TrainState(settings, local_devices(devices), random_params(config))
     state.step(state.feed(store, [[0], [1, 2], [3, 4]], RowShape(23, 17), np.arange(3, dtype=np.uint32), accumulate), 1)
     return ravel_pytree({name: leaf for name, leaf in state.optimizer_state().items() if name[:3] == "mu-"})[0]
 
@@ -151,28 +151,30 @@ def gradient_of_a_step(config, kernels, devices=1, accumulate=1, remat=False):
 @pytest.mark.slow
 def test_a_step_on_two_devices_in_micro_batches_with_remat_is_the_plain_step(config):
     found = gradient_of_a_step(config, native(SETS[0], threads=2), devices=2, accumulate=2, remat=True)
-    expected = gradient_of_a_step(config, Kernels(CPU, "float32"))
+    expected = gradient_of_a_step(config, XlaBackend(CPU, "float32"))
     assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
 
 
 def test_which_kernels_train(monkeypatch):
     def chosen(precision, instructions, depth=8):
         hardware = Hardware("cpu", native=instructions)
-        return choosing.training_kernels(precision, hardware, replace(PAPER, head_width=depth), local_devices(4))
+        return choosing.training_backend(precision, hardware, replace(PAPER, head_width=depth), local_devices(4))
 
     monkeypatch.setattr(choosing, "cores", lambda: 32)
     monkeypatch.setattr(choosing, "working_library", Library)
     assert chosen("bfloat16", "bf16").library == Library("bf16", threads=8)
     assert chosen("float32", "avx2").attends
     assert not chosen("float32", "avx2", depth=12).attends
-    assert type(chosen("bfloat16", "avx2")) is type(chosen("float32", None)) is Kernels
+    assert type(chosen("bfloat16", "avx2")) is type(chosen("float32", None)) is XlaBackend
     monkeypatch.setattr(choosing, "working_library", lambda _: None)
-    assert type(chosen("float32", "avx2")) is Kernels
+    assert type(chosen("float32", "avx2")) is XlaBackend
 
 
 def test_the_self_check_notices_a_wrong_gradient(monkeypatch):
     self_test._check(Library(SETS[0]))
-    right = NativeTraining.multiply
-    monkeypatch.setattr(NativeTraining, "multiply", lambda *each: right(*each) * (1.1 if each[-1] == (0, 0) else 1))
+    right = NativeTrainingBackend.multiply
+    monkeypatch.setattr(
+        NativeTrainingBackend, "multiply", lambda *each: right(*each) * (1.1 if each[-1] == (0, 0) else 1)
+    )
     with pytest.raises(Unavailable, match="matrix product"):
         self_test._check(Library(SETS[0]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from transformer.interop.families.family import Family, HuggingFaceForm, Settings, Tensors, Unsupported
+from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, Tensors, Unsupported
 from transformer.model.config import Activation, ModelConfig
 from transformer.terminal import note
 from transformer.tokenizers.families import (
@@ -161,7 +161,7 @@ def finish_marian_export(config: ModelConfig, tensors: Tensors) -> Tensors:
     return finish_export(config, tensors)
 
 
-MARIAN_FORM = HuggingFaceForm(
+MARIAN_FORMAT = HuggingFaceFormat(
     "marian",
     read_marian,
     write_marian,
@@ -176,7 +176,7 @@ MARIAN = Family(
     "marian",
     MarianTokenizer,
     fine_tuning_rate=5e-5,
-    hugging_face=MARIAN_FORM,
+    hugging_face=MARIAN_FORMAT,
     # The decoder starts from a row of zeros, which CTranslate2's converter takes for granted.
     frozen_rows=lambda config: (config.start_id,),
 )
@@ -202,7 +202,7 @@ def read_mbart(settings: Settings) -> ModelConfig:
     return replace(read_bart(settings), norm_position="pre", start_id=settings["eos_token_id"])
 
 
-BART_FORM = HuggingFaceForm(
+BART_FORMAT = HuggingFaceFormat(
     "bart",
     read_bart,
     functools.partial(write_config, architecture="BartForConditionalGeneration"),
@@ -222,16 +222,16 @@ BART_FORM = HuggingFaceForm(
     begin_import=begin_import,
     finish_export=finish_export,
 )
-MBART_FORM = replace(
-    BART_FORM,
+MBART_FORMAT = replace(
+    BART_FORMAT,
     model_type="mbart",
     read_config=read_mbart,
     write_config=functools.partial(write_config, architecture="MBartForConditionalGeneration"),
     length_margin=MULTILINGUAL_MARGIN,
     summarises=False,
 )
-BART = Family("bart", BartTokenizer, fine_tuning_rate=3e-5, hugging_face=BART_FORM)
-MBART = Family("mbart", MbartTokenizer, fine_tuning_rate=3e-5, hugging_face=MBART_FORM)
+BART = Family("bart", BartTokenizer, fine_tuning_rate=3e-5, hugging_face=BART_FORMAT)
+MBART = Family("mbart", MbartTokenizer, fine_tuning_rate=3e-5, hugging_face=MBART_FORMAT)
 
 
 # M2M100, and NLLB-200, which differs from it only in its tokenizer.
@@ -242,7 +242,7 @@ def read_m2m100(settings: Settings) -> ModelConfig:
     return read_config(settings, norm_position="pre", positions="sinusoidal_fairseq", position_offset=offset)
 
 
-M2M100_FORM = HuggingFaceForm(
+M2M100_FORMAT = HuggingFaceFormat(
     "m2m_100",
     read_m2m100,
     functools.partial(write_config, architecture="M2M100ForConditionalGeneration"),
@@ -261,6 +261,6 @@ M2M100_FORM = HuggingFaceForm(
     tokenizer_class="M2M100Tokenizer",
     begin_import=begin_import,
 )
-NLLB_FORM = replace(M2M100_FORM, tokenizer_class="NllbTokenizer")
-M2M100 = Family("m2m100", M2m100Tokenizer, fine_tuning_rate=5e-5, hugging_face=M2M100_FORM)
-NLLB = Family("nllb", NllbTokenizer, fine_tuning_rate=5e-5, hugging_face=NLLB_FORM)
+NLLB_FORMAT = replace(M2M100_FORMAT, tokenizer_class="NllbTokenizer")
+M2M100 = Family("m2m100", M2m100Tokenizer, fine_tuning_rate=5e-5, hugging_face=M2M100_FORMAT)
+NLLB = Family("nllb", NllbTokenizer, fine_tuning_rate=5e-5, hugging_face=NLLB_FORMAT)

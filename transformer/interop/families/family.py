@@ -16,7 +16,7 @@ Tensors = dict[str, Any]  # By transformers' names.
 
 
 @dataclass(frozen=True)
-class HuggingFaceForm:
+class HuggingFaceFormat:
     """How transformers stores the family's models."""
 
     model_type: str
@@ -43,7 +43,7 @@ class Family:
     name: str
     tokenizer: type[Tokenizer]
     fine_tuning_rate: float
-    hugging_face: HuggingFaceForm | None
+    hugging_face: HuggingFaceFormat | None
     # The rows of the embedding table that training leaves as they are.
     frozen_rows: Callable[[ModelConfig], tuple[int, ...]] = lambda _: ()
     # Whether the tokenizer's files, in another toolkit's hands, add end-of-sentence to a source.

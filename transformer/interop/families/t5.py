@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from transformer.interop.families.family import Family, HuggingFaceForm, Settings, Unsupported
+from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, Unsupported
 from transformer.model.config import Activation, ModelConfig
 from transformer.tokenizers.families import T5Tokenizer
 
@@ -84,10 +84,10 @@ def weight_names(config: ModelConfig) -> dict[str, str]:
         names[f"{stack}/norm/scale"] = f"{stack}.final_layer_norm.weight"
         names[f"{stack}_positions/table"] = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         for layer in range(layers):
-            for place, (ours, theirs, kernels) in enumerate(sublayers):
+            for place, (ours, theirs, backend) in enumerate(sublayers):
                 our_path, their_path = f"{stack}/layer_{layer}/{ours}", f"{stack}.block.{layer}.layer.{place}"
                 names[f"{our_path}_residual/norm/scale"] = f"{their_path}.layer_norm.weight"
-                for our_kernel, their_kernel in kernels.items():
+                for our_kernel, their_kernel in backend.items():
                     names[f"{our_path}/{our_kernel}/kernel"] = f"{their_path}.{theirs}.{their_kernel}.weight"
     return names
 
@@ -101,7 +101,7 @@ def write_mt5(config: ModelConfig) -> Settings:
     return write_config(config) | {"architectures": ["MT5ForConditionalGeneration"]}
 
 
-T5_FORM = HuggingFaceForm(
+T5_FORMAT = HuggingFaceFormat(
     "t5",
     read_config,
     write_config,
@@ -110,13 +110,13 @@ T5_FORM = HuggingFaceForm(
     length_setting="n_positions",
     length_margin=128,  # An instruction may be much shorter than its answer.
 )
-MT5_FORM = replace(
-    T5_FORM,
+MT5_FORMAT = replace(
+    T5_FORMAT,
     model_type="mt5",
     read_config=read_mt5,
     write_config=write_mt5,
     defaults={"feed_forward_proj": "gated-gelu"},
 )
 # Adam's steps have the size of the rate, and T5's weights are far larger than Marian's.
-T5 = Family("t5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=T5_FORM)
-MT5 = Family("mt5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=MT5_FORM)
+T5 = Family("t5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=T5_FORMAT)
+MT5 = Family("mt5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=MT5_FORMAT)

@@ -32,7 +32,7 @@ Blocks = Float[Array, "rows blocks block"]
 # Decoding with bfloat16 activations. Products' sums, norms' statistics and the logits are float32.
 
 
-def product(x: Float[Array, "... inputs"], kernel: Float[Array, "outputs inputs"]) -> Float[Array, "... outputs"]:
+def matmul(x: Float[Array, "... inputs"], kernel: Float[Array, "outputs inputs"]) -> Float[Array, "... outputs"]:
     rows = x.astype(jnp.bfloat16).reshape(-1, x.shape[-1])
     return summed_in_float32("ri,oi->ro", rows, kernel, jnp.bfloat16).reshape(*x.shape[:-1], -1)
 
@@ -80,9 +80,11 @@ def paged_attention(
         scores = scores + mask.bias.swapaxes(0, 1)[:, :, None]
     scores = jnp.where(mask.visible[:, None], scores, MASKED)
     # The softmax runs over all the pages of one owner.
-    normalisers = logsumexp(jnp.moveaxis(by_slot(logsumexp(scores), MASKED), 1, -1))
+    log_normalizers = logsumexp(jnp.moveaxis(by_slot(logsumexp(scores), MASKED), 1, -1))
     # Without the barrier, XLA stores these in float32.
-    weights = jax.lax.optimization_barrier(jnp.exp(scores - normalisers[mask.owner][..., None]).astype(values.dtype))
+    weights = jax.lax.optimization_barrier(
+        jnp.exp(scores - log_normalizers[mask.owner][..., None]).astype(values.dtype)
+    )
     by_page = _weighted(hardware, weights, values).astype(values.dtype)
     return by_slot(by_page, 0).sum(axis=1, dtype=jnp.float32).swapaxes(1, 2), None
 
@@ -140,7 +142,7 @@ def _inverse(places: Int[Array, " count"], size: int) -> Int[Array, " size"]:
 # The output layer for a search on GPUs and TPUs, where reading the logits takes longer than computing them.
 
 
-class LogitsReadOnce(NamedTuple):
+class SinglePassLogits(NamedTuple):
     """A Prediction that never changes the logits, and whose reductions all have one shape. XLA makes them one pass."""
 
     rows: Float[Array, "rows vocab"]

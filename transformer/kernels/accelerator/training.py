@@ -10,15 +10,15 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from transformer.errors import first_line
-from transformer.kernels.backend import Kernels
+from transformer.kernels.backend import XlaBackend
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.matmul import summed_in_float32
 from transformer.model.attention import Attention, Heads, dot_product_attention
 from transformer.model.masks import Mask
 from transformer.model.operations import Operations
 
-DEPTH_MULTIPLE, GREATEST_DEPTH = 8, 128
-LARGEST_ERROR = 0.05  # Several times bfloat16's, and far below that of a mask that is ignored.
+DEPTH_MULTIPLE, MAX_DEPTH = 8, 128
+MAX_ERROR = 0.05  # Several times bfloat16's, and far below that of a mask that is ignored.
 
 Matrix = Float[Array, "rows columns"]
 
@@ -27,7 +27,7 @@ Matrix = Float[Array, "rows columns"]
 
 
 def cudnn_supports_depth(depth: int) -> bool:
-    return depth % DEPTH_MULTIPLE == 0 and depth <= GREATEST_DEPTH
+    return depth % DEPTH_MULTIPLE == 0 and depth <= MAX_DEPTH
 
 
 def cudnn_attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> tuple[Heads, None]:
@@ -71,7 +71,7 @@ def _check_cudnn_at(queries: int, keys: int, depth: int, biased: bool, device: A
         return first_line(error)
     pairs = zip(found, run(dot_product_attention, jnp.float32), strict=True)
     worst = np.max([np.linalg.norm(fused - plain) / np.linalg.norm(plain) for fused, plain in pairs])
-    return None if worst < LARGEST_ERROR else f"it is off by {worst:.0%}"
+    return None if worst < MAX_ERROR else f"it is off by {worst:.0%}"
 
 
 # The model's norm from bfloat16 to bfloat16, with float32 statistics. No float32 row is written to memory.
@@ -126,7 +126,7 @@ def _row_mean(x: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class AcceleratorTraining(Kernels):
+class AcceleratorTrainingBackend(XlaBackend):
     """A pre-norm model's residual sums stay float32: they pass through no norm but the embeddings' plain one."""
 
     fuses_attention: bool = False
@@ -142,7 +142,7 @@ class AcceleratorTraining(Kernels):
     def attention(self, live: Any = None) -> Attention:
         return cudnn_attention if self.fuses_attention else super().attention()
 
-    def product(self, x: Float[Array, "... inputs"], kernel: Any, live: Any = None) -> Float[Array, "... outputs"]:
+    def matmul(self, x: Float[Array, "... inputs"], kernel: Any, live: Any = None) -> Float[Array, "... outputs"]:
         rows = x.astype(jnp.bfloat16).reshape(-1, x.shape[-1])
         return _project(self.hardware, kernel.dtype, rows, kernel).reshape(*x.shape[:-1], -1)
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from transformer.data.batching import round_up
 from transformer.kernels.attention import PagedMask
-from transformer.kernels.backend import Kernels
+from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.library import Library, loaded
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.logits import Candidates, Columns, TokenLists
@@ -68,7 +68,7 @@ def pack(library: Library, precision: str, kernel: np.ndarray, mean: np.ndarray 
     return packed
 
 
-def product(
+def matmul(
     library: Library, rows: Float[Array, "rows inputs"], live: Bool[Array, " rows"], kernel: Packed
 ) -> Float[Array, "rows outputs"]:
     """A row that isn't live costs nothing, and gets zeros."""
@@ -96,7 +96,7 @@ def pack_table(library: Library, precision: str, table: np.ndarray) -> PackedTab
     return PackedTable(pack(library, precision, table, mean), mean, table)
 
 
-class RunningBest(NamedTuple):
+class StreamingTopK(NamedTuple):
     """A Prediction. A row that isn't live has no candidates."""
 
     library: Library
@@ -126,15 +126,15 @@ class RunningBest(NamedTuple):
             bias,
             *self.packed.rest.arrays,
         )
-        tokens, logits, normalisers = self.library.call("candidates", results, *arrays)
-        unnamed = normalisers[:, 1] if sums_unnamed else None
-        return Candidates(jnp.hstack([tokens, named]), logits, normalisers[:, 0], unnamed)
+        tokens, logits, log_normalizers = self.library.call("candidates", results, *arrays)
+        unnamed = log_normalizers[:, 1] if sums_unnamed else None
+        return Candidates(jnp.hstack([tokens, named]), logits, log_normalizers[:, 0], unnamed)
 
     def logits(self) -> Columns:
         return self.rows_of_logits().T
 
     def rows_of_logits(self) -> Float[Array, "rows vocab"]:
-        logits = product(self.library, self.rows, self.live, self.packed.rest) + (self.rows @ self.packed.mean)[:, None]
+        logits = matmul(self.library, self.rows, self.live, self.packed.rest) + (self.rows @ self.packed.mean)[:, None]
         return logits if self.bias is None else logits + self.bias
 
 
@@ -200,7 +200,7 @@ def _like(array: Array) -> jax.ShapeDtypeStruct:
 
 
 @dataclass(frozen=True)
-class NativeKernels:
+class NativeBackend:
     """What Kernels is for XLA's own forms. Its products take only what `converted` has made."""
 
     hardware: Hardware
@@ -219,7 +219,7 @@ class NativeKernels:
         """Of the cache."""
         return np.int8 if self.attends and self.precision == "int8" else np.float32
 
-    def with_threads(self, threads: int) -> "NativeKernels":
+    def with_threads(self, threads: int) -> "NativeBackend":
         return replace(self, library=replace(self.library, threads=threads))
 
     def converted(self, kernel: Float[np.ndarray, "outputs inputs"]) -> Packed:
@@ -228,8 +228,8 @@ class NativeKernels:
     def converted_output(self, kernel: Float[np.ndarray, "vocab width"]) -> PackedTable:
         return pack_table(self.library, self.precision, kernel)
 
-    def product(self, x: Float[Array, "... inputs"], kernel: Packed, live: Live = None) -> Float[Array, "... outputs"]:
-        return product(self.library, *_rows(x, live), kernel).reshape(*x.shape[:-1], -1)
+    def matmul(self, x: Float[Array, "... inputs"], kernel: Packed, live: Live = None) -> Float[Array, "... outputs"]:
+        return matmul(self.library, *_rows(x, live), kernel).reshape(*x.shape[:-1], -1)
 
     def attention(self, live: Live = None) -> Attention:
         if self.attends:
@@ -257,12 +257,12 @@ class NativeKernels:
     def output_layer(self, x: Array, kernel: PackedTable, bias: Array | None) -> Float[Array, "... vocab"]:
         return self.prediction(x, kernel, bias).rows_of_logits().reshape(*x.shape[:-1], -1)
 
-    def prediction(self, x: Array, kernel: PackedTable, bias: Array | None, live: Live = None) -> RunningBest:
-        return RunningBest(self.library, *_rows(x, live), kernel, bias)
+    def prediction(self, x: Array, kernel: PackedTable, bias: Array | None, live: Live = None) -> StreamingTopK:
+        return StreamingTopK(self.library, *_rows(x, live), kernel, bias)
 
     @property
-    def _plain(self) -> Kernels:
-        return Kernels(self.hardware, "float32")
+    def _plain(self) -> XlaBackend:
+        return XlaBackend(self.hardware, "float32")
 
 
 def _rows(x: Array, live: Live) -> tuple[Array, Any]:
