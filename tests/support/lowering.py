@@ -45,6 +45,6 @@ def lowered_programs(
     run_round: Any = round_program(network, search, shape, devices)
     return (
         encode.lower(weights, state.source, arrivals),
-        run_round.lower(weights, state.source, state.slots, state.written, orders),
+        run_round.lower(weights, state.source, state.slots, state.target, orders),
         shape,
     )
