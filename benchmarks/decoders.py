@@ -76,9 +76,9 @@ class Ours(Decoder):
         next(self.model.stream(lines, beam=beam, **self.options | short))
 
     def description(self) -> str:
-        from transformer.decoding.translator import ready_model
+        pass
 
-        return f"{self.model.precision}, {ready_model(self.model).device_model.model_def.backend.description}"
+        return f"{self.model.precision}, {self.model.device_model.model_def.backend.description}"
 
     def source_tokens(self, lines: Sequence[str]) -> int:
         return sum(map(len, self.model.tokenizer.encode_source([self.prefix + line for line in lines])))

@@ -10,14 +10,13 @@ from subject import Subject
 
 from transformer import load
 from transformer.data.batching import Packed, pack_lists, power_of_two
-from transformer.decoding.translator import ready_model
 from transformer.model.masks import Mask, distances, not_later
 
 
 def cost_by_length(subject: Subject, line: str, lengths: Sequence[int]) -> dict[str, Any]:
     """Seconds to write that many tokens: with the cache, and by running the decoder over all so far at each step."""
     translator = load(subject.model, precision="float32")
-    device_model = ready_model(translator).device_model
+    device_model = translator.device_model
     weights, ids = device_model.weights_on(1), translator.tokenizer.encode_source([subject.prefix + line])
 
     @jax.jit

@@ -19,11 +19,11 @@ from transformer.kernels.selection import checked_backend, training_backend
 from transformer.model.config import ModelConfig
 from transformer.model.network import initial_params
 from transformer.parallel.devices import local_devices
-from transformer.training.config import TrainConfig
 from transformer.training.logging import Work
 from transformer.training.loop import prepared_steps
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.plan import make_plan
+from transformer.training.spec import RunSpec
 from transformer.training.state import TrainState, memory_limit
 from transformer.training.step import StepSettings
 
@@ -53,7 +53,9 @@ class Trainer:
         hardware = hardware_of(devices[0])
         store = open_store(data, model.vocab_size)
         prepared = PreparedData(store, [CorpusWeight(len(store), 1)], "")
-        config = TrainConfig(out="unused", batch_tokens=tokens, steps=1 + steps * passes, precision=precision)
+        config = RunSpec.resolve(
+            {"out": "unused", "batch_tokens": tokens, "steps": 1 + steps * passes, "precision": precision}
+        )
         plan, params = make_plan(config, prepared, OWN, hardware), initial_params(model, seed=0)
         kernels = training_backend(plan.precision, hardware, model, devices)
         rates = OptimizerSettings(optimizer, 1e-4, config.muon_rate, config.weight_decay)

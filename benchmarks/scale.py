@@ -16,9 +16,9 @@ import tyro
 from harness import timed, write_results
 from training import find_corpus
 
+from transformer.cleaning.filters import CorpusCleaner
 from transformer.data.corpus import Corpus
 from transformer.data.prepare import PairEncoder, Selection, tokenise_corpora
-from transformer.formats.detect import READING_RULES
 from transformer.tokenizers.bpe import train_bpe
 
 ROOT = Path(__file__).parents[1]
@@ -62,7 +62,7 @@ def prepare(data: Path, pairs: tuple[int, ...] = (500_000, 5_000_000), json: Pat
 def tokenising_seconds(rows: list[tuple[str, ...]], corpus: Path) -> float:
     """Only the pass that reads the corpus and writes its tokens, with a vocabulary that is learnt from `rows`."""
     encode = PairEncoder(train_bpe([text for row in rows for text in row], 8000), str, "", 256)
-    selection = Selection((Corpus(str(corpus)),), READING_RULES)
+    selection = Selection((Corpus(str(corpus)),), CorpusCleaner({}, (), None, None))
     return timed(lambda: tokenise_corpora(selection, [encode], (), corpus.parent / "tokens"))[0]
 
 

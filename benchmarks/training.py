@@ -11,10 +11,10 @@ import tyro
 from harness import in_turn, ratios, shown, spread, write_results
 from workers import Worker, in_own_process
 
+from transformer.cleaning.filters import CorpusCleaner
 from transformer.data.corpus import Corpus
 from transformer.data.prepare import PairEncoder, Selection, tokenise_corpora
 from transformer.errors import TransformerError
-from transformer.formats.detect import READING_RULES
 from transformer.model.config import ModelConfig
 from transformer.tokenizers.bpe import train_bpe
 
@@ -58,7 +58,7 @@ def peer_modes(precision: str, compiled: bool) -> dict[str, dict[str, bool]]:
 
 
 def tokenise(corpus: Corpus, vocab_size: int, folder: Path) -> None:
-    selection = Selection((corpus,), READING_RULES)
+    selection = Selection((corpus,), CorpusCleaner({}, (), None, None))
     tokenizer = train_bpe([text for pair in selection.pairs() for text in pair], vocab_size)
     tokenise_corpora(selection, [PairEncoder(tokenizer, str, "", 256)], [], folder)
 

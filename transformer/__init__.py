@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from transformer.model.network import Transformer
     from transformer.runtime import tune_process
     from transformer.tracing.recording import Trace, trace
-    from transformer.training.config import TrainConfig
+    from transformer.training.spec import TrainConfig
     from transformer.training.train import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ModelConfig",
     "Trace",
@@ -40,7 +40,7 @@ _IMPORT_TIME = time.time()
 _MODULES = {
     "ModelConfig": "model.config",
     "Trace": "tracing.recording",
-    "TrainConfig": "training.config",
+    "TrainConfig": "training.spec",
     "Transformer": "model.network",
     "TransformerError": "errors",
     "Translation": "decoding.results",

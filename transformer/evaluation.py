@@ -131,3 +131,18 @@ def _check_for_markup(name: str, references: Sequence[str]) -> None:
         raise TransformerError(f"{name}: holds subtitles, whose times would be scored too. Give their text alone.")
     if sum(1 for text in references if IN_TAGS.fullmatch(text)) > len(references) / 2:
         note(f"Warning: {name}: most lines are wrapped in tags, which count as text and make the scores too high.")
+
+
+def format_scores(scores: dict[str, Any]) -> str:
+    """One line for each metric."""
+
+    def with_interval(key: str) -> str:
+        interval = scores.get(f"{key}_confidence")
+        return f"{scores[key]:.2f}" + (f" ± {interval['plus_minus']:.2f}" if interval else "")
+
+    lines = []
+    for name, key, signature in (("BLEU", "bleu", "signature"), ("chrF", "chrf", "chrf_signature")):
+        p_value = scores.get(f"{key}_p_value")
+        baseline = "" if p_value is None else f"  baseline {with_interval(f'baseline_{key}')}  p = {p_value:.3f}"
+        lines.append(f"{name} {with_interval(key)}{baseline}  {scores[signature]}")
+    return "\n".join(lines)

@@ -8,10 +8,9 @@ import jax
 import numpy as np
 
 from transformer.decoding.options import Precision
-from transformer.decoding.translator import Translator, ready_model
+from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
 from transformer.interop.importer import import_model
-from transformer.interop.weights import make_files_private
 from transformer.parallel.devices import configure, local_devices
 from transformer.storage.folder import StoredModel, is_model_folder
 from transformer.terminal import note
@@ -24,16 +23,14 @@ def load(
     devices: int | None = None,
     checkpoint: str | int = "best",
 ) -> Translator:
-    """Load a model for decoding. `checkpoint` is "best", "latest" or a step of one of our runs."""
-    translator = load_for_command(model, precision, devices, checkpoint)
-    make_files_private(ready_model(translator).device_model.kept_params)
-    return translator
+    """Load a model for decoding.
 
-
-def load_for_command(
-    model: str | os.PathLike[str], precision: Precision, devices: int | None, checkpoint: str | int
-) -> Translator:
-    """A command reads the stored weights again at once or never, so it needs no copy of a folder's files."""
+    Args:
+        model: A run's folder, a Hugging Face folder, or a name on the Hugging Face hub (`name` or `name@revision`).
+        precision: "float32", "bfloat16" or "int8". "auto" is the fastest that keeps quality on this hardware.
+        devices: How many devices to use. The default is all of them.
+        checkpoint: Which of a run's checkpoints to load: "best", "latest" or a step.
+    """
     if precision not in ("auto", "float32", "bfloat16", "int8"):
         raise TransformerError(f"precision can't be {precision!r}. Choose from auto, float32, bfloat16, int8.")
     chosen = local_devices(devices)

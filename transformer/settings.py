@@ -4,7 +4,7 @@ import difflib
 import functools
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -20,16 +20,27 @@ Fraction = Annotated[float, Meta(ge=0, lt=1)]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e12)]
 
+# A string in an annotation is what `--help` shows in place of the flag's value.
+File = Annotated[str, "FILE"]
+Folder = Annotated[str, "FOLDER"]
+ModelName = Annotated[str, "MODEL"]
+LanguageCode = Annotated[str, "CODE"]
+Encoding = Annotated[str, "ENCODING"]
+NO_FLAG = "no flag"  # It marks a setting that only a TOML file or Python can give.
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def checked(
-    declaring: type, settings: Mapping[str, Any], origin: str = "", none_is_absent: bool = False
+def check_settings(
+    declaring: type, settings: Mapping[str, Any], origin: str = "", spell: Callable[[str], str] = str
 ) -> dict[str, Any]:
-    """The settings, converted to their declared types. A misspelt or impossible one is refused."""
-    hints = _hints(declaring)
+    """Convert the settings to their declared types, and refuse any that is unknown or out of range.
+
+    `origin` is the file that they came from, and `spell` gives a setting's name as the user wrote it.
+    """
+    hints = type_hints(declaring)
     where = f"{origin}: " if origin else ""
     converted = {}
     for name, value in settings.items():
@@ -37,20 +48,13 @@ def checked(
             close = difflib.get_close_matches(name, hints, n=1)
             advice = f" Did you mean {close[0]!r}?" if close else ""
             raise TransformerError(f"{where}unknown setting {name!r}.{advice}")
-        if value is None and none_is_absent:
-            continue
         try:
             converted[name] = msgspec.convert(_plain(value), hints[name])
         except msgspec.ValidationError as error:
             _check_tables(inspect.type_info(hints[name]), _plain(value), f"{where}[[{name}]]")
-            takes = allowed(declaring, name)
-            raise TransformerError(f"{where}{name} can't be {repr(value)[:200]}. It takes {takes}.") from error
+            takes = _allowed(inspect.type_info(hints[name]))
+            raise TransformerError(f"{where}{spell(name)} can't be {repr(value)[:200]}. It takes {takes}.") from error
     return converted
-
-
-def allowed(declaring: type, name: str) -> str:
-    """The values that a setting takes, in plain words."""
-    return _allowed(inspect.type_info(_hints(declaring)[name]))
 
 
 def _check_tables(kind: inspect.Type, tables: Any, origin: str) -> None:
@@ -58,7 +62,7 @@ def _check_tables(kind: inspect.Type, tables: Any, origin: str) -> None:
     if isinstance(table_kind := getattr(kind, "item_type", None), inspect.StructType) and isinstance(tables, list):
         for table in tables:
             if isinstance(table, Mapping):
-                checked(table_kind.cls, table, origin)
+                check_settings(table_kind.cls, table, origin)
 
 
 def _allowed(kind: inspect.Type) -> str:
@@ -89,7 +93,7 @@ def _range(kind: inspect.IntType | inspect.FloatType) -> str:
 
 
 @functools.cache
-def _hints(declaring: type) -> dict[str, Any]:
+def type_hints(declaring: type) -> dict[str, Any]:
     return typing.get_type_hints(declaring, include_extras=True)
 
 

@@ -39,11 +39,8 @@ def test_auto_is_the_precision_that_suits_the_processor(
     assert (json.loads(found)["text"], json.loads(found)["score"]) == (expected.text, expected.score)
 
 
-def test_none_leaves_a_setting_to_the_model(decode, source):
-    assert (
-        decode("--input", source, "--beam", "None", "--top_k=None", "--prefix", "None")[:2]
-        == decode("--input", source)[:2]
-    )
+def test_none_leaves_an_optional_setting_to_the_model(decode, source):
+    assert decode("--input", source, "--max_length=None", "--prefix", "None")[:2] == decode("--input", source)[:2]
 
 
 def test_text_and_json_lines_equal_the_api(decode, source, model):

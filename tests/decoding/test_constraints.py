@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from tests.support.runs import SOURCES, write_lines
 from tests.support.spans import check_kept, texts
 from transformer import TransformerError
-from transformer.decoding.translator import ready_model
 from transformer.text.placeholders import LETTERS, NAMES, default_mask_tokens
 
 # One shape of pool serves all.
@@ -41,7 +40,7 @@ def test_the_search_writes_stand_ins_that_the_model_never_would(model):
 
 
 def test_a_strings_sentences_are_translated_apart_unless_it_has_tags(model):
-    request = ready_model(model).request({"protect": True, **FEW})
+    request = model.pipeline({"protect": True, **FEW})
     lines = request.prepare(
         ["Delete {name}? It is old.", "Delete <b>it? It</b> is old.", "Delete it? It is old.", "Gone. %s"]
     )
@@ -78,7 +77,7 @@ def test_what_the_search_cannot_spell_is_put_in_like_a_span(model):
 def test_a_term_stays_inside_its_tags(model):
     first, term, *rest = SOURCES[0].split()
     line = f"{first} <b>{term}</b> {' '.join(rest)}"
-    request = ready_model(model).request({"protect": True, "glossary": {term: "Zebra"}, **FEW})
+    request = model.pipeline({"protect": True, "glossary": {term: "Zebra"}, **FEW})
     request._supply = default_mask_tokens(bool)  # This model copies no brackets of its own accord.
     (found,) = request.translate(request.prepare([line]))
     assert re.search("<b>.*Zebra.*</b>", found.text) and "guessed_span" not in found.flags

@@ -8,7 +8,6 @@ from tests.support.runs import SOURCES, write_lines
 from transformer import Translation
 from transformer.decoding.details import with_details
 from transformer.decoding.results import Decoded, Passage
-from transformer.decoding.translator import ready_model
 from transformer.engine.model import DeviceModel
 from transformer.parallel.devices import local_devices
 
@@ -29,9 +28,7 @@ def made_up(device_model, tokenizer, line, output, given=None, prefix="", transl
 
 @pytest.fixture
 def dictated(model):
-    return lambda *arguments, **keywords: made_up(
-        ready_model(model).device_model, model.tokenizer, *arguments, **keywords
-    )
+    return lambda *arguments, **keywords: made_up(model.device_model, model.tokenizer, *arguments, **keywords)
 
 
 def test_tokens_add_up_to_the_same_translation(model):

@@ -14,7 +14,6 @@ from tests.support.tokenizer_files import SENTENCES
 from transformer import TransformerError
 from transformer.decoding import files
 from transformer.decoding.tasks import Task, resolve_task, with_task
-from transformer.decoding.translator import ready_model
 from transformer.loading import read_model
 
 LINES = SENTENCES[:3]
@@ -39,7 +38,7 @@ def nllb(folder):
 
 def prepared(model, text, **options):
     """The pieces of each sentence's source, and of what is forced."""
-    (line,) = ready_model(model).request(options).prepare([text])
+    (line,) = model.pipeline(options).prepare([text])
     return [
         [[model.tokenizer.piece(token) for token in ids] for ids in (each.ids, each.forced)] for each in line.sentences
     ]
@@ -183,15 +182,15 @@ def test_another_prefix_is_not_taken_to_ask_for_the_runs_language(tmp_path):
 
 def test_t5_gets_the_prefix_that_its_config_has_for_the_languages(tmp_path, capfd):
     t5.write_folder(tmp_path)
-    plain = ready_model(load(tmp_path))
-    assert plain.options(GERMAN).prefix == plain.options(GERMAN).prefix == ""
+    plain = load(tmp_path)
+    assert plain.resolve_options(GERMAN).prefix == plain.resolve_options(GERMAN).prefix == ""
     assert capfd.readouterr().err.count("--target-language doesn't change what it writes") == 1
 
     tasks = {"translation_en_to_de": {"prefix": "to German: "}, "translation_en_to_fr": {"prefix": "to French: "}}
     edit_json(tmp_path / "config.json", task_specific_params=tasks)
-    model = ready_model(load(tmp_path))
+    model = load(tmp_path)
     given = [GERMAN, {"target_language": "fr-CA"}, GERMAN | {"prefix": "mine: "}, {"source_language": "en"}]
-    assert [model.options(each).prefix for each in given] == ["to German: ", "to French: ", "mine: ", ""]
+    assert [model.resolve_options(each).prefix for each in given] == ["to German: ", "to French: ", "mine: ", ""]
     assert "Warning" not in capfd.readouterr().err
     with pytest.raises(TransformerError, match="only for en to de, en to fr"):
-        model.options({"source_language": "de", "target_language": "fr"})
+        model.resolve_options({"source_language": "de", "target_language": "fr"})

@@ -1,4 +1,4 @@
-"""Decodes that release 0.1 left half done. Their outputs and records are among the stored fixtures."""
+"""Decodes that release 0.2 left half done. Their outputs and records are among the stored fixtures."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import pytest
 from tests.support.runs import ROOT, write_lines
 from transformer.decoding import files
 
-FIXTURE = ROOT / "tests/storage/fixtures/version_1"
+FIXTURE = ROOT / "tests/storage/fixtures/version_2"
 
 
 @pytest.fixture
@@ -35,17 +35,6 @@ def test_it_goes_on_in_its_own_precision_whatever_auto_means_now(resume, precisi
     status, text, said = resume(precision)
     assert (status, text) == (0, whole(precision))
     assert "Resuming after line 4" in said
-    assert "the lines that it already holds can't be checked" in said
-    assert ("weights are the same can't be checked" in said) == (precision == "int8")
-
-
-def test_a_setting_that_the_release_misread_from_the_model_is_no_change(resume, tmp_path):
-    path = tmp_path / ".float32.txt.resume.json"
-    record = json.loads(path.read_text())
-    record["model"][3]["options"]["top_k"] = record["top_k"] = 7
-    path.write_text(json.dumps(record))
-    assert "changed: min length" in resume("float32", "--beam", 1, "--min-length", 2)[2]
-    assert resume("float32")[:2] == (0, whole("float32"))
 
 
 def test_changes_are_still_refused(resume):
@@ -58,7 +47,8 @@ def test_changes_are_still_refused(resume):
     ("change", "cause"),
     [
         (lambda record: record["model"].__setitem__(0, 1), "changed: model"),
-        (lambda record: record.update(version=99), "later release"),
+        (lambda record: record.update(version=99), "another release"),
+        (lambda record: record.pop("version"), "another release"),
         (lambda record: record.pop("model"), "says how it was made"),
     ],
 )

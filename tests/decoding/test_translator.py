@@ -12,7 +12,7 @@ from tests.support.runs import SOURCES, TARGETS
 from transformer import TransformerError, Translation
 from transformer.data.store import TokenStore
 from transformer.decoding import translator as translators
-from transformer.decoding.options import resolve
+from transformer.decoding.options import resolve_options
 from transformer.decoding.results import loops
 from transformer.decoding.scoring import score_pairs
 from transformer.engine.scheduler import Scheduler
@@ -26,8 +26,8 @@ def test_a_trained_model_translates_unseen_sentences(model):
 
 
 def test_the_searchs_score_equals_scoring_the_pair(model):
-    ready = translators.ready_model(model)
-    request = ready.request({})
+    ready = model
+    request = ready.pipeline({})
     sentences = [line.sentences[0] for line in request.prepare(SOURCES[:100])]
     # By ids, since the same text may be written in other pieces than the tokenizer's.
     outputs = [best.ids for (best,) in request.search(sentences)]
@@ -202,7 +202,7 @@ def test_mistakes_are_refused(model, lines, options, cause):
 
 
 def test_the_users_settings_beat_the_models():
-    assert resolve({}, {"beam": 6}).beam == 6
-    assert resolve({"beam": 2, "prefix": None}, {"beam": 6, "sample": True, "prefix": "p"}) == resolve(
+    assert resolve_options({}, {"beam": 6}).beam == 6
+    assert resolve_options({"beam": 2, "prefix": None}, {"beam": 6, "sample": True, "prefix": "p"}) == resolve_options(
         {}, {"beam": 2, "prefix": "p"}
     )

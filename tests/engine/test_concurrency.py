@@ -9,6 +9,7 @@ from tests.support.engines import LENGTHS, best_ids, decode, engine_for, start
 from tests.support.models import SHALLOW, sentences
 from transformer.decoding.options import DecodeOptions
 from transformer.engine import engine as queue
+from transformer.engine.engine import QueueFull
 from transformer.engine.runner import ModelRunner
 from transformer.search.state import Sentence
 
@@ -49,9 +50,9 @@ def test_a_short_call_does_not_wait_for_a_long_file(rounds):
     long = start(engine, SOURCES * 20)
     first = next(long)
     (call,) = rounds[0]
-    before = len(call.found)
+    before = len(call.results)
     assert best_ids(decode(engine, SOURCES[:1])) == answers[:1]
-    assert len(call.found) - before < 20
+    assert len(call.results) - before < 20
     assert best_ids([first, *long]) == answers * 20
 
 
@@ -60,11 +61,11 @@ def test_a_short_call_does_not_wait_for_long_outputs_that_hold_every_slot(rounds
     monkeypatch.setattr(queue, "default_slots", lambda *_: 4)
     engine = engine_for(SHALLOW)
     jobs = [Sentence(SOURCES[0], 1)] + [Sentence(SOURCES[0], 200)] * 30
-    long = engine.run(jobs, DecodeOptions(beam=1, min_length=200))
+    long = engine.generate(jobs, DecodeOptions(beam=1, min_length=200))
     next(long)
     (call,) = rounds[0]
     short = [best_ids(decode(engine, [source], batch_size=None))[0] for source in SOURCES[:2]]
-    assert len(call.found) == 1
+    assert len(call.results) == 1
     outputs = best_ids(long)
     assert short == expected()[:2]
     assert [len(ids) for ids in outputs] == [200] * 30
@@ -113,3 +114,67 @@ def test_a_failure_reaches_every_waiting_thread_and_the_engine_goes_on(monkeypat
         calls = [threads.submit(decode, engine, [source]) for source in SOURCES[:8]]
         assert all(isinstance(call.exception(60), ZeroDivisionError) for call in calls)
     assert best_ids(decode(engine, SOURCES)) == expected()
+
+
+def add(engine, sources, **options):
+    options = DecodeOptions(**{"beam": 1, "min_length": 0, "batch_size": 4} | options)
+    return engine.add_request([Sentence(ids, len(ids) + 5) for ids in sources], options)
+
+
+def drain(engine):
+    ended = []
+    while engine.has_unfinished_requests():
+        ended += engine.step()
+    return ended
+
+
+def outputs_of(request):
+    return best_ids(request.results[index] for index in range(len(request.sentences)))
+
+
+def test_steps_return_each_added_request_once_with_its_own_results():
+    engine = engine_for(SHALLOW)
+    first, empty = add(engine, SOURCES), add(engine, [])
+    ended = engine.step() + engine.step()
+    late = add(engine, SOURCES[:3], beam=2)
+    ended += drain(engine)
+    assert sorted(map(id, ended)) == sorted(map(id, (first, empty, late)))
+    assert (outputs_of(first), outputs_of(late)) == (expected(), expected(beam=2)[:3])
+    assert engine.step() == []
+
+
+def test_an_aborted_request_frees_its_slots_and_is_not_returned(rounds):
+    answers, engine = expected(), engine_for(SHALLOW)
+    aborted, other = add(engine, SOURCES * 20), add(engine, SOURCES)
+    engine.step()
+    engine.abort_request(aborted)
+    rounds.clear()
+    assert drain(engine) == [other]
+    assert (outputs_of(other), set().union(*rounds)) == (answers, {other})
+
+
+def test_a_full_queue_refuses_requests_until_there_is_room():
+    engine = engine_for(SHALLOW)
+    engine.max_queued = len(SOURCES)
+    first = add(engine, SOURCES)
+    with pytest.raises(QueueFull, match="limit is 20"):
+        add(engine, SOURCES[:1])
+    assert drain(engine) == [first]
+    engine.abort_request(add(engine, SOURCES))
+    last = add(engine, SOURCES)
+    assert (drain(engine), outputs_of(last)) == ([last], expected())
+
+
+def test_a_request_that_another_threads_steps_finish_is_still_returned():
+    engine = engine_for(SHALLOW)
+    added = add(engine, SOURCES[:1])
+    with ThreadPoolExecutor(1) as thread:
+        assert best_ids(thread.submit(decode, engine, SOURCES).result()) == expected()
+    assert (drain(engine), outputs_of(added)) == ([added], expected()[:1])
+
+
+def test_a_failed_request_is_returned_with_its_error(monkeypatch):
+    engine = engine_for(SHALLOW)
+    monkeypatch.setattr(ModelRunner, "admit", lambda *_: 1 / 0)
+    request = add(engine, SOURCES)
+    assert drain(engine) == [request] and isinstance(request.error, ZeroDivisionError)

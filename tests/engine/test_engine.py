@@ -71,7 +71,7 @@ def test_an_output_of_1000_tokens_is_decoded_once(monkeypatch):
     positions, real = [], runner.ModelRunner.finish_round
 
     def watched(self):
-        positions.append(self.use.length)
+        positions.append(self.occupancy.length)
         return real(self)
 
     monkeypatch.setattr(runner.ModelRunner, "finish_round", watched)
@@ -84,7 +84,7 @@ def test_an_output_of_1000_tokens_is_decoded_once(monkeypatch):
 
 def test_all_lengths_need_few_shapes():
     shapes = functools.partial(
-        choose_shapes, device_model(SHALLOW).model_def, devices=2, most_slots=16, concurrent=False
+        choose_shapes, device_model(SHALLOW).model_def, devices=2, max_slots=16, concurrent=False
     )
     lengths = np.arange(1, 201)
     assert len({shapes(lengths[start : start + 1]) for start in range(200)}) <= 5

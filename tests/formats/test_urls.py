@@ -46,11 +46,6 @@ def test_the_suffix_is_the_paths(save, site, name, ending, contents):
     assert list(read_pairs([site + name + ending]).rows) == [("a", "b")]
 
 
-def test_the_first_rules_take_the_query_for_part_of_the_name(save, site):
-    save("a.csv", "a,b\tc\n")
-    assert list(read_pairs([site + "a.csv?sig=1"], rules=1).rows) == [("a,b", "c")]
-
-
 @pytest.mark.parametrize("name", ["a.tsv", "a.zip"])
 def test_a_server_without_range_requests(save, site, tmp_path, name):
     path = save("a.tsv", ("a" * 50_000 + "\tb\n") * 150)  # More than fsspec asks for at once.

@@ -14,7 +14,6 @@ from tests.support.fairseq import POSITIONS
 from tests.support.marian import edit_json
 from tests.support.runs import SOURCES, write_lines
 from transformer import TransformerError
-from transformer.decoding.translator import ready_model
 from transformer.interop import huggingface
 from transformer.loading import read_model
 
@@ -131,7 +130,7 @@ def test_training_refuses_a_length_past_the_positions(bart_folder, tmp_path, set
 
 
 def test_a_summarisers_long_line_is_one_text_and_its_cut_is_reported(bart, capfd):
-    request = ready_model(bart).request({})
+    request = bart.pipeline({})
     (whole,), (line,) = request.source_ids([LONG]), request.prepare([LONG])
     assert [sentence.ids for sentence in line.sentences] == [[*whole[: POSITIONS - 1], bart.config.end_id]]
     found = bart.translate_detailed([SOURCES[0], LONG, LONG, *SOURCES[:3]], beam=1, batch_size=4)
@@ -139,7 +138,7 @@ def test_a_summarisers_long_line_is_one_text_and_its_cut_is_reported(bart, capfd
     said = capfd.readouterr().err
     assert said.count("Warning") == 1
     assert f"line 2 has {len(whole)} tokens, and only the first 100" in said
-    (line,) = ready_model(bart).request({"split_sentences": True}).prepare([LONG])
+    (line,) = bart.pipeline({"split_sentences": True}).prepare([LONG])
     assert len(line.sentences) == 30
 
 
@@ -153,19 +152,19 @@ def test_a_summarisers_long_line_is_one_text_and_its_cut_is_reported(bart, capfd
     ],
 )
 def test_t5_is_a_summariser_when_it_is_told_to_be(prefix, start, flag, tmp_path):
-    model = ready_model(transformer.load(fairseq.write_folder("mt5", tmp_path), precision="float32", devices=1))
-    (line,) = model.request({"prefix": prefix, "max_source_length": 80}).prepare([start + LONG])
+    model = transformer.load(fairseq.write_folder("mt5", tmp_path), precision="float32", devices=1)
+    (line,) = model.pipeline({"prefix": prefix, "max_source_length": 80}).prepare([start + LONG])
     assert (line.flags, len(line.sentences) == 1) == ((flag,), flag == "too_long")
 
 
 def test_a_summariser_copies_nothing_and_reads_its_text_as_it_is(bart):
     texts = ["12 345", "It’s  “so”…"]
-    lines = ready_model(bart).request({}).prepare(texts)
+    lines = bart.pipeline({}).prepare(texts)
     assert [line.parts[0].ids for line in lines] == bart.tokenizer.encode_source(texts)
 
 
 def test_every_sentence_begins_with_the_models_first_token(bart):
-    request = ready_model(bart).request({"forced_start": "The", "split_sentences": True})
+    request = bart.pipeline({"forced_start": "The", "split_sentences": True})
     first, second = request.prepare([" ".join(SOURCES[:2])])[0].sentences
     assert (first.forced, second.forced) == (tuple(bart.tokenizer.encode_target(["The"])[0][:-1]), (0,))
     with pytest.raises(TransformerError, match="--max-length 1 leaves no room"):
@@ -174,7 +173,7 @@ def test_every_sentence_begins_with_the_models_first_token(bart):
 
 def test_a_forced_start_follows_the_first_token_that_nothing_forces(tmp_path):
     model = transformer.load(fairseq.write_folder("bart", tmp_path, forced_bos_token_id=None), precision="float32")
-    (sentence,) = ready_model(model).request({"forced_start": "The"}).prepare(["a"])[0].sentences
+    (sentence,) = model.pipeline({"forced_start": "The"}).prepare(["a"])[0].sentences
     assert sentence.forced == tuple(model.tokenizer.encode_target(["The"])[0][:-1])
 
 
@@ -189,7 +188,7 @@ def test_a_summariser_that_is_taught_to_translate_drops_its_rules(tmp_path, capf
     before, tuned = read_model(folder), transformer.load(tmp_path / "run", precision="float32", devices=1)
     moved = jax.tree.map(lambda old, new: np.abs(np.asarray(old) - new).max(), before.params, tuned.params)
     assert 0 < min(moved["decoder_positions"]["table"], moved["encoder"]["embedding_norm"]["scale"]) < 1e-3
-    request = ready_model(tuned).request({})
+    request = tuned.pipeline({})
     assert (request.options.min_length, request.options.no_repeat_ngram, request.options.alpha) == (1, 0, 1)
     long, number = request.prepare([LONG, "42"])
     assert (long.flags, number.parts) == (("split",), ["42"])

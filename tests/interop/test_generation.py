@@ -7,7 +7,6 @@ import pytest
 import transformer
 from tests.support.marian import edit_json, published_settings
 from transformer import TransformerError
-from transformer.decoding.translator import banned_ids, ready_model
 from transformer.interop.families.fairseq import BART_FORMAT
 from transformer.interop.families.t5 import T5_FORMAT
 from transformer.interop.generation import PEER_DEFAULTS, read_generation_config, write_generation
@@ -88,9 +87,9 @@ def test_a_bad_setting_is_refused_until_the_caller_replaces_it(folder):
     model = transformer.load(folder, precision="float32", devices=1)
     with pytest.raises(TransformerError, match=f"{folder}.*num_beams.*100.*--beam"):
         model.translate(["Hello."])
-    assert ready_model(model).options({"beam": 2}).beam == 2
+    assert model.resolve_options({"beam": 2}).beam == 2
 
 
 def test_our_own_control_pieces_are_banned_but_for_the_end(run_folder):
     model = read_model(run_folder)
-    assert [model.tokenizer.piece(token) for token in banned_ids(model)] == ["<pad>", "<s>"]
+    assert [model.tokenizer.piece(token) for token in model.banned_ids] == ["<pad>", "<s>"]

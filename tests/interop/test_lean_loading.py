@@ -23,10 +23,9 @@ from tests.support.hardware import REAL_FEATURES, REAL_INSTRUCTION_SETS
 from tests.support.runs import SOURCES
 from transformer import TransformerError
 from transformer.decoding.resume import make_record
-from transformer.decoding.translator import ready_model
 from transformer.interop import huggingface, weights
 from transformer.kernels.cpu.library import COMPILERS
-from transformer.loading import load_for_command, read_model
+from transformer.loading import read_model
 from transformer.model.network import param_shapes
 
 HUB_NAME, COMMIT = "made/here", "0" * 40
@@ -86,8 +85,8 @@ def test_loading_makes_no_second_copy(cached, processor, monkeypatch, native, pr
     folder, _ = cached
 
     def begin_to_decode_a_file(name):
-        model = ready_model(transformer.load(name, precision=precision, devices=4))
-        make_record({}, model, model.options({}))
+        model = transformer.load(name, precision=precision, devices=4)
+        make_record({}, model, model.resolve_options({}))
 
     begin_to_decode_a_file(HUB_NAME)  # What compiling takes isn't counted.
     for name in (HUB_NAME, folder):
@@ -141,7 +140,7 @@ def test_with_no_room_for_a_copy_the_file_is_kept_in_memory(stored, folder, tmp_
 
 
 def test_a_command_never_takes_other_weights_for_its_own(folder):
-    model = load_for_command(folder, "bfloat16", 2, "best")
+    model = load(folder, precision="bfloat16", devices=2)
     write_over(folder)
     with pytest.raises(TransformerError, match=r"model\.safetensors: was written over"):
         _ = model.params

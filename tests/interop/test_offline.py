@@ -15,7 +15,6 @@ from tests.support.marian import edit_json
 from tests.support.models import batch_of, logits_of, sentences
 from tests.support.runs import SOURCES, write_corpus
 from transformer import TransformerError
-from transformer.decoding.translator import ready_model
 from transformer.interop import export, huggingface
 from transformer.loading import read_model
 from transformer.tokenizers.families import T5Tokenizer
@@ -75,7 +74,7 @@ def test_the_models_settings_are_followed_and_unknown_text_is_flagged(folder):
 
 
 def test_each_sentence_of_a_split_line_gets_the_language_tag(stored, folder):
-    request = ready_model(transformer.load(folder, devices=2)).request({"split_sentences": True})
+    request = transformer.load(folder, devices=2).pipeline({"split_sentences": True})
     (line,) = request.prepare([">>cmn<< " + " ".join(SOURCES[:3])])
     assert [sentence.ids for sentence in line.sentences] == stored.tokenizer.encode_source(
         [">>cmn<< " + s for s in SOURCES[:3]]

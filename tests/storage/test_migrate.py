@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,8 @@ import pytest
 import transformer
 from tests.support.runs import metrics
 from transformer import TransformerError
-from transformer.storage.folder import FORMAT_VERSION, read_folder, write_folder
+from transformer.formats.base import Table
+from transformer.storage.folder import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSIONS = [FIXTURES / f"version_{version}" for version in range(1, FORMAT_VERSION + 1)]
@@ -45,28 +45,37 @@ def test_a_stored_run_trains_on_with_the_losses_that_its_release_had(fixture, na
 
 
 @pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
+@pytest.mark.parametrize("loss", [None, "data", "data/source.tokens"])
+def test_a_stored_run_keeps_its_tokens_and_its_presets_values(fixture, loss, tmp_path, capfd):
+    """These runs are of the preset tiny, whose values changed, on text that later releases normalise."""
+    run, stored = shutil.copytree(fixture / "with_data", tmp_path / "run"), fixture / "with_data"
+    if loss == "data":
+        shutil.rmtree(run / loss)
+    elif loss:
+        (run / loss).write_bytes(bytes((run / loss).stat().st_size))
+    transformer.train({"train": FIXTURES / "curly.tsv", "out": run, "prepare_only": True})
+    assert ("Reusing" in capfd.readouterr().err) == (loss is None)
+    assert (run / "data/source.tokens").read_bytes() == (stored / "data/source.tokens").read_bytes()
+    before, after = (json.loads((each / "config.json").read_text())["training"] for each in (stored, run))
+    assert after["plan"] == before["plan"]
+    for name in ("dropout", "label_smoothing", "learning_rate", "weight_decay", "max_han_piece"):
+        assert after["settings"][name] == before["settings"][name]
+    assert after["settings"]["target_dropout"] == before["settings"].get("target_dropout", 0)
+
+
+@pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
+def test_without_its_data_a_run_whose_files_now_read_differently_is_refused(fixture, tmp_path, monkeypatch):
+    run = shutil.copytree(fixture / "with_data", tmp_path / "run", ignore=shutil.ignore_patterns("data"))
+    monkeypatch.setattr("transformer.data.corpus.read_pairs", lambda *_: Table(None, iter([("Tea.", "茶。")] * 99)))
+    with pytest.raises(TransformerError, match="--init-from"):
+        transformer.train({"train": FIXTURES / "curly.tsv", "out": run, "prepare_only": True})
+
+
+@pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
 def test_a_stored_run_takes_no_notice_of_spacing(fixture):
     model = transformer.load(fixture / "run", precision="float32", devices=2)
     clean, *variants = model.translate_detailed(["I drink tea.", "\tI drink tea. ", "I\u00a0drink\u00a0tea."], beam=1)
     assert variants == [clean] * 2
-
-
-@pytest.mark.parametrize(
-    ("family", "generation_config", "version"),
-    [
-        ("marian", {"options": {"prefix": "a"}}, 1),
-        ("nllb", {}, 2),
-        ("t5", {"options": {"target_language": "de"}}, 2),
-        ("t5", {"added_rows": (7,)}, 2),
-        ("marian", {"forced_first": (7,)}, 2),
-    ],
-)
-def test_only_what_version_1_would_misread_has_a_later_version(family, generation_config, version, tmp_path):
-    model = read_folder(VERSIONS[0] / "run")[0]
-    write_folder(
-        tmp_path, replace(model, family=family, generation_config=replace(model.generation_config, **generation_config))
-    )
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == version
 
 
 def test_a_later_format_is_refused(tmp_path):
@@ -75,10 +84,10 @@ def test_a_later_format_is_refused(tmp_path):
         transformer.load(tmp_path)
 
 
-def test_a_run_of_version_1_keeps_its_version_and_takes_no_frozen_part(tmp_path):
+def test_a_resumed_run_is_stored_in_todays_format_and_takes_no_frozen_part(tmp_path):
     run = shutil.copytree(VERSIONS[0] / "run", tmp_path / "run")
     settings = {"config": VERSIONS[0] / "run.toml", "train": VERSIONS[0] / "pairs.tsv", "out": run}
     with pytest.raises(TransformerError, match=r"--freeze was \[\] and is now \['encoder'\]"):
         transformer.train(settings | {"freeze": "encoder"})
     transformer.train(settings | {"prepare_only": True})
-    assert json.loads((run / "config.json").read_text())["format_version"] == 1
+    assert json.loads((run / "config.json").read_text())["format_version"] == FORMAT_VERSION

@@ -27,7 +27,7 @@ def engine_for(config, **placing):
 
 def start(engine, sources, cap=None, **options):
     sentences = [Sentence(ids, cap or len(ids) + 5) for ids in sources]
-    return engine.run(sentences, DecodeOptions(**{"beam": 1, "min_length": 0, "batch_size": 4} | options))
+    return engine.generate(sentences, DecodeOptions(**{"beam": 1, "min_length": 0, "batch_size": 4} | options))
 
 
 def decode(engine, sources, **options):

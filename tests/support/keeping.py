@@ -2,8 +2,9 @@
 
 import io
 
-from transformer.decoding.files import answers, entries_of
+from transformer.decoding.files import entries_of, entry_answers
 from transformer.decoding.results import Translation
+from transformer.decoding.translator import Translator
 from transformer.formats.detect import format_of
 from transformer.streams import chunked
 
@@ -27,7 +28,8 @@ def kept_bytes(path, column=None, encoding=None, told=None, language=None, remar
     kept = format_of(str(path), column, encoding)
     rows = entries_of(kept)
     kept.target_language = language
-    written = b"".join(answer.output for answer in answers(Marker(told or {}), chunked(rows.between(), 3)))
+    answers = entry_answers(Translator, Marker(told or {}), chunked(rows.between(), 3))
+    written = b"".join(answer.output for answer in answers)
     kept.assemble(io.BytesIO(written), output := io.BytesIO(), 0)
     if remarks is not None:
         remarks += rows.warnings()

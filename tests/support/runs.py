@@ -8,11 +8,10 @@ import sys
 import time
 from pathlib import Path
 
-from transformer import TrainConfig
 from transformer.data.demo import demo_pairs
 from transformer.kernels.hardware import Hardware
 from transformer.training.setup import open_run
-from transformer.training.spec import gather_inputs
+from transformer.training.spec import RunSpec
 
 ROOT = Path(__file__).parents[2]
 SMALL = {
@@ -73,7 +72,7 @@ def metrics(folder):
 def opened(settings):
     """The run that `train` would start or go on with. No step is taken."""
     settings["out"].mkdir(exist_ok=True)
-    return open_run(gather_inputs(TrainConfig(**settings), None, None), settings["out"], Hardware("cpu"))
+    return open_run(RunSpec.resolve(settings), Hardware("cpu"))
 
 
 def seem_begun(folder):

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from transformer.text.normalize import Normalizer, corpus_statistics, guess_statistics
+from transformer.storage.migrate import statistics_from_vocabulary
+from transformer.text.normalize import Normalizer, corpus_statistics
 
 ENGLISH = ["I'm here, aren't I?", 'He said "no" - twice...', "It costs 42 at the café."] * 20 + ["It’s odd\u200b."]
 CURLY = ["I’m here.", "He said “no”.", "She said ‘yes’ — twice."] * 20 + ['It\'s "odd".']
@@ -48,11 +49,14 @@ def test_any_text_comes_out_trimmed_and_on_one_line(text, sources):
 
 
 def test_a_joint_vocabulary_alone_changes_only_what_it_is_sure_of():
-    normalize = Normalizer(guess_statistics([*"ab'’\"“”,，.。你", " a"]))
+    normalize = Normalizer(statistics_from_vocabulary([*"ab'’\"“”,，.。你", " a"]))
     assert normalize(' a’b，“你”,\u00a0"你".') == 'a\'b，“你”, "你".'
 
 
 def test_a_vocabulary_tells_whether_numbers_were_common():
     words = [f"{first}{second}" for first in "abcdefghijklmnopqrstuvwxyz" for second in "abcdefghijklmnopqrstuvwxyz"]
     numbers = [f" {digit}" for digit in range(10)]
-    assert (guess_statistics(words + numbers).wordless, guess_statistics(words[:100] + numbers).wordless) == (0, 1)
+    assert (
+        statistics_from_vocabulary(words + numbers).wordless,
+        statistics_from_vocabulary(words[:100] + numbers).wordless,
+    ) == (0, 1)

@@ -10,7 +10,6 @@ from tests.support.models import random_params
 from tests.support.runs import SMALL, opened, seem_begun, write_corpus
 from transformer import TrainConfig, TransformerError
 from transformer.decoding.tasks import Task, stored_task
-from transformer.decoding.translator import banned_ids
 from transformer.interop import huggingface
 from transformer.interop.export import export
 from transformer.loading import read_model
@@ -78,8 +77,8 @@ def test_an_imported_vocabulary_brings_its_control_tokens(student, tmp_path, fam
     ours, theirs = run.model.config, teacher.config
     assert (ours.width, ours.start_id, ours.end_id) == (SMALL["width"], theirs.start_id, theirs.end_id)
     assert run.model.tokenizer.files == teacher.tokenizer.files
-    assert theirs.pad_id in banned_ids(run.model)
-    assert not set(banned_ids(run.model)) & set(run.data.store.target.tokens.tolist()) - {teacher.tokenizer.unknown_id}
+    assert theirs.pad_id in run.model.banned_ids
+    assert not set(run.model.banned_ids) & set(run.data.store.target.tokens.tolist()) - {teacher.tokenizer.unknown_id}
 
 
 @pytest.mark.slow

@@ -1,3 +1,6 @@
+import copy
+import dataclasses
+import pickle
 import tomllib
 
 import pytest
@@ -44,3 +47,16 @@ def test_every_setting_of_a_recipe_is_followed(recipe):
     config, written = TrainConfig(out="x", config=recipe, train="a.tsv"), tomllib.loads(recipe.read_text("utf-8"))
     assert {name: getattr(config, name) for name in written} == written
     assert config.heads == written.get("heads", {"tiny": 4, "base": 8, "big": 16}[written["preset"]])
+
+
+def test_a_copy_keeps_what_was_set_and_resolves_the_rest_again():
+    tiny = TrainConfig(out="x", train="a.tsv", dropout=0.2)
+    base = dataclasses.replace(tiny, preset="base")
+    assert (base.width, base.label_smoothing, base.optimizer, base.dropout) == (512, 0.1, "adam", 0.2)
+    assert base == TrainConfig(out="x", train="a.tsv", dropout=0.2, preset="base")
+    # A value is followed even if it equals the one that the old preset gave.
+    assert dataclasses.replace(tiny, preset="base", width=tiny.width).width == 128
+    assert dataclasses.replace(tiny, init_from="a/model").width is None
+    assert TrainConfig(**dataclasses.asdict(base)) == copy.deepcopy(base) == pickle.loads(pickle.dumps(base)) == base
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        tiny.dropout = 0.3

@@ -1,7 +1,6 @@
 """Whole runs with --lora-rank or --freeze."""
 
 import errno
-import json
 import shutil
 
 import jax
@@ -83,10 +82,6 @@ def test_the_average_is_of_merged_weights_and_is_an_ordinary_model(unbroken, tmp
     first, second = weights(unbroken, 6), weights(unbroken)
     for name, mean in weights(tmp_path / "mean").items():
         np.testing.assert_allclose(mean, (first[name] + second[name]) / 2, atol=1e-6)
-    versions = [
-        json.loads((each / "config.json").read_text())["format_version"] for each in (unbroken, tmp_path / "mean")
-    ]
-    assert versions == [2, 1]
 
 
 def flip_a_bit(path):

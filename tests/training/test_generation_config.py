@@ -7,10 +7,10 @@ import pytest
 import transformer
 from tests.support.models import PAPER
 from tests.support.runs import SMALL, SOURCES, TARGETS
-from transformer import TrainConfig
 from transformer.data.store import TokenStore
 from transformer.storage.folder import GenerationConfig, StoredModel, read_folder
-from transformer.training.initial_model import fit_generation_config
+from transformer.training.plan import fit_generation_config
+from transformer.training.spec import RunSpec
 
 SUMMARISER = GenerationConfig(summarises=True, max_output_length=141, options={"min_length": 55, "no_repeat_ngram": 3})
 
@@ -20,7 +20,7 @@ def learnt(generation_config, source, target, config=PAPER):
         TokenStore.of([[3] * source], [[3] * target]),
         StoredModel("bart", config, None, generation_config, {}),
     )
-    return fit_generation_config(TrainConfig(out="unused", init_from="model"), store, model)[0]
+    return fit_generation_config(RunSpec.resolve({"out": "unused", "init_from": "model"}), store, model)[0]
 
 
 @pytest.mark.parametrize(
@@ -66,5 +66,5 @@ def test_the_limit_on_sources_stays_within_the_positions():
 def test_a_new_model_has_a_learnt_position_for_each_token_that_it_may_train_on(tmp_path):
     settings = {"out": tmp_path, "positions": "learnt", "max_length": 20, "prepare_only": True}
     transformer.train(SMALL | settings, pairs=list(zip(SOURCES, TARGETS, strict=True)))
-    model, _ = read_folder(tmp_path)
+    model = read_folder(tmp_path)
     assert (model.config.max_positions, model.generation_config.max_source_length) == (20, 20)

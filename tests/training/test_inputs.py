@@ -12,10 +12,10 @@ from tests.support.runs import SMALL, metrics
 from transformer import TrainConfig, TransformerError
 from transformer.data.demo import demo_pairs
 from transformer.model.network import initial_params
-from transformer.training.spec import OUR_OPTIMIZERS_SETTINGS, gather_inputs
+from transformer.training.spec import OPTIMIZER_SETTINGS, RunSpec
 
 PAIRS = demo_pairs("train")[:100]
-SETTINGS = {name: value for name, value in SMALL.items() if name not in OUR_OPTIMIZERS_SETTINGS}
+SETTINGS = {name: value for name, value in SMALL.items() if name not in OPTIMIZER_SETTINGS}
 SETTINGS |= {"steps": 3, "activation": "gelu", "positions": "relative"}
 # Two states of one kind, a count and a random key: what a checkpoint must keep apart and whole.
 LION = optax.chain(
@@ -51,19 +51,17 @@ def test_the_callers_optimizer_is_used_as_it_is_and_resumes_bit_for_bit(tmp_path
 
 
 def test_pairs_are_data_and_get_the_preset_for_data():
-    inputs = gather_inputs(TrainConfig(out="x"), None, PAIRS)
-    assert (inputs.config.preset, inputs.validation) == ("tiny", None)
-    assert gather_inputs(TrainConfig(out="x", valid="v.tsv"), None, PAIRS).validation.paths == ("v.tsv",)
+    spec = RunSpec.resolve({"out": "x"}, pairs=PAIRS)
+    assert (spec.preset, spec.valid_sets) == ("tiny", ())
+    assert RunSpec.resolve({"out": "x", "valid": "v.tsv"}, pairs=PAIRS).first_valid_corpus.paths == ("v.tsv",)
 
 
 def test_a_schedule_is_followed_only_when_it_is_asked_for():
     config = dataclasses.replace(TrainConfig(out="x", preset="base"), out="y")
-    assert (found := gather_inputs(config, LION, PAIRS).config).schedule == "constant"
-    assert (found.warmup_steps, found.width) == (0, 512)
-    found = gather_inputs(
-        TrainConfig(out="x", schedule="linear", warmup_steps=5), optax.MultiSteps(LION, 2), PAIRS
-    ).config
-    assert (found.schedule, found.warmup_steps) == ("linear", 5)
+    spec = RunSpec.resolve(vars(config), LION, PAIRS)
+    assert (spec.schedule, spec.warmup_steps, spec.width) == ("constant", 0, 512)
+    spec = RunSpec.resolve({"out": "x", "schedule": "linear", "warmup_steps": 5}, optax.MultiSteps(LION, 2), PAIRS)
+    assert (spec.schedule, spec.warmup_steps) == ("linear", 5)
 
 
 @pytest.mark.parametrize(

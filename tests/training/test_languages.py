@@ -7,7 +7,6 @@ from tests.support import fairseq
 from tests.support.runs import SMALL, SOURCES, TARGETS, opened, write_corpus, write_lines
 from transformer import TransformerError
 from transformer.decoding.tasks import resolve_task
-from transformer.decoding.translator import ready_model
 
 CHINESE = {"source_language": "en", "target_language": "zh-CN"}
 
@@ -38,7 +37,7 @@ def test_a_run_remembers_its_languages(settings):
     transformer.train(settings | CHINESE)
     model = transformer.load(settings["out"], precision="float32", devices=1)
     assert model.score(SOURCES[:2], TARGETS[:2]) == model.score(SOURCES[:2], TARGETS[:2], **CHINESE)
-    assert ready_model(model).options({"target_language": "fr"}).target_language == "fra_Latn"
+    assert model.resolve_options({"target_language": "fr"}).target_language == "fra_Latn"
     for again in ({}, {"target_language": "zho_Hans"}):
         run = opened(settings | again)
         assert "Reusing the prepared data" in run.data.report

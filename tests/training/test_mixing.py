@@ -125,7 +125,7 @@ def test_the_split_has_the_remembered_task_and_its_sources_leave_every_corpus(mi
 def test_a_named_set_takes_a_corpus_language_and_is_checked_for_overlap(mix, tmp_path):
     run = mix(GERMAN, FRENCH, valid={"french": {"files": tmp_path / "1.tsv"} | FRENCH})
     assert run.model.tokenizer.decode(run.validation.store.source.sentence(0)) == ">>fr<< " + PAIRS[30][0]
-    assert "30 of 30 validation sentences are also in" in run.data.report
+    assert "30 of the validation sentences are also in" in run.data.report
 
 
 def test_a_corpus_is_held_to_its_own_direction(mix, tmp_path):

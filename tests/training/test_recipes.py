@@ -51,7 +51,7 @@ def at_toy_size(arguments, toy):
 
 
 def stored_pairs(folder):
-    model = read_folder(folder)[0]
+    model = read_folder(folder)
     store = open_store(folder / "data", model.tokenizer.size)
     sides = store.source, store.target
     return [[model.tokenizer.decode(side.sentence(place)) for side in sides] for place in range(len(store))]
@@ -65,7 +65,7 @@ def test_a_student_learns_its_teachers_output(follow, tmp_path):
     learnt = stored_pairs(tmp_path / "runs/student")
     assert [source for source, _ in learnt[:8]] == list(SOURCES[:8])
     assert [target for _, target in learnt] == taught
-    assert read_folder(tmp_path / "runs/student")[0].config.norm_position == "post"
+    assert read_folder(tmp_path / "runs/student").config.norm_position == "post"
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """What a run settles before its first step: its folder, its data and its plan. No step is taken here."""
 
-import dataclasses
 import json
 import random
 import shutil
@@ -14,10 +13,10 @@ from tests.support.runs import ROOT, SMALL, write_corpus, write_lines
 from transformer import TrainConfig, TransformerError, train
 from transformer.data import prepare
 from transformer.data.demo import demo_pairs
+from transformer.formats.base import Table
 from transformer.training import setup as runs
-from transformer.training.config import ARCHITECTURE
-from transformer.training.record import exclusive
-from transformer.training.spec import gather_inputs
+from transformer.training.record import lock_folder
+from transformer.training.spec import RunSpec
 
 RELEASED = ROOT / "tests/storage/fixtures/version_1"
 PAIRS = demo_pairs("train")
@@ -34,10 +33,10 @@ def begin(tmp_path, out, capfd):
     data = {"train": write_corpus(tmp_path)["train"], "out": out}
 
     def begin(base=SMALL, **settings):
-        inputs = gather_inputs(TrainConfig(**base | data | settings), None, None)
+        inputs = RunSpec.resolve(base | data | settings)
         capfd.readouterr()
-        with exclusive(out):
-            return runs.open_run(inputs, out, AVX2), capfd.readouterr().err
+        with lock_folder(out):
+            return runs.open_run(inputs, AVX2), capfd.readouterr().err
 
     return begin
 
@@ -155,63 +154,43 @@ def test_settings_that_read_the_same_pairs_may_be_added(begin, out):
             begin({}, **released, **other)
 
 
-def test_a_run_that_the_release_began_keeps_its_rules_of_reading(begin, begun, out, tmp_path):
-    unit = '<tu><tuv xml:lang="en"><seg> The door<ph/>shuts.</seg></tuv><tuv xml:lang="zh"><seg>关门。</seg></tuv></tu>'
-    memory = write_lines(tmp_path / "a.tmx", [f"<tmx><header/><body>{unit}</body></tmx>"])
-
-    def source(run):
-        return run.model.tokenizer.decode(run.data.store.source.sentence(0))
-
-    assert source(begun(train=memory)[0]) == "The door shuts."
-    config = json.loads((out / "config.json").read_text())
-    del config["training"]["reading_rules"], config["usage"]["source_habits"]
-    (out / "config.json").write_text(json.dumps(config))
-    assert [source(begin(train=memory)[0]) for _ in range(2)] == [" The doorshuts."] * 2
-
-
-RELEASED_TINY = {"dropout": 0.15, "label_smoothing": 0.1, "learning_rate": 0.005, "weight_decay": 0.1, "epochs": 12}
-RELEASED_TINY |= {"max_han_piece": 4}
-
-
-def test_a_run_that_the_release_began_keeps_the_defaults_of_its_preset(begin, begun, out):
-    new = TrainConfig(out=out, preset="tiny")
-    begun({}, **RELEASED_TINY)
-    config = json.loads((out / "config.json").read_text())
-    del config["training"]["settings"]["source_dropout"], config["training"]["settings"]["target_dropout"]
-    (out / "config.json").write_text(json.dumps(config))
-    expected = RELEASED_TINY | {"source_dropout": 0.0, "target_dropout": 0.0}
+def test_a_resumed_run_takes_what_is_left_out_from_its_record(begin, begun, out):
+    chosen = {"dropout": 0.15, "label_smoothing": 0.1, "learning_rate": 0.005, "max_han_piece": 4, "keep_latest": 9}
+    plan = begun({}, **chosen, epochs=12)[0].plan
     for _ in range(2):  # The first start writes the record again.
         run, said = begin({})
-        assert {name: getattr(run.config, name) for name in expected} == expected
-        assert run.plan.steps == config["training"]["plan"]["steps"]
-        assert "Extending" not in said
+        assert ({name: getattr(run.spec, name) for name in chosen}, run.plan) == (chosen, plan)
+        assert "--label-smoothing" in said and "Extending" not in said
     with pytest.raises(TransformerError, match=r"--label-smoothing was 0\.1 and is now 0\.2"):
-        begin({}, label_smoothing=new.label_smoothing)
-    assert begin({}, steps=900)[0].config.target_dropout == 0
+        begin({}, label_smoothing=0.2)
+    with pytest.raises(TransformerError, match="--width was 128 and is now 512"):
+        begin({}, preset="base")
 
 
-@pytest.mark.parametrize("change", [{}, {"preset": "small"}, {"init_from": RELEASED / "run"}])
-@pytest.mark.parametrize("settings_of", [vars, dataclasses.asdict])
-def test_a_copied_config_goes_on_with_the_releases_defaults(begin, begun, out, tmp_path, change, settings_of):
-    stored = json.loads((RELEASED / "run/config.json").read_text())["model"]
-    sizes = {name: stored[name] for name in ARCHITECTURE}
-    copied = settings_of(TrainConfig(train=write_corpus(tmp_path)["train"], out=out, **sizes)) | change
-    released = RELEASED_TINY | {"source_dropout": 0.0, "target_dropout": 0.0}
-    begun({}, **copied | released)
-    run, said = begin({}, **copied)
-    assert {name: getattr(run.config, name) for name in released} == released
-    assert "Extending" not in said
-    with pytest.raises(TransformerError, match=r"--dropout was 0\.15 and is now 0\.3"):
-        begin({}, **copied | {"dropout": 0.3})
+def test_the_folder_alone_is_enough_to_resume(begun, out):
+    first = begun(valid_split=9)[0]
+    again = runs.open_run(RunSpec.resolve({"out": out}), AVX2)
+    assert (again.plan, again.validation.pairs, again.spec.is_demo) == (first.plan, first.validation.pairs, False)
+
+
+def test_a_resumed_run_takes_its_tokens_from_its_data_folder(begin, begun, out, monkeypatch):
+    tokens = begun()[0].data.store.source.tokens.tolist()
+    # This stands for a later release that reads the same file differently.
+    monkeypatch.setattr("transformer.data.corpus.read_pairs", lambda *_: Table(None, iter(PAIRS[300:600])))
+    assert begin()[0].data.store.source.tokens.tolist() == tokens
+    shutil.rmtree(out / "data")
+    for _ in range(2):  # What the first try has prepared must not pass for the run's own data.
+        with pytest.raises(TransformerError, match=r"reads the training files differently.*--init-from"):
+            begin()
 
 
 def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin, begun, out):
-    first = begun({})[0].config
-    assert begin({})[0].config == first
+    first = begun({})[0].spec
+    assert begin({})[0].spec == first
     assert first.target_dropout > 0
-    trainable = TrainConfig(out=out, train="a.tsv", init_from="a/model")
-    assert (trainable.source_dropout, trainable.target_dropout, trainable.label_smoothing) == (0, 0, 0.1)
-    assert (first.max_han_piece, trainable.max_han_piece) == (1, 4)
+    fine_tuning = TrainConfig(out=out, train="a.tsv", init_from="a/model")
+    assert (fine_tuning.source_dropout, fine_tuning.target_dropout, fine_tuning.label_smoothing) == (0, 0, 0.1)
+    assert (first.max_han_piece, fine_tuning.max_han_piece) == (1, 4)
 
 
 @pytest.mark.parametrize(
@@ -297,12 +276,12 @@ def test_a_prepared_run_reads_no_pairs_and_takes_the_launchs_precision(
 ):
     settings = {"init_from": run_folder} if fine_tunes else SMALL
     settings = settings | {"train": write_corpus(tmp_path)["train"], "valid_split": 9, "out": out, "precision": "auto"}
-    inputs = gather_inputs(TrainConfig(**settings), None, None)
+    inputs = RunSpec.resolve(settings)
     with runs.draft_run(inputs, GPU) as unprepared:
         expected = unprepared.plan, unprepared.model.generation_config, unprepared.validation.pairs
     assert not train(settings | {"prepare_only": True, "coordinator": "127.0.0.1:1", "hosts": 2, "host_id": 0}).finished
     monkeypatch.delattr(prepare.Selection, "pairs_of")
-    run = runs.open_run(inputs, out, GPU)
+    run = runs.open_run(inputs, GPU)
     assert (run.plan, run.model.generation_config, run.validation.pairs) == expected
     assert run.plan.precision == "bfloat16"
 
@@ -317,7 +296,7 @@ def test_held_out_pairs_that_were_edited_or_are_of_another_split_are_chosen_agai
 def test_a_draft_has_the_stored_plan_and_changes_nothing(begun, out, tmp_path):
     def draft(**changes):
         config = TrainConfig(**SMALL | {"train": tmp_path / "train.tsv", "out": out} | changes)
-        with runs.draft_run(gather_inputs(config, None, None), GPU) as run:
+        with runs.draft_run(RunSpec.resolve(vars(config)), GPU) as run:
             return run.plan, len(run.data.store)
 
     def contents():

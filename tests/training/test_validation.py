@@ -15,7 +15,7 @@ from transformer.decoding.translator import Translator
 from transformer.storage import checkpoints
 from transformer.training import logging, loop
 from transformer.training.setup import draft_run
-from transformer.training.spec import gather_inputs
+from transformer.training.spec import RunSpec
 from transformer.training.state import TrainState
 
 PAIRS = demo_pairs("valid")[:37]
@@ -23,7 +23,7 @@ DRAW = logging.MetricsLogger.draw
 
 
 def sets_of(**settings):
-    sets = TrainConfig(out="x", train="t.tsv", **settings).valid_sets
+    sets = RunSpec.resolve({"out": "x", "train": "t.tsv", **settings}).valid_sets
     return [(each.name, each.corpus.paths, each.columns, each.task) for each in sets]
 
 
@@ -192,7 +192,7 @@ def test_a_set_has_its_own_languages(tmp_path):
     def sets(target):
         back = {"files": file, "columns": [2, 1], "source_language": "zho_Hans", "target_language": target}
         config = TrainConfig(**settings, valid={"there": file, "back": back})
-        with draft_run(gather_inputs(config, None, None), AVX2) as run:
+        with draft_run(RunSpec.resolve(vars(config)), AVX2) as run:
             starts = [[side.tokens[0] for side in (each.store.source, each.store.target)] for each in run.validations]
             codes = [list(map(run.model.tokenizer.piece, ids)) for ids in starts]
             return codes, [each.bleu.tokenizer_signature for each in run.validations]

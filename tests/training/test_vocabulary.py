@@ -19,7 +19,7 @@ from transformer.loading import read_model
 from transformer.storage import checkpoints
 from transformer.storage.checkpoints import write_model
 from transformer.training import setup as runs
-from transformer.training.spec import gather_inputs
+from transformer.training.spec import RunSpec
 
 PAIRS = [("Yes.", "Да."), ("No.", "Нет."), ("Hello.", "鲸，鱼。"), ("Who?", "Кто это?")]
 NEW = set("ДаНетКоэ鲸，鱼。")
@@ -34,7 +34,7 @@ def settings(tmp_path_factory):
 
 def opened(settings, out):
     out.mkdir(exist_ok=True)
-    return runs.open_run(gather_inputs(TrainConfig(**settings | {"out": out}), None, None), out, AVX2)
+    return runs.open_run(RunSpec.resolve(settings | {"out": out}), AVX2)
 
 
 @pytest.mark.parametrize("family", ["t5", "marian", "m2m100"])
@@ -84,7 +84,7 @@ def test_new_rows_learn_fast_and_the_run_resumes_bit_for_bit(settings, tmp_path)
 
 
 def test_a_prepared_extension_is_reused_until_its_inputs_change(settings, tmp_path, monkeypatch):
-    with runs.draft_run(gather_inputs(TrainConfig(**settings, out=tmp_path), None, None), AVX2) as draft:
+    with runs.draft_run(RunSpec.resolve(settings | {"out": tmp_path}), AVX2) as draft:
         expected = draft.model
     transformer.train(settings | {"out": tmp_path, "prepare_only": True})
     with monkeypatch.context() as patch:

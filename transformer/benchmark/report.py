@@ -14,9 +14,8 @@ from transformer.kernels.hardware import hardware_of
 from transformer.parallel.devices import Devices
 from transformer.storage.checkpoints import saved_steps
 from transformer.terminal import duration
-from transformer.training.config import TrainConfig
 from transformer.training.setup import draft_run, step_settings
-from transformer.training.spec import gather_inputs
+from transformer.training.spec import RunSpec
 
 STEPS = 10
 # A CPU gets less work, so that it ends within a minute or two.
@@ -84,21 +83,18 @@ def _write(path: str, text: str) -> None:
 # `train --dry-run`: the plan of a run, and what its step needs, before any of it is paid for.
 
 
-def dry_run(config: TrainConfig, settings: DryRunSettings) -> str:
+def dry_run(spec: RunSpec, settings: DryRunSettings) -> str:
     """Gives what is to be printed."""
-    if config.prepare_only:
+    if spec.prepare_only:
         raise TransformerError("Give either --dry-run or --prepare-only, not both.")
-    if config.coordinator:
+    if spec.coordinator:
         raise TransformerError(
             "A dry run joins no other host, so leave out --coordinator. With --target, --devices counts all the cards."
         )
-    inputs = gather_inputs(config, optimizer=None, pairs=None)
-    devices = chosen_devices(settings.target, config.devices)
-    with draft_run(inputs, hardware_of(devices[0])) as run:
+    devices = chosen_devices(settings.target, spec.devices)
+    with draft_run(spec, hardware_of(devices[0])) as run:
         plan, pairs = run.plan, len(run.data.store)
-        compiled = compile_step(
-            step_settings(run, devices), plan, run.data, devices, settings.target, config.accumulate
-        )
+        compiled = compile_step(step_settings(run, devices), plan, run.data, devices, settings.target, spec.accumulate)
     done, epochs = max(saved_steps(run.folder), default=0), plan.steps / plan.steps_in_epoch
 
     facts = {"target": settings.target, "pairs_kept": pairs, "steps": plan.steps, "steps_done": done, "epochs": epochs}
@@ -111,7 +107,7 @@ def dry_run(config: TrainConfig, settings: DryRunSettings) -> str:
         facts["least_run_seconds"] = seconds = (plan.steps - done) * compiled.bound.least_step_seconds
         rows["Least time in all"] = f"{duration(seconds)} for {plan.steps - done:,} steps, by the same bound"
     if not compiled.step.fits:
-        more = "a higher --accumulate, or none" if config.accumulate else "--remat or --shard-optimizer"
+        more = "a higher --accumulate, or none" if spec.accumulate else "--remat or --shard-optimizer"
         rows["To make it fit"] = f"Try {more}."
     return json.dumps(facts | compiled.facts()) if settings.json else table(rows)
 

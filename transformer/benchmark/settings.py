@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Literal
 
 from transformer.errors import TransformerError
-from transformer.settings import Count, flag
+from transformer.settings import Count, File, ModelName, flag
+from transformer.training.config import Preset
 
 Target = Literal["h100", "a100-40", "a100-80", "l4"]
 STANDARD_OUTPUT = "-"
@@ -13,10 +14,12 @@ STANDARD_OUTPUT = "-"
 
 @dataclass(frozen=True, kw_only=True)
 class DryRunSettings:
+    """Dry run"""
+
     dry_run: bool = False
     """Print the plan and the memory that a step needs. Nothing is trained, and --out isn't written."""
     target: Target | None = None
-    """With --dry-run: compile for --devices of these cards (by default, one), which needn't be here."""
+    """With --dry-run: compile for this GPU, which need not be installed. --devices sets how many (by default, one)."""
     json: bool = False
     """With --dry-run: print one JSON object."""
 
@@ -30,19 +33,19 @@ class DryRunSettings:
 class BenchmarkSettings:
     """Time training and decoding on this hardware, or compile the training step for a --target. It needs no data."""
 
-    preset: Literal["demo", "tiny", "small", "base", "big"] | None = None
-    """The model's size and optimizer: base, or tiny when a CPU is timed."""
-    model: str | None = None
-    """In place of --preset: the architecture of one of our runs, or of a Hugging Face name or folder."""
+    preset: Preset | None = None
+    """The model's size and optimizer. The default is base, or tiny on a CPU."""
+    model: ModelName | None = None
+    """Use this model's architecture in place of a preset: a run's folder, or a Hugging Face name or folder."""
     target: Target | None = None
-    """Time nothing, and count the kernels, traffic and memory of the step as compiled for this card."""
+    """Measure no time. Compile the training step for this GPU, and report its kernels, memory traffic and memory."""
     devices: Count | None = None
-    """How many devices to use: by default all, or one of a --target."""
+    """How many devices to use. The default is all of them, or one with --target."""
     batch_tokens: Count | None = None
-    """Real target tokens in a step, over all devices: 25,000, or 2,048 when a CPU is timed."""
-    json: str | None = None
-    """Also write the results to this file; - prints them in place of the text."""
-    hlo: str | None = None
+    """The global batch size, in target tokens without padding. The default is 25,000, or 2,048 on a CPU."""
+    json: File | None = None
+    """Also write the results to this file as JSON. With -, they are printed in place of the text."""
+    hlo: File | None = None
     """With --target: write the compiled step's HLO text to this file."""
 
     def __post_init__(self) -> None:

@@ -175,7 +175,7 @@ def time_decoding(workload: Workload, devices: Devices, count: int) -> dict[int,
 
     def decode(beam: int) -> Pass:
         started = time.perf_counter()
-        written = np.array([len(best.ids) for (best,) in engine.run(sentences, DecodeOptions(beam=beam))])
+        written = np.array([len(best.ids) for (best,) in engine.generate(sentences, DecodeOptions(beam=beam))])
         return Pass(time.perf_counter() - started, int(written.sum()), _flops(config, sources, written, beam))
 
     def speed(beam: int) -> Speed:

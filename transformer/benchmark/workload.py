@@ -13,9 +13,10 @@ from transformer.kernels.hardware import hardware_of
 from transformer.kernels.selection import training_backend
 from transformer.model.config import ModelConfig
 from transformer.parallel.devices import Devices
-from transformer.training.config import ARCHITECTURE, FINE_TUNING, TrainConfig
+from transformer.training.config import ARCHITECTURE, FINE_TUNING
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.plan import Plan, make_plan
+from transformer.training.spec import RunSpec
 from transformer.training.step import StepSettings
 
 LONGEST = 100
@@ -43,7 +44,7 @@ class Training:
 
 def preset_workload(preset: str, batch_tokens: int) -> Workload:
     """With the largest vocabulary that the preset allows."""
-    config = TrainConfig(out="unused", preset=preset)
+    config = RunSpec.resolve({"out": "unused", "preset": preset})
     sizes: dict[str, Any] = {name: getattr(config, name) for name in (*ARCHITECTURE, "vocab_size", "dropout")}
     model = ModelConfig(head_width=sizes["width"] // sizes["heads"], **sizes)
     return Workload(preset, model, batch_tokens, config.optimizer)
@@ -78,7 +79,9 @@ def training_pairs(workload: Workload) -> tuple[list[list[int]], list[list[int]]
 def planned_training(workload: Workload, devices: Devices, steps: int = 1) -> Training:
     store = TokenStore.of(*training_pairs(workload))
     data = PreparedData(store, [CorpusWeight(len(store), 1)], report="")
-    config = TrainConfig(out="unused", batch_tokens=workload.batch_tokens, steps=steps, precision=workload.precision)
+    config = RunSpec.resolve(
+        {"out": "unused", "batch_tokens": workload.batch_tokens, "steps": steps, "precision": workload.precision}
+    )
     family, hardware = FAMILIES[workload.family], hardware_of(devices[0])
     plan = make_plan(config, data, family, hardware)
     backend = training_backend(plan.precision, hardware, workload.model, devices)

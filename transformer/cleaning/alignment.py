@@ -16,7 +16,7 @@ from transformer.data.corpus import Pair
 from transformer.data.store import TokenStore
 from transformer.decoding.options import max_tokens
 from transformer.decoding.scoring import score_pairs
-from transformer.decoding.translator import ReadyModel
+from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
 from transformer.terminal import note
 
@@ -34,10 +34,10 @@ Ids = list[list[int]]
 
 
 class Scorer:
-    def __init__(self, model: ReadyModel, task: Mapping[str, Any]) -> None:
+    def __init__(self, model: Translator, task: Mapping[str, Any]) -> None:
         # The languages are for the other rules too, so a model that has no use for them isn't told.
         uses_languages = model.tokenizer.languages or model.generation_config.prefixes
-        self._model, self._request = model, model.request(task if uses_languages else {"prefix": task["prefix"]})
+        self._model, self._request = model, model.pipeline(task if uses_languages else {"prefix": task["prefix"]})
 
     def ids(self, pairs: Sequence[Pair]) -> tuple[Ids, Ids]:
         """Cut to the model's limit, which is enough to judge by."""

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import re
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -28,19 +27,18 @@ from transformer.data.corpus import Corpus, Pair
 from transformer.errors import TransformerError, os_errors_for
 from transformer.files import STDOUT, atomic_writer, check_output
 from transformer.formats.base import Table
-from transformer.formats.detect import READERS, SPREADSHEETS, InputRows
+from transformer.formats.delimited import TsvWriter
+from transformer.formats.detect import FORMATS, SPREADSHEETS, InputRows
 from transformer.formats.lines import STDIN, display_name, is_stream
 from transformer.settings import flag
 from transformer.terminal import excerpt, note, plural, progress
 from transformer.text.languages import checked_code
 
 if TYPE_CHECKING:
-    from transformer.decoding.translator import ReadyModel
+    from transformer.decoding.translator import Translator
 
 
 EXAMPLES = 2
-
-BREAKS = re.compile(r"[\t\r\n]+")
 
 LANGUAGES = ("source_language", "target_language")
 
@@ -95,26 +93,6 @@ class Report:
         return "\n".join(lines)
 
 
-# The two files of TSV that cleaning writes.
-
-
-class TsvOutput:
-    def __init__(self, file: BinaryIO, name: str) -> None:
-        self._file, self._name = file, name
-        self.mended = 0  # Rows in which a tab or a line break became a space.
-
-    def write(self, rows: Sequence[Sequence[str]]) -> None:
-        if not rows:
-            return
-        text = _as_tsv(rows)
-        if "\r" in text or text.count("\t") + text.count("\n") > len(rows) * len(rows[0]):
-            self.mended += sum(any(map(BREAKS.search, row)) for row in rows)
-            text = _as_tsv([[BREAKS.sub(" ", cell) for cell in row] for row in rows])
-        with os_errors_for(self._name):
-            self._file.write(text.encode())
-            self._file.flush()  # So that a full disk is found before either file takes its place.
-
-
 def check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
     """`outputs` are by their flags."""
     for option, name in outputs.items():
@@ -123,7 +101,7 @@ def check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
             raise TransformerError(f"{option} must name a file, since standard output is for the report.")
         if path.is_dir() or not path.parent.is_dir():
             raise TransformerError(f"{name}: {option} must be a file in a folder that exists.")
-        if path.suffix.lower() in {*READERS, *SPREADSHEETS} - {".tsv"}:
+        if path.suffix.lower() in {*FORMATS, *SPREADSHEETS} - {".tsv"}:
             raise TransformerError(f"{name}: {option} is written as TSV, and would be misread. Name it .tsv.")
         for read in inputs:
             check_output(name, read)
@@ -134,20 +112,16 @@ def check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
 
 
 @contextlib.contextmanager
-def tsv_output(name: str) -> Iterator[TsvOutput]:
+def tsv_output(name: str) -> Iterator[TsvWriter]:
     """A file keeps its old contents until the new are whole. A pipe or a device is written as it is."""
     if is_stream(name):
         with os_errors_for(name), open(name, "wb") as stream:
-            yield TsvOutput(stream, name)
+            yield TsvWriter(stream, name)
         return
     with atomic_writer(Path(name).resolve()) as file:
         with contextlib.suppress(OSError):
             shutil.copymode(name, file.name)
-        yield TsvOutput(file, name)
-
-
-def _as_tsv(rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join(map("\t".join, rows)) + "\n"
+        yield TsvWriter(file, name)
 
 
 # Cleans a corpus into two files. It is read twice: once for a sample to learn from, and once to judge each pair.
@@ -159,7 +133,7 @@ def clean_file(
     rejected: str | None,
     exclude: Sequence[str],
     task: Mapping[str, Any],
-    load: Callable[[], "ReadyModel"] | None,
+    load: Callable[[], "Translator"] | None,
 ) -> Report:
     """`task` has the languages and a model's prefix. `load` gives the model, if there is one."""
     name, inputs = " and ".join(map(display_name, corpus.paths)), [*corpus.paths, *exclude]

@@ -275,29 +275,35 @@ class CorpusCleaner:
     def cleans(self, corpus: AnyCorpus) -> bool:
         return corpus in self._cleaned
 
-    def pairs_of(self, corpus: AnyCorpus, reading_rules: int, tally: PairCounts) -> Iterator[Pair]:
+    def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
+        if not (self.cleans(corpus) or self._excluding[0]):
+            yield from nonempty_pairs(corpus, tally)
+            return
         if corpus not in self._verdicts:
-            self._verdicts[corpus] = self._judge(corpus, reading_rules)
+            self._verdicts[corpus] = self._judge(corpus)
         verdicts, remarks = self._verdicts[corpus]
         tally.warnings += remarks
         # A file that has changed meanwhile is refused afterwards, by its checksum.
         for pair, verdict in zip(
-            nonempty_pairs(corpus, reading_rules, tally), itertools.chain(verdicts, itertools.repeat(0)), strict=False
+            nonempty_pairs(corpus, tally), itertools.chain(verdicts, itertools.repeat(0)), strict=False
         ):
             if verdict:
                 tally.skip(REASON_MESSAGES[REASONS[verdict - 1]])
             else:
                 yield pair
 
+    def warn_if_noisy(self, corpus: AnyCorpus, pairs: Iterable[Pair], tally: PairCounts) -> Iterable[Pair]:
+        return pairs if self.cleans(corpus) else warn_if_noisy(corpus, pairs, tally)
+
     @functools.cached_property
     def _excluded(self) -> Excluded:
         return Excluded(*self._excluding)
 
-    def _judge(self, corpus: AnyCorpus, reading_rules: int) -> tuple[bytes, list[str]]:
+    def _judge(self, corpus: AnyCorpus) -> tuple[bytes, list[str]]:
         excluded, verdicts = self._excluded, bytearray()
-        rules = self._learn(corpus, reading_rules) if self.cleans(corpus) else None
+        rules = self._learn(corpus) if self.cleans(corpus) else None
         with progress("Cleaning", total=None) as show:
-            for _, reasons in apply_filters(nonempty_pairs(corpus, reading_rules, PairCounts()), rules, excluded):
+            for _, reasons in apply_filters(nonempty_pairs(corpus, PairCounts()), rules, excluded):
                 verdicts.extend(map(NUMBERS.__getitem__, reasons))
                 show(len(verdicts))
         if all(verdicts):
@@ -313,9 +319,9 @@ class CorpusCleaner:
             )
         return bytes(verdicts), remarks
 
-    def _learn(self, corpus: AnyCorpus, reading_rules: int) -> Filters:
+    def _learn(self, corpus: AnyCorpus) -> Filters:
         sample, codes = Sample(SAMPLE_PAIRS), self._cleaned[corpus]
-        for _ in sample.taking_from(nonempty_pairs(corpus, reading_rules, PairCounts())):
+        for _ in sample.taking_from(nonempty_pairs(corpus, PairCounts())):
             pass
         rules = fit_filters(sample.pairs, codes)
         check_named(rules, sample.pairs, codes, corpus.name)

@@ -10,8 +10,10 @@ import regex
 from transformer.errors import TransformerError
 from transformer.formats.base import select_fields, text_fields
 from transformer.formats.delimited import read_tsv, split_csv
-from transformer.formats.detect import read_records, reader_for, records_of
+from transformer.formats.detect import reader_for, records_of
+from transformer.formats.json import read_json
 from transformer.formats.lines import InputFile, is_stream
+from transformer.formats.parquet import read_parquet
 from transformer.streams import chunked_by_size
 
 # In ISO 15924's codes. Kana count as Han, since Japanese mixes them. Zzzz stands for all the other scripts.
@@ -194,7 +196,7 @@ def _texts(file: InputFile, columns: Sequence[str] | None) -> Iterator[str]:
         separator, rows = split_csv(file, columns)
         for _, cells in rows:
             yield from (separator.join(cells), *cells)  # A file of one column may leave its commas unquoted.
-    elif reader is read_records:
+    elif reader in (read_json, read_parquet):
         for where, record in records_of(file):
             if names := text_fields(record):
                 yield from next(select_fields(iter([(where, record)]), file.name, names, len(names)).rows)

@@ -3,53 +3,56 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from transformer.cleaning.clean import clean_file
-from transformer.cli.flags import ModelFlags, TaskFlags, given_flags, parse
+from transformer.cli.flags import InputFlags, ModelFlags, TaskFlags, parse
 from transformer.data.corpus import Corpus
 from transformer.errors import TransformerError
+from transformer.settings import File, LanguageCode, ModelName, flag
 
-NEED_A_MODEL = ("--prefix", "--checkpoint", "--precision", "--devices")
+Column = Annotated[str, "COLUMN"]
+NEED_A_MODEL = ("model", "prefix", "checkpoint", "precision", "devices")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CleanFlags(TaskFlags, ModelFlags):
-    """Reject duplicates, copied sources, wrong languages, implausible lengths and, with a model, misaligned pairs."""
+class CleanFlags(InputFlags, ModelFlags, TaskFlags):
+    """Remove duplicates, copied sources, wrong languages, implausible lengths and, with a model, misaligned pairs."""
 
-    input: tuple[str, ...]
-    """One file of pairs, or two aligned files; - is TSV on standard input."""
-    output: str
-    """The pairs that are kept, as TSV."""
-    rejected: str | None = None
-    """The others, as TSV, with the reason in a third column."""
-    exclude: tuple[str, ...] = ()
-    """Test sets, as pairs or as lines of either side. A pair that shares a text with one is rejected."""
-    model: str = ""
-    """A model that translates from the source's language to the target's, to find misaligned pairs."""
-    columns: tuple[str, str] | None = None
-    """The source's and the target's column."""
-    source_language: str | None = None
-    """A code such as de; by default, the commonest language of the sources. NLLB, M2M100 and mBART need it."""
-    target_language: str | None = None
-    """The same, for the target."""
+    input: tuple[File, ...]
+    """One file of pairs, or two aligned files. - is TSV on standard input."""
+    output: File
+    """A TSV file for the pairs that are kept."""
+    rejected: File | None = None
+    """A TSV file for the other pairs, with the reason in a third column."""
+    exclude: tuple[File, ...] = ()
+    """Test sets, as pairs or as lines of either side. A pair that shares a text with them is rejected."""
+    model: ModelName = ""
+    """A model that translates from the source language to the target language. It finds misaligned pairs."""
+    columns: tuple[Column, Column] | None = None
+    """The source column and the target column."""
+    source_language: LanguageCode | None = None
+    """A code such as de. The default is the most common language of the sources. NLLB, M2M100 and mBART need it."""
+    target_language: LanguageCode | None = None
+    """The language of the targets. The default is their most common language."""
     json: bool = False
     """Print one JSON object in place of the table."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    flags = parse(CleanFlags, "clean", arguments)
-    given = given_flags(arguments)
+def clean(arguments: Sequence[str]) -> None:
+    settings = parse(CleanFlags, "clean", arguments)
+    flags = CleanFlags(**settings)
     if len(flags.input) not in (1, 2):
         raise TransformerError("--input takes one file of pairs, or two aligned files.")
     if flags.columns and len(flags.input) == 2:
         raise TransformerError("--columns can't go with two aligned files: the first is the source.")
     if flags.columns and len(set(map(str.casefold, flags.columns))) != 2:
         raise TransformerError("--columns takes two different columns: the source's and the target's.")
-    if "--exclude" in given and not flags.exclude:
+    if settings.get("exclude") == ():
         raise TransformerError("--exclude takes one file or more.")
-    if not flags.model and (unused := [name for name in given if name in (*NEED_A_MODEL, "--model")]):
-        raise TransformerError(f"{unused[0]} needs a model: give --model and its name.")
+    if not flags.model and (unused := [name for name in settings if name in NEED_A_MODEL]):
+        raise TransformerError(f"{flag(unused[0])} needs a model: give --model and its name.")
     corpus = Corpus(flags.input, columns=flags.columns, encoding=flags.encoding)
-    load = flags.ready if flags.model else None
+    load = flags.load if flags.model else None
     report = clean_file(corpus, flags.output, flags.rejected, flags.exclude, flags.task, load)
     print(json.dumps(report.as_json(), ensure_ascii=False) if flags.json else report.as_table())

@@ -1,142 +1,195 @@
-"""Parses flags into a dataclass, and declares those that several commands share."""
+"""Turns a dataclass of settings into command-line flags, and declares the flags that several commands share.
 
+Each field is a flag, its docstring is the help, and the class that declares it is its group in `--help`.
+"""
+
+import argparse
+import ast
 import contextlib
 import difflib
-import io
+import inspect
+import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, TypeVar
+import textwrap
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import MISSING, Field, dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-import tyro
-
-from transformer.decoding.options import SAMPLING, DecodeOptions, Precision
+from transformer.decoding.options import Precision
 from transformer.errors import TransformerError
-from transformer.settings import Count, allowed, checked, flag
+from transformer.settings import NO_FLAG, Count, Encoding, LanguageCode, ModelName, check_settings, flag, type_hints
 
 if TYPE_CHECKING:
-    from transformer.decoding.translator import ReadyModel, Translator
+    from transformer.decoding.translator import Translator
 
-Flags = TypeVar("Flags")
-# For these, a value of None leaves the setting to the model.
-MAY_BE_NONE = (
-    *("--beam", "--alpha", "--length-penalty", "--stopping", "--temperature", "--top-k", "--top-p"),
-    *("--prefix", "--min-length", "--no-repeat-ngram", "--repetition-penalty"),
-    *("--source-language", "--target-language"),
-)
+METAVARS = {int: "N", float: "X", str: "TEXT"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightFlags:
-    model: str
-    """One of our runs, or a Hugging Face name or folder."""
-    checkpoint: str = "best"
-    """Which of a run's weights: best, latest, or a step."""
+class CheckpointFlags:
+    """Model"""
+
+    model: ModelName
+    """A run's folder, or a Hugging Face name or folder."""
+    checkpoint: typing.Annotated[str, "best|latest|STEP"] = "best"
+    """Which of a run's checkpoints to load."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelFlags(WeightFlags):
+class ModelFlags(CheckpointFlags):
+    """Model"""
+
     precision: Precision = "auto"
-    """auto is the fastest mode that keeps quality on this hardware."""
+    """The precision of matmuls. auto is the fastest that keeps quality on this hardware."""
     devices: Count | None = None
-    """How many devices to use; by default, all."""
-    encoding: str | None = None
-    """The input's encoding, if not UTF-8. Output is always UTF-8."""
+    """How many devices to use. The default is all of them."""
 
     def load(self, precision: Any = None) -> "Translator":
-        from transformer.loading import load_for_command
+        from transformer.loading import load
 
-        return load_for_command(self.model, precision or self.precision, self.devices, self.checkpoint)
+        return load(self.model, precision=precision or self.precision, devices=self.devices, checkpoint=self.checkpoint)
 
-    def ready(self, precision: str | None = None) -> "ReadyModel":
-        from transformer.decoding.translator import ready_model
 
-        return ready_model(self.load(precision))
+@dataclass(frozen=True, kw_only=True)
+class InputFlags:
+    """Input and output"""
+
+    encoding: Encoding | None = None
+    """The input's encoding, if it is not UTF-8. Output is always UTF-8."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskFlags:
+    """Prefix and languages"""
+
     prefix: str | None = None
-    """Text put before each source; by default, the run's own."""
-    source_language: str | None = None
-    """The model's own code, or a plain one such as de; by default, the run's own. NLLB, M2M100 and mBART need it."""
-    target_language: str | None = None
-    """The same, for the target."""
+    """Text to put before each source, such as T5's task. The default is the prefix that the run was trained with."""
+    source_language: LanguageCode | None = None
+    """The model's own code, or a plain one such as de. NLLB, M2M100 and mBART need it. The default is the run's."""
+    target_language: LanguageCode | None = None
+    """The language of the output. It also puts MADLAD's or Marian's language tag before each source."""
 
     @property
     def task(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(TaskFlags)}
 
 
-def parse_decoding(declared: type[Flags], command: str, arguments: Sequence[str]) -> tuple[Flags, dict[str, Any]]:
-    """The flags, and the options of decoding that the user chose. The rest are left to the model."""
-    kept: list[str] = []
-    for argument in arguments:
-        name, _, value = argument.partition("=")
-        if value == "None" and name.replace("_", "-") in MAY_BE_NONE:
-            continue
-        if argument == "None" and kept and kept[-1].replace("_", "-") in MAY_BE_NONE:
-            kept.pop()
-        else:
-            kept.append(argument)
-    flags = parse(declared, command, kept)
-    options = chosen(flags, DecodeOptions, kept)
-    if options.get("sample") is False and any(map(options.get, SAMPLING)):
-        raise TransformerError("--no-sample can't go with --temperature, --top-k or --top-p.")
-    if options.get("glossary") is not None:
-        from transformer.decoding.constraints import read_glossary
-
-        # Now, so that its faults are found before the model is loaded.
-        columns = options.pop("glossary_columns", None)
-        options["glossary"] = read_glossary(options["glossary"], columns, getattr(flags, "encoding", None))
-    return flags, options
+def describe_default(field: Field[Any]) -> str:
+    """Where a default isn't a plain value, the field's docstring explains it."""
+    return "" if field.default in (MISSING, None, "", ()) else format_value(field.default)
 
 
-def chosen(flags: Any, declaring: type, arguments: Sequence[str]) -> dict[str, Any]:
-    """The values of those fields of `declaring` that the arguments name."""
-    given = given_flags(arguments)
-    given += [name.replace("--no-", "--") for name in given]
-    return {field.name: getattr(flags, field.name) for field in fields(declaring) if flag(field.name) in given}
+def format_value(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return " ".join(value) if isinstance(value, tuple) else f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def parse(declared: type[Flags], command: str, arguments: Sequence[str]) -> Flags:
-    names = [flag(field.name) for field in fields(declared)]  # type: ignore[arg-type]
-    given = given_flags(arguments)
-    for name in given:
-        if name not in (*names, "--help") and name.replace("--no-", "--") not in names:
-            close = difflib.get_close_matches(name, names, n=1)
-            raise TransformerError(f"unknown flag {name}. " + (f"Did you mean {close[0]}?" if close else "See --help."))
-        if given.count(name) > 1:
+def parse(
+    declared: Any, command: str, arguments: Sequence[str], default_of: Callable[[Field[Any]], str] = describe_default
+) -> dict[str, Any]:
+    """The settings that the arguments give, converted and checked. A setting whose flag is absent is left out."""
+    arguments = [re.sub(r"^--\w[\w-]*(?==|$)", lambda name: name[0].replace("_", "-"), each) for each in arguments]
+    parser = _Parser(declared, command, default_of)
+    found, unknown = parser.parse_known_args(arguments)
+    if unknown and not unknown[0].startswith("--"):
+        raise TransformerError(f"unexpected argument {unknown[0]!r}. See --help.")
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        close = difflib.get_close_matches(name, map(flag, parser.flags), n=1)
+        raise TransformerError(f"unknown flag {name}. " + (f"Did you mean {close[0]}?" if close else "See --help."))
+    return check_settings(declared, vars(found), spell=flag)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, declared: Any, command: str, default_of: Callable[[Field[Any]], str]) -> None:
+        summary, _, more = inspect.cleandoc(declared.__doc__).partition("\n\n")
+        super().__init__(
+            prog=f"transformer {command}",
+            usage="%(prog)s [flags]",
+            description=f"{summary} {more}",
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self._declared, self._default_of = declared, default_of
+        self.flags: dict[str, argparse.Action] = {}
+        groups: dict[str, Any] = {}
+        for owner, field in _declarations(declared):
+            title = "options" if owner is declared else inspect.cleandoc(owner.__doc__ or "")
+            if options := _argument_options(type_hints(declared)[field.name]):
+                if title not in groups:
+                    groups[title] = self if owner is declared else self.add_argument_group(title)
+                required = field.default is MISSING
+                self.flags[field.name] = groups[title].add_argument(flag(field.name), required=required, **options)
+
+    def format_help(self) -> str:
+        """Reading the docstrings takes a moment, so it is done only for --help."""
+        for owner, field in _declarations(self._declared):
+            if field.name in self.flags:
+                default = self._default_of(field)
+                ending = " (required)" if field.default is MISSING else f" (default: {default})" if default else ""
+                self.flags[field.name].help = (_docstrings(owner)[field.name] + ending).replace("%", "%%")
+        return super().format_help()
+
+    def error(self, message: str) -> NoReturn:
+        raise TransformerError(f"{message.rstrip('.')}. See --help.")
+
+
+class _StoreOnce(argparse.Action):
+    """By default, argparse would silently keep only the last value of a repeated flag."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, name: str | None = None) -> None:
+        if self.dest in namespace:
             raise TransformerError(f"{name} is given twice. List all its values after one {name}.")
-    complaint = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):
-            flags = tyro.cli(declared, args=list(arguments), prog=f"transformer {command}")
-    except SystemExit as ending:
-        if not ending.code:
-            raise
-        raise TransformerError(_in_plain_words(declared, _unboxed(complaint.getvalue()))) from None
-    checked(declared, vars(flags))
-    return flags
+        setattr(namespace, self.dest, None if values == [None] else values)
 
 
-def given_flags(arguments: Sequence[str]) -> list[str]:
-    found = (re.match(r"--[a-z][\w-]*(?==|$)", argument) for argument in arguments)
-    return [match[0].replace("_", "-") for match in found if match]
+def _declarations(declared: Any) -> Iterator[tuple[type, Field[Any]]]:
+    """Each field with the class that declares it, in the order in which the classes are listed as bases."""
+    remaining = {field.name: field for field in fields(declared)}
+    for owner in declared.__mro__:
+        for name in inspect.get_annotations(owner):
+            if name in remaining:
+                yield owner, remaining.pop(name)
 
 
-def _in_plain_words(declared: type, complaint: str) -> str:
-    """Tyro describes a wrong value in Python's types."""
-    named = re.search(r"(?:Error parsing|invalid choice .* for argument) '?--([\w-]+)", complaint)
-    if not named:
-        return complaint
-    value = re.search(r"(?:from \[|invalid choice |base 10: |to float: )('.*?')", complaint)
-    given = value[1] if value else "that"
-    return f"--{named[1]} can't be {given}. It takes {allowed(declared, named[1].replace('-', '_'))}."
+def _argument_options(hint: Any) -> dict[str, Any] | None:
+    """The keywords of `add_argument` for a field of this type."""
+    parts = list(_flatten(hint))
+    if NO_FLAG in parts:
+        return None
+    if bool in parts:
+        return {"action": argparse.BooleanOptionalAction}
+    choices = [choice for part in parts if typing.get_origin(part) is Literal for choice in typing.get_args(part)]
+    kind = next((kind for kind in (str, int, float) if kind in parts), str)
+
+    def convert(text: str) -> Any:
+        if text == "None" and type(None) in parts:
+            return None
+        with contextlib.suppress(ValueError):
+            return kind(text)
+        return text  # The check of the settings then says what the flag takes.
+
+    label = next((part for part in parts if isinstance(part, str)), "|".join(choices) or METAVARS[kind])
+    items = next((typing.get_args(part) for part in parts if typing.get_origin(part) is tuple), None)
+    count = None if items is None else "*" if ... in items else len(items)
+    return {"action": _StoreOnce, "type": convert, "metavar": label, "nargs": count}
 
 
-def _unboxed(complaint: str) -> str:
-    """Tyro draws a box around its errors, and adds a usage text."""
-    lines = re.sub(r"\x1b\[[\d;]*m", "", complaint).splitlines()
-    inside = " ".join(line.strip("│ ") for line in lines if line.startswith("│"))
-    return " ".join(re.split("──|For full helptext", inside)[0].split()) or complaint.strip()
+def _flatten(hint: Any) -> Iterator[Any]:
+    """A type and all that is nested in it, including the metadata of `Annotated`."""
+    yield hint
+    if typing.get_origin(hint) is not Literal:
+        for part in typing.get_args(hint):
+            yield from _flatten(part)
+
+
+def _docstrings(owner: type) -> dict[str, str]:
+    """Python doesn't keep the docstrings of fields, so they are read from the source."""
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+    return {
+        ast.unparse(field.target): " ".join(ast.literal_eval(following.value).split())
+        for field, following in itertools.pairwise(ast.iter_child_nodes(definition))
+        if isinstance(field, ast.AnnAssign) and isinstance(following, ast.Expr)
+    }

@@ -12,16 +12,17 @@ from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.runtime import tune_process
 from transformer.terminal import escaped, note
 
+# Each command's module and purpose. Its function has the command's name.
 COMMANDS = {
-    "clean": "take the noise out of a corpus",
-    "train": "train or fine-tune a model, or resume a run",
-    "decode": "translate lines of text",
-    "evaluate": "BLEU and chrF against references",
-    "score": "the log-probability of given pairs",
-    "trace": "show each stage of one sentence's way through a model",
-    "export": "write a model for CTranslate2 or transformers",
-    "average": "average a run's checkpoints",
-    "benchmark": "time training and decoding here, or compile the step for a GPU",
+    "clean": ("clean", "remove the noisy pairs from a corpus"),
+    "train": ("train", "train from scratch, fine-tune, or resume a run"),
+    "decode": ("decode", "translate text"),
+    "evaluate": ("decode", "compute BLEU and chrF against references"),
+    "score": ("decode", "compute the log-probability of given pairs"),
+    "trace": ("models", "show each stage of one sentence's way through a model"),
+    "export": ("models", "write a model for CTranslate2 or transformers"),
+    "average": ("models", "average a run's checkpoints"),
+    "benchmark": ("train", "measure training and decoding speed, or compile the step for a GPU"),
 }
 
 
@@ -30,13 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _open_streams()
     try:
         if command in ("-h", "--help"):
-            listed = "".join(f"\n  {name:11}{purpose}" for name, purpose in COMMANDS.items())
+            listed = "".join(f"\n  {name:11}{purpose}" for name, (_, purpose) in COMMANDS.items())
             print(f"usage: transformer COMMAND [--help], or transformer --version\n{listed}")
         elif "--version" in (command, *rest[:1]):
             print(f"transformer {__version__}")
         elif command in COMMANDS:
             tune_process()
-            importlib.import_module(f"transformer.cli.{command}").run(rest)
+            getattr(importlib.import_module(f"transformer.cli.{COMMANDS[command][0]}"), command)(rest)
         else:
             raise TransformerError(f"{command!r} is not a command. Choose from {', '.join(COMMANDS)}.")
         sys.stdout.flush()

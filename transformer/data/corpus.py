@@ -2,9 +2,11 @@
 
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 
@@ -12,9 +14,9 @@ from transformer.data.demo import demo_pairs
 from transformer.data.store import SIDES
 from transformer.errors import TransformerError
 from transformer.formats.base import Table
-from transformer.formats.detect import READING_RULES, read_pairs
+from transformer.formats.detect import read_pairs
 from transformer.formats.lines import check_text, fingerprint, is_stream
-from transformer.settings import Positive
+from transformer.settings import Positive, check_settings
 from transformer.terminal import excerpt
 
 Pair = tuple[str, ...]
@@ -22,6 +24,9 @@ DEMO = "demo:"  # "demo:train" stands where a path would.
 TASK = ("prefix", "source_language", "target_language")
 
 CHARACTERS_NAMED = 10
+
+SET_NAME = re.compile(r"\w[\w.-]*")
+UNNAMED_SET, HELD_OUT_SET = "valid", "held_out"
 
 
 # The corpora that training may be given: files, the demo, or pairs in memory.
@@ -54,10 +59,10 @@ class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def is_demo(self) -> bool:
         return self.name in (DEMO + "train", DEMO + "valid")
 
-    def read(self, rules: int = READING_RULES) -> Table:
+    def read(self) -> Table:
         if self.is_demo:
             return Table(None, iter(demo_pairs(self.name.removeprefix(DEMO))))
-        return read_pairs(self.paths, tuple(map(str, self.columns)) if self.columns else None, self.encoding, rules)
+        return read_pairs(self.paths, tuple(map(str, self.columns)) if self.columns else None, self.encoding)
 
     def identity(self) -> str:
         """Changes with the contents and how they are read, but not with the files' place."""
@@ -80,7 +85,7 @@ class PairsInMemory:
         self.task: dict[str, str] = {}
         self._pairs = [_checked_pair(pair, f"Pair {number}") for number, pair in enumerate(pairs, 1)]
 
-    def read(self, rules: int = READING_RULES) -> Table:
+    def read(self) -> Table:
         return Table(None, iter(self._pairs))
 
     def identity(self) -> str:
@@ -140,9 +145,9 @@ class PairCounts:
         return "\n".join(lines)
 
 
-def nonempty_pairs(corpus: AnyCorpus, rules: int, tally: PairCounts) -> Iterator[Pair]:
+def nonempty_pairs(corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
     """The pairs that have text on both sides."""
-    table = corpus.read(rules)
+    table = corpus.read()
     tally.direction = table.names
     for source, target in table.rows:
         if source.strip() and target.strip():
@@ -156,3 +161,95 @@ def nonempty_pairs(corpus: AnyCorpus, rules: int, tally: PairCounts) -> Iterator
     if tally.first is None:
         skipped = "".join(f" Skipped {count:,} {reason}." for reason, count in tally.skipped.items())
         raise TransformerError(f"{corpus.name}: the corpus is empty. No pair has text on both sides.{skipped}")
+
+
+# The validation sets that the setting `valid` names, in each of its forms.
+
+
+class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A `[[valid]]` table. What it leaves out is as in training."""
+
+    files: tuple[str, ...] | str
+    name: str = ""
+    columns: tuple[str | int, ...] | None = None
+    encoding: str | None = None
+    prefix: str | None = None
+    source_language: str | None = None
+    target_language: str | None = None
+
+    @property
+    def corpus(self) -> Corpus:
+        return Corpus(self.files, 1.0, self.columns, self.encoding)
+
+    @property
+    def task(self) -> dict[str, str]:
+        """Its own options of decoding."""
+        return task_settings(self)
+
+
+def valid_entries(valid: Any, origin: str = "") -> Any:
+    """The setting as a list, whose tables have been checked. It may be one path, or a table of sets by name."""
+    if isinstance(valid, Mapping):
+        valid = [valid] if "files" in valid else [_set_table(name, value) for name, value in valid.items()]
+    if isinstance(valid, str | os.PathLike):
+        return [valid]
+    if not isinstance(valid, list | tuple):
+        return valid
+    return [_checked_set_table(entry, origin) if isinstance(entry, Mapping) else entry for entry in valid]
+
+
+def parse_valid_sets(entries: Sequence[str | ValidSet]) -> tuple[ValidSet, ...]:
+    """From tables, and from words as the flag takes them: FILE, NAME=FILE, NAME=SOURCE,TARGET and NAME.KEY=VALUE."""
+    sets: list[ValidSet] = []
+    for entry in entries:
+        if isinstance(entry, ValidSet):
+            sets.append(entry)
+            continue
+        name, equals, value = entry.partition("=")
+        owner, _, key = name.rpartition(".")
+        if not (equals and SET_NAME.fullmatch(name)) or os.path.exists(entry):
+            last = sets.pop() if sets else ValidSet(())
+            sets.append(msgspec.structs.replace(last, files=(*last.corpus.paths, entry)))
+        elif owner and (key := key.replace("-", "_")) in ("columns", "encoding", *TASK):
+            if owner not in (names := [each.name for each in sets]):
+                raise TransformerError(f"--valid {name}=… must follow {owner}=FILE.")
+            place, setting = names.index(owner), tuple(value.split(",")) if key == "columns" else value
+            sets[place] = msgspec.structs.replace(sets[place], **{key: setting})
+        else:
+            sets.append(ValidSet(_set_files(value), name))
+    _check_valid_sets(sets)
+    return tuple(sets)
+
+
+def _set_table(name: Any, value: Any) -> Mapping[str, Any]:
+    return {"name": name} | (dict(value) if isinstance(value, Mapping) else {"files": value})
+
+
+def _checked_set_table(table: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    where = f"{origin}: [[valid]]" if origin else "[[valid]]"
+    if "files" not in table:
+        raise TransformerError(f'{where}: each set needs its files, as in files = "dev.tsv".')
+    return check_settings(ValidSet, {str(key).replace("-", "_"): value for key, value in table.items()}, where)
+
+
+def _set_files(value: str) -> tuple[str, ...]:
+    """A comma may also be part of a file's name, or of an address."""
+    is_one = os.path.exists(os.path.expanduser(value)) or value.count("://") == 1
+    return (value,) if is_one else tuple(value.split(","))
+
+
+def _check_valid_sets(sets: Sequence[ValidSet]) -> None:
+    names = [each.name or UNNAMED_SET for each in sets]
+    for place, (each, name) in enumerate(zip(sets, names, strict=True)):
+        paths = each.corpus.paths
+        if len(paths) not in (1, 2) or not all(paths):
+            raise TransformerError(
+                f"A validation set is one file of pairs or two aligned files, not {list(paths)}. "
+                "Several sets need names: --valid news=a.tsv captions=b.en,b.de"
+            )
+        if place and not each.name:
+            raise TransformerError(f"The validation set {each.corpus.name} needs a name, since it isn't the first.")
+        if not SET_NAME.fullmatch(name):
+            raise TransformerError(f"A validation set can't be named {name!r}. Use letters, digits, _, - and dots.")
+        if name in names[:place]:
+            raise TransformerError(f"Two validation sets are named {name}.")

@@ -5,19 +5,18 @@ import heapq
 import json
 import math
 import random
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 
-from transformer.cleaning.filters import CorpusCleaner, warn_if_noisy
 from transformer.data.batching import CorpusWeight
-from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, nonempty_pairs
-from transformer.data.store import STORE_FILES, Sentences, Side, TokenStore, open_store, write_store
+from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts
+from transformer.data.store import MANIFEST, Sentences, Side, TokenStore, open_store, store_checksums, write_store
 from transformer.errors import TransformerError
 from transformer.files import write_json
 from transformer.formats.base import fold_name
@@ -26,11 +25,12 @@ from transformer.terminal import progress
 from transformer.text.normalize import CorpusStatistics, Normalizer
 from transformer.tokenizers.base import Tokenizer
 
+if TYPE_CHECKING:
+    from transformer.cleaning.filters import CorpusCleaner
+
 _PLAIN = Normalizer(CorpusStatistics())
 
 LOSSY_PAIRS_EXAMINED = 1000
-
-MANIFEST = "manifest.json"
 
 
 # Which pairs are trained on, which are held out for validation, and which the tokenizer learns from.
@@ -39,15 +39,13 @@ MANIFEST = "manifest.json"
 @dataclass(frozen=True)
 class Selection:
     corpora: tuple[AnyCorpus, ...]
-    rules: int  # Of reading. A run keeps those that it began with.
+    cleaner: "CorpusCleaner"
     held_out: frozenset[int] = frozenset()  # The keys of the sources that --valid-split has taken.
-    screen: CorpusCleaner | None = None  # For --clean and --exclude.
 
     def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
         # Where corpora have tasks of their own, one may be another in reverse.
         sides = 2 if any(each.task for each in self.corpora) else 1
-        read = self.screen.pairs_of if self.screen else nonempty_pairs
-        for pair in read(corpus, self.rules, tally):
+        for pair in self.cleaner.pairs_of(corpus, tally):
             if self.held_out and not self.held_out.isdisjoint(map(source_key, pair[:sides])):
                 tally.skip("held out for validation")
             else:
@@ -100,12 +98,11 @@ def hold_out(selection: Selection, count: int) -> list[Pair]:
     return pairs
 
 
-def in_direction_of(training: AnyCorpus, corpus: Corpus, rules: int) -> Corpus:
+def in_direction_of(training: AnyCorpus, corpus: Corpus) -> Corpus:
     """Named fields follow the training data's direction, in whatever order this file has them."""
-    if corpus.columns is None and (names := training.read(rules).names):
-        own = corpus.read(rules).names or ()
-        comparable = str.casefold if rules == 1 else _without_region
-        theirs, ours = list(map(comparable, names)), list(map(comparable, own))
+    if corpus.columns is None and (names := training.read().names):
+        own = corpus.read().names or ()
+        theirs, ours = list(map(_without_region, names)), list(map(_without_region, own))
         if len(set(ours)) == 1:  # Two variants of one language.
             theirs, ours = list(map(fold_name, names)), list(map(fold_name, own))
         if ours[::-1] == theirs:
@@ -177,9 +174,7 @@ def tokenise_corpora(
     def chunks() -> Iterator[tuple[Sentences, Sentences]]:
         with progress("Tokenising pairs", total=None) as show:
             for corpus, encode, tally in zip(selection.corpora, encoders, tallies, strict=True):
-                selected = selection.pairs_of(corpus, tally)
-                if not (selection.screen and selection.screen.cleans(corpus)):
-                    selected = warn_if_noisy(corpus, selected, tally)
+                selected = selection.cleaner.warn_if_noisy(corpus, selection.pairs_of(corpus, tally), tally)
                 for pairs in chunked_by_size(selected, _characters, CHUNK_CHARACTERS):
                     for source, _ in pairs:
                         unseen.pop(source, None)
@@ -206,54 +201,48 @@ class Manifest:
     key: list[str]
     tallies: list[PairCounts]
     also_in_validation: int
-    checksums: dict[str, int] = field(default_factory=dict)  # Release 0.1 had none.
+    checksums: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class PreparedData:
     store: TokenStore
     shares: list[CorpusWeight]
-    report: str
+    report: str  # For the user: what was read, kept and skipped.
+    checksums: dict[str, int] = field(default_factory=dict)  # Of the store's files.
 
 
-def prepare(
+def write_prepared(
     folder: Path,
+    key: str,
     selection: Selection,
-    identities: list[str],
+    fingerprints: list[str],
     encoders: list[PairEncoder],
     validation: list[Pair],
-    how: str,
-) -> PreparedData:
-    """`identities` and `encoders` are the corpora's. `how` names all else that decides the store, with their tasks."""
-    encode = encoders[0]
-    key = [*identities, encode.tokenizer.identity(), encode.prefix, str(encode.max_length), how]
-    manifest = read_manifest(folder)
-    lines = []
-    if manifest and manifest.key == key and manifest.checksums == _checksums(folder):
-        lines.append(f"Reusing the prepared data in {folder}.")
-    else:
-        if manifest and manifest.key == key:
-            lines.append(f"The prepared data in {folder} was damaged, and has been prepared again.")
-        (folder / MANIFEST).unlink(missing_ok=True)
-        tallies, overlap = tokenise_corpora(selection, encoders, (source for source, _ in validation), folder)
-        for corpus, identity in zip(selection.corpora, identities, strict=True):
-            if corpus.identity() != identity:
-                raise TransformerError(f"{corpus.name}: changed while it was being read.")
-        manifest = Manifest(key, tallies, overlap, _checksums(folder))
-        write_json(folder / MANIFEST, manifest)
+) -> Manifest:
+    """Tokenise the corpora into `folder`. `fingerprints` and `encoders` have one entry for each corpus."""
+    (folder / MANIFEST).unlink(missing_ok=True)
+    tallies, overlap = tokenise_corpora(selection, encoders, (source for source, _ in validation), folder)
+    for corpus, fingerprint in zip(selection.corpora, fingerprints, strict=True):
+        if corpus.identity() != fingerprint:
+            raise TransformerError(f"{corpus.name}: changed while it was being read.")
+    manifest = Manifest([key], tallies, overlap, store_checksums(folder))
+    write_json(folder / MANIFEST, manifest)
+    return manifest
 
-    store = open_store(folder, encode.tokenizer.size)
-    described = list(zip(selection.corpora, manifest.tallies, strict=True))
-    lines += [tally.describe(corpus.name) for corpus, tally in described]
+
+def open_prepared(folder: Path, manifest: Manifest, corpora: Sequence[AnyCorpus], vocab_size: int) -> PreparedData:
+    store = open_store(folder, vocab_size)
+    counted = list(zip(corpora, manifest.tallies, strict=True))
+    lines = [tally.describe(corpus.name) for corpus, tally in counted]
     lines.append(f"Tokens in a sentence: source {_lengths(store.source)}; target {_lengths(store.target)}.")
     if manifest.also_in_validation:
         lines.append(
-            f"Warning: {manifest.also_in_validation:,} of {len(validation):,} validation sentences are also in the "
-            "training data, so validation scores will be too high."
+            f"Warning: {manifest.also_in_validation:,} of the validation sentences are also in the training data, "
+            "so validation scores will be too high."
         )
-    return PreparedData(
-        store, [CorpusWeight(tally.kept, corpus.weight) for corpus, tally in described], "\n".join(lines)
-    )
+    weights = [CorpusWeight(tally.kept, corpus.weight) for corpus, tally in counted]
+    return PreparedData(store, weights, "\n".join(lines), manifest.checksums)
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -261,17 +250,6 @@ def read_manifest(folder: Path) -> Manifest | None:
         return msgspec.convert(json.loads((folder / MANIFEST).read_bytes()), Manifest)
     except (OSError, ValueError):
         return None
-
-
-def _checksums(folder: Path) -> dict[str, int]:
-    checksums = {}
-    for name in STORE_FILES:
-        if (folder / name).is_file():
-            checksums[name] = 0
-            with (folder / name).open("rb") as file:
-                while block := file.read(2**20):
-                    checksums[name] = zlib.crc32(block, checksums[name])
-    return checksums
 
 
 def _lengths(side: Side) -> str:

@@ -1,6 +1,7 @@
 """A corpus as token ids on disk, read through memory maps so that it may be larger than memory."""
 
 import contextlib
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from transformer.errors import os_errors_for
 SIDES = ("source", "target")
 STORE_FILES = tuple(f"{side}.{kind}" for side in SIDES for kind in ("tokens", "lengths"))
 Sentences = Sequence[Sequence[int]]
+
+MANIFEST = "manifest.json"
 
 
 class Side:
@@ -73,20 +76,20 @@ def open_store(folder: Path, vocab_size: int) -> TokenStore:
     return TokenStore(*(open_side(*_paths(folder, side)) for side in SIDES))
 
 
-def some_sources(folder: Path, vocab_size: int, count: int) -> list[list[int]]:
-    """Up to `count`, spread over the store's start. There are none if it is missing or plainly damaged."""
-    tokens, lengths = _paths(folder, "source")
-    try:
-        side = Side(np.memmap(tokens, _token_type(vocab_size), "r"), np.fromfile(lengths, "<i4", 2**20))
-    except (OSError, ValueError):
-        return []
-    found = [side.sentence(index) for index in range(0, len(side.lengths), len(side.lengths) // count + 1)]
-    return found if all(ids and min(ids) > 0 and max(ids) < vocab_size for ids in found) else []
-
-
 def _paths(folder: Path, side: str) -> tuple[Path, Path]:
     return folder / f"{side}.tokens", folder / f"{side}.lengths"
 
 
 def _token_type(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 2**16 else "<i4"
+
+
+def store_checksums(folder: Path) -> dict[str, int]:
+    checksums = {}
+    for name in STORE_FILES:
+        if (folder / name).is_file():
+            checksums[name] = 0
+            with (folder / name).open("rb") as file:
+                while block := file.read(2**20):
+                    checksums[name] = zlib.crc32(block, checksums[name])
+    return checksums

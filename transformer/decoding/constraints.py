@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from transformer.decoding.options import DecodeOptions
 from transformer.decoding.pipeline import Line, Pipeline
 from transformer.decoding.results import Translation
-from transformer.engine.block_manager import Hypothesis
+from transformer.engine.request import Hypothesis
 from transformer.errors import TransformerError
 from transformer.formats.detect import read_pairs
 from transformer.formats.lines import check_text, display_name
@@ -25,7 +25,7 @@ from transformer.search.constraints import (
     Spelling,
 )
 from transformer.search.state import Sentence
-from transformer.settings import checked
+from transformer.settings import check_settings
 from transformer.terminal import note
 from transformer.text.glossary import Glossary, Term, uses_term
 from transformer.text.languages import is_letter, join_sentences
@@ -96,7 +96,7 @@ class GlossaryCache:
     def __init__(self) -> None:
         self._last: tuple[Any, Glossary | None] = None, None
 
-    def chosen(self, given: Mapping[str, Any]) -> Glossary | None:
+    def get(self, given: Mapping[str, Any]) -> Glossary | None:
         glossary, columns = given.get("glossary"), given.get("glossary_columns")
         if columns is not None and (glossary is None or isinstance(glossary, Mapping)):
             raise TransformerError("--glossary-columns needs a file for --glossary.")
@@ -109,7 +109,7 @@ class GlossaryCache:
             return last
         if not isinstance(glossary, str | os.PathLike):
             raise TransformerError(f"glossary can't be {type(glossary).__name__}. It takes a path or a dict.")
-        path, columns = checked(DecodeOptions, {"glossary": glossary, "glossary_columns": columns}).values()
+        path, columns = check_settings(DecodeOptions, {"glossary": glossary, "glossary_columns": columns}).values()
         version = _version(path)
         if version is None or (version, columns) != key:
             self._last = _, last = (version, columns), Glossary(read_glossary(path, columns))
@@ -278,7 +278,7 @@ class ConstrainedPipeline(Pipeline):
 
     def _greedily(self, texts: list[str]) -> list[list[int]]:
         sentences = [Sentence(ids, min(PROBE_TOKENS, self._max_tokens)) for ids in self.source_ids(texts)]
-        return [found[0].ids if found else [] for found in self._engine.run(sentences, DecodeOptions(beam=1))]
+        return [found[0].ids if found else [] for found in self._engine.generate(sentences, DecodeOptions(beam=1))]
 
     def _planned(self, line: Line, whole: str, number: int) -> Line:
         tag, text = self._tokenizer.split_language_tag(whole)
@@ -345,7 +345,7 @@ class ConstrainedPipeline(Pipeline):
             beam = max(self.options.beam, MIN_CONSTRAINED_BEAM)
             options = replace(self.options, beam=beam, n_best=beam, sample=False)
             for place, more in zip(
-                short, self._engine.run(again, options, self._phrase_encoder.word_edges), strict=True
+                short, self._engine.generate(again, options, self._phrase_encoder.word_edges), strict=True
             ):
                 found[place] = found[place] + more
         for place, hypotheses in enumerate(found):

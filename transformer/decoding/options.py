@@ -8,85 +8,69 @@ from msgspec import Meta
 
 from transformer.errors import TransformerError
 from transformer.model.config import ModelConfig
-from transformer.settings import Natural, Positive, Seed, checked, flag
+from transformer.search.options import MAX_LENGTH, SearchOptions
+from transformer.settings import File, LanguageCode, check_settings, flag, type_hints
 
-MAX_BEAM = 64
-MAX_LENGTH = 2048
-# Lines are decoded in windows, so that memory stays flat. One has this many on a CPU, or for each accelerator.
+# Lines are decoded in windows, so that memory stays flat. A window has this many on a CPU, or for each accelerator.
 WINDOW_LINES = 4096
-SAMPLING = ("sample", "temperature", "top_k", "top_p")  # Any of them turns it on.
-Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]
+SAMPLING = ("sample", "temperature", "top_k", "top_p")  # Any of these turns sampling on.
+# What an imported model's generation_config.json calls our options.
+GENERATION_NAMES = {
+    "beam": "num_beams",
+    "alpha": "length_penalty",
+    "min_length": "min_new_tokens",
+    "no_repeat_ngram": "no_repeat_ngram_size",
+    "repetition_penalty": "repetition_penalty",
+    "sample": "do_sample",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
 SourceLength = Annotated[int, Meta(ge=2, le=MAX_LENGTH)]
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
 
 
-# The settings of decoding. The flags of `decode.py` and the keywords of `translate` are these fields.
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    """Sentences, placeholders and glossaries"""
+
+    prefix: str = ""
+    """Text to put before each source, such as T5's task. The default is the prefix that the run was trained with."""
+    source_language: LanguageCode | None = None
+    """The model's own code, or a plain one such as de. NLLB, M2M100 and mBART need it. The default is the run's."""
+    target_language: LanguageCode | None = None
+    """The language of the output. It also puts MADLAD's or Marian's language tag before each source."""
+    forced_start: str = ""
+    """Text with which every output must begin."""
+    split_sentences: bool = False
+    """Translate each sentence of a line separately. Overlong lines are split anyway, unless they are summarised."""
+    max_source_length: SourceLength | None = None
+    """Split lines with more tokens than this, or truncate them for a summariser. The default is the model's limit."""
+    language: LanguageCode = "en"
+    """The language for the sentence splitter, such as de or pt-BR. --source-language changes its default."""
+    protect: bool = False
+    """Keep placeholders, tags, addresses, inline code and escapes exactly as they are."""
+    protect_pattern: tuple[Annotated[str, "REGEX"], ...] = ()
+    """Regular expressions for more text to keep. They turn --protect on."""
+    glossary: File | None = None
+    """A file of pairs: terms, and the translations that the output must use for them."""
+    glossary_columns: Annotated[tuple[str, str] | None, "COLUMN"] = None
+    """The glossary's columns of terms and translations, if it has more than two."""
+    details: bool = False
+    """Add each token's log-probability and its place in the source, and flag lines that a person should check."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeOptions:
-    """The defaults hold where neither the caller nor the model has a setting."""
-
-    beam: Beam = 4
-    """Beam width; 1 is greedy."""
-    n_best: Beam = 1
-    """How many hypotheses to give for each line; at most the beam width."""
-    alpha: Annotated[float, Meta(ge=-10, le=10)] = 0.6
-    """The length penalty's exponent; 1 for imported models, and 1.3 for the preset tiny."""
-    length_penalty: Literal["paper", "average"] = "paper"
-    """Divide log p by ((5 + n) / 6)^alpha, or by n^alpha; average for imported models and the preset tiny."""
-    stopping: Literal["bound", "finished", "heuristic"] = "bound"
-    """Stop when no beam can still win; when `beam` hypotheses have finished, as imported models do; or when that many
-    also rank above every live beam, as the preset tiny does."""
-    sample: bool = False
-    """Draw each token at random instead of searching. Implied by --temperature, --top-k and --top-p."""
-    temperature: Positive = 1.0
-    """Divides the logits before sampling."""
-    top_k: Natural = 0
-    """Sample from this many likeliest tokens; 0 is all."""
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    """Sample from the fewest likeliest tokens that hold this much probability."""
-    seed: Seed = 0
-    """With a line's number, this fixes what is sampled for it."""
-    prefix: str = ""
-    """Text put before each source, such as T5's task or Marian's language tag. A run remembers its own."""
-    source_language: str | None = None
-    """The model's own code, or a plain one such as de. NLLB, M2M100 and mBART need it. A run remembers its own."""
-    target_language: str | None = None
-    """The same, for the output. It also puts MADLAD's or Marian's tag before each source."""
-    forced_start: str = ""
-    """Text with which every output must begin."""
-    min_length: Annotated[int, Meta(ge=0, le=MAX_LENGTH)] = 1
-    """The fewest output tokens before end-of-sentence."""
-    max_length: Annotated[int, Meta(ge=1, le=MAX_LENGTH)] | None = None
-    """The most output tokens, end-of-sentence included. None is twice the source's, plus the model's margin."""
-    no_repeat_ngram: Annotated[int, Meta(ge=0, le=16)] = 0
-    """Forbid any run of this many tokens to appear twice; 0 is off."""
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
-    """Above 1, makes tokens that were already written less likely."""
-    split_sentences: bool = False
-    """Translate each sentence of a line apart. Lines that are too long are split in any case, but for a summariser."""
-    max_source_length: SourceLength | None = None
-    """Lines with more tokens are split, or for a summariser cut short. None is what the model was trained on."""
-    language: str = "en"
-    """A language code, such as de or pt-BR, for the sentence splitter. --source-language sets its default."""
-    protect: bool = False
-    """Keep placeholders, tags, addresses, inline code and escapes exactly."""
-    protect_pattern: tuple[str, ...] = ()
-    """Regular expressions for more spans to keep. They turn --protect on."""
-    glossary: str | None = None
-    """A file of pairs: terms, and the translations that the output must use for them."""
-    glossary_columns: tuple[str, str] | None = None
-    """The glossary's columns of terms and translations, if it has more than two."""
-    details: bool = False
-    """Add each token's log-probability and place in the source, and flag what a person should check."""
-    batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
-    """The most sentences that a device decodes at once. None suits the model and the hardware."""
+class DecodeOptions(SearchOptions, TextOptions):
+    """The keywords of `translate`. A default applies only if neither the caller nor the model sets that option."""
 
 
-def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOptions:
+def resolve_options(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOptions:
     """The caller's settings, then the model's, then the defaults. A setting of None is as good as not given."""
-    given = checked(DecodeOptions, given, none_is_absent=True)
+    known = type_hints(DecodeOptions)
+    given = check_settings(
+        DecodeOptions, {name: value for name, value in given.items() if value is not None or name not in known}
+    )
     sampling = [name for name in SAMPLING if given.get(name)]
     if sampling and given.get("sample", True):
         if given.get("beam", 1) > 1:
@@ -95,7 +79,7 @@ def resolve(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOpti
     elif "beam" in given:
         given["sample"] = False
     inherited = {name: value for name, value in of_model.items() if name not in given}
-    options = DecodeOptions(**checked(DecodeOptions, inherited), **given)
+    options = DecodeOptions(**check_settings(DecodeOptions, inherited), **given)
     if options.sample:
         options = replace(options, beam=1)
     elif "beam" not in given:

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from transformer.decoding.options import DecodeOptions, check_lengths, max_tokens
 from transformer.decoding.results import Alternative, Decoded, NoFiniteScore, Passage, Translation, loops, one_line
-from transformer.engine.block_manager import Hypothesis
 from transformer.engine.engine import Engine
-from transformer.engine.model import DeviceModel
+from transformer.engine.request import Hypothesis
 from transformer.errors import TransformerError
 from transformer.formats.lines import check_text
 from transformer.search.state import Sentence
@@ -59,7 +58,6 @@ class Pipeline:
         self,
         engine: Engine,
         tokenizer: Tokenizer,
-        device_model: DeviceModel,
         generation_config: GenerationConfig,
         normalize: Callable[[str], str],
         options: DecodeOptions,
@@ -70,7 +68,7 @@ class Pipeline:
             generation_config,
             options,
         )
-        self._device_model, config = device_model, device_model.model_def.config
+        config = engine.model.model_def.config
         corpus_stats = generation_config.source_habits or CorpusStatistics()
         check_lengths(config, **{name: getattr(options, name) for name in LENGTHS})
         self._max_tokens = max_tokens(config)
@@ -145,7 +143,7 @@ class Pipeline:
             if self.options.details:
                 from transformer.decoding.details import with_details  # Its patterns would slow every start.
 
-                yield from with_details(decoded, self._device_model, self._tokenizer, self._translates)
+                yield from with_details(decoded, self._engine.model, self._tokenizer, self._translates)
             else:
                 yield from (each.translation for each in decoded)
 
@@ -163,7 +161,7 @@ class Pipeline:
         return self.search([sentence for line in lines for sentence in line.sentences])
 
     def search(self, sentences: Sequence[Sentence]) -> Generator[list[Hypothesis], None, None]:
-        return self._engine.run(sentences, self.options)
+        return self._engine.generate(sentences, self.options)
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         # A tokenizer holds about a hundred bytes for each character of a batch.

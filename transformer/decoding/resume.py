@@ -11,43 +11,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-import jax.numpy as jnp
 import msgspec
-import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer.decoding.options import DecodeOptions
 from transformer.errors import TransformerError
 from transformer.files import STDOUT, Output, atomic_writer, write_json
 from transformer.formats.lines import canonical_encoding, fingerprint, is_stream
-from transformer.storage.folder import StoredModel
-from transformer.storage.params import checksum
-from transformer.terminal import note
 
 if TYPE_CHECKING:
-    from transformer.decoding.translator import ReadyModel
+    from transformer.decoding.translator import Translator
 
 
-VERSION = 2  # Version 1 has no number, and its checksum is of the weights as that release prepared them.
+VERSION = 2
 Record = dict[str, Any]
 KEPT = "kept"  # As the format, and not as a new field, so that earlier releases refuse to go on with it.
-MISREAD = ("min_length", "top_k", "stopping")
 LONGEST_NAME = 255 - len("..resume.json.partial")  # In bytes.
-
-
-# The checksum of the weights in a resume record of version 1. It must stay as that release computed it.
-
-
-def first_releases_checksum(params: dict[str, Any], precision: str) -> int:
-    """Of float32 or bfloat16 weights, with self-attention's first three projections fused."""
-    weights = {name: np.asarray(weight) for name, weight in flatten_dict(params).items()}
-    for *layer, _, leaf in [name for name in weights if name[-3:-1] == ("self_attention", "query")]:
-        parts = [weights.pop((*layer, part, leaf)) for part in ("query", "key", "value")]
-        weights[*layer, "fused", leaf] = np.concatenate(parts)
-    if precision == "bfloat16":
-        weights.setdefault(("embedding", "kernel"), weights["embedding", "table"])
-        weights |= {name: weight.astype(jnp.bfloat16) for name, weight in weights.items() if name[-1] == "kernel"}
-    return checksum(unflatten_dict(weights))
 
 
 # The hidden file beside an output that says how it was made, so that only the same decode goes on with it.
@@ -61,12 +39,12 @@ def record_path(output: Path) -> Path:
     return output.with_name(f".{name}.resume.json")
 
 
-def make_record(reading: dict[str, Any], model: "ReadyModel", options: DecodeOptions) -> Record:
+def make_record(reading: dict[str, Any], model: "Translator", options: DecodeOptions) -> Record:
     """All that decides the output. `reading` describes the input, and how it is read and written."""
     from transformer.storage.params import checksum  # --help needs no JAX.
 
     described = [
-        checksum(model.device_model.unread_params()),
+        checksum(model.device_model.lazy_params()),
         model.tokenizer.identity(),
         model.config,
         model.generation_config,
@@ -87,45 +65,29 @@ def read_record(output: Path) -> Record:
         record["model"] = [weights, tokenizer, dict(config), dict(generation_config)]
         record["encoding"] = canonical_encoding(record["encoding"])
         # An option that has been added since the record was written stood at its default then.
-        record = _as_json({"version": 1, **asdict(DecodeOptions()), **record})
-        known = record["version"] <= VERSION and record["precision"] in ("float32", "bfloat16", "int8")
+        record = _as_json({**asdict(DecodeOptions()), **record})
+        known = record.get("version") == VERSION and record["precision"] in ("float32", "bfloat16", "int8")
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise TransformerError(
             f"{output}: can't be resumed without {path.name}, which says how it was made."
         ) from error
     if not known:
-        raise TransformerError(f"{output}: was begun by a later release. Upgrade the package to resume it.")
+        raise TransformerError(
+            f"{output}: another release began it, so it can't be resumed. Leave out --resume to start again."
+        )
     return record
 
 
-def check_same(output: Path, before: Record, now: Record, model: StoredModel) -> None:
-    unchecked = before["version"] == 1 and before["precision"] == "int8"
-    weights, tokenizer, *described = now["model"]
-    if before["version"] == 1:
-        pass
-
-        weights = before["model"][0] if unchecked else first_releases_checksum(model.params, before["precision"])
-    # A later release may know more about the same model.
-    described = [{name: new.get(name) for name in old} for old, new in zip(before["model"][2:], described, strict=True)]
-    if before["version"] == 1:
-        # That release misread some generation settings. Those that the caller gave must still be the same.
-        (_, then), (_, generation_config) = before["model"][2:], now["model"][2:]
-        inherited = [
-            name for name in MISREAD if _inherits(before, then, name) and _inherits(now, generation_config, name)
-        ]
-        now, described = now | {name: before[name] for name in inherited}, [described[0], then]
-    now = now | {"version": before["version"], "model": [weights, tokenizer, *described]}
+def check_same(output: Path, before: Record, now: Record) -> None:
+    params, tokenizer, *configs = now["model"]
+    # A later release may have added fields to the configs of the same model.
+    configs = [{name: new.get(name) for name in old} for old, new in zip(before["model"][2:], configs, strict=True)]
+    now = now | {"model": [params, tokenizer, *configs]}
     if changed := [name.replace("_", " ") for name in now if before.get(name) != now[name]]:
         raise TransformerError(
             f"{output}: can't be resumed, since these have changed: {', '.join(changed)}. "
             "Restore them, or leave out --resume to start again."
         )
-    if unchecked:
-        note(f"{output}: an earlier release began it in int8, so whether the weights are the same can't be checked.")
-
-
-def _inherits(record: Record, generation_config: Record, option: str) -> bool:
-    return record[option] == generation_config["options"].get(option, getattr(DecodeOptions(), option))
 
 
 def _as_json(record: Record) -> Record:
@@ -187,11 +149,7 @@ class ResumableOutput:
 def _kept(path: Path, block: int, window: int, before: Record) -> list[Block]:
     """The blocks that can stay."""
     found = list(_blocks_at(path, before.get("ends", [])) if before["format"] == KEPT else _blocks(path, block))
-    recorded = before.get("windows")
-    if recorded is None:
-        if found:
-            note(f"{path}: an earlier release began it, so the lines that it already holds can't be checked.")
-        recorded = [checksum for checksum, _ in found]
+    recorded = before.get("windows", [])
     kept = found[: len(recorded)]
     for index, block_found in enumerate(kept):
         if block_found.checksum != recorded[index]:

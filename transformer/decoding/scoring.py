@@ -24,7 +24,7 @@ from transformer.streams import chunked
 from transformer.terminal import note
 
 if TYPE_CHECKING:
-    from transformer.decoding.translator import ReadyModel
+    from transformer.decoding.translator import Translator
 
 
 SHORTEST_ROW = 64
@@ -96,7 +96,7 @@ def score_file(
     output: str,
     form: str,
     task: Mapping[str, Any],
-    load: Callable[[], "ReadyModel"],
+    load: Callable[[], "Translator"],
 ) -> None:
     """Files are read through before the model is loaded, so that their faults are found at once."""
     for path in paths:
@@ -113,15 +113,15 @@ def score_file(
     note("\n".join([*pairs.warnings(), f"{number:,} pair{'s' * (number != 1)}. {flags}"]))
 
 
-def _scores(model: "ReadyModel", pairs: Iterable[tuple[str, ...]], task: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _scores(model: "Translator", pairs: Iterable[tuple[str, ...]], task: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     pass
 
-    tokenizer, request = model.tokenizer, model.request(task)
+    tokenizer, pipeline = model.tokenizer, model.pipeline(task)
 
     def results() -> Iterator[dict[str, Any]]:
         for window in chunked(pairs, WINDOW_LINES):
-            sources = request.source_ids([source for source, _ in window])
-            targets = request.target_ids([target for _, target in window])
+            sources = pipeline.source_ids([source for source, _ in window])
+            targets = pipeline.target_ids([target for _, target in window])
             found = [
                 _unscored(pair, source, target, tokenizer.unknown_id, max_tokens(model.config))
                 for pair, source, target in zip(window, sources, targets, strict=True)

@@ -1,13 +1,13 @@
-"""A loaded model."""
+"""Translator: the loaded model. The commands, the Python API and validation all decode through it."""
 
 import functools
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from transformer.data.batching import Batch, RowShape, power_of_two
 from transformer.data.store import TokenStore
 from transformer.decoding.constraints import ConstrainedPipeline, GlossaryCache, PhraseEncoder
-from transformer.decoding.options import WINDOW_LINES, DecodeOptions, max_tokens, resolve
+from transformer.decoding.options import GENERATION_NAMES, WINDOW_LINES, DecodeOptions, max_tokens, resolve_options
 from transformer.decoding.pipeline import Line, Pipeline
 from transformer.decoding.results import Translation
 from transformer.decoding.scoring import encode_sources, score_pairs
@@ -28,231 +28,72 @@ from transformer.formats.lines import check_text
 from transformer.model.network import Params, Transformer
 from transformer.parallel.devices import Devices
 from transformer.search.state import SpecialTokens
-from transformer.settings import checked, flag
+from transformer.settings import check_settings, flag
 from transformer.storage.folder import StoredModel
 from transformer.storage.params import checked_params
-from transformer.streams import chunked
+from transformer.streams import chunked, prefetched
 from transformer.terminal import note
 from transformer.text.languages import parse_language
 from transformer.text.normalize import CorpusStatistics
-from transformer.tokenizers.bpe import BpeTokenizer
-
-# What an imported model's files call our options.
-GENERATION_NAMES = {
-    "beam": "num_beams",
-    "alpha": "length_penalty",
-    "min_length": "min_new_tokens",
-    "no_repeat_ngram": "no_repeat_ngram_size",
-    "repetition_penalty": "repetition_penalty",
-    "sample": "do_sample",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-}
-
-# One code for all lines, or one for each. None leaves it to the model.
-Codes = str | Iterable[str | None] | None
-_END = object()
 
 SHORTEST_BATCH = 16
+_END = object()
 
-
-# A model that is ready for work, as the package itself uses it. Translator is its public face.
-
-
-class ReadyModel:
-    def __init__(self, stored: StoredModel, precision: str, devices: Devices) -> None:
-        config, tokenizer = stored.config, stored.tokenizer
-        self.config, self.tokenizer, self.generation_config = config, tokenizer, stored.generation_config
-        self._normalize = tokenizer.normalizer(stored.generation_config.source_habits or CorpusStatistics())
-        self.device_model = DeviceModel(config, stored.params, precision, devices)
-        self.asked_precision, self.precision = precision, self.device_model.model_def.backend.precision
-        self.arithmetic = f"{self.precision}, with {self.device_model.model_def.backend.description}"
-        self._without_weights = replace(stored, params={})
-        # The ids that fill an imported model's table past its tokenizer's end stand for no text.
-        blank = (*tokenizer.blank_ids(), *range(tokenizer.size, config.vocab_size))
-        special = SpecialTokens(
-            config.start_id,
-            config.end_id,
-            banned_ids(stored),
-            blank,
-            self.generation_config.renormalises,
-            self.generation_config.forces_end,
-        )
-        self._engine = Engine(self.device_model, special)
-        self._phrase_encoder, self._glossaries = PhraseEncoder(tokenizer, config.vocab_size), GlossaryCache()
-        self._faults = _faulty_options(stored)
-        self._warned_of_language = False
-
-    @functools.cached_property
-    def scoring_model(self) -> DeviceModel:
-        """For scores and states. They are read as numbers, so `auto` doesn't round them to 8 bits."""
-        if (self.asked_precision, self.precision) != ("auto", "int8"):
-            return self.device_model
-        return DeviceModel(self.config, self.device_model.unread_params(), "float32", self.device_model.devices)
-
-    @property
-    def window_multiple(self) -> int:
-        """A window has this many times WINDOW_LINES. It takes that many lines to fill one accelerator's slots."""
-        return 1 if self.device_model.model_def.backend.hardware.is_cpu else len(self.device_model.devices)
-
-    def stored(self) -> StoredModel:
-        return replace(self._without_weights, params=self.device_model.params())
-
-    def unread(self) -> StoredModel:
-        """For callers who need no weights, or one at a time."""
-        return replace(self._without_weights, params=self.device_model.unread_params())
-
-    def options(self, given: Mapping[str, Any]) -> DecodeOptions:
-        for name, fault in self._faults.items():
-            if given.get(name) is None:
-                raise TransformerError(fault)
-        if isinstance(given.get("glossary"), Mapping):
-            given = {**given, "glossary": None}
-        options, model = resolve(given, self.generation_config.options), self._without_weights
-        task = resolve_task(model, given)
-        if ignores_target_language(given, task, model) and not self._warned_of_language:
-            self._warned_of_language = True
-            note(
-                "Warning: this model has no language tokens, so --target-language doesn't change what it writes. "
-                "If it takes an instruction, give --prefix."
-            )
-        if task.source_language and given.get("language") is None and (known := parse_language(task.source_language)):
-            options = replace(options, language=known.language)
-        return replace(options, **task._asdict())
-
-    def request(self, given: Mapping[str, Any], writes: bool = True) -> Pipeline:
-        """One that never `writes` or reads a target needs no language for it."""
-        glossary = self._glossaries.chosen(given)
-        # The options say which glossary it is, so that a file is resumed only with the same.
-        given = {**given, "glossary": glossary and glossary.identity, "glossary_columns": None}
-        options, model = self.options(given), self._without_weights
-        task = Task(options.prefix, options.source_language, options.target_language)
-        check_complete(task, model, writes)
-        arguments = (
-            self._engine,
-            task.tokenizer(model),
-            self.device_model,
-            with_task(task, model),
-            self._normalize,
-            options,
-        )
-        if options.protect or glossary:
-            return ConstrainedPipeline(*arguments, phrase_encoder=self._phrase_encoder, glossary=glossary)
-        return Pipeline(*arguments)
-
-
-def banned_ids(model: StoredModel) -> tuple[int, ...]:
-    """The tokens that are never written. In our own vocabularies, padding and the start are in no target."""
-    config = model.config
-    control = (config.pad_id, config.start_id) if isinstance(model.tokenizer, BpeTokenizer) else ()
-    return tuple(token for token in (*model.generation_config.banned_ids, *control) if token < config.vocab_size)
-
-
-def _faulty_options(model: StoredModel) -> dict[str, str]:
-    """A message for each of the model's own options that can't be followed. A caller may still replace it."""
-    faults = {}
-    for name, value in model.generation_config.options.items():
-        try:
-            checked(DecodeOptions, {name: value})
-        except TransformerError as error:
-            faults[name] = (
-                f"The model ({model.origin}) has the generation setting {GENERATION_NAMES.get(name, name)}, "
-                f"which can't be followed: {error} Give {flag(name)} to replace it."
-            )
-    return faults
-
-
-# Languages that are given line by line. Each pair has a request of its own, and all share the engine's pool.
-
-
-def with_requests(
-    model: ReadyModel, texts: Iterable[str], given: Mapping[str, Any], count: int | None, writes: bool = True
-) -> Iterator[tuple[Pipeline, str]]:
-    """Each text with its request, lazily. `count` is the number of texts, if known. Lists are checked at once."""
-    listed = {name: given[name] for name in LANGUAGES if _is_listed(given.get(name))}
-    if not listed:
-        return zip(itertools.repeat(model.request(given, writes)), texts)
-
-    @functools.cache
-    def request(*codes: str | None) -> Pipeline:
-        return model.request({**given, **dict(zip(listed, codes, strict=True))}, writes)
-
-    def request_of(number: int, codes: Iterable[Any]) -> Pipeline:
-        try:
-            return request(*(code if code is None else str(code) for code in codes))
-        except TransformerError as error:
-            raise TransformerError(f"Line {number:,}: {error}") from error
-
-    for name, codes in listed.items():
-        if isinstance(codes, Sized) and count not in (None, len(codes)):
-            raise TransformerError(f"There are {count:,} lines, but {name} has {len(codes):,} codes.")
-    if all(isinstance(codes, Sized) for codes in listed.values()):
-        for number, codes in enumerate(zip(*listed.values(), strict=False), 1):
-            request_of(number, codes)
-
-    def paired() -> Iterator[tuple[Pipeline, str]]:
-        rows: Iterator[tuple[Any, ...]] = itertools.zip_longest(texts, *listed.values(), fillvalue=_END)
-        for number, (text, *codes) in enumerate(rows, 1):
-            # An iterator of codes may be endless.
-            if text is _END and not any(isinstance(each, Sized) and len(each) >= number for each in listed.values()):
-                return
-            if any(each is _END for each in (text, *codes)):
-                raise TransformerError(f"{' and '.join(listed)} must have as many codes as there are lines.")
-            yield request_of(number, codes), text
-
-    return paired()
-
-
-def in_runs(paired: Iterable[tuple[Pipeline, str]]) -> Iterator[tuple[Pipeline, list[str]]]:
-    """Neighbours that share a request are tokenised together."""
-    for request, run in itertools.groupby(paired, lambda each: each[0]):
-        yield request, [text for _, text in run]
-
-
-def _is_listed(codes: Any) -> bool:
-    return isinstance(codes, Iterable) and not isinstance(codes, str | bytes | Mapping | Set)
-
-
-# A loaded model, as users see it.
+Window = TypeVar("Window")
+Codes = str | Iterable[str | None] | None  # One language code for all lines, or one for each. None is the model's.
+Runs = Iterable[tuple[Pipeline, list[str]]]  # Consecutive lines that share their languages, and so a pipeline.
 
 
 class Translator:
-    """What `load` gives. Any number of threads may use it at once.
+    """A model that is loaded for decoding, as `transformer.load` returns it. Any number of threads may use it at once.
 
-    The keywords of `translate` and its kin are the fields of DecodeOptions, such as `beam=4` and `prefix="…"`.
-    `source_language` and `target_language` take one code, or a list with one for each line.
+    The keywords of `translate`, `translate_detailed` and `stream` are the flags of `transformer decode`, such as
+    `beam=4` and `prefix="…"`. `source_language` and `target_language` take one code, or a list with one for each line.
+
+    Attributes:
+        config: The model's ModelConfig.
+        module: The Flax module, for use with `params`.
+        tokenizer: It has `encode_source`, `encode_target`, `decode`, `piece` and `size`.
+        precision: The precision of decoding's matmuls: "float32", "bfloat16" or "int8".
     """
 
     def __init__(self, stored: StoredModel, precision: str, devices: Devices) -> None:
-        self._model = ReadyModel(stored, precision, devices)
-        self.config, self.tokenizer, self.precision = stored.config, stored.tokenizer, self._model.precision
-        self.module = Transformer(stored.config)
+        config, tokenizer, generation = stored.config, stored.tokenizer, stored.generation_config
+        self.config, self.tokenizer, self.generation_config = config, tokenizer, generation
+        self.module = Transformer(config)
+        self.device_model = DeviceModel(config, stored.params, precision, devices)
+        backend = self.device_model.model_def.backend
+        self.precision, self.backend_description = backend.precision, f"{backend.precision}, with {backend.description}"
+        # An imported model's embedding table may have rows past the tokenizer's last id, which stand for no text.
+        blank = (*tokenizer.blank_ids(), *range(tokenizer.size, config.vocab_size))
+        special = SpecialTokens(
+            config.start_id, config.end_id, stored.banned_ids, blank, generation.renormalises, generation.forces_end
+        )
+        self.engine = Engine(self.device_model, special)
+
+        self._stored, self._requested_precision = replace(stored, params={}), precision
+        self._normalize = tokenizer.normalizer(generation.source_habits or CorpusStatistics())
+        self._phrase_encoder, self._glossaries = PhraseEncoder(tokenizer, config.vocab_size), GlossaryCache()
+        self._invalid_options = _invalid_options(stored)
+        self._warned_of_language = False
         self._params: Params | None = None
 
     def translate(self, lines: Iterable[str], **options: Any) -> list[str]:
-        """One output for each line, in order."""
+        """Return one output for each line, in order."""
         return [translation.text for translation in self.stream(lines, **options)]
 
     def translate_detailed(self, lines: Iterable[str], **options: Any) -> list[Translation]:
-        """The same, with scores, token counts and flags."""
+        """Like `translate`, but each result also has its score, token counts and flags."""
         return list(self.stream(lines, **options))
 
     def stream(self, lines: Iterable[str], **options: Any) -> Iterator[Translation]:
-        """The same, lazily: it reads one window of lines at a time."""
+        """Like `translate_detailed`, but lazy: it reads a few thousand lines at a time, so memory stays flat."""
         texts = _without_line_ends(lines, "translate([text])")
-        paired = with_requests(self._model, texts, options, len(lines) if isinstance(lines, Sized) else None)
-
-        def translations() -> Iterator[Translation]:
-            size = WINDOW_LINES * self._model.window_multiple
-            for index, window in enumerate(chunked(paired, size)):
-                prepared: list[Line] = []
-                for request, run in in_runs(window):
-                    prepared += request.prepare(run, index * size + len(prepared))
-                # The requests differ only in what is now among the tokens, so any of them can do the rest.
-                yield from window[0][0].translate(prepared)
-
-        return translations()
+        paired = self._with_pipelines(texts, options, len(lines) if isinstance(lines, Sized) else None)
+        size = WINDOW_LINES * self.window_multiple
+        windows = zip(itertools.count(0, size), chunked(paired, size), strict=False)
+        decoded = self.decode_windows(windows, lambda window: (window[0], _runs(window[1])))
+        return (translation for _, translations in decoded for translation in translations)
 
     def score(
         self,
@@ -263,10 +104,10 @@ class Translator:
         source_language: Codes = None,
         target_language: Codes = None,
     ) -> list[float]:
-        """log p(target | source), for each pair. One with a blank side gets nan, since it would score best."""
+        """Return log p(target | source) for each pair. A pair with a blank side gets nan, since it would score best."""
         sources, targets = _texts(sources, "Line"), _texts(targets, "Target")
-        store = self._pairs(sources, targets, _task(prefix, source_language, target_language))
-        pairs = zip(sources, targets, score_pairs(self._model.scoring_model, store).tolist(), strict=True)
+        store = self._tokenize_pairs(sources, targets, _task(prefix, source_language, target_language))
+        pairs = zip(sources, targets, score_pairs(self.scoring_model, store).tolist(), strict=True)
         return [score if source.strip() and target.strip() else math.nan for source, target, score in pairs]
 
     def encode(
@@ -277,11 +118,14 @@ class Translator:
         source_language: Codes = None,
         target_language: Codes = None,
     ) -> list[np.ndarray]:
-        """The encoder's output for each line: (tokens, width), with the language, the prefix and end-of-sentence."""
+        """Return the encoder's output for each line, as a (tokens, width) array.
+
+        The tokens include any language token, the prefix and end-of-sentence.
+        """
         texts, task = _texts(lines, "Line"), _task(prefix, source_language, target_language)
-        runs = in_runs(with_requests(self._model, texts, task, len(texts), writes=False))
-        sources = [ids for request, run in runs for ids in request.source_ids(run)]
-        return encode_sources(self._model.scoring_model, self._within_limit(sources, "Line"))
+        runs = _runs(self._with_pipelines(texts, task, len(texts), needs_target=False))
+        sources = [ids for pipeline, run in runs for ids in pipeline.source_ids(run)]
+        return encode_sources(self.scoring_model, self._within_limit(sources, "Line"))
 
     def batch(
         self,
@@ -292,9 +136,9 @@ class Translator:
         source_language: Codes = None,
         target_language: Codes = None,
     ) -> Batch:
-        """What `module` takes, with a row for each pair. Rows are padded to a power of two, so few shapes compile."""
+        """Tokenise pairs into a batch for `module`. Rows are padded to a power of two, so that few shapes compile."""
         task = _task(prefix, source_language, target_language)
-        pairs = self._pairs(_texts(sources, "Line"), _texts(targets, "Target"), task)
+        pairs = self._tokenize_pairs(_texts(sources, "Line"), _texts(targets, "Target"), task)
         if not len(pairs):
             raise TransformerError("A batch needs at least one pair.")
         lengths = (power_of_two(max(side.lengths.max(), SHORTEST_BATCH)) for side in (pairs.source, pairs.target))
@@ -302,34 +146,128 @@ class Translator:
 
     @property
     def params(self) -> Params:
-        """A copy of the float32 weights, under their stored names. `with_params` makes a model of changed ones."""
-        # JAX's arrays can't be changed, so they are copied again only if a caller has donated them.
+        """A float32 copy of the parameters. To decode with changed ones, pass them to `with_params`."""
+        # JAX's arrays are immutable, so they are copied again only if a caller has donated them.
         if self._params is None or any(leaf.is_deleted() for leaf in jax.tree.leaves(self._params)):
-            self._params = jax.tree.map(
-                lambda leaf: jnp.array(np.asarray(leaf)), self._model.device_model.unread_params()
-            )
+            self._params = jax.tree.map(lambda leaf: jnp.array(np.asarray(leaf)), self.device_model.lazy_params())
         return jax.tree.map(lambda leaf: leaf, self._params)
 
     def with_params(self, params: Mapping[str, Any]) -> "Translator":
-        """A model like this one, with these weights."""
-        stored = self._model.unread()
-        changed = replace(stored, params=checked_params(params, like=stored.params))
-        return Translator(changed, self._model.asked_precision, self._model.device_model.devices)
+        """Return a new model with these parameters. They must be finite, with the names and shapes of `params`."""
+        changed = replace(self._stored, params=checked_params(params, like=self.device_model.lazy_params()))
+        return Translator(changed, self._requested_precision, self.device_model.devices)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model to a new folder, which `load`, `--model` and `--init-from` then take."""
+        """Write the model to a new or empty folder, which `load`, `--model` and `--init-from` accept."""
         from transformer.storage.checkpoints import write_model  # Orbax is slow to import.
 
-        write_model(Path(folder).expanduser(), self._model.stored(), "saved from Python")
+        write_model(Path(folder).expanduser(), self.stored(), "saved from Python")
 
-    def _pairs(self, sources: list[str], targets: list[str], task: Mapping[str, Any]) -> TokenStore:
+    # The members below are for the rest of the package, and are not part of the public API.
+
+    @functools.cached_property
+    def scoring_model(self) -> DeviceModel:
+        """The model for scores and encoder states. Users read those as numbers, so `auto` doesn't use int8 for them."""
+        if (self._requested_precision, self.precision) != ("auto", "int8"):
+            return self.device_model
+        return DeviceModel(self.config, self.device_model.lazy_params(), "float32", self.device_model.devices)
+
+    @property
+    def window_multiple(self) -> int:
+        """A window has this many times WINDOW_LINES lines, since it takes that many to fill each accelerator."""
+        return 1 if self.device_model.model_def.backend.hardware.is_cpu else len(self.device_model.devices)
+
+    def stored(self) -> StoredModel:
+        return replace(self._stored, params=self.device_model.params())
+
+    def resolve_options(self, overrides: Mapping[str, Any]) -> DecodeOptions:
+        """The caller's options, over the model's, over the defaults."""
+        for name, message in self._invalid_options.items():
+            if overrides.get(name) is None:
+                raise TransformerError(message)
+        if isinstance(overrides.get("glossary"), Mapping):
+            overrides = {**overrides, "glossary": None}
+        options = resolve_options(overrides, self.generation_config.options)
+        task = resolve_task(self._stored, overrides)
+        if ignores_target_language(overrides, task, self._stored) and not self._warned_of_language:
+            self._warned_of_language = True
+            note(
+                "Warning: this model has no language tokens, so --target-language doesn't change what it writes. "
+                "If it takes an instruction, give --prefix."
+            )
+        language = parse_language(task.source_language) if task.source_language else None
+        if language and overrides.get("language") is None:
+            options = replace(options, language=language.language)
+        return replace(options, **task._asdict())
+
+    def pipeline(self, overrides: Mapping[str, Any], needs_target: bool = True) -> Pipeline:
+        """The steps before and after the engine, for these options."""
+        glossary = self._glossaries.get(overrides)
+        # The options hold the glossary's checksum, so that a file is resumed only with the same glossary.
+        overrides = {**overrides, "glossary": glossary and glossary.identity, "glossary_columns": None}
+        options, model = self.resolve_options(overrides), self._stored
+        task = Task(options.prefix, options.source_language, options.target_language)
+        check_complete(task, model, needs_target)
+        arguments = self.engine, task.tokenizer(model), with_task(task, model), self._normalize, options
+        if options.protect or glossary:
+            return ConstrainedPipeline(*arguments, phrase_encoder=self._phrase_encoder, glossary=glossary)
+        return Pipeline(*arguments)
+
+    @staticmethod
+    def decode_windows(
+        windows: Iterable[Window], lines_of: Callable[[Window], tuple[int, Runs]], read_ahead: bool = False
+    ) -> Iterator[tuple[Window, Iterator[Translation]]]:
+        """Yield each window with its translations, which must be consumed before the next window.
+
+        `lines_of` gives the number of lines before a window, and its lines. With `read_ahead`, another thread reads
+        and tokenises the next window while the devices work.
+        """
+
+        def tokenize(window: Window) -> tuple[Window, Pipeline, list[Line]]:
+            (lines_before, runs), lines = lines_of(window), list[Line]()
+            for pipeline, texts in runs:
+                lines += pipeline.prepare(texts, lines_before + len(lines))
+            # A window's pipelines differ only in their language tokens, so any of them can decode all its lines.
+            return window, pipeline, lines
+
+        for window, pipeline, lines in prefetched(windows, tokenize, ahead=1) if read_ahead else map(tokenize, windows):
+            yield window, pipeline.translate(lines)
+
+    def _with_pipelines(
+        self, texts: Iterable[str], options: Mapping[str, Any], count: int | None, needs_target: bool = True
+    ) -> Iterator[tuple[Pipeline, str]]:
+        """Lazily pair each text with the pipeline for its languages. `count` is the number of texts, if it is known."""
+        by_line = {name: options[name] for name in LANGUAGES if _is_list(options.get(name))}
+        if not by_line:
+            return zip(itertools.repeat(self.pipeline(options, needs_target)), texts)
+
+        @functools.cache
+        def pipeline_for(*codes: str | None) -> Pipeline:
+            return self.pipeline({**options, **dict(zip(by_line, codes, strict=True))}, needs_target)
+
+        def pipeline_of_line(number: int, codes: Iterable[Any]) -> Pipeline:
+            try:
+                return pipeline_for(*(code if code is None else str(code) for code in codes))
+            except TransformerError as error:
+                raise TransformerError(f"Line {number:,}: {error}") from error
+
+        # Lists of codes are checked at once, and iterators as they are read.
+        for name, codes in by_line.items():
+            if isinstance(codes, Sized) and count not in (None, len(codes)):
+                raise TransformerError(f"There are {count:,} lines, but {name} has {len(codes):,} codes.")
+        if all(isinstance(codes, Sized) for codes in by_line.values()):
+            for number, codes in enumerate(zip(*by_line.values(), strict=False), 1):
+                pipeline_of_line(number, codes)
+        return ((pipeline_of_line(number, codes), text) for number, text, codes in _with_codes(texts, by_line))
+
+    def _tokenize_pairs(self, sources: list[str], targets: list[str], task: Mapping[str, Any]) -> TokenStore:
         if len(sources) != len(targets):
             raise TransformerError(f"There are {len(sources):,} sources, but {len(targets):,} targets.")
         source_ids: list[list[int]] = []
         target_ids: list[list[int]] = []
-        for request, run in in_runs(with_requests(self._model, sources, task, len(sources))):
-            source_ids += request.source_ids(run)
-            target_ids += request.target_ids(targets[len(target_ids) : len(source_ids)])
+        for pipeline, run in _runs(self._with_pipelines(sources, task, len(sources))):
+            source_ids += pipeline.source_ids(run)
+            target_ids += pipeline.target_ids(targets[len(target_ids) : len(source_ids)])
         return TokenStore.of(self._within_limit(source_ids, "Line"), self._within_limit(target_ids, "Target"))
 
     def _within_limit(self, sentences: list[list[int]], what: str) -> list[list[int]]:
@@ -340,9 +278,37 @@ class Translator:
         return sentences
 
 
-def ready_model(translator: Translator) -> ReadyModel:
-    """For the parts of the package to which users hand a Translator."""
-    return translator._model  # noqa: SLF001
+def _invalid_options(model: StoredModel) -> dict[str, str]:
+    """A message for each of the model's own options that can't be followed. A caller may still override it."""
+    messages = {}
+    for name, value in model.generation_config.options.items():
+        try:
+            check_settings(DecodeOptions, {name: value})
+        except TransformerError as error:
+            messages[name] = (
+                f"The model ({model.origin}) has the generation setting {GENERATION_NAMES.get(name, name)}, "
+                f"which can't be followed: {error} Give {flag(name)} to replace it."
+            )
+    return messages
+
+
+def _with_codes(texts: Iterable[str], by_line: Mapping[str, Iterable[Any]]) -> Iterator[tuple[int, str, list[Any]]]:
+    rows: Iterator[tuple[Any, ...]] = itertools.zip_longest(texts, *by_line.values(), fillvalue=_END)
+    for number, (text, *codes) in enumerate(rows, 1):
+        # An iterator of codes may be endless, but a list must not be longer than the texts.
+        if text is _END and not any(isinstance(each, Sized) and len(each) >= number for each in by_line.values()):
+            return
+        if any(each is _END for each in (text, *codes)):
+            raise TransformerError(f"{' and '.join(by_line)} must have as many codes as there are lines.")
+        yield number, text, codes
+
+
+def _runs(paired: Iterable[tuple[Pipeline, str]]) -> Runs:
+    return ((pipeline, [text for _, text in run]) for pipeline, run in itertools.groupby(paired, lambda each: each[0]))
+
+
+def _is_list(codes: Any) -> bool:
+    return isinstance(codes, Iterable) and not isinstance(codes, str | bytes | Mapping | Set)
 
 
 def _task(prefix: str | None, source_language: Codes, target_language: Codes) -> dict[str, Any]:
@@ -352,7 +318,7 @@ def _task(prefix: str | None, source_language: Codes, target_language: Codes) ->
 def _without_line_ends(lines: Iterable[str], example: str = "[text]") -> Iterator[str]:
     if isinstance(lines, str | bytes | os.PathLike):
         raise TransformerError(f"Give a list of lines, even for one: {example}.")
-    # Iterating over an open file leaves them on.
+    # The lines of an open file come with their line ends.
     return (text.rstrip("\r\n") if isinstance(text, str) else text for text in lines)
 
 

@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,8 +12,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from transformer.data.batching import pack_lists
-from transformer.decoding.options import DecodeOptions
+from transformer.engine.request import Hypothesis, Request, RequestItem
 from transformer.engine.shapes import PAGE, EncoderShape, Occupancy, RunnerShape, pages_for
+from transformer.search.options import SearchOptions
 from transformer.search.state import Finished, Sentence, Slots, SlotSettings, slot_settings
 
 # Entry e of a page is position e // beams, from beam e % beams.
@@ -26,39 +26,6 @@ LOOK_AHEAD = 48  # How far down the queue to look for sentences that fill the en
 
 
 # What a caller asks of the engine, and what it gets back.
-
-
-class Hypothesis(NamedTuple):
-    ids: list[int]  # With end-of-sentence, unless the cap came first.
-    log_prob: float
-    rank: float
-
-
-@dataclass(eq=False)
-class Request:
-    sentences: Sequence[Sentence]
-    options: DecodeOptions
-    found: dict[int, list[Hypothesis]] = field(default_factory=dict)  # By the sentence's index. It only grows.
-    admitted: bool = False  # Whether any of its sentences has been encoded.
-    begun: bool = False  # Whether any has had a slot.
-    awaited: bool = False  # Whether its caller is waiting at this moment.
-    error: Exception | None = None
-    abandoned: bool = False
-
-    @property
-    def is_open(self) -> bool:
-        return len(self.found) < len(self.sentences) and self.error is None and not self.abandoned
-
-    def unanswered(self) -> list["RequestItem"]:
-        return [RequestItem(self, place, each) for place, each in enumerate(self.sentences) if place not in self.found]
-
-
-class RequestItem(NamedTuple):
-    """One sentence of a call."""
-
-    request: Request
-    place: int
-    sentence: Sentence
 
 
 # The cached keys and values on a device, in pages.
@@ -133,7 +100,7 @@ def idle_inputs(shape: RunnerShape, constrained: bool = False) -> StepInputs:
         room=np.zeros(shape.slots, np.int32),
         source_length=np.zeros(shape.slots, np.int32),
         settings=slot_settings(
-            [Sentence([], cap=0)] * shape.slots, [DecodeOptions()] * shape.slots, shape.length, constrained
+            [Sentence([], cap=0)] * shape.slots, [SearchOptions()] * shape.slots, shape.length, constrained
         ),
         source_table=table(shape.source_pages),
         target_table=table(shape.target_pages),
@@ -222,7 +189,7 @@ class BlockManager:
         return len(self._source.free)
 
     @property
-    def use(self) -> Occupancy:
+    def occupancy(self) -> Occupancy:
         shape = self.shape
         source, target = shape.source_pages - len(self._source.free), shape.target_pages - len(self._target.free)
         return Occupancy(1, len(self.running), source, target, int(self.position.max()) + 1)
@@ -250,7 +217,7 @@ class BlockManager:
             rows[row].append(item.sentence.ids)
             room[row] -= length
             self.ready.append(Allocation(item, pages))
-            item.request.admitted = True
+            item.request.encoded = True
             most -= 1
         waiting.extendleft(reversed(passed_over))
         return np.stack([*pack_lists(rows, encoder.length), page])
@@ -261,12 +228,12 @@ class BlockManager:
         # Some pages are left for the sentences under way, which would otherwise wait for the newcomers.
         spare_pages = len(self._target.free) - len(self.running) // 4
         count = max(min(spare_pages, len(self.ready)), 0)
-        self.ready = deque(sorted(self.ready, key=lambda allocation: allocation.item.request.begun))
+        self.ready = deque(sorted(self.ready, key=lambda allocation: allocation.item.request.started))
         starting = {slot: self.ready.popleft() for slot in np.flatnonzero(self._inputs.room == 0)[:count].tolist()}
         starts = np.zeros(self.shape.slots, bool)
         for slot, allocation in starting.items():
             allocation.target_pages = self._target.take(1)
-            allocation.item.request.begun = starts[slot] = True
+            allocation.item.request.started = starts[slot] = True
         self._seat(starting)
         if scans > 1:
             self._make_room(scans * self.shape.scan_steps)
@@ -280,7 +247,7 @@ class BlockManager:
         tokens, *numbers = (part[slots] for part in outputs.finished)
         for slot, *found in zip(slots.tolist(), tokens, *(part.tolist() for part in numbers), strict=True):
             item = self.running[slot].item
-            item.request.found[item.place] = [
+            item.request.results[item.place] = [
                 Hypothesis(ids[:length].tolist(), log_prob, rank)
                 for ids, length, log_prob, rank in zip(*found, strict=True)
                 if rank != -np.inf

@@ -1,151 +1,200 @@
-"""The engine's open queue. Calls may come at any time and from any thread, and they share the devices.
+"""The engine: a queue of requests, and the step that decodes them together by continuous batching.
 
-The engine has no thread of its own. One of the callers who are waiting runs the rounds for them all, and when its
-own answer has come, another takes over.
+It has no thread of its own. A server calls `add_request` from any thread, and `step` in a loop. `generate` is the
+blocking form: one of the threads that are waiting runs the steps for all of them, and hands over when it is done.
 """
 
 import contextlib
 import threading
 import time
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import NamedTuple
 
-from transformer.decoding.options import DecodeOptions
-from transformer.engine.block_manager import Hypothesis, Request
 from transformer.engine.model import DeviceModel
+from transformer.engine.request import Hypothesis, Request
 from transformer.engine.scheduler import Scheduler
 from transformer.engine.shapes import SMALL_BATCH, default_slots
 from transformer.errors import TransformerError, is_out_of_memory
+from transformer.search.options import SearchOptions
 from transformer.search.state import SearchConfig, Sentence, SpecialTokens
 from transformer.terminal import note
 
-# Threads' calls don't always overlap, so the engine expects company until this many in a row have come alone.
+MAX_QUEUED_SENTENCES = 65_536
+# Requests from several threads don't always overlap. So more are expected until this many in a row have come alone.
 REQUESTS_UNTIL_ALONE = 3
-GATHERING_SECONDS = 0.0005
+BATCHING_DELAY_SECONDS = 0.0005
+
+
+class QueueFull(TransformerError):
+    """The request was not added. It may be sent again once others have finished."""
 
 
 class SchedulerKey(NamedTuple):
-    """Calls of one kind share a lane."""
+    """Requests with the same key share a scheduler, and so a batch."""
 
     search: SearchConfig
     batch_size: int | None
-    overtaking: bool = False  # A small lane, for short calls that long outputs were holding up.
+    express: bool = False  # A small second batch, for short requests that long outputs would hold up.
 
 
 class Engine:
-    def __init__(self, model: DeviceModel, special: SpecialTokens) -> None:
-        self._model, self.special = model, special
-        self._news = threading.Condition()  # Guards the next three.
+    def __init__(self, model: DeviceModel, special: SpecialTokens, max_queued: int = MAX_QUEUED_SENTENCES) -> None:
+        self.model, self.special, self.max_queued = model, special, max_queued
+        self._changed = threading.Condition()  # It guards the next four attributes.
         self._requests: dict[Request, SchedulerKey] = {}
-        self._lone_calls = REQUESTS_UNTIL_ALONE
-        self._someone_runs = False
-        # Only the caller who runs the rounds touches these.
+        self._unreported: list[Request] = []  # Those from `add_request` that `step` has not yet returned.
+        self._lone_requests = REQUESTS_UNTIL_ALONE
+        self._is_stepping = False
+        # Only the thread that is stepping uses these.
         self._schedulers: dict[SchedulerKey, Scheduler] = {}
-        self._fitting_slots: dict[int, int] = {}  # By beam width, once memory has run out.
+        self._slot_limits: dict[int, int] = {}  # By beam width. They are set when memory runs out.
 
-    def run(
-        self, sentences: Sequence[Sentence], options: DecodeOptions, word_edges: bytes | None = None
+    def add_request(
+        self, sentences: Sequence[Sentence], options: SearchOptions, word_edges: bytes | None = None
+    ) -> Request:
+        """Queue the sentences, or raise QueueFull. With `word_edges`, the search follows their constraints."""
+        with self._changed:
+            queued = sum(len(each.sentences) - len(each.results) for each in self._unreported if each.unfinished)
+            if queued + len(sentences) > self.max_queued:
+                raise QueueFull(f"The queue holds {queued:,} sentences, and its limit is {self.max_queued:,}.")
+            self._unreported.append(request := Request(sentences, options))
+            self._enqueue(request, word_edges)
+        return request
+
+    def abort_request(self, request: Request) -> None:
+        """The next step frees its slots and pages."""
+        # No lock is taken, since the garbage collector may bring a thread here at any moment by closing `generate`.
+        request.aborted = True
+
+    def has_unfinished_requests(self) -> bool:
+        """Whether `step` has yet to return a request from `add_request`."""
+        return any(not request.aborted for request in self._unreported)
+
+    def step(self) -> list[Request]:
+        """Collect the devices' results and give them more work. Returns the requests that have finished or failed."""
+        with self._turn_to_step(until=lambda: False):
+            self._collect()
+            self._launch()
+        with self._changed:
+            ended = [request for request in self._unreported if not request.unfinished]
+            if ended:
+                reported = set(ended)
+                self._unreported = [request for request in self._unreported if request not in reported]
+        return [request for request in ended if not request.aborted]
+
+    def generate(
+        self, sentences: Sequence[Sentence], options: SearchOptions, word_edges: bytes | None = None
     ) -> Generator[list[Hypothesis], None, None]:
-        """Each sentence's hypotheses, in order. The devices work on while the caller deals with them.
+        """Yield each sentence's hypotheses, in order. The devices keep working while the caller handles them.
 
-        With `word_edges`, the search follows the sentences' constraints.
+        The queue's limit doesn't apply, since a caller that blocks can't pile requests up.
         """
-        request = Request(sentences, options)
-        with self._news:
-            self._lone_calls = 0 if self._unfinished() else self._lone_calls + 1
-            self._requests[request] = SchedulerKey(
-                SearchConfig.of(options, self.special, word_edges), options.batch_size
-            )
+        request = Request(sentences, options, paused=True)
+        with self._changed:
+            self._enqueue(request, word_edges)
         try:
-            for place in range(len(sentences)):
-                if place not in request.found:
-                    self._wait_for(request, place)
-                yield request.found[place]
+            for index in range(len(sentences)):
+                if index not in request.results:
+                    self._wait_for(request, index)
+                yield request.results[index]
         finally:
-            # No lock is taken, since the garbage collector may bring a thread here at any moment.
-            request.abandoned = True
+            self.abort_request(request)
 
-    def _wait_for(self, request: Request, place: int) -> None:
-        def settled() -> bool:
-            return place in request.found or request.error is not None
+    def _enqueue(self, request: Request, word_edges: bytes | None) -> None:
+        self._lone_requests = 0 if self._unfinished() else self._lone_requests + 1
+        search = SearchConfig.of(request.options, self.special, word_edges)
+        self._requests[request] = SchedulerKey(search, request.options.batch_size)
 
-        runs, request.awaited = False, True
+    def _wait_for(self, request: Request, index: int) -> None:
+        def is_ready() -> bool:
+            return index in request.results or request.error is not None
+
+        request.paused = False
         try:
-            with self._news:
-                self._news.wait_for(lambda: settled() or not self._someone_runs)
-                if not settled():
-                    self._someone_runs = runs = True
-            while not settled():
-                self._finish_round()
-                # Whoever is still waiting starts the next round, by when this thread may be back with more.
-                if request.is_open:
-                    self._start_round()
+            with self._turn_to_step(until=is_ready):
+                while not is_ready():
+                    self._collect()
+                    # If this request is done, the next thread launches. By then this one may be back with more.
+                    if request.unfinished:
+                        self._launch()
         finally:
-            request.awaited = False
-            if runs:
-                with self._news:
-                    self._someone_runs = False
-                    self._news.notify_all()
-        if place not in request.found and request.error:
+            request.paused = True
+        if index not in request.results and request.error:
             raise request.error
 
-    def _finish_round(self) -> None:
-        answered = 0
+    @contextlib.contextmanager
+    def _turn_to_step(self, until: Callable[[], bool]) -> Iterator[None]:
+        """Wait until no other thread is stepping, or until the steps of another have made `until` true."""
+        has_turn = False
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: until() or not self._is_stepping)
+                if not until():
+                    self._is_stepping = has_turn = True
+            yield
+        finally:
+            if has_turn:
+                with self._changed:
+                    self._is_stepping = False
+                    self._changed.notify_all()
+
+    def _collect(self) -> None:
+        finished = 0
         for key, scheduler in list(self._schedulers.items()):
             with self._recovering(key):
-                answered += scheduler.finish_round()
-        if answered:
-            with self._news:
-                self._news.notify_all()
+                finished += scheduler.finish_round()
+        if finished:
+            with self._changed:
+                self._changed.notify_all()
 
-    def _start_round(self) -> None:
-        requests, concurrent = self._gathered_calls()
-        # Idle lanes give up their pools only now, since the next call is often like the last.
-        self._schedulers = {
-            key: self._schedulers.get(key) or self._new_scheduler(key) for key in dict.fromkeys(requests.values())
-        }
+    def _launch(self) -> None:
+        requests, concurrent = self._gather_requests()
+        if not requests:
+            return
+        # An idle scheduler frees its cache only now, since the next request is often like the last.
+        keys = dict.fromkeys(requests.values())
+        self._schedulers = {key: self._schedulers.get(key) or self._new_scheduler(key) for key in keys}
         for key, scheduler in list(self._schedulers.items()):
-            own = [request for request in requests if requests[request] == key]
-            # A stream that its caller has put aside keeps its place, but takes no time from the others.
-            if any(request.awaited for request in own):
+            batch = [request for request in requests if requests[request] == key]
+            if not all(request.paused for request in batch):
                 with self._recovering(key):
-                    scheduler.start_round(own, concurrent)
-                self._let_overtake(key, scheduler.held_up())
+                    scheduler.start_round(batch, concurrent)
+                self._move_to_express(key, scheduler.starved_requests())
 
-    def _let_overtake(self, key: SchedulerKey, requests: list[Request]) -> None:
-        """A second pool is for short calls only, and not where the caller or the memory has set a limit."""
-        if requests and key.batch_size is None and key.search.beam not in self._fitting_slots:
-            with self._news:
-                self._requests |= {
-                    request: key._replace(overtaking=True)
-                    for request in requests
-                    if len(request.sentences) <= SMALL_BATCH
-                }
+    def _move_to_express(self, key: SchedulerKey, requests: list[Request]) -> None:
+        """A second batch takes more memory, so there is none where the caller or the memory has set a limit."""
+        short = [request for request in requests if len(request.sentences) <= SMALL_BATCH]
+        if short and key.batch_size is None and key.search.beam not in self._slot_limits:
+            with self._changed:
+                self._requests |= dict.fromkeys(short, key._replace(express=True))
 
-    def _gathered_calls(self) -> tuple[dict[Request, SchedulerKey], bool]:
-        """The open calls, and whether there is company. Threads that were answered together come back together."""
-        known = 0
+    def _gather_requests(self) -> tuple[dict[Request, SchedulerKey], bool]:
+        """The unfinished requests, and whether several callers are active.
+
+        Threads that were answered together come back together, so an idle engine waits briefly while more arrive.
+        """
+        seen = 0
         while True:
-            with self._news:
-                requests, concurrent = self._unfinished(), self._lone_calls < REQUESTS_UNTIL_ALONE
-            if not concurrent or len(requests) <= known or any(request.begun for request in requests):
+            with self._changed:
+                requests, concurrent = self._unfinished(), self._lone_requests < REQUESTS_UNTIL_ALONE
+            if not concurrent or len(requests) <= seen or any(request.started for request in requests):
                 return requests, concurrent
-            known = len(requests)
-            time.sleep(GATHERING_SECONDS)
+            seen = len(requests)
+            time.sleep(BATCHING_DELAY_SECONDS)
 
     def _unfinished(self) -> dict[Request, SchedulerKey]:
-        self._requests = {request: key for request, key in self._requests.items() if request.is_open}
+        self._requests = {request: key for request, key in self._requests.items() if request.unfinished}
         return dict(self._requests)
 
     def _new_scheduler(self, key: SchedulerKey) -> Scheduler:
         beam = key.search.beam
-        slots = key.batch_size or default_slots(self._model.model_def, beam)
-        limits = self._fitting_slots.get(beam, slots), SMALL_BATCH if key.overtaking else slots
-        return Scheduler(self._model, key.search, min(slots, *limits))
+        slots = key.batch_size or default_slots(self.model.model_def, beam)
+        limits = self._slot_limits.get(beam, slots), SMALL_BATCH if key.express else slots
+        return Scheduler(self.model, key.search, min(slots, *limits))
 
     @contextlib.contextmanager
     def _recovering(self, key: SchedulerKey) -> Iterator[None]:
-        """A lane that is cut short is dropped. The next round makes another, for the sentences still unanswered."""
+        """Drop a scheduler that is interrupted. The next step makes a new one for its unfinished sentences."""
         try:
             yield
         except Exception as error:
@@ -153,20 +202,20 @@ class Engine:
             if not is_out_of_memory(error):
                 self._fail(key, error)
             elif scheduler.slots > 1:
-                self._fitting_slots[beam] = scheduler.slots // 2
+                self._slot_limits[beam] = scheduler.slots // 2
                 note(f"Out of device memory. Going on with {scheduler.slots // 2} sentences at a time.")
             else:
-                # The fault was with one sentence, and says nothing of how many others fit.
-                self._fitting_slots.pop(beam, None)
+                # One sentence was too large, which says nothing about how many others fit.
+                self._slot_limits.pop(beam, None)
                 advice = "One sentence doesn't fit in the device's memory. Lower --beam or --max-length."
-                self._fail(key, TransformerError(advice), only=scheduler.moving)
+                self._fail(key, TransformerError(advice), only=scheduler.migrating)
         except BaseException:
             del self._schedulers[key]
             raise
 
     def _fail(self, key: SchedulerKey, error: Exception, only: Collection[Request] = ()) -> None:
-        with self._news:
+        with self._changed:
             requests = [request for request, its_key in self._unfinished().items() if its_key == key]
             for request in [request for request in requests if request in only] or requests:
                 request.error = error
-            self._news.notify_all()
+            self._changed.notify_all()

@@ -205,19 +205,19 @@ class DeviceModel:
         self.weights = convert_weights(params, backend, devices)
         self.scoring_tokens = hardware.sizes.scoring_tokens  # On a device at once. Lowered when memory runs out.
         # Prepared weights that lose nothing are the only copy.
-        self.kept_params = None if is_lossless(backend) else params
+        self.stored_params = None if is_lossless(backend) else params
 
     def params(self) -> Params:
         """The stored float32 weights, to be read and not changed."""
-        return jax.tree.map(np.asarray, self.unread_params())
+        return jax.tree.map(np.asarray, self.lazy_params())
 
-    def unread_params(self) -> Params:
+    def lazy_params(self) -> Params:
         """The same, but some may be still in their files, to be read one at a time by `np.asarray`."""
-        return restore_params(jax.device_get(self.weights)) if self.kept_params is None else self.kept_params
+        return restore_params(jax.device_get(self.weights)) if self.stored_params is None else self.stored_params
 
-    def forget_params(self) -> None:
+    def free_stored_params(self) -> None:
         """Free the memory of the stored weights, where they are a second copy. Only the prepared ones remain."""
-        self.kept_params = {}
+        self.stored_params = {}
 
     def weights_on(self, device_count: int) -> Weights:
         """For the first device alone, or for all."""

@@ -14,8 +14,6 @@ from transformer.data.batching import Packed
 from transformer.engine import block_manager
 from transformer.engine.block_manager import (
     BlockManager,
-    Request,
-    RequestItem,
     StepInputs,
     StepOutputs,
     Visible,
@@ -24,6 +22,7 @@ from transformer.engine.block_manager import (
     unpack_arrays,
 )
 from transformer.engine.model import DeviceModel, ModelDef, Weights
+from transformer.engine.request import Request, RequestItem
 from transformer.engine.shapes import MIN_SLOTS, PAGE, EncoderShape, Occupancy, RunnerShape
 from transformer.kernels.accelerator.decoding import store_apart
 from transformer.kernels.attention import Keys, PagedMask, Values
@@ -171,8 +170,8 @@ class ModelRunner:
         return {allocation.item.request for manager in self.block_managers for allocation in manager.running.values()}
 
     @property
-    def use(self) -> Occupancy:
-        most = Occupancy(*map(max, zip(*(manager.use for manager in self.block_managers), strict=True)))
+    def occupancy(self) -> Occupancy:
+        most = Occupancy(*map(max, zip(*(manager.occupancy for manager in self.block_managers), strict=True)))
         return most._replace(devices=self.shape.devices if any(self.block_managers[1:]) else 1)
 
     def admit(self, waiting: deque[RequestItem], encoder: EncoderShape) -> None:
@@ -207,12 +206,12 @@ class ModelRunner:
 
     def _worth_encoding(self, waiting: deque[RequestItem], encoder: EncoderShape) -> bool:
         """All devices encode at once, so one with a few idle slots waits until the others have room too."""
-        if not waiting[0].request.admitted:
+        if not waiting[0].request.encoded:
             return True  # So that it is there to take the next free slot.
         if all(manager.idle_slots <= 0 for manager in self.block_managers):
             return False
         full_load = all(manager.free_source_pages >= encoder.pages for manager in self.block_managers)
-        return full_load or not all(self.block_managers) or not waiting[0].request.begun
+        return full_load or not all(self.block_managers) or not waiting[0].request.started
 
     def _moved(self, empty: State, old: "ModelRunner") -> State:
         origins = [

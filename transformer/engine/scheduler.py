@@ -1,4 +1,4 @@
-"""Serves the calls of one kind of search: it orders their sentences, and keeps their pool at a fitting size."""
+"""The scheduler orders the sentences of requests that share a batch, and keeps their model runner at a fitting size."""
 
 import itertools
 from collections import defaultdict, deque
@@ -6,113 +6,110 @@ from dataclasses import replace
 
 import numpy as np
 
-from transformer.engine.block_manager import Request, RequestItem
 from transformer.engine.model import DeviceModel
+from transformer.engine.request import Request, RequestItem
 from transformer.engine.runner import ModelRunner
 from transformer.engine.shapes import EncoderShape, RunnerShape, choose_shapes, pages_for, round_steps, starting_order
 from transformer.search.state import SearchConfig
 
-PATIENCE_STEPS = 64
+STARVATION_STEPS = 64  # A request is starved if it has no slot, and no sentence has finished for this many tokens.
 
 
 class Scheduler:
-    def __init__(self, model: DeviceModel, search: SearchConfig, most_slots: int) -> None:
-        self._model, self._search, self._most_slots = model, search, most_slots
+    def __init__(self, model: DeviceModel, search: SearchConfig, max_slots: int) -> None:
+        self._model, self._search, self._max_slots = model, search, max_slots
         self._requests: list[Request] = []
         self._waiting: deque[RequestItem] = deque()
         self._runner: ModelRunner | None = None
         self._encoder = EncoderShape(0, 0)
         self._steps_without_result = 0
-        # If memory runs out: the slots of the last pool that was asked for, and the calls that were to move into it.
+        # If memory runs out, the engine needs the size of the newest runner, and the requests that were moving into it.
         self.slots = 1
-        self.moving: set[Request] = set()
+        self.migrating: set[Request] = set()
 
     def finish_round(self) -> int:
-        """Returns how many sentences were answered."""
-        answered = 0 if self._runner is None else self._runner.finish_round()
-        if answered:
+        """Wait for the devices, and return how many sentences they have finished."""
+        finished = 0 if self._runner is None else self._runner.finish_round()
+        if finished:
             self._steps_without_result = 0
-        return answered
+        return finished
 
     def start_round(self, requests: list[Request], concurrent: bool) -> None:
-        """`calls` are all that the lane now serves. `crowded` says that there are other callers, or have just been."""
+        """`requests` are all that this scheduler now serves. `concurrent` says that several callers are active."""
         before, self._requests = set(self._requests), requests
-        if gone := {request for request in before.difference(requests) if len(request.found) < len(request.sentences)}:
-            self._drop(gone)
+        if aborted := {each for each in before.difference(requests) if len(each.results) < len(each.sentences)}:
+            self._remove(aborted)
         if new := [request for request in requests if request not in before]:
-            self._welcome(new, concurrent)
-        runner = self._with_room()
+            self._add(new, concurrent)
+        runner = self._grow_if_full()
         runner.admit(self._waiting, self._encoder)
         refills = self._waiting or any(manager.idle_slots < 0 for manager in runner.block_managers)
         scans = max(round_steps(self._model.model_def, concurrent, bool(refills)) // runner.shape.scan_steps, 1)
         runner.start_round(scans)
         self._steps_without_result += scans * runner.shape.scan_steps
 
-    def held_up(self) -> list[Request]:
-        """The calls that have found every slot taken by a long output."""
-        return (
-            [request for request in self._requests if not request.begun]
-            if self._steps_without_result > PATIENCE_STEPS
-            else []
-        )
+    def starved_requests(self) -> list[Request]:
+        """The requests that can't start because long outputs hold every slot."""
+        if self._steps_without_result <= STARVATION_STEPS:
+            return []
+        return [request for request in self._requests if not request.started]
 
-    def _drop(self, requests: set[Request]) -> None:
+    def _remove(self, requests: set[Request]) -> None:
         self._waiting = deque(item for item in self._waiting if item.request not in requests)
         for manager in () if self._runner is None else self._runner.block_managers:
             manager.drop(requests)
 
-    def _welcome(self, new: list[Request], concurrent: bool) -> None:
+    def _add(self, new: list[Request], concurrent: bool) -> None:
         queues: dict[Request, list[RequestItem]] = defaultdict(list)
         for item in self._waiting:
             queues[item.request].append(item)
-        queues |= {request: request.unanswered() for request in new}
+        queues |= {request: request.remaining() for request in new}
+
         on_devices = [] if self._runner is None else self._runner.items()
         lengths, devices = _lengths([*on_devices, *itertools.chain(*queues.values())]), len(self._model.devices)
-        wanted, encoder = choose_shapes(self._model.model_def, lengths, devices, self._most_slots, concurrent)
-        self._fit(wanted, encoder, concurrent)
+        wanted, encoder = choose_shapes(self._model.model_def, lengths, devices, self._max_slots, concurrent)
+        self._reshape(wanted, encoder, concurrent)
 
         for request in new:
             order = starting_order(_lengths(queues[request]), wanted.slots * wanted.devices)
             queues[request] = [queues[request][index] for index in order]
-        # The calls take turns, and those that haven't begun go first.
-        turns = itertools.zip_longest(
-            *(queues[request] for request in sorted(self._requests, key=lambda request: request.begun))
-        )
+        # The requests are served round-robin, and those that haven't started go first.
+        by_priority = sorted(self._requests, key=lambda request: request.started)
+        turns = itertools.zip_longest(*(queues[request] for request in by_priority))
         self._waiting = deque(item for turn in turns for item in turn if item)
 
-    def _fit(self, wanted: RunnerShape, encoder: EncoderShape, concurrent: bool) -> None:
-        if self._runner is None or not concurrent:
-            # What the pool was before must not change a lone caller's rounding.
+    def _reshape(self, wanted: RunnerShape, encoder: EncoderShape, concurrent: bool) -> None:
+        runner = self._runner
+        if runner is None or not concurrent:
+            # Rounding depends on the shape, and a lone caller's results must not depend on earlier requests.
             shape = wanted
-        elif not self._runner.shape.is_enough_for(wanted) or encoder.length > self._encoder.length:
-            shape = replace(wanted, slots=max(wanted.slots, self._runner.shape.slots)).holding(
-                self._runner.use, encoder
-            )
-        elif self._runner.shape.is_wasteful_for(wanted) and wanted.can_hold(self._runner.use, encoder):
+        elif not runner.shape.is_enough_for(wanted) or encoder.length > self._encoder.length:
+            shape = replace(wanted, slots=max(wanted.slots, runner.shape.slots)).grown_for(runner.occupancy, encoder)
+        elif runner.shape.is_wasteful_for(wanted) and wanted.can_hold(runner.occupancy, encoder):
             shape = wanted
         else:
             return
+        del runner  # An empty runner must be freed before the next is made.
         self._encoder = encoder
         self._resize(shape)
 
-    def _with_room(self) -> ModelRunner:
-        """The pool, after growing it if an output would otherwise be held up."""
+    def _grow_if_full(self) -> ModelRunner:
+        """The runner, after growing it if an output would otherwise have no room for its next token."""
         assert self._runner is not None
-        shape, use = self._runner.shape, self._runner.use
+        shape, occupancy = self._runner.shape, self._runner.occupancy
         out_of_pages = any(manager.out_of_pages for manager in self._runner.block_managers)
-        if not out_of_pages and use.length <= shape.length:
+        if not out_of_pages and occupancy.length <= shape.length:
             return self._runner
-        # Each size is compiled, so those are skipped that a minimum length is sure to outgrow.
-        sure = max(request.options.min_length for request in self._requests)
-        pages = max(shape.target_pages + out_of_pages, pages_for(sure))
-        return self._resize(
-            shape.holding(use._replace(target_pages=pages, length=max(use.length, sure)), self._encoder)
-        )
+        # Each size must be compiled, so the sizes that a minimum length is sure to outgrow are skipped.
+        min_length = max(request.options.min_length for request in self._requests)
+        pages = max(shape.target_pages + out_of_pages, pages_for(min_length))
+        needed = occupancy._replace(target_pages=pages, length=max(occupancy.length, min_length))
+        return self._resize(shape.grown_for(needed, self._encoder))
 
     def _resize(self, shape: RunnerShape) -> ModelRunner:
         if self._runner is None or self._runner.shape != shape:
-            self.slots, self.moving = shape.slots, set() if self._runner is None else self._runner.running_requests()
-            # An empty pool is let go before the next is made.
+            self.slots, self.migrating = shape.slots, set() if self._runner is None else self._runner.running_requests()
+            # An empty runner is freed before the next is made.
             old, self._runner = self._runner if self._runner is not None and self._runner.items() else None, None
             self._runner = ModelRunner(self._model, self._search, shape, old)
         return self._runner

@@ -67,17 +67,17 @@ class RunnerShape:
         """Whether its idle slots would make each step much slower."""
         return self.slots * self.devices > 4 * wanted.slots * wanted.devices
 
-    def can_hold(self, use: Occupancy, encoder: EncoderShape) -> bool:
-        return use.slots <= self.slots and self.holding(use, encoder) == self
+    def can_hold(self, occupancy: Occupancy, encoder: EncoderShape) -> bool:
+        return occupancy.slots <= self.slots and self.grown_for(occupancy, encoder) == self
 
-    def holding(self, use: Occupancy, encoder: EncoderShape) -> "RunnerShape":
+    def grown_for(self, occupancy: Occupancy, encoder: EncoderShape) -> "RunnerShape":
         """With the pages for the sentences under way, and for the encoder's next load."""
         return replace(
             self,
-            devices=max(self.devices, use.devices),
-            source_pages=_doubled_to(self.source_pages, use.source_pages + encoder.pages),
-            target_pages=_doubled_to(self.target_pages, use.target_pages),
-            length=_doubled_to(self.length, use.length),
+            devices=max(self.devices, occupancy.devices),
+            source_pages=_doubled_to(self.source_pages, occupancy.source_pages + encoder.pages),
+            target_pages=_doubled_to(self.target_pages, occupancy.target_pages),
+            length=_doubled_to(self.length, occupancy.length),
         )
 
 
@@ -94,7 +94,7 @@ def default_slots(model_def: ModelDef, beam: int) -> int:
 
 
 def choose_shapes(
-    model_def: ModelDef, lengths: np.ndarray, devices: int, most_slots: int, concurrent: bool
+    model_def: ModelDef, lengths: np.ndarray, devices: int, max_slots: int, concurrent: bool
 ) -> tuple[RunnerShape, EncoderShape]:
     """For sources of these lengths. `crowded` says that other callers are likely to join.
 
@@ -106,12 +106,12 @@ def choose_shapes(
     length = power_of_two(max(2 * longest, SHORTEST_LENGTH))
     if len(lengths) == 1 and not concurrent:
         devices = slots = 1
-    elif concurrent and heavy and len(lengths) <= min(SMALL_BATCH, most_slots):
-        devices, slots = 1, min(power_of_two(max(len(lengths), MIN_SLOTS)), most_slots)
+    elif concurrent and heavy and len(lengths) <= min(SMALL_BATCH, max_slots):
+        devices, slots = 1, min(power_of_two(max(len(lengths), MIN_SLOTS)), max_slots)
     elif len(lengths) <= devices and not concurrent:
         slots = 1
     else:
-        slots = _slots(hardware, lengths.sum() / longest / devices, most_slots)
+        slots = _slots(hardware, lengths.sum() / longest / devices, max_slots)
     few = slots <= (SMALL_BATCH if concurrent else MIN_SLOTS)
     encoder_length = power_of_two(max(longest, 64 if few else 128))
     steps = min(sizes.scan_steps, slots) if hardware.is_cpu else sizes.scan_steps

@@ -153,12 +153,23 @@ class Edit(NamedTuple):
     write: Write
 
 
+Reader = Callable[[InputFile, Sequence[str] | None, int], Table]  # It takes --columns, and how many columns to read.
+
+
 class Format:
-    """One input file. Unless it is a stream, its entries are read through once before any is written."""
+    """A file format. `read` gives a file's texts, for training, cleaning and plain decoding.
+
+    An instance is one input file that `--keep-format` writes back: `entries` gives its parts, each of which knows how
+    to write itself with the translations in place. Text formats are edited and not serialised again, so everything
+    that is not translated stays exactly as it was.
+    """
 
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
     """That an output in this format may have."""
+    read: ClassVar["staticmethod[[InputFile, Sequence[str] | None, int], Table] | None"] = None
+    """None if the format has no columns to choose from, so that the file is read as plain lines."""
+    writable: ClassVar[bool] = True
     grows: ClassVar[bool] = False
     """Whether the first entries of an output are a valid file by themselves."""
     has_columns: ClassVar[bool] = True

@@ -7,8 +7,9 @@ import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, BinaryIO
 
-from transformer.errors import TransformerError
+from transformer.errors import TransformerError, os_errors_for
 from transformer.formats.base import (
     Entry,
     Format,
@@ -22,8 +23,12 @@ from transformer.formats.base import (
     unchanged_entry,
     with_prefix,
 )
-from transformer.formats.lines import InputFile, check_text, ends_in_cr
+from transformer.formats.lines import InputFile, check_text
 from transformer.terminal import Occurrences, error_excerpt, excerpt, excerpts
+
+if TYPE_CHECKING:
+    pass
+
 
 FIRST_ROWS = 50  # The header and the separator are looked for in these.
 SEPARATORS = {",": "comma", ";": "semicolon", "\t": "tab"}
@@ -33,6 +38,8 @@ HIDDEN_CR = "\ud800"
 
 # Some spreadsheets trim a cell first, and those for East Asia also take the full-width signs.
 FORMULA = r"[\t\r]|\s*[=+\-@＝＋－＠]"
+
+BREAKS = re.compile(r"[\t\r\n]+")
 
 
 # Reads TSV and CSV.
@@ -203,6 +210,7 @@ class _Selection:
 
 class Csv(Format):
     name, suffixes, grows, has_shards = "CSV", (".csv",), True, True
+    read = staticmethod(read_csv)
     _formula = re.compile(FORMULA)
 
     def __init__(self, file: InputFile, column: str | None) -> None:
@@ -230,8 +238,6 @@ class Csv(Format):
         if table.names:
             # The header is the last row that was taken so far. Any others are its title.
             _, names, header = taken.pop()
-            if any("\r" in name for name in names):  # An LF within a cell hid this from the reader.
-                raise ends_in_cr(file.name)
             title = "".join(original for *_, original in taken)
             taken.clear()
             self._width = max(self._width, len(names))
@@ -274,6 +280,7 @@ class Csv(Format):
 
 class Tsv(Csv):
     name, suffixes = "TSV", (".tsv",)
+    read = staticmethod(read_tsv)
     _formula = re.compile(f'"?({FORMULA})')  # TSV has no quoting, but spreadsheets take quotes off all the same.
 
     def _split(self, file: InputFile) -> tuple[str, Iterator[Row]]:
@@ -281,3 +288,27 @@ class Tsv(Csv):
 
     def _joined(self, cells: list[str]) -> str:
         return "\t".join(re.sub("[\t\r]", " ", cell) for cell in cells)
+
+
+# The two files of TSV that cleaning writes.
+
+
+class TsvWriter:
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self._file, self._name = file, name
+        self.mended = 0  # Rows in which a tab or a line break became a space.
+
+    def write(self, rows: Sequence[Sequence[str]]) -> None:
+        if not rows:
+            return
+        text = _as_tsv(rows)
+        if "\r" in text or text.count("\t") + text.count("\n") > len(rows) * len(rows[0]):
+            self.mended += sum(any(map(BREAKS.search, row)) for row in rows)
+            text = _as_tsv([[BREAKS.sub(" ", cell) for cell in row] for row in rows])
+        with os_errors_for(self._name):
+            self._file.write(text.encode())
+            self._file.flush()  # So that a full disk is found before either file takes its place.
+
+
+def _as_tsv(rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(map("\t".join, rows)) + "\n"

@@ -1,48 +1,39 @@
 """Format detection, and the ways in which commands read their input."""
 
-import contextlib
 import itertools
-import json
-import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
 from transformer.errors import TransformerError
-from transformer.formats import translation_memory
-from transformer.formats.base import BOM, Format, Record, Table, choose_columns, select_fields, text_fields
-from transformer.formats.delimited import FIRST_ROWS, SEPARATORS, Csv, Tsv, csv_rows, read_csv, read_tsv
-from transformer.formats.json import JsonArray, JsonLines, JsonStrings, json_array_records, json_lines_records
+from transformer.formats.base import Format, Reader, Record, Table, select_fields, text_fields
+from transformer.formats.delimited import FIRST_ROWS, SEPARATORS, Csv, Tsv, csv_rows, read_tsv
+from transformer.formats.json import JsonLines, json_format, json_records
 from transformer.formats.lines import (
-    MAX_LINE_CHARACTERS,
     InputFile,
     canonical_encoding,
-    check_text,
     display_name,
     is_stream,
 )
 from transformer.formats.parquet import Parquet, parquet_records
-from transformer.formats.po import Po, read_po
+from transformer.formats.po import Po
 from transformer.formats.subtitles import Srt, WebVtt
-from transformer.formats.translation_memory import FIRST_UNITS, Element, Unit, elements, pieces, read_tmx, read_xliff
+from transformer.formats.translation_memory import Tmx, Xliff
 from transformer.streams import chunked
 
-JSON = (".jsonl", ".ndjson", ".json")
-PO = (".po", ".pot")
-XLIFF = (".xlf", ".xliff")
+FORMATS = {
+    suffix: kind for kind in (Csv, Tsv, JsonLines, Parquet, Po, Srt, WebVtt, Tmx, Xliff) for suffix in kind.suffixes
+}
+WRITABLE = {suffix: kind for suffix, kind in FORMATS.items() if kind.writable}
+JSON = JsonLines.suffixes
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
-Reader = Callable[[InputFile, Sequence[str] | None, int], Table]  # Takes --columns, and how many columns to read.
 
 # Without a table's suffix, this share of a file's lines must look like pairs: sentences may hold a tab.
 PLAINLY_MOST = 0.8
 
-# Goes up whenever a file that was accepted would give other rows, since a run must go on over the same data.
-READING_RULES = 2
-
-BY_SUFFIX = {suffix: kind for kind in (Csv, Tsv, JsonLines, Parquet, Po, Srt, WebVtt) for suffix in kind.suffixes}
 
 Row = TypeVar("Row", covariant=True)
 BLOCK_ROWS = 256
@@ -51,32 +42,11 @@ BLOCK_ROWS = 256
 # Which reader a file's suffix calls for.
 
 
-def records_of(file: InputFile) -> Iterator[Record]:
-    if file.suffix == ".parquet":
-        return parquet_records(file)
-    return json_array_records(file) if file.opening().startswith("[") else json_lines_records(file)
-
-
-def read_records(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
-    return select_fields(records_of(file), file.name, columns, count)
-
-
-READERS: dict[str, Reader] = {
-    ".tsv": read_tsv,
-    ".csv": read_csv,
-    ".parquet": read_records,
-    ".tmx": read_tmx,
-    **dict.fromkeys(JSON, read_records),
-    **dict.fromkeys(PO, read_po),
-    **dict.fromkeys(XLIFF, read_xliff),
-}
-
-
 def reader_for(file: InputFile) -> Reader | None:
     """None, if the suffix is no table's."""
     if file.suffix in SPREADSHEETS:
         raise TransformerError(f"{file.name}: spreadsheets can't be read. Save it as CSV or TSV.")
-    return READERS.get(file.suffix)
+    return FORMATS[file.suffix].read if file.suffix in FORMATS else None
 
 
 # Reads the two sides of a corpus from a file each, and refuses a file that holds both.
@@ -95,6 +65,10 @@ def read_sides(files: Sequence[InputFile]) -> list[Iterator[str]]:
     return [itertools.chain(head, rest) for head, rest in zip(heads, sides, strict=True)]
 
 
+def records_of(file: InputFile) -> Iterator[Record]:
+    return parquet_records(file) if file.suffix in Parquet.suffixes else json_records(file)
+
+
 def _texts(file: InputFile) -> Iterator[str]:
     if _is_lines(file):
         return file.lines()
@@ -111,7 +85,7 @@ def _is_lines(file: InputFile) -> bool:
     """Plain text may have a format's suffix by chance, as when .po stands for a language."""
     if file.suffix in JSON:
         return not file.opening().startswith(("{", "["))
-    if file.suffix in PO:
+    if file.suffix in Po.suffixes:
         return not file.opening().startswith(("#", "msgid", "msgctxt"))
     return file.suffix in (".tsv", ".csv") or reader_for(file) is None
 
@@ -159,14 +133,8 @@ def _share(answers: Sequence[bool]) -> float:
 # The two ways in which every command reads text: as pairs, or as single lines.
 
 
-def read_pairs(
-    paths: Sequence[str], columns: Sequence[str] | None = None, encoding: str | None = None, rules: int = READING_RULES
-) -> Table:
+def read_pairs(paths: Sequence[str], columns: Sequence[str] | None = None, encoding: str | None = None) -> Table:
     """Two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise."""
-    if rules == 1:
-        return _read_by_first_rules(paths, columns, encoding)
-    if rules != READING_RULES:
-        raise TransformerError(f"This version has no reading rules {rules}. Was the run begun by a newer one?")
     files = [InputFile(path, encoding) for path in paths]
     if len(files) == 2:
         return Table(None, aligned(paths, read_sides(files)))
@@ -202,28 +170,16 @@ def aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tu
         raise TransformerError(f"The files aren't aligned: {found}.")
 
 
-def _read_by_first_rules(paths: Sequence[str], columns: Sequence[str] | None, encoding: str | None) -> Table:
-    files = [FirstRulesFile(path, encoding) for path in paths]
-    if len(files) == 2:
-        return Table(None, aligned(paths, [file.lines() for file in files]))
-    (file,) = files
-    return read_table(file, columns)
-
-
-# Which format an input has, and whether the output's name fits it.
-KNOWN_SUFFIXES = {*BY_SUFFIX, *READERS, *SPREADSHEETS}
-
-
 def format_of(path: str, column: str | None, encoding: str | None) -> Format:
     file = InputFile(path, canonical_encoding(encoding) or None)  # utf-8-sig would hide the BOM.
-    kind: type[Format] | None = BY_SUFFIX.get(file.suffix)
+    kind: type[Format] | None = WRITABLE.get(file.suffix)
     if file.suffix in JSON and not is_stream(path):
-        kind = _kind_of_json(file, column)
+        kind = json_format(file, column)
     elif kind is None and reader_for(file) is None and column:
         kind = Tsv
     if kind is None:
         raise TransformerError(
-            f"{file.name}: --keep-format goes by the input's suffix, and takes {', '.join(BY_SUFFIX)}. "
+            f"{file.name}: --keep-format goes by the input's suffix, and takes {', '.join(WRITABLE)}. "
             "Plain lines don't need it."
         )
     if is_stream(path) and not kind.grows:
@@ -233,7 +189,7 @@ def format_of(path: str, column: str | None, encoding: str | None) -> Format:
 
 def check_suffix(kept: Format, output: str) -> None:
     suffix = Path(output).suffix.lower()
-    if suffix in KNOWN_SUFFIXES and suffix not in kept.suffixes:
+    if suffix in (*FORMATS, *SPREADSHEETS) and suffix not in kept.suffixes:
         raise TransformerError(
             f"{output}: --keep-format writes the input's own format, which is {kept.name}. "
             f"End the name in {kept.suffixes[0]}."
@@ -243,65 +199,7 @@ def check_suffix(kept: Format, output: str) -> None:
 def suggests_a_format(output: str, form: str) -> bool:
     """Whether the output's name promises more than it gets without --keep-format."""
     suffix = Path(output).suffix.lower()
-    return suffix in BY_SUFFIX and not (form == "jsonl" and suffix in JSON)
-
-
-def _kind_of_json(file: InputFile, column: str | None) -> type[Format]:
-    pieces = (piece.removeprefix(BOM).strip() for piece in file.pieces(MAX_LINE_CHARACTERS))
-    lines = list(itertools.islice(filter(None, pieces), 2))
-    opening = "".join(lines)
-    if opening.startswith("["):
-        return JsonArray if re.match(r"\[\s*[{\]]", opening) or file.suffix != ".json" else JsonStrings
-    if file.suffix != ".json" or not lines:
-        return JsonLines
-    # One object on one line is a row only if a column is chosen.
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(json.loads(lines[0]), dict) and (column or len(lines) > 1):
-            return JsonLines
-    return JsonStrings
-
-
-# Reading rules 1, where they differ from today's. A run that began under them must go on over the same pairs.
-
-
-class FirstRulesFile(InputFile):
-    """A URL's query is part of its name, and markup and CR line ends before an LF are text."""
-
-    @property
-    def stored_name(self) -> PurePosixPath:
-        return PurePosixPath(self.path.lower())
-
-    def lines(self) -> Iterator[str]:
-        return self.split_at_lf()
-
-
-def read_table(file: FirstRulesFile, columns: Sequence[str] | None) -> Table:
-    """The suffixes of PO and XLIFF mean TSV, like any unknown one."""
-    differing = {".tmx": _read_tmx, **dict.fromkeys(PO + XLIFF, read_tsv)}
-    return (differing.get(file.suffix) or reader_for(file) or read_tsv)(file, columns, 2)
-
-
-def _read_tmx(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
-    """Each column is exactly one language tag, and a formatting code leaves no space."""
-    units = map(
-        _source_first,
-        translation_memory.tmx_units(
-            elements(file, "TMX", translation_memory.ELEMENTS, any_root=True), file.name, _joined
-        ),
-    )
-    head = list(itertools.islice(units, FIRST_UNITS))
-    if not head:
-        return Table(None, iter([]))
-    names = choose_columns(columns, list(dict.fromkeys(tag for unit in head for tag in unit)), count, file.name)
-    return Table(names, (tuple(unit.get(name) or "" for name in names) for unit in itertools.chain(head, units)))
-
-
-def _source_first(unit: Unit) -> dict[str, str | None]:
-    return dict(sorted(unit.texts.items(), key=lambda item: item[0] != unit.source_tag))
-
-
-def _joined(segment: Element, where: str) -> str:
-    return check_text("".join(filter(None, pieces(segment, where))), where)
+    return suffix in WRITABLE and not (form == "jsonl" and suffix in JSON)
 
 
 # Reads a command's input. A file is read twice: once to find its faults and its length, and once to work on it.

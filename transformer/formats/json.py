@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ijson
@@ -19,6 +19,7 @@ from transformer.formats.base import (
     NewColumns,
     Record,
     RecordedFile,
+    Table,
     Write,
     entries_from_edits,
     fold_name,
@@ -27,7 +28,11 @@ from transformer.formats.base import (
     unchanged_entry,
     whole_text,
 )
-from transformer.formats.lines import InputFile, check_text
+from transformer.formats.lines import (
+    MAX_LINE_CHARACTERS,
+    InputFile,
+    check_text,
+)
 from transformer.terminal import excerpt
 
 SHAPES = "Each line must be one object, or else the whole file one array of objects."
@@ -100,7 +105,19 @@ def _pieces(file: InputFile) -> Iterator[str]:
 # JSON Lines, and a JSON array of objects: each object gains two fields at its end.
 
 
+def json_records(file: InputFile) -> Iterator[Record]:
+    return json_array_records(file) if file.opening().startswith("[") else json_lines_records(file)
+
+
+def read_json(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
+    return select_fields(json_records(file), file.name, columns, count)
+
+
 class _Records(Format):
+    """Each object gains two fields at its end."""
+
+    read = staticmethod(read_json)
+
     def __init__(self, file: InputFile, column: str | None) -> None:
         super().__init__(file, column)
         self._new = NewColumns()
@@ -196,3 +213,18 @@ class JsonStrings(Format):
 
 def _string(original: str, text: str, translations: list[str], _: list[str]) -> str:
     return original if translations == [text] else json.dumps(translations[0], ensure_ascii=False)
+
+
+def json_format(file: InputFile, column: str | None) -> type[Format]:
+    pieces = (piece.removeprefix(BOM).strip() for piece in file.pieces(MAX_LINE_CHARACTERS))
+    lines = list(itertools.islice(filter(None, pieces), 2))
+    opening = "".join(lines)
+    if opening.startswith("["):
+        return JsonArray if re.match(r"\[\s*[{\]]", opening) or file.suffix != ".json" else JsonStrings
+    if file.suffix != ".json" or not lines:
+        return JsonLines
+    # One object on one line is a row only if a column is chosen.
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(json.loads(lines[0]), dict) and (column or len(lines) > 1):
+            return JsonLines
+    return JsonStrings

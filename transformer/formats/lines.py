@@ -5,7 +5,6 @@ import contextlib
 import functools
 import hashlib
 import io
-import itertools
 import lzma
 import os
 import re
@@ -24,7 +23,6 @@ MAX_LINE_CHARACTERS = 100_000
 SERVER_SCRIPTS = ("", ".php", ".asp", ".aspx", ".jsp", ".cgi")
 STDIN = "-"
 
-LINES_AHEAD = 20  # A line that is followed by so many blank ones counts as the last.
 
 # After a document's first tag comes another tag or the line's end. After a tag in a sentence come words.
 REST_OF_TAG = r"(\s[^<>]*)?($|>\s*($|<)|<)"
@@ -117,21 +115,23 @@ class InputFile:
         starts = (piece.removeprefix("\ufeff").strip() for piece in self.pieces(MAX_LINE_CHARACTERS))
         return next(filter(None, starts), "")
 
-    def split_at_lf(self) -> Iterator[str]:
-        """The lines, without their ends."""
+    def _split_lines(self) -> Iterator[str]:
+        """Only LF and CRLF end a line, as in `wc -l`. Corpora have stray CRs, which must not shift their alignment."""
+        cr_only = TransformerError(f"{self.name}: its lines end in CR alone. Save it with LF or CRLF.")
+        number, line = 0, ""
         for number, whole in enumerate(self.pieces(MAX_LINE_CHARACTERS + len("\ufeff\r\n")), 1):
-            line = whole.rstrip("\r\n")
-            if number == 1:
-                line = line.removeprefix("\ufeff")
-                if not whole.endswith("\n") and "\r" in line:
-                    raise ends_in_cr(self.name)
+            line = whole.rstrip("\r\n").removeprefix("\ufeff") if number == 1 else whole.rstrip("\r\n")
+            if number == 1 and "\r" in line and not whole.endswith("\n"):
+                raise cr_only
             if len(line) > MAX_LINE_CHARACTERS:
                 raise too_long(f"{self.name}, line {number}")
             yield line
+        if number == 1 and "\r" in line:  # Editors add a last LF to such a file.
+            raise cr_only
 
     def lines(self) -> Iterator[str]:
-        """The lines, unless they show that the file is not made of lines of text."""
-        return refuse_markup(refuse_cr_ends(self.split_at_lf(), self.name), self.name, self.suffix)
+        """The lines, without their ends. A markup document is refused."""
+        return refuse_markup(self._split_lines(), self.name, self.suffix)
 
 
 def read_lines(path: str, encoding: str | None = None) -> Iterator[str]:
@@ -225,57 +225,6 @@ def _open_only_entry(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
 
 
 # Tells a file whose lines end in CR from a line that happens to hold a CR.
-
-
-def ends_in_cr(name: str) -> TransformerError:
-    return TransformerError(f"{name}: its lines end in CR alone. Save it with LF or CRLF.")
-
-
-def refuse_cr_ends(lines: Iterator[str], name: str) -> Iterator[str]:
-    """The same lines. Editors add a last LF to a file of CR line ends, which makes all of it one line."""
-    for line in lines:
-        if not line.strip():
-            yield line
-            continue
-        ahead = []
-        if _could_be_several(line):
-            ahead = _up_to_text(lines)
-            if not any(map(str.strip, ahead)):
-                raise ends_in_cr(name)
-        lines = itertools.chain([line], ahead, lines)
-        break
-    for line in lines:
-        if "\r" in line and _is_several_rows(line):
-            raise ends_in_cr(name)
-        yield line
-
-
-def _parts(line: str) -> list[str]:
-    return [part for part in line.split("\r") if part.strip()]
-
-
-def _could_be_several(line: str) -> bool:
-    parts = _parts(line)
-    if len(parts) != 2:
-        return len(parts) > 2
-    # If only one half has a separator, the CR is within a cell.
-    first, second = (any(separator in part for separator in "\t,;") for part in parts)
-    return first == second
-
-
-def _is_several_rows(line: str) -> bool:
-    """True of a table with CR line ends that was joined to another file."""
-    parts = _parts(line)
-    return len(parts) > 2 and all("\t" in part.strip() for part in parts)
-
-
-def _up_to_text(lines: Iterator[str]) -> list[str]:
-    taken = []
-    for line in itertools.islice(lines, LINES_AHEAD):
-        taken.append(line)
-        if line.strip():
-            break
-    return taken
 
 
 # Refuses SGML, XML and HTML documents, whose tags would be translated or scored as if they were words.

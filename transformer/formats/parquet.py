@@ -3,11 +3,11 @@
 import functools
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 from transformer.errors import TransformerError, import_extra
-from transformer.formats.base import Entry, Format, NewColumns, Record, is_null, select_fields
+from transformer.formats.base import Entry, Format, NewColumns, Record, Table, is_null, select_fields
 from transformer.formats.lines import InputFile
 from transformer.terminal import error_excerpt
 
@@ -34,8 +34,13 @@ def parquet_records(file: InputFile) -> Iterator[Record]:
 # Parquet: two more columns. The others are copied as Arrow's arrays, so their types stay.
 
 
+def read_parquet(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
+    return select_fields(parquet_records(file), file.name, columns, count)
+
+
 class Parquet(Format):
     name, suffixes, has_shards, is_text = "Parquet", (".parquet",), True, False
+    read = staticmethod(read_parquet)
 
     def entries(self) -> Iterator[Entry]:
         records, again = itertools.tee(parquet_records(self.file))

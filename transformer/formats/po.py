@@ -211,6 +211,7 @@ def _with_field(text: str, name: str, value: str) -> str:
 
 class Po(Format):
     name, suffixes, has_columns = "gettext", (".po", ".pot"), False
+    read = staticmethod(read_po)
 
     def __init__(self, file: InputFile, column: str | None) -> None:
         if column not in (None, "msgid"):

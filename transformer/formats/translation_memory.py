@@ -4,14 +4,14 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from lxml import etree
 
 from transformer.errors import TransformerError
-from transformer.formats.base import Table, ambiguous, choose_columns, fold_name, no_column
+from transformer.formats.base import Format, Table, ambiguous, choose_columns, fold_name, no_column
 from transformer.formats.lines import InputFile, canonical_encoding, check_text
 from transformer.terminal import Occurrences, error_excerpt, excerpt, excerpts
 
@@ -26,7 +26,6 @@ GAP = None  # Where a code kept two words apart.
 
 FIRST_UNITS = 1000  # Without names in --columns, the languages are looked for in these.
 
-ELEMENTS = ("header", "tu")
 
 SIDES = {"source": "1", "target": "2"}
 UNTRANSLATED = ("new", "needs-translation")  # A target in one of these states is most often a copy of its source.
@@ -39,7 +38,7 @@ def local_name(element: Element) -> str:
     return element.tag.rpartition("}")[2]
 
 
-def elements(file: InputFile, kind: str, names: Sequence[str], any_root: bool = False) -> Iterator[Element]:
+def elements(file: InputFile, kind: str, names: Sequence[str]) -> Iterator[Element]:
     """The elements with these names, in any namespace. Each is freed when the next is asked for."""
     # lxml knows fewer names for UTF-8 than Python does.
     encoding = "utf-8" if file.encoding and not canonical_encoding(file.encoding) else file.encoding
@@ -55,7 +54,7 @@ def elements(file: InputFile, kind: str, names: Sequence[str], any_root: bool = 
                 _free(element)
         except (etree.XMLSyntaxError, LookupError) as error:
             raise TransformerError(f"{file.name}: not valid {kind}: {_problem(error)}") from error
-    if not found and not any_root and (root := local_name(parser.root)) != kind.lower():
+    if not found and (root := local_name(parser.root)) != kind.lower():
         raise TransformerError(f"{file.name}: not valid {kind}: it begins with <{excerpt(root)}>.")
 
 
@@ -265,13 +264,12 @@ class _Selection:
 
 
 def read_tmx(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
-    units = tmx_units(elements(file, "TMX", ELEMENTS), file.name, segment_text)
-    return select_languages(units, file.name, columns, count)
+    return select_languages(_tmx_units(file), file.name, columns, count)
 
 
-def tmx_units(found: Iterator[Element], path: str, text_of: Callable[[Element, str], str]) -> Iterator[Unit]:
-    source_tag = ""
-    for element in found:
+def _tmx_units(file: InputFile) -> Iterator[Unit]:
+    source_tag, path = "", file.name
+    for element in elements(file, "TMX", ("header", "tu")):
         if local_name(element) == "header":
             source_tag = fold_name(element.get("srclang", ""))
             continue
@@ -282,7 +280,7 @@ def tmx_units(found: Iterator[Element], path: str, text_of: Callable[[Element, s
             language, segment = variant.get(XML_LANG) or variant.get("lang"), variant.find("{*}seg")
             if language is None or segment is None:
                 raise TransformerError(f"{where}: a <tuv> lacks its language or its <seg>.")
-            texts[fold_name(language)] = text_of(segment, where)
+            texts[fold_name(language)] = segment_text(segment, where)
         yield Unit(element.sourceline, source_tag, texts, has_alternatives=len(variants) > len(texts))
 
 
@@ -316,3 +314,13 @@ def _language(unit: Element, side: Element | None, attributes: Sequence[str]) ->
     own = None if side is None else side.get(XML_LANG)
     declared = (outer.get(attribute) for outer in unit.iterancestors() for attribute in attributes)
     return fold_name(own or next(filter(None, declared), ""))
+
+
+class Tmx(Format):
+    name, suffixes, writable = "TMX", (".tmx",), False
+    read = staticmethod(read_tmx)
+
+
+class Xliff(Format):
+    name, suffixes, writable = "XLIFF", (".xlf", ".xliff"), False
+    read = staticmethod(read_xliff)

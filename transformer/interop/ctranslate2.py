@@ -9,14 +9,13 @@ import numpy as np
 from flax.traverse_util import path_aware_map
 
 from transformer.data.store import Sentences
-from transformer.decoding.options import MAX_LENGTH
-from transformer.decoding.translator import banned_ids
 from transformer.errors import import_extra
 from transformer.interop.families import FAMILIES
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params
 from transformer.model.positions import sinusoids
 from transformer.parallel.devices import aligned_empty
+from transformer.search.options import MAX_LENGTH
 from transformer.storage.folder import GenerationConfig, StoredModel
 from transformer.terminal import note
 
@@ -169,7 +168,7 @@ class _Filler:
 
 def write(model: StoredModel, folder: Path, in_int8: bool = False) -> None:
     config = model.config
-    spec = filled_spec(config, model.params, banned_ids(model), in_int8)
+    spec = filled_spec(config, model.params, model.banned_ids, in_int8)
     pieces = _pieces(model, range(config.vocab_size))
     spec.register_source_vocabulary(pieces)
     spec.register_target_vocabulary(pieces)

@@ -13,7 +13,6 @@ import numpy as np
 from transformer.data.batching import Batch, RowShape
 from transformer.data.store import Sentences, TokenStore
 from transformer.decoding.tasks import stored_task, with_task
-from transformer.decoding.translator import banned_ids
 from transformer.errors import TransformerError
 from transformer.files import check_unused, new_folder
 from transformer.interop import ctranslate2, huggingface
@@ -43,7 +42,7 @@ COSTLY_ROUNDING = 1.0  # In log-probability, for each token.
 
 def check_scores(model: StoredModel, target: Any, folder: Path, sources: Sentences, targets: Sentences) -> float:
     """Returns the largest difference, for each token."""
-    banned = banned_ids(model) if target.BANS_IN_WEIGHTS else ()
+    banned = model.banned_ids if target.BANS_IN_WEIGHTS else ()
     difference = _difference(model, functools.partial(target.score, model, folder), sources, targets, banned)
     if not difference <= TOLERANCE:
         raise _failure(f"scores in {target.TOOLKIT[0]} differ from ours by {difference:.3g} a token")
@@ -54,7 +53,7 @@ def check_text(model: StoredModel, target: Any, folder: Path, sources: Sentences
     """After the `first` tokens, each that the toolkit writes greedily must be our choice too, or tie with it."""
     most = min(MAX_WRITTEN, model.config.max_positions or MAX_WRITTEN)
     outputs, start = target.decode(model, folder, sources, first, most), len(first)
-    for logits, ids in zip(_logits(model, sources, outputs, banned_ids(model)), outputs, strict=True):
+    for logits, ids in zip(_logits(model, sources, outputs, model.banned_ids), outputs, strict=True):
         if ids[:start] != list(first):
             raise _failure(f"{target.TOOLKIT[0]} doesn't begin with {model.tokenizer.piece(first[0])!r}")
         logits[start : start + 1, model.config.end_id] = -np.inf  # No output is empty.
@@ -66,7 +65,7 @@ def check_text(model: StoredModel, target: Any, folder: Path, sources: Sentences
 
 def check_bans(model: StoredModel, score: Scorer, source: Sequence[int]) -> None:
     """For a toolkit that has the bans in its weights."""
-    banned = banned_ids(model)[:MAX_BANS_CHECKED]
+    banned = model.banned_ids[:MAX_BANS_CHECKED]
     scores = score([source] * len(banned), [[token, model.config.end_id] for token in banned]) if banned else []
     for token, found in zip(banned, scores, strict=True):
         if not found < BANNED_SCORE:
@@ -75,7 +74,7 @@ def check_bans(model: StoredModel, score: Scorer, source: Sequence[int]) -> None
 
 def rounding_cost(model: StoredModel, score: Scorer, sources: Sentences, targets: Sentences) -> float:
     """How far a toolkit's scores in fewer bits are from ours, for each token."""
-    cost = _difference(model, score, sources, targets, banned_ids(model))
+    cost = _difference(model, score, sources, targets, model.banned_ids)
     if not np.isfinite(cost):
         raise _failure("its scores in int8 aren't finite")
     return cost

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from transformer.decoding.translator import GENERATION_NAMES
+from transformer.decoding.options import GENERATION_NAMES
 from transformer.interop.families.family import HuggingFaceFormat, Settings
-from transformer.settings import Count, Natural, checked
+from transformer.settings import Count, Natural, check_settings
 from transformer.storage.folder import GenerationConfig
 from transformer.terminal import note
 
@@ -72,7 +72,7 @@ def read_generation_config(
     """`settings` is config.json, where older models keep their generation settings."""
     given = _chosen(settings, generation)
     named = {field.name: given[field.name] for field in fields(Limits) if field.name in given}
-    limits = Limits(**checked(Limits, named, model_name))
+    limits = Limits(**check_settings(Limits, named, model_name))
     ends = _ids(settings.get("eos_token_id", given.get("eos_token_id", ())))
     if ignored := _not_followed(given, limits, settings, ends):
         note(f"Warning: these generation settings of the model aren't followed: {', '.join(ignored)}.")

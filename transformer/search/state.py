@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from transformer.decoding.options import DecodeOptions
 from transformer.kernels.logits import NO_TOKEN
 from transformer.search.constraints import Constraint, ConstraintState, Phrases, initial_constraint_state, slot_phrases
+from transformer.search.options import SearchOptions
 
 TINY = float(np.finfo(np.float32).tiny)  # Anything less would become 0.
 
@@ -52,7 +52,7 @@ class SearchConfig:
         return self.word_edges is not None
 
     @classmethod
-    def of(cls, options: DecodeOptions, special: SpecialTokens, word_edges: bytes | None = None) -> "SearchConfig":
+    def of(cls, options: SearchOptions, special: SpecialTokens, word_edges: bytes | None = None) -> "SearchConfig":
         return cls(
             special,
             options.beam,
@@ -79,7 +79,7 @@ class Sentence(NamedTuple):
 
 
 class SlotSettings(NamedTuple):
-    """Each slot's own. DecodeOptions and Sentence explain the fields that they share."""
+    """Each slot's own. SearchOptions and Sentence explain the fields that they share."""
 
     cap: Int[Array, " slots"]
     forced: Int[Array, "slots length"]
@@ -100,7 +100,7 @@ class SlotSettings(NamedTuple):
 
 
 def slot_settings(
-    sentences: Sequence[Sentence], options: Sequence[DecodeOptions], length: int, constrained: bool = False
+    sentences: Sequence[Sentence], options: Sequence[SearchOptions], length: int, constrained: bool = False
 ) -> SlotSettings:
     """Numpy arrays for a slot for each sentence, with its options, and for outputs of up to `length` tokens."""
     forced: Any = np.full((len(sentences), length), NO_TOKEN, np.int32)

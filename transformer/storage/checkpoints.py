@@ -19,20 +19,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from transformer.data.store import some_sources
 from transformer.errors import TransformerError, first_line, is_out_of_memory, os_errors_for
 from transformer.files import check_unused, new_folder, write_json
 from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
 from transformer.storage.params import FlatParams, checksum, merge_into, read_frozen
 from transformer.terminal import note
-from transformer.text.normalize import corpus_statistics, guess_statistics
-from transformer.tokenizers.bpe import RESERVED, BpeTokenizer
 
 Result = TypeVar("Result")
 SECONDS_BEFORE_RETRY = 0.5
 MAX_LISTINGS = 5
-
-SOURCES_SURVEYED = 4000
 
 
 # A run's checkpoints, saved by orbax: each has the weights that train, the optimizer's state and a small record.
@@ -263,7 +258,7 @@ def _record_checksum(contents: dict[str, Any]) -> int:
 
 def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
     """The model with the weights of its "best" or "latest" checkpoint, or of a given step."""
-    model = with_statistics(read_folder(folder)[0], folder)
+    model = read_folder(folder)
 
     def read() -> StoredModel:
         steps = _steps(folder, checkpoint)
@@ -279,24 +274,11 @@ def best_origin(folder: Path) -> str:
     return first_intact(folder, steps, lambda step: _origin(folder, step, "best", len(steps)))[1]
 
 
-def with_statistics(model: StoredModel, folder: Path) -> StoredModel:
-    """Release 0.1 didn't record how a run's sources are written, but its prepared data tells, or else its pieces."""
-    if model.generation_config.source_habits or model.tokenizer.kind != BpeTokenizer.kind:
-        return model
-    prefix = model.generation_config.options.get("prefix", "")
-    sources = some_sources(folder / "data", model.tokenizer.size, SOURCES_SURVEYED)
-    if sources:
-        corpus_stats = corpus_statistics(model.tokenizer.decode(ids).removeprefix(prefix) for ids in sources)
-    else:
-        corpus_stats = guess_statistics(map(model.tokenizer.piece, range(RESERVED, model.tokenizer.size)))
-    return replace(model, generation_config=replace(model.generation_config, source_habits=corpus_stats))
-
-
 def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[int]:
     """Write a model whose weights are the mean of `count` checkpoints (paper §6.1). Returns their steps."""
     if not is_model_folder(folder):
         raise TransformerError(f"{folder}: is not the folder of one of our runs.")
-    model = with_statistics(read_folder(folder)[0], folder)
+    model = read_folder(folder)
     check_unused(output)
 
     def summed() -> tuple[list[int], Any]:

@@ -1,7 +1,7 @@
 """A model's folder: `config.json` and `tokenizer/`. Its weights are in `checkpoints/`."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,13 @@ import msgspec
 from transformer.errors import TransformerError, first_line
 from transformer.files import write_atomically, write_json
 from transformer.model.config import ModelConfig
+from transformer.storage import migrate
 from transformer.text.normalize import CorpusStatistics
 from transformer.tokenizers.base import Tokenizer
+from transformer.tokenizers.bpe import BpeTokenizer
 from transformer.tokenizers.families import make_tokenizer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG = "config.json"
 
 
@@ -58,7 +60,18 @@ class StoredModel:
     tokenizer: Tokenizer
     generation_config: GenerationConfig
     params: dict[str, Any] = field(repr=False)
-    origin: str = ""  # Which weights these are, in words.
+    origin: str = ""  # Says which parameters these are, for messages.
+
+    @property
+    def banned_ids(self) -> tuple[int, ...]:
+        """The tokens that are never generated. In our own vocabularies, no target holds padding or the start token."""
+        control = (self.config.pad_id, self.config.start_id) if isinstance(self.tokenizer, BpeTokenizer) else ()
+        return tuple(
+            token for token in (*self.generation_config.banned_ids, *control) if token < self.config.vocab_size
+        )
+
+    def with_generation(self, **changes: Any) -> "StoredModel":
+        return replace(self, generation_config=replace(self.generation_config, **changes))
 
 
 def is_model_folder(folder: Path) -> bool:
@@ -66,36 +79,18 @@ def is_model_folder(folder: Path) -> bool:
     return (folder / CONFIG).is_file() and "format_version" in _read_config(folder)
 
 
-def write_folder(
-    folder: Path, model: StoredModel, training: dict[str, Any] | None = None, has_frozen_params: bool = False
-) -> None:
+def write_folder(folder: Path, model: StoredModel, training: dict[str, Any] | None = None) -> None:
     tokenizer = model.tokenizer
     (folder / "tokenizer").mkdir(parents=True, exist_ok=True)
     for name, contents in tokenizer.files.items():
         write_atomically(folder / "tokenizer" / name, contents)
-    names, version = tuple(tokenizer.files), _lowest_version(model, has_frozen_params)
-    described = FolderConfig(
-        model.family, model.config, tokenizer.kind, names, model.generation_config, training, version
-    )
-    write_json(folder / CONFIG, described)
+    names = tuple(tokenizer.files)
+    config = FolderConfig(model.family, model.config, tokenizer.kind, names, model.generation_config, training)
+    write_json(folder / CONFIG, config)
 
 
-def _lowest_version(model: StoredModel, has_frozen_params: bool) -> int:
-    """So that an earlier release opens all that it would read rightly, and refuses the rest."""
-    generation_config = model.generation_config
-    added_in_2 = (
-        has_frozen_params,
-        model.family not in ("transformer", "t5", "marian"),
-        model.family == "transformer" and model.tokenizer.kind != "bpe",
-        model.config.positions in ("learnt", "sinusoidal_fairseq"),
-        generation_config.options.keys() & {"source_language", "target_language"},
-        generation_config.forced_first or generation_config.summarises or generation_config.added_rows,
-    )
-    return 2 if any(added_in_2) else 1
-
-
-def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
-    """The model, as yet without weights, and what was recorded of its training."""
+def read_folder(folder: Path) -> StoredModel:
+    """Read the model without its parameters."""
     stored = _read_config(folder)
     if stored.get("format_version") not in range(1, FORMAT_VERSION + 1):
         raise TransformerError(
@@ -103,12 +98,24 @@ def read_folder(folder: Path) -> tuple[StoredModel, dict[str, Any] | None]:
             f"versions up to {FORMAT_VERSION}. Upgrade the package."
         )
     try:
-        described = msgspec.convert(stored, FolderConfig)
-        files = {name: (folder / "tokenizer" / name).read_bytes() for name in described.tokenizer_files}
-        tokenizer = make_tokenizer(described.tokenizer, files, str(folder))
+        config = msgspec.convert(stored, FolderConfig)
+        files = {name: (folder / "tokenizer" / name).read_bytes() for name in config.tokenizer_files}
+        tokenizer = make_tokenizer(config.tokenizer, files, str(folder))
     except (OSError, ValueError) as error:
         raise TransformerError(f"{folder}: its {CONFIG} or tokenizer is damaged: {first_line(error)}") from error
-    return StoredModel(described.family, described.model, tokenizer, described.usage, {}), described.training
+    generation_config = config.usage
+    if config.format_version < FORMAT_VERSION and not generation_config.source_habits:
+        statistics = migrate.recover_statistics(folder, tokenizer, generation_config.options.get("prefix", ""))
+        generation_config = replace(generation_config, source_habits=statistics)
+    return StoredModel(config.family, config.model, tokenizer, generation_config, {})
+
+
+def read_training_record(folder: Path) -> dict[str, Any] | None:
+    """The record of the run that trained this model, in today's format. An averaged or saved model has none."""
+    stored = _read_config(folder)
+    if stored.get("training") and stored["format_version"] < FORMAT_VERSION:
+        return migrate.migrate_record(folder, stored["training"], stored["model"])
+    return stored.get("training")
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -70,18 +70,6 @@ def corpus_statistics(sources: Iterable[str]) -> CorpusStatistics:
     return CorpusStatistics(count, wordless, dict(sorted((+marks).items())))
 
 
-def guess_statistics(pieces: Iterable[str]) -> CorpusStatistics:
-    """From the pieces that were learnt. They tell which marks the run has seen, but not how often or on which side."""
-    pieces = list(pieces)
-    marks = {piece: 1 for piece in pieces if piece in MARKS and piece not in INVISIBLE and not piece.isspace()}
-    marks |= {"\u200c": 1} if "\u200c" in pieces and "ی" in pieces else {}
-    if "'" in marks:
-        marks["'"] = 2
-    merged = [piece for piece in pieces if len(piece) > 1]
-    numbers = sum(piece.strip().isdigit() for piece in merged)
-    return CorpusStatistics(1, int(numbers > len(merged) / 50), marks)
-
-
 class Normalizer:
     def __init__(self, corpus_stats: CorpusStatistics) -> None:
         seen = Counter(corpus_stats.marks)

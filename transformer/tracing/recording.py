@@ -13,7 +13,7 @@ import numpy as np
 
 from transformer.data.batching import Batch, pack_lists, power_of_two, teacher_forced
 from transformer.decoding.pipeline import Line
-from transformer.decoding.translator import ReadyModel, Translator, ready_model
+from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
 from transformer.loading import read_model
 from transformer.model.config import ModelConfig
@@ -75,7 +75,7 @@ def trace(
     """Decode `text` greedily in float32, and record what every layer did. `model` is a loaded one, or a name."""
     ready = _in_float32(model, checkpoint)
     task = {"prefix": prefix, "source_language": source_language, "target_language": target_language}
-    stored, request = ready.stored(), ready.request({"beam": 1, **task})
+    stored, request = ready.stored(), ready.pipeline({"beam": 1, **task})
     (line,) = request.prepare([text], copying=False)
     sentence = _only_sentence(line, min(MAX_SOURCE_TOKENS, stored.generation_config.max_source_length))
     (hypotheses,) = request.search([sentence._replace(cap=min(sentence.cap, MAX_OUTPUT_TOKENS))])
@@ -115,15 +115,15 @@ def trace(
     )
 
 
-def _in_float32(model: Translator | str | os.PathLike[str], checkpoint: str | int) -> ReadyModel:
+def _in_float32(model: Translator | str | os.PathLike[str], checkpoint: str | int) -> Translator:
     if not isinstance(model, Translator):
         devices = local_devices()[:1]
-        return ReadyModel(read_model(model, checkpoint), "float32", devices)
+        return Translator(read_model(model, checkpoint), "float32", devices)
     if checkpoint != "best":
         raise TransformerError("A loaded model has only one set of weights. Give `checkpoint` to `load` instead.")
-    ready = ready_model(model)
+    ready = model
     return (
-        ready if ready.precision == "float32" else ReadyModel(ready.stored(), "float32", ready.device_model.devices[:1])
+        ready if ready.precision == "float32" else Translator(ready.stored(), "float32", ready.device_model.devices[:1])
     )
 
 

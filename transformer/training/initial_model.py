@@ -3,19 +3,15 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from transformer.data.batching import round_up
 from transformer.data.corpus import CHARACTERS_NAMED, Pair
 from transformer.data.prepare import Selection, sample_pairs
-from transformer.data.store import TokenStore
-from transformer.decoding.options import max_tokens
 from transformer.decoding.tasks import Task, stored_task
 from transformer.errors import TransformerError
 from transformer.interop.families import OWN
-from transformer.interop.generation import PEER_DEFAULTS
 from transformer.interop.importer import import_model
 from transformer.loading import read_model
 from transformer.model.config import ModelConfig
@@ -24,100 +20,92 @@ from transformer.settings import flag
 from transformer.storage.folder import GenerationConfig, StoredModel, is_model_folder, read_folder
 from transformer.storage.params import checksum
 from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
-from transformer.text.languages import same_language
 from transformer.text.normalize import CorpusStatistics, Normalizer, corpus_statistics
 from transformer.tokenizers import extend
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import LONGEST_PIECE, RESERVED, BpeTokenizer, train_bpe
 from transformer.tokenizers.extend import extension_of
-from transformer.training.config import ARCHITECTURE, DECODING, TrainConfig, chosen_settings
+from transformer.training.config import ARCHITECTURE, DECODING
+from transformer.training.spec import RunSpec
 from transformer.training.tasks import has_corpus_tasks, with_tasks
 
-MAX_SURVEYED = 50_000
+STATISTICS_SAMPLE = 50_000
 # A vocabulary is learnt again if more than this share of its text was in pairs that then prove too long.
 MAX_WASTED = 0.01
 
 # How far new rows lie from the old rows' mean, as a share of how far those do. At 0 they couldn't be told apart.
 SPREAD = 0.5
 ROWS_SAMPLED = 20_000
-TARGETS_SAMPLED = 1_000_000
-MANY_UNKNOWN = 0.01  # As a share of the targets.
-
-# Summaries have under this share of their sources' tokens. So may translations from a script that the vocabulary
-# spells badly, so a model becomes a summariser only if its sources are also longer than sentences are.
-SUMMARY_SHARE, DOCUMENT_TOKENS = 0.5, 100
-SUMMARY_RULES = ("min_length", "no_repeat_ngram", "alpha")
 
 
 # The model that a run begins with: a new one, whose vocabulary is learnt or borrowed, or the one to fine-tune.
 
 
-def first_model(
-    config: TrainConfig, selection: Selection, earlier: StoredModel | None, earlier_weights: int | None
-) -> tuple[StoredModel, list[Task]]:
-    """Also gives each corpus's task.
+class InitialModel(NamedTuple):
+    model: StoredModel
+    tasks: list[Task]  # One for each corpus.
+    checksum: int | None = None  # Of the parameters that are fine-tuned, before any vocabulary is added.
 
-    `earlier` is from a start with the same data and vocabulary, which saved no checkpoint. `earlier_weights` is the
-    checksum of those that it was to fine-tune.
+
+def initial_model(spec: RunSpec, selection: Selection, earlier: InitialModel | None = None) -> InitialModel:
+    """Build the model to train from scratch, or load the one to fine-tune.
+
+    `earlier` is from a start with the same data and tokenizer settings. Its tokenizer and its corpus statistics are
+    reused, which saves reading the corpus again.
     """
-    if not config.init_from:
-        return _new_model(config, selection, earlier)
-    model, tasks = with_tasks(config, selection.corpora, read_model(config.init_from))
-    check_architecture(config, model.config, config.init_from)
-    if earlier and checksum(model.params) == earlier_weights:
-        corpus_stats = earlier.generation_config.source_habits
+    if not spec.init_from:
+        return _from_scratch(spec, selection, earlier.model if earlier else None)
+    model, tasks = with_tasks(spec, selection.corpora, read_model(spec.init_from))
+    check_architecture(spec, model.config, spec.init_from)
+    initial_checksum = checksum(model.params)
+    reusable = earlier.model if earlier and earlier.checksum == initial_checksum else None
+    if reusable:
+        statistics = reusable.generation_config.source_habits
     else:
-        corpus_stats = (model.generation_config.source_habits or CorpusStatistics()) + _corpus_stats(
-            _sample(config, selection, MAX_SURVEYED)
-        )
-    generation_config = replace(model.generation_config, source_habits=corpus_stats, added_rows=())
-    return replace(
-        model, config=replace(model.config, dropout=config.dropout), generation_config=generation_config
-    ), tasks
+        statistics = model.generation_config.source_habits or CorpusStatistics()
+        statistics += _statistics(_sample(spec, selection, STATISTICS_SAMPLE))
+    model = model.with_generation(source_habits=statistics, added_rows=())
+    model = replace(model, config=replace(model.config, dropout=spec.dropout))
+    if spec.extend_vocabulary:
+        model = _extend_vocabulary(model, spec, selection, tasks, reusable)
+    return InitialModel(model, tasks, initial_checksum)
 
 
-def _new_model(
-    config: TrainConfig, selection: Selection, earlier: StoredModel | None
-) -> tuple[StoredModel, list[Task]]:
-    # A vocabulary is learnt with the corpora's prefixes. To settle those, one of bytes alone will do.
+def _from_scratch(spec: RunSpec, selection: Selection, earlier: StoredModel | None) -> InitialModel:
+    # The tokenizer is trained on text with the corpora's prefixes. To work those out, a byte-level tokenizer is enough.
     start = (
-        _borrowing(config, config.tokenizer) if config.tokenizer else _untrained(config, train_bpe([], RESERVED + 2))
+        _with_tokenizer_of(spec, spec.tokenizer) if spec.tokenizer else _untrained(spec, train_bpe([], RESERVED + 2))
     )
-    model, tasks = with_tasks(config, selection.corpora, start)
+    model, tasks = with_tasks(spec, selection.corpora, start)
     if earlier:
-        tokenizer, corpus_stats = (
-            model.tokenizer if config.tokenizer else earlier.tokenizer,
-            earlier.generation_config.source_habits,
-        )
-    elif config.tokenizer:
-        tokenizer, corpus_stats = model.tokenizer, _corpus_stats(_sample(config, selection, MAX_SURVEYED))
+        tokenizer = model.tokenizer if spec.tokenizer else earlier.tokenizer
+        statistics = earlier.generation_config.source_habits
+    elif spec.tokenizer:
+        tokenizer, statistics = model.tokenizer, _statistics(_sample(spec, selection, STATISTICS_SAMPLE))
     else:
-        sample = _sample(config, selection, config.tokenizer_sample)
-        normalize = Normalizer(corpus_stats := _corpus_stats(sample))
+        sample = _sample(spec, selection, spec.tokenizer_sample)
+        normalize = Normalizer(statistics := _statistics(sample))
         prefixes = [task.prefix if has_corpus_tasks(selection.corpora) else "" for task in tasks]
-        pairs: list[Pair] = [(prefixes[place] + normalize(source), target) for place, (source, target) in sample]
-        tokenizer = _learn_vocabulary(config, pairs)
-    sizes, generation_config = (
-        replace(model.config, vocab_size=tokenizer.size),
-        replace(model.generation_config, source_habits=corpus_stats),
-    )
-    return replace(model, config=sizes, tokenizer=tokenizer, generation_config=generation_config), tasks
+        pairs: list[Pair] = [(prefixes[index] + normalize(source), target) for index, (source, target) in sample]
+        tokenizer = _train_tokenizer(spec, pairs)
+    model = replace(model, config=replace(model.config, vocab_size=tokenizer.size), tokenizer=tokenizer)
+    return InitialModel(model.with_generation(source_habits=statistics), tasks)
 
 
-def _untrained(config: TrainConfig, tokenizer: Tokenizer) -> StoredModel:
-    sizes: dict[str, Any] = {name: getattr(config, name) for name in ARCHITECTURE}
+def _untrained(spec: RunSpec, tokenizer: Tokenizer) -> StoredModel:
+    sizes: dict[str, Any] = {name: getattr(spec, name) for name in ARCHITECTURE}
     head_width = sizes["width"] // sizes["heads"]
-    sizes["max_positions"] = config.max_length if config.positions == "learnt" else 0
-    model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=config.dropout, **sizes)
+    sizes["max_positions"] = spec.max_length if spec.positions == "learnt" else 0
+    model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=spec.dropout, **sizes)
     return StoredModel(
-        OWN.name, model, tokenizer, GenerationConfig(options=dict(DECODING.get(config.preset or "", {}))), params={}
+        OWN.name, model, tokenizer, GenerationConfig(options=dict(DECODING.get(spec.preset or "", {}))), params={}
     )
 
 
-def _borrowing(config: TrainConfig, name: str) -> StoredModel:
+def _with_tokenizer_of(spec: RunSpec, name: str) -> StoredModel:
     """A new model with another's vocabulary, which includes the ids that pad, start and end a sentence."""
-    lender = read_vocabulary(name)
-    model, theirs = _untrained(config, lender.tokenizer), lender.config
+    lender = read_tokenizer_model(name)
+    model, theirs = _untrained(spec, lender.tokenizer), lender.config
     ours = replace(model.config, pad_id=theirs.pad_id, start_id=theirs.start_id, end_id=theirs.end_id)
     if max(ours.pad_id, ours.start_id, ours.end_id) >= ours.vocab_size:
         raise TransformerError(f"--tokenizer {name}: its tokenizer lacks the token that pads, starts or ends a text.")
@@ -126,43 +114,43 @@ def _borrowing(config: TrainConfig, name: str) -> StoredModel:
     return replace(model, config=ours, generation_config=replace(model.generation_config, banned_ids=banned))
 
 
-def read_vocabulary(name: str) -> StoredModel:
+def read_tokenizer_model(name: str) -> StoredModel:
     """The model that --tokenizer names. Its weights aren't read, and a run needn't have any yet."""
     folder = Path(name).expanduser()
     try:
-        return read_folder(folder)[0] if is_model_folder(folder) else import_model(name)
+        return read_folder(folder) if is_model_folder(folder) else import_model(name)
     except TransformerError as error:
         raise TransformerError(f"--tokenizer: {error}") from error
 
 
-def check_architecture(config: TrainConfig, model: ModelConfig, name: str) -> None:
+def check_architecture(spec: RunSpec, model: ModelConfig, name: str) -> None:
     # A preset's vocab_size says nothing of a vocabulary that came from elsewhere.
-    for setting in (*ARCHITECTURE, *{"vocab_size"} & chosen_settings(config).keys()):
-        asked, fixed = getattr(config, setting), getattr(model, setting)
+    for setting in (*ARCHITECTURE, *{"vocab_size"} & spec.overrides):
+        asked, fixed = getattr(spec, setting), getattr(model, setting)
         if asked not in (None, fixed) and not (setting == "vocab_size" and asked > fixed):
             raise TransformerError(f"{flag(setting)} can't be {asked}: in {name} it is {fixed}.")
 
 
-def _sample(config: TrainConfig, selection: Selection, size: int) -> list[tuple[int, Pair]]:
-    limit = config.max_length
+def _sample(spec: RunSpec, selection: Selection, size: int) -> list[tuple[int, Pair]]:
+    limit = spec.max_length
 
     def may_fit(text: str) -> bool:
         return len(text) <= limit or (len(text) <= LONGEST_PIECE * limit and len(text.split()) <= limit)
 
-    return sample_pairs(selection, size, config.seed, may_fit)
+    return sample_pairs(selection, size, spec.seed, may_fit)
 
 
-def _corpus_stats(sample: list[tuple[int, Pair]]) -> CorpusStatistics:
-    return corpus_statistics(source for _, (source, _) in sample[:: len(sample) // MAX_SURVEYED + 1])
+def _statistics(sample: list[tuple[int, Pair]]) -> CorpusStatistics:
+    return corpus_statistics(source for _, (source, _) in sample[:: len(sample) // STATISTICS_SAMPLE + 1])
 
 
-def _learn_vocabulary(config: TrainConfig, pairs: list[Pair]) -> Tokenizer:
+def _train_tokenizer(spec: RunSpec, pairs: list[Pair]) -> Tokenizer:
     def learn(pairs: list[Pair]) -> Tokenizer:
-        return train_bpe([text for pair in pairs for text in pair], config.vocab_size or 0, config.max_han_piece)
+        return train_bpe([text for pair in pairs for text in pair], spec.vocab_size or 0, spec.max_han_piece)
 
     def fits(text: str) -> bool:
-        is_short = len(text.encode()) + 2 <= config.max_length  # No piece is less than a byte.
-        return is_short or len(tokenizer.encode_source([text])[0]) <= config.max_length
+        is_short = len(text.encode()) + 2 <= spec.max_length  # No piece is less than a byte.
+        return is_short or len(tokenizer.encode_source([text])[0]) <= spec.max_length
 
     def characters(pairs: list[Pair]) -> int:
         return sum(len(text) for pair in pairs for text in pair)
@@ -175,31 +163,17 @@ def _learn_vocabulary(config: TrainConfig, pairs: list[Pair]) -> Tokenizer:
 # --extend-vocabulary: gives a model the characters that its corpus has and it lacks.
 
 
-def extended(
-    model: StoredModel, config: TrainConfig, selection: Selection, tasks: list[Task], earlier: StoredModel | None
+def _extend_vocabulary(
+    model: StoredModel, spec: RunSpec, selection: Selection, tasks: list[Task], earlier: StoredModel | None
 ) -> StoredModel:
     """`earlier` is from a start with the same data and initial model. It saves reading the corpus again."""
     if earlier and stored_task(earlier).prefix == stored_task(model).prefix and _is_extension(earlier, model.tokenizer):
         tokenizer = earlier.tokenizer
     else:
         tokenizer = _extended_tokenizer(model.tokenizer, selection, [task.prefix for task in tasks])
-    model = _with_tokenizer(model, tokenizer, config.seed)
-    check_architecture(config, model.config, "the extended model")
+    model = _with_tokenizer(model, tokenizer, spec.seed)
+    check_architecture(spec, model.config, "the extended model")
     return model
-
-
-def unknown_advice(config: TrainConfig, tokenizer: Tokenizer, store: TokenStore) -> list[str]:
-    if tokenizer.unknown_id is None:
-        return []
-    lengths = store.target.lengths[:TARGETS_SAMPLED]
-    is_unknown = store.target.tokens[: lengths.sum()] == tokenizer.unknown_id
-    share = np.logical_or.reduceat(is_unknown, np.cumsum(lengths) - lengths).mean()
-    if share < MANY_UNKNOWN:
-        return []
-    remedy = "--extend-vocabulary adds the characters that it lacks."
-    if config.tokenizer:
-        remedy = "Without --tokenizer, it gets a vocabulary that spells any text."
-    return [f"Warning: {share:.0%} of the targets have <unk>, so the model can't learn to write them. {remedy}"]
 
 
 def _is_extension(earlier: StoredModel, tokenizer: Tokenizer) -> bool:
@@ -238,7 +212,9 @@ def _with_tokenizer(model: StoredModel, tokenizer: Tokenizer, seed: int) -> Stor
     commonest = " ".join(repr(tokenizer.piece(token))[1:-1] for token in added[:CHARACTERS_NAMED])
     note_once(f"Added {len(added):,} tokens to the vocabulary. The commonest: {commonest}")
     random = np.random.default_rng([seed, added.start])
-    embedding = {name: _grown(weight, added, random) for name, weight in sorted(model.params["embedding"].items())}
+    embedding = {
+        name: _with_new_rows(weight, added, random) for name, weight in sorted(model.params["embedding"].items())
+    }
     # Spare rows past the tokenizer's end are used first, and a model may have banned them.
     banned = tuple(token for token in model.generation_config.banned_ids if token not in added)
     return replace(
@@ -250,7 +226,7 @@ def _with_tokenizer(model: StoredModel, tokenizer: Tokenizer, seed: int) -> Stor
     )
 
 
-def _grown(weight: Any, added: range, random: np.random.Generator) -> np.ndarray:
+def _with_new_rows(weight: Any, added: range, random: np.random.Generator) -> np.ndarray:
     """A row near the mean gets about the mean logit, far below those of the tokens that the model would write."""
     weight = np.asarray(weight)
     old = weight[: added.start : added.start // ROWS_SAMPLED + 1].astype(np.float64)
@@ -259,60 +235,3 @@ def _grown(weight: Any, added: range, random: np.random.Generator) -> np.ndarray
     else:
         new = old.mean(0) + SPREAD * old.std(0) * random.standard_normal((len(added), weight.shape[1]))
     return np.concatenate([weight[: added.start], new.astype(weight.dtype), weight[added.stop :]])
-
-
-# How a run's model is to be decoded, as learnt from its data.
-
-
-def fit_generation_config(
-    config: TrainConfig, store: TokenStore, model: StoredModel
-) -> tuple[GenerationConfig, list[str]]:
-    """Decoding's limits follow the lengths that the model is trained on. Also gives what to tell the user."""
-    sources, targets = store.source.lengths, store.target.lengths
-    initial, notes = _for_its_task(model, sources, targets)
-    if not config.init_from:
-        initial = replace(initial, max_source_length=32, length_margin=16, max_output_length=2048)
-    generation_config = replace(
-        initial,
-        max_source_length=min(max(round_up(sources.max(), 16), initial.max_source_length), max_tokens(model.config)),
-        length_margin=max(int(np.quantile(targets - 2 * sources, 0.999, method="higher")) + 8, initial.length_margin),
-        max_output_length=max(int(targets.max()), initial.max_output_length),
-    )
-    if (
-        config.init_from
-        and not config.max_source_length
-        and generation_config.max_source_length > initial.max_source_length
-    ):
-        notes.append(
-            f"Warning: decoding will split only lines of over {generation_config.max_source_length} tokens, where the initial "
-            f"model's limit was {initial.max_source_length}. If this run is too short to teach it such lines, give "
-            f"--max-source-length {initial.max_source_length}, here or in decoding."
-        )
-    return generation_config, notes
-
-
-def _for_its_task(model: StoredModel, sources: np.ndarray, targets: np.ndarray) -> tuple[GenerationConfig, list[str]]:
-    """A model may be taught to summarise, and a summariser may be taught something else."""
-    generation_config, task = model.generation_config, stored_task(model)
-    shortens = targets.sum() < SUMMARY_SHARE * sources.sum() and "translat" not in task.prefix.lower()
-    languages = task.source_language, task.target_language
-    has_documents, crosses = np.median(sources) >= DOCUMENT_TOKENS, all(languages) and not same_language(*languages)
-    if shortens and generation_config.summarises and (has_documents or not crosses):
-        least = min(generation_config.options.get("min_length", 1), int(targets.min()) - 1)
-        return replace(generation_config, options=generation_config.options | {"min_length": least}), []
-    if shortens and has_documents:
-        return replace(generation_config, summarises=True), [
-            "The targets look like summaries, so decoding won't split long lines."
-        ]
-    if not generation_config.summarises:
-        return generation_config, []
-    options = PEER_DEFAULTS | {
-        name: value for name, value in generation_config.options.items() if name not in SUMMARY_RULES
-    }
-    longest, margin = max_tokens(model.config), GenerationConfig.length_margin
-    return replace(
-        generation_config, summarises=False, options=options, max_output_length=longest, length_margin=margin
-    ), [
-        "The targets don't look like summaries, so decoding will split long lines, and won't use the initial model's "
-        "rules for the length of a summary or against repeats."
-    ]

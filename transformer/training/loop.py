@@ -32,7 +32,7 @@ from transformer.training.record import Progress, ValidationScores
 from transformer.training.setup import Run
 from transformer.training.state import TrainState, memory_limit
 from transformer.training.step import StepBatch, StepMetrics
-from transformer.training.validation import Validation, side_by_side, validate, validation_loss
+from transformer.training.validation import Validation, score_table, validate, validation_loss
 
 # A request is a number, so that the step can carry it to other hosts: 0 for none, a signal's, or this.
 TIME_LIMIT = 1
@@ -114,7 +114,7 @@ class TrainLoop:
         self._accumulate = 0
 
     def out_of_patience(self) -> bool:
-        return self._progress.validations_since_best() >= (self._run.config.patience or math.inf)
+        return self._progress.validations_since_best() >= (self._run.spec.patience or math.inf)
 
     def catch_up(self) -> None:
         """Make the validation of step 0, or the one that failed at the step from which the run goes on."""
@@ -128,16 +128,16 @@ class TrainLoop:
     def run(self, accumulate: int | None, requested_stop: Callable[[], int]) -> int:
         """Train to the end, or to a request to stop, which it returns. By default, in as few micro-batches as fit."""
         run, progress = self._run, self._progress
-        config, plan, first = run.config, run.plan, progress.step
+        spec, plan, first = run.spec, run.plan, progress.step
         if first == plan.steps:
             return 0
         self._accumulate = self._compile(accumulate)
-        batches = prepared_steps(self._state, run.data, plan, config.seed, self._accumulate, first, progress.position)
+        batches = prepared_steps(self._state, run.data, plan, spec.seed, self._accumulate, first, progress.position)
         bar = terminal.progress("Training", plan.steps, first) if self._log else contextlib.nullcontext(lambda *_: None)
         with contextlib.closing(batches), bar as show, contextlib.ExitStack() as profiling:
             for fed in batches:
-                if config.profile and fed.step - first == PROFILE_AFTER + 1:
-                    profiling.enter_context(jax.profiler.trace(config.profile))
+                if spec.profile and fed.step - first == PROFILE_AFTER + 1:
+                    profiling.enter_context(jax.profiler.trace(spec.profile))
                 with self._stepping():
                     self._under_way.append((fed, self._state.step(fed.feed, self._rate(fed.step), requested_stop())))
                 if fed.step == first + 1:
@@ -147,17 +147,12 @@ class TrainLoop:
                     release_freed_memory()
                 # One step stays queued, so that the devices never wait for the host.
                 self._settle(show, leave=1)
-                if config.profile and fed.step - first == PROFILE_AFTER + PROFILE_STEPS:
+                if spec.profile and fed.step - first == PROFILE_AFTER + PROFILE_STEPS:
                     self._settle(show)
                     profiling.close()
                 stop = self._agreed_stop if jax.process_count() > 1 else requested_stop()
                 validates = run.validation is not None and (fed.step % plan.valid_every == 0 or fed.step == plan.steps)
-                if (
-                    stop
-                    or validates
-                    or fed.step % (config.save_every or plan.valid_every) == 0
-                    or fed.step == plan.steps
-                ):
+                if stop or validates or fed.step % (spec.save_every or plan.valid_every) == 0 or fed.step == plan.steps:
                     self._settle(show)
                     self._checkpoint(validates)
                 if stop or self.out_of_patience():
@@ -189,7 +184,7 @@ class TrainLoop:
             raise
 
     def _rate(self, step: int) -> float:
-        return schedule_factor(self._run.config.schedule, step, self._run.plan.warmup_steps, self._run.plan.steps)
+        return schedule_factor(self._run.spec.schedule, step, self._run.plan.warmup_steps, self._run.plan.steps)
 
     def _settle(self, show: Callable[..., None], leave: int = 0) -> None:
         """Wait for steps that are under way, and account for them."""
@@ -210,12 +205,14 @@ class TrainLoop:
             tokens, rates = progress.tokens or math.nan, self._meter.rates()
             show(fed.step, f"loss {progress.loss / tokens:.3f}, {rates['tokens_per_second']:,.0f} tokens/s")
             diverged = progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, math.ceil(plan.steps / 2))
-            if fed.step % self._run.config.log_every == 0 or fed.step == plan.steps or diverged:
+            if fed.step % self._run.spec.log_every == 0 or fed.step == plan.steps or diverged:
                 self._write(
                     loss=progress.loss / tokens,
                     cross_entropy=progress.cross_entropy / tokens,
                     # Only the user's own optimizer knows its rate.
-                    learning_rate=math.nan if self._run.custom_optimizer else plan.learning_rate * self._rate(fed.step),
+                    learning_rate=math.nan
+                    if self._run.spec.custom_optimizer
+                    else plan.learning_rate * self._rate(fed.step),
                     gradient_norm=float(norm),
                     epoch=fed.step / plan.steps_in_epoch,
                     skipped_steps=progress.skipped,
@@ -232,7 +229,7 @@ class TrainLoop:
         items = {"params": params, "optimizer": self._state.optimizer_state()}
         # An optimizer of the user's may hold infinity on purpose, as the best loss so far.
         if not all(
-            np.isfinite(leaf).all() for leaf in jax.tree.leaves(params if self._run.custom_optimizer else items)
+            np.isfinite(leaf).all() for leaf in jax.tree.leaves(params if self._run.spec.custom_optimizer else items)
         ):
             raise _diverged("The weights are no longer finite, and weren't saved")
         try:
@@ -255,7 +252,7 @@ class TrainLoop:
 
     def _save(self, items: dict[str, Any], record: dict[str, Any]) -> None:
         record = record | {"progress": msgspec.to_builtins(self._progress)}
-        self._writer.save(self._progress.step, items, record, self._progress.best_steps(self._run.config.keep_best))
+        self._writer.save(self._progress.step, items, record, self._progress.best_steps(self._run.spec.keep_best))
 
     def _validate_start(self) -> None:
         try:
@@ -269,7 +266,7 @@ class TrainLoop:
 
     def _validate(self, params: Any) -> dict[str, Any]:
         progress, measures = self._progress, self._measure(params)
-        score = measures[0].bleu if self._run.config.best_by == "bleu" else -measures[0].loss
+        score = measures[0].bleu if self._run.spec.best_by == "bleu" else -measures[0].loss
         progress.scores.append((progress.step, score))
         progress.owes_validation = False
         if progress.best_steps(1) == [progress.step]:
@@ -281,9 +278,7 @@ class TrainLoop:
         run, progress = self._run, self._progress
         model = Translator(replace(run.model, params=self._state.merged(params)), run.plan.precision, self._state.local)
         found = [
-            validate(model, data, run.config.bleu_lines)
-            if decodes
-            else Validation(validation_loss(model, data), 0.0, [])
+            validate(model, data, run.spec.bleu_lines) if decodes else Validation(validation_loss(model, data), 0.0, [])
             for data in run.validations
         ]
         # Hosts that rounded differently could disagree about when to stop.
@@ -293,7 +288,7 @@ class TrainLoop:
         said = _summary(measures[0]) if decodes else f"validation loss {measures[0].loss:.3f}, with random weights"
         start = progress.at_start if progress.fine_tunes else []
         if start or len(measures) > 1:
-            said += side_by_side(run, measures, start)
+            said += score_table(run, measures, start)
         said += "".join(f"\n  {source[:200]!r} → {output[:200]!r}" for source, output in found[0].samples)
         hosts.note_once(f"Step {progress.step}: {said}")
         return measures

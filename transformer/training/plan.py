@@ -1,21 +1,37 @@
 """What a run settles at its first start."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from transformer.data.batching import RowShape, choose_row_shape, rows_in_epoch
+import numpy as np
+
+from transformer.data.batching import RowShape, choose_row_shape, round_up, rows_in_epoch
+from transformer.data.corpus import Corpus
 from transformer.data.prepare import PreparedData
 from transformer.data.store import TokenStore
+from transformer.decoding.options import max_tokens
+from transformer.decoding.tasks import stored_task
 from transformer.interop.families.family import Family
+from transformer.interop.generation import PEER_DEFAULTS
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.selection import training_precision
 from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, param_shapes
-from transformer.training.config import TrainConfig, chosen_settings
+from transformer.storage.folder import GenerationConfig, StoredModel
+from transformer.text.languages import same_language
+from transformer.tokenizers.base import Tokenizer
+from transformer.training.spec import RunSpec
 
 MIN_STEPS = 400
 LORA_RATE = 2e-3  # For every family, since an adapter's gain follows the size of its matrix.
 MAX_PARAMETERS_FOR_A_TOKEN = 50  # Good runs on small corpora have fewer than 10.
+TARGETS_SAMPLED = 1_000_000
+MANY_UNKNOWN = 0.01  # As a share of the targets.
+
+# Summaries have under this share of their sources' tokens. So may translations from a script that the vocabulary
+# spells badly, so a model becomes a summariser only if its sources are also longer than sentences are.
+SUMMARY_SHARE, DOCUMENT_TOKENS = 0.5, 100
+SUMMARY_OPTIONS = ("min_length", "no_repeat_ngram", "alpha")
 
 
 @dataclass(frozen=True)
@@ -30,53 +46,113 @@ class Plan:
     steps_in_epoch: float
 
 
-def make_plan(config: TrainConfig, data: PreparedData, family: Family, hardware: Hardware) -> Plan:
+def make_plan(spec: RunSpec, data: PreparedData, family: Family, hardware: Hardware) -> Plan:
     shape = choose_row_shape(data.store)
     epoch_rows = rows_in_epoch(data.store, data.shares, shape)
     epoch_pairs = sum(math.ceil(share.pairs * share.weight) for share in data.shares)
     row_tokens = data.store.target.lengths.mean() * epoch_pairs / epoch_rows
-    wanted = min(config.batch_tokens / row_tokens, epoch_rows)
+    wanted = min(spec.batch_tokens / row_tokens, epoch_rows)
     multiple = 4 if wanted > 16 else 1  # Divides among devices with less padding.
     rows = multiple * max(round(wanted / multiple), 1)
-    steps = total_steps(config, epoch_rows / rows)
+    steps = total_steps(spec, epoch_rows / rows)
     return Plan(
         steps=steps,
-        warmup_steps=steps // 10 if config.warmup_steps is None else config.warmup_steps,
-        learning_rate=config.learning_rate or (LORA_RATE if config.lora_rank else family.fine_tuning_rate),
-        valid_every=config.valid_every or min(math.ceil(steps / 5), 2000),
-        precision=training_precision(config.precision, hardware),
+        warmup_steps=steps // 10 if spec.warmup_steps is None else spec.warmup_steps,
+        learning_rate=spec.learning_rate or (LORA_RATE if spec.lora_rank else family.fine_tuning_rate),
+        valid_every=spec.valid_every or min(math.ceil(steps / 5), 2000),
+        precision=training_precision(spec.precision, hardware),
         rows=rows,
         row_shape=shape,
         steps_in_epoch=epoch_rows / rows,
     )
 
 
-def total_steps(config: TrainConfig, steps_in_epoch: float) -> int:
-    """A length that the user chose is followed. Only a preset's own is held within its bounds."""
-    chosen = chosen_settings(config)
-    steps = max(math.ceil(round(config.epochs * steps_in_epoch, 6)), 1)
-    if "epochs" in chosen:
-        return config.steps or min(steps, chosen.get("max_steps", steps))
-    if not config.init_from:
-        steps = max(steps, MIN_STEPS, 2 * (config.warmup_steps or 0))
-    return config.steps or min(steps, config.max_steps)
+def total_steps(spec: RunSpec, steps_in_epoch: float) -> int:
+    """A length that the user set is followed exactly. Only a preset's length is held within bounds."""
+    steps = max(math.ceil(round(spec.epochs * steps_in_epoch, 6)), 1)
+    if "epochs" in spec.overrides:
+        return spec.steps or min(steps, spec.override("max_steps") or steps)
+    if not spec.init_from:
+        steps = max(steps, MIN_STEPS, 2 * (spec.warmup_steps or 0))
+    return spec.steps or min(steps, spec.max_steps)
 
 
-def advice(config: TrainConfig, plan: Plan, model: ModelConfig, store: TokenStore) -> list[str]:
+def plan_warnings(spec: RunSpec, plan: Plan, model: ModelConfig, store: TokenStore) -> list[str]:
     """Warnings about a plan that will be followed, but is unlikely to be what the user meant."""
     size, tokens = count_params(param_shapes(model)), int(store.target.lengths.sum())
     warnings = []
-    if config.steps and "epochs" in chosen_settings(config):
+    if spec.steps and "epochs" in spec.overrides:
         warnings.append("--steps sets the length of this run, so --epochs is not used.")
-    corpora = (*config.corpora, *(each.corpus for each in config.valid_sets))
-    if config.columns and all(len(each.paths) == 2 for each in corpora):
+    corpora = (*spec.corpora, *(each.corpus for each in spec.valid_sets))
+    if spec.columns and all(isinstance(each, Corpus) and len(each.paths) == 2 for each in corpora):
         warnings.append("--columns is not used: of two aligned files, the first is the source.")
     if plan.warmup_steps >= plan.steps:
         warnings.append(f"the run ends within its {plan.warmup_steps:,} steps of warm-up. See --warmup-steps.")
-    if not config.init_from and config.preset != "demo" and size > MAX_PARAMETERS_FOR_A_TOKEN * tokens:
-        smaller = "more data" if config.preset == "tiny" else "--preset tiny"
+    if not spec.init_from and spec.preset != "demo" and size > MAX_PARAMETERS_FOR_A_TOKEN * tokens:
+        smaller = "more data" if spec.preset == "tiny" else "--preset tiny"
         warnings.append(
-            f"the preset {config.preset} is too large for the data: {size:,} parameters for {tokens:,} target tokens, "
+            f"the preset {spec.preset} is too large for the data: {size:,} parameters for {tokens:,} target tokens, "
             f"over {plan.steps / plan.steps_in_epoch:,.0f} epochs. Try {smaller}, or fine-tune with --init-from."
         )
     return [f"Warning: {warning}" for warning in warnings]
+
+
+def unknown_token_warnings(spec: RunSpec, tokenizer: Tokenizer, store: TokenStore) -> list[str]:
+    if tokenizer.unknown_id is None:
+        return []
+    lengths = store.target.lengths[:TARGETS_SAMPLED]
+    is_unknown = store.target.tokens[: lengths.sum()] == tokenizer.unknown_id
+    share = np.logical_or.reduceat(is_unknown, np.cumsum(lengths) - lengths).mean()
+    if share < MANY_UNKNOWN:
+        return []
+    remedy = "--extend-vocabulary adds the characters that it lacks."
+    if spec.tokenizer:
+        remedy = "Without --tokenizer, it gets a vocabulary that spells any text."
+    return [f"Warning: {share:.0%} of the targets have <unk>, so the model can't learn to write them. {remedy}"]
+
+
+# How a run's model is to be decoded, as learnt from its data.
+
+
+def fit_generation_config(spec: RunSpec, store: TokenStore, model: StoredModel) -> tuple[GenerationConfig, list[str]]:
+    """Set decoding's length limits from the training data. Also returns messages for the user."""
+    sources, targets = store.source.lengths, store.target.lengths
+    initial, notes = _adapt_to_task(model, sources, targets)
+    if not spec.init_from:
+        initial = replace(initial, max_source_length=32, length_margin=16, max_output_length=2048)
+    fitted = replace(
+        initial,
+        max_source_length=min(max(round_up(sources.max(), 16), initial.max_source_length), max_tokens(model.config)),
+        length_margin=max(int(np.quantile(targets - 2 * sources, 0.999, method="higher")) + 8, initial.length_margin),
+        max_output_length=max(int(targets.max()), initial.max_output_length),
+    )
+    if spec.init_from and not spec.max_source_length and fitted.max_source_length > initial.max_source_length:
+        notes.append(
+            f"Warning: decoding will split only lines of over {fitted.max_source_length} tokens, where the initial "
+            f"model's limit was {initial.max_source_length}. If this run is too short to teach it such lines, give "
+            f"--max-source-length {initial.max_source_length}, here or in decoding."
+        )
+    return fitted, notes
+
+
+def _adapt_to_task(model: StoredModel, sources: np.ndarray, targets: np.ndarray) -> tuple[GenerationConfig, list[str]]:
+    """Fine-tuning may turn a model into a summariser, or a summariser into something else."""
+    config, task = model.generation_config, stored_task(model)
+    shortens = targets.sum() < SUMMARY_SHARE * sources.sum() and "translat" not in task.prefix.lower()
+    languages = task.source_language, task.target_language
+    has_documents, crosses = np.median(sources) >= DOCUMENT_TOKENS, all(languages) and not same_language(*languages)
+    if shortens and config.summarises and (has_documents or not crosses):
+        min_length = min(config.options.get("min_length", 1), int(targets.min()) - 1)
+        return replace(config, options=config.options | {"min_length": min_length}), []
+    if shortens and has_documents:
+        return replace(config, summarises=True), [
+            "The targets look like summaries, so decoding won't split long lines."
+        ]
+    if not config.summarises:
+        return config, []
+    options = PEER_DEFAULTS | {name: value for name, value in config.options.items() if name not in SUMMARY_OPTIONS}
+    longest, margin = max_tokens(model.config), GenerationConfig.length_margin
+    return replace(config, summarises=False, options=options, max_output_length=longest, length_margin=margin), [
+        "The targets don't look like summaries, so decoding will split long lines, and won't use the initial model's "
+        "settings for the length of a summary or against repetition."
+    ]

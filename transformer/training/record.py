@@ -5,27 +5,34 @@ import json
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
 import msgspec
 
-from transformer.cleaning.filters import Codes, CorpusCleaner
+from transformer.cleaning.filters import Codes
 from transformer.data.batching import Position
 from transformer.data.corpus import Pair
-from transformer.data.prepare import MANIFEST, read_manifest
-from transformer.data.store import STORE_FILES
+from transformer.data.prepare import read_manifest
+from transformer.data.store import MANIFEST, STORE_FILES
 from transformer.decoding.tasks import Task
 from transformer.errors import TransformerError
 from transformer.files import write_atomically, write_json
 from transformer.formats.lines import fingerprint, is_stream
-from transformer.storage.folder import CONFIG, is_model_folder
+from transformer.storage.checkpoints import saved_steps
+from transformer.storage.folder import (
+    CONFIG,
+    StoredModel,
+    is_model_folder,
+    read_folder,
+    read_training_record,
+    write_folder,
+)
 from transformer.storage.params import FROZEN_FILE
-from transformer.training.config import TrainConfig
 from transformer.training.plan import Plan
-from transformer.training.spec import Inputs
+from transformer.training.spec import RunSpec
 from transformer.training.tasks import has_corpus_tasks
 
 LOCK = ".lock"
@@ -33,8 +40,6 @@ CLAIMS = ".made.json"  # Lists the names that runs have begun to write.
 PREPARED_DATA = tuple(f"data/{name}" for name in (*STORE_FILES, MANIFEST))
 MODEL_AND_LOGS = (CONFIG, "tokenizer", "checkpoints", "metrics.jsonl", "curves.png")
 HELD_OUT = "held_out.jsonl"
-
-OWN_OPTIMIZER = "the caller's own"
 
 
 # How far a run has come: all that a checkpoint holds besides arrays.
@@ -72,6 +77,104 @@ class Progress:
         return len(scores) - 1 - scores.index(max(scores)) if scores else 0
 
 
+# What `--clean` and `--exclude` mean for a run.
+
+
+# What is recorded of a run: the `training` part of its `config.json`.
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """Checksums of what a run is made from."""
+
+    training_data: list[str]
+    validation_data: str | None
+    tokenizer: str = ""
+    more_validation: list[str] = field(default_factory=list)  # The first set's own task, and all of the other sets.
+    tasks: list[str] = field(default_factory=list)  # As given for each corpus, if any has one of its own.
+    excluded: list[str] = field(default_factory=list)
+    cleaned_as: list[Codes] = field(default_factory=list)  # With --clean, the languages named for each corpus.
+
+
+def data_fingerprints(spec: RunSpec) -> Fingerprints:
+    for path in filter(is_stream, spec.exclude):
+        raise TransformerError(f"{path}: training reads --exclude more than once, so it needs a real file.")
+    split = f"{spec.valid_split} held out" if spec.valid_split else None
+    more_validation = []
+    for index, each in enumerate(spec.valid_sets):
+        if index or split:
+            more_validation.append(f"{each.name} {each.corpus.identity()} {each.task}")
+        elif each.task:
+            more_validation.append(str(each.task))
+    # A corpus with its own prefix may well be in other languages than the run.
+    tasks = [each.task if "prefix" in each.task else spec.task | each.task for each in spec.corpora]
+    return Fingerprints(
+        [corpus.identity() for corpus in spec.corpora],
+        spec.first_valid_corpus.identity() if spec.first_valid_corpus else split,
+        more_validation=more_validation,
+        tasks=[f"{spec.task} {corpus.task}" for corpus in spec.corpora] if has_corpus_tasks(spec.corpora) else [],
+        excluded=sorted(set(map(fingerprint, spec.exclude))),
+        cleaned_as=[(task.get("source_language"), task.get("target_language")) for task in tasks if spec.clean],
+    )
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """The `training` part of a run's `config.json`."""
+
+    settings: dict[str, Any]  # From `RunSpec.to_json`.
+    plan: Plan
+    identities: Fingerprints
+    data_checksums: dict[str, int] | None  # Of the files in `data/`. A migrated run may not know them.
+    normalizes_sources: bool = True  # Whether the sources in `data/` were normalised before they were tokenised.
+    initial_weights: int | None = None  # The checksum of the parameters that were fine-tuned.
+    held_out: int | None = None  # The checksum of the pairs that --valid-split took.
+    tasks: list[Task] = field(default_factory=list)  # Each corpus's resolved task, if any corpus sets its own.
+
+
+class StoredRun(NamedTuple):
+    model: StoredModel
+    record: RunRecord
+
+
+def read_stored_run(folder: Path) -> StoredRun | None:
+    model = read_folder(folder) if is_model_folder(folder) else None
+    if model and (record := read_training_record(folder)):
+        return StoredRun(model, msgspec.convert(record, RunRecord))
+    if saved_steps(folder):
+        raise TransformerError(f"{folder}: holds a model, but no run to resume. Choose another --out.")
+    return None
+
+
+def write_stored_run(folder: Path, model: StoredModel, record: RunRecord, held_out: list[Pair]) -> None:
+    if held_out:
+        claim(folder, [HELD_OUT])
+        write_atomically(folder / HELD_OUT, _as_json_lines(held_out))
+        record = replace(record, held_out=held_out_checksum(held_out))
+    claim(folder, MODEL_AND_LOGS)
+    write_folder(folder, model, msgspec.to_builtins(record))
+
+
+# The pairs that --valid-split takes. Choosing them means reading the whole corpus, so later starts read them back.
+
+
+def held_out_checksum(pairs: list[Pair]) -> int:
+    return zlib.crc32(_as_json_lines(pairs))
+
+
+def read_held_out(folder: Path, checksum: int | None) -> list[Pair]:
+    """There are none if the file has been removed or edited."""
+    path = folder / HELD_OUT
+    contents = path.read_bytes() if path.is_file() else b""
+    if zlib.crc32(contents) != checksum:
+        return []
+    return [(record["source"], record["target"]) for record in msgspec.json.Decoder().decode_lines(contents)]
+
+
+def _as_json_lines(pairs: list[Pair]) -> bytes:
+    return msgspec.json.Encoder().encode_lines([{"source": source, "target": target} for source, target in pairs])
+
+
 # Users may keep their own files in a run's folder. Only what a run made is ever replaced.
 
 
@@ -82,7 +185,7 @@ def check_usable(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     check_usable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK, thread_local=False)
@@ -122,7 +225,7 @@ def _check_free(folder: Path, names: Sequence[str]) -> None:
 
 
 def _claimed(folder: Path) -> set[str]:
-    # Release 0.1 kept no list, and a copy of a folder may lack its hidden files.
+    # A copy of a folder may lack its hidden files.
     if not _is_json(folder / CLAIMS):
         if not is_model_folder(folder):
             was_preparing = all((folder / name).exists() for name in (LOCK, *PREPARED_DATA[:-1]))
@@ -148,113 +251,3 @@ def _not_ours(folder: Path, name: str) -> TransformerError:
     return TransformerError(
         f"{folder}: has a {name} that isn't from one of our runs. Move it, or choose another --out."
     )
-
-
-# The pairs that --valid-split takes. Choosing them means reading the whole corpus, so later starts read them back.
-
-
-def write_held_out(folder: Path, pairs: list[Pair]) -> None:
-    claim(folder, [HELD_OUT])
-    write_atomically(folder / HELD_OUT, _encoded(pairs))
-
-
-def held_out_checksum(pairs: list[Pair]) -> int:
-    return zlib.crc32(_encoded(pairs))
-
-
-def read_held_out(folder: Path, checksum: int | None) -> list[Pair]:
-    """There are none if the file has been removed or edited."""
-    path = folder / HELD_OUT
-    contents = path.read_bytes() if path.is_file() else b""
-    if zlib.crc32(contents) != checksum:
-        return []
-    return [(record["source"], record["target"]) for record in msgspec.json.Decoder().decode_lines(contents)]
-
-
-def _encoded(pairs: list[Pair]) -> bytes:
-    return msgspec.json.Encoder().encode_lines([{"source": source, "target": target} for source, target in pairs])
-
-
-# What `--clean` and `--exclude` mean for a run.
-
-
-def excluded_identities(inputs: Inputs) -> list[str]:
-    for path in filter(is_stream, inputs.config.exclude):
-        raise TransformerError(f"{path}: training reads --exclude more than once, so it needs a real file.")
-    return sorted(set(map(fingerprint, inputs.config.exclude)))
-
-
-def cleaned_languages(inputs: Inputs) -> list[Codes]:
-    """Those that are named for each corpus. One with its own prefix may well be in others than the run's."""
-    if not inputs.config.clean:
-        return []
-    tasks = [each.task if "prefix" in each.task else inputs.config.task | each.task for each in inputs.corpora]
-    return [(task.get("source_language"), task.get("target_language")) for task in tasks]
-
-
-def screen_for(inputs: Inputs, languages: list[Codes]) -> CorpusCleaner | None:
-    config = inputs.config
-    if not (config.clean or config.exclude):
-        return None
-    return CorpusCleaner(
-        dict(zip(inputs.corpora, languages, strict=False)), config.exclude, config.columns, config.encoding
-    )
-
-
-# What is recorded of a run: the `training` part of its `config.json`.
-
-
-@dataclass(frozen=True)
-class Fingerprints:
-    """Checksums of what a run is made from."""
-
-    training_data: list[str]
-    validation_data: str | None
-    tokenizer: str = ""
-    more_validation: list[str] = field(default_factory=list)  # The first set's own task, and all of the other sets.
-    tasks: list[str] = field(default_factory=list)  # As given for each corpus, if any has one of its own.
-    excluded: list[str] = field(default_factory=list)
-    cleaned_as: list[Codes] = field(default_factory=list)  # With --clean, the languages named for each corpus.
-
-
-@dataclass(frozen=True)
-class RunRecord:
-    settings: dict[str, Any]
-    plan: Plan
-    identities: Fingerprints
-    # The defaults are those of release 0.1, which recorded neither.
-    reading_rules: int = 1
-    initial_weights: int | None = None  # The checksum of those that were fine-tuned.
-    held_out: int | None = None  # The checksum of the pairs that --valid-split took.
-    tasks: list[Task] = field(default_factory=list)  # As settled for each corpus, if any has one of its own.
-
-
-def data_fingerprints(inputs: Inputs) -> Fingerprints:
-    split = f"{inputs.config.valid_split} held out" if inputs.config.valid_split else None
-    validation = inputs.validation.identity() if inputs.validation else split
-    more = []
-    for place, each in enumerate(inputs.valid_sets):
-        if place or split:
-            more.append(f"{each.name} {each.corpus.identity()} {each.task}")
-        elif each.task:
-            more.append(str(each.task))
-    tasks = (
-        [f"{inputs.config.task} {corpus.task}" for corpus in inputs.corpora] if has_corpus_tasks(inputs.corpora) else []
-    )
-    return Fingerprints(
-        [corpus.identity() for corpus in inputs.corpora],
-        validation,
-        more_validation=more,
-        tasks=tasks,
-        excluded=excluded_identities(inputs),
-        cleaned_as=cleaned_languages(inputs),
-    )
-
-
-def recorded_settings(inputs: Inputs) -> dict[str, Any]:
-    settings = {each.name: getattr(inputs.config, each.name) for each in fields(TrainConfig)}
-    del settings["prepare_only"]  # It belongs to one start, and not to the run.
-    settings["freeze"] = sorted(set(inputs.config.freeze))
-    if inputs.custom_optimizer:
-        settings["optimizer"] = OWN_OPTIMIZER
-    return msgspec.json.decode(msgspec.json.encode(settings))

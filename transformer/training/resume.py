@@ -1,4 +1,4 @@
-"""What may change when a run is started again."""
+"""Compares a run's stored settings with those of a new start, and applies the changes that are allowed."""
 
 import contextlib
 import itertools
@@ -8,121 +8,130 @@ from typing import Any
 
 import msgspec
 
+from transformer.data.batching import rows_in_epoch
 from transformer.data.corpus import AnyCorpus, Corpus
+from transformer.data.prepare import PreparedData
 from transformer.decoding.tasks import LANGUAGES
 from transformer.errors import TransformerError
 from transformer.loading import read_model
 from transformer.settings import flag
 from transformer.storage.checkpoints import DamagedCheckpoint, read_record, saved_steps
 from transformer.storage.params import checksum
-from transformer.training.config import (
-    FORMER_TINY,
-    TOKENIZER_TRAINING,
-    TrainConfig,
-    chosen_settings,
-    with_other_tiny_defaults,
-)
-from transformer.training.initial_model import read_vocabulary
+from transformer.training.config import ARCHITECTURE, TOKENIZER_TRAINING, TrainSettings
+from transformer.training.initial_model import check_architecture, read_tokenizer_model
 from transformer.training.optimizer import schedule_factor
 from transformer.training.plan import total_steps
-from transformer.training.record import Fingerprints, Progress, RunRecord, recorded_settings
-from transformer.training.spec import Inputs
+from transformer.training.record import Fingerprints, Progress, RunRecord, StoredRun
+from transformer.training.spec import LENGTH, PER_START, RunSpec
+from transformer.training.tasks import check_same_languages
 
-LENGTH = ("steps", "epochs", "max_steps")
-# The data and the named models are compared by their contents. The rest don't change what a step computes.
-MAY_CHANGE = {
-    *("out", "train", "valid", "columns", "encoding", "corpus", "preset", "config", "init_from", "tokenizer"),
+# Files and models are compared by their contents, and languages by their meaning.
+COMPARED_OTHERWISE = (
+    "train",
+    "corpus",
+    "valid",
+    "columns",
+    "encoding",
     "exclude",
-    *(*LENGTH, "valid_every", "patience", "time_limit", "max_source_length"),
-    *("save_every", "keep_latest", "keep_best", "log_every", "profile"),
-    *("precision", "devices", "accumulate", "remat", "shard_optimizer"),
-    *LANGUAGES,  # They are compared by their meaning.
-    *("coordinator", "hosts", "host_id", "peer_timeout"),
-}
-# These may change only while there is no score that later ones must be compared with.
-SCORING = {"bleu_lines", "bleu_tokenize", "best_by"}
-# What a run did if its release had no such setting to record.
-UNRECORDED: dict[str, Any] = {
-    "lora_rank": None,
-    "freeze": [],
-    "extend_vocabulary": False,
-    "tokenizer": None,
-    "clean": False,
-    "source_dropout": 0.0,
-    "target_dropout": 0.0,
-}
+    "init_from",
+    "tokenizer",
+    *LANGUAGES,
+)
+# These don't change what a step computes.
+MAY_CHANGE = (
+    *(*PER_START, *LENGTH, "preset", "max_source_length"),
+    *("valid_every", "save_every", "keep_latest", "keep_best", "log_every"),
+)
+# These may change only while the run has no validation score that later scores must be compared with.
+SCORING = ("bleu_lines", "bleu_tokenize", "best_by")
 
 
-def with_its_own_defaults(inputs: Inputs, record: RunRecord) -> Inputs:
-    """A run keeps the defaults that it began with, so that its own command still goes on with it."""
-    before = UNRECORDED | record.settings
-    kept = {name: value for name, value in FORMER_TINY.items() if before[name] == value}
-    return replace(inputs, config=with_other_tiny_defaults(inputs.config, kept))
-
-
-def check_same_run(inputs: Inputs, identities: Fingerprints, record: RunRecord, folder: Path) -> None:
-    same = {
-        "training data": _same_training_data(inputs, identities, record),
-        "validation data": identities.validation_data == record.identities.validation_data
-        or _same_pairs(inputs.validation, record.settings, record.identities.validation_data, record.reading_rules),
-        "list of validation sets": identities.more_validation == record.identities.more_validation,
-        "text of --exclude": identities.excluded == record.identities.excluded,
-        "tokenizer": identities.tokenizer == record.identities.tokenizer,
-    }
-    differences = [f"the {name} has changed" for name, is_same in same.items() if not is_same]
-    now, free = recorded_settings(inputs), MAY_CHANGE | (set() if _has_scores(folder) else SCORING)
-    before = record.settings | {name: record.settings.get(name, value) for name, value in UNRECORDED.items()}
-    if before["tokenizer"]:
-        for name in filter(chosen_settings(inputs.config).get, TOKENIZER_TRAINING):
-            differences.append(f"{flag(name)} can't go with the --tokenizer that it began with")
-        free |= set(TOKENIZER_TRAINING)
-    changed = [name for name in before if name in now and name not in free]
-    if not _same_borrowed_vocabulary(inputs.config.tokenizer, before["tokenizer"], record):
-        changed.insert(0, "tokenizer")
-    if not _same_initial_model(inputs.config.init_from, record):
-        changed.insert(0, "init_from")
-    differences += [
-        f"{flag(name)} was {before[name]!r} and is now {now[name]!r}" for name in changed if before[name] != now[name]
-    ]
+def check_same_run(spec: RunSpec, fingerprints: Fingerprints, stored: StoredRun) -> None:
+    record = stored.record
+    differences = [*_changed_inputs(spec, fingerprints, stored), *_changed_settings(spec, record)]
     if differences:
-        moved = (
-            " Its --init-from needn't still exist." if "init_from" in changed and record.settings["init_from"] else ""
-        )
         raise TransformerError(
-            f"{inputs.config.out} holds a different run: {'; '.join(differences)}. "
-            f"Repeat its settings (they are in its config.json), or choose another --out.{moved}"
+            f"{spec.out} holds a different run: {'; '.join(differences)}. "
+            "To resume it, leave out what differs. To start a new run, choose another --out."
         )
+    check_same_languages(spec, stored.model, record.settings)
+    check_architecture(spec, stored.model.config, spec.out)
 
 
-def continued(inputs: Inputs, identities: Fingerprints, record: RunRecord, step: int) -> tuple[RunRecord, list[str]]:
-    """The record with the changes that are allowed, and what to tell the user about them."""
-    config, plan, notes = inputs.config, record.plan, []
-    steps, setting = _new_total(config, record, step)
+def update_record(spec: RunSpec, fingerprints: Fingerprints, record: RunRecord) -> tuple[RunRecord, list[str]]:
+    """Apply the changes that are allowed. Also returns messages about them."""
+    plan, notes = record.plan, []
+    steps, setting = _new_total(spec, record)
     if steps < plan.steps:
         raise TransformerError(
-            f"{config.out} is a run of {plan.steps} steps ({plan.steps / plan.steps_in_epoch:.1f} epochs). "
+            f"{spec.out} is a run of {plan.steps} steps ({plan.steps / plan.steps_in_epoch:.1f} epochs). "
             f"{flag(setting)} can extend it, but not cut it."
         )
     if steps > plan.steps:
-        old, new = (
-            schedule_factor(config.schedule, step + 1, plan.warmup_steps, total) for total in (plan.steps, steps)
-        )
-        effect = "The schedule doesn't depend on the total, so it just goes on."
-        if config.schedule == "linear":
-            effect = f"The schedule now reaches zero later: the rate goes from {old:.1%} of its peak to {new:.1%}."
+        effect = "The schedule doesn't depend on the total, so it is unchanged."
+        if spec.schedule == "linear":
+            step = saved_steps(spec.folder)[-1] + 1
+            old, new = (schedule_factor(spec.schedule, step, plan.warmup_steps, total) for total in (plan.steps, steps))
+            effect = f"The learning rate now reaches zero later, so it goes from {old:.1%} of its peak to {new:.1%}."
         notes.append(f"Extending the run from {plan.steps} to {steps} steps. {effect}")
-    precision = plan.precision if config.precision == "auto" else config.precision
+    precision = plan.precision if spec.precision == "auto" else spec.precision
     if precision != plan.precision:
         notes.append(f"Changing the precision from {plan.precision} to {precision}.")
 
-    # The record holds the values that were used.
-    unused = [name for name in LENGTH if steps == plan.steps or (config.steps and name != "steps")]
-    settings = recorded_settings(inputs) | {name: record.settings[name] for name in unused}
-    settings |= {name: record.settings.get(name) for name in LANGUAGES}
-    settings["init_from"] = config.init_from or record.settings["init_from"]
-    settings["tokenizer"] = record.settings.get("tokenizer")
-    plan = replace(plan, steps=steps, precision=precision, valid_every=config.valid_every or plan.valid_every)
-    return replace(record, settings=settings, plan=plan, identities=identities), notes
+    # The record keeps the values that really took effect.
+    unused = [name for name in LENGTH if steps == plan.steps or (spec.steps and name != "steps")]
+    settings = spec.to_json() | {name: record.settings.get(name) for name in (*unused, *LANGUAGES, "tokenizer")}
+    settings["init_from"] = spec.init_from or record.settings["init_from"]
+    plan = replace(plan, steps=steps, precision=precision, valid_every=spec.valid_every or plan.valid_every)
+    return replace(record, settings=settings, plan=plan, identities=fingerprints), notes
+
+
+def check_same_tokens(spec: RunSpec, record: RunRecord, data: PreparedData) -> str:
+    """Check data that had to be prepared again. Returns a message for the user."""
+    if record.data_checksums is None:
+        # Without checksums, the number of rows that the data packs into is the only evidence.
+        rows = rows_in_epoch(data.store, data.shares, record.plan.row_shape)
+        is_same = rows == round(record.plan.steps_in_epoch * record.plan.rows)
+        outcome = "It has the same size as before, but the run stored no checksum to compare it with."
+    else:
+        is_same, outcome = data.checksums == record.data_checksums, "It is the same as before."
+    if not is_same:
+        raise TransformerError(
+            f"{spec.out} can't be resumed: its data/ folder is missing or damaged, and this release reads the training "
+            f"files differently. Restore data/, or start a new run from this one with --init-from {spec.out}."
+        )
+    return f"The run's data/ folder was missing or damaged, and has been prepared again. {outcome}"
+
+
+def _changed_inputs(spec: RunSpec, now: Fingerprints, stored: StoredRun) -> list[str]:
+    settings, before = stored.record.settings, stored.record.identities
+    is_same = {
+        "training data": _same_training_data(spec, now, stored.record),
+        "validation data": now.validation_data == before.validation_data
+        or _same_pairs(spec.first_valid_corpus, settings, before.validation_data),
+        "list of validation sets": now.more_validation == before.more_validation,
+        "text of --exclude": now.excluded == before.excluded,
+        "tokenizer": stored.model.tokenizer.identity() == before.tokenizer,
+    }
+    return [f"the {name} has changed" for name, same in is_same.items() if not same]
+
+
+def _changed_settings(spec: RunSpec, record: RunRecord) -> list[str]:
+    # A setting that is newer than the run has a default that leaves the run as it was.
+    before, now = msgspec.json.decode(msgspec.json.encode(TrainSettings())) | record.settings, spec.to_json()
+    ignored = {*COMPARED_OTHERWISE, *MAY_CHANGE, *(() if _has_scores(spec.folder) else SCORING)}
+    ignored |= {name for name in ARCHITECTURE if before[name] is None}  # These are compared with the model itself.
+    differences = []
+    if before["tokenizer"]:
+        ignored |= set(TOKENIZER_TRAINING)
+        for name in filter(spec.override, TOKENIZER_TRAINING):
+            differences.append(f"{flag(name)} can't go with the --tokenizer that it began with")
+    changed = [name for name in now if name not in ignored and before[name] != now[name]]
+    if not _same_tokenizer(spec.tokenizer, before["tokenizer"], record):
+        changed.insert(0, "tokenizer")
+    if not _same_initial_model(spec.init_from, before["init_from"], record):
+        changed.insert(0, "init_from")
+    return differences + [f"{flag(name)} was {before[name]!r} and is now {now[name]!r}" for name in changed]
 
 
 def _has_scores(folder: Path) -> bool:
@@ -134,58 +143,50 @@ def _has_scores(folder: Path) -> bool:
     return False
 
 
-def _new_total(config: TrainConfig, record: RunRecord, step: int) -> tuple[int, str]:
-    """The steps that are now asked for, and the setting that asks for them."""
-    if config.steps:
-        return config.steps, "steps"
-    chosen, plan = chosen_settings(config), record.plan
-    # Release 0.1 took a file's steps over --epochs, and its command must see the run that it began to its end.
-    extends_it = step == plan.steps < total_steps(config, plan.steps_in_epoch)
-    had_steps = record.settings["steps"] and (record.reading_rules > 1 or extends_it)
+def _new_total(spec: RunSpec, record: RunRecord) -> tuple[int, str]:
+    """The number of steps that is now asked for, and the setting that asks for it."""
+    if spec.steps:
+        return spec.steps, "steps"
     for name in ("epochs", "max_steps"):
-        if name in chosen and (chosen[name] != record.settings[name] or had_steps):
-            return total_steps(config, plan.steps_in_epoch), name
-    return plan.steps, "steps"
+        if name in spec.overrides and (getattr(spec, name) != record.settings[name] or record.settings["steps"]):
+            return total_steps(spec, record.plan.steps_in_epoch), name
+    return record.plan.steps, "steps"
 
 
-def _same_training_data(inputs: Inputs, identities: Fingerprints, record: RunRecord) -> bool:
-    before = record.identities.training_data
-    tables = record.settings["corpus"] or [{}]
-    if not len(inputs.corpora) == len(before) == len(tables):
+def _same_training_data(spec: RunSpec, fingerprints: Fingerprints, record: RunRecord) -> bool:
+    before, tables = record.identities.training_data, record.settings["corpus"] or [{}]
+    if not len(spec.corpora) == len(before) == len(tables):
         return False
     return all(
-        now == then or _same_pairs(corpus, record.settings | _given(table), then, record.reading_rules)
-        for corpus, table, now, then in zip(inputs.corpora, tables, identities.training_data, before, strict=True)
+        now == then or _same_pairs(corpus, record.settings | {name: table[name] for name in table if table[name]}, then)
+        for corpus, table, now, then in zip(spec.corpora, tables, fingerprints.training_data, before, strict=True)
     )
 
 
-def _given(table: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in table.items() if value}
-
-
-def _same_pairs(corpus: AnyCorpus | None, settings: dict[str, Any], identity: str | None, rules: int) -> bool:
-    """Whether these are the recorded files, and a new --encoding or --columns reads them as the old ones did."""
+def _same_pairs(corpus: AnyCorpus | None, settings: dict[str, Any], fingerprint: str | None) -> bool:
+    """Whether these are the stored run's files, and a new --encoding or --columns reads the same pairs from them."""
     if not isinstance(corpus, Corpus):
         return False
     before = msgspec.structs.replace(corpus, columns=settings["columns"], encoding=settings["encoding"])
-    both = itertools.zip_longest(*(filter(any, each.read(rules).rows) for each in (before, corpus)))
-    return before.identity() == identity and all(old == new for old, new in both)
-
-
-def _same_borrowed_vocabulary(name: str | None, before: str | None, record: RunRecord) -> bool:
-    """The run has its own copy, so the model is read again only under a new name."""
-    if name in (None, before) or (before and Path(name).expanduser().resolve() == Path(before).expanduser().resolve()):
-        return True
-    return read_vocabulary(name).tokenizer.identity() == record.identities.tokenizer
-
-
-def _same_initial_model(name: str | None, record: RunRecord) -> bool:
-    """It is read again only under a new name, since the run no longer needs it."""
-    before = record.settings["init_from"]
-    if name in (None, before):
-        return True
-    if before is None:
+    if before.identity() != fingerprint:
         return False
-    if Path(name).expanduser().resolve() == Path(before).expanduser().resolve():
+    both = itertools.zip_longest(*(filter(any, each.read().rows) for each in (before, corpus)))
+    return all(old == new for old, new in both)
+
+
+def _same_tokenizer(name: str | None, before: str | None, record: RunRecord) -> bool:
+    """The run has its own copy of the tokenizer, so the model is read again only if it has another name."""
+    if name is None or _same_path(name, before):
+        return True
+    return read_tokenizer_model(name).tokenizer.identity() == record.identities.tokenizer
+
+
+def _same_initial_model(name: str | None, before: str | None, record: RunRecord) -> bool:
+    """The run no longer needs its initial model, so that is read again only if it has another name."""
+    if name is None or _same_path(name, before):
         return True
     return record.initial_weights is not None and checksum(read_model(name).params) == record.initial_weights
+
+
+def _same_path(name: str, other: str | None) -> bool:
+    return other is not None and Path(name).expanduser().resolve() == Path(other).expanduser().resolve()

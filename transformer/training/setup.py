@@ -1,96 +1,98 @@
-"""Sets a run up."""
+"""Everything before the first step: the devices, the data, the initial model and the run's folder."""
 
 import contextlib
+import hashlib
 import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import msgspec
 
+from transformer.cleaning.filters import CorpusCleaner
 from transformer.data.corpus import Pair
-from transformer.data.prepare import PairEncoder, PreparedData, Selection, hold_out, prepare, source_key
+from transformer.data.prepare import (
+    Manifest,
+    PairEncoder,
+    PreparedData,
+    Selection,
+    hold_out,
+    open_prepared,
+    read_manifest,
+    source_key,
+    write_prepared,
+)
+from transformer.data.store import store_checksums
 from transformer.decoding.options import check_lengths, max_tokens
-from transformer.decoding.tasks import stored_task
+from transformer.decoding.tasks import Task, stored_task
 from transformer.errors import TransformerError
-from transformer.formats.detect import READING_RULES
 from transformer.interop.families import FAMILIES
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.hardware import Hardware, hardware_of
 from transformer.kernels.selection import training_backend
 from transformer.parallel import hosts
 from transformer.parallel.devices import Devices, configure, local_devices
-from transformer.parallel.hosts import is_main_host
-from transformer.storage.checkpoints import saved_steps, with_statistics
-from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
-from transformer.storage.params import checksum
-from transformer.terminal import note
-from transformer.training import record as ownership
-from transformer.training.config import TrainConfig, chosen_settings
-from transformer.training.initial_model import (
-    check_architecture,
-    extended,
-    first_model,
-    fit_generation_config,
-    unknown_advice,
-)
+from transformer.settings import flag
+from transformer.storage.checkpoints import saved_steps
+from transformer.storage.folder import StoredModel
+from transformer.terminal import excerpts
+from transformer.training.config import TOKENIZER_TRAINING
+from transformer.training.initial_model import InitialModel, initial_model
 from transformer.training.lora import Trainable, partition_shapes
 from transformer.training.optimizer import OptimizerSettings
-from transformer.training.plan import Plan, advice, make_plan
+from transformer.training.plan import Plan, fit_generation_config, make_plan, plan_warnings, unknown_token_warnings
 from transformer.training.record import (
+    PREPARED_DATA,
     Fingerprints,
     RunRecord,
+    StoredRun,
+    check_usable,
+    claim,
     data_fingerprints,
     held_out_checksum,
     read_held_out,
-    recorded_settings,
-    screen_for,
-    write_held_out,
+    read_stored_run,
+    write_stored_run,
 )
-from transformer.training.resume import check_same_run, continued, with_its_own_defaults
-from transformer.training.spec import Inputs
+from transformer.training.resume import check_same_run, check_same_tokens, update_record
+from transformer.training.spec import SETTINGS, RunSpec
 from transformer.training.step import StepSettings, TokenDropout
-from transformer.training.tasks import (
-    check_direction,
-    check_same_languages,
-    described,
-    described_mix,
-    has_corpus_tasks,
-    main_corpus,
-)
-from transformer.training.validation import ValidationSet, of_the_trained_tasks, read_validation, validation_set
-
-TOKENIZER_SETTINGS = (
-    "vocab_size",
-    "max_han_piece",
-    "tokenizer_sample",
-    "max_length",
-    "seed",
-    "init_from",
-    "valid_split",
-    "extend_vocabulary",
+from transformer.training.tasks import check_direction, describe_languages, describe_mix, has_corpus_tasks, main_corpus
+from transformer.training.validation import (
+    ValidationSet,
+    ValidationText,
+    pairs_of_trained_tasks,
+    read_validation,
+    validation_set,
 )
 
-
-# A run, and how its folder is made ready: for a first start, or for going on.
+# A tokenizer that an earlier start trained is reused only if these are unchanged.
+TOKENIZER_INPUTS = (
+    *TOKENIZER_TRAINING,
+    *("tokenizer", "max_length", "seed", "init_from", "valid_split", "extend_vocabulary"),
+)
 
 
 @dataclass(frozen=True)
 class Run:
     """All that stays the same from one step to the next."""
 
-    config: TrainConfig
-    folder: Path
-    model: StoredModel  # Has weights only at the start of fine-tuning.
+    spec: RunSpec
+    model: StoredModel  # It has parameters only at the start of fine-tuning.
     plan: Plan
     data: PreparedData
     validations: list[ValidationSet]
-    custom_optimizer: Any
-    trainable: Trainable
+
+    @property
+    def folder(self) -> Path:
+        return self.spec.folder
+
+    @property
+    def trainable(self) -> Trainable:
+        return _trainable(self.spec, self.model)
 
     @property
     def validation(self) -> ValidationSet | None:
@@ -98,188 +100,196 @@ class Run:
         return self.validations[0] if self.validations else None
 
 
-def open_run(inputs: Inputs, folder: Path, hardware: Hardware) -> Run:
-    return _open(inputs, folder, hardware, written=folder)
+class Splits(NamedTuple):
+    """A run's text, before it is tokenised."""
+
+    fingerprints: Fingerprints
+    training: Selection
+    held_out: list[Pair]
+    validation: list[ValidationText]
+
+
+def open_run(spec: RunSpec, hardware: Hardware, workdir: Path | None = None) -> Run:
+    """Read what is already in the run's folder, and write all that is new to `workdir`, by default the same folder."""
+    stored, workdir = read_stored_run(spec.folder), workdir or spec.folder
+    if stored and saved_steps(spec.folder):
+        return resume_run(spec, stored, workdir)
+    if spec.valid and spec.is_demo:
+        raise TransformerError("--valid needs --train.")
+    return continue_prepared(spec, stored, hardware, workdir) if stored else start_run(spec, hardware, workdir)
 
 
 @contextlib.contextmanager
-def draft_run(inputs: Inputs, hardware: Hardware) -> Iterator[Run]:
-    """The run that `train` would start or go on with. Its folder is only read, and its data lasts until the exit."""
-    folder = Path(inputs.config.out).expanduser()
-    ownership.check_usable(folder)
+def draft_run(spec: RunSpec, hardware: Hardware) -> Iterator[Run]:
+    """Open the run as `train` would, but write only to a temporary folder."""
+    check_usable(spec.folder)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        scratch = Path(name)
-        ownership.claim(scratch, ownership.PREPARED_DATA)
-        (scratch / "data").mkdir()
-        # Copies, since data that proves stale is written over.
-        for file in ownership.PREPARED_DATA:
+        workdir = Path(name)
+        claim(workdir, PREPARED_DATA)
+        (workdir / "data").mkdir()
+        # The files are copied, since data that proves to be stale is overwritten.
+        for file in PREPARED_DATA:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                shutil.copyfile(folder / file, scratch / file)
-        yield _open(inputs, folder, hardware, written=scratch)
+                shutil.copyfile(spec.folder / file, workdir / file)
+        yield open_run(spec, hardware, workdir)
 
 
-def _open(inputs: Inputs, folder: Path, hardware: Hardware, written: Path) -> Run:
-    """What is already in `folder` is read. All that is made goes to `written`."""
-    identities = data_fingerprints(inputs)
-    earlier_model, earlier = _previous(folder)
-    resumed = earlier if saved_steps(folder) else None
-    inputs = with_its_own_defaults(inputs, resumed) if resumed else inputs
-    config = inputs.config
-    if resumed and earlier_model:
-        identities = replace(identities, tokenizer=earlier_model.tokenizer.identity())
-        identities = replace(identities, cleaned_as=resumed.identities.cleaned_as)  # The run remembers its languages.
-        check_same_run(inputs, identities, resumed, folder)
-        check_same_languages(config, earlier_model, resumed.settings)
-        # The record of an earlier release's run may not have every setting.
-        check_architecture(config, earlier_model.config, config.out)
-        record, notes = continued(inputs, identities, resumed, saved_steps(folder)[-1])
+def start_run(spec: RunSpec, hardware: Hardware, workdir: Path) -> Run:
+    splits = _read_splits(spec, data_fingerprints(spec))
+    return _plan_run(spec, splits, initial_model(spec, splits.training), hardware, workdir)
 
-    rules = resumed.reading_rules if resumed else READING_RULES
-    chosen = read_held_out(folder, earlier.held_out) if earlier and _same_split(identities, rules, earlier) else []
-    selection, held_out = _select(inputs, identities, rules, chosen)
-    texts = read_validation(inputs, rules, held_out, folder)
-    if resumed and earlier_model:
-        model, tasks = earlier_model, resumed.tasks or [stored_task(earlier_model)] * len(inputs.corpora)
-    else:
-        prepared = earlier_model if _same_vocabulary(config, identities, earlier) else None
-        model, tasks = first_model(config, selection, prepared, earlier.initial_weights if earlier else None)
-        initial_weights = checksum(model.params) if config.init_from else None
-        if config.extend_vocabulary:
-            same_start = earlier is not None and earlier.initial_weights == initial_weights
-            model = extended(model, config, selection, tasks, prepared if same_start else None)
-    trainable = Trainable(config.lora_rank, config.freeze, model.generation_config.added_rows)
-    if trainable.freeze:
-        partition_shapes(trainable, model.config)  # So that a wrong name is refused before the corpus is tokenised.
 
-    task, mix = stored_task(model), tasks if has_corpus_tasks(inputs.corpora) else []
-    for corpus, each in zip(inputs.corpora, tasks, strict=True):
-        check_direction(corpus, rules, each, model)
-    corpus_stats = model.generation_config.source_habits if rules > 1 else None
-    normalize = model.tokenizer.normalizer(corpus_stats) if corpus_stats else str
-    asked_length = chosen_settings(config).get("max_length")
-    check_lengths(model.config, max_length=asked_length, max_source_length=config.max_source_length)
-    encode = PairEncoder(
-        task.tokenizer(model), normalize, task.prefix, min(config.max_length, max_tokens(model.config))
-    )
-    validations = [validation_set(text, model, encode, config) for text in texts]
-    if is_main_host():
-        ownership.claim(written, ownership.PREPARED_DATA)
-    how = f"{rules} {identities.validation_data} {zlib.crc32(msgspec.json.encode(corpus_stats))}"
-    how = " ".join([how, *described(task), *identities.more_validation])
-    if mix:
-        how += f" {mix} {held_out_checksum(held_out)}"
-    if selection.screen:
-        how += f" {identities.excluded} {identities.cleaned_as}"
-    encoders = [replace(encode, tokenizer=each.tokenizer(model), prefix=each.prefix) for each in tasks]
-    unseen = of_the_trained_tasks(texts, model, mix)
-    data = prepare(written / "data", selection, identities.training_data, encoders, unseen, how)
-    data = replace(data, report=data.report.replace(str(written), str(folder)))
+def continue_prepared(spec: RunSpec, stored: StoredRun, hardware: Hardware, workdir: Path) -> Run:
+    """Start a run that was prepared but has no checkpoint. Any setting may change, and what still fits is reused."""
+    record, fingerprints = stored.record, data_fingerprints(spec)
+    same_split = replace(record.identities, tokenizer="") == fingerprints
+    splits = _read_splits(spec, fingerprints, read_held_out(spec.folder, record.held_out) if same_split else [])
+    earlier = InitialModel(stored.model, record.tasks, record.initial_weights)
+    initial = initial_model(spec, splits.training, earlier if _same_tokenizer(spec, fingerprints, record) else None)
+    return _plan_run(spec, splits, initial, hardware, workdir)
 
-    if resumed:
-        model = with_statistics(model, written)
-    else:
-        plan = make_plan(config, data, FAMILIES[model.family], hardware)
-        identities = replace(identities, tokenizer=model.tokenizer.identity())
-        record = RunRecord(recorded_settings(inputs), plan, identities, rules, initial_weights, tasks=mix)
-        generation_config, notes = fit_generation_config(config, data.store, model)
-        model, notes = (
-            replace(model, generation_config=generation_config),
-            notes + advice(config, plan, model.config, data.store),
+
+def resume_run(requested: RunSpec, stored: StoredRun, workdir: Path) -> Run:
+    """Go on from a checkpoint, with the settings in the run's record and the tokens in its `data/` folder."""
+    model, record = stored
+    spec = requested.resuming(record.settings)
+    # The run keeps its own tokenizer, and the languages in which it was cleaned.
+    kept = record.identities
+    fingerprints = replace(data_fingerprints(spec), tokenizer=kept.tokenizer, cleaned_as=kept.cleaned_as)
+    check_same_run(spec, fingerprints, stored)
+    record, notes = update_record(spec, fingerprints, record)
+    splits = _read_splits(spec, fingerprints, read_held_out(spec.folder, record.held_out))
+    tokenization = Tokenization(spec, splits, model, record.tasks, record.normalizes_sources, workdir)
+    data = tokenization.restore(record)
+    if inherited := [flag(name) for name in SETTINGS if getattr(spec, name) != getattr(requested, name)]:
+        notes.insert(0, f"These settings are taken from the run's config.json: {excerpts(inherited)}.")
+    return _store_run(tokenization, model, replace(record, data_checksums=data.checksums), data, notes)
+
+
+class Tokenization:
+    """Tokenises a run's validation sets, and its training data unless the `data/` folder already holds that."""
+
+    def __init__(
+        self, spec: RunSpec, splits: Splits, model: StoredModel, mix: list[Task], normalizes: bool, workdir: Path
+    ) -> None:
+        """`mix` has each corpus's task, or is empty if all corpora share the model's."""
+        self.spec, self.splits, self.workdir = spec, splits, workdir
+        self._model, self._mix, self._folder = model, mix, workdir / "data"
+        check_lengths(model.config, max_length=spec.override("max_length"), max_source_length=spec.max_source_length)
+        self._statistics = model.generation_config.source_habits if normalizes else None
+        normalize = model.tokenizer.normalizer(self._statistics) if self._statistics else str
+        task, limit = stored_task(model), min(spec.max_length, max_tokens(model.config))
+        self._encoder = PairEncoder(task.tokenizer(model), normalize, task.prefix, limit)
+        self.validations = [validation_set(text, model, self._encoder, spec) for text in splits.validation]
+
+    def prepare(self) -> PreparedData:
+        """The training data of a new run."""
+        manifest = read_manifest(self._folder)
+        if manifest and manifest.key == [self._key()] and manifest.checksums == store_checksums(self._folder):
+            return self._reuse(manifest)
+        return self._open(self._write())
+
+    def restore(self, record: RunRecord) -> PreparedData:
+        """The training data of a resumed run, which must be exactly the tokens that it began with."""
+        manifest, checksums = read_manifest(self._folder), store_checksums(self._folder)
+        if manifest and checksums == record.data_checksums:
+            return replace(self._reuse(manifest), checksums=checksums)
+        data = self._open(self._write())
+        return replace(data, report=f"{check_same_tokens(self.spec, record, data)}\n{data.report}")
+
+    def _key(self) -> str:
+        """A hash of all that decides what is in the `data/` folder."""
+        encoder, splits = self._encoder, self.splits
+        parts = [replace(splits.fingerprints, tokenizer=encoder.tokenizer.identity()), encoder.max_length]
+        parts += [stored_task(self._model), self._mix, self._statistics, held_out_checksum(splits.held_out)]
+        return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
+
+    def _write(self) -> Manifest:
+        model, splits = self._model, self.splits
+        if hosts.is_main_host():
+            claim(self.workdir, PREPARED_DATA)
+        tasks = self._mix or [stored_task(model)] * len(self.spec.corpora)
+        encoders = [replace(self._encoder, tokenizer=task.tokenizer(model), prefix=task.prefix) for task in tasks]
+        unseen = pairs_of_trained_tasks(splits.validation, model, self._mix)
+        return write_prepared(
+            self._folder, self._key(), splits.training, splits.fingerprints.training_data, encoders, unseen
         )
-        notes += unknown_advice(config, model.tokenizer, data.store)
-    if config.max_source_length:
-        model = replace(
-            model, generation_config=replace(model.generation_config, max_source_length=config.max_source_length)
-        )
-    if is_main_host():
-        _write(written, model, record, held_out, trainable.has_frozen_params)
-        told = described_mix(inputs.corpora, mix, model) if mix else described(task)
-        note("\n".join([*told, data.report, *(each.report for each in validations), *notes]))
-    return Run(config, folder, model, record.plan, data, validations, inputs.custom_optimizer, trainable)
+
+    def _open(self, manifest: Manifest) -> PreparedData:
+        return open_prepared(self._folder, manifest, self.spec.corpora, self._encoder.tokenizer.size)
+
+    def _reuse(self, manifest: Manifest) -> PreparedData:
+        data = self._open(manifest)
+        return replace(data, report=f"Reusing the prepared data in {self.spec.folder / 'data'}.\n{data.report}")
 
 
-def _previous(folder: Path) -> tuple[StoredModel | None, RunRecord | None]:
-    model, training = read_folder(folder) if is_model_folder(folder) else (None, None)
-    if training is None and saved_steps(folder):
-        raise TransformerError(f"{folder}: holds weights, but no run to go on with. Choose another --out.")
-    return model, None if training is None else msgspec.convert(training, RunRecord)
+def _read_splits(spec: RunSpec, fingerprints: Fingerprints, held_out: list[Pair] | None = None) -> Splits:
+    """`held_out` are the pairs that an earlier start chose for --valid-split, which saves reading the corpus."""
+    languages = dict(zip(spec.corpora, fingerprints.cleaned_as, strict=False))
+    selection = Selection(spec.corpora, CorpusCleaner(languages, spec.exclude, spec.columns, spec.encoding))
+    held_out = held_out or []
+    if spec.valid_split and not held_out:
+        # A validation set has one task, so it comes from the corpora of that task. Its sources leave every corpus.
+        main = tuple(corpus for corpus in spec.corpora if corpus.task == main_corpus(spec.corpora).task)
+        held_out = hold_out(replace(selection, corpora=main), spec.valid_split)
+    selection = replace(selection, held_out=frozenset(source_key(source) for source, _ in held_out))
+    return Splits(fingerprints, selection, held_out, read_validation(spec, held_out, spec.folder))
 
 
-def _select(inputs: Inputs, identities: Fingerprints, rules: int, chosen: list[Pair]) -> tuple[Selection, list[Pair]]:
-    """What to train on, and the pairs that are held out. `chosen` are those that an earlier start held out."""
-    selection = Selection(inputs.corpora, rules, screen=screen_for(inputs, identities.cleaned_as))
-    if inputs.config.valid_split and not chosen:
-        # A validation set has one task. Its sources are still kept out of every corpus.
-        main = tuple(corpus for corpus in inputs.corpora if corpus.task == main_corpus(inputs.corpora).task)
-        chosen = hold_out(replace(selection, corpora=main), inputs.config.valid_split)
-    return replace(selection, held_out=frozenset(source_key(source) for source, _ in chosen)), chosen
+def _same_tokenizer(spec: RunSpec, now: Fingerprints, record: RunRecord) -> bool:
+    validation = {name: getattr(now, name) for name in ("validation_data", "more_validation", "tokenizer")}
+    same_text = record.normalizes_sources and replace(record.identities, **validation) == now
+    return same_text and all(record.settings.get(name) == getattr(spec, name) for name in TOKENIZER_INPUTS)
 
 
-def _same_split(identities: Fingerprints, rules: int, earlier: RunRecord) -> bool:
-    before = replace(earlier.identities, tokenizer=identities.tokenizer)
-    return (earlier.reading_rules, before) == (rules, identities)
+def _plan_run(spec: RunSpec, splits: Splits, initial: InitialModel, hardware: Hardware, workdir: Path) -> Run:
+    model, mix = initial.model, initial.tasks if has_corpus_tasks(spec.corpora) else []
+    # Mistakes are refused before the corpus is tokenised, which can take long.
+    if spec.freeze:
+        partition_shapes(_trainable(spec, model), model.config)
+    for corpus, task in zip(spec.corpora, initial.tasks, strict=True):
+        check_direction(corpus, task, model)
+
+    tokenization = Tokenization(spec, splits, model, mix, normalizes=True, workdir=workdir)
+    data = tokenization.prepare()
+    plan = make_plan(spec, data, FAMILIES[model.family], hardware)
+    generation_config, notes = fit_generation_config(spec, data.store, model)
+    notes += plan_warnings(spec, plan, model.config, data.store)
+    notes += unknown_token_warnings(spec, model.tokenizer, data.store)
+    fingerprints = replace(splits.fingerprints, tokenizer=model.tokenizer.identity())
+    record = RunRecord(spec.to_json(), plan, fingerprints, data.checksums, initial_weights=initial.checksum, tasks=mix)
+    model = replace(model, generation_config=generation_config)
+    return _store_run(tokenization, model, record, data, notes)
 
 
-def _same_vocabulary(config: TrainConfig, identities: Fingerprints, earlier: RunRecord | None) -> bool:
-    return (
-        earlier is not None
-        and (earlier.reading_rules, earlier.identities.training_data) == (READING_RULES, identities.training_data)
-        and (earlier.identities.tasks, earlier.settings.get("tokenizer")) == (identities.tasks, config.tokenizer)
-        and (earlier.identities.excluded, earlier.identities.cleaned_as) == (identities.excluded, identities.cleaned_as)
-        and all(earlier.settings.get(name, False) == getattr(config, name) for name in TOKENIZER_SETTINGS)
-    )
+def _store_run(
+    tokenization: Tokenization,
+    model: StoredModel,
+    record: RunRecord,
+    data: PreparedData,
+    notes: list[str],
+) -> Run:
+    """Write the run's folder, and tell the user what was read."""
+    spec, validations = tokenization.spec, tokenization.validations
+    if spec.max_source_length:
+        model = model.with_generation(max_source_length=spec.max_source_length)
+    if hosts.is_main_host():
+        write_stored_run(tokenization.workdir, model, record, tokenization.splits.held_out)
+    tasks = describe_mix(spec.corpora, record.tasks, model) if record.tasks else describe_languages(stored_task(model))
+    hosts.note_once("\n".join([*tasks, data.report, *(each.report for each in validations), *notes]))
+    return Run(spec, model, record.plan, data, validations)
 
 
-def _write(folder: Path, model: StoredModel, record: RunRecord, held_out: list[Pair], has_frozen_params: bool) -> None:
-    if held_out:
-        write_held_out(folder, held_out)
-        record = replace(record, held_out=held_out_checksum(held_out))
-    ownership.claim(folder, ownership.MODEL_AND_LOGS)
-    write_folder(folder, model, msgspec.to_builtins(record), has_frozen_params)
+def _trainable(spec: RunSpec, model: StoredModel) -> Trainable:
+    return Trainable(spec.lora_rank, spec.freeze, model.generation_config.added_rows)
 
 
-# What a run asks of its training step.
-
-
-def step_settings(run: Run, devices: Devices) -> StepSettings:
-    config, plan = run.config, run.plan
-    local = tuple(device for device in devices if device.process_index == jax.process_index())
-    return StepSettings(
-        run.model.config,
-        check_same_backend(training_backend(plan.precision, hardware_of(local[0]), run.model.config, local)),
-        OptimizerSettings(
-            config.optimizer, plan.learning_rate, config.muon_rate, config.weight_decay, run.custom_optimizer
-        ),
-        config.label_smoothing,
-        config.clip_norm,
-        config.remat,
-        config.shard_optimizer,
-        FAMILIES[run.model.family].frozen_rows(run.model.config),
-        run.trainable,
-        FAMILIES[run.model.family].fine_tuning_rate if run.trainable.added_rows and not run.custom_optimizer else None,
-        TokenDropout(config.source_dropout, config.target_dropout),
-    )
-
-
-def check_same_backend(backend: XlaBackend) -> XlaBackend:
-    """Accelerators' hosts compile together, and would wait for ever for one that has another program."""
-    chosen = sorted(set(hosts.from_all_hosts(f"{backend.precision} with {backend.description}")))
-    if len(chosen) > 1 and not backend.hardware.is_cpu:
-        raise TransformerError(
-            f"The hosts' checks chose differently: {', and '.join(chosen)}. Give them the same software, or the "
-            "same choice with TRANSFORMER_KERNELS=off or --precision float32."
-        )
-    return backend
-
-
-# The devices that a run trains on, which each start settles anew.
-
-
-def all_devices(config: TrainConfig) -> Devices:
-    configure(config.devices, exactly=config.coordinator is not None)
-    if config.coordinator:
-        hosts.join(config.coordinator, config.hosts, config.host_id, config.peer_timeout)
-    local = local_devices(config.devices)
+def all_devices(spec: RunSpec) -> Devices:
+    """Join the other hosts, if there are any, and return the devices of them all."""
+    configure(spec.devices, exactly=spec.coordinator is not None)
+    if spec.coordinator:
+        hosts.join(spec.coordinator, spec.hosts, spec.host_id, spec.peer_timeout)
+    local = local_devices(spec.devices)
     if jax.process_count() == 1:
         return local
     if len(local) < jax.local_device_count():
@@ -288,7 +298,36 @@ def all_devices(config: TrainConfig) -> Devices:
     return tuple(jax.devices())
 
 
-def described_devices(devices: Devices) -> str:
+def describe_devices(devices: Devices) -> str:
     found, count = hosts.devices_found(), jax.process_count()
     divided = f", {len(devices) // count} in each of {count} processes" if count > 1 else ""
     return f"Devices: {found} found, {len(devices)} used{divided}."
+
+
+def step_settings(run: Run, devices: Devices) -> StepSettings:
+    spec, plan, config, family = run.spec, run.plan, run.model.config, FAMILIES[run.model.family]
+    local = tuple(device for device in devices if device.process_index == jax.process_index())
+    return StepSettings(
+        config,
+        check_same_backend(training_backend(plan.precision, hardware_of(local[0]), config, local)),
+        OptimizerSettings(spec.optimizer, plan.learning_rate, spec.muon_rate, spec.weight_decay, spec.custom_optimizer),
+        spec.label_smoothing,
+        spec.clip_norm,
+        spec.remat,
+        spec.shard_optimizer,
+        family.frozen_rows(config),
+        run.trainable,
+        family.fine_tuning_rate if run.trainable.added_rows and not spec.custom_optimizer else None,
+        TokenDropout(spec.source_dropout, spec.target_dropout),
+    )
+
+
+def check_same_backend(backend: XlaBackend) -> XlaBackend:
+    """Accelerators' hosts compile together, and would wait for ever for a host that compiles another program."""
+    chosen = sorted(set(hosts.from_all_hosts(f"{backend.precision} with {backend.description}")))
+    if len(chosen) > 1 and not backend.hardware.is_cpu:
+        raise TransformerError(
+            f"The hosts' checks chose differently: {', and '.join(chosen)}. Give them the same software, or the "
+            "same choice with TRANSFORMER_KERNELS=off or --precision float32."
+        )
+    return backend

@@ -1,61 +1,285 @@
-"""RunSpec."""
+"""RunSpec: a run's settings, resolved once from the preset, the TOML file and the flags."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import functools
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import Field, FrozenInstanceError, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
 
-import optax
+import msgspec
 
-from transformer.data.corpus import AnyCorpus, Corpus, PairsInMemory
+from transformer.data.corpus import (
+    DEMO,
+    HELD_OUT_SET,
+    AnyCorpus,
+    Corpus,
+    PairsInMemory,
+    ValidSet,
+    parse_valid_sets,
+    task_settings,
+    valid_entries,
+)
 from transformer.errors import TransformerError
-from transformer.training.config import TrainConfig, ValidSet, chosen_settings
+from transformer.settings import check_settings, flag
+from transformer.training.config import (
+    ARCHITECTURE,
+    TOKENIZER_TRAINING,
+    HardwareSettings,
+    TrainSettings,
+    preset_values,
+)
 
-OUR_OPTIMIZERS_SETTINGS = ("optimizer", "learning_rate", "muon_rate", "weight_decay", "shard_optimizer")
-# An optax optimizer has its own schedule. Ours scales its updates only if the user asks for that.
-WITH_OWN_OPTIMIZER = {"schedule": "constant", "warmup_steps": 0}
+Files = TypeVar("Files", Corpus, ValidSet)
+
+SETTINGS = {each.name: each for each in fields(TrainSettings)}
+CUSTOM_OPTIMIZER = "the caller's own"  # The run's folder stores this in place of an optimizer's name.
+OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "muon_rate", "weight_decay", "shard_optimizer")
+# An optax optimizer has its own schedule, so its updates are scaled only if the user sets one of these.
+CUSTOM_OPTIMIZER_DEFAULTS = {"schedule": "constant", "warmup_steps": 0}
+
+DATA = ("train", "corpus", "valid", "valid_split", "columns", "encoding", "exclude")
+LENGTH = ("steps", "epochs", "max_steps")
+# These belong to one start of a run, so a resumed run doesn't take them from its folder.
+PER_START = (*HardwareSettings.__annotations__, "out", "config", "prepare_only", "patience", "time_limit", "profile")
 
 
-@dataclass(frozen=True)
-class Inputs:
-    config: TrainConfig
-    corpora: tuple[AnyCorpus, ...]
-    valid_sets: tuple[ValidSet, ...]
-    custom_optimizer: optax.GradientTransformation | None = None
+@dataclass(frozen=True, kw_only=True)
+class RunSpec(TrainSettings):
+    """Every setting with its final value, and the objects that a program may pass to `train` beside them."""
+
+    overrides: frozenset[str] = frozenset()
+    """The names of the settings that the user set, in the TOML file or directly."""
+    pairs: PairsInMemory | None = field(default=None, compare=False)
+    custom_optimizer: Any = field(default=None, compare=False)
+
+    @classmethod
+    def resolve(
+        cls, settings: Mapping[str, Any], optimizer: Any = None, pairs: Iterable[Sequence[str]] | None = None
+    ) -> "RunSpec":
+        """Apply `settings` over the TOML file that they name, and that over the preset. Check the result."""
+        overrides = _with_config_file(_checked(settings))
+        has_data = overrides.get("train") or overrides.get("corpus") or pairs is not None
+        preset = overrides.get("preset") or ("tiny" if has_data else "demo")
+        values = preset_values(preset, fine_tuning=bool(overrides.get("init_from")))
+        if optimizer is not None:
+            _check_custom_optimizer(optimizer, overrides)
+            values = values | CUSTOM_OPTIMIZER_DEFAULTS
+        values = values | overrides | {"preset": preset}
+        spec = cls(
+            **values,
+            overrides=frozenset(name for name, value in overrides.items() if value is not None or name != "preset"),
+            pairs=None if pairs is None else PairsInMemory(pairs),
+            custom_optimizer=optimizer,
+        )
+        _check_data(spec)
+        _check_model(spec)
+        _check_launch(spec)
+        return spec
 
     @property
-    def validation(self) -> Corpus | None:
-        """The first set's files, unless --valid-split gives the first."""
-        return self.valid_sets[0].corpus if self.valid_sets and not self.config.valid_split else None
+    def folder(self) -> Path:
+        return Path(self.out).expanduser()
+
+    @property
+    def is_demo(self) -> bool:
+        return not (self.train or self.corpus or self.pairs)
+
+    @property
+    def task(self) -> dict[str, str]:
+        return task_settings(self)
+
+    @property
+    def corpora(self) -> tuple[AnyCorpus, ...]:
+        if self.pairs:
+            return (self.pairs,)
+        return tuple(map(self._with_reading_defaults, self.corpus or [Corpus(self.train or DEMO + "train")]))
+
+    @property
+    def valid_sets(self) -> tuple[ValidSet, ...]:
+        """The sets that `valid` names. The pairs that `valid_split` holds out are not among them."""
+        if self.is_demo and not (self.valid or self.valid_split):
+            return (ValidSet(DEMO + "valid"),)
+        return tuple(map(self._with_reading_defaults, parse_valid_sets(self.valid)))
+
+    @property
+    def first_valid_corpus(self) -> Corpus | None:
+        """The files of the set that chooses the best checkpoint, unless that set is held out by `valid_split`."""
+        return self.valid_sets[0].corpus if self.valid_sets and not self.valid_split else None
+
+    def override(self, name: str) -> Any:
+        """The setting's value if the user set it, and otherwise None."""
+        return getattr(self, name) if name in self.overrides else None
+
+    def to_json(self) -> dict[str, Any]:
+        """The settings as the run's folder stores them."""
+        settings = {name: getattr(self, name) for name in SETTINGS if name != "prepare_only"}
+        settings["freeze"] = sorted(set(self.freeze))
+        if self.custom_optimizer:
+            settings["optimizer"] = CUSTOM_OPTIMIZER
+        return msgspec.json.decode(msgspec.json.encode(settings))
+
+    def resuming(self, stored: Mapping[str, Any]) -> "RunSpec":
+        """This spec for a run that has already begun: what the user didn't set comes from the `stored` settings.
+
+        So a run is not affected when a later release changes a default.
+        """
+        if self.override("preset") not in (None, stored["preset"]):
+            return self  # Another preset sets all its values, and they must be compared with the stored ones.
+        not_stored = {*self.overrides, *PER_START, *LENGTH, "max_source_length", *(() if self.is_demo else DATA)}
+        if stored["optimizer"] == CUSTOM_OPTIMIZER:
+            not_stored.add("optimizer")
+        inherited = {name: value for name, value in stored.items() if name not in not_stored}
+        return replace(self, **check_settings(TrainSettings, inherited, f"{self.out}/config.json"))
+
+    def _with_reading_defaults(self, files: Files) -> Files:
+        columns, encoding = files.columns or self.columns, files.encoding or self.encoding
+        return msgspec.structs.replace(files, columns=columns, encoding=encoding)
 
 
-def gather_inputs(config: TrainConfig, optimizer: Any, pairs: Iterable[Sequence[str]] | None) -> Inputs:
-    names_files = bool(config.train or config.corpus)
-    if config.valid and not names_files and pairs is None:
-        raise TransformerError("--valid needs --train.")
-    if optimizer is None and pairs is None:
-        return Inputs(config, config.corpora, config.valid_sets)
+class _FieldsThatWereSet:
+    """Shows the `dataclasses` module only the settings that were passed, so that a copy doesn't fix the others."""
 
-    chosen = chosen_settings(config) | {"config": None}
-    if optimizer is not None:
-        _check_own_optimizer(optimizer, chosen)
-        chosen = WITH_OWN_OPTIMIZER | chosen
-    if pairs is None:
-        return Inputs(TrainConfig(**chosen), config.corpora, config.valid_sets, optimizer)
-    if names_files:
-        raise TransformerError("Give either pairs or the files to train on, not both.")
-    if not config.valid:
-        for name in filter(chosen.get, ("columns", "encoding", *(() if config.valid_split else ("patience",)))):
-            raise TransformerError(f"With pairs, {name} needs valid.")
-    sets = config.valid_sets if config.valid else ()
-    return Inputs(TrainConfig(**{"preset": "tiny"} | chosen), (PairsInMemory(pairs),), sets, optimizer)
+    def __get__(self, config: Any, _: type) -> dict[str, Field[Any]]:
+        return SETTINGS if config is None else {name: SETTINGS[name] for name in vars(config)}
 
 
-def _check_own_optimizer(optimizer: Any, chosen: dict[str, Any]) -> None:
+class TrainConfig:
+    """The settings for `train`, as keywords with the names of `train.py`'s flags.
+
+    It holds only the settings that you pass. Reading any other attribute gives the value that a new run would get.
+    `dataclasses.replace(config, preset="base")` therefore changes every value that came from the preset.
+    """
+
+    __slots__ = ("__dict__", "_spec")
+    __dataclass_fields__ = _FieldsThatWereSet()
+
+    def __init__(self, **settings: Any) -> None:
+        vars(self).update(_checked(settings))
+        object.__setattr__(self, "_spec", RunSpec.resolve(vars(self)))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in SETTINGS:
+            raise AttributeError(f"TrainConfig has no setting {name!r}")
+        return getattr(self._spec, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"Use dataclasses.replace(config, {name}=…) to change a TrainConfig.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TrainConfig) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(vars(self).items()))
+
+    def __repr__(self) -> str:
+        return f"TrainConfig({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(TrainConfig, **vars(self)), ()
+
+
+def _checked(settings: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
+    """Accept hyphens in names, and a single value in place of a list."""
+    named = {name.replace("-", "_"): value for name, value in settings.items()}
+    lists = {name: [named[name]] for name in ("train", "exclude", "freeze") if isinstance(named.get(name), str | Path)}
+    valid = {"valid": valid_entries(named["valid"], origin)} if "valid" in named else {}
+    return check_settings(TrainSettings, named | lists | valid, origin)
+
+
+def _with_config_file(settings: dict[str, Any]) -> dict[str, Any]:
+    if not (path := settings.get("config")):
+        return settings
+    try:
+        from_file = _checked(tomllib.loads(Path(path).read_text("utf-8-sig")), origin=path)
+    except OSError as error:
+        raise TransformerError(f"{path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise TransformerError(f"{path}: not valid TOML in UTF-8: {error}") from error
+    # A flag also replaces the file's other way of saying the same thing.
+    alternatives = {
+        "train": "corpus",
+        "steps": "epochs",
+        "epochs": "steps",
+        "valid": "valid_split",
+        "valid_split": "valid",
+    }
+    replaced = {other for name, other in alternatives.items() if settings.get(name)}
+    return {name: value for name, value in from_file.items() if name not in replaced} | settings
+
+
+def _check_custom_optimizer(optimizer: Any, overrides: Mapping[str, Any]) -> None:
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise TransformerError(
             f"optimizer takes an optax optimizer, such as optax.lion(1e-4), not {type(optimizer).__name__}. "
-            "Ours are named in the settings."
+            "The built-in optimizers are chosen by name in the settings."
         )
-    clashes = [name for name in OUR_OPTIMIZERS_SETTINGS if chosen.get(name) is not None and chosen[name] is not False]
+    clashes = [name for name in OPTIMIZER_SETTINGS if overrides.get(name) is not None and overrides[name] is not False]
     if clashes:
         raise TransformerError(f"With an optimizer of your own, leave out the settings of ours: {', '.join(clashes)}.")
+
+
+def _check_data(spec: RunSpec) -> None:
+    if spec.valid_split and any(each.name in ("", HELD_OUT_SET) for each in spec.valid_sets):
+        raise TransformerError(
+            "Give either --valid FILE or --valid-split, not both. "
+            f"To use both, name the other set, as in --valid news=FILE. The split is named {HELD_OUT_SET}."
+        )
+    if spec.train and spec.corpus:
+        raise TransformerError("Give either --train or [[corpus]] tables, not both.")
+    if spec.pairs and (spec.train or spec.corpus):
+        raise TransformerError("Give either pairs or the files to train on, not both.")
+    if spec.pairs and not spec.valid:
+        for name in filter(spec.override, ("columns", "encoding", *(() if spec.valid_split else ("patience",)))):
+            raise TransformerError(f"With pairs, {name} needs valid.")
+    if spec.patience and not (spec.valid_sets or spec.valid_split):
+        raise TransformerError("--patience needs --valid or --valid-split.")
+    for corpus in (*spec.corpora, *(each.corpus for each in spec.valid_sets)):
+        if isinstance(corpus, Corpus) and len(corpus.paths) not in (1, 2):
+            raise TransformerError(
+                f"A corpus is one file of pairs or two aligned files, not {len(corpus.paths)}. "
+                "Several corpora are [[corpus]] tables in the TOML file."
+            )
+        if corpus.columns is not None and len({str(name).casefold() for name in corpus.columns}) != 2:
+            raise TransformerError("--columns takes two different columns: the source's and the target's.")
+    for name in spec.task:
+        if spec.corpus and all(name in each.task for each in spec.corpus):
+            raise TransformerError(
+                f"{flag(name)} would not be used, since every [[corpus]] has its own. Leave it out: "
+                "the run stores that of the first."
+            )
+
+
+def _check_model(spec: RunSpec) -> None:
+    if spec.tokenizer == "":
+        raise TransformerError("--tokenizer takes a model: a run's folder, or a Hugging Face name or folder.")
+    clashes = [flag(name) for name in ("init_from", "extend_vocabulary", *TOKENIZER_TRAINING) if spec.override(name)]
+    if spec.tokenizer and clashes:
+        raise TransformerError(
+            f"--tokenizer can't go with {' or '.join(clashes)}: it gives a new model the vocabulary of "
+            f"{spec.tokenizer}, unchanged."
+        )
+    if not spec.init_from:
+        for name in (*ARCHITECTURE, "vocab_size", "learning_rate"):
+            if getattr(spec, name) is None:
+                raise TransformerError(f"{name} can be None only with --init-from.")
+        if spec.lora_rank:
+            raise TransformerError("--lora-rank needs --init-from: adapters change a model that is already trained.")
+        if spec.extend_vocabulary:
+            raise TransformerError("--extend-vocabulary needs --init-from: a new vocabulary can encode any text.")
+    if spec.width and spec.heads and spec.width % spec.heads:
+        raise TransformerError(f"heads ({spec.heads}) must divide width ({spec.width}).")
+
+
+def _check_launch(spec: RunSpec) -> None:
+    if not spec.out:
+        raise TransformerError("Name the run's folder with --out.")
+    if "://" in spec.out:
+        raise TransformerError("--out must be a local or mounted folder.")
+    if spec.shard_optimizer and spec.optimizer == "muon":
+        raise TransformerError("--shard-optimizer needs --optimizer adam or adamw: Muon uses whole matrices.")
+    has_rank = spec.hosts is not None and spec.host_id is not None and spec.host_id < spec.hosts
+    if spec.coordinator not in (None, "auto") and not has_rank:
+        raise TransformerError("--coordinator HOST:PORT needs --hosts N, and --host-id from 0 to N - 1.")
+    if spec.coordinator is None and (spec.hosts or spec.host_id is not None):
+        raise TransformerError("--hosts and --host-id need --coordinator.")

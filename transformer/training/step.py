@@ -20,6 +20,7 @@ from transformer.model.network import Params, Transformer
 from transformer.parallel.devices import AXIS, Devices, pmap
 from transformer.storage.params import FlatParams
 from transformer.training import lora
+from transformer.training.config import TrainSettings
 from transformer.training.lora import FULL_TRAINING, Trainable, partition_shapes
 from transformer.training.loss import Totals, frozen_output_sums, output_sums, summed_loss
 from transformer.training.optimizer import OptimizerSettings, decay_in_step, make_optimizer, scale_added_rows
@@ -40,8 +41,8 @@ class StepSettings:
     model: ModelConfig
     backend: XlaBackend
     optimizer: OptimizerSettings
-    label_smoothing: float = 0.1
-    clip_norm: float = 1.0
+    label_smoothing: float = TrainSettings.label_smoothing
+    clip_norm: float = TrainSettings.clip_norm
     remat: bool = False
     shard_optimizer: bool = False
     frozen_rows: tuple[int, ...] = ()  # Of the embedding table.

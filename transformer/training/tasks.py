@@ -20,7 +20,7 @@ from transformer.settings import flag
 from transformer.storage.folder import StoredModel
 from transformer.text.languages import parse_language, same_language
 from transformer.tokenizers.bpe import BpeTokenizer
-from transformer.training.config import TrainConfig
+from transformer.training.spec import RunSpec
 
 TAG = ">>{}<< "
 
@@ -28,25 +28,25 @@ TAG = ">>{}<< "
 # A run's languages: settled when it begins, and the same ever after.
 
 
-def check_same_languages(config: TrainConfig, model: StoredModel, settings: dict[str, Any]) -> None:
+def check_same_languages(spec: RunSpec, model: StoredModel, settings: dict[str, Any]) -> None:
     """The run's may be left out, and any may be spelt otherwise. So a corpus's prefix is compared here too."""
     before = stored_task(model)
-    now = resolve_task(model, {name: getattr(config, name) for name in LANGUAGES}, learning=True)
+    now = resolve_task(model, {name: getattr(spec, name) for name in LANGUAGES}, learning=True)
     tables = settings["corpus"]
     for name in LANGUAGES:
         # The run remembers a corpus's own language, in place of the one that the other corpora share.
         is_shared = any(table.get(name) for table in tables) and settings.get(name)
         old, new = settings[name] if is_shared else getattr(before, name), getattr(now, name)
-        if getattr(config, name) not in (None, settings.get(name)) and not _means_the_same(name, old, new, model):
+        if getattr(spec, name) not in (None, settings.get(name)) and not _means_the_same(name, old, new, model):
             raise TransformerError(
-                f"{config.out} holds a different run: {flag(name)} was {old!r} and is now {new!r}. "
+                f"{spec.out} holds a different run: {flag(name)} was {old!r} and is now {new!r}. "
                 "Leave it out, or choose another --out."
             )
-    for corpus, table in zip(config.corpora, tables or [{}], strict=True):
+    for corpus, table in zip(spec.corpus, tables, strict=True):
         for name in TASK:
             if not _means_the_same(name, old := table.get(name), new := getattr(corpus, name), model):
                 raise TransformerError(
-                    f"{config.out} holds a different run: the {name} of the [[corpus]] {corpus.name} was {old!r} and "
+                    f"{spec.out} holds a different run: the {name} of the [[corpus]] {corpus.name} was {old!r} and "
                     f"is now {new!r}. Put it back, or choose another --out."
                 )
 
@@ -59,10 +59,10 @@ def _means_the_same(name: str, old: str | None, new: str | None, model: StoredMo
     return old == new if old in model.tokenizer.languages else same_language(old, new)
 
 
-def check_direction(corpus: AnyCorpus, rules: int, task: Task, model: StoredModel) -> None:
+def check_direction(corpus: AnyCorpus, task: Task, model: StoredModel) -> None:
     if "prefix" in corpus.task and not model.tokenizer.needs_languages:
         task = Task(**corpus.task)  # Its prefix may well ask for the other direction.
-    if not (names := backward_columns(corpus, rules, task)):
+    if not (names := reversed_columns(corpus, task)):
         return
     read = f"{corpus.name}: is read from {names[0]} to {names[1]}"
     if corpus.task:
@@ -76,17 +76,17 @@ def check_direction(corpus: AnyCorpus, rules: int, task: Task, model: StoredMode
     )
 
 
-def backward_columns(corpus: AnyCorpus, rules: int, task: Task) -> Sequence[str]:
+def reversed_columns(corpus: AnyCorpus, task: Task) -> Sequence[str]:
     """The columns that are about to be read, if they are named for the task's languages in the other order."""
     source, target = _language(task.source_language), _language(task.target_language)
-    if source == target or not (names := corpus.read(rules).names):
+    if source == target or not (names := corpus.read().names):
         return ()
     first, second = map(_language, names)
     are_languages = first and second and first != second
     return names if are_languages and source in (None, second) and target in (None, first) else ()
 
 
-def described(task: Task) -> list[str]:
+def describe_languages(task: Task) -> list[str]:
     return [f"Languages: {words}."] if (words := languages_in_words(task)) else []
 
 
@@ -112,25 +112,25 @@ def main_corpus(corpora: Sequence[AnyCorpus]) -> AnyCorpus:
     return next((corpus for corpus in corpora if not corpus.task), corpora[0])
 
 
-def with_tasks(config: TrainConfig, corpora: Sequence[AnyCorpus], model: StoredModel) -> tuple[StoredModel, list[Task]]:
+def with_tasks(spec: RunSpec, corpora: Sequence[AnyCorpus], model: StoredModel) -> tuple[StoredModel, list[Task]]:
     """The model, remembering the task that it is to be trained for, and the task of each corpus."""
-    shared = resolve_task(model, config.task, learning=True)
+    shared = resolve_task(model, spec.task, learning=True)
     if not has_corpus_tasks(corpora):
         check_complete(shared, model)
         return replace(model, generation_config=with_task(shared, model)), [shared] * len(corpora)
 
     generation_config = with_task(shared, model)
-    if not shared.prefix and config.prefix is None:
+    if not shared.prefix and spec.prefix is None:
         generation_config.options.pop(
             "prefix"
         )  # Nobody chose it, so a corpus's languages may still choose one of T5's.
     tasks = [_task_of(corpus, shared, replace(model, generation_config=generation_config)) for corpus in corpora]
-    if isinstance(model.tokenizer, BpeTokenizer) and config.prefix is None:
+    if isinstance(model.tokenizer, BpeTokenizer) and spec.prefix is None:
         tasks = _tagged(corpora, tasks)
     _check_told_apart(corpora, tasks, model)
     place = corpora.index(main_corpus(corpora))
     if not (tasks[place].target_language or model.tokenizer.languages):
-        tasks[place] = tasks[place]._replace(target_language=config.target_language)
+        tasks[place] = tasks[place]._replace(target_language=spec.target_language)
     generation_config = with_task(tasks[place], model)
     if not model.tokenizer.languages:
         generation_config = replace(
@@ -145,7 +145,7 @@ def task_tokens(task: Task, model: StoredModel) -> tuple[int, ...]:
     return *tokenizer.encode_source([task.prefix])[0], *tokenizer.target_start
 
 
-def described_mix(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model: StoredModel) -> list[str]:
+def describe_mix(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model: StoredModel) -> list[str]:
     lines = [f"{corpus.name}: is trained with {_in_words(task)}." for corpus, task in zip(corpora, tasks, strict=True)]
     lines.append(f"Unless told otherwise, validation and decoding use {_in_words(stored_task(model))}.")
     # A corpus that names no target may be in any language, so this can't be refused.

@@ -25,13 +25,12 @@ from transformer.parallel.devices import Devices, configure
 from transformer.storage import checkpoints
 from transformer.storage.checkpoints import best_origin, frozen_params_of
 from transformer.storage.params import FROZEN_FILE, FlatParams, frozen_checksum, write_frozen
-from transformer.training.config import TrainConfig
 from transformer.training.logging import MetricsLogger
 from transformer.training.loop import TIME_LIMIT, StepOutOfMemory, TrainLoop, stop_requests
 from transformer.training.lora import count_trained, partition_params
-from transformer.training.record import Progress, ValidationScores, claim, discard, exclusive
-from transformer.training.setup import Run, all_devices, described_devices, open_run, step_settings
-from transformer.training.spec import Inputs, gather_inputs
+from transformer.training.record import Progress, ValidationScores, claim, discard, lock_folder
+from transformer.training.setup import Run, all_devices, describe_devices, open_run, step_settings
+from transformer.training.spec import RunSpec, TrainConfig
 from transformer.training.state import TrainState, micro_batches_at_least
 from transformer.training.validation import closing_summary
 
@@ -60,43 +59,50 @@ def train(
     optimizer: optax.GradientTransformation | None = None,
     pairs: Iterable[Sequence[str]] | None = None,
 ) -> TrainResult:
-    """Do all that `train.py` does. `config` may also be a dict of settings, or the path of a TOML file.
+    """Do all that `train.py` does: start a run, or resume the one in its folder.
 
-    `optimizer` is any optax optimizer, in place of ours. `pairs` are (source, target) texts, in place of files.
-    After Ctrl-C or SIGTERM, it saves and then raises KeyboardInterrupt or SystemExit.
+    After Ctrl-C or SIGTERM, it saves a checkpoint and then raises KeyboardInterrupt or SystemExit.
+
+    Args:
+        config: A TrainConfig, a dict of settings, or the path of a TOML file.
+        optimizer: Any optax optimizer, in place of the built-in ones. Pass it again when you resume.
+        pairs: (source, target) texts, in place of training files.
     """
-    if not isinstance(config, TrainConfig):
-        config = TrainConfig(**config) if isinstance(config, Mapping) else TrainConfig(config=config)
-    inputs = gather_inputs(config, optimizer, pairs)
-    config = inputs.config
-    deadline = time.monotonic() + 60 * (config.time_limit or math.inf)
-    folder = Path(config.out).expanduser()
+    if isinstance(config, TrainConfig):
+        config = vars(config)
+    return run_training(
+        RunSpec.resolve(config if isinstance(config, Mapping) else {"config": config}, optimizer, pairs)
+    )[1]
+
+
+def run_training(spec: RunSpec) -> tuple[Run, TrainResult]:
+    deadline, folder = time.monotonic() + 60 * (spec.time_limit or math.inf), spec.folder
     with _explained_failures(folder), contextlib.ExitStack() as stack:
-        if config.prepare_only:
-            configure(config.devices)
-            hosts.on_main_host(lambda: stack.enter_context(exclusive(folder)))
-            return hosts.main_host_first(lambda: _prepare(inputs, folder))
-        devices = all_devices(config)
-        hosts.on_main_host(lambda: stack.enter_context(exclusive(folder)))
+        if spec.prepare_only:
+            configure(spec.devices)
+            hosts.on_main_host(lambda: stack.enter_context(lock_folder(folder)))
+            return hosts.main_host_first(lambda: _prepare_only(spec))
+        devices = all_devices(spec)
+        hosts.on_main_host(lambda: stack.enter_context(lock_folder(folder)))
         hosts.on_main_host(lambda: checkpoints.check_saving(folder))
         hosts.check_shared(folder)
-        run = hosts.main_host_first(lambda: open_run(inputs, folder, hardware_of(devices[0])))
-        hosts.note_once(described_devices(devices))
+        run = hosts.main_host_first(lambda: open_run(spec, hardware_of(devices[0])))
+        hosts.note_once(describe_devices(devices))
         with stop_requests(deadline) as requested_stop:
             ending = _train_within_memory(run, devices, requested_stop)
-        return _conclude(run, ending)
+        return run, _conclude(run, ending)
 
 
-def _prepare(inputs: Inputs, folder: Path) -> TrainResult:
-    # Until a run has a checkpoint, each start makes the plan anew. So this hardware settles nothing.
-    open_run(inputs, folder, Hardware("cpu"))
-    hosts.note_once(f"Prepared {folder}. To train, run the same command without --prepare-only, on any devices.")
-    return TrainResult(folder, max(checkpoints.saved_steps(folder), default=0), finished=False)
+def _prepare_only(spec: RunSpec) -> tuple[Run, TrainResult]:
+    # Until a run has a checkpoint, each start makes a new plan, so the hardware that is named here decides nothing.
+    run = open_run(spec, Hardware("cpu"))
+    hosts.note_once(f"Prepared {spec.folder}. To train, run the same command without --prepare-only, on any devices.")
+    return run, TrainResult(spec.folder, max(checkpoints.saved_steps(spec.folder), default=0), finished=False)
 
 
 def _train_within_memory(run: Run, devices: Devices, requested_stop: Callable[[], int]) -> _Ending:
     """Nothing on the devices outlives a step that failed, so each try begins from the last checkpoint."""
-    accumulate = run.config.accumulate
+    accumulate = run.spec.accumulate
     at_start: list[ValidationScores] = []
     while True:
         try:
@@ -116,7 +122,7 @@ def _more_micro_batches(run: Run, devices: Devices, failed: int) -> int:
         )
     more = micro_batches_at_least(2 * failed, device_rows)
     # The user's own number is followed. And other hosts may still be inside the step, where no message reaches them.
-    if run.config.accumulate or jax.process_count() > 1:
+    if run.spec.accumulate or jax.process_count() > 1:
         raise TransformerError(
             f"Out of memory in {failed} micro-batch(es). Start {'all hosts ' if jax.process_count() > 1 else ''}again "
             f"with --accumulate {more}, --remat or --shard-optimizer: none changes the result."
@@ -132,7 +138,7 @@ def _train(
     requested_stop: Callable[[], int],
 ) -> _Ending:
     """`at_start` is what an earlier try measured at step 0."""
-    config, plan, folder = run.config, run.plan, run.folder
+    spec, plan, folder = run.spec, run.plan, run.folder
     state, progress = _restore(run, devices)
     progress.at_start = progress.at_start or at_start
     size, backend = count_params(param_shapes(run.model.config)), state.settings.backend
@@ -157,7 +163,7 @@ def _train(
             else None
         )
         base = frozen_checksum(state.base) if state.base else None
-        writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, config.keep_latest, base)))
+        writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, spec.keep_latest, base)))
         loop = TrainLoop(run, state, progress, writer, log)
         loop.catch_up()
         stop = 0 if loop.out_of_patience() else loop.run(accumulate, requested_stop)
@@ -165,7 +171,7 @@ def _train(
 
 
 def _conclude(run: Run, ending: _Ending) -> TrainResult:
-    config, plan, folder = run.config, run.plan, run.folder
+    spec, plan, folder = run.spec, run.plan, run.folder
     progress, stop, out_of_patience = ending
     finished = progress.step == plan.steps or out_of_patience
     if progress.skipped:
@@ -174,7 +180,7 @@ def _conclude(run: Run, ending: _Ending) -> TrainResult:
         hosts.note_once(line)
     used = f"Decoding will use {best_origin(folder)}." if checkpoints.saved_steps(folder) else ""
     if finished:
-        early = f" early, after {config.patience} validations without a new best," if out_of_patience else ""
+        early = f" early, after {spec.patience} validations without a new best," if out_of_patience else ""
         hosts.note_once(f"Finished{early} at step {progress.step}. The model is in {folder}. {used}")
     else:
         cause = "the time limit" if stop == TIME_LIMIT else signal.Signals(stop).name
@@ -204,10 +210,10 @@ def _restore(run: Run, devices: Devices) -> tuple[TrainState, Progress]:
     found = hosts.on_main_host(newest)
     step = hosts.from_main_host(found and found[0])
     if step is None:
-        params = run.model.params or initial_params(run.model.config, run.config.seed)
-        params, base = partition_params(run.trainable, run.model.config, params, run.config.seed)
+        params = run.model.params or initial_params(run.model.config, run.spec.seed)
+        params, base = partition_params(run.trainable, run.model.config, params, run.spec.seed)
         hosts.on_main_host(lambda: _keep_base(folder, base))
-        progress = Progress(fine_tunes=bool(run.config.init_from))
+        progress = Progress(fine_tunes=bool(run.spec.init_from))
         return TrainState(step_settings(run, devices), devices, params, base=base), progress
     arrays = hosts.main_host_first(lambda: [*(found[1] if found else read(step)), frozen_params_of(folder, step)])
     progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)

@@ -8,21 +8,20 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sacrebleu.metrics import BLEU
 
-from transformer.data.corpus import Pair, PairCounts, nonempty_pairs
+from transformer.data.corpus import HELD_OUT_SET, UNNAMED_SET, Pair, PairCounts, nonempty_pairs
 from transformer.data.prepare import PairEncoder, in_direction_of
 from transformer.data.store import TokenStore
 from transformer.decoding.results import NoFiniteScore
 from transformer.decoding.scoring import score_pairs
 from transformer.decoding.tasks import Task, resolve_task, stored_task
-from transformer.decoding.translator import Translator, ready_model
+from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
 from transformer.evaluation import bleu_metric
 from transformer.storage.folder import StoredModel
 from transformer.training import record
-from transformer.training.config import HELD_OUT, UNNAMED, TrainConfig
 from transformer.training.record import Progress, ValidationScores
-from transformer.training.spec import Inputs
-from transformer.training.tasks import backward_columns, main_corpus, task_tokens
+from transformer.training.spec import RunSpec
+from transformer.training.tasks import main_corpus, reversed_columns, task_tokens
 
 if TYPE_CHECKING:
     from transformer.training.setup import Run
@@ -54,34 +53,34 @@ class ValidationSet:
         return self.text.pairs
 
 
-def read_validation(inputs: Inputs, rules: int, held_out: list[Pair], folder: Path) -> list[ValidationText]:
-    bleu_metric([], inputs.config.bleu_tokenize)  # So that a tokeniser that can't be used is found before any work.
+def read_validation(spec: RunSpec, held_out: list[Pair], folder: Path) -> list[ValidationText]:
+    bleu_metric([], spec.bleu_tokenize)  # So that a tokeniser that can't be used is found before any work.
     texts = []
     if held_out:
-        name = HELD_OUT if inputs.valid_sets else ""
+        name = HELD_OUT_SET if spec.valid_sets else ""
         texts.append(ValidationText(name, str(folder / record.HELD_OUT), held_out))
-    for each in inputs.valid_sets:
+    for each in spec.valid_sets:
         tally = PairCounts()
         # Another task may well be the other direction.
-        corpus = each.corpus if each.task else in_direction_of(main_corpus(inputs.corpora), each.corpus, rules)
+        corpus = each.corpus if each.task else in_direction_of(main_corpus(spec.corpora), each.corpus)
         origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
-        if names := backward_columns(corpus, rules, Task(**each.task)):
+        if names := reversed_columns(corpus, Task(**each.task)):
             raise TransformerError(
                 f"The validation set {origin}: is read from {names[0]} to {names[1]}, but its languages go the other "
                 f"way. Give it the columns {names[1]},{names[0]}."
             )
-        texts.append(ValidationText(each.name, origin, list(nonempty_pairs(corpus, rules, tally)), each.task, tally))
+        texts.append(ValidationText(each.name, origin, list(nonempty_pairs(corpus, tally)), each.task, tally))
     return texts
 
 
-def of_the_trained_tasks(texts: list[ValidationText], model: StoredModel, mix: list[Task]) -> list[Pair]:
+def pairs_of_trained_tasks(texts: list[ValidationText], model: StoredModel, mix: list[Task]) -> list[Pair]:
     """The pairs whose sources shouldn't be trained on. A set for another task may well share them."""
     trained = {task_tokens(task, model) for task in mix}
     chosen = [text for text in texts if not text.task or task_tokens(resolve_task(model, text.task), model) in trained]
     return [pair for text in chosen for pair in text.pairs]
 
 
-def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder, config: TrainConfig) -> ValidationSet:
+def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder, spec: RunSpec) -> ValidationSet:
     """`encode` is for the task that the run remembers."""
     task = stored_task(model)
     if text.task:
@@ -93,8 +92,8 @@ def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder
     store = TokenStore.of(*encode(text.pairs, text.tally))
     if not len(store):
         raise TransformerError(text.tally.counts(text.origin))
-    references = [target for _, target in text.pairs[: config.bleu_lines]]
-    bleu = bleu_metric([references], config.bleu_tokenize, task.target_language)
+    references = [target for _, target in text.pairs[: spec.bleu_lines]]
+    bleu = bleu_metric([references], spec.bleu_tokenize, task.target_language)
     return ValidationSet(text, store, bleu, text.tally.describe(text.origin))
 
 
@@ -117,15 +116,15 @@ def validate(model: Translator, data: ValidationSet, bleu_lines: int) -> Validat
 
 def validation_loss(model: Translator, data: ValidationSet) -> float:
     """Cross-entropy for each token, without smoothing."""
-    loss = -score_pairs(ready_model(model).device_model, data.store).sum() / data.store.target.lengths.sum()
+    loss = -score_pairs(model.device_model, data.store).sum() / data.store.target.lengths.sum()
     if not math.isfinite(loss):
         raise NoFiniteScore
     return float(loss)
 
 
-def side_by_side(run: "Run", measures: Sequence[ValidationScores], start: Sequence[ValidationScores]) -> str:
+def score_table(run: "Run", measures: Sequence[ValidationScores], start: Sequence[ValidationScores]) -> str:
     """A row for each set, with its change since the `start`, if there is one."""
-    names = [data.text.name or UNNAMED for data in run.validations]
+    names = [data.text.name or UNNAMED_SET for data in run.validations]
     rows = []
     for place, (name, now) in enumerate(zip(names, measures, strict=True)):
         loss, bleu = f"{now.loss:6.3f}", f"{now.bleu:6.2f}"
@@ -142,8 +141,8 @@ def closing_summary(run: "Run", progress: Progress) -> list[str]:
     start, best = progress.at_start, progress.at_best
     if not (start and best):
         return []
-    lines = [f"Validation, from step 0 to the best step, {progress.best_steps(1)[0]}:{side_by_side(run, best, start)}"]
-    by_bleu = run.config.best_by == "bleu" and best[0].bleu != start[0].bleu  # The loss settles a tie.
+    lines = [f"Validation, from step 0 to the best step, {progress.best_steps(1)[0]}:{score_table(run, best, start)}"]
+    by_bleu = run.spec.best_by == "bleu" and best[0].bleu != start[0].bleu  # The loss settles a tie.
     gained = best[0].bleu > start[0].bleu if by_bleu else best[0].loss < start[0].loss
     if progress.fine_tunes and not gained:
         name = run.validations[0].text.name or "the validation data"

@@ -84,7 +84,7 @@ def notes_of_plain_translation(model, run_folder, capfd):
     def translate():
         for _ in range(2):
             loaded = transformer.load(run_folder, precision="float32", devices=2)
-            assert not isinstance(loaded._model.device_model.model_def.backend, decoding.NativeBackend)
+            assert not isinstance(loaded.device_model.model_def.backend, decoding.NativeBackend)
             assert loaded.translate(SOURCES[:3], beam=1) == model.translate(SOURCES[:3], beam=1)
         return [line for line in capfd.readouterr().err.splitlines() if GOING_WITHOUT in line]
 

@@ -42,7 +42,7 @@ def assert_equals_plain(model, special=None, forced=False, **options):
     ]
     options = DecodeOptions(**{"beam": 1, "min_length": 0, "batch_size": 4} | options)
     found, expected = (
-        [each for line in engine_of(side, **special or {}).run(work, options) for each in line]
+        [each for line in engine_of(side, **special or {}).generate(work, options) for each in line]
         for side in (model, device_model(config, hardware=AVX2))
     )
     assert [each.ids for each in found] == [each.ids for each in expected]
