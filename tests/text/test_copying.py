@@ -15,7 +15,7 @@ from transformer.text.checks import is_untranslated
         ("मुझे हिंदी पसंद है", "मुझे हिंदी पसंद है"),
     ],
 )
-def test_a_copied_line_or_stretch(source, output):
+def test_a_copied_line_or_run_of_words_is_untranslated(source, output):
     assert is_untranslated(source, output)
 
 

@@ -58,8 +58,8 @@ def test_a_glossary_says_what_it_leaves_out(tmp_path, capsys):
     path = tmp_path / "terms.tsv"
     path.write_text("war\t Krieg \nwar\tKampf\nwar\tKrieg\npeace\t\n")
     assert read_glossary(str(path)) == {"war": "Krieg"}
-    said = capsys.readouterr().err
-    assert "1 entry for a term that has another, such as 'war'" in said and "'peace'" in said
+    stderr = capsys.readouterr().err
+    assert "1 entry for a term that already has a translation, such as 'war'" in stderr and "'peace'" in stderr
 
 
 def test_a_glossary_has_columns_of_its_own(tmp_path):

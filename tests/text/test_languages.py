@@ -7,7 +7,7 @@ from transformer.tokenizers.families import M2M_100, MBART_50, NLLB_200
 
 MADLAD = ("de", "fr", "fr_CA", "zh", "zh_Hant", "zh_Latn", "no")
 OPUS = ("cmn_Hans", "cmn_Hant", "yue", "pt", "pt_BR")
-MEANT = {
+EXPECTED = {
     NLLB_200: {"deu_Latn": "deu_Latn", "de": "deu_Latn", "DE": "deu_Latn", "deu": "deu_Latn", "deu-latn": "deu_Latn"}
     | {"zh-Hant": "zho_Hant", "zh-TW": "zho_Hant", "zh_CN": "zho_Hans", "pt-BR": "por_Latn", "ar": "arb_Arab"}
     | {"fa": "pes_Arab", "prs": "prs_Arab", "sw": "swh_Latn", "nb": "nob_Latn", "tl": "tgl_Latn", "ko": "kor_Hang"}
@@ -19,13 +19,14 @@ MEANT = {
 }
 
 
-@pytest.mark.parametrize("own", MEANT, ids=lambda own: own[0])
-def test_a_plain_code_finds_the_one_that_fits(own):
-    assert {code: model_language_code(code, own, "it") for code in MEANT[own]} == MEANT[own]
+@pytest.mark.parametrize("model_codes", EXPECTED, ids=lambda model_codes: model_codes[0])
+def test_a_standard_code_finds_the_models_code(model_codes):
+    expected = EXPECTED[model_codes]
+    assert {code: model_language_code(code, model_codes, "it") for code in expected} == expected
 
 
 @pytest.mark.parametrize(
-    ("own", "code", "message"),
+    ("model_codes", "code", "message"),
     [
         (NLLB_200, "zh", "it zh fits several .*: zho_Hans, zho_Hant"),
         (NLLB_200, "no", "several .*: nno_Latn, nob_Latn"),
@@ -38,12 +39,12 @@ def test_a_plain_code_finds_the_one_that_fits(own):
         (M2M_100, "", "no such language"),
     ],
 )
-def test_a_code_that_fits_none_or_several_is_refused(own, code, message):
+def test_a_code_that_fits_none_or_several_is_refused(model_codes, code, message):
     with pytest.raises(TransformerError, match=message):
-        model_language_code(code, own, "it")
+        model_language_code(code, model_codes, "it")
 
 
-def test_the_language_and_not_the_text_chooses_bleus_tokeniser():
+def test_the_language_and_not_the_text_chooses_bleus_tokenizer():
     expected = {
         "zh": "zh",
         "zho_Hant": "zh",

@@ -14,7 +14,7 @@ CHINESE = ["你好，汤姆。", "他说：“你好吗？”", "汤姆有3个�
 
 
 @pytest.mark.parametrize(
-    ("sources", "typed", "known"),
+    ("sources", "text", "expected"),
     [
         (ENGLISH, "\t I’m\u00a0here,\u202f aren‘t\u3000I？ ", "I'm here, aren't I?"),
         (ENGLISH, "\ufeffHe sa\u00adid “no” – twice…\u200b", 'He said "no" - twice...'),
@@ -33,12 +33,12 @@ CHINESE = ["你好，汤姆。", "他说：“你好吗？”", "汤姆有3个�
         ([unicodedata.normalize("NFD", "Tür")], "Tür", "Tu\u0308r"),
     ],
 )
-def test_a_variant_becomes_the_form_that_the_run_knows_best(sources, typed, known):
-    assert Normalizer(corpus_statistics(sources))(typed) == known
+def test_a_mark_becomes_the_corpus_most_common_variant(sources, text, expected):
+    assert Normalizer(corpus_statistics(sources))(text) == expected
 
 
 @pytest.mark.parametrize("sources", [ENGLISH, CURLY, GERMAN, CHINESE])
-def test_what_is_written_as_the_run_knows_it_stays(sources):
+def test_text_in_the_corpus_style_is_unchanged(sources):
     assert list(map(Normalizer(corpus_statistics(sources)), sources[:2])) == sources[:2]
 
 

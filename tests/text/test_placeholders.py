@@ -10,7 +10,7 @@ from transformer.text.masking import MaskedText, hides_a_word, mask, unmask
 from transformer.text.placeholders import (
     MaskToken,
     Placeholder,
-    compiled_patterns,
+    compile_patterns,
     default_mask_tokens,
     find_placeholders,
     loses_placeholder,
@@ -21,7 +21,7 @@ from transformer.tokenizers.bpe import train_bpe
 
 
 def spans_of(text, *patterns):
-    return [span.text for span in find_placeholders(text, compiled_patterns(patterns))]
+    return [span.text for span in find_placeholders(text, compile_patterns(patterns))]
 
 
 def masked(text, can_write=bool):
@@ -61,7 +61,7 @@ def test_a_placeholder_may_follow_a_digit():
 
 
 @pytest.mark.parametrize("opening", ["{", "{a ", "<!-- ", "<% ", "<? ", "<code>a "])
-def test_a_line_of_openings_takes_linear_time(opening):
+def test_a_line_of_opening_marks_takes_linear_time(opening):
     start = time.process_time()
     find_placeholders(opening * 10_000)
     assert time.process_time() - start < 2
@@ -74,7 +74,7 @@ def test_a_users_patterns_join_the_spans_that_they_overlap():
         "%s",
     ]
     with pytest.raises(TransformerError, match="no regular expression"):
-        compiled_patterns(["("])
+        compile_patterns(["("])
 
 
 def test_a_damaged_span_is_noticed():
@@ -97,11 +97,11 @@ def test_a_damaged_span_is_noticed():
         ("A <c.red>red</c> <00:01.500>one", ["A [red] XY one"]),
     ],
 )
-def test_the_model_sees_few_stand_ins(text, seen):
+def test_the_model_sees_few_mask_tokens(text, seen):
     assert masked(text)[1] == seen
 
 
-def test_spans_go_where_their_stand_ins_are():
+def test_spans_go_where_their_mask_tokens_are():
     assert translated("{a} sees {b}", "XZ被XY看见") == ("{b}被{a}看见", False)
     assert translated("Click <b>Save</b>, then", "Auf [ Speichern ] klicken") == ("Auf <b>Speichern</b> klicken", False)
     assert translated("{a} and {b}", "是XYXZ") == ("是{a} {b}", False)
@@ -110,11 +110,11 @@ def test_spans_go_where_their_stand_ins_are():
 
 
 @pytest.mark.parametrize("output", ["XZ eins XY zwei", "eins XY zwei", "XY eins XZ XZ zwei"])
-def test_stand_ins_that_are_lost_doubled_or_out_of_order_are_placed_by_guess(output):
+def test_mask_tokens_that_are_lost_doubled_or_out_of_order_are_placed_by_guess(output):
     assert translated("%s one two %d", output) == ("%s eins zwei %d", True)
 
 
-def test_a_tag_inside_a_word_does_not_part_it():
+def test_a_tag_inside_a_word_does_not_split_it():
     assert translated("<u>S</u>ave it", "[S]peichern") == ("<u>S</u>peichern", False)
 
 
@@ -128,8 +128,8 @@ def test_a_word_that_a_placeholder_swallows_is_noticed():
     assert [hides_a_word(text, find_placeholders(text)) for text in texts] == [True, False, False]
 
 
-def test_a_users_pattern_may_rest_on_the_sources_words():
-    text, patterns = "Get version 2b now", compiled_patterns([r"(?<=version )\w+"])
+def test_a_users_pattern_may_depend_on_the_sources_words():
+    text, patterns = "Get version 2b now", compile_patterns([r"(?<=version )\w+"])
     parts = mask(text, find_placeholders(text, patterns), default_mask_tokens(bool))
     assert unmask(parts, ["Hol Fassung XY"], patterns) == ("Hol Fassung 2b", False)
 
@@ -139,20 +139,20 @@ def test_without_protection_a_lost_span_does_not_undo_the_translation():
     assert unmask(parts, ["Frag XY nach name"], None) == ("Frag 商店 nach name", False)
 
 
-def test_a_name_with_a_steady_translation_stands_in():
+def test_a_name_with_a_consistent_translation_becomes_a_mask_token():
     tokenizer = train_bpe(["Tom Mary John 汤姆。 来了。 他。"] * 9, 400)
 
     def translate(lines):
         return tokenizer.encode_target(["汤姆。" if "Tom" in line else "他。" for line in lines])
 
-    supply = probe_mask_tokens(tokenizer, default_mask_tokens(bool), translate)
-    assert supply.words[:2] == [MaskToken("Tom", "汤姆"), MaskToken("XY", "XY")] and not supply.brackets
-    (part,) = parts = mask("Ask {a} for %s", find_placeholders("Ask {a} for %s"), supply)
+    mask_tokens = probe_mask_tokens(tokenizer, default_mask_tokens(bool), translate)
+    assert mask_tokens.words[:2] == [MaskToken("Tom", "汤姆"), MaskToken("XY", "XY")] and not mask_tokens.brackets
+    (part,) = parts = mask("Ask {a} for %s", find_placeholders("Ask {a} for %s"), mask_tokens)
     assert part.text == "Ask Tom for XY"
     assert unmask(parts, ["向汤姆要XY"], ()) == ("向{a}要%s", False)
 
 
-def test_the_models_own_markup_gives_way():
+def test_markup_that_the_model_adds_is_removed():
     assert translated("Pay {sum} now", "Zahle $XY %s jetzt") == ("Zahle {sum} s jetzt", True)
     assert translated("See www.a.org now", "Siehe XY-Seite")[0] == "Siehe www.a.org -Seite"
 

@@ -86,5 +86,5 @@ def test_a_language_is_found_by_any_of_its_codes():
         ("བོད་ཡིག", "unspaced"),
     ],
 )
-def test_the_writing_is_that_of_most_of_the_text(text, writing):
+def test_the_writing_system_is_that_of_most_of_the_text(text, writing):
     assert writing_of([text]) == writing

@@ -1,1 +1,1 @@
-"""Text to token ids and back, and sentence splitting."""
+"""Text processing around a model: normalisation, sentence splitting, placeholders, glossaries and checks. No JAX."""

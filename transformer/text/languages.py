@@ -10,10 +10,11 @@ import regex
 
 from transformer.errors import TransformerError
 
-NEAREST = 3
-# The written standard that models mean by the wider code.
-WIDER = {"nb": "no"}
+MAX_SUGGESTIONS = 3  # An error suggests this many of the model's codes.
+# Models use the broader code for these written standards: no (Norwegian) for nb (Bokmål).
+BROADER_CODES = {"nb": "no"}
 
+# These are ranges for regular expressions. "Unspaced" scripts put no spaces between words.
 _HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _KANA = "\u3040-\u30ff\uff66-\uff9f"
 # Thai, Lao, Tibetan and Myanmar; Khmer; the Tai scripts; Balinese; Yi; Javanese.
@@ -28,25 +29,21 @@ _UNSPACED_SCRIPTS = (
     *("Jpan", "Hira", "Kana", "Thai", "Laoo", "Tibt", "Mymr", "Khmr"),
     *("Tale", "Talu", "Lana", "Bali", "Yiii", "Java"),
 )
-Writing = Literal["spaced", "chinese", "unspaced"]
+WritingSystem = Literal["spaced", "chinese", "unspaced"]
 
-
-LETTER = rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"  # Or a digit, in a script with spaces.
+LETTER = rf"(?:(?![{UNSPACED}])[\p{{L}}\p{{M}}\p{{N}}])"  # This matches a letter or a digit of a spaced script.
 _LETTER = regex.compile(LETTER)
 
 
-# Finds the one of a model's own language codes that a user means.
-
-
 class Language(NamedTuple):
-    """A code's meaning. deu_Latn, de_DE and de have one `language`, and so do arb and ar."""
+    """A parsed language code. deu_Latn, de_DE and de have the same `language`, and so do arb and ar."""
 
     language: str
-    script: str | None  # As the code names it.
+    script: str | None  # This is None unless the code names a script.
     territory: str | None
-    written_in: str | None  # The script that it names or implies.
-    group: str | None  # The macrolanguage that it belongs to, such as no for nb and nn.
-    as_named: str | None  # The language, before a macrolanguage took its place.
+    written_in: str | None  # The script that the code names or implies.
+    macrolanguage: str | None  # For example, no for nb and nn.
+    exact_language: str | None  # The language before it was replaced by its macrolanguage.
 
 
 @functools.lru_cache(4096)
@@ -60,12 +57,13 @@ def parse_language(code: str) -> Language | None:
     if not tag.language or not tag.language.isalpha():
         return None
     script = tag.maximize().script
-    written_in = "Kore" if script == "Hang" else script  # NLLB's Korean is in the one, and ko implies the other.
-    group = MACROLANGUAGES.get(tag.language)
-    return Language(tag.language, tag.script, tag.territory, written_in, group, langcodes.get(code).language)
+    written_in = "Kore" if script == "Hang" else script  # NLLB names Hang for Korean, while ko implies Kore.
+    macrolanguage = MACROLANGUAGES.get(tag.language)
+    return Language(tag.language, tag.script, tag.territory, written_in, macrolanguage, langcodes.get(code).language)
 
 
 def checked_code(code: str, setting: str) -> Language:
+    """Parse a code that the user gave for `setting`, or raise an error."""
     if not (language := parse_language(code)):
         raise TransformerError(f"{setting} can't be {code!r}. It takes a language's code, such as de, zh or pt-BR.")
     return language
@@ -80,76 +78,78 @@ def same_language(one: str | None, other: str | None) -> bool:
 
 
 @functools.lru_cache(4096)
-def model_language_code(code: str, own: tuple[str, ...], setting: str) -> str:
-    """`own` are the model's codes. `setting` is named in errors."""
-    if code in own:
+def model_language_code(code: str, model_codes: tuple[str, ...], setting: str) -> str:
+    """Find which of the model's codes the user's `code` means. Errors name `setting`."""
+    if code in model_codes:
         return code
-    fitting = [each for each in own if _spelling(each) == _spelling(code)] or _fitting(code, own)
-    if len(fitting) > 1:
+    matches = [each for each in model_codes if _normalize_code(each) == _normalize_code(code)] or _matching_codes(
+        code, model_codes
+    )
+    if len(matches) > 1:
         raise TransformerError(
-            f"{setting} {code} fits several of the model's languages: {', '.join(fitting)}. Name one."
+            f"{setting} {code} fits several of the model's languages: {', '.join(matches)}. Name one."
         )
-    if not fitting:
-        nearest = ", ".join(_nearest(code, own))
+    if not matches:
+        nearest = ", ".join(_suggest_codes(code, model_codes))
         raise TransformerError(f"{setting} can't be {code!r}: the model has no such language. Its nearest: {nearest}.")
-    return fitting[0]
+    return matches[0]
 
 
-def _spelling(code: str) -> str:
+def _normalize_code(code: str) -> str:
     return code.casefold().replace("-", "_")
 
 
-def _related(wanted: Language, own: tuple[str, ...]) -> dict[str, Language]:
-    """The codes of that language, in any script. Failing those, the codes of its kinds."""
-    known = {code: language for code in own if (language := parse_language(code))}
-    same = {code: each for code, each in known.items() if each.language == wanted.language}
-    wider = WIDER.get(wanted.language)
+def _related_codes(wanted: Language, model_codes: tuple[str, ...]) -> dict[str, Language]:
+    """Return the model's codes for the language in any script or, if there are none, for its varieties."""
+    parsed = {code: language for code in model_codes if (language := parse_language(code))}
+    same = {code: each for code, each in parsed.items() if each.language == wanted.language}
+    broader = BROADER_CODES.get(wanted.language)
     return same or {
-        code: each for code, each in known.items() if wanted.language == each.group or wider == each.language
+        code: each for code, each in parsed.items() if wanted.language == each.macrolanguage or broader == each.language
     }
 
 
-def _fitting(code: str, own: tuple[str, ...]) -> list[str]:
+def _matching_codes(code: str, model_codes: tuple[str, ...]) -> list[str]:
     if not (wanted := parse_language(code)):
         return []
-    found = _related(wanted, own)
+    matches = _related_codes(wanted, model_codes)
     if wanted.script or wanted.territory:
-        found = {name: each for name, each in found.items() if each.written_in == wanted.written_in}
-    # Of pt and pt_BR, each is the better fit for itself, and pt for pt-PT. So it is with scripts.
+        matches = {name: each for name, each in matches.items() if each.written_in == wanted.written_in}
+    # Prefer the same territory, then no territory: pt-BR picks pt_BR, and pt-PT picks pt. Scripts work the same way.
     for field in ("territory", "script"):
         for value in (getattr(wanted, field), None):
-            if closer := {name: each for name, each in found.items() if getattr(each, field) == value}:
-                found = closer
+            if closer := {name: each for name, each in matches.items() if getattr(each, field) == value}:
+                matches = closer
                 break
-    return [name for name, each in found.items() if each.as_named == wanted.as_named] or list(found)
+    return [name for name, each in matches.items() if each.exact_language == wanted.exact_language] or list(matches)
 
 
-def _nearest(code: str, own: tuple[str, ...]) -> list[str]:
-    if (wanted := parse_language(code)) and (related := _related(wanted, own)):
+def _suggest_codes(code: str, model_codes: tuple[str, ...]) -> list[str]:
+    if (wanted := parse_language(code)) and (related := _related_codes(wanted, model_codes)):
         return list(related)
 
-    def likeness(each: str) -> float:
-        plain = parse_language(each)
-        forms = (each, each.partition("_")[0], plain.language if plain else each)
-        return max(difflib.SequenceMatcher(None, _spelling(code), _spelling(form)).ratio() for form in forms)
+    def similarity(each: str) -> float:
+        parsed = parse_language(each)
+        variants = (each, each.partition("_")[0], parsed.language if parsed else each)
+        return max(
+            difflib.SequenceMatcher(None, _normalize_code(code), _normalize_code(variant)).ratio()
+            for variant in variants
+        )
 
-    return sorted(own, key=likeness, reverse=True)[:NEAREST]
-
-
-# What depends on the script that a text is written in.
+    return sorted(model_codes, key=similarity, reverse=True)[:MAX_SUGGESTIONS]
 
 
 def count_han(text: str) -> int:
     return len(_HAN_CHARACTER.findall(text))
 
 
-def writing_in(script: str) -> Writing:
-    """By the script's code in ISO 15924."""
+def writing_in(script: str) -> WritingSystem:
+    """Classify a script, given its ISO 15924 code."""
     return "chinese" if script in _CHINESE_SCRIPTS else "unspaced" if script in _UNSPACED_SCRIPTS else "spaced"
 
 
-def writing_of(texts: Iterable[str]) -> Writing:
-    """By whether the characters of scripts without spaces outnumber the words in other scripts."""
+def writing_of(texts: Iterable[str]) -> WritingSystem:
+    """Classify texts by whether the characters of unspaced scripts outnumber the words of other scripts."""
     text = " ".join(texts)
     han, others = count_han(text), len(re.findall(f"[{_KANA}{_OTHER_UNSPACED}]", text))
     if han + others <= len(re.findall(rf"[^\W\d_{HAN_OR_KANA}{_OTHER_UNSPACED}]+", text)):
@@ -165,22 +165,21 @@ def join_sentences(sentences: Iterable[str]) -> str:
     return joined
 
 
-# Where words begin and end. In a script without spaces, that may be anywhere.
-
-
 def is_letter(character: str) -> bool:
+    """Whether this is a letter or a digit of a spaced script. In unspaced scripts, a word may end anywhere."""
     return _LETTER.match(character) is not None
 
 
-def run_together(left: str, right: str) -> bool:
-    """Whether one word would span the two, if nothing stood between them."""
+def joins_words(left: str, right: str) -> bool:
+    """Whether `left + right` would join two words into one."""
     return is_letter(left[-1:]) and is_letter(right[:1])
 
 
-def holds_whole(text: str, phrase: str) -> bool:
+def contains_phrase(text: str, phrase: str) -> bool:
+    """Whether the phrase occurs in the text as whole words."""
     start = text.find(phrase)
     while start >= 0:
-        if not run_together(text[:start], phrase) and not run_together(phrase, text[start + len(phrase) :]):
+        if not joins_words(text[:start], phrase) and not joins_words(phrase, text[start + len(phrase) :]):
             return True
         start = text.find(phrase, start + 1)
     return False

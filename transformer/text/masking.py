@@ -1,4 +1,8 @@
-"""Masks a text's placeholders before decoding, and restores them in its translation."""
+"""Replaces a text's placeholders with mask tokens before decoding, and restores them in its translation.
+
+`mask` turns "Hello, {name}!" into "Hello, XY!", and `unmask` turns "Hallo, XY!" into "Hallo, {name}!". If the model
+loses a mask token or breaks their order, the positions are guessed from the source. A span is a placeholder in a text.
+"""
 
 import bisect
 import itertools
@@ -8,14 +12,22 @@ from typing import NamedTuple
 
 import regex
 
-from transformer.text.languages import LETTER, UNSPACED, run_together
+from transformer.text.languages import LETTER, UNSPACED, joins_words
 from transformer.text.normalize import has_words
-from transformer.text.placeholders import NONE, Kind, MaskToken, MaskTokens, Placeholder, find_placeholders, span_counts
+from transformer.text.placeholders import (
+    NO_MASK_TOKEN,
+    Kind,
+    MaskToken,
+    MaskTokens,
+    Placeholder,
+    find_placeholders,
+    span_counts,
+)
 
-# Other tags that are never closed, such as <img> and <file>, stand for a word.
-STYLES = frozenset(["a", "b", "i", "u", "s", "em", "strong", "span", "font", "small", "sub", "sup"])
-_LIKE_BRACKETS = str.maketrans("【】〔〕", "[][]")
-_WORD = regex.compile(r"\p{L}{3}")  # Fewer letters that touch a span are a unit or an ending, as in %dpx.
+# These count as opening tags even if they are never closed. Other unclosed tags, such as <img>, count as words.
+STYLE_TAGS = frozenset(["a", "b", "i", "u", "s", "em", "strong", "span", "font", "small", "sub", "sup"])
+_TO_ASCII_BRACKETS = str.maketrans("【】〔〕", "[][]")
+_WORD = regex.compile(r"\p{L}{3}")  # One or two letters next to a span are a unit or a suffix, as in %dpx.
 _FIRST_LETTERS, _LAST_LETTERS = regex.compile(f"{LETTER}*"), regex.compile(f"{LETTER}*", regex.REVERSE)
 
 _MARKUP = regex.compile(r"[`<>${}%@&\\]")
@@ -23,58 +35,29 @@ _BETWEEN_WORDS = regex.compile(rf"^|(?<=\s)|(?=[{UNSPACED}])|(?<=\S)(?=\p{{P}}*$
 _AFTER_WORDS = regex.compile(rf"(?<=[^\s\p{{P}}])(?=\p{{P}}*(?:\s|$))|(?<=[{UNSPACED}])")
 
 
-# Takes the spans out of a text, and leaves stand-ins that a model can copy.
-
-
 class MaskedSpan(NamedTuple):
-    """A span that was taken out. Others are named by their numbers in the text."""
+    """A span that was removed from a text. `after` and `inside` refer to the text's other spans by index."""
 
     text: str
     kind: Kind
-    mask_token: MaskToken  # NONE if none was left.
-    place: float  # The share of the other text that came before it.
+    mask_token: MaskToken  # This is NO_MASK_TOKEN if none was available.
+    position: float  # The fraction of the text, not counting spans, that came before it.
     spaces: tuple[bool, bool]  # Whether there was white space before it, and after it.
     in_a_word: bool  # Whether it had letters on both sides.
-    after: frozenset[int]  # These must come before it.
-    inside: frozenset[int]  # The tags that are open where it stands. For a closing tag, the last is its own.
+    after: frozenset[int]  # The spans that must come before it.
+    inside: frozenset[int]  # The tags that are open at this span. For a closing tag, the last is its opening tag.
 
 
 class MaskedText(NamedTuple):
-    """A text to translate in one go."""
+    """A text with mask tokens, which is translated as one unit."""
 
     text: str
-    held: tuple[MaskedSpan, ...] = ()
-    source: str = ""  # With its spans.
+    spans: tuple[MaskedSpan, ...] = ()
+    source: str = ""  # The text before it was masked.
 
 
-def mask(text: str, spans: Sequence[Placeholder], supply: MaskTokens) -> list[str | MaskedText]:
-    """The text's parts, in order. A plain string is to be copied."""
-    closed = STYLES.union(span.name for span in spans if span.kind == "closes")
-    parts: list[str | MaskedText] = []
-    texts, inner, start = [], [], 0
-    for span in (*spans, Placeholder(len(text), len(text), "", "break")):
-        texts.append(text[start : span.start])
-        start = span.end
-        if span.kind != "break":
-            inner.append(span._replace(kind="word") if span.kind == "opens" and span.name not in closed else span)
-            continue
-        parts += [*_parts(_Cut(texts, inner), supply), span.text]
-        texts, inner = [], []
-    return [part for part in parts if part]
-
-
-def hides_a_word(text: str, spans: Sequence[Placeholder]) -> bool:
-    """Whether one is kept untranslated because it touches a placeholder, as in "file%s"."""
-    edges = [0, *(edge for span in spans for edge in span[:2]), len(text)]
-    texts = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-    return any(
-        span.kind == "word" and not _is_markup(span) and any(map(_WORD.search, _touching(before, after)))
-        for span, before, after in zip(spans, texts, texts[1:], strict=False)
-    )
-
-
-class _Cut(NamedTuple):
-    """A text cut at its spans. `texts[n]` stands before `spans[n]`, and one more text after the last."""
+class _SplitText(NamedTuple):
+    """A text split at its spans. `texts[n]` comes before `spans[n]`, and one more text follows the last span."""
 
     texts: list[str]
     spans: list[Placeholder]
@@ -83,34 +66,69 @@ class _Cut(NamedTuple):
         return self.between(-1, len(self.spans))
 
     def between(self, first: int, last: int) -> str:
-        """All that stands between these two spans."""
-        ends = (self.spans[place].text + self.texts[place + 1] for place in range(first + 1, last))
+        """Return everything between these two spans."""
+        ends = (self.spans[index].text + self.texts[index + 1] for index in range(first + 1, last))
         return self.texts[first + 1] + "".join(ends)
 
-    def join(self, first: int, last: int) -> None:
-        """Make one word of these two spans and all between them."""
+    def merge(self, first: int, last: int) -> None:
+        """Merge these two spans, and everything between them, into one span of kind "word"."""
         text = self.spans[first].text + self.between(first, last) + self.spans[last].text
         in_order = any(span.in_order for span in self.spans[first : last + 1])
         self.spans[first : last + 1] = [Placeholder(0, 0, text, in_order=in_order)]
         del self.texts[first + 1 : last + 1]
 
 
-def _parts(cut: _Cut, supply: MaskTokens) -> list[str | MaskedText]:
-    if not _nests(cut.spans):
-        # Nothing may then pass a tag, so all keep their order.
+class _Layout(NamedTuple):
+    """A translation split where its spans go. `texts[n]` comes before `spans[n]`, and one more text follows."""
+
+    texts: list[str]
+    spans: list[MaskedSpan]
+    is_guessed: bool = False
+
+
+def mask(text: str, spans: Sequence[Placeholder], mask_tokens: MaskTokens) -> list[str | MaskedText]:
+    """Split the text into parts, in order: masked texts to translate, and plain strings to copy."""
+    closed = STYLE_TAGS.union(span.name for span in spans if span.kind == "closes")
+    parts: list[str | MaskedText] = []
+    texts, inner, start = [], [], 0
+    for span in (*spans, Placeholder(len(text), len(text), "", "break")):
+        texts.append(text[start : span.start])
+        start = span.end
+        if span.kind != "break":
+            inner.append(span._replace(kind="word") if span.kind == "opens" and span.name not in closed else span)
+            continue
+        parts += [*_mask_segment(_SplitText(texts, inner), mask_tokens), span.text]
+        texts, inner = [], []
+    return [part for part in parts if part]
+
+
+def hides_a_word(text: str, spans: Sequence[Placeholder]) -> bool:
+    """Whether a word stays untranslated because it touches a placeholder, as in "file%s"."""
+    edges = [0, *(edge for span in spans for edge in span[:2]), len(text)]
+    texts = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    return any(
+        span.kind == "word" and not _is_markup(span) and any(map(_WORD.search, _adjacent_letters(before, after)))
+        for span, before, after in zip(spans, texts, texts[1:], strict=False)
+    )
+
+
+def _mask_segment(split: _SplitText, mask_tokens: MaskTokens) -> list[str | MaskedText]:
+    """Mask the text between two breaks."""
+    if not _is_well_nested(split.spans):
+        # The tags can't be paired, so the only safe choice is to keep every span in its order.
         tags = "opens", "closes"
-        cut.spans[:] = [
-            span._replace(kind="mark" if span.kind in tags else span.kind, in_order=True) for span in cut.spans
+        split.spans[:] = [
+            span._replace(kind="mark" if span.kind in tags else span.kind, in_order=True) for span in split.spans
         ]
-    _join_wordless_tags(cut)
-    _grow_words(cut)
-    if not any(map(has_words, cut.texts)):
-        return [str(cut)]
-    before, after = _take_frame(cut)
-    return [before, _masked(cut, supply), after]
+    _merge_wordless_tags(split)
+    _extend_to_words(split)
+    if not any(map(has_words, split.texts)):
+        return [str(split)]
+    before, after = _strip_outer_spans(split)
+    return [before, _insert_mask_tokens(split, mask_tokens), after]
 
 
-def _nests(spans: Sequence[Placeholder]) -> bool:
+def _is_well_nested(spans: Sequence[Placeholder]) -> bool:
     names: list[str] = []
     for span in spans:
         if span.kind == "opens":
@@ -120,50 +138,50 @@ def _nests(spans: Sequence[Placeholder]) -> bool:
     return not names
 
 
-def _partners(spans: Sequence[Placeholder]) -> dict[int, int]:
-    """Each opening tag's closing one, the inner ones first."""
-    partners, opened = {}, []
-    for place, span in enumerate(spans):
+def _pair_tags(spans: Sequence[Placeholder]) -> dict[int, int]:
+    """Map the index of each opening tag to that of its closing tag, inner pairs first."""
+    pairs, opened = {}, []
+    for index, span in enumerate(spans):
         if span.kind == "opens":
-            opened.append(place)
+            opened.append(index)
         elif span.kind == "closes":
-            partners[opened.pop()] = place
-    return partners
+            pairs[opened.pop()] = index
+    return pairs
 
 
-def _join_wordless_tags(cut: _Cut) -> None:
-    """As in <b>%s</b>."""
-    opened, place = [], 0
-    while place < len(cut.spans):
-        if cut.spans[place].kind == "opens":
-            opened.append(place)
-        elif cut.spans[place].kind == "closes":
+def _merge_wordless_tags(split: _SplitText) -> None:
+    """Merge each pair of tags that has no words to translate, such as <b>%s</b>, into one span."""
+    opened, index = [], 0
+    while index < len(split.spans):
+        if split.spans[index].kind == "opens":
+            opened.append(index)
+        elif split.spans[index].kind == "closes":
             first = opened.pop()
-            if not any(map(has_words, cut.texts[first + 1 : place + 1])):
-                cut.join(first, place)
-                place = first
-        place += 1
+            if not any(map(has_words, split.texts[first + 1 : index + 1])):
+                split.merge(first, index)
+                index = first
+        index += 1
 
 
-def _grow_words(cut: _Cut) -> None:
-    """A stand-in is a whole word, so it takes in the letters that touch it, as in %dpx, and the like of %H:%M."""
-    texts, spans = cut
-    for place in reversed(range(len(spans))):
-        if spans[place].kind != "word":
+def _extend_to_words(split: _SplitText) -> None:
+    """A mask token must be a whole word, so extend spans over adjacent letters (%dpx) and close neighbours (%H:%M)."""
+    texts, spans = split
+    for index in reversed(range(len(spans))):
+        if spans[index].kind != "word":
             continue
-        before, after = _touching(texts[place], texts[place + 1])
-        if _is_markup(spans[place]) and any(map(_WORD.search, (before, after))):  # As in Password<sup>*</sup>.
-            spans[place] = spans[place]._replace(kind="mark")
+        before, after = _adjacent_letters(texts[index], texts[index + 1])
+        if _is_markup(spans[index]) and any(map(_WORD.search, (before, after))):  # An example is Password<sup>*</sup>.
+            spans[index] = spans[index]._replace(kind="mark")
             continue
-        texts[place], texts[place + 1] = texts[place].removesuffix(before), texts[place + 1].removeprefix(after)
-        spans[place] = spans[place]._replace(text=before + spans[place].text + after)
-        gap = texts[place + 1]
+        texts[index], texts[index + 1] = texts[index].removesuffix(before), texts[index + 1].removeprefix(after)
+        spans[index] = spans[index]._replace(text=before + spans[index].text + after)
+        gap = texts[index + 1]
         is_tight = gap.isascii() and not has_words(gap) and not any(map(str.isspace, gap))
-        if place + 1 < len(spans) and spans[place + 1].kind == "word" and is_tight:
-            cut.join(place, place + 1)
+        if index + 1 < len(spans) and spans[index + 1].kind == "word" and is_tight:
+            split.merge(index, index + 1)
 
 
-def _touching(before: str, after: str) -> tuple[str, str]:
+def _adjacent_letters(before: str, after: str) -> tuple[str, str]:
     return _LAST_LETTERS.match(before)[0], _FIRST_LETTERS.match(after)[0]
 
 
@@ -171,12 +189,12 @@ def _is_markup(span: Placeholder) -> bool:
     return span.text.startswith("<")
 
 
-def _take_frame(cut: _Cut) -> tuple[str, str]:
-    """Remove the marks at the text's ends, and the tags around all of it. They need no stand-ins."""
-    (texts, spans), before, after = cut, "", ""
+def _strip_outer_spans(split: _SplitText) -> tuple[str, str]:
+    """Remove and return the marks at the text's ends and the tags around all of it. They need no mask tokens."""
+    (texts, spans), before, after = split, "", ""
     while spans:
         at_start, at_end = not texts[0].strip(), not texts[-1].strip()
-        wrapped = at_start and at_end and _partners(spans).get(0) == len(spans) - 1
+        wrapped = at_start and at_end and _pair_tags(spans).get(0) == len(spans) - 1
         takes_first = wrapped or (at_start and spans[0].kind == "mark")
         takes_last = wrapped or (at_end and spans[-1].kind == "mark" and not takes_first)
         if not (takes_first or takes_last):
@@ -192,138 +210,131 @@ def _take_frame(cut: _Cut) -> tuple[str, str]:
     return before, after
 
 
-def _masked(cut: _Cut, supply: MaskTokens) -> MaskedText:
-    texts, spans = cut
-    mask_tokens, total = _stand_ins(cut, supply), sum(map(len, texts))
-    places = (length / total for length in itertools.accumulate(map(len, texts)))
-    held, masked = [], texts[0]
-    for span, mask_token, place, before, after, rule in zip(
-        spans, mask_tokens, places, texts, texts[1:], _rules(spans), strict=False
+def _insert_mask_tokens(split: _SplitText, available: MaskTokens) -> MaskedText:
+    texts, spans = split
+    mask_tokens, total = _assign_mask_tokens(split, available), sum(map(len, texts))
+    positions = (length / total for length in itertools.accumulate(map(len, texts)))
+    masked_spans, masked = [], texts[0]
+    for span, mask_token, position, before, after, order in zip(
+        spans, mask_tokens, positions, texts, texts[1:], _order_constraints(spans), strict=False
     ):
         spaces = before[-1:].isspace(), after[:1].isspace()
-        held.append(MaskedSpan(span.text, span.kind, mask_token, place, spaces, run_together(before, after), *rule))
-        # The model must see a word where the stand-in is one.
-        apart = span.kind != "word" and len(mask_token.shown) != 1
-        masked += " " * (apart and not masked[-1:].isspace()) + mask_token.shown
-        masked += " " * (apart and after[:1].isalnum()) + after
-    return MaskedText(masked.strip(), tuple(held), str(cut))
+        masked_spans.append(
+            MaskedSpan(span.text, span.kind, mask_token, position, spaces, joins_words(before, after), *order)
+        )
+        # The model must see a mask token of several letters as a separate word.
+        needs_spaces = span.kind != "word" and len(mask_token.shown) != 1
+        masked += " " * (needs_spaces and not masked[-1:].isspace()) + mask_token.shown
+        masked += " " * (needs_spaces and after[:1].isalnum()) + after
+    return MaskedText(masked.strip(), tuple(masked_spans), str(split))
 
 
-def _stand_ins(cut: _Cut, supply: MaskTokens) -> list[MaskToken]:
-    # A model may well write the plain form of a wide bracket or letter.
-    free = supply.unused_in(unicodedata.normalize("NFKC", " ".join(cut.texts)).translate(_LIKE_BRACKETS))
-    words = iter(free.words)
-    chosen = {place: NONE for place, span in enumerate(cut.spans) if span.kind != "word" and not supply.brackets}
-    for places, pair in zip(sorted(_partners(cut.spans).items()), free.brackets, strict=False):
-        chosen |= zip(places, pair, strict=True)
-    return [chosen.get(place) or next(words, NONE) for place in range(len(cut.spans))]
+def _assign_mask_tokens(split: _SplitText, available: MaskTokens) -> list[MaskToken]:
+    # Models often write a full-width bracket or letter as ASCII, which could be mistaken for a mask token.
+    unused = available.unused_in(unicodedata.normalize("NFKC", " ".join(split.texts)).translate(_TO_ASCII_BRACKETS))
+    words = iter(unused.words)
+    assigned = {
+        index: NO_MASK_TOKEN for index, span in enumerate(split.spans) if span.kind != "word" and not available.brackets
+    }
+    for indices, pair in zip(sorted(_pair_tags(split.spans).items()), unused.brackets, strict=False):
+        assigned |= zip(indices, pair, strict=True)
+    return [assigned.get(index) or next(words, NO_MASK_TOKEN) for index in range(len(split.spans))]
 
 
-def _rules(spans: Sequence[Placeholder]) -> Iterator[tuple[frozenset[int], frozenset[int]]]:
-    """For each span, those that must come before it, and the tags that it stands inside."""
-    partners = _partners(spans)
+def _order_constraints(spans: Sequence[Placeholder]) -> Iterator[tuple[frozenset[int], frozenset[int]]]:
+    """For each span, yield the spans that must come before it, and the tags that it must be inside."""
+    pairs = _pair_tags(spans)
     opened: list[int] = []
     last_in_order: list[int] = []
-    for place, span in enumerate(spans):
+    for index, span in enumerate(spans):
         after: list[int] = []
         inside = frozenset(opened)
         if span.kind == "closes":
-            after += range(opened.pop(), place)
+            after += range(opened.pop(), index)
         elif span.kind == "opens":
-            opened.append(place)
-        # A tag that was opened too soon would shut out what must come before its contents.
-        if any(each.in_order for each in spans[place : partners.get(place, place) + 1]):
-            after, last_in_order = after + last_in_order, [place]
+            opened.append(index)
+        # A tag inherits the order of its contents. Opened too early, it would block the spans that come before them.
+        if any(each.in_order for each in spans[index : pairs.get(index, index) + 1]):
+            after, last_in_order = after + last_in_order, [index]
         yield frozenset(after), inside
-
-
-# Puts a masked text's spans into its translation.
-
-
-class Layout(NamedTuple):
-    """A translation cut where its spans go. `texts[n]` stands before `held[n]`, and one more text after the last."""
-
-    texts: list[str]
-    held: list[MaskedSpan]
-    is_guessed: bool = False
 
 
 def unmask(
     parts: Sequence[str | MaskedText], outputs: Sequence[str], patterns: Sequence[regex.Pattern[str]] | None
 ) -> tuple[str, bool]:
-    """A line from the outputs for its masked parts, and whether any span's place is only a guess.
+    """Build a line from the outputs for its masked parts. Also return whether any span's position was guessed.
 
-    It has the source's spans and no others. If need be, the model's own text gives way. `patterns` is None if spans
-    aren't being protected, and only terms were masked.
+    The line has exactly the source's spans: markup that the model added is removed, and the source is returned if that
+    isn't enough. `patterns` is None if only glossary terms were masked, and spans aren't being protected.
     """
     masked = [part for part in parts if isinstance(part, MaskedText)]
-    layouts = [_laid_out(part, output) for part, output in zip(masked, outputs, strict=True)]
+    layouts = [_place_spans(part, output) for part, output in zip(masked, outputs, strict=True)]
 
-    def line(texts: Iterable[str]) -> str:
+    def join_parts(texts: Iterable[str]) -> str:
         remaining = iter(texts)
         return "".join(part if isinstance(part, str) else next(remaining) for part in parts)
 
-    is_guessed = any(layout.is_guessed or _strays(layout) for layout in layouts)
+    is_guessed = any(layout.is_guessed or _has_stray_mark(layout) for layout in layouts)
     if patterns is None:
-        return line(map(_written, layouts)), is_guessed
+        return join_parts(map(_render, layouts)), is_guessed
 
-    def without_spans(text: str) -> str:
+    def remove_spans(text: str) -> str:
         for span in reversed(find_placeholders(text, patterns)):
             text = f"{text[: span.start]} {text[span.end :]}"
         return text
 
-    source = line(part.source for part in masked)
-    usual, wanted = span_counts(source), span_counts(source, patterns)
-    for clean in (None, lambda text: without_spans(_MARKUP.sub(" ", text))):
-        text = line(_written(layout, clean) for layout in layouts)
-        # A user's pattern may rest on words of the source, so it needn't match again.
-        if span_counts(text) == usual and not (patterns and span_counts(text, patterns) - wanted):
+    source = join_parts(part.source for part in masked)
+    builtin_counts, all_counts = span_counts(source), span_counts(source, patterns)
+    for clean in (None, lambda text: remove_spans(_MARKUP.sub(" ", text))):
+        text = join_parts(_render(layout, clean) for layout in layouts)
+        # A user's pattern may depend on words of the source, so it needn't match the translation.
+        if span_counts(text) == builtin_counts and not (patterns and span_counts(text, patterns) - all_counts):
             return text, clean is not None or is_guessed
     return source, True
 
 
-def _strays(layout: Layout) -> bool:
-    """Whether a part of a word, such as the &apos; of a contraction, has no word to be part of."""
+def has_mask_tokens(spans: Sequence[MaskedSpan], expected: Collection[int], output: str) -> bool:
+    """Whether the output has the mask token of each `expected` span exactly once, in a valid order and nesting."""
+    return _meets_constraints(spans, expected, *_split_at_mask_tokens(spans, output))
+
+
+def _has_stray_mark(layout: _Layout) -> bool:
+    """Whether a mark from inside a word, such as the &apos; of a contraction, is no longer inside one."""
     return any(
         span.kind == "mark"
         and span.in_a_word
         and span.text[0] != "<"
-        and not run_together(before.rstrip(), after.lstrip())
-        for span, before, after in zip(layout.held, layout.texts, layout.texts[1:], strict=False)
+        and not joins_words(before.rstrip(), after.lstrip())
+        for span, before, after in zip(layout.spans, layout.texts, layout.texts[1:], strict=False)
     )
 
 
-def _laid_out(masked: MaskedText, output: str) -> Layout:
-    """By the stand-ins if they are all in order, and otherwise by the spans' places in the source."""
-    texts, numbers = _cut(masked.held, output)
-    if _follows_rules(masked.held, range(len(masked.held)), texts, numbers):
-        return Layout(texts, [masked.held[number] for number in numbers])
-    return _guessed(masked.held, " ".join(" ".join(texts).split()))
+def _place_spans(masked: MaskedText, output: str) -> _Layout:
+    """Place the spans at their mask tokens if those are all valid, and otherwise by their positions in the source."""
+    texts, indices = _split_at_mask_tokens(masked.spans, output)
+    if _meets_constraints(masked.spans, range(len(masked.spans)), texts, indices):
+        return _Layout(texts, [masked.spans[index] for index in indices])
+    return _guess_layout(masked.spans, " ".join(" ".join(texts).split()))
 
 
-def has_mask_tokens(held: Sequence[MaskedSpan], wanted: Collection[int], output: str) -> bool:
-    """Whether a sentence's output has those that it should, once each and by their rules."""
-    return _follows_rules(held, wanted, *_cut(held, output))
-
-
-def _written(layout: Layout, clean: Callable[[str], str] | None = None) -> str:
-    """`clean` is for a model's text that would spoil a span. Spaces then keep the two apart."""
+def _render(layout: _Layout, clean: Callable[[str], str] | None = None) -> str:
+    """Join the texts and the spans. `clean` removes model output that would damage a span, and spaces then pad it."""
     texts = [clean(text) for text in layout.texts] if clean else list(layout.texts)
-    for place, span in enumerate(layout.held):
-        before, after = texts[place : place + 2]
+    for index, span in enumerate(layout.spans):
+        before, after = texts[index : index + 2]
         if clean and span.kind == "word":
             before, after = before.rstrip() + " ", " " + after.lstrip()
-        if not after and [each.kind for each in layout.held[place : place + 2]] == ["word", "word"]:
-            after = " "  # Or two values would run together.
-        texts[place : place + 2] = _spaced(span, before, after)
+        if not after and [each.kind for each in layout.spans[index : index + 2]] == ["word", "word"]:
+            after = " "  # Otherwise two values would merge.
+        texts[index : index + 2] = _fix_spaces(span, before, after)
     return (
-        "".join(text + span.text for text, span in zip(texts, layout.held, strict=False)).lstrip() + texts[-1].rstrip()
+        "".join(text + span.text for text, span in zip(texts, layout.spans, strict=False)).lstrip() + texts[-1].rstrip()
     )
 
 
-def _spaced(span: MaskedSpan, before: str, after: str) -> tuple[str, str]:
-    """A tag clings to its words as it did in the source, whatever spaces its stand-in had."""
-    had_space = before[-1:].isspace() or after[:1].isspace() or (run_together(before, after) and not span.in_a_word)
+def _fix_spaces(span: MaskedSpan, before: str, after: str) -> tuple[str, str]:
+    """Fix the spaces around a span. A tag is spaced as in the source, whatever spaces its mask token had."""
+    had_space = before[-1:].isspace() or after[:1].isspace() or (joins_words(before, after) and not span.in_a_word)
     space_before, space_after = span.spaces
     match span.kind:
         case "opens":
@@ -335,49 +346,54 @@ def _spaced(span: MaskedSpan, before: str, after: str) -> tuple[str, str]:
             return before.rstrip() + " " * space_before, " " * space_after + after.lstrip()
     if not space_after and after[:3].rstrip() in (" .", " ,"):
         after = after[1:]
-    # A space after a placeholder may be all that ends it, as after %1 or an address.
-    return before + " " * run_together(before, "a"), " " * run_together("a", after) + after
+    # A space may be all that ends a placeholder, as after %1 or a URL.
+    return before + " " * joins_words(before, "a"), " " * joins_words("a", after) + after
 
 
-def _cut(held: Sequence[MaskedSpan], output: str) -> tuple[list[str], list[int]]:
-    numbers = {span.mask_token.written: number for number, span in enumerate(held) if span.mask_token != NONE}
-    if not numbers:
+def _split_at_mask_tokens(spans: Sequence[MaskedSpan], output: str) -> tuple[list[str], list[int]]:
+    """Split the output at its mask tokens. Return the texts between them, and the span index of each mask token."""
+    indices = {span.mask_token.written: index for index, span in enumerate(spans) if span.mask_token != NO_MASK_TOKEN}
+    if not indices:
         return [output], []
-    # Not the Tom of Tomate, but that of Toms.
-    forms = (
-        regex.escape(form) + r"(?!\p{Ll}{2})" * form[-1].islower() for form in sorted(numbers, key=len, reverse=True)
+    # A name may gain a one-letter suffix: Tom matches in "Toms", but not in "Tomate".
+    patterns = (
+        regex.escape(written) + r"(?!\p{Ll}{2})" * written[-1].islower()
+        for written in sorted(indices, key=len, reverse=True)
     )
-    pieces = regex.split(f"({'|'.join(forms)})", output)
-    return pieces[::2], [numbers[mask_token] for mask_token in pieces[1::2]]
+    parts = regex.split(f"({'|'.join(patterns)})", output)
+    return parts[::2], [indices[mask_token] for mask_token in parts[1::2]]
 
 
-def _follows_rules(held: Sequence[MaskedSpan], wanted: Collection[int], texts: list[str], numbers: list[int]) -> bool:
-    if sorted(numbers) != sorted(wanted):
+def _meets_constraints(
+    spans: Sequence[MaskedSpan], expected: Collection[int], texts: list[str], indices: list[int]
+) -> bool:
+    if sorted(indices) != sorted(expected):
         return False
-    # Those of other sentences are taken to be where they should be.
-    elsewhere = set(range(len(held))).difference(wanted)
+    # Spans in other sentences are assumed to be placed correctly.
+    elsewhere = set(range(len(spans))).difference(expected)
     seen: set[int] = set()
     opened: set[int] = set()
-    for place, number in enumerate(numbers):
-        span = held[number]
+    for position, index in enumerate(indices):
+        span = spans[index]
         if not span.after - elsewhere <= seen or span.inside - elsewhere != opened:
             return False
-        seen.add(number)
+        seen.add(index)
         if span.kind == "opens":
-            opened.add(number)
+            opened.add(index)
         elif span.kind == "closes":
             opened.discard(max(span.inside))
-            if place and numbers[place - 1] == max(span.inside) and not texts[place].strip():
+            if position and indices[position - 1] == max(span.inside) and not texts[position].strip():
                 return False
     return True
 
 
-def _guessed(held: Sequence[MaskedSpan], text: str) -> Layout:
+def _guess_layout(spans: Sequence[MaskedSpan], text: str) -> _Layout:
+    """Put each span at the word boundary nearest to its relative position in the source."""
     starts, ends = ([cut.start() for cut in cuts.finditer(text)] or [0] for cuts in (_BETWEEN_WORDS, _AFTER_WORDS))
     cuts = [0]
-    for span in held:
+    for span in spans:
         choices = ends if span.kind == "closes" else starts
-        place = span.place * len(text)
-        later = bisect.bisect(choices, place)
-        cuts.append(max(min(choices[max(later - 1, 0) : later + 1], key=lambda cut: abs(cut - place)), cuts[-1]))
-    return Layout([text[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)], list(held), True)
+        offset = span.position * len(text)
+        later = bisect.bisect(choices, offset)
+        cuts.append(max(min(choices[max(later - 1, 0) : later + 1], key=lambda cut: abs(cut - offset)), cuts[-1]))
+    return _Layout([text[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)], list(spans), True)

@@ -1,4 +1,8 @@
-"""Spells a source as a run of our own knows best. To its lossless tokenizer, each variant would be other text."""
+"""Normalises a source's typography to match the corpus that the model was trained on.
+
+Our BPE tokenizer is lossless, so to the model a curly apostrophe is unrelated to a straight one. Training counts which
+variant of each mark (punctuation or white space) the corpus uses, and `Normalizer` rewrites input to that variant.
+"""
 
 import itertools
 import re
@@ -9,13 +13,13 @@ from dataclasses import dataclass, field
 
 from transformer.text.languages import HAN_OR_KANA
 
-# Each begins with its plain form.
+# Each string lists the variants of one mark, with the ASCII one first.
 APOSTROPHES, QUOTES, HYPHENS = "'’‘ʼ‛′´", '"“”„‟″', "-‐‑−"
-DIRECTED = "’‘“”„"
-WIDE = {chr(code): chr(code + 0xFEE0) for code in range(0x21, 0x7F)} | {".": "。"}
+CURLY_QUOTES = "’‘“”„"
+FULL_WIDTH = {chr(code): chr(code + 0xFEE0) for code in range(0x21, 0x7F)} | {".": "。"}
 CHINESE_PUNCTUATION = ",.?!:;"
-# These mean something of their own, so they give way only where the run hasn't seen them.
-STAND_INS = {"…": "...", "–": "-", "—": "-", "―": "-", "．": ".", "․": "."} | dict.fromkeys("«»‹›", '"')
+# These have meanings of their own, so they are replaced only if the corpus never has them.
+ASCII_FALLBACKS = {"…": "...", "–": "-", "—": "-", "―": "-", "．": ".", "․": "."} | dict.fromkeys("«»‹›", '"')
 SPACES = " \u00a0\u202f\u2009\u3000"
 LIGATURES = "ﬀﬁﬂﬃﬄﬅﬆ"
 INVISIBLE = "".join(
@@ -29,16 +33,17 @@ INVISIBLE = "".join(
         ),
     )
 )
-MARKS = frozenset("".join([APOSTROPHES, QUOTES, HYPHENS, *WIDE, *WIDE.values(), *STAND_INS, INVISIBLE, SPACES, "\t\n"]))
-# French has a space of its own beside these marks.
+MARKS = frozenset(APOSTROPHES + QUOTES + HYPHENS + INVISIBLE + SPACES + "\t\n")
+MARKS |= {*FULL_WIDTH, *FULL_WIDTH.values(), *ASCII_FALLBACKS}
+# French puts a special space next to these marks.
 _SPACED_MARK = re.compile(f"[{SPACES}][?!:;»%]|«[{SPACES}]")
-# In this share of a run's sources, a mark is part of their language, as the joiners are in Persian.
-COMMON = 0.05
+# A mark in more than this share of the sources is part of their language, as zero-width joiners are in Persian.
+COMMON_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class CorpusStatistics:
-    """How a run's sources are written: in how many of them each mark is found."""
+    """The number of training sources, how many of them have no letters, and how many contain each mark."""
 
     sources: int = 0
     wordless: int = 0
@@ -51,7 +56,7 @@ class CorpusStatistics:
         )
 
     def is_common(self, count: int) -> bool:
-        return count > COMMON * self.sources
+        return count > COMMON_SHARE * self.sources
 
 
 def has_words(text: str) -> bool:
@@ -71,46 +76,56 @@ def corpus_statistics(sources: Iterable[str]) -> CorpusStatistics:
 
 
 class Normalizer:
+    """Rewrites each mark in a source to the variant that is most common in the corpus."""
+
     def __init__(self, corpus_stats: CorpusStatistics) -> None:
-        seen = Counter(corpus_stats.marks)
-        forms = _best_forms(seen) | {mark: "" for mark in INVISIBLE if not corpus_stats.is_common(seen[mark])}
-        # A straight quotation mark opens and closes by turns.
-        self._quotes = "" if forms.get('"', '"') == '"' else "„“" if seen["„"] > seen["”"] else "“”"
+        counts = Counter(corpus_stats.marks)
+        replacements = _choose_replacements(counts)
+        replacements |= {mark: "" for mark in INVISIBLE if not corpus_stats.is_common(counts[mark])}
+        # If the corpus uses curly quotes, straight ones become opening and closing quotes alternately.
+        self._quotes = "" if replacements.get('"', '"') == '"' else "„“" if counts["„"] > counts["”"] else "“”"
         if self._quotes:
-            forms = {mark: '"' if form in QUOTES and form else form for mark, form in forms.items()}
-        self._forms = str.maketrans(forms)
-        widened = "".join(mark for mark in CHINESE_PUNCTUATION if seen[WIDE[mark]] > seen[mark])
-        # Only after Chinese, so that 3,000 and 12:30 stay as they are.
-        self._narrow = re.compile(f"(?<=[{HAN_OR_KANA}])([{widened}])(?!\\.) ?") if widened else None
-        self._decomposes = seen["NFD"] > seen["NFC"]
-        self._space = max(SPACES, key=seen.__getitem__)
+            replacements = {mark: '"' if new in QUOTES and new else new for mark, new in replacements.items()}
+        self._replacements = str.maketrans(replacements)
+        widened = "".join(mark for mark in CHINESE_PUNCTUATION if counts[FULL_WIDTH[mark]] > counts[mark])
+        # Punctuation becomes full-width only after Chinese, so that 3,000 and 12:30 stay as they are.
+        self._narrow_punctuation = re.compile(f"(?<=[{HAN_OR_KANA}])([{widened}])(?!\\.) ?") if widened else None
+        self._decomposes = counts["NFD"] > counts["NFC"]
+        self._space = max(SPACES, key=counts.__getitem__)
         self._spaced_marks = {
             pattern.format(self._space): best
             for pattern in (*(f"{{}}{mark}" for mark in "?!:;»%"), "«{}")
-            if seen[best := max(map(pattern.format, SPACES), key=seen.__getitem__)]
+            if counts[best := max(map(pattern.format, SPACES), key=counts.__getitem__)]
         }
-        kept = "".join(mark for mark in "\t\n" if corpus_stats.is_common(seen[mark]))
-        self._spaces = re.compile(f"[^\\S{kept}]" + ("" if corpus_stats.is_common(seen["  "]) else "+"))
+        kept_spaces = "".join(mark for mark in "\t\n" if corpus_stats.is_common(counts[mark]))
+        self._spaces = re.compile(f"[^\\S{kept_spaces}]" + ("" if corpus_stats.is_common(counts["  "]) else "+"))
 
     def __call__(self, source: str) -> str:
-        source = unicodedata.normalize("NFD" if self._decomposes else "NFC", source.translate(self._forms))
+        source = unicodedata.normalize("NFD" if self._decomposes else "NFC", source.translate(self._replacements))
         source = self._spaces.sub(self._space, source).strip()
-        for usual, best in self._spaced_marks.items():
-            source = source.replace(usual, best)
+        for old, new in self._spaced_marks.items():
+            source = source.replace(old, new)
         if self._quotes:
             only_closes = source.count('"') == 1 and re.search('[.!?,。！？，]"', source)
-            turns = itertools.cycle(self._quotes[::-1] if only_closes else self._quotes)
-            source = re.sub('"', lambda _: next(turns), source)
-        return self._narrow.sub(lambda mark: WIDE[mark[1]], source) if self._narrow else source
+            quotes = itertools.cycle(self._quotes[::-1] if only_closes else self._quotes)
+            source = re.sub('"', lambda _: next(quotes), source)
+        if self._narrow_punctuation:
+            source = self._narrow_punctuation.sub(lambda mark: FULL_WIDTH[mark[1]], source)
+        return source
 
 
-def _best_forms(seen: Counter[str]) -> dict[str, str]:
-    forms = {ligature: unicodedata.normalize("NFKC", ligature) for ligature in LIGATURES}
+def _choose_replacements(counts: Counter[str]) -> dict[str, str]:
+    """Map each variant that should be replaced to its replacement. `counts` has the corpus's count of each mark."""
+    replacements = {ligature: unicodedata.normalize("NFKC", ligature) for ligature in LIGATURES}
     for variants in (APOSTROPHES, QUOTES, HYPHENS):
-        best = max(variants, key=seen.__getitem__)
-        # Where the run has curly marks, it knows those that open as well as those that close.
-        kept = [mark for mark in variants if seen[mark] and (seen[mark] == seen[best] or {mark, best} <= set(DIRECTED))]
-        forms |= {mark: best for mark in variants if mark not in kept}
-    plain = {wide: narrow for narrow, wide in WIDE.items() if seen[wide] < seen[narrow] or not seen[wide]}
-    plain |= {mark: mask_token for mark, mask_token in STAND_INS.items() if not seen[mark]}
-    return forms | {mark: forms.get(form, form) for mark, form in plain.items()}
+        best = max(variants, key=counts.__getitem__)
+        # A corpus with curly marks needs both the opening and the closing ones.
+        kept = [
+            mark
+            for mark in variants
+            if counts[mark] and (counts[mark] == counts[best] or {mark, best} <= set(CURLY_QUOTES))
+        ]
+        replacements |= {mark: best for mark in variants if mark not in kept}
+    plain = {wide: narrow for narrow, wide in FULL_WIDTH.items() if counts[wide] < counts[narrow] or not counts[wide]}
+    plain |= {mark: fallback for mark, fallback in ASCII_FALLBACKS.items() if not counts[mark]}
+    return replacements | {mark: replacements.get(new, new) for mark, new in plain.items()}

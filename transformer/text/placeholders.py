@@ -1,4 +1,8 @@
-"""Finds the placeholders, tags and addresses that a translation must keep, and defines their mask tokens."""
+"""Finds the placeholders that a translation must keep exactly, and chooses mask tokens for them.
+
+A placeholder, or protected span, is a format specifier, a tag, an address or a piece of code. The model is shown a mask
+token in its place: short text such as XY, which it is likely to copy. `masking.py` does the replacing.
+"""
 
 import functools
 from collections import Counter
@@ -12,58 +16,60 @@ from transformer.text.languages import LETTER
 from transformer.text.normalize import has_words
 from transformer.tokenizers.base import Tokenizer
 
-# A word stands for some words of the sentence. A break parts two texts. A mark is any other span without a partner.
+# A "word" acts as a word of the sentence, like %s. "opens" and "closes" are paired tags. A "break", like <br>,
+# separates texts that are translated apart. A "mark" is anything else, such as an HTML entity.
 Kind = Literal["word", "opens", "closes", "break", "mark"]
 
-_IN_ADDRESS = r"""[^\s<>"`\\()“”‘’«»\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]"""
+_URL_CHARACTER = r"""[^\s<>"`\\()“”‘’«»\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]"""
 _FORMAT = (
     r"(?:#@\w++@|[-+#0']*+(?:\*|\d++)?(?:\.(?:\*|\d++|(?=f)))?(?:\[\d++\])?"  # Apple has %#@name@, and Go %[1]d.
     r"(?:(?:hh|ll|[hlLqjzt])(?=[diouxXfeg]))?[A-Za-z@])"
 )
-_AFTER_NUMBER = r"(?<![%\d])\d+%"  # A per cent sign, unless the number is itself a placeholder's, as in %1%2.
-_IN_MAIL = rf"(?:{LETTER}|[._+-])"
-# A search that fails must end soon, or a line of openings takes quadratic time. So braces nest only so deep, and
-# the search for an end stops at the next opening.
-DEEPEST_BRACES = 16
-_BRACES = r"\{(?:[^{}]++|" * (DEEPEST_BRACES - 1) + r"\{[^{}]*+\}" + r")*+\}" * (DEEPEST_BRACES - 1)
-# At each place, the first of these that matches is taken.
-_FORMS = {
+# After a number, % means per cent, unless that number ends a placeholder, as in %1%2.
+_AFTER_NUMBER = r"(?<![%\d])\d+%"
+_MAIL_CHARACTER = rf"(?:{LETTER}|[._+-])"
+# A failing match must stop early, or a line full of opening marks takes quadratic time. So the depth of braces is
+# limited, and the search for a closing mark stops at the next opening one.
+MAX_BRACE_DEPTH = 16
+_BRACES = r"\{(?:[^{}]++|" * (MAX_BRACE_DEPTH - 1) + r"\{[^{}]*+\}" + r")*+\}" * (MAX_BRACE_DEPTH - 1)
+# At each position, the first pattern that matches wins.
+_PATTERNS = {
     "code": r"(?<!`)(?:``(?!`)(?:[^`]++|`(?!`))++``|(?P<ticks>`++)[^`]++(?P=ticks))",
     "verbatim": r"(?i:<(?P<element>code|kbd|samp|pre|script|style)(?=[\s>])(?:(?!<(?P=element)).)*?</(?P=element)>)",
-    "comment": r"<!--(?:(?!<!--).)*?-->|<!(?i:doctype)[^<>]*+>|<\d++:[\d:.]++>",  # Or a subtitle's time.
+    # The last alternative is a subtitle's timestamp.
+    "comment": r"<!--(?:(?!<!--).)*?-->|<!(?i:doctype)[^<>]*+>|<\d++:[\d:.]++>",
     "template": r"<%(?:(?!<%).)*?%>|<\?(?:(?!<\?).)*?\?>|\$t?\([\w.:]++\)|\$[A-Za-z_][A-Za-z_\d]*+\$?",
     "tag": r"""</?(?P<name>[A-Za-z][\w:.-]*+|\d++)(?:\s(?:"[^"]*+"|'[^']*+'|[^<>"'])*+)?/?>""",
     "braces": rf"[$#%]?{_BRACES}",
     "link": r"<(?:[a-z]++://[^\s<>]++|[^\s<>@]++@[^\s<>]++)>",
     "url": r"(?<![A-Za-z])(?:[A-Za-z][A-Za-z\d+]{0,15}+://|www\.|mailto:)"
-    rf"(?:{_IN_ADDRESS}|\({_IN_ADDRESS}*+\))+(?<![.,;:!?'\]])",
-    "mail": rf"(?<!{_IN_MAIL}){_IN_MAIL}++@(?:{LETTER}|-)++(?:\.(?:{LETTER}|-)++)++",
+    rf"(?:{_URL_CHARACTER}|\({_URL_CHARACTER}*+\))+(?<![.,;:!?'\]])",
+    "mail": rf"(?<!{_MAIL_CHARACTER}){_MAIL_CHARACTER}++@(?:{LETTER}|-)++(?:\.(?:{LETTER}|-)++)++",
     "path": r"(?<![A-Za-z])[A-Za-z]:\\[^\s\"<>\u3000-\u303f\uff00-\uffef]*(?<![.,;:!?)])",
     "numbered": rf"%(?:\([\w.]++\)|<\w++>|\d++\$|(?=\[)){_FORMAT}|%[A-Za-z_]{{3,}}+%|%%|%\d++![\w.#-]++!",
-    "printf": rf"%(?:(?<!{_AFTER_NUMBER}){_FORMAT}|[sd]\b)",  # Not in "50%off".
+    "printf": rf"%(?:(?<!{_AFTER_NUMBER}){_FORMAT}|[sd]\b)",  # This doesn't match in "50%off".
     "argument": rf"%(?<!{_AFTER_NUMBER})\d++",
     "entity": r"&(?:[A-Za-z][A-Za-z\d]*+|#\d++|#[xX][\da-fA-F]++);",
     "line_break": r"\\[nrt]",
-    "escape": r"\\(?:033|e|x1[bB])\[[\d;]*+m"  # A terminal's colour.
+    "escape": r"\\(?:033|e|x1[bB])\[[\d;]*+m"  # This is an ANSI colour code.
     r"""|\\(?:u[\da-fA-F]{4}|U[\da-fA-F]{8}|x[\da-fA-F]{2}|[0-3][0-7]{2}|[\\"'0])""",
 }
-_MAY_HOLD_ONE = regex.compile(r"[`<${%@&\\]|://|www\.")  # Most lines don't, and every line is looked at.
+_MAY_HAVE_PLACEHOLDER = regex.compile(r"[`<${%@&\\]|://|www\.")  # This cheap test rules out most lines.
 _UNNUMBERED_BRACES = regex.compile(r"\{(?:[:!][^{}]*)?\}")
-_CHOICE = regex.compile(r"\{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,")
-_BLOCKS = regex.compile(
+_ICU_CHOICE = regex.compile(r"\{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,")
+_BLOCK_TAGS = regex.compile(
     r"br|hr|p|div|li|[ou]l|d[ldt]|h[1-6]|t[dhr]|table|thead|tbody|caption|blockquote|section|article|header|footer"
     r"|html|head|body|title|option",
     regex.IGNORECASE,
 )
 
-# None is part of another, or of two in a row. Digits would share tokens with the punctuation after them.
-LETTERS = [first + second for first in "XQJVKGFB" for second in "YZWHDNTPRLMC"]
-BRACKETS = ["[]", "()"]
-NAMES = ["Tom", "Mary", "John", "Peter", "Anna", "Maria", "汤姆", "玛丽", "约翰"]
-PROBES = ["{}", "{}.", "{}?", "{}!"]
-
-
-# Finds the spans of a text that a translation must keep exactly: placeholders, markup and addresses.
+# No mask token occurs inside another, or across two in a row. Digits are avoided because tokenizers merge them with the
+# punctuation that follows.
+MASK_WORDS = [first + second for first in "XQJVKGFB" for second in "YZWHDNTPRLMC"]
+MASK_BRACKETS = ["[]", "()"]
+# `probe_mask_tokens` tries each of these names in each of the templates.
+PROBE_NAMES = ["Tom", "Mary", "John", "Peter", "Anna", "Maria", "汤姆", "玛丽", "约翰"]
+PROBE_TEMPLATES = ["{}", "{}.", "{}?", "{}!"]
 
 
 class Placeholder(NamedTuple):
@@ -71,11 +77,11 @@ class Placeholder(NamedTuple):
     end: int
     text: str
     kind: Kind = "word"
-    in_order: bool = False  # Whether it must keep its place among the others of which this is true.
-    name: str = ""  # A tag's.
+    in_order: bool = False  # Such placeholders, like %s, must keep their order relative to each other.
+    name: str = ""  # Only tags have a name.
 
 
-def compiled_patterns(patterns: Sequence[str]) -> list[regex.Pattern[str]]:
+def compile_patterns(patterns: Sequence[str]) -> list[regex.Pattern[str]]:
     compiled = []
     for pattern in patterns:
         try:
@@ -86,17 +92,21 @@ def compiled_patterns(patterns: Sequence[str]) -> list[regex.Pattern[str]]:
 
 
 def find_placeholders(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> list[Placeholder]:
-    """In order. Spans that overlap become one."""
-    spans = [_span(match) for match in _any_span().finditer(text)] if _MAY_HOLD_ONE.search(text) else []
-    own = [_word(match) for pattern in patterns for match in pattern.finditer(text) if match[0]]
-    found: list[Placeholder] = []
-    for span in sorted(spans + own, key=lambda span: (span.start, -span.end)):
-        if not found or span.start >= found[-1].end:
-            found.append(span)
-        elif span.end > found[-1].end:
-            start, in_order = found[-1].start, found[-1].in_order or span.in_order
-            found[-1] = Placeholder(start, span.end, text[start : span.end], in_order=in_order)
-    return found
+    """Return the built-in placeholders and the matches of `patterns`, in text order. Overlapping ones are merged."""
+    spans = (
+        [_classify(match) for match in _placeholder_pattern().finditer(text)]
+        if _MAY_HAVE_PLACEHOLDER.search(text)
+        else []
+    )
+    custom = [_as_word(match) for pattern in patterns for match in pattern.finditer(text) if match[0]]
+    merged: list[Placeholder] = []
+    for span in sorted(spans + custom, key=lambda span: (span.start, -span.end)):
+        if not merged or span.start >= merged[-1].end:
+            merged.append(span)
+        elif span.end > merged[-1].end:
+            start, in_order = merged[-1].start, merged[-1].in_order or span.in_order
+            merged[-1] = Placeholder(start, span.end, text[start : span.end], in_order=in_order)
+    return merged
 
 
 def span_counts(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> Counter[str]:
@@ -108,24 +118,24 @@ def loses_placeholder(source: str, output: str) -> bool:
 
 
 def has_icu_choice(text: str) -> bool:
-    """Whether it has one of ICU's arguments that hold messages of their own."""
-    return _CHOICE.search(text) is not None
+    """Whether the text has an ICU `plural` or `select` argument, which contains messages of its own."""
+    return _ICU_CHOICE.search(text) is not None
 
 
 @functools.cache
-def _any_span() -> regex.Pattern[str]:
-    """It takes 20 ms to compile, which a start with no spans needn't wait for."""
-    return regex.compile("|".join(f"(?P<{name}>{form})" for name, form in _FORMS.items()), regex.DOTALL)
+def _placeholder_pattern() -> regex.Pattern[str]:
+    """This is compiled on first use, because it takes 20 ms and most inputs have no placeholders."""
+    return regex.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERNS.items()), regex.DOTALL)
 
 
-def _word(match: regex.Match[str]) -> Placeholder:
+def _as_word(match: regex.Match[str]) -> Placeholder:
     return Placeholder(match.start(), match.end(), match[0])
 
 
-def _span(match: regex.Match[str]) -> Placeholder:
-    span = _word(match)
+def _classify(match: regex.Match[str]) -> Placeholder:
+    span = _as_word(match)
     if match["tag"]:
-        if _BLOCKS.fullmatch(match["name"]):
+        if _BLOCK_TAGS.fullmatch(match["name"]):
             return span._replace(kind="break")
         kind: Kind = "closes" if span.text[1] == "/" else "word" if span.text[-2] == "/" else "opens"
         return span._replace(kind=kind, name=match["name"].lower().partition(".")[0])  # Subtitles have <c.red>.
@@ -136,60 +146,65 @@ def _span(match: regex.Match[str]) -> Placeholder:
     return span._replace(in_order=bool(match["printf"] or _UNNUMBERED_BRACES.fullmatch(span.text)))
 
 
-# What a model is shown in place of a span, and what it writes for that.
-
-
 class MaskToken(NamedTuple):
+    """The text that the model is shown in place of a placeholder, and the text that it writes for that."""
+
     shown: str
     written: str
 
 
-NONE = MaskToken("", "")
+NO_MASK_TOKEN = MaskToken("", "")
 
 
 class MaskTokens(NamedTuple):
-    """The stand-ins for one model, best first."""
+    """The mask tokens that one model can use, best first."""
 
     words: Sequence[MaskToken]
-    brackets: Sequence[tuple[MaskToken, MaskToken]]  # For a pair of tags. With none, their places are guessed.
+    # These mask pairs of tags. Without any, the tags' positions are guessed.
+    brackets: Sequence[tuple[MaskToken, MaskToken]]
 
     def unused_in(self, text: str) -> "MaskTokens":
-        def are_free(*mask_tokens: MaskToken) -> bool:
-            return not any(form in text for mask_token in mask_tokens for form in mask_token)
+        def are_unused(*mask_tokens: MaskToken) -> bool:
+            return not any(variant in text for mask_token in mask_tokens for variant in mask_token)
 
-        return MaskTokens(list(filter(are_free, self.words)), [pair for pair in self.brackets if are_free(*pair)])
+        return MaskTokens(list(filter(are_unused, self.words)), [pair for pair in self.brackets if are_unused(*pair)])
 
 
 def default_mask_tokens(can_write: Callable[[str], bool]) -> MaskTokens:
-    """Published models have seen enough text to copy these."""
-    words = [MaskToken(word, word) for word in LETTERS if can_write(word)]
-    pairs = (pair for pair in BRACKETS if all(map(can_write, pair)))
+    """Return mask tokens that a published model will copy, since it has seen enough varied text."""
+    words = [MaskToken(word, word) for word in MASK_WORDS if can_write(word)]
+    pairs = (pair for pair in MASK_BRACKETS if all(map(can_write, pair)))
     return MaskTokens(words, [(MaskToken(pair[0], pair[0]), MaskToken(pair[1], pair[1])) for pair in pairs])
 
 
 def probe_mask_tokens(
-    tokenizer: Tokenizer, usual: MaskTokens, translate: Callable[[list[str]], list[list[int]]]
+    tokenizer: Tokenizer, defaults: MaskTokens, translate: Callable[[list[str]], list[list[int]]]
 ) -> MaskTokens:
-    """For a model of a small corpus. It may copy nothing, yet translate a name that it knows steadily."""
-    known = [name for name, ids in zip(NAMES, tokenizer.encode_source(NAMES), strict=True) if len(ids) == 2]
-    plain = [*known, LETTERS[0]]
-    bracketed = {pair: pair[0].shown + plain[0] + pair[1].shown for pair in usual.brackets}
+    """Find mask tokens for a model trained on a small corpus, by translating a few probes.
+
+    Such a model may copy nothing, but still translate a familiar name in the same way every time.
+    """
+    known_names = [
+        name for name, ids in zip(PROBE_NAMES, tokenizer.encode_source(PROBE_NAMES), strict=True) if len(ids) == 2
+    ]
+    plain = [*known_names, MASK_WORDS[0]]
+    bracketed = {pair: pair[0].shown + plain[0] + pair[1].shown for pair in defaults.brackets}
     shown = [*plain, *bracketed.values()]
-    outputs = iter(translate([probe.format(each) for each in shown for probe in PROBES]))
-    by_shown = {each: [next(outputs) for _ in PROBES] for each in shown}
+    outputs = iter(translate([probe.format(each) for each in shown for probe in PROBE_TEMPLATES]))
+    by_shown = {each: [next(outputs) for _ in PROBE_TEMPLATES] for each in shown}
     by_name = {name: by_shown[name] for name in plain}
-    names = [MaskToken(name, tokenizer.decode(_its_own(name, by_name)).strip()) for name in known]
+    names = [MaskToken(name, tokenizer.decode(_ids_unique_to(name, by_name)).strip()) for name in known_names]
 
     def is_copied(pair: tuple[MaskToken, MaskToken]) -> bool:
         texts = map(tokenizer.decode, by_shown[bracketed[pair]])
         return any(all(mark.written in text for mark in pair) for text in texts)
 
-    words = [*(name for name in names if has_words(name.written)), *usual.words]
-    return MaskTokens(words, list(filter(is_copied, usual.brackets)))
+    words = [*(name for name in names if has_words(name.written)), *defaults.words]
+    return MaskTokens(words, list(filter(is_copied, defaults.brackets)))
 
 
-def _its_own(name: str, outputs: Mapping[str, list[list[int]]]) -> list[int]:
-    """The tokens that are written for the name in every probe, and for no other."""
-    of_others = {token for other in outputs if other != name for ids in outputs[other] for token in ids}
+def _ids_unique_to(name: str, outputs: Mapping[str, list[list[int]]]) -> list[int]:
+    """Return the ids that the model writes for this name in every probe, and never for another name."""
+    other_ids = {token for other in outputs if other != name for ids in outputs[other] for token in ids}
     first, *rest = outputs[name]
-    return [token for token in dict.fromkeys(first) if token not in of_others and all(token in ids for ids in rest)]
+    return [token for token in dict.fromkeys(first) if token not in other_ids and all(token in ids for ids in rest)]
