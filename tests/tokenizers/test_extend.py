@@ -14,7 +14,7 @@ USUAL = [*runs.SOURCES[:50], *runs.TARGETS[:50], *tokenizer_files.SENTENCES, "a 
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_new_characters_come_back_and_nothing_old_changes(kind):
+def test_new_characters_round_trip_and_old_ids_are_unchanged(kind):
     old = original(kind)
     halfway = extended(old, SOURCES[:1], TARGETS[:1])
     new = make_tokenizer(old.kind, extended(halfway).files, "stored")
@@ -36,7 +36,7 @@ def test_new_characters_come_back_and_nothing_old_changes(kind):
     assert extended(new) is new
 
 
-def test_a_new_piece_never_wins_where_old_ones_served():
+def test_a_new_token_is_used_only_in_place_of_unk():
     pieces = [("<pad>", 0), ("</s>", 0), ("<unk>", 0), ("▁", -1), ("a", -9), ("bж", -9), ("ab", -1)]
     inner = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, unk_id=2))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
@@ -44,7 +44,7 @@ def test_a_new_piece_never_wins_where_old_ones_served():
     assert extended(old, [], ["ж"]).encode_target(["abж", "ж"]) == [[3, 4, 5, 1], [3, 7, 1]]
 
 
-def test_marian_gets_ids_for_pieces_that_its_table_lacks_and_none_for_a_tag():
+def test_marian_gets_ids_for_pieces_that_its_vocabulary_lacks_and_none_for_a_tag():
     files = files_of("marian")
     table = json.loads(files["vocab.json"])
     table["gone"] = table.pop("▁the")
@@ -54,7 +54,7 @@ def test_marian_gets_ids_for_pieces_that_its_table_lacks_and_none_for_a_tag():
 
 
 @pytest.mark.parametrize("name", ["bart", "mt5"])
-def test_bytes_lack_nothing(name):
+def test_a_tokenizer_with_byte_tokens_needs_no_extension(name):
     tokenizer = original(tokenizer_files.KINDS[name], tokenizer_files.files(name))
     assert extension_of(tokenizer) is None or extended(tokenizer) is tokenizer
 

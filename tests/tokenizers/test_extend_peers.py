@@ -8,7 +8,7 @@ from tests.support import tokenizer_files
 from tests.support.extending import KINDS, SOURCES, TARGETS, extended, original
 from transformer.interop.importer import import_model
 from transformer.tokenizers import extend
-from transformer.tokenizers.huggingface import GATHERED
+from transformer.tokenizers.huggingface import COLLECTED_TOKENS_FILE
 
 pytestmark = pytest.mark.peers
 MODEL_TYPES = {"spiece": "t5", "nllb": "m2m_100", "m2m100": "m2m_100"}
@@ -37,7 +37,7 @@ def test_each_kind_gives_our_ids_and_text_and_imports_again(kind, tmp_path):
     new = extended(extended(original(kind), SOURCES[:1], TARGETS[:1]), sources, targets)
     languages = LANGUAGES.get(kind, ())
     theirs = in_transformers(new, kind, tmp_path, **dict(zip(("src_lang", "tgt_lang"), languages, strict=False)))
-    again = original(kind, {name: contents for name, contents in new.files.items() if name != GATHERED})
+    again = original(kind, {name: contents for name, contents in new.files.items() if name != COLLECTED_TOKENS_FILE})
     for ours in (new, again):
         assert_alike(ours.for_languages(*languages) if languages else ours, theirs, sources, targets)
 

@@ -11,14 +11,14 @@ from transformer import TransformerError
 from transformer.tokenizers.families import MBART_50, NLLB_200, import_tokenizer, make_tokenizer
 from transformer.tracing.recording import labels
 
-TYPED = "a <s> </s> <pad> <unk> deu_Latn de_DE __de__ <0x41>"
+CONTROL_TEXT = "a <s> </s> <pad> <unk> deu_Latn de_DE __de__ <0x41>"
 
 
 def imported(name, without=(), rows=None, **settings):
-    chosen = {file: contents for file, contents in files(name).items() if file not in without}
+    selected = {file: contents for file, contents in files(name).items() if file not in without}
     if settings:
-        chosen["tokenizer_config.json"] = json.dumps(settings).encode()
-    return import_tokenizer(KINDS[name], chosen, name, rows)
+        selected["tokenizer_config.json"] = json.dumps(settings).encode()
+    return import_tokenizer(KINDS[name], selected, name, rows)
 
 
 def processor(name):
@@ -37,7 +37,7 @@ def processor(name):
         ("madlad", (), ["▁", "<2de>"], []),
     ],
 )
-def test_text_is_cut_as_sentencepiece_cuts_it_after_its_language(name, without, source, target):
+def test_tokens_match_sentencepiece_after_the_language_token(name, without, source, target):
     stored = imported(name, without)
     tokenizer, theirs = make_tokenizer(stored.kind, stored.files, "run").for_languages("en", "de"), processor(name)
     texts = SENTENCES + ["Das 龘 und 🙂"] * (KINDS[name] == "t5")
@@ -57,9 +57,9 @@ def test_bart_is_read_from_either_form_of_its_files(without):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_typed_control_tokens_are_text_and_written_ones_are_blank(name):
+def test_control_tokens_are_text_in_input_and_blank_in_output(name):
     tokenizer = imported(name).for_languages("en", "de")
-    assert tokenizer.decode(tokenizer.encode_target([TYPED])[0]) == TYPED
+    assert tokenizer.decode(tokenizer.encode_target([CONTROL_TEXT])[0]) == CONTROL_TEXT
     assert tokenizer.size == size(name)
     assert tokenizer.blank_ids() == [token for token in range(size(name)) if not tokenizer.decode([token])]
 
@@ -106,7 +106,7 @@ def test_a_lone_spiece_model_gets_sentinels_if_the_model_has_rows_for_them(spare
         ("m2m100", {"language_codes": "other"}, "language_codes"),
     ],
 )
-def test_a_tokenizer_that_works_otherwise_is_refused(name, settings, message):
+def test_a_tokenizer_with_unsupported_settings_is_refused(name, settings, message):
     with pytest.raises(TransformerError, match=message):
         imported(name, **settings | {"rows": size(name) + settings.get("rows", 0)})
 

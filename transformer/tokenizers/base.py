@@ -1,4 +1,7 @@
-"""The interface of every tokenizer, and the two ways in which a model is told its languages."""
+"""The interface of every tokenizer, and the two ways in which a model is told its languages.
+
+In this package, a `token` is an integer id, and a `piece` is the string that the vocabulary has for it.
+"""
 
 import copy
 import hashlib
@@ -13,17 +16,14 @@ from transformer.text.normalize import CorpusStatistics
 SOURCE_FLAG, TARGET_FLAG = "--source-language", "--target-language"
 
 
-# What every tokenizer offers.
-
-
 class Tokenizer(ABC):
-    """Made from the contents of its files, which are also all that is stored of it."""
+    """A tokenizer is built from the contents of its files. Those files are all that is stored of it."""
 
     kind: ClassVar[str]
     size: int
     end_id: int
     unknown_id: int | None = None
-    languages: tuple[str, ...] = ()  # The model's own codes for those that it has a token or a tag for.
+    languages: tuple[str, ...] = ()  # The model's codes for the languages that it has a token or a tag for.
     needs_languages: ClassVar[bool] = False
     # The ids with which every source and every target begins.
     source_start: tuple[int, ...] = ()
@@ -34,44 +34,45 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, the last of which is end-of-sentence."""
+        """Return each text's ids, ending with end-of-sentence."""
 
     def encode_target(self, texts: Sequence[str]) -> list[list[int]]:
         return self.encode_source(texts)
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """The text, leaving out pieces that aren't text, such as end-of-sentence and `<unk>`."""
+        """Return the text, without special tokens such as end-of-sentence and `<unk>`."""
 
     @abstractmethod
     def piece(self, token: int) -> str:
-        """A token as the vocabulary spells it."""
+        """Return the vocabulary's string for a token."""
 
     def readable_piece(self, token: int) -> str:
-        """The same, for people to read."""
+        """Return a token's string for display."""
         return self.piece(token)
 
     @abstractmethod
     def blank_ids(self) -> list[int]:
-        """The tokens that add nothing but white space to the decoded text."""
+        """Return the tokens that add nothing but white space to the decoded text."""
 
     def for_languages(self, source: str | None, target: str | None) -> Self:
-        """This tokenizer, putting whatever tells the model these languages into each text. It is cheap to make."""
+        """Return a tokenizer that adds the model's tokens or tags for these languages to each text. This is cheap."""
         return self
 
     def language_of(self, token: int) -> str | None:
-        """The code of the language that a target's first token stands for, if any."""
+        """Return the code of the language that a target's first token stands for, if any."""
         return None
 
     def language_tag(self, code: str) -> str:
-        """The text before a source that asks for one of the model's own `languages`, if it has such tags."""
+        """Return the source prefix that selects one of `languages` as the target, or "" if the model has no tags."""
         return ""
 
     def identity(self) -> str:
+        """Return a hash of the files, by which a resumed job checks that the tokenizer is unchanged."""
         return hashlib.sha256(b"".join(contents for _, contents in sorted(self.files.items()))).hexdigest()
 
     def normalizer(self, corpus_stats: CorpusStatistics) -> Callable[[str], str]:
-        """What to do to a source before it is encoded. Imported tokenizers have rules of their own."""
+        """Return the function to apply to a source before encoding. Imported tokenizers do their own normalisation."""
         return str
 
     def translates(self, prefix: str) -> bool:
@@ -79,36 +80,34 @@ class Tokenizer(ABC):
         return True
 
     def split_language_tag(self, text: str) -> tuple[str, str]:
-        """A leading instruction that each sentence of the text needs, and the rest."""
+        """Split a text into its leading language tag, which each of its sentences needs, and the rest."""
         return "", text
 
 
-# The two ways in which a model is told its languages.
-
-
 class WithLanguageTokens(Tokenizer):
-    """Each side begins with the token of its language, which no text can spell."""
+    """Source and target each begin with a language token, which no input text can produce (NLLB, mBART, M2M100)."""
 
     needs_languages = True
     language_ids: dict[str, int]
 
     def for_languages(self, source: str | None, target: str | None) -> Self:
         bound = copy.copy(self)
-        bound.source_start, bound.target_start = self._start(source, SOURCE_FLAG), self._start(target, TARGET_FLAG)
+        bound.source_start = self._start_ids(source, SOURCE_FLAG)
+        bound.target_start = self._start_ids(target, TARGET_FLAG)
         return bound
 
     def language_of(self, token: int) -> str | None:
-        return next((code for code, own in self.language_ids.items() if own == token), None)
+        return next((code for code, language_id in self.language_ids.items() if language_id == token), None)
 
-    def _start(self, code: str | None, setting: str) -> tuple[int, ...]:
+    def _start_ids(self, code: str | None, setting: str) -> tuple[int, ...]:
         return (self.language_ids[model_language_code(code, self.languages, setting)],) if code else ()
 
 
 class WithLanguageTags(Tokenizer):
-    """A source may begin with a tag for the target's language, which users can also type."""
+    """A source may begin with a tag for the target language, which users can also type (Marian, MADLAD-400)."""
 
-    tag_form: ClassVar[str]  # With {} for the code.
-    typed_tag: ClassVar[re.Pattern[str]]
+    tag_template: ClassVar[str]  # This has {} in place of the language's code.
+    tag_pattern: ClassVar[re.Pattern[str]]
     _tag = ""
 
     def for_languages(self, source: str | None, target: str | None) -> Self:
@@ -119,12 +118,12 @@ class WithLanguageTags(Tokenizer):
         return bound
 
     def language_tag(self, code: str) -> str:
-        return self.tag_form.format(code) + " "
+        return self.tag_template.format(code) + " "
 
     def split_language_tag(self, text: str) -> tuple[str, str]:
-        tag = self.typed_tag.match(text)
+        tag = self.tag_pattern.match(text)
         return (tag[1] + " ", text[tag.end() :]) if tag else ("", text)
 
-    def _tagged(self, source: str) -> str:
-        """A tag that the text has already is kept."""
-        return source if not self._tag or self.typed_tag.match(source) else self._tag + source
+    def _add_tag(self, source: str) -> str:
+        """Prepend the tag, unless the source already has one."""
+        return source if not self._tag or self.tag_pattern.match(source) else self._tag + source

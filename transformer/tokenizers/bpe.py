@@ -1,4 +1,4 @@
-"""The joint byte-pair vocabulary of our own runs (paper §5.1). Any text survives it unchanged."""
+"""The joint byte-pair encoding for models trained from scratch (paper §5.1). It is lossless for any text."""
 
 import json
 import math
@@ -13,12 +13,12 @@ from transformer.text.normalize import CorpusStatistics, Normalizer
 from transformer.tokenizers.base import Tokenizer
 
 PAD_ID, START_ID, END_ID = 0, 1, 2
-# No text can spell these: pieces never span WORD's boundaries between letters, digits and punctuation.
-CONTROL_PIECES = ("<pad>", "<s>", "</s>")
-BYTE_PIECES = tuple(f"<0x{byte:02X}>" for byte in range(256))
-RESERVED = len(CONTROL_PIECES) + len(BYTE_PIECES)
-WORD = r" ?\p{Han}+| ?[\p{L}\p{M}&&\P{Han}]+| ?\p{N}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
-# Like the number of distinct words, a useful number of merges grows with the root of the corpus's size.
+# No text can produce these, because the pre-tokenizer separates letters from digits and punctuation.
+CONTROL_TOKENS = ("<pad>", "<s>", "</s>")
+BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
+RESERVED = len(CONTROL_TOKENS) + len(BYTE_TOKENS)
+PRE_TOKENIZER_PATTERN = r" ?\p{Han}+| ?[\p{L}\p{M}&&\P{Han}]+| ?\p{N}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
+# Like the number of distinct words, the useful number of merges grows with the square root of the corpus's size.
 MERGES_PER_ROOT_CHARACTER = 6
 LONGEST_PIECE = 32  # In characters.
 
@@ -36,7 +36,7 @@ class BpeTokenizer(Tokenizer):
         return [[*encoding.ids, END_ID] for encoding in self._tokenizer.encode_batch_fast(list(texts))]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([token for token in ids if token >= len(CONTROL_PIECES)])
+        return self._tokenizer.decode([token for token in ids if token >= len(CONTROL_TOKENS)])
 
     def piece(self, token: int) -> str:
         return self._tokenizer.id_to_token(token) or ""
@@ -50,15 +50,15 @@ class BpeTokenizer(Tokenizer):
 
 
 def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> BpeTokenizer:
-    """Learn at most `vocab_size` pieces, and fewer from a small corpus."""
+    """Learn at most `vocab_size` tokens, and fewer from a small corpus."""
     characters: Counter[str] = Counter(" ")
     for text in texts:
         characters.update(text)
     room = vocab_size - RESERVED
-    # Some room is left for merges. The rarest characters are then spelt as bytes.
+    # A quarter of the vocabulary is left for merges. Characters that don't fit are encoded as bytes.
     alphabet = [character for character, _ in characters.most_common(room * 3 // 4)]
     merges = int(MERGES_PER_ROOT_CHARACTER * math.sqrt(characters.total()))
-    learner = _around(models.BPE())
+    learner = _build_tokenizer(models.BPE())
     trainer = trainers.BpeTrainer(
         vocab_size=min(room, len(alphabet) + merges),
         min_frequency=2,
@@ -68,28 +68,28 @@ def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> 
         show_progress=False,
     )
     learner.train_from_iterator(texts, trainer)
-    learnt = json.loads(learner.to_str())["model"]
+    learned = json.loads(learner.to_str())["model"]
 
-    # Chinese has no spaces to stop a frequent clause from becoming one piece.
-    def word_sized(piece: str) -> bool:
+    # Chinese has no spaces to stop a frequent clause from becoming one token.
+    def is_word_sized(piece: str) -> bool:
         return count_han(piece) <= max_han_piece
 
-    pieces = [*CONTROL_PIECES, *BYTE_PIECES, *filter(word_sized, learnt["vocab"])]
+    pieces = [*CONTROL_TOKENS, *BYTE_TOKENS, *filter(is_word_sized, learned["vocab"])]
     model = models.BPE(
         vocab={piece: token for token, piece in enumerate(pieces)},
-        merges=[(left, right) for left, right in learnt["merges"] if word_sized(left + right)],
+        merges=[(left, right) for left, right in learned["merges"] if is_word_sized(left + right)],
         byte_fallback=True,
     )
-    return BpeTokenizer({"tokenizer.json": _around(model).to_str().encode()})
+    return BpeTokenizer({"tokenizer.json": _build_tokenizer(model).to_str().encode()})
 
 
-def _around(model: models.Model) -> tokenizers.Tokenizer:
+def _build_tokenizer(model: models.Model) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(model)
-    # A space in front lets a first word share its pieces with later ones, which Chinese doesn't need.
+    # A leading space gives the first word the same tokens as later words. Chinese doesn't need it.
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(" "), normalizers.Replace(Regex(r"\A (?= *\p{Han})"), "")]
     )
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORD), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(PRE_TOKENIZER_PATTERN), "isolated")
     tokenizer.decoder = decoders.Sequence(
         [decoders.ByteFallback(), decoders.Fuse(), decoders.Replace(Regex(r"\A (?! *\p{Han})"), "")]
     )

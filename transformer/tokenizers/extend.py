@@ -1,4 +1,8 @@
-"""Extends an imported vocabulary with the characters and the full-width punctuation that it lacks."""
+"""Extends an imported vocabulary with the characters and the full-width punctuation that it lacks.
+
+New characters become ordinary pieces. As added tokens, each would end a word, and a space would follow it in the
+output.
+"""
 
 import functools
 import json
@@ -14,62 +18,66 @@ import tokenizers
 
 from transformer.errors import TransformerError, import_extra
 from transformer.text.languages import HAN_OR_KANA
-from transformer.tokenizers import families
 from transformer.tokenizers.base import Tokenizer
-from transformer.tokenizers.families import WORDS, M2m100Tokenizer, MarianTokenizer, T5Tokenizer
+from transformer.tokenizers.families import (
+    FAIRSEQ_SENTENCEPIECE_FILE,
+    T5_PRE_TOKENIZER,
+    T5_SENTENCEPIECE_FILE,
+    M2m100Tokenizer,
+    MarianTokenizer,
+    T5Tokenizer,
+)
 from transformer.tokenizers.huggingface import (
-    DEFINITION,
     SETTINGS,
+    TOKENIZER_FILE,
     AddedToken,
     FastTokenizer,
     settings_of,
     with_added_tokens,
     with_definition,
 )
-from transformer.tokenizers.sentencepiece import FAIRSEQ_CONTROL, adding_end
+from transformer.tokenizers.sentencepiece import FAIRSEQ_CONTROL_TOKENS, eos_post_processor
 
-# A unigram model scores an unknown character this far below its rarest piece. A new piece gets just that score, so it
-# is chosen only where <unk> was, and other text is cut as before.
+# A unigram model scores an unknown character this far below its rarest piece. A new piece gets exactly that score, so
+# it is chosen only where <unk> was, and other text is tokenized as before.
 UNKNOWN_PENALTY = 10.0
-NEVER_CHOSEN = -1e9
-TABLE = "vocab.json"
+NEVER_CHOSEN_SCORE = -1e9
+VOCAB_FILE = "vocab.json"
 Files = dict[str, bytes]
 
-NARROW = dict(zip("，？！：；", ",?!:;", strict=True))
+ASCII_MARKS = dict(zip("，？！：；", ",?!:;", strict=True))
 _LETTER = f"[{HAN_OR_KANA}]"
 _CLOSING = '[”’」』》)"?!？！]'
-_MARK_AFTER_LETTER = re.compile(f"(?<={_LETTER})[{''.join([*NARROW, *NARROW.values()])}]")
-
-
-# Finds the characters that an imported vocabulary lacks, and adds them to its files.
-# They become ordinary pieces. As added tokens, each would end a word, and a space would follow it in the output.
+_MARK_AFTER_LETTER = re.compile(f"(?<={_LETTER})[{''.join([*ASCII_MARKS, *ASCII_MARKS.values()])}]")
 
 
 class Extension(ABC):
+    """Counts the characters that a tokenizer lacks in some texts, and builds a tokenizer that has them."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._lacking: Counter[str] = Counter()
+        self._missing: Counter[str] = Counter()
 
     def read(self, sources: Sequence[str], targets: Sequence[str]) -> None:
-        self._lacking.update(self._lacking_in(sources, targets))
+        self._missing.update(self._find_missing(sources, targets))
 
     def tokenizer(self) -> Tokenizer:
-        """With all that was lacking in the texts that were read. New ids follow the old, the commonest first."""
-        pieces = sorted(self._lacking, key=lambda piece: (-self._lacking[piece], piece))
-        return type(self._tokenizer)(self._files_with(pieces)) if pieces else self._tokenizer
+        """Return the extended tokenizer. New ids follow the old ones, most frequent first."""
+        pieces = sorted(self._missing, key=lambda piece: (-self._missing[piece], piece))
+        return type(self._tokenizer)(self._extend_files(pieces)) if pieces else self._tokenizer
 
     @abstractmethod
-    def _lacking_in(self, sources: Sequence[str], targets: Sequence[str]) -> Iterator[str]:
-        """Each occurrence, as the tokenizer's own normalising leaves it."""
+    def _find_missing(self, sources: Sequence[str], targets: Sequence[str]) -> Iterator[str]:
+        """Yield each occurrence of a missing piece, after the tokenizer's own normalisation."""
 
     @abstractmethod
-    def _files_with(self, pieces: Sequence[str]) -> Files: ...
+    def _extend_files(self, pieces: Sequence[str]) -> Files: ...
 
 
 def extension_of(tokenizer: Tokenizer) -> Extension | None:
-    """There is none for a tokenizer that spells any text, in bytes if need be."""
+    """Return None for a tokenizer that can already encode any text, such as a byte-level one."""
     if isinstance(tokenizer, MarianTokenizer):
-        return _TableExtension(tokenizer, "source.spm", "target.spm")
+        return _SentencePieceExtension(tokenizer, "source.spm", "target.spm")
     if isinstance(tokenizer, M2m100Tokenizer):
         return _M2m100Extension(tokenizer)
     if isinstance(tokenizer, FastTokenizer) and tokenizer.unknown_id is not None:
@@ -78,100 +86,103 @@ def extension_of(tokenizer: Tokenizer) -> Extension | None:
 
 
 class _DefinitionExtension(Extension):
+    """Extends the vocabulary in `tokenizer.json`."""
+
     @functools.cached_property
-    def _steps(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_buffer(self._tokenizer.files[DEFINITION])
+    def _library_tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_buffer(self._tokenizer.files[TOKENIZER_FILE])
 
     @functools.cached_property
     def _known(self) -> set[str]:
         return set(map(self._tokenizer.piece, range(self._tokenizer.size)))
 
-    def _lacking_in(self, sources: Sequence[str], targets: Sequence[str]) -> Iterator[str]:
+    def _find_missing(self, sources: Sequence[str], targets: Sequence[str]) -> Iterator[str]:
         tokenizer = self._tokenizer
         encoded = [*tokenizer.encode_source(sources), *tokenizer.encode_target(targets)]
         for text, ids in zip([*sources, *targets], encoded, strict=True):
             if tokenizer.unknown_id in ids:
-                yield from (character for character in self._normalised(text) if character not in self._known)
+                yield from (character for character in self._normalize(text) if character not in self._known)
 
-    def _normalised(self, text: str) -> str:
-        normalizer, splitter = self._steps.normalizer, self._steps.pre_tokenizer
+    def _normalize(self, text: str) -> str:
+        normalizer, splitter = self._library_tokenizer.normalizer, self._library_tokenizer.pre_tokenizer
         text = normalizer.normalize_str(text) if normalizer else text
         return "".join(word for word, _ in splitter.pre_tokenize_str(text)) if splitter else text
 
-    def _files_with(self, pieces: Sequence[str]) -> Files:
+    def _extend_files(self, pieces: Sequence[str]) -> Files:
         old = self._tokenizer
-        definition = msgspec.json.decode(old.files[DEFINITION])
+        definition = msgspec.json.decode(old.files[TOKENIZER_FILE])
         vocabulary = definition["model"]["vocab"]
-        # An added token that isn't among the pieces takes the next id after them, so it must first join them.
+        # The library numbers added tokens after the vocabulary. They must join it first, or their ids would shift.
         if isinstance(vocabulary, list):
             score = min(score for _, score in vocabulary) - UNKNOWN_PENALTY
-            vocabulary += [[old.piece(token), NEVER_CHOSEN] for token in range(len(vocabulary), old.size)]
+            vocabulary += [[old.piece(token), NEVER_CHOSEN_SCORE] for token in range(len(vocabulary), old.size)]
             vocabulary += [[piece, score] for piece in pieces]
         else:
             vocabulary |= {old.piece(token): token for token in sorted(set(range(old.size)) - set(vocabulary.values()))}
             vocabulary |= {piece: token for token, piece in enumerate(pieces, old.size)}
-        # Whoever read the SentencePiece model would get the old ids.
-        stale = (families.T5_SENTENCEPIECE, families.FAIRSEQ_SENTENCEPIECE)
+        # The SentencePiece model is dropped, since any tool that read it would get the old ids.
+        stale = (T5_SENTENCEPIECE_FILE, FAIRSEQ_SENTENCEPIECE_FILE)
         return with_definition({name: file for name, file in old.files.items() if name not in stale}, definition)
 
 
-class _TableExtension(Extension):
-    """A piece must be in a SentencePiece model, which joins unknown characters into one, and in the table of ids."""
+class _SentencePieceExtension(Extension):
+    """Extends `vocab.json` and the SentencePiece models, which would merge a run of unknown characters into one."""
 
     def __init__(self, tokenizer: Tokenizer, *models: str) -> None:
         super().__init__(tokenizer)
-        processor = _sentencepiece().SentencePieceProcessor
+        processor = _import_sentencepiece().SentencePieceProcessor
         self._models = models
         self._processors = [processor(model_proto=tokenizer.files[name]) for name in models]
-        self._known = set(map(tokenizer.piece, range(tokenizer.size))) - set(FAIRSEQ_CONTROL)
-        self._uncut: dict[str, set[str]] = {name: set() for name in models}  # What each model doesn't know.
+        self._known = set(map(tokenizer.piece, range(tokenizer.size))) - set(FAIRSEQ_CONTROL_TOKENS)
+        self._unknown: dict[str, set[str]] = {name: set() for name in models}  # The pieces that each model lacks.
 
-    def _lacking_in(self, sources: Sequence[str], targets: Sequence[str]) -> Iterator[str]:
+    def _find_missing(self, sources: Sequence[str], targets: Sequence[str]) -> Iterator[str]:
         untagged = [self._tokenizer.split_language_tag(source)[1] for source in sources]
         for name, processor, texts in zip(self._models, self._processors, (untagged, list(targets)), strict=True):
             for piece in (piece for pieces in processor.encode(texts, out_type=str) for piece in pieces):
                 token = processor.piece_to_id(piece)
                 if processor.is_unknown(token) or processor.is_control(token):
-                    # The table may have the whole of it, from the other side's model.
+                    # `vocab.json` may have the whole piece, from the other side's model.
                     parts = [*piece, piece] if len(piece) > 1 and piece in self._known else list(piece)
-                    self._uncut[name].update(parts)
+                    self._unknown[name].update(parts)
                     yield from parts
                 elif piece not in self._known:
                     yield piece
 
-    def _files_with(self, pieces: Sequence[str]) -> Files:
+    def _extend_files(self, pieces: Sequence[str]) -> Files:
         files = dict(self._tokenizer.files)
-        for name, uncut in self._uncut.items():
-            files[name] = _model_with(files[name], [piece for piece in pieces if piece in uncut])
+        for name, unknown in self._unknown.items():
+            files[name] = _extend_sentencepiece(files[name], [piece for piece in pieces if piece in unknown])
         new = [piece for piece in pieces if piece not in self._known]
-        return self._with_ids(files, dict(enumerate(new, self._tokenizer.size)))
+        return self._add_ids(files, dict(enumerate(new, self._tokenizer.size)))
 
-    def _with_ids(self, files: Files, new: dict[int, str]) -> Files:
-        table = json.loads(files[TABLE]) | {piece: token for token, piece in new.items()}
-        return files | {TABLE: json.dumps(table).encode()}
+    def _add_ids(self, files: Files, new: dict[int, str]) -> Files:
+        table = json.loads(files[VOCAB_FILE]) | {piece: token for token, piece in new.items()}
+        return files | {VOCAB_FILE: json.dumps(table).encode()}
 
 
-class _M2m100Extension(_TableExtension):
-    """transformers numbers the languages from the table's end, so the table can't grow.
+class _M2m100Extension(_SentencePieceExtension):
+    """transformers numbers M2M100's languages from the end of `vocab.json`, so that file can't grow.
 
-    The new ids are listed as added tokens instead, with the setting that leaves all the cutting to SentencePiece.
+    The new ids are listed as added tokens instead, and `split_special_tokens` leaves all the splitting to
+    SentencePiece.
     """
 
     def __init__(self, tokenizer: M2m100Tokenizer) -> None:
-        super().__init__(tokenizer, families.FAIRSEQ_SENTENCEPIECE, families.FAIRSEQ_SENTENCEPIECE)
+        super().__init__(tokenizer, FAIRSEQ_SENTENCEPIECE_FILE, FAIRSEQ_SENTENCEPIECE_FILE)
         self._languages = {token: tokenizer.piece(token) for token in tokenizer.language_ids.values()}
         self._added = [each for each in tokenizer.added if each.id not in self._languages]
 
-    def _with_ids(self, files: Files, new: dict[int, str]) -> Files:
+    def _add_ids(self, files: Files, new: dict[int, str]) -> Files:
         settings = settings_of(files)
-        typed = [each.content for each in self._added if each.content not in FAIRSEQ_CONTROL]
-        if typed and not settings.get("split_special_tokens"):
+        custom = [each.content for each in self._added if each.content not in FAIRSEQ_CONTROL_TOKENS]
+        if custom and not settings.get("split_special_tokens"):
             raise TransformerError(
-                f"--extend-vocabulary can't be used on an M2M100 with added tokens, such as {typed[0]}: "
+                f"--extend-vocabulary can't be used on an M2M100 with added tokens, such as {custom[0]}: "
                 "transformers could no longer read them whole."
             )
-        table = json.loads(files[TABLE])
-        special = {table[piece]: piece for piece in FAIRSEQ_CONTROL} | self._languages
+        table = json.loads(files[VOCAB_FILE])
+        special = {table[piece]: piece for piece in FAIRSEQ_CONTROL_TOKENS} | self._languages
         listed = [AddedToken(token, piece, special=True) for token, piece in special.items()]
         listed += [*self._added, *(AddedToken(token, piece) for token, piece in new.items())]
         entries = {entry.pop("id"): entry for entry in map(asdict, listed)}
@@ -181,58 +192,61 @@ class _M2m100Extension(_TableExtension):
         return with_added_tokens(files | {SETTINGS: json.dumps(settings).encode()})
 
 
-def _model_with(contents: bytes, pieces: Sequence[str]) -> bytes:
+def _extend_sentencepiece(contents: bytes, pieces: Sequence[str]) -> bytes:
     if not pieces:
         return contents
-    proto = _sentencepiece(".sentencepiece_model_pb2").ModelProto.FromString(contents)
+    proto = _import_sentencepiece(".sentencepiece_model_pb2").ModelProto.FromString(contents)
     score = min(entry.score for entry in proto.pieces) - UNKNOWN_PENALTY
     for piece in pieces:
         proto.pieces.add(piece=piece, score=score)
     return proto.SerializeToString()
 
 
-def _sentencepiece(module: str = "") -> Any:
+def _import_sentencepiece(module: str = "") -> Any:
     return import_extra(f"sentencepiece{module}", "sentencepiece", "--extend-vocabulary with this model")
 
 
-# Gives a T5 that is taught Chinese or Japanese their full-width punctuation.
-# Its normaliser turns these marks into ASCII, and other text's ids depend on that. So the model learns the ASCII marks,
-# and the tokenizer's decoder widens those that stand beside Chinese or Japanese.
-
-
 def count_marks(targets: Sequence[str]) -> Counter[str]:
-    """Both forms of each, where they follow Chinese or Japanese."""
+    """Count the full-width and ASCII punctuation marks that follow a Chinese or Japanese character."""
     return Counter(_MARK_AFTER_LETTER.findall("\n".join(targets)))
 
 
 def lost_marks(tokenizer: Tokenizer, counts: Counter[str]) -> list[str]:
-    """Those that the targets mostly write wide, and that come back from the tokenizer as ASCII."""
+    """Return the marks that are mostly full-width in the targets, but that the tokenizer turns into ASCII."""
     return [
         wide
-        for wide, narrow in NARROW.items()
+        for wide, narrow in ASCII_MARKS.items()
         if counts[wide] > counts[narrow] and narrow in tokenizer.decode(tokenizer.encode_target([f"一{wide}"])[0])
     ]
 
 
 def can_widen(original: Tokenizer) -> bool:
-    """Only T5's files can say so to transformers. And what the original's own ids spell must not change."""
+    """Only T5's files can describe this to transformers, and the original ids must still decode to the same text."""
     pieces = "".join(map(original.piece, range(original.size)))
     return isinstance(original, T5Tokenizer) and not re.search(_LETTER, pieces)
 
 
 def widening(tokenizer: Tokenizer, marks: Sequence[str]) -> Tokenizer:
-    definition = msgspec.json.decode(tokenizer.files[DEFINITION])
-    rules = [{"type": "Replace", "pattern": {"Regex": _beside_letter(NARROW[wide])}, "content": wide} for wide in marks]
-    definition["decoder"] = {"type": "Sequence", "decoders": [definition["decoder"], {"type": "Fuse"}, *rules]}
+    """Return a T5 tokenizer that decodes these marks as full-width next to Chinese or Japanese.
 
-    # transformers' T5Tokenizer would bring its own decoder. The general class follows the file, which must then hold
-    # all else that T5Tokenizer brings.
-    definition |= {"post_processor": adding_end(tokenizer.end_id), "pre_tokenizer": WORDS}
+    T5's normalizer turns them into ASCII, and changing that would change the ids of other text. So the model learns the
+    ASCII marks, and only the decoder changes.
+    """
+    definition = msgspec.json.decode(tokenizer.files[TOKENIZER_FILE])
+    replacements = [
+        {"type": "Replace", "pattern": {"Regex": _beside_letter_pattern(ASCII_MARKS[wide])}, "content": wide}
+        for wide in marks
+    ]
+    definition["decoder"] = {"type": "Sequence", "decoders": [definition["decoder"], {"type": "Fuse"}, *replacements]}
+
+    # transformers' T5Tokenizer would use its own decoder. PreTrainedTokenizerFast follows the file, so the file must
+    # also have everything else that T5Tokenizer would supply.
+    definition |= {"post_processor": eos_post_processor(tokenizer.end_id), "pre_tokenizer": T5_PRE_TOKENIZER}
     settings = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"} | settings_of(tokenizer.files)
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     return T5Tokenizer(with_definition(tokenizer.files, definition) | {SETTINGS: json.dumps(settings).encode()})
 
 
-def _beside_letter(mark: str) -> str:
-    after_word = rf"{_LETTER}[0-9A-Za-z:.%]*{_CLOSING}?\K[{mark}](?![0-9A-Za-z])"  # \K starts the match anew.
+def _beside_letter_pattern(mark: str) -> str:
+    after_word = rf"{_LETTER}[0-9A-Za-z:.%]*{_CLOSING}?\K[{mark}](?![0-9A-Za-z])"  # \K resets the match's start.
     return f"(?<={_LETTER}|{_LETTER}{_CLOSING})[{mark}]|[{mark}](?= ?{_LETTER})|{after_word}"

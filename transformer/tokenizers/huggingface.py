@@ -1,4 +1,8 @@
-"""Imported tokenizers: their added tokens, and those that the tokenizers library runs from `tokenizer.json`."""
+"""Tokenizers imported from Hugging Face: their added tokens, and those that run from `tokenizer.json`.
+
+transformers lists added tokens in several files. An import collects them into one file of ours, and a tokenizer reads
+only that file. So a run that was stored without it keeps the ids that it was trained on.
+"""
 
 import hashlib
 import json
@@ -12,61 +16,40 @@ import tokenizers
 
 from transformer.tokenizers.base import Tokenizer
 
-GATHERED = "gathered_tokens.json"
+TOKENIZER_FILE = "tokenizer.json"
+COLLECTED_TOKENS_FILE = "gathered_tokens.json"
 OLDER_LIST = "added_tokens.json"
 SETTINGS = "tokenizer_config.json"
-CONTROL_PIECES = ("</s>", "<unk>", "<pad>")  # Typed, these are ordinary text.
+
+CONTROL_TOKENS = ("</s>", "<unk>", "<pad>")  # In input, these strings are treated as ordinary text.
 SENTINEL = re.compile(r"<extra_id_\d+>")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
-
-DEFINITION = "tokenizer.json"
-BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
-Definition = dict[str, Any]
-Listed = dict[int, dict[str, Any]]  # Added tokens by id, as the definition lists them.
-
-
-# Tokens that were added to an imported vocabulary. Text that spells one is never cut into pieces.
-# An import gathers them from the model's files into one file of ours, and a tokenizer reads only that. So a run
-# that was stored without the file keeps the ids that it was trained on.
+Definition = dict[str, Any]  # The contents of `tokenizer.json`, or a part of them.
+AddedTokensById = dict[int, dict[str, Any]]  # Each value is an entry of the definition's `added_tokens`.
 
 
 @dataclass(frozen=True)
 class AddedToken:
-    """With the fields that the tokenizers library gives it."""
+    """A token that is matched whole, before the text is split. The fields are those of the tokenizers library."""
 
     id: int
     content: str
-    special: bool = False  # Left out of decoded text.
+    special: bool = False  # Special tokens are left out of decoded text.
     single_word: bool = False
     lstrip: bool = False
     rstrip: bool = False
     normalized: bool = False
 
 
-class _Definition(msgspec.Struct):
-    """Of `tokenizer.json`, without its long vocabulary."""
+class _AddedTokensOnly(msgspec.Struct):
+    """Reads only the added tokens of `tokenizer.json`, and skips its long vocabulary."""
 
     added_tokens: list[dict[str, Any]] = msgspec.field(default_factory=list)
 
 
-class ImportedTokenizer(Tokenizer):
-    file_choices: ClassVar[tuple[tuple[str, ...], ...]]  # The sets of files from which it can be made, best first.
-
-    def __init__(self, files: Mapping[str, bytes]) -> None:
-        super().__init__(files)
-        self.added = msgspec.json.decode(files.get(GATHERED, b"[]"), type=list[AddedToken])
-
-    @classmethod
-    def completed(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
-        """A model's files, with any that an import makes from them. Its embedding table has this many `rows`."""
-        return files
-
-    def identity(self) -> str:
-        if not all(SENTINEL.fullmatch(token.content) for token in self.added):
-            return super().identity()
-        # Every T5 has sentinels, so they make no other tokenizer of it, and its half-done decodes can go on.
-        theirs = [contents for name, contents in sorted(self.files.items()) if name != GATHERED]
-        return hashlib.sha256(b"".join(theirs)).hexdigest()
+def with_definition(files: Mapping[str, bytes], definition: Definition) -> dict[str, bytes]:
+    return {**files, TOKENIZER_FILE: msgspec.json.encode(definition)}
 
 
 def settings_of(files: Mapping[str, bytes]) -> dict[str, Any]:
@@ -74,16 +57,16 @@ def settings_of(files: Mapping[str, bytes]) -> dict[str, Any]:
 
 
 def with_added_tokens(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """A model's tokenizer files as they are to be stored."""
-    tokens = [token for token in listed_tokens(files) if token.content and token.content not in CONTROL_PIECES]
+    """Return the files to store: the model's own, and our list of its added tokens."""
+    tokens = [token for token in read_added_tokens(files) if token.content and token.content not in CONTROL_TOKENS]
     stored = dict(files)
     if all(SENTINEL.fullmatch(token.content) for token in tokens):
-        stored.pop(OLDER_LIST, None)  # It says nothing new, and would change the tokenizer's identity.
-    return stored | ({GATHERED: msgspec.json.encode(tokens)} if tokens else {})
+        stored.pop(OLDER_LIST, None)  # It adds nothing, and would change the tokenizer's hash.
+    return stored | ({COLLECTED_TOKENS_FILE: msgspec.json.encode(tokens)} if tokens else {})
 
 
-def listed_tokens(files: Mapping[str, bytes]) -> list[AddedToken]:
-    """Each version of transformers has listed them elsewhere. Later lists here win."""
+def read_added_tokens(files: Mapping[str, bytes]) -> list[AddedToken]:
+    """Read the added tokens from every file where some version of transformers lists them. Later lists win."""
 
     def read(name: str) -> dict[str, Any]:
         return json.loads(files.get(name, b"{}"))
@@ -94,7 +77,7 @@ def listed_tokens(files: Mapping[str, bytes]) -> list[AddedToken]:
     if "added_tokens_decoder" not in settings:
         special |= _special_names(read("special_tokens_map.json"))
         listed += [{"id": token, "content": text, "normalized": True} for text, token in read(OLDER_LIST).items()]
-    listed += msgspec.json.decode(files.get("tokenizer.json", b"{}"), type=_Definition).added_tokens
+    listed += msgspec.json.decode(files.get("tokenizer.json", b"{}"), type=_AddedTokensOnly).added_tokens
     listed += [entry | {"id": int(token)} for token, entry in settings.get("added_tokens_decoder", {}).items()]
 
     by_id = {token: AddedToken(token, text) for text, token in read("vocab.json").items() if text in special}
@@ -105,36 +88,55 @@ def listed_tokens(files: Mapping[str, bytes]) -> list[AddedToken]:
 def _special_names(settings: dict[str, Any]) -> set[str]:
     entries = [entry for name, entry in settings.items() if name.endswith("_token")]
     for name in ("additional_special_tokens", "extra_special_tokens"):
-        more = settings.get(name) or []
-        entries += more.values() if isinstance(more, dict) else more
+        extra = settings.get(name) or []
+        entries += extra.values() if isinstance(extra, dict) else extra
     return {entry["content"] if isinstance(entry, dict) else entry for entry in entries}
 
 
-# An imported tokenizer that the tokenizers library runs, from the definition in `tokenizer.json`.
-
-
-class FastTokenizer(ImportedTokenizer):
-    space_marks: ClassVar[str] = "▁"  # The characters with which pieces spell white space.
+class ImportedTokenizer(Tokenizer):
+    file_choices: ClassVar[tuple[tuple[str, ...], ...]]  # The sets of files that it can be built from, best first.
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         super().__init__(files)
-        definition = msgspec.json.decode(files[DEFINITION])
+        self.added = msgspec.json.decode(files.get(COLLECTED_TOKENS_FILE, b"[]"), type=list[AddedToken])
+
+    @classmethod
+    def complete_files(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
+        """Return the model's files, plus any that an import derives from them. `rows` is its embedding table's size."""
+        return files
+
+    def identity(self) -> str:
+        if not all(SENTINEL.fullmatch(token.content) for token in self.added):
+            return super().identity()
+        # Every T5 has sentinels, so listing them must not change its hash, or interrupted decoding couldn't resume.
+        original = [contents for name, contents in sorted(self.files.items()) if name != COLLECTED_TOKENS_FILE]
+        return hashlib.sha256(b"".join(original)).hexdigest()
+
+
+class FastTokenizer(ImportedTokenizer):
+    """An imported tokenizer that the tokenizers library runs from `tokenizer.json`."""
+
+    space_marks: ClassVar[str] = "▁"  # The characters that stand for white space in pieces.
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        super().__init__(files)
+        definition = msgspec.json.decode(files[TOKENIZER_FILE])
         model = definition["model"]
         is_unigram = isinstance(model["vocab"], list)
-        pieces = {token: entry[0] for token, entry in enumerate(model["vocab"])} if is_unigram else _by_id(model)
-        added = {token["id"]: token for token in definition["added_tokens"]} | self._gathered()
-        self._pieces: dict[int, str] = pieces | {number: token["content"] for number, token in added.items()}
+        pieces = {token: entry[0] for token, entry in enumerate(model["vocab"])} if is_unigram else _pieces_by_id(model)
+        added = {token["id"]: token for token in definition["added_tokens"]} | self._collected_tokens()
+        self._pieces: dict[int, str] = pieces | {token_id: token["content"] for token_id, token in added.items()}
 
-        gathered = {token.id for token in self.added}
-        special = {number for number, token in added.items() if token["special"]}
-        unspellable = (special - gathered) | set(self._find_control_tokens())
-        self._hidden = special | unspellable
-        (_fit_unigram if is_unigram else _fit_bpe)(model, added, unspellable)
-        self._control_ids = {self._pieces[token]: token for token in unspellable}
+        collected = {token.id for token in self.added}
+        special = {token_id for token_id, token in added.items() if token["special"]}
+        control = (special - collected) | set(self._find_control_tokens())
+        self._skipped_ids = special | control
+        (_patch_unigram if is_unigram else _patch_bpe)(model, added, control)
+        self._control_ids = {self._pieces[token]: token for token in control}
         if is_unigram:  # transformers saves 2 for every T5, though in MADLAD-400 that is end-of-sentence.
             model["unk_id"] = self._control_ids.get("<unk>", model["unk_id"])
-        spellable = [token for number, token in sorted(added.items()) if number not in unspellable]
-        definition |= {"added_tokens": spellable, "post_processor": None, "truncation": None, "padding": None}
+        matchable = [token for token_id, token in sorted(added.items()) if token_id not in control]
+        definition |= {"added_tokens": matchable, "post_processor": None, "truncation": None, "padding": None}
         self._tokenizer = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(definition))
 
         self.size = max(self._pieces) + 1
@@ -148,55 +150,51 @@ class FastTokenizer(ImportedTokenizer):
         return self._encode(texts, self.target_start)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([token for token in ids if token not in self._hidden]).strip()
+        return self._tokenizer.decode([token for token in ids if token not in self._skipped_ids]).strip()
 
     def piece(self, token: int) -> str:
         return self._pieces.get(token) or f"<unused {token}>"
 
     def blank_ids(self) -> list[int]:
-        # Only these few are decoded, since there may be a quarter of a million.
+        # Only likely tokens are decoded, since the vocabulary may have 250,000.
         likely = [
             token
             for token, piece in self._pieces.items()
-            if not piece.strip(self.space_marks).strip() or BYTE_PIECE.fullmatch(piece)
+            if not piece.strip(self.space_marks).strip() or BYTE_TOKEN.fullmatch(piece)
         ]
-        return sorted(self._hidden.union(token for token in likely if not self.decode([token])))
+        return sorted(self._skipped_ids.union(token for token in likely if not self.decode([token])))
 
-    def _gathered(self) -> Listed:
+    def _collected_tokens(self) -> AddedTokensById:
         return {token.id: asdict(token) for token in self.added}
 
     def _find_control_tokens(self) -> Collection[int]:
-        """Those that are ordinary text when typed, and left out when written."""
-        control = {"<s>", *CONTROL_PIECES}
+        """Return the tokens that no input text may produce, and that decoded text leaves out."""
+        control = {"<s>", *CONTROL_TOKENS}
         return [token for token, piece in self._pieces.items() if piece in control]
 
     def _encode(self, texts: Sequence[str], start: tuple[int, ...]) -> list[list[int]]:
         return [[*start, *encoding.ids, self.end_id] for encoding in self._tokenizer.encode_batch_fast(list(texts))]
 
 
-def with_definition(files: Mapping[str, bytes], definition: Definition) -> dict[str, bytes]:
-    return {**files, DEFINITION: msgspec.json.encode(definition)}
-
-
-def _by_id(model: Definition) -> dict[int, str]:
+def _pieces_by_id(model: Definition) -> dict[int, str]:
     return {token: piece for piece, token in model["vocab"].items()}
 
 
-def _fit_unigram(model: Definition, added: Listed, unspellable: set[int]) -> None:
-    """Give each added token its place, and make the control tokens such that no text can spell them."""
+def _patch_unigram(model: Definition, added: AddedTokensById, control_ids: set[int]) -> None:
+    """Put each added token at its id, and rename the control tokens so that no text can produce them."""
     vocabulary = model["vocab"]
-    for number in sorted(added.keys() | unspellable):
-        vocabulary += [[f"<unused {unused}>", 0.0] for unused in range(len(vocabulary), number)]
-        if number == len(vocabulary):
-            vocabulary.append([added[number]["content"], 0.0 if number in unspellable else -1e9])
-        if number in unspellable:
-            vocabulary[number][0] = f"control {number}"  # Words hold no spaces.
+    for token_id in sorted(added.keys() | control_ids):
+        vocabulary += [[f"<unused {unused}>", 0.0] for unused in range(len(vocabulary), token_id)]
+        if token_id == len(vocabulary):
+            vocabulary.append([added[token_id]["content"], 0.0 if token_id in control_ids else -1e9])
+        if token_id in control_ids:
+            vocabulary[token_id][0] = f"control {token_id}"  # Pre-tokenized words never contain a space.
 
 
-def _fit_bpe(model: Definition, added: Listed, unspellable: set[int]) -> None:
-    """The same. Here a piece is out of reach unless a merge makes it."""
+def _patch_bpe(model: Definition, added: AddedTokensById, control_ids: set[int]) -> None:
+    """Put each added token at its id, and remove the merges that would produce a control token."""
     vocabulary = model["vocab"]
-    vocabulary |= {token["content"]: number for number, token in added.items()}
-    control = {piece for piece, token in vocabulary.items() if token in unspellable}
+    vocabulary |= {token["content"]: token_id for token_id, token in added.items()}
+    control = {piece for piece, token in vocabulary.items() if token in control_ids}
     merges = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
     model["merges"] = [merge for merge in merges if merge[0] + merge[1] not in control]
