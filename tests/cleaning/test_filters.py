@@ -7,13 +7,13 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 from tests.support.noise import FOREIGN, GOOD, JAPANESE, RUSSIAN, noise, noisy_pairs
 from transformer.cleaning import filters
 from transformer.cleaning.filters import Sample, apply_filters, fit_filters
-from transformer.cleaning.langid import identifier
+from transformer.cleaning.langid import load_identifier
 from transformer.cleaning.matching import Excluded, KeySet
 
 
-def reasons_for(pairs, codes=(None, None), learnt_from=None):
-    learnt = fit_filters(learnt_from or pairs, codes)
-    return [reason for _, reasons in apply_filters(pairs, learnt, Excluded()) for reason in reasons]
+def reasons_for(pairs, codes=(None, None), sample=None):
+    fitted = fit_filters(sample or pairs, codes)
+    return [reason for _, reasons in apply_filters(pairs, fitted, Excluded()) for reason in reasons]
 
 
 @pytest.mark.parametrize("count", [4, 75])
@@ -23,16 +23,16 @@ def test_each_kind_gets_its_reason_even_when_half_is_noise(count, monkeypatch):
     assert reasons_for(noisy_pairs(count)) == expected
 
 
-def test_good_oddities_are_kept():
+def test_unusual_but_good_pairs_are_kept():
     odd = [
         *(("Stop!", "停下！"), ("Stop!", "别动！"), ("Halt!", "停下！"), ("Stop?", "停下？"), ("2024", "2024")),
         ("We will buy Microsoft Office.", "我们会买Microsoft Office。"),
         ("THE TEACHER WILL BUY\nA BOOK.", "老师会买\n一本书。"),
     ]
-    assert reasons_for(odd, learnt_from=GOOD) == [""] * len(odd)
+    assert reasons_for(odd, sample=GOOD) == [""] * len(odd)
 
 
-def test_a_third_of_cut_targets_does_not_move_the_ratio():
+def test_a_third_of_truncated_targets_does_not_move_the_ratio():
     cut = [(source, target[:3]) for source, target in GOOD[:300]]
     assert fit_filters(GOOD + cut).ratio.usual == pytest.approx(fit_filters(GOOD).ratio.usual, rel=0.03)
     assert reasons_for(GOOD + cut).count("length") > 0.95 * len(cut)
@@ -43,7 +43,7 @@ def test_a_corpus_that_is_half_swapped_is_given_one_direction():
     assert (reasons.count(""), reasons.count("swapped")) == (300, 300)
 
 
-def test_a_named_language_wins_over_the_commonest():
+def test_a_named_language_wins_over_the_most_common_one():
     pairs = GOOD[:40] + [(source, JAPANESE[number % 3]) for number, (source, _) in enumerate(GOOD[40:200])]
     assert reasons_for(pairs, ("eng_Latn", "zh-CN")) == [""] * 40 + ["wrong_language"] * 160
 
@@ -53,8 +53,8 @@ def test_copies_are_rejected_when_they_are_most_of_the_corpus():
 
 
 def test_a_task_within_one_language_keeps_its_copies_and_its_long_answers():
-    chance = random.Random(0)
-    pairs = [(target, target * chance.choice([1, 1, 2, 4, 9])) for _, target in GOOD]
+    rng = random.Random(0)
+    pairs = [(target, target * rng.choice([1, 1, 2, 4, 9])) for _, target in GOOD]
     assert set(reasons_for(list(dict.fromkeys(pairs)))) == {""}
 
 
@@ -77,15 +77,15 @@ def test_a_transliteration_is_checked_by_its_script():
 
 def test_the_identifier_agrees_with_the_library():
     texts = [*FOREIGN, *JAPANESE, *RUSSIAN, *GOOD[0], "WIR GEHEN MORGEN IN DIE STADT."]
-    library, ours = LanguageIdentifier.from_model_file(MODEL_FILE), identifier()
+    library, ours = LanguageIdentifier.from_model_file(MODEL_FILE), load_identifier()
     found = ours.scores(ours.features(texts, is_latin=True)).argmax(1)
-    assert [ours.languages[place] for place in found] == [library.classify(text)[0] for text in texts]
+    assert [ours.languages[index] for index in found] == [library.classify(text)[0] for text in texts]
 
 
 def test_keys_are_new_once():
     keys, seen, expected = np.random.default_rng(0).integers(-500, 500, 3000), KeySet(), []
-    for place, key in enumerate(keys):
-        expected.append(key not in keys[:place])
+    for index, key in enumerate(keys):
+        expected.append(key not in keys[:index])
     assert np.concatenate([seen.add(part) for part in np.array_split(keys, 37)]).tolist() == expected
 
 

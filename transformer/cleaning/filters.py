@@ -1,4 +1,4 @@
-"""The filters that reject noisy pairs. They are fitted to a sample of the corpus."""
+"""The filters that reject noisy pairs. They are fitted to a sample of the corpus, and then applied to every pair."""
 
 import functools
 import heapq
@@ -12,31 +12,30 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from transformer.cleaning.langid import LanguageFilter, fit_language
-from transformer.cleaning.matching import CHUNK_CHARACTERS, Excluded, KeySet, Texts, keys_of
+from transformer.cleaning.matching import CHUNK_CHARACTERS, Excluded, KeySet, Texts, hash_keys
 from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, nonempty_pairs
 from transformer.errors import TransformerError
 from transformer.streams import chunked_by_size
 from transformer.terminal import progress
 
-MAX_CHARACTERS = 2**23  # Pairs of whole documents make a smaller sample.
-
-MIN_PAIRS = 50  # Fewer can't be learnt from.
-# How many deviations from the centre a pair may be, by the share of the corpus that is noise on that side of it.
-NOISE_SHARES, DEVIATIONS = (0.02, 0.15), (3.2, 2.7)
-NOISE_DISTANCE = 3.0  # The fewest deviations from the centre at which noise can have its own.
-SHORT = 4  # Is added to both lengths, since a word more or less is much in a text of one word.
-USUAL_LENGTH = 40
-UNRELATED_SPREAD = 0.55  # Between the quartiles. Translations have about half of it.
-SURELY_PLAUSIBLE = 1.6  # Times the usual ratio, or that much less. A very regular corpus would otherwise allow nothing.
-
 SAMPLE_PAIRS = 20_000
-# A pair is given the first that fits.
-REASONS = ("empty", "excluded", "copy", "swapped", "wrong_script", "wrong_language", "length", "duplicate")
-MIN_FITTING = 0.05  # With less of a side in the language that was named, the name is taken for a mistake.
-Codes = tuple[str | None, str | None]  # The source's language and the target's, where they are named.
-FilteredChunk = tuple[list[Pair], list[str]]  # Some pairs, and a reason for each. One that is kept has "".
+MAX_SAMPLE_CHARACTERS = 2**23  # This keeps the sample small when the pairs are whole documents.
+# If less of a side is in the language that the user named, the name is probably a mistake.
+MIN_NAMED_LANGUAGE_SHARE = 0.05
 
-# Each reads well after a count.
+MIN_PAIRS_TO_FIT = 50  # The length ratio isn't fitted to fewer pairs.
+# The limit in standard deviations is interpolated from the share of noise on that side of the mean.
+NOISE_SHARES, DEVIATIONS = (0.02, 0.15), (3.2, 2.7)
+NOISE_DISTANCE = 3.0  # The means of the noise are at least this many standard deviations from the good pairs' mean.
+LENGTH_SMOOTHING = 4  # This is added to both lengths, since one word changes the ratio of very short texts a lot.
+REFERENCE_LENGTH = 40
+UNRELATED_SPREAD = 0.55  # This is an interquartile range of log ratios. Translations have about half of it.
+# A ratio within this factor of the usual one always passes. Otherwise a very regular corpus would reject too much.
+ALWAYS_PLAUSIBLE_FACTOR = 1.6
+
+# A rejected pair gets the first of these reasons that applies.
+REASONS = ("empty", "excluded", "copy", "swapped", "wrong_script", "wrong_language", "length", "duplicate")
+# Each message is written to follow a count.
 REASON_MESSAGES = {
     "empty": "with no visible text on a side",
     "excluded": "that overlap with --exclude",
@@ -51,24 +50,24 @@ NUMBERS = {reason: number for number, reason in enumerate(("", *REASONS))}
 WARNING_SAMPLE_PAIRS, MIN_PAIRS_TO_WARN = 1000, 500
 MUCH_NOISE = 0.1
 
-
-# A sample of a corpus that is taken as its pairs go by.
+Codes = tuple[str | None, str | None]  # The source's language and the target's, if the user named them.
+FilteredChunk = tuple[list[Pair], list[str]]  # Pairs, and the reason for rejecting each, or "" if it is kept.
 
 
 class Sample:
-    """The distinct pairs with the highest checksums. So neither their order nor their repeats can bias it."""
+    """A streaming sample: the distinct pairs with the highest checksums, so order and repeats can't bias it."""
 
     def __init__(self, size: int) -> None:
         self._size, self._characters, self._lowest = size, 0, 0
         self._highest: list[tuple[int, Pair]] = []
-        self.counts: Counter[Pair] = Counter()  # How often the corpus has each.
+        self.counts: Counter[Pair] = Counter()  # How often each sampled pair occurs in the corpus.
 
     @property
     def pairs(self) -> list[Pair]:
         return [pair for _, pair in sorted(self._highest)]
 
     def taking_from(self, pairs: Iterable[Pair]) -> Iterator[Pair]:
-        """The same pairs."""
+        """Yield the pairs unchanged, and sample them as they pass."""
         for pair in pairs:
             key = zlib.crc32((pair[0] + pair[1]).encode())
             if key >= self._lowest and pair[0].strip() and pair[1].strip():
@@ -80,74 +79,66 @@ class Sample:
             heapq.heappush(self._highest, (key, pair))
             self._characters += sum(map(len, pair))
         self.counts[pair] += 1
-        while len(self._highest) > self._size or self._characters > MAX_CHARACTERS:
+        while len(self._highest) > self._size or self._characters > MAX_SAMPLE_CHARACTERS:
             key, dropped = heapq.heappop(self._highest)
             self._characters, self._lowest = self._characters - sum(map(len, dropped)), key + 1
             del self.counts[dropped]
 
 
-# How long a target may be beside its source.
-
-
 @dataclass(frozen=True)
 class LengthRatio:
-    """The logarithm of target length / source length. The defaults allow about 3 to 1."""
+    """The distribution of log(target length / source length). The defaults allow a ratio of about 3 to 1."""
 
-    centre: float = 0.0
-    deviation: float = 0.34  # At USUAL_LENGTH.
-    below: float = DEVIATIONS[0]
+    mean: float = 0.0
+    deviation: float = 0.34  # The standard deviation for texts of REFERENCE_LENGTH.
+    below: float = DEVIATIONS[0]  # The limits on either side of the mean, in standard deviations.
     above: float = DEVIATIONS[0]
     is_learnt: bool = False
 
     @property
     def usual(self) -> float:
-        return math.exp(self.centre)
+        return math.exp(self.mean)
 
-    def implausible(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        distances = _log_ratios(sources, targets) - self.centre
-        limits = np.where(distances < 0, self.below, self.above) * self.deviation * _looseness(sources, targets)
-        return abs(distances) > np.maximum(limits, math.log(SURELY_PLAUSIBLE))
+    def is_implausible(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        distances = _log_ratios(sources, targets) - self.mean
+        limits = np.where(distances < 0, self.below, self.above) * self.deviation * _deviation_scale(sources, targets)
+        return abs(distances) > np.maximum(limits, math.log(ALWAYS_PLAUSIBLE_FACTOR))
 
 
 def fit_length_ratio(sources: np.ndarray, targets: np.ndarray) -> LengthRatio:
-    """Fits three normal distributions: the good pairs, and noise on either side, which would widen a single one."""
-    if len(sources) < MIN_PAIRS:
+    """Fit a mixture of three Gaussians by EM: good pairs, and noise on each side. Noise would widen a single one."""
+    if len(sources) < MIN_PAIRS_TO_FIT:
         return LengthRatio()
-    ratios, looseness = _log_ratios(sources, targets), _looseness(sources, targets)
+    ratios, scales = _log_ratios(sources, targets), _deviation_scale(sources, targets)
     ordered, half = np.sort(ratios), len(ratios) // 2
-    start = (ordered[half:] - ordered[:-half]).argmin()  # Of the densest half.
-    centres = ordered[start + half // 2] + np.array([-1.0, 0.0, 1.0])
+    start = (ordered[half:] - ordered[:-half]).argmin()  # The densest half of the ratios starts here.
+    means = ordered[start + half // 2] + np.array([-1.0, 0.0, 1.0])
     deviations, shares = np.array([0.3, 0.2, 0.3]), np.array([0.1, 0.8, 0.1])
     for _ in range(40):
-        distances = (ratios - centres[:, None]) / looseness
+        distances = (ratios - means[:, None]) / scales
         weights = (shares / deviations)[:, None] * np.exp(-0.5 * (distances / deviations[:, None]) ** 2)
-        weights += np.array([[1e-9], [1e-30], [1e-9]])  # What fits none is noise.
+        weights += np.array([[1e-9], [1e-30], [1e-9]])  # A pair that fits no component counts as noise.
         weights /= weights.sum(0)
-        shares, centres = weights.mean(1), weights @ ratios / weights.sum(1)
+        shares, means = weights.mean(1), weights @ ratios / weights.sum(1)
         deviations = np.sqrt((weights * distances**2).sum(1) / weights.sum(1)).clip(0.02)
         gap = NOISE_DISTANCE * deviations[1]
-        centres[0], centres[2] = min(centres[0], centres[1] - gap), max(centres[2], centres[1] + gap)
+        means[0], means[2] = min(means[0], means[1] - gap), max(means[2], means[1] + gap)
     below, _, above = np.interp(shares, NOISE_SHARES, DEVIATIONS).tolist()
-    return LengthRatio(float(centres[1]), float(deviations[1]), below, above, is_learnt=True)
+    return LengthRatio(float(means[1]), float(deviations[1]), below, above, is_learnt=True)
 
 
-def are_unrelated(sources: np.ndarray, targets: np.ndarray) -> bool:
-    """As the lengths of questions and their answers are."""
+def lengths_are_unrelated(sources: np.ndarray, targets: np.ndarray) -> bool:
+    """Whether a source's length says little about its target's, as with questions and answers."""
     return len(sources) > 0 and np.ptp(np.quantile(_log_ratios(sources, targets), [0.25, 0.75])) > UNRELATED_SPREAD
 
 
 def _log_ratios(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return np.log((targets + SHORT) / (sources + SHORT))
+    return np.log((targets + LENGTH_SMOOTHING) / (sources + LENGTH_SMOOTHING))
 
 
-def _looseness(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Short texts vary more. It goes by the longer side, so that cutting one short earns nothing."""
-    return (USUAL_LENGTH / np.clip(np.maximum(sources, targets), 1, 2 * USUAL_LENGTH)) ** 0.25
-
-
-# What is learnt from a corpus's sample, and the reason for which each of its pairs is rejected.
-# A run with --clean judges its corpus again if its prepared data is deleted. So a change to any rule must leave the old
-# one in place for the runs that began with it, as `READING_RULES` does.
+def _deviation_scale(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Short texts vary more. The longer side sets the scale, so that a truncated side gets no extra tolerance."""
+    return (REFERENCE_LENGTH / np.clip(np.maximum(sources, targets), 1, 2 * REFERENCE_LENGTH)) ** 0.25
 
 
 @dataclass(frozen=True)
@@ -155,66 +146,68 @@ class Filters:
     source: LanguageFilter
     target: LanguageFilter
     ratio: LengthRatio
-    allows_copies: bool  # In a task within one language, such as correcting it, the source may be the right answer.
+    allows_copies: bool  # In a monolingual task, such as grammar correction, the source may be the right answer.
 
     @property
     def direction(self) -> str:
         sides = self.source, self.target
         return " → ".join(f"{side.code or 'unknown'} ({side.script or 'no letters'})" for side in sides)
 
-    def faults(self, sources: Texts, targets: Texts) -> dict[str, np.ndarray]:
-        """For each reason that a pair shows by itself, the pairs that it fits."""
-        scripts = self.source.other_script(sources), self.target.other_script(targets)
-        languages = self.source.other_language(sources), self.target.other_language(targets)
+    def find_rejected(self, sources: Texts, targets: Texts) -> dict[str, np.ndarray]:
+        """Return a boolean mask of the pairs for each reason that can be judged from one pair alone."""
+        scripts = self.source.wrong_script(sources), self.target.wrong_script(targets)
+        languages = self.source.wrong_language(sources), self.target.wrong_language(targets)
         swapped = (scripts[0] | languages[0]) & (scripts[1] | languages[1])
-        if len(places := np.flatnonzero(swapped)):
-            swapped[places] = self.target.fits(_some(sources, places)) & self.source.fits(_some(targets, places))
+        if len(indices := np.flatnonzero(swapped)):
+            swapped[indices] = self.target.accepts(_select(sources, indices)) & self.source.accepts(
+                _select(targets, indices)
+            )
         return {
             "empty": (sources.lengths == 0) | (targets.lengths == 0),
-            "copy": _copies(sources, targets) & (not self.allows_copies),
+            "copy": _is_copy(sources, targets) & (not self.allows_copies),
             "swapped": swapped,
             "wrong_script": scripts[0] | scripts[1],
             "wrong_language": languages[0] | languages[1],
-            "length": self.ratio.implausible(sources.lengths, targets.lengths),
+            "length": self.ratio.is_implausible(sources.lengths, targets.lengths),
         }
 
     def remarks(self) -> list[str]:
-        """What is not checked, and why."""
+        """Return warnings that say which checks are off, and why."""
         remarks = []
         for side, language in (("source", self.source), ("target", self.target)):
             if language.script and language.log_probs is None:
-                cause = f"{language.code} can't be identified" if language.code else "no known language prevails"
+                cause = f"{language.code} can't be identified" if language.code else "no known language dominates"
                 remarks.append(f"only the script of the {side}s is checked, since {cause}.")
         if self.allows_copies:
             remarks.append("both sides are in one language, so a target that copies its source is kept.")
         if math.isinf(self.ratio.deviation):
-            remarks.append("lengths are not checked, since a source's says little of its target's.")
+            remarks.append("lengths are not checked, since a source's length says little about its target's.")
         return remarks
 
 
 def fit_filters(sample: Sequence[Pair], codes: Codes = (None, None)) -> Filters:
-    """Each thing is learnt from the pairs that the rules before it have let through."""
-    sources, targets = _sides(sample)
-    differing = np.flatnonzero(~_copies(sources, targets))
+    """Fit each filter to the pairs that the earlier filters accept."""
+    sources, targets = _split_sides(sample)
+    differing = np.flatnonzero(~_is_copy(sources, targets))
     if len(differing):
-        sources, targets = _some(sources, differing), _some(targets, differing)
+        sources, targets = _select(sources, differing), _select(targets, differing)
     source = fit_language(sources, codes[0])
-    usable = ~source.misfits(sources)
-    # Of a corpus that is half swapped, both sides might otherwise be given the same language.
-    target = fit_language(_some(targets, np.flatnonzero(usable)) if usable.any() else targets, codes[1])
-    usable &= ~target.misfits(targets)
+    usable = ~source.rejects(sources)
+    # If half of the corpus is swapped, both sides might otherwise get the same language.
+    target = fit_language(_select(targets, np.flatnonzero(usable)) if usable.any() else targets, codes[1])
+    usable &= ~target.rejects(targets)
     ratio = fit_length_ratio(sources.lengths[usable], targets.lengths[usable])
-    one_language = bool(len(differing)) and source.is_like(target)
-    if one_language and are_unrelated(sources.lengths[usable], targets.lengths[usable]):
+    one_language = bool(len(differing)) and source.same_language(target)
+    if one_language and lengths_are_unrelated(sources.lengths[usable], targets.lengths[usable]):
         ratio = replace(ratio, deviation=math.inf)
     return Filters(source, target, ratio, allows_copies=one_language)
 
 
-def check_named(rules: Filters, sample: Sequence[Pair], codes: Codes, name: str) -> None:
-    """Refuses a language that would reject nearly everything."""
-    sides = zip(("source", "target"), (rules.source, rules.target), _sides(sample), codes, strict=True)
+def check_named(filters: Filters, sample: Sequence[Pair], codes: Codes, name: str) -> None:
+    """Raise an error if a language that the user named would reject nearly every pair."""
+    sides = zip(("source", "target"), (filters.source, filters.target), _split_sides(sample), codes, strict=True)
     for side, language, texts, code in sides:
-        if code and language.fits(texts).sum() < MIN_FITTING * texts.has_letters.sum():
+        if code and language.accepts(texts).sum() < MIN_NAMED_LANGUAGE_SHARE * texts.has_letters.sum():
             found = fit_language(texts)
             raise TransformerError(
                 f"{name}: --{side}-language is {code}, but its {side}s seem to be in {found.code or found.script}. "
@@ -222,40 +215,38 @@ def check_named(rules: Filters, sample: Sequence[Pair], codes: Codes, name: str)
             )
 
 
-def apply_filters(pairs: Iterable[Pair], rules: Filters | None, excluded: Excluded) -> Iterator[FilteredChunk]:
-    """The pairs in chunks. Without rules, it only excludes."""
+def apply_filters(pairs: Iterable[Pair], filters: Filters | None, excluded: Excluded) -> Iterator[FilteredChunk]:
+    """Yield chunks of pairs with their reasons for rejection. Without `filters`, only `excluded` applies."""
     seen = KeySet()
-    for chunk in chunked_by_size(pairs, _characters, CHUNK_CHARACTERS):
-        sources, targets = _sides(chunk)
-        faults = {"excluded": excluded.has(sources) | excluded.has(targets)}
-        if rules:
-            faults |= rules.faults(sources, targets)
-            faults["duplicate"] = ~seen.add(keys_of(zip(sources.spellings, targets.spellings, strict=True)))
+    for chunk in chunked_by_size(pairs, _pair_size, CHUNK_CHARACTERS):
+        sources, targets = _split_sides(chunk)
+        rejected = {"excluded": excluded.contains(sources) | excluded.contains(targets)}
+        if filters:
+            rejected |= filters.find_rejected(sources, targets)
+            keys = hash_keys(zip(sources.without_spaces, targets.without_spaces, strict=True))
+            rejected["duplicate"] = ~seen.add(keys)
         reasons = np.full(len(chunk), "", object)
         for reason in reversed(REASONS):
-            if reason in faults:
-                reasons[faults[reason]] = reason
+            if reason in rejected:
+                reasons[rejected[reason]] = reason
         yield chunk, reasons.tolist()
 
 
-def _characters(pair: Pair) -> int:
-    return len(pair[0]) + len(pair[1]) + 16  # A very short pair takes room too.
+def _pair_size(pair: Pair) -> int:
+    return len(pair[0]) + len(pair[1]) + 16  # Even a very short pair takes some memory.
 
 
-def _sides(pairs: Sequence[Pair]) -> tuple[Texts, Texts]:
+def _split_sides(pairs: Sequence[Pair]) -> tuple[Texts, Texts]:
     return Texts([pair[0] for pair in pairs]), Texts([pair[1] for pair in pairs])
 
 
-def _some(texts: Texts, places: np.ndarray) -> Texts:
-    return Texts([texts.texts[place] for place in places])
+def _select(texts: Texts, indices: np.ndarray) -> Texts:
+    return Texts([texts.texts[index] for index in indices])
 
 
-def _copies(sources: Texts, targets: Texts) -> np.ndarray:
-    """A number or a sign is rightly its own translation."""
-    return sources.has_letters & (keys_of(sources.wordings) == keys_of(targets.wordings))
-
-
-# Cleaning within training: `--clean`, `--exclude`, and the warning that a corpus is noisy.
+def _is_copy(sources: Texts, targets: Texts) -> np.ndarray:
+    """Find the targets that copy their sources. Texts without letters, such as numbers, may be copied."""
+    return sources.has_letters & (hash_keys(sources.alphanumeric) == hash_keys(targets.alphanumeric))
 
 
 class CorpusCleaner:

@@ -1,4 +1,4 @@
-"""Matches texts in bulk, to find duplicates and overlap with test sets."""
+"""Compares texts in bulk, to find duplicates and overlap with test sets."""
 
 import functools
 import unicodedata
@@ -16,30 +16,35 @@ from transformer.formats.lines import InputFile, is_stream
 from transformer.formats.parquet import read_parquet
 from transformer.streams import chunked_by_size
 
-# In ISO 15924's codes. Kana count as Han, since Japanese mixes them. Zzzz stands for all the other scripts.
+# These are ISO 15924 codes. Kana count as Han, since Japanese mixes them. Zzzz stands for all the other scripts.
 SCRIPTS = (
     *("Latn", "Cyrl", "Grek", "Armn", "Geor", "Hebr", "Arab", "Ethi", "Deva", "Beng", "Guru", "Gujr", "Orya"),
     *("Taml", "Telu", "Knda", "Mlym", "Sinh", "Thai", "Laoo", "Tibt", "Mymr", "Khmr", "Hang", "Hani", "Zzzz"),
 )
-# A character's kind is one of these, or else the place of its script in SCRIPTS.
-DIGIT, MARK, SPACE, END = range(len(SCRIPTS), len(SCRIPTS) + 4)
-# About how many of an alphabet's letters one character stands for.
+# A character's kind is one of these, or else the index of its script in SCRIPTS.
+DIGIT, PUNCTUATION, SPACE, END = range(len(SCRIPTS), len(SCRIPTS) + 4)
+# One character of these scripts counts as this many alphabetic letters in a text's length.
 WIDTHS = {"Hani": 3, "Hang": 2, "Ethi": 2}
-PLAIN_MARKS = {**dict.fromkeys("‘’‚`´", "'"), **dict.fromkeys("“”„«»", '"'), **dict.fromkeys("‐‑–—", "-"), "。": "."}
-CHUNK_CHARACTERS = 2**19  # Of text that is judged at once.
+ASCII_PUNCTUATION = {
+    **dict.fromkeys("‘’‚`´", "'"),
+    **dict.fromkeys("“”„«»", '"'),
+    **dict.fromkeys("‐‑–—", "-"),
+    "。": ".",
+}
+CHUNK_CHARACTERS = 2**19  # This much text is filtered at once.
 
 _KIND_WIDTHS = np.array([*(WIDTHS.get(script, 1) for script in SCRIPTS), 1, 1, 0, 0])
 _UNSEEN = 255
-# By code point. They are filled as characters turn up, since all of Unicode would take seconds.
+# These tables are indexed by code point. They are filled on demand, since all of Unicode would take seconds.
 _kinds = np.full(0x110000, _UNSEEN, np.uint8)
-_plain = np.zeros(0x110000, np.uint32)
-
-
-# Many texts as one array of characters, so that a rule costs a few array operations and not a loop over texts.
+_normalized_codes = np.zeros(0x110000, np.uint32)
 
 
 class Texts:
-    """They are compared without regard to case, spacing or typography."""
+    """Many texts as one array of characters, so that a filter costs a few array operations instead of a loop.
+
+    Case and typography are normalised, so that they don't affect comparisons.
+    """
 
     def __init__(self, texts: Sequence[str]) -> None:
         self.texts = texts
@@ -49,8 +54,8 @@ class Texts:
         codes = np.frombuffer(unicodedata.normalize("NFC", joined).casefold().encode("utf-32-le"), np.uint32)
         kinds = _kinds.take(codes)
         for code in np.unique(codes[kinds == _UNSEEN]).tolist():
-            _plain[code], _kinds[code] = _described(chr(code))
-        self._codes, self._kinds = _plain.take(codes), _kinds.take(codes)
+            _normalized_codes[code], _kinds[code] = _classify_character(chr(code))
+        self._codes, self._kinds = _normalized_codes.take(codes), _kinds.take(codes)
 
         sizes = np.diff(np.flatnonzero(self._kinds == END), prepend=-1)
         cells = np.repeat(np.arange(len(texts)) * (END + 1), sizes) + self._kinds
@@ -60,58 +65,59 @@ class Texts:
         self.has_letters = self.letters.any(1)
 
     @functools.cached_property
-    def spellings(self) -> list[str]:
-        """All but the spaces."""
-        return self._only(self._kinds != SPACE)
+    def without_spaces(self) -> list[str]:
+        """Each text without its white space."""
+        return self._select(self._kinds != SPACE)
 
     @functools.cached_property
-    def wordings(self) -> list[str]:
-        """Only the letters and digits."""
-        return self._only((self._kinds != SPACE) & (self._kinds != MARK))
+    def alphanumeric(self) -> list[str]:
+        """Each text with only its letters and digits."""
+        return self._select((self._kinds != SPACE) & (self._kinds != PUNCTUATION))
 
-    def _only(self, chosen: np.ndarray) -> list[str]:
-        return self._codes[chosen].tobytes().decode("utf-32-le").split("\n")[:-1]
-
-
-def script_named(code: str | None) -> str:
-    """The one of SCRIPTS that holds a script of ISO 15924."""
-    wider = {**dict.fromkeys(("Hans", "Hant", "Jpan", "Hira", "Kana"), "Hani"), "Kore": "Hang"}.get(code or "", code)
-    return wider if wider in SCRIPTS else "Zzzz"
+    def _select(self, mask: np.ndarray) -> list[str]:
+        return self._codes[mask].tobytes().decode("utf-32-le").split("\n")[:-1]
 
 
-def _described(character: str) -> tuple[int, int]:
-    """Its plain form, and its kind."""
-    plain = PLAIN_MARKS.get(character) or unicodedata.normalize("NFKC", character).casefold()
-    plain = plain if len(plain) == 1 else character
-    category = unicodedata.category(plain)
-    if plain == "\n":
+def covering_script(code: str | None) -> str:
+    """Map any ISO 15924 code to the entry of SCRIPTS that covers it."""
+    broader = {**dict.fromkeys(("Hans", "Hant", "Jpan", "Hira", "Kana"), "Hani"), "Kore": "Hang"}.get(code or "", code)
+    return broader if broader in SCRIPTS else "Zzzz"
+
+
+def _classify_character(character: str) -> tuple[int, int]:
+    """Return a character's normalised code point, and its kind."""
+    normalized = ASCII_PUNCTUATION.get(character) or unicodedata.normalize("NFKC", character).casefold()
+    normalized = normalized if len(normalized) == 1 else character
+    category = unicodedata.category(normalized)
+    if normalized == "\n":
         kind = END
-    elif plain.isspace() or category in ("Cc", "Cf"):
+    elif normalized.isspace() or category in ("Cc", "Cf"):
         kind = SPACE
-    elif category[0] in "LM" and (letter := _letters().match(plain)):
+    elif category[0] in "LM" and (letter := _script_pattern().match(normalized)):
         kind = SCRIPTS.index(letter.lastgroup)
     else:
-        kind = DIGIT if category[0] in "NL" or category == "Mn" else MARK
-    return ord(plain), kind
+        kind = DIGIT if category[0] in "NL" or category == "Mn" else PUNCTUATION
+    return ord(normalized), kind
 
 
 @functools.cache
-def _letters() -> regex.Pattern:
+def _script_pattern() -> regex.Pattern:
     patterns = {script: rf"\p{{Script={script}}}" for script in SCRIPTS}
     patterns |= {"Hani": r"[\p{Han}\p{Hiragana}\p{Katakana}ー]", "Zzzz": r"[^\p{Common}\p{Inherited}]"}
     return regex.compile("|".join(f"(?P<{script}>{pattern})" for script, pattern in patterns.items()))
 
 
-# Remembers millions of texts in 8 bytes each.
-
-
-def keys_of(items: Iterable[Hashable]) -> np.ndarray:
-    """They hold only within this process. Among five million, two are the same by chance once in a million times."""
+def hash_keys(items: Iterable[Hashable]) -> np.ndarray:
+    """Return 64-bit hashes, valid only in this process. Five million items collide about once in a million runs."""
     return np.fromiter(map(hash, items), np.int64)
 
 
 class KeySet:
-    """Sorted arrays, each at least twice as long as the next, so that adding and finding both stay cheap."""
+    """A set of hashes that takes 8 bytes for each.
+
+    It is a list of sorted arrays, each at least twice as long as the next, so that adding and searching both stay
+    cheap.
+    """
 
     def __init__(self) -> None:
         self._runs: list[np.ndarray] = []
@@ -119,16 +125,16 @@ class KeySet:
     def __bool__(self) -> bool:
         return bool(self._runs)
 
-    def has(self, keys: np.ndarray) -> np.ndarray:
+    def contains(self, keys: np.ndarray) -> np.ndarray:
         found = np.zeros(len(keys), bool)
         for run in self._runs:
             found |= run.take(run.searchsorted(keys), mode="clip") == keys
         return found
 
     def add(self, keys: np.ndarray) -> np.ndarray:
-        """Gives which of them were new. Of several that are the same, only the first is."""
+        """Add the keys, and return a mask of those that were new. Of equal keys, only the first is new."""
         distinct, firsts = np.unique(keys, return_index=True)
-        unseen = ~self.has(distinct)
+        unseen = ~self.contains(distinct)
         run = distinct[unseen]
         while self._runs and len(self._runs[-1]) < 2 * len(run):
             run = np.concatenate([self._runs.pop(), run])
@@ -140,11 +146,8 @@ class KeySet:
         return is_new
 
 
-# The texts that --exclude names.
-
-
 class Excluded:
-    """A text is found on either side, in any case, spacing and punctuation."""
+    """The texts that --exclude names. They match either side of a pair, ignoring case, spacing and punctuation."""
 
     def __init__(
         self, paths: Sequence[str] = (), columns: Sequence[str | int] | None = None, encoding: str | None = None
@@ -157,37 +160,39 @@ class Excluded:
     def __bool__(self) -> bool:
         return bool(self._keys)
 
-    def has(self, texts: Texts) -> np.ndarray:
-        return self._keys.has(_keys(texts)) if self else np.zeros(len(texts.texts), bool)
+    def contains(self, texts: Texts) -> np.ndarray:
+        return self._keys.contains(_exclusion_keys(texts)) if self else np.zeros(len(texts.texts), bool)
 
     def _read(self, path: str, columns: Sequence[str] | None, encoding: str | None) -> None:
         file = InputFile(path, encoding if encoding and not _is_utf8(path) else None)
         has_text = False
-        for chunk in chunked_by_size(filter(str.strip, _texts(file, columns)), len, CHUNK_CHARACTERS):
-            self._keys.add(_keys(Texts(chunk)))
+        for chunk in chunked_by_size(filter(str.strip, _read_texts(file, columns)), len, CHUNK_CHARACTERS):
+            self._keys.add(_exclusion_keys(Texts(chunk)))
             has_text = True
         if not has_text:
             raise TransformerError(f"{file.name}: has no text for --exclude.")
 
 
-def _keys(texts: Texts) -> np.ndarray:
-    wordings = texts.wordings
-    if not all(wordings):
-        wordings = [wording or spelling for wording, spelling in zip(wordings, texts.spellings, strict=True)]
-    return keys_of(wordings)
+def _exclusion_keys(texts: Texts) -> np.ndarray:
+    """Hash each text's letters and digits or, if it has none, its punctuation."""
+    keys = texts.alphanumeric
+    if not all(keys):
+        keys = [key or fallback for key, fallback in zip(keys, texts.without_spaces, strict=True)]
+    return hash_keys(keys)
 
 
 def _is_utf8(path: str) -> bool:
     if is_stream(path):
         return False
     try:
-        return not any("\0" in piece for piece in InputFile(path).pieces(CHUNK_CHARACTERS))  # As UTF-16 would have.
+        # UTF-16 would have NUL bytes.
+        return not any("\0" in chunk for chunk in InputFile(path).pieces(CHUNK_CHARACTERS))
     except TransformerError:
         return False
 
 
-def _texts(file: InputFile, columns: Sequence[str] | None) -> Iterator[str]:
-    """Every cell of a table, so that nobody need say which columns hold the pairs."""
+def _read_texts(file: InputFile, columns: Sequence[str] | None) -> Iterator[str]:
+    """Yield every text in the file, from all columns, so that the user needn't say which ones hold the pairs."""
     reader = reader_for(file)
     if reader in (None, read_tsv):
         for line in file.lines():
