@@ -6,7 +6,7 @@ from tests.support.compiling import programs_made
 from tests.support.engines import device_model, uncached
 from tests.support.hardware import AVX2, GPU
 from tests.support.models import SHALLOW, T5_LIKE, batch_of, random_params, sentences
-from transformer.decoding.details import align, mixed_heads
+from transformer.decoding.details import align, average_heads
 from transformer.model.network import Transformer
 
 
@@ -32,9 +32,9 @@ def test_packed_links_are_those_of_the_plain_models_attention_to_one_source():
     sources, targets = pairs(T5_LIKE)
     batch = batch_of(T5_LIKE, [sources[:1]], [targets[:1]], length=12)
     apply = jax.jit(lambda *arguments: Transformer(T5_LIKE).apply(*arguments, mutable="intermediates"))
-    _, kept = apply({"params": random_params(T5_LIKE)}, batch.source, batch.target)
-    layers = [kept["intermediates"]["decoder"][f"layer_{n}"]["cross_attention"]["weights"][0] for n in range(2)]
-    expected = jax.jit(mixed_heads)(layers, np.ones((1, 12, 12), bool))[0, :, :9]
+    _, state = apply({"params": random_params(T5_LIKE)}, batch.source, batch.target)
+    layers = [state["intermediates"]["decoder"][f"layer_{n}"]["cross_attention"]["weights"][0] for n in range(2)]
+    expected = jax.jit(average_heads)(layers, np.ones((1, 12, 12), bool))[0, :, :9]
     model = device_model(T5_LIKE, precision="float32", hardware=AVX2)
     np.testing.assert_allclose(align(model, sources, targets)[0].links, expected, atol=1e-3)
     with programs_made() as made:
@@ -44,5 +44,5 @@ def test_packed_links_are_those_of_the_plain_models_attention_to_one_source():
 
 def test_the_head_that_follows_the_source_outweighs_those_that_stay_put_or_look_everywhere():
     follows, stays, even = np.eye(6)[[2, 0, 1, 4, 3]], np.eye(6)[[5] * 5], np.full((5, 6), 1 / 6)
-    links = jax.jit(mixed_heads)([np.stack([stays, follows, even, stays])[None]], np.ones((1, 5, 5), bool))
+    links = jax.jit(average_heads)([np.stack([stays, follows, even, stays])[None]], np.ones((1, 5, 5), bool))
     np.testing.assert_allclose(links[0], follows, atol=0.01)

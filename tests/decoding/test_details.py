@@ -18,17 +18,17 @@ def texts(text, spans):
     return [text[slice(*span)] for span in spans if span]
 
 
-def made_up(device_model, tokenizer, line, output, given=None, prefix="", translates=True, most=None):
-    """The details of an output that the test dictates."""
-    (source,), (target,) = tokenizer.encode_source([prefix + (given or line)]), tokenizer.encode_target([output])
-    passage = Passage(given or line, source[:-1][:most] + source[-1:], target)
+def details_for(device_model, tokenizer, line, output, model_input=None, prefix="", translates=True, max_tokens=None):
+    """Return the details of an output that the test chooses, instead of one that the model generates."""
+    (source,), (target,) = tokenizer.encode_source([prefix + (model_input or line)]), tokenizer.encode_target([output])
+    passage = Passage(model_input or line, source[:-1][:max_tokens] + source[-1:], target)
     (found,) = with_details([Decoded(line, [passage], Translation(output))], device_model, tokenizer, translates)
     return found
 
 
 @pytest.fixture
-def dictated(model):
-    return lambda *arguments, **keywords: made_up(model.device_model, model.tokenizer, *arguments, **keywords)
+def forced_details(model):
+    return lambda *arguments, **keywords: details_for(model.device_model, model.tokenizer, *arguments, **keywords)
 
 
 def test_tokens_add_up_to_the_same_translation(model):
@@ -42,23 +42,25 @@ def test_tokens_add_up_to_the_same_translation(model):
             assert (found.tokens[-1].piece, found.tokens[-1].source) == ("</s>", None)
 
 
-def test_places_are_in_the_users_own_line_though_it_was_tidied_and_split(model):
+def test_offsets_refer_to_the_original_line_after_normalization_and_splitting(model):
     sentences = SOURCES[:3]
     line = " \u200b" + "  ".join(sentence.replace(" ", "\xa0 ") for sentence in sentences)
     (whole,) = model.translate_detailed([line], details=True, split_sentences=True)
     apart = model.translate_detailed(sentences, details=True)
-    expected = [texts(text, [token.source for token in own.tokens]) for text, own in zip(sentences, apart, strict=True)]
-    assert texts(line, [token.source for token in whole.tokens]) == [text for own in expected for text in own]
+    expected = [
+        texts(text, [token.source for token in each.tokens]) for text, each in zip(sentences, apart, strict=True)
+    ]
+    assert texts(line, [token.source for token in whole.tokens]) == [text for each in expected for text in each]
     assert whole.tokens[-2].source[0] > len(line) - 2 * len(sentences[-1])
 
 
-@pytest.mark.parametrize("most", [None, 12])
-def test_the_prefix_has_no_place_even_where_the_line_has_its_words(dictated, most):
+@pytest.mark.parametrize("max_tokens", [None, 12])
+def test_the_prefix_has_no_offsets_even_where_the_line_has_its_words(forced_details, max_tokens):
     line = "The teacher will buy two cats at school tomorrow, and sell three cars."
-    found = dictated(line, "老师明天会在学校买两只猫。", prefix="They will sell a car. ", most=most)
-    places = texts(line, [token.source for token in found.tokens])
-    assert len(places) == len(found.tokens) - 1
-    assert set(places) <= {*line.replace(",", "").rstrip(".").split(), ",", "."}
+    found = forced_details(line, "老师明天会在学校买两只猫。", prefix="They will sell a car. ", max_tokens=max_tokens)
+    linked = texts(line, [token.source for token in found.tokens])
+    assert len(linked) == len(found.tokens) - 1
+    assert set(linked) <= {*line.replace(",", "").rstrip(".").split(), ",", "."}
 
 
 @pytest.mark.parametrize(
@@ -68,9 +70,9 @@ def test_the_prefix_has_no_place_even_where_the_line_has_its_words(dictated, mos
         ("I buy 3 cats.", "我买四只猫。", "numbers_differ"),
     ],
 )
-def test_flags_are_raised_only_for_a_model_that_translates(dictated, line, output, flag):
-    assert flag in dictated(line, output).flags
-    found = dictated(line, output, translates=False)
+def test_flags_are_raised_only_for_a_model_that_translates(forced_details, line, output, flag):
+    assert flag in forced_details(line, output).flags
+    found = forced_details(line, output, translates=False)
     assert (found.flags, found.omitted) == ([], [])
     assert found.tokens
 
@@ -79,11 +81,13 @@ def test_good_translations_get_no_flag(model):
     assert sum(bool(found.flags) for found in model.stream(SOURCES[:100], details=True)) <= 3
 
 
-def test_unknown_characters_are_named_once_and_a_language_tag_is_no_place():
+def test_unknown_characters_are_named_once_and_a_language_tag_is_never_linked():
     stored = small_model()
     device_model = DeviceModel(stored.config, stored.params, "float32", local_devices(2), AVX2)
-    given = "I will buy ☃ and {two} ☃."
-    found = made_up(device_model, stored.tokenizer, ">>cmn<< " + given, "我会买两只猫。", given, prefix=">>cmn<< ")
+    model_input = "I will buy ☃ and {two} ☃."
+    found = details_for(
+        device_model, stored.tokenizer, ">>cmn<< " + model_input, "我会买两只猫。", model_input, prefix=">>cmn<< "
+    )
     assert found.unknown_characters == ["☃", "{", "}"]
     assert min(token.source[0] for token in found.tokens if token.source) >= len(">>cmn<< ")
 

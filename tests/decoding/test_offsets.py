@@ -8,7 +8,7 @@ ADDRESS = "https://example.org/" + "a/b?c=1&" * 30
 
 
 @pytest.mark.parametrize(
-    ("spellings", "text", "expected"),
+    ("token_texts", "text", "expected"),
     [
         (["", " A", " ca", "t", " ", "."], "  A\tcat .", [None, "A", "ca", "t", None, "."]),
         (["I", "'m", " fi", "ne", "..."], "I’m ﬁne…", ["I", "’m", "ﬁ", "ne", "…"]),
@@ -26,8 +26,8 @@ ADDRESS = "https://example.org/" + "a/b?c=1&" * 30
         (["A"], "", [None]),
     ],
 )
-def test_tokens_are_found_in_a_text_that_differs(spellings, text, expected):
-    assert [span and text[slice(*span)] for span in token_offsets(spellings, text)] == expected
+def test_tokens_are_found_in_a_text_that_differs(token_texts, text, expected):
+    assert [span and text[slice(*span)] for span in token_offsets(token_texts, text)] == expected
 
 
 def test_a_long_text_that_repeats_itself_stays_in_step():
@@ -36,9 +36,9 @@ def test_a_long_text_that_repeats_itself_stays_in_step():
 
 
 @given(st.lists(st.text("ab \x1f\ufffd", max_size=4)), st.text("abc \x1f\u3000"))
-def test_places_lie_in_the_text_and_in_order(spellings, text):
-    found = token_offsets(spellings, text)
+def test_offsets_lie_in_the_text_and_in_order(token_texts, text):
+    found = token_offsets(token_texts, text)
     spans = [span for span in found if span]
-    assert len(found) == len(spellings)
+    assert len(found) == len(token_texts)
     assert spans == sorted(spans)
     assert all(0 <= start < end <= len(text) for start, end in spans)

@@ -8,15 +8,15 @@ from transformer.decoding.details import omitted_spans, word_tokens
 LONG = "one two three four five six seven eight nine ten eleven twelve"
 
 
-def omitted(text, kept, token=r"\w+"):
-    """Each kept token gets an output token, which also attends a little to all the others."""
+def omitted(text, translated, token=r"\w+"):
+    """Each token in `translated` gets an output token, which also attends a little to all the others."""
     words = [found.span() for found in re.finditer(token, text)]
-    links = 0.7 * np.eye(len(words))[list(kept)] + 0.3 / len(words)
+    links = 0.7 * np.eye(len(words))[list(translated)] + 0.3 / len(words)
     return [text[start:end] for start, end in omitted_spans(text, words, links)]
 
 
 @pytest.mark.parametrize(
-    ("text", "kept", "expected"),
+    ("text", "translated", "expected"),
     [
         (LONG, range(12), []),
         (LONG, [11, 0, 3, 4, 7, 8, 8, 8], []),
@@ -29,15 +29,15 @@ def omitted(text, kept, token=r"\w+"):
         ("Mr. Smith went home.", range(1, 4), []),
     ],
 )
-def test_a_long_stretch_or_a_whole_sentence_is_an_omission_and_a_few_words_are_not(text, kept, expected):
-    assert omitted(text, kept) == expected
+def test_a_long_run_or_a_whole_sentence_is_an_omission_and_a_few_words_are_not(text, translated, expected):
+    assert omitted(text, translated) == expected
 
 
-def test_places_are_whole_words_but_in_chinese():
+def test_omitted_spans_are_whole_words_except_in_chinese():
     assert omitted("Well, incomprehensibly so", range(6), r"\w") == ["incomprehensibly so"]
     assert omitted("我们明天去学校。他不去。", range(7), r"\w") == ["他不去"]
 
 
-def test_punctuation_and_tokens_with_no_place_are_no_words():
+def test_punctuation_and_tokens_without_offsets_are_not_words():
     assert word_tokens("Hi, 2", [None, (0, 2), (2, 3), (4, 5)]) == {1: (0, 2), 3: (4, 5)}
     assert omitted_spans("...", [], np.ones((1, 0))) == []

@@ -1,4 +1,8 @@
-"""Constrained decoding."""
+"""Constrained decoding, for `--protect` and `--glossary`.
+
+Placeholders are replaced with mask tokens, and each sentence is first decoded without constraints. Only a sentence
+whose output lacks a mask token or a term is decoded again, by a beam search that must write them.
+"""
 
 import functools
 import itertools
@@ -34,7 +38,7 @@ from transformer.text.normalize import has_words
 from transformer.text.placeholders import (
     MaskTokens,
     Placeholder,
-    compiled_patterns,
+    compile_patterns,
     default_mask_tokens,
     find_placeholders,
     has_icu_choice,
@@ -44,16 +48,14 @@ from transformer.text.sentences import split_sentences
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import BpeTokenizer
 
-# After a space, and after a mark. A vocabulary may lack some of the marks, or join them to the phrase.
+# A phrase is tokenized after a space and after a mark. Several marks are tried, since a vocabulary may lack some, or
+# merge them with the phrase.
 CONTEXTS = ("a ", "(", '"', "/", "1")
-FOLLOWERS = ".,"  # A vocabulary may have one token for a bracket and the mark after it.
-REMEMBERED = 1 << 12
+TRAILING_MARKS = ".,"  # A vocabulary may have one token for a bracket and the mark after it.
+PHRASE_CACHE_SIZE = 1 << 12
 
 MIN_CONSTRAINED_BEAM = 8
 PROBE_TOKENS = 12
-
-
-# Reads a glossary from any file of pairs.
 
 
 def read_glossary(path: str, columns: Sequence[str] | None = None, encoding: str | None = None) -> dict[str, str]:
@@ -70,7 +72,7 @@ def read_glossary(path: str, columns: Sequence[str] | None = None, encoding: str
 
 
 def glossary_entries(pairs: Iterable[Sequence[str]], name: str) -> dict[str, str]:
-    """Of several translations for a term, the first is kept. Whatever is left out is counted and shown."""
+    """Keep the first translation of each term, and warn about the entries that are skipped."""
     entries: dict[str, str] = {}
     counts: Counter[str] = Counter()
     examples: dict[str, str] = {}
@@ -79,7 +81,8 @@ def glossary_entries(pairs: Iterable[Sequence[str]], name: str) -> dict[str, str
         if not (term and translation):
             reason = "with a blank side" if term or translation else ""
         else:
-            reason = "for a term that has another" if entries.setdefault(term, translation) != translation else ""
+            conflicts = entries.setdefault(term, translation) != translation
+            reason = "for a term that already has a translation" if conflicts else ""
         if reason:
             counts[reason] += 1
             examples.setdefault(reason, term or translation)
@@ -89,15 +92,15 @@ def glossary_entries(pairs: Iterable[Sequence[str]], name: str) -> dict[str, str
     return entries
 
 
-# The glossary that a call names. The last is kept, since a program may send it with every sentence.
-
-
 class GlossaryCache:
+    """Keeps the most recent glossary, since a program may pass the same one with every sentence."""
+
     def __init__(self) -> None:
         self._last: tuple[Any, Glossary | None] = None, None
 
-    def get(self, given: Mapping[str, Any]) -> Glossary | None:
-        glossary, columns = given.get("glossary"), given.get("glossary_columns")
+    def chosen(self, overrides: Mapping[str, Any]) -> Glossary | None:
+        """Return the glossary that a call's options name, if any. A file is read again only if it has changed."""
+        glossary, columns = overrides.get("glossary"), overrides.get("glossary_columns")
         if columns is not None and (glossary is None or isinstance(glossary, Mapping)):
             raise TransformerError("--glossary-columns needs a file for --glossary.")
         if glossary is None:
@@ -110,14 +113,14 @@ class GlossaryCache:
         if not isinstance(glossary, str | os.PathLike):
             raise TransformerError(f"glossary can't be {type(glossary).__name__}. It takes a path or a dict.")
         path, columns = check_settings(DecodeOptions, {"glossary": glossary, "glossary_columns": columns}).values()
-        version = _version(path)
+        version = _file_version(path)
         if version is None or (version, columns) != key:
             self._last = _, last = (version, columns), Glossary(read_glossary(path, columns))
         return last
 
 
-def _version(path: str) -> tuple[int, ...] | None:
-    """Of a local file."""
+def _file_version(path: str) -> tuple[int, ...] | None:
+    """Return values that change when a local file does, or None for any other path."""
     try:
         found = os.stat(os.path.expanduser(path))
     except OSError:
@@ -125,142 +128,144 @@ def _version(path: str) -> tuple[int, ...] | None:
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-# How a model writes a phrase that it must, in tokens.
-
-
 class PhraseEncoder:
+    """Finds the token sequences with which a model can write a required phrase."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self.spellings = functools.lru_cache(REMEMBERED)(self._spellings)
-        self.supplies: dict[str, MaskTokens] = {}  # The stand-ins that have been found, by prefix.
+        self.spellings = functools.lru_cache(PHRASE_CACHE_SIZE)(self._spellings)
+        self.mask_tokens: dict[str, MaskTokens] = {}  # This caches the mask tokens for each prefix.
 
     def can_write(self, phrase: str) -> bool:
         return bool(self.spellings(phrase))
 
     @functools.cached_property
     def word_edges(self) -> bytes:
-        """Each token is decoded after another, since a first one loses its space."""
-        decode, first = self._tokenizer.decode, self._ids("a")
+        """Whether each token begins or ends with a letter. Each is decoded after "a", to keep its leading space."""
+        decode, first = self._tokenizer.decode, self._encode("a")
         start = len(decode(first))
         texts = (decode([*first, token])[start:] for token in range(min(self._tokenizer.size, self._vocab_size)))
         edges = (BEGINS_WITH_LETTER * is_letter(text[:1]) + ENDS_WITH_LETTER * is_letter(text[-1:]) for text in texts)
         return bytes(edges).ljust(self._vocab_size, b"\0")
 
     def _spellings(self, phrase: str) -> tuple[Spelling, ...]:
-        """The usual ones first."""
+        """Return the phrase's own tokenizations, followed by those in which it merges with the next punctuation."""
         may_follow_letter = not is_letter(phrase[0])
-        usual = [Spelling(ids, spaced or may_follow_letter) for spaced, ids in self._in_contexts(phrase).items()]
-        joined = (
+        standalone = [
+            Spelling(ids, spaced or may_follow_letter) for spaced, ids in self._encode_in_contexts(phrase).items()
+        ]
+        merged = (
             Spelling(ids, spaced or may_follow_letter)
-            for mark in FOLLOWERS
-            for spaced, ids in self._in_contexts(phrase + mark).items()
-            if all(ids[: len(each.tokens)] != each.tokens for each in usual)
+            for mark in TRAILING_MARKS
+            for spaced, ids in self._encode_in_contexts(phrase + mark).items()
+            if all(ids[: len(each.tokens)] != each.tokens for each in standalone)
         )
-        return (*usual, *joined) if usual else ()
+        return (*standalone, *merged) if standalone else ()
 
-    def _in_contexts(self, phrase: str) -> dict[bool, tuple[int, ...]]:
-        """Its tokens, by whether a space stands before it."""
+    def _encode_in_contexts(self, phrase: str) -> dict[bool, tuple[int, ...]]:
+        """Return the phrase's tokens, keyed by whether a space comes before it."""
         found = {}
         for context in CONTEXTS:
-            before, ids = self._ids(context.strip()), self._ids(context + phrase)
-            own, spaced = tuple(ids[len(before) :]), context.endswith(" ")
-            is_apart = ids[: len(before)] == before and 0 < len(own) <= LONGEST_SPELLING
-            if is_apart and self._tokenizer.decode(ids) == context + phrase:
-                found[spaced] = own
+            before, ids = self._encode(context.strip()), self._encode(context + phrase)
+            phrase_ids, spaced = tuple(ids[len(before) :]), context.endswith(" ")
+            is_separate = ids[: len(before)] == before and 0 < len(phrase_ids) <= LONGEST_SPELLING
+            if is_separate and self._tokenizer.decode(ids) == context + phrase:
+                found[spaced] = phrase_ids
                 if not spaced:
                     break
         return found
 
-    def _ids(self, text: str) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode_target([text])[0][len(self._tokenizer.target_start) : -1]
 
 
 class SentenceConstraints(NamedTuple):
-    held: tuple[MaskedSpan, ...]  # Of the whole text, of which the sentence may be a part.
-    own: tuple[int, ...]  # Those of them that stand in this sentence.
-    terms: Mapping[str, int]  # Each translation, and how many of `own` stand before its term.
+    """The mask tokens and glossary terms that one sentence's output must contain."""
 
-    def faults(self, output: str) -> tuple[bool, int]:
-        """Whether the stand-ins are wrong, and how many terms are missing."""
-        return not has_mask_tokens(self.held, self.own, output), sum(not uses_term(output, term) for term in self.terms)
+    spans: tuple[MaskedSpan, ...]  # The spans of the whole masked text, which may have several sentences.
+    indices: tuple[int, ...]  # The indices of the spans that are in this sentence.
+    terms: Mapping[str, int]  # For each translation, how many of this sentence's spans come before its term.
+
+    def violations(self, output: str) -> tuple[bool, int]:
+        """Return whether the mask tokens are wrong, and how many terms are missing."""
+        has_wrong_mask_tokens = not has_mask_tokens(self.spans, self.indices, output)
+        return has_wrong_mask_tokens, sum(not uses_term(output, term) for term in self.terms)
 
     def constraints(self, phrase_encoder: PhraseEncoder) -> tuple[Constraint, ...]:
-        """As many as the search takes."""
-        numbers = {place: number for number, place in enumerate(self.own[:MAX_CONSTRAINTS])}
+        """Build the search's constraints, up to MAX_CONSTRAINTS. Spans come before terms."""
+        numbers = {index: number for number, index in enumerate(self.indices[:MAX_CONSTRAINTS])}
 
-        def renumbered(places: frozenset[int]) -> frozenset[int]:
-            return frozenset(numbers[place] for place in places if place in numbers)
+        def renumber(indices: frozenset[int]) -> frozenset[int]:
+            return frozenset(numbers[index] for index in indices if index in numbers)
 
-        def of_phrase(phrase: str) -> Constraint:
+        def phrase_constraint(phrase: str) -> Constraint:
             return Constraint(phrase_encoder.spellings(phrase), ends_word=is_letter(phrase[-1]))
 
         constraints: list[Constraint] = []
-        for place in numbers:
-            span = self.held[place]
-            toggles = {"opens": [place], "closes": sorted(span.inside)[-1:]}.get(span.kind, [])
+        for index in numbers:
+            span = self.spans[index]
+            toggles = {"opens": [index], "closes": sorted(span.inside)[-1:]}.get(span.kind, [])
             constraints.append(
-                of_phrase(span.mask_token.written)._replace(
+                phrase_constraint(span.mask_token.written)._replace(
                     exact=True,
-                    after=renumbered(span.after),
-                    inside=renumbered(span.inside),
-                    toggles=renumbered(frozenset(toggles)),
+                    after=renumber(span.after),
+                    inside=renumber(span.inside),
+                    toggles=renumber(frozenset(toggles)),
                 )
             )
         for term in list(filter(phrase_encoder.can_write, self.terms))[: MAX_CONSTRAINTS - len(constraints)]:
             # A term stays inside its tags: those that are open at the next span.
-            later = self.own[self.terms[term] : len(numbers)]
-            tags = self.held[later[0]].inside if later else frozenset()
-            for place in later:
-                if self.held[place].kind == "closes" and max(self.held[place].inside) in tags:
-                    closing = constraints[numbers[place]]
-                    constraints[numbers[place]] = closing._replace(after=closing.after | {len(constraints)})
-            constraints.append(of_phrase(term)._replace(inside=renumbered(tags)))
+            later = self.indices[self.terms[term] : len(numbers)]
+            tags = self.spans[later[0]].inside if later else frozenset()
+            for index in later:
+                if self.spans[index].kind == "closes" and max(self.spans[index].inside) in tags:
+                    closing = constraints[numbers[index]]
+                    constraints[numbers[index]] = closing._replace(after=closing.after | {len(constraints)})
+            constraints.append(phrase_constraint(term)._replace(inside=renumber(tags)))
         return tuple(constraints)
 
 
 class LinePlan(NamedTuple):
-    """What a line with spans or terms must hold, and how it is put together again."""
+    """What the output for a line with spans or terms must contain, and how to reassemble it."""
 
     parts: list[str | MaskedText]
-    counts: list[int]  # How many sentences each Masked became.
-    demands: list[SentenceConstraints]  # For each sentence.
-    terms: list[str]  # Their translations.
-    keeps_words: bool  # Whether a span holds some that should have been translated.
+    sentence_counts: list[int]  # How many sentences each MaskedText was split into.
+    constraints: list[SentenceConstraints]  # There is one for each sentence.
+    terms: list[str]  # The translations of the line's glossary terms.
+    hides_words: bool  # Whether a span contains words that should have been translated.
 
     def outputs(self, by_sentence: Iterable[str]) -> list[str]:
-        """For each Masked."""
+        """Join the sentences' outputs into one output for each MaskedText."""
         remaining = iter(by_sentence)
-        return [join_sentences(itertools.islice(remaining, count)) for count in self.counts]
-
-
-# A request that protects spans or follows a glossary.
-# Each sentence is first decoded freely. Only those whose output falls short are decoded again, under constraints.
+        return [join_sentences(itertools.islice(remaining, count)) for count in self.sentence_counts]
 
 
 class ConstrainedPipeline(Pipeline):
+    """A pipeline that protects spans or follows a glossary."""
+
     def __init__(self, *arguments: Any, phrase_encoder: PhraseEncoder, glossary: Glossary | None) -> None:
         super().__init__(*arguments)
         self._phrase_encoder, self._glossary = phrase_encoder, glossary
-        self._patterns = compiled_patterns(self.options.protect_pattern) if self.options.protect else None
-        self._supply = self._found_supply()
+        self._patterns = compile_patterns(self.options.protect_pattern) if self.options.protect else None
+        self._mask_tokens = self._find_mask_tokens()
 
-    def _found_supply(self) -> MaskTokens:
+    def _find_mask_tokens(self) -> MaskTokens:
         phrase_encoder = self._phrase_encoder
-        if self.options.prefix not in phrase_encoder.supplies:
-            supply = default_mask_tokens(phrase_encoder.can_write)
+        if self.options.prefix not in phrase_encoder.mask_tokens:
+            tokens = default_mask_tokens(phrase_encoder.can_write)
             if isinstance(self._tokenizer, BpeTokenizer):
-                supply = probe_mask_tokens(self._tokenizer, supply, self._greedily)
-            phrase_encoder.supplies[self.options.prefix] = supply._replace(
-                words=[word for word in supply.words if phrase_encoder.can_write(word.written)]
+                tokens = probe_mask_tokens(self._tokenizer, tokens, self._decode_greedily)
+            phrase_encoder.mask_tokens[self.options.prefix] = tokens._replace(
+                words=[word for word in tokens.words if phrase_encoder.can_write(word.written)]
             )
-        return phrase_encoder.supplies[self.options.prefix]
+        return phrase_encoder.mask_tokens[self.options.prefix]
 
     def prepare(
         self, texts: Sequence[str], first_number: int = 0, copying: bool = True, splitting: bool = False
     ) -> list[Line]:
         lines = super().prepare(texts, first_number, copying, splitting)
         return [
-            self._planned(line, text, number)
+            self._plan_line(line, text, number)
             for number, (line, text) in enumerate(zip(lines, texts, strict=True), first_number)
         ]
 
@@ -271,35 +276,35 @@ class ConstrainedPipeline(Pipeline):
         texts = self._texts(line, [hypotheses[0] for hypotheses in found])
         flags = {
             "guessed_span": unmask(plan.parts, plan.outputs(texts), self._patterns)[1],
-            "untranslated_span": plan.keeps_words,
+            "untranslated_span": plan.hides_words,
             "missing_term": not all(uses_term(translation.text, term, texts) for term in plan.terms),
         }
         return replace(translation, flags=[*translation.flags, *(name for name, raised in flags.items() if raised)])
 
-    def _greedily(self, texts: list[str]) -> list[list[int]]:
+    def _decode_greedily(self, texts: list[str]) -> list[list[int]]:
         sentences = [Sentence(ids, min(PROBE_TOKENS, self._max_tokens)) for ids in self.source_ids(texts)]
         return [found[0].ids if found else [] for found in self._engine.generate(sentences, DecodeOptions(beam=1))]
 
-    def _planned(self, line: Line, whole: str, number: int) -> Line:
+    def _plan_line(self, line: Line, whole: str, number: int) -> Line:
         tag, text = self._tokenizer.split_language_tag(whole)
         spans = [] if self._patterns is None else find_placeholders(text, self._patterns)
-        terms = self._terms(_without(text, spans))
+        terms = self._find_terms(_blank_out(text, spans))
         if not spans and not terms:
             return line
         translations = [term.translation for term in terms]
-        keeps_words = bool(spans) and (has_icu_choice(text) or hides_a_word(text, spans))
-        # What the vocabulary can't write is put in afterwards, like a span.
+        hides_words = bool(spans) and (has_icu_choice(text) or hides_a_word(text, spans))
+        # A translation that the vocabulary can't encode is masked and restored, like a placeholder.
         spans += [Placeholder(*term) for term in terms if not self._phrase_encoder.can_write(term.translation)]
         parts: list[str | MaskedText] = [MaskedText(text)]
         if spans:
-            parts = mask(text, sorted(spans), self._supply.unused_in(" ".join(translations)))
+            parts = mask(text, sorted(spans), self._mask_tokens.unused_in(" ".join(translations)))
         masked = [part for part in parts if isinstance(part, MaskedText)]
-        lines = [self._line_of(tag, part, number) for part in masked]
+        lines = [self._prepare_masked(tag, part, number) for part in masked]
         # A forced start belongs to the first sentence alone.
         sentences = [sentence for each in lines for sentence in each.sentences]
         sentences[1:] = [sentence._replace(forced=self._first) for sentence in sentences[1:]]
-        demands = [
-            self._demands(part, given, translations)
+        constraints = [
+            self._sentence_constraints(part, given, translations)
             for part, each in zip(masked, lines, strict=True)
             for given in each.given
         ]
@@ -309,63 +314,72 @@ class ConstrainedPipeline(Pipeline):
             warning=next((each.warning for each in lines if each.warning), ""),
             text=whole,
             given=tuple(given for each in lines for given in each.given),
-            plan=LinePlan(parts, [len(each.parts) for each in lines], demands, translations, keeps_words),
+            plan=LinePlan(parts, [len(each.parts) for each in lines], constraints, translations, hides_words),
         )
 
-    def _line_of(self, tag: str, masked: MaskedText, number: int) -> Line:
-        """Models drop a short second sentence. But a pair of tags must stay in one text, and a stand-in needs words."""
-        splitting = self._translates and bool(masked.held) and all(span.kind != "opens" for span in masked.held)
+    def _prepare_masked(self, tag: str, masked: MaskedText, number: int) -> Line:
+        """Split the text into sentences where possible, since models tend to drop a short second sentence.
+
+        A pair of tags must stay in one text, and each sentence needs words beside its mask tokens.
+        """
+        splitting = self._translates and bool(masked.spans) and all(span.kind != "opens" for span in masked.spans)
         if splitting:
-            shown = re.compile("|".join(re.escape(span.mask_token.shown) for span in masked.held))
+            shown = re.compile("|".join(re.escape(span.mask_token.shown) for span in masked.spans))
             splitting = all(has_words(shown.sub("", each)) for each in split_sentences(masked.text, self._language))
         return super().prepare([tag + masked.text], number, copying=False, splitting=splitting)[0]
 
-    def _terms(self, text: str) -> list[Term]:
+    def _find_terms(self, text: str) -> list[Term]:
         return self._glossary.find(text) if self._glossary else []
 
-    def _demands(self, masked: MaskedText, sentence: str, translations: Sequence[str]) -> SentenceConstraints:
-        shown = (span.mask_token.shown for span in masked.held)
-        places = {number: sentence.index(each) for number, each in enumerate(shown) if each and each in sentence}
+    def _sentence_constraints(
+        self, masked: MaskedText, sentence: str, translations: Sequence[str]
+    ) -> SentenceConstraints:
+        shown = (span.mask_token.shown for span in masked.spans)
+        offsets = {index: sentence.index(each) for index, each in enumerate(shown) if each and each in sentence}
         terms: dict[str, int] = {}
-        for term in self._terms(sentence):
-            if term.translation in translations:  # The glossary may also have an entry for a stand-in.
-                terms.setdefault(term.translation, sum(place < term.start for place in places.values()))
-        return SentenceConstraints(masked.held, tuple(places), terms)
+        for term in self._find_terms(sentence):
+            if term.translation in translations:  # The glossary may also have an entry that matches a mask token.
+                terms.setdefault(term.translation, sum(offset < term.start for offset in offsets.values()))
+        return SentenceConstraints(masked.spans, tuple(offsets), terms)
 
     def _searched(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
         sentences: list[Sentence] = []
-        demands: dict[int, SentenceConstraints] = {}  # By the sentence's place.
+        required: dict[int, SentenceConstraints] = {}  # The keys are indices into `sentences`.
         for line in lines:
-            demands |= enumerate(line.plan.demands if line.plan else [], len(sentences))
+            required |= enumerate(line.plan.constraints if line.plan else [], len(sentences))
             sentences += line.sentences
         found = list(self.search(sentences))
-        short = [place for place in demands if found[place] and any(self._faults(demands[place], found[place][0]))]
-        if short:
-            again = [self._constrained(sentences[place], demands[place]) for place in short]
+        failed = [i for i in required if found[i] and any(self._violations(required[i], found[i][0]))]
+        if failed:
+            again = [self._add_constraints(sentences[i], required[i]) for i in failed]
             beam = max(self.options.beam, MIN_CONSTRAINED_BEAM)
             options = replace(self.options, beam=beam, n_best=beam, sample=False)
-            for place, more in zip(
-                short, self._engine.generate(again, options, self._phrase_encoder.word_edges), strict=True
+            for i, more in zip(
+                failed, self._engine.generate(again, options, self._phrase_encoder.word_edges), strict=True
             ):
-                found[place] = found[place] + more
-        for place, hypotheses in enumerate(found):
-            yield self._fittest(demands[place], hypotheses) if place in demands else hypotheses
+                found[i] = found[i] + more
+        for i, hypotheses in enumerate(found):
+            yield self._select_best(required[i], hypotheses) if i in required else hypotheses
 
-    def _constrained(self, sentence: Sentence, demands: SentenceConstraints) -> Sentence:
-        constraints = demands.constraints(self._phrase_encoder)
+    def _add_constraints(self, sentence: Sentence, required: SentenceConstraints) -> Sentence:
+        constraints = required.constraints(self._phrase_encoder)
         room = sum(len(each.spellings[0].tokens) for each in constraints)
         return sentence._replace(
             constraints=constraints, cap=self.options.max_length or min(sentence.cap + room, self._max_tokens)
         )
 
-    def _fittest(self, demands: SentenceConstraints, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
-        """Those with the fewest faults."""
-        faults = [self._faults(demands, each) for each in hypotheses]
-        fittest = {tuple(each.ids): each for each, own in zip(hypotheses, faults, strict=True) if own == min(faults)}
-        return sorted(fittest.values(), key=lambda each: -each.rank)[: self.options.n_best]
+    def _select_best(self, required: SentenceConstraints, hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+        """Return the best-ranked hypotheses among those with the fewest violations."""
+        violations = [self._violations(required, each) for each in hypotheses]
+        best = {
+            tuple(each.ids): each
+            for each, violation in zip(hypotheses, violations, strict=True)
+            if violation == min(violations)
+        }
+        return sorted(best.values(), key=lambda each: -each.rank)[: self.options.n_best]
 
-    def _faults(self, demands: SentenceConstraints, hypothesis: Hypothesis) -> tuple[bool, int]:
-        return demands.faults(self._tokenizer.decode(hypothesis.ids))
+    def _violations(self, required: SentenceConstraints, hypothesis: Hypothesis) -> tuple[bool, int]:
+        return required.violations(self._tokenizer.decode(hypothesis.ids))
 
     def _text(self, line: Line, texts: list[str]) -> str:
         if line.plan is None:
@@ -373,8 +387,8 @@ class ConstrainedPipeline(Pipeline):
         return unmask(line.plan.parts, line.plan.outputs(texts), self._patterns)[0]
 
 
-def _without(text: str, spans: Sequence[Placeholder]) -> str:
-    """With each span struck out, so that no term is found in it."""
+def _blank_out(text: str, spans: Sequence[Placeholder]) -> str:
+    """Overwrite the spans, so that no term is found inside one. Offsets stay the same."""
     characters = list(text)
     for span in spans:
         characters[span.start : span.end] = "\ufffc" * (span.end - span.start)
