@@ -78,14 +78,6 @@ def test_a_branch_that_moves_during_a_download_is_not_followed(hub):
     assert repository.require("generation_config.json").read_bytes() == hub.commits[NEW]["generation_config.json"]
 
 
-def test_added_tokens_that_an_earlier_download_left_out_are_fetched(hub, stored):
-    ids = hub.commits[NEW]["vocab.json"].decode()
-    hub.commits[NEW]["vocab.json"] = ids.replace(f', "<pad>": {stored.config.pad_id}', "").encode()
-    read_model("example/model")
-    hub.commits[NEW]["added_tokens.json"] = b'{"COVID": %d}' % stored.config.pad_id
-    assert read_model("example/model").tokenizer.piece(stored.config.pad_id) == "COVID"
-
-
 @pytest.mark.parametrize(
     ("name", "advice"),
     [

@@ -7,7 +7,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from transformer.errors import TransformerError
-from transformer.interop.families import FAMILIES, MARIAN
+from transformer.interop.families import FAMILIES
 from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, Unsupported
 from transformer.interop.generation import read_generation_config
 from transformer.interop.hub import Repository, read_json
@@ -15,7 +15,6 @@ from transformer.interop.weights import WEIGHT_FILES, are_equal, read_tensors
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, param_shapes
 from transformer.storage.folder import StoredModel
-from transformer.terminal import note
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.families import IMPORTED, import_tokenizer
 from transformer.tokenizers.huggingface import OLDER_LIST, SETTINGS
@@ -49,10 +48,6 @@ def import_model(name: str) -> StoredModel:
             f"{name}: its forced_bos_token_id, {generation_config.forced_first[0]}, is not one of its ids."
         )
     tokenizer = _read_tokenizer(repository, family.tokenizer.kind, config.vocab_size, downloaded)
-    # Unless an earlier release fetched them: it never asked for the list that alone explains Marian's spare ids.
-    has_spare_ids = family is MARIAN and tokenizer.size < config.vocab_size
-    if downloaded and has_spare_ids and _lists_added_tokens(repository):
-        tokenizer = _read_tokenizer(repository, family.tokenizer.kind, config.vocab_size, downloaded)
     if tokenizer.size > config.vocab_size:
         raise TransformerError(f"{name}: its tokenizer has {tokenizer.size} ids, and its model {config.vocab_size}.")
     config, params = _params(form, config, read_tensors(repository), name)
@@ -100,14 +95,6 @@ def _read_tokenizer(repository: Repository, kind: str, rows: int, downloaded: bo
             "which isn't supported."
         )
     return import_tokenizer(kind, {file: path.read_bytes() for file, path in files.items()}, repository.name, rows)
-
-
-def _lists_added_tokens(repository: Repository) -> bool:
-    try:
-        return repository.find(OLDER_LIST) is not None
-    except TransformerError:
-        note(f"Warning: {repository.name} has ids without a token, and the hub can't be asked for its {OLDER_LIST}.")
-        return False
 
 
 def _params(
