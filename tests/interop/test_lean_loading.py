@@ -1,4 +1,4 @@
-"""Loading holds one copy of the weights, and still knows the exact ones, whatever becomes of their files."""
+"""Loading holds one copy of the weights in memory, and reads the exact ones again from their open files."""
 
 import ctypes
 import gc
@@ -23,7 +23,7 @@ from tests.support.hardware import REAL_FEATURES, REAL_INSTRUCTION_SETS
 from tests.support.runs import SOURCES
 from transformer import TransformerError
 from transformer.decoding.resume import make_record
-from transformer.interop import huggingface, weights
+from transformer.interop import huggingface
 from transformer.kernels.cpu.library import COMPILERS
 from transformer.loading import read_model
 from transformer.model.network import param_shapes
@@ -35,14 +35,20 @@ def assert_same(params, expected):
     jax.tree.map(lambda one, other: np.testing.assert_array_equal(one, other, strict=True), params, expected)
 
 
-@pytest.fixture(scope="module")
-def large(stored, tmp_path_factory):
-    """A hub's cache with a model of 100 MB, the model's folder there, and its weights."""
-    cache = tmp_path_factory.mktemp("cache")
+def hub_snapshot(cache):
+    """Make the empty folder in which the hub's cache keeps the files of HUB_NAME."""
     repository = cache / "models--made--here"
     (repository / "refs").mkdir(parents=True)
     (repository / "refs/main").write_text(COMMIT)
     (folder := repository / "snapshots" / COMMIT).mkdir(parents=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def large(stored, tmp_path_factory):
+    """A hub's cache with a model of 100 MB, the model's folder there, and its weights."""
+    cache = tmp_path_factory.mktemp("cache")
+    folder = hub_snapshot(cache)
     sizes = {"width": 512, "head_width": 256, "feed_forward": 768, "encoder_layers": 5, "decoder_layers": 5}
     config, random = replace(stored.config, **sizes), np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: random.random(leaf.shape, np.float32), param_shapes(config))
@@ -96,54 +102,92 @@ def test_loading_makes_no_second_copy(cached, processor, monkeypatch, native, pr
         assert share < prepared_share + 0.4, name
 
 
-def test_mapped_weights_are_exact_after_their_pages_were_given_back(cached):
+def test_large_weights_are_read_again_exactly(cached):
     assert_same(transformer.load(HUB_NAME, precision="bfloat16", devices=2).params, cached[1])
     assert_same(read_model(HUB_NAME).params, cached[1])
 
 
-def write_over(folder):
-    """In place, and with a file of the same size."""
-    path = folder / "model.safetensors"
+@pytest.fixture(params=["folder", "hub cache"])
+def saved(request, folder, tmp_path, monkeypatch):
+    """The name by which a small model is loaded, and the path of its weight file."""
+    if request.param == "folder":
+        return folder, folder / "model.safetensors"
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return HUB_NAME, shutil.copytree(folder, hub_snapshot(tmp_path / "cache"), dirs_exist_ok=True) / "model.safetensors"
+
+
+@pytest.fixture
+def auto_is_int8(monkeypatch):
+    """In this case `score` reads the float32 weights again, as `params` and `save` do."""
+    monkeypatch.setattr(
+        "transformer.kernels.selection.decoding_precision", lambda asked, *_: asked.replace("auto", "int8")
+    )
+
+
+def other_weights(path):
+    return path.read_bytes()[:-1000] + bytes(1000)
+
+
+def delete_folder(path):
+    shutil.rmtree(path.parent)
+
+
+def replace_by_rename(path):
+    path.with_name("new").write_bytes(other_weights(path))
+    path.with_name("new").replace(path)
+
+
+def overwrite(path):
+    """The file keeps its inode and its size."""
     before = path.stat()
-    path.write_bytes(path.read_bytes()[:-1000] + bytes(1000))
+    path.write_bytes(other_weights(path))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns + 10**9))  # Some clocks are coarse.
 
 
-@pytest.mark.parametrize("change", [write_over, shutil.rmtree])
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_a_loaded_model_outlives_its_folder(stored, folder, tmp_path, precision, change):
-    model = transformer.load(folder, precision=precision, devices=2)
-    change(folder)
+def truncate(path):
+    path.write_bytes(b"")
+
+
+@pytest.mark.parametrize("change", [delete_folder, replace_by_rename])
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+def test_a_loaded_model_works_after_its_file_is_deleted_or_replaced(
+    stored, saved, auto_is_int8, tmp_path, precision, change
+):
+    (name, path), lines = saved, SOURCES[:2]
+    scores = transformer.load(name, precision="float32", devices=2).score(lines, lines)
+    model = transformer.load(name, precision=precision, devices=2)
+    translations = model.translate(lines, beam=1)
+    change(path)
+    assert model.precision == precision.replace("auto", "int8")
+    assert model.translate(lines, beam=1) == translations
+    assert model.score(lines, lines) == scores
     assert_same(model.params, stored.params)
     model.save(tmp_path / "saved")
     assert_same(read_model(tmp_path / "saved").params, stored.params)
 
 
-def test_scores_come_from_the_exact_weights_after_the_file_is_written_over(folder, monkeypatch):
-    expected = transformer.load(folder, precision="float32", devices=2).score(SOURCES[:2], SOURCES[:2])
-    monkeypatch.setattr(
-        "transformer.kernels.selection.decoding_precision", lambda asked, *_: asked.replace("auto", "int8")
-    )
-    model = transformer.load(folder, devices=2)
-    write_over(folder)
-    assert model.precision == "int8"
-    assert model.score(SOURCES[:2], SOURCES[:2]) == expected
+@pytest.mark.parametrize("change", [overwrite, truncate])
+def test_reading_an_overwritten_file_again_is_a_clear_error(saved, auto_is_int8, tmp_path, change):
+    (name, path), lines = saved, SOURCES[:2]
+    model = transformer.load(name, devices=2)
+    translations = model.translate(lines, beam=1)
+    change(path)
+    for read_again in (lambda: model.params, lambda: model.save(tmp_path / "saved"), lambda: model.score(lines, lines)):
+        with pytest.raises(TransformerError, match=f"^{re.escape(str(path))}: was overwritten.* Load the model again"):
+            read_again()
+    assert not (tmp_path / "saved").exists()
+    assert model.translate(lines, beam=1) == translations
 
 
-def test_with_no_room_for_a_copy_the_file_is_kept_in_memory(stored, folder, tmp_path, monkeypatch, capfd):
-    (tmp_path / "file").touch()
-    monkeypatch.setattr(weights, "_cache_folder", lambda: tmp_path / "file/cache")
-    model = transformer.load(folder, precision="bfloat16", devices=2)
-    write_over(folder)
+@pytest.mark.parametrize("change", [overwrite, truncate])
+def test_a_model_that_holds_the_exact_weights_never_reads_its_file_again(stored, saved, tmp_path, change):
+    name, path = saved
+    model = transformer.load(name, precision="float32", devices=2)
+    change(path)
     assert_same(model.params, stored.params)
-    assert "kept in memory" in capfd.readouterr().err
-
-
-def test_a_command_never_takes_other_weights_for_its_own(folder):
-    model = load(folder, precision="bfloat16", devices=2)
-    write_over(folder)
-    with pytest.raises(TransformerError, match=r"model\.safetensors: was written over"):
-        _ = model.params
+    model.save(tmp_path / "saved")
+    assert_same(read_model(tmp_path / "saved").params, stored.params)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
@@ -198,9 +242,9 @@ def test_pytorchs_files_are_read_without_it(stored, folder, as_pytorch, monkeypa
     monkeypatch.setitem(sys.modules, "torch", None)
     model = transformer.load(folder, precision="bfloat16", devices=2)
     assert model.config == stored.config
+    assert_same(model.params, jax.tree.map(lambda leaf: leaf.astype(jnp.dtype(dtype)).astype("f4"), stored.params))
     path = folder / "pytorch_model.bin"
     path.write_bytes(path.read_bytes()[:-40])
-    assert_same(model.params, jax.tree.map(lambda leaf: leaf.astype(jnp.dtype(dtype)).astype("f4"), stored.params))
     with pytest.raises(TransformerError, match="is damaged"):
         read_model(folder)
 

@@ -1,16 +1,11 @@
 """Reads the tensors of safetensors and `pytorch_model.bin` files, one at a time and without PyTorch."""
 
 import collections
-import contextlib
-import io
 import json
 import math
-import mmap
 import os
 import pickle
-import shutil
 import struct
-import tempfile
 import threading
 import weakref
 import zipfile
@@ -18,21 +13,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import platformdirs
 from safetensors import SafetensorError, safe_open
 
 from transformer.errors import TransformerError, first_line, os_errors_for
 from transformer.interop.hub import Repository, read_json
-from transformer.model.network import Params
 from transformer.parallel.devices import aligned_empty
-from transformer.terminal import note
-
-LARGEST_PAGE = 2**21  # Touching one byte of a mapped file may bring in this many.
-# A larger tensor is an embedding table. It would be copied to where XLA can use it, and be there twice meanwhile.
-MAPPED_SIZES = range(2**19, 2**25)
 
 STORAGE_TYPES = {
     "FloatStorage": "<f4",
@@ -65,57 +52,32 @@ SAFETENSORS_TYPES |= {"I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1", "BOOL"
 
 
 class WeightFile:
-    """It stays open, so it may be deleted, or have another moved into its place."""
+    """An open file of weights. It stays readable if it is deleted, or if another file is renamed over it.
 
-    def __init__(self, path: Path, may_change: bool) -> None:
-        """A file that `may_change` could also be written over, which would kill a process that had mapped it."""
-        self.path, self._may_change, self._lock = path, may_change, threading.Lock()
+    Overwriting it in place is detected by its size and modification time. It is read rather than memory-mapped,
+    because overwriting a mapped file would change arrays that are in use, or kill the process with SIGBUS.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._lock = path, threading.Lock()
         with os_errors_for(path):
-            self._hold(path.open("rb"))
-            self._stamp = self._stamp_now()
-            self.size = self._stamp[0]
-            maps = self.size and not may_change and hasattr(mmap, "MADV_DONTNEED")
-            self._mapping = mmap.mmap(self.stream.fileno(), 0, access=mmap.ACCESS_READ) if maps else None
+            self.stream = path.open("rb")
+            weakref.finalize(self, self.stream.close)
+            self.size, self._mtime = self._size_and_mtime()
 
     def read(self, start: int, length: int) -> np.ndarray:
-        """Bytes, which take up memory only for as long as the caller keeps them."""
-        if self._mapping is not None and length in MAPPED_SIZES:
-            mapped = np.frombuffer(self._mapping, np.uint8, length, start)
-            first, end = start - start % LARGEST_PAGE, start + length + -(start + length) % LARGEST_PAGE
-            weakref.finalize(mapped, self._mapping.madvise, mmap.MADV_DONTNEED, first, end - first)
-            return mapped
+        """Read `length` bytes into a new array that XLA can use without copying it."""
         contents = aligned_empty((length,), np.uint8)
         with self._lock, os_errors_for(self.path):
             self.stream.seek(start)
-            self._check_unchanged(self.stream.readinto(contents) == length)
+            # The check comes after the read, so that it also catches a write during the read.
+            if self.stream.readinto(contents) != length or self._size_and_mtime() != (self.size, self._mtime):
+                raise TransformerError(f"{self.path}: was overwritten after it was opened. Load the model again.")
         return contents
 
-    def make_private(self) -> None:
-        """Go on with a nameless copy, which nobody can write over."""
-        with self._lock, os_errors_for(self.path):
-            if not self._may_change:
-                return
-            copy = _copy_on_disk(self.stream, self.size)
-            if copy is None:
-                note(f"Warning: the cache folder has no room for a copy of {self.path}, so it is kept in memory.")
-                self.stream.seek(0)
-                copy = io.BytesIO(self.stream.read())
-            self._check_unchanged()
-            self.stream.close()
-            self._hold(copy)
-            self._may_change = False
-
-    def _hold(self, stream: Any) -> None:
-        self.stream = stream
-        weakref.finalize(self, stream.close)
-
-    def _stamp_now(self) -> tuple[int, int]:
+    def _size_and_mtime(self) -> tuple[int, int]:
         status = os.fstat(self.stream.fileno())
         return status.st_size, status.st_mtime_ns
-
-    def _check_unchanged(self, was_whole: bool = True) -> None:
-        if not was_whole or (self._may_change and self._stamp_now() != self._stamp):
-            raise TransformerError(f"{self.path}: was written over while it was being read. Try again.")
 
 
 @dataclass(frozen=True)
@@ -147,37 +109,6 @@ class UnreadTensor:
             stored, values = values, aligned_empty(self.stored_shape, np.float32)
             values[...] = stored
         return np.array(values.reshape(self.shape), dtype, copy=copy)
-
-
-def make_files_private(params: Params | None) -> None:
-    """After this, unread weights stay as they are, whatever becomes of their files."""
-    for file in {leaf.file for leaf in jax.tree.leaves(params) if isinstance(leaf, UnreadTensor)}:
-        file.make_private()
-
-
-def _cache_folder() -> Path:
-    """The system's folder for temporary files is often in memory."""
-    return platformdirs.user_cache_path("transformer")
-
-
-def _copy_on_disk(stream: IO[bytes], size: int) -> IO[bytes] | None:
-    folder = _cache_folder()
-    with contextlib.suppress(OSError), contextlib.ExitStack() as unfinished:
-        folder.mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(folder).free < 2 * size:
-            return None
-        copy, done = unfinished.enter_context(tempfile.TemporaryFile(dir=folder)), 0
-        # Where the system has this call, it is faster, and some file systems then share the blocks.
-        with contextlib.suppress(AttributeError, OSError):
-            while count := os.copy_file_range(stream.fileno(), copy.fileno(), size - done, done, done):
-                done += count
-        stream.seek(done)
-        copy.seek(done)
-        shutil.copyfileobj(stream, copy)
-        copy.flush()
-        unfinished.pop_all()
-        return copy
-    return None
 
 
 # Finds the tensors in a `pytorch_model.bin`: a pickled table of contents, and each storage's raw numbers.
@@ -297,7 +228,7 @@ def read_tensors(repository: Repository) -> dict[str, Any]:
         paths = [path]
     tensors: dict[str, Any] = {}
     for each in paths:
-        file = WeightFile(each, may_change=repository.is_local)
+        file = WeightFile(each)
         tensors |= _safetensors(file) if each.suffix == ".safetensors" else pytorch_tensors(file)
     return tensors
 
