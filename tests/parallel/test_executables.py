@@ -1,7 +1,12 @@
+import math
+import shutil
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
 
+import transformer
 from transformer.parallel import compilation_cache
 from transformer.parallel.devices import local_devices, pmap
 
@@ -30,6 +35,21 @@ def test_a_program_is_traced_again_only_when_something_has_changed(start, monkey
     assert [start(), start(), start(length=4), start("thrice"), start()] == [True, False, True, True, False]
     monkeypatch.setattr(compilation_cache, "_code", lambda: "a later release")
     assert [start(), start()] == [True, False]
+
+
+def test_the_key_covers_the_source_files_of_every_package(tmp_path, monkeypatch):
+    installed = Path(transformer.__file__).parent
+    copy = shutil.copytree(installed, tmp_path / "transformer", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(compilation_cache, "__file__", copy / Path(compilation_cache.__file__).relative_to(installed))
+    monkeypatch.setattr(compilation_cache, "_IMPORT_TIME", math.inf)
+    sources = list(copy.rglob("*.py"))
+    assert {copy, copy / "model", copy / "kernels/cpu"} <= {path.parent for path in sources}
+    key = REAL_CODE()
+    assert key == REAL_CODE()
+    for path in sources:
+        path.write_bytes(path.read_bytes() + b"# An edit.\n")
+        previous, key = key, REAL_CODE()
+        assert key not in (previous, None), path
 
 
 def test_nothing_is_kept_if_the_package_changed_after_its_import(start, tmp_path, monkeypatch):
