@@ -1,4 +1,4 @@
-"""BART's published weights, against transformers. Run with `pytest -m large`; they are 2 GB to download."""
+"""Compares the published BART models with transformers. Run with `pytest -m large`, which downloads 2 GB."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ TEXTS, WORDS = int(os.environ.get("BART_TEXTS", "20")), 300
 
 
 def texts():
-    """Runs of consecutive lines from the file that BART_SENTENCES names, or else from the manual's prose."""
+    """Join consecutive lines from the file that BART_SENTENCES names, or else from the manual's prose."""
     if named := os.environ.get("BART_SENTENCES"):
         lines = Path(named).read_text("utf-8").splitlines()
     else:
@@ -40,7 +40,7 @@ def their_model(name):
 
 
 def generate(name, lines):
-    """With the model's own settings."""
+    """Generate with the model's own settings."""
     tokenizer, model = their_model(name)
     inputs = (tokenizer(line, truncation=True, max_length=1024, return_tensors="pt") for line in lines)
     outputs = (model.generate(**each, max_length=142)[0] for each in inputs)

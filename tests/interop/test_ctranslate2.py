@@ -1,4 +1,4 @@
-"""Exports, as CTranslate2's users run them."""
+"""Runs exported models in CTranslate2 as its users would."""
 
 import copy
 import os
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.peers
 
 LINES = ["The house is small.", "Where is the station?", "We buy two books.", "Good morning."]
 LENGTH = 12
-# What their users give: the source's first token, and the target's.
+# CTranslate2's users must put these tokens first in the source and in the target.
 LANGUAGE_TOKENS = {"nllb": ("eng_Latn", "deu_Latn"), "m2m100": ("__en__", "__de__"), "mbart": ("en_XX", "de_DE")}
 FIRST_TOKENS = {"bart": ["<s>"]} | {family: [target] for family, (_, target) in LANGUAGE_TOKENS.items()}
 
@@ -44,7 +44,7 @@ def folders(tmp_path_factory):
     return {family: fairseq.write_folder(family, tmp_path_factory.mktemp(family)) for family in fairseq.FAMILIES}
 
 
-def their_pieces(folder, family, lines):
+def transformers_tokens(folder, family, lines):
     from transformers import AutoTokenizer
 
     languages = {"src_lang": LANGUAGE_TOKENS[family][0].strip("_")} if family in LANGUAGE_TOKENS else {}
@@ -52,7 +52,7 @@ def their_pieces(folder, family, lines):
     return [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
 
 
-def translator(folder, **settings):
+def ct2_translator(folder, **settings):
     import ctranslate2
 
     return ctranslate2.Translator(str(folder), **settings)
@@ -60,42 +60,42 @@ def translator(folder, **settings):
 
 def greedy(folder, sources, first=(), **settings):
     settings = {"beam_size": 1, "min_decoding_length": LENGTH, "max_decoding_length": LENGTH} | settings
-    found = translator(folder).translate_batch(sources, [list(first)] * len(sources), **settings)
+    found = ct2_translator(folder).translate_batch(sources, [list(first)] * len(sources), **settings)
     return [result.hypotheses[0] for result in found]
 
 
-def text_of(model, outputs):
-    ids = {model.tokenizer.piece(token): token for token in range(model.config.vocab_size)}
-    texts = [model.tokenizer.decode([ids[piece] for piece in pieces]) for pieces in outputs]
+def detokenize(model, outputs):
+    ids = {model.tokenizer.piece(token_id): token_id for token_id in range(model.config.vocab_size)}
+    texts = [model.tokenizer.decode([ids[token] for token in tokens]) for tokens in outputs]
     return list(map(one_line, texts))
 
 
 def our_greedy(model, lines, **options):
-    """Exactly LENGTH tokens. Without a rule against it, random weights would repeat one."""
+    """Decode exactly LENGTH tokens. Without no_repeat_ngram, random weights would repeat one token."""
     length = LENGTH + model.generation_config.forces_end
     ours = Translator(model, "float32", local_devices(1))
     return ours.translate(lines, beam=1, min_length=LENGTH, max_length=length, no_repeat_ngram=2, **options)
 
 
 @pytest.mark.parametrize("family", fairseq.FAMILIES)
-def test_each_family_writes_the_same_there_as_here_and_as_after_its_own_converter(family, folders, tmp_path, capfd):
+def test_each_familys_export_matches_our_output_and_ctranslate2s_converter(family, folders, tmp_path, capfd):
     from ctranslate2.converters import TransformersConverter
 
     model, first = read_model(folders[family]), FIRST_TOKENS.get(family, [])
     export(model, "ctranslate2", tmp_path / "ours")
-    said = capfd.readouterr().err
-    assert "gives the same scores" in said
-    assert ("target_prefix" in said, "its language's token" in said) == (bool(first), family in LANGUAGE_TOKENS)
+    stderr = capfd.readouterr().err
+    assert "gives the same scores" in stderr
+    assert ("target_prefix" in stderr, "its language's token" in stderr) == (bool(first), family in LANGUAGE_TOKENS)
 
     lines = [f"<2de> {line}" for line in LINES] if family == "madlad" else LINES
-    sources = their_pieces(folders[family], family, lines)
+    sources = transformers_tokens(folders[family], family, lines)
     found = greedy(tmp_path / "ours", sources, first, no_repeat_ngram_size=2)
     languages = {"source_language": "en", "target_language": "de"} if family in LANGUAGE_TOKENS else {}
-    # Here, an output that begins with no text is soon made to write some.
-    begins_with_text = text_of(model, [pieces[: len(first) + MAX_LEADING_BLANKS] for pieces in found])
+    # We force text after a few blank tokens and CTranslate2 doesn't, so such outputs aren't compared.
+    begins_with_text = detokenize(model, [tokens[: len(first) + MAX_LEADING_BLANKS] for tokens in found])
     theirs, ours = (
         list(compress(each, begins_with_text))
-        for each in (text_of(model, found), our_greedy(model, lines, **languages))
+        for each in (detokenize(model, found), our_greedy(model, lines, **languages))
     )
     assert theirs == ours
     assert len(set(ours)) > 1
@@ -104,7 +104,7 @@ def test_each_family_writes_the_same_there_as_here_and_as_after_its_own_converte
     if family == "mbart":  # Under transformers 5, the converter leaves these two out.
         edit_json(tmp_path / "theirs/config.json", decoder_start_token="</s>", bos_token="<s>")
     targets = [first + source[1:-1] for source in sources]
-    ours, theirs = (translator(tmp_path / name).score_batch(sources, targets) for name in ("ours", "theirs"))
+    ours, theirs = (ct2_translator(tmp_path / name).score_batch(sources, targets) for name in ("ours", "theirs"))
     for one, other in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(one.log_probs, other.log_probs, atol=1e-4)
 
@@ -116,11 +116,11 @@ def test_barts_printed_settings_give_our_beam_search(folders, tmp_path, capfd):
     export(model, "ctranslate2", tmp_path / "out")
     settings = {"beam_size": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3}
     settings |= {"min_decoding_length": 8, "max_decoding_length": 13}
-    said = capfd.readouterr().err
-    assert "target_prefix=[['<s>']]" in said
-    assert ", ".join(f"{name}={value}" for name, value in settings.items()) in said
-    found = greedy(tmp_path / "out", their_pieces(folder, "bart", LINES), ["<s>"], **settings)
-    assert text_of(model, found) == transformer.load(folder, precision="float32", devices=1).translate(LINES)
+    stderr = capfd.readouterr().err
+    assert "target_prefix=[['<s>']]" in stderr
+    assert ", ".join(f"{name}={value}" for name, value in settings.items()) in stderr
+    found = greedy(tmp_path / "out", transformers_tokens(folder, "bart", LINES), ["<s>"], **settings)
+    assert detokenize(model, found) == transformer.load(folder, precision="float32", devices=1).translate(LINES)
 
 
 def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
@@ -131,9 +131,9 @@ def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
         "ctranslate2",
         tmp_path / "nllb",
     )
-    said = capfd.readouterr().err
-    assert "such as 'deu_Latn', and end it with '</s>'" in said
-    assert "target_prefix=[['fra_Latn']]" in said
+    stderr = capfd.readouterr().err
+    assert "such as 'deu_Latn', and end it with '</s>'" in stderr
+    assert "target_prefix=[['fra_Latn']]" in stderr
     model = read_model(folders["madlad"])
     options = model.generation_config.options | {"target_language": "ru"}
     export(
@@ -147,7 +147,7 @@ def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
 def test_an_export_to_transformers_that_loses_the_first_token_fails(folders, tmp_path, monkeypatch):
     export(read_model(folders["bart"]), "huggingface", tmp_path / "whole")
     export(read_model(folders["nllb"]), "huggingface", tmp_path / "with_none_of_its_own")
-    monkeypatch.setattr(huggingface, "write_generation", lambda *_: {})
+    monkeypatch.setattr(huggingface, "generation_settings", lambda *_: {})
     with pytest.raises(TransformerError, match="doesn't begin with '<s>'"):
         export(read_model(folders["bart"]), "huggingface", tmp_path / "out")
 
@@ -179,7 +179,7 @@ def test_a_run_with_an_extended_vocabulary_exports(family, folders, tmp_path):
     model = read_model(transformer.train(settings | {"out": tmp_path / "run"}).folder)
     export(model, "ctranslate2", tmp_path / "out", "int8")
     sources = [Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).encode("ᚠᚢᚦ").tokens]
-    (scored,) = translator(tmp_path / "out").score_batch(sources, [["ᚠ", "ᚢ"]])
+    (scored,) = ct2_translator(tmp_path / "out").score_batch(sources, [["ᚠ", "ᚢ"]])
     assert "ᚦ" in sources[0]
     assert scored.tokens == ["ᚠ", "ᚢ", "</s>"]
 
@@ -188,26 +188,30 @@ def test_t5_in_int8_is_a_quarter_of_the_size_and_needs_no_pytorch(tmp_path):
     for module in ("torch", "transformers"):
         (tmp_path / f"{module}.py").write_text("raise ImportError")
     flags = ["--model", "google-t5/t5-small", "--to", "ctranslate2", "--quantization", "int8", "--output", "out"]
-    hiding = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT)))}
     command = [sys.executable, "-m", "transformer", "export", *flags]
-    ran = subprocess.run(command, cwd=tmp_path, env=hiding, capture_output=True, text=True, check=False)
-    assert (ran.returncode, "Warning" in ran.stderr, "gives the same scores" in ran.stderr) == (0, False, True), ran
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    assert (result.returncode, "Warning" in result.stderr, "gives the same scores" in result.stderr) == (
+        0,
+        False,
+        True,
+    ), result
     assert (tmp_path / "out/model.bin").stat().st_size / (4 * 60_506_624) == pytest.approx(0.25, abs=0.01)
     tokenizer = Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
     source = tokenizer.encode("translate English to German: The house is small.").tokens
-    (found,) = translator(tmp_path / "out").translate_batch([source])
+    (found,) = ct2_translator(tmp_path / "out").translate_batch([source])
     assert tokenizer.decoder.decode(found.hypotheses[0]) == "Das Haus ist klein."
 
 
-def test_int8_is_its_own_rounding_and_keeps_bans_and_the_callers_weights(stored, tmp_path):
+def test_int8_matches_ctranslate2s_quantization_and_keeps_bans_and_the_callers_weights(stored, tmp_path):
     before = copy.deepcopy(stored.params)
     export(stored, "ctranslate2", tmp_path / "int8", "int8")
     jax.tree.map(np.testing.assert_array_equal, stored.params, before)
     export(stored, "ctranslate2", tmp_path / "float32")
     sources = [list(map(stored.tokenizer.piece, ids)) for ids in stored.tokenizer.encode_source(LINES)]
-    # Its likeliest token is banned.
-    assert not any("<pad>" in pieces for pieces in greedy(tmp_path / "int8", sources))
-    ours, theirs = translator(tmp_path / "int8"), translator(tmp_path / "float32", compute_type="int8")
+    # This model's likeliest token is the banned <pad>.
+    assert not any("<pad>" in tokens for tokens in greedy(tmp_path / "int8", sources))
+    ours, theirs = ct2_translator(tmp_path / "int8"), ct2_translator(tmp_path / "float32", compute_type="int8")
     assert ours.compute_type.startswith("int8")
     for one, other in zip(ours.score_batch(sources, sources), theirs.score_batch(sources, sources), strict=True):
         np.testing.assert_allclose(one.log_probs, other.log_probs, atol=1e-3)
@@ -232,5 +236,5 @@ def test_a_model_that_int8_spoils_gets_a_warning(stored, tmp_path, capfd):
     feed_forward["narrow"]["kernel"][:, 0], feed_forward["widen"]["bias"][0] = 1e5, -1e4
     params["embedding"]["table"] *= 16  # Well past the threshold, since the cost varies by machine.
     export(replace(stored, params=params), "ctranslate2", tmp_path / "out", "int8")
-    said = capfd.readouterr().err
-    assert "loses much in int8" in said, said
+    stderr = capfd.readouterr().err
+    assert "loses much in int8" in stderr, stderr

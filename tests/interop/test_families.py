@@ -1,4 +1,4 @@
-"""BART, NLLB, M2M100, mBART-50, mT5 and MADLAD-400, without the other toolkits."""
+"""Tests of BART, NLLB, M2M100, mBART-50, mT5 and MADLAD-400 that don't need the other toolkits."""
 
 import json
 from dataclasses import replace
@@ -30,7 +30,7 @@ def bart(bart_folder):
     return transformer.load(bart_folder, precision="float32", devices=1)
 
 
-def of_tokens(model, count):
+def text_of_length(model, count):
     text = "q" * (count - 2)
     assert len(model.tokenizer.encode_source([text])[0]) == count
     return text
@@ -66,11 +66,11 @@ def test_a_tied_table_may_be_stored_as_the_output_layer(tmp_path):
     np.testing.assert_array_equal(model.params["embedding"]["table"], tensors["lm_head.weight"])
 
 
-@pytest.mark.parametrize("lacking", ["tokenizer.json", "merges.txt"])
-def test_a_bart_may_have_no_row_for_its_mask(lacking, tmp_path):
-    """As bart-large-cnn hasn't."""
+@pytest.mark.parametrize("missing_file", ["tokenizer.json", "merges.txt"])
+def test_a_bart_may_have_no_row_for_its_mask(missing_file, tmp_path):
+    """The published bart-large-cnn has none."""
     mask = tokenizer_files.size("bart") - 1
-    (fairseq.write_folder("bart", tmp_path, vocab_size=mask) / lacking).unlink()
+    (fairseq.write_folder("bart", tmp_path, vocab_size=mask) / missing_file).unlink()
     edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={mask: {"content": "<mask>", "special": True}})
     tokenizer = read_model(tmp_path).tokenizer
     (ids,) = tokenizer.encode_source(["a <mask>"])
@@ -86,16 +86,16 @@ def test_a_bart_may_have_no_row_for_its_mask(lacking, tmp_path):
         ("bart", {"decoder_ffn_dim": 8}, "decoder_ffn_dim = 8"),
     ],
 )
-def test_what_a_family_cannot_follow_is_refused(family, changes, cause, tmp_path):
+def test_a_setting_that_a_family_does_not_support_is_refused(family, changes, cause, tmp_path):
     with pytest.raises(TransformerError, match=cause):
         read_model(fairseq.write_folder(family, tmp_path, **changes))
 
 
 @pytest.mark.slow
 def test_the_last_position_can_be_used_beside_other_sentences(bart):
-    """A slot that has ended there idles while the others go on."""
-    lines, rules = [of_tokens(bart, POSITIONS), *SOURCES[:5]], {"min_length": POSITIONS, "batch_size": 4}
-    for found in bart.translate_detailed(lines, beam=1, **rules):
+    """A slot that has reached the last position stays idle while the others continue."""
+    lines, options = [text_of_length(bart, POSITIONS), *SOURCES[:5]], {"min_length": POSITIONS, "batch_size": 4}
+    for found in bart.translate_detailed(lines, beam=1, **options):
         assert (found.output_tokens, "too_long" in found.flags) == (POSITIONS - 1, False)
         assert np.isfinite(found.score)
     batch = bart.batch(lines[:1], lines[:1])
@@ -110,7 +110,7 @@ def test_a_length_past_the_positions_is_refused(bart, setting):
 
 
 def test_text_past_the_positions_is_refused(bart, bart_folder, tmp_path, cli):
-    over = [of_tokens(bart, POSITIONS + 1)]
+    over = [text_of_length(bart, POSITIONS + 1)]
     for use in (bart.encode, lambda lines: bart.score(["a"], lines), lambda lines: bart.batch(lines, ["a"])):
         with pytest.raises(TransformerError, match="has 101 tokens, and the limit is 100"):
             use(over)
@@ -129,15 +129,15 @@ def test_training_refuses_a_length_past_the_positions(bart_folder, tmp_path, set
         transformer.train({"out": tmp_path, "init_from": bart_folder, setting: 101}, pairs=[("a", "b")])
 
 
-def test_a_summarisers_long_line_is_one_text_and_its_cut_is_reported(bart, capfd):
+def test_a_summarizers_long_line_is_one_text_and_its_cut_is_reported(bart, capfd):
     request = bart.pipeline({})
     (whole,), (line,) = request.source_ids([LONG]), request.prepare([LONG])
     assert [sentence.ids for sentence in line.sentences] == [[*whole[: POSITIONS - 1], bart.config.end_id]]
     found = bart.translate_detailed([SOURCES[0], LONG, LONG, *SOURCES[:3]], beam=1, batch_size=4)
     assert ["too_long" in each.flags for each in found[:3]] == [False, True, True]
-    said = capfd.readouterr().err
-    assert said.count("Warning") == 1
-    assert f"line 2 has {len(whole)} tokens, and only the first 100" in said
+    stderr = capfd.readouterr().err
+    assert stderr.count("Warning") == 1
+    assert f"line 2 has {len(whole)} tokens, and only the first 100" in stderr
     (line,) = bart.pipeline({"split_sentences": True}).prepare([LONG])
     assert len(line.sentences) == 30
 
@@ -151,13 +151,13 @@ def test_a_summarisers_long_line_is_one_text_and_its_cut_is_reported(bart, capfd
         ("Translate this summary: ", "", "split"),
     ],
 )
-def test_t5_is_a_summariser_when_it_is_told_to_be(prefix, start, flag, tmp_path):
+def test_t5_is_a_summarizer_when_its_input_asks_for_a_summary(prefix, start, flag, tmp_path):
     model = transformer.load(fairseq.write_folder("mt5", tmp_path), precision="float32", devices=1)
     (line,) = model.pipeline({"prefix": prefix, "max_source_length": 80}).prepare([start + LONG])
     assert (line.flags, len(line.sentences) == 1) == ((flag,), flag == "too_long")
 
 
-def test_a_summariser_copies_nothing_and_reads_its_text_as_it_is(bart):
+def test_a_summarizer_copies_nothing_and_reads_its_text_as_it_is(bart):
     texts = ["12 345", "It’s  “so”…"]
     lines = bart.pipeline({}).prepare(texts)
     assert [line.parts[0].ids for line in lines] == bart.tokenizer.encode_source(texts)
@@ -178,13 +178,13 @@ def test_a_forced_start_follows_the_first_token_that_nothing_forces(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_summariser_that_is_taught_to_translate_drops_its_rules(tmp_path, capfd):
+def test_a_summarizer_that_is_fine_tuned_to_translate_drops_its_generation_settings(tmp_path, capfd):
     folder = fairseq.write_folder("bart", tmp_path / "bart", min_length=56, max_length=60, length_penalty=2.0)
     pairs = [(LONG, "Too long."), *((line, line.upper()) for line in SOURCES[:20])]
     transformer.train({"out": tmp_path / "run", "init_from": folder, "steps": 2, "devices": 1}, pairs=pairs)
-    said = capfd.readouterr().err
-    assert "longer than 100 tokens" in said
-    assert "don't look like summaries" in said
+    stderr = capfd.readouterr().err
+    assert "longer than 100 tokens" in stderr
+    assert "don't look like summaries" in stderr
     before, tuned = read_model(folder), transformer.load(tmp_path / "run", precision="float32", devices=1)
     moved = jax.tree.map(lambda old, new: np.abs(np.asarray(old) - new).max(), before.params, tuned.params)
     assert 0 < min(moved["decoder_positions"]["table"], moved["encoder"]["embedding_norm"]["scale"]) < 1e-3
@@ -195,7 +195,7 @@ def test_a_summariser_that_is_taught_to_translate_drops_its_rules(tmp_path, capf
 
 
 @pytest.mark.slow
-def test_a_trace_shows_the_learnt_positions_and_the_norm_that_follows(bart, bart_folder):
+def test_a_trace_shows_the_learned_positions_and_the_norm_that_follows(bart, bart_folder):
     trace, tensors = transformer.trace(bart, "Where?"), load_file(bart_folder / "model.safetensors")
     assert (trace.source_pieces[0], trace.output_pieces[0]) == ("<s>", "<s>")
     for stack, arrays in (("encoder", trace.embedding), ("decoder", trace.decoder_embedding)):

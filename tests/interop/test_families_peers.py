@@ -1,4 +1,4 @@
-"""The families whose weights are too large or can't be had, as small models with the published settings."""
+"""Compares with transformers the families whose weights are too large or unavailable, using small random models."""
 
 import functools
 
@@ -18,7 +18,7 @@ from transformer.loading import read_model
 pytestmark = pytest.mark.peers
 
 LANGUAGES = {"nllb": ("eng_Latn", "deu_Latn"), "m2m100": ("en", "de"), "mbart": ("en_XX", "de_DE")}
-LINES, CAP = [*SENTENCES[:3], *SOURCES[:9]], 24
+LINES, MAX_LENGTH = [*SENTENCES[:3], *SOURCES[:9]], 24
 
 
 class Peer:
@@ -31,26 +31,26 @@ class Peer:
         self.model = AutoModelForSeq2SeqLM.from_pretrained(self.published).eval()
         languages = LANGUAGES.get(family, ())
         self.languages = dict(zip(("source_language", "target_language"), languages, strict=False))
-        named = dict(zip(("src_lang", "tgt_lang"), languages, strict=False))
-        self.tokenizer = AutoTokenizer.from_pretrained(self.published, **named)
+        tokenizer_languages = dict(zip(("src_lang", "tgt_lang"), languages, strict=False))
+        self.tokenizer = AutoTokenizer.from_pretrained(self.published, **tokenizer_languages)
         self.inputs = self.tokenizer([" ".join(SENTENCES[:3])], text_target=SENTENCES[3:4], return_tensors="pt")
         self.first = {"forced_bos_token_id": self.inputs["labels"][0, 0].item()} if languages else {}
         self.published_logits = self.logits(self.model)
-        # Otherwise half of a small vocabulary would be languages, which no real model writes and our rules hold back.
-        unwritten = {1, *self.tokenizer.all_special_ids} - {0, 2, *self.inputs["labels"][0].tolist()}
-        self.model.lm_head.weight.data[list(unwritten)] = 0
-        self.make_it_end()
+        # Otherwise half of a small vocabulary would be languages, which no real model writes and which we suppress.
+        unused_ids = {1, *self.tokenizer.all_special_ids} - {0, 2, *self.inputs["labels"][0].tolist()}
+        self.model.lm_head.weight.data[list(unused_ids)] = 0
+        self.make_eos_likely()
         self.model.generation_config.min_length = 3  # transformers would write empty outputs, and we never do.
         self.model.save_pretrained(self.folder)
         self.tokenizer.save_pretrained(self.folder)
 
-    def make_it_end(self):
+    def make_eos_likely(self):
         """Random weights never end an output. This makes the end the likeliest token at about one step in eight."""
         import torch
 
         rows, end, states = self.model.lm_head.weight.data, self.model.config.eos_token_id, []
         with self.model.lm_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][:, -1])):
-            self.generated(num_beams=1, min_length=CAP)
+            self.generate_ids(num_beams=1, min_length=MAX_LENGTH)
         states = torch.cat(states[2:])
         logits, mean = states @ rows.T, states.mean(dim=0)
         rows[end] += (logits.max(dim=1).values - logits[:, end]).quantile(0.125) * mean / (mean @ mean)
@@ -62,18 +62,18 @@ class Peer:
     def logits(self, model):
         return model(**self.inputs).logits[0].detach().numpy()
 
-    def generated(self, **settings):
+    def generate_ids(self, **settings):
         inputs = self.tokenizer(LINES, padding=True, return_tensors="pt")
-        outputs = self.model.generate(**inputs, max_length=CAP + 1, **self.first, **settings)[:, 1:].tolist()
+        outputs = self.model.generate(**inputs, max_length=MAX_LENGTH + 1, **self.first, **settings)[:, 1:].tolist()
         end = self.model.config.eos_token_id
         return [ids[: ids.index(end)] if end in ids else ids for ids in outputs]
 
     def generate(self, **settings):
-        # Through our tokenizer, since the toolkits differ in how they show bytes that spell nothing.
-        return [one_line(self.ours.tokenizer.decode(ids)) for ids in self.generated(**settings)]
+        # Our tokenizer decodes the ids, since the toolkits differ in how they show invalid bytes.
+        return [one_line(self.ours.tokenizer.decode(ids)) for ids in self.generate_ids(**settings)]
 
     def translate(self, **options):
-        return self.ours.translate(LINES, max_length=CAP, **self.languages, **options)
+        return self.ours.translate(LINES, max_length=MAX_LENGTH, **self.languages, **options)
 
 
 @pytest.fixture(scope="module")
@@ -98,8 +98,8 @@ def test_transformers_reads_an_export_as_the_same_model(family, peers, tmp_path)
 
     peer = peers(family)
     huggingface.write(read_model(peer.published), tmp_path)
-    again, faults = AutoModelForSeq2SeqLM.from_pretrained(tmp_path, output_loading_info=True)
-    assert not any(faults.values())
+    again, loading_info = AutoModelForSeq2SeqLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(loading_info.values())
     assert type(again) is type(peer.model)
     assert type(AutoTokenizer.from_pretrained(tmp_path)) is type(peer.tokenizer)
     np.testing.assert_array_equal(peer.logits(again.eval()), peer.published_logits)
@@ -116,12 +116,12 @@ def test_greedy_output_equals_transformers(family, peers):
 @pytest.mark.parametrize("family", ["bart", "m2m100", "mbart", "madlad"])
 def test_beam_search_equals_transformers(family, peers):
     peer = peers(family)
-    # Where the model names none, our default is this and transformers' is greedy decoding.
-    usual = {"num_beams": 4, "early_stopping": True} if family == "madlad" else {}
+    # If the model sets no beam size, we default to these settings, and transformers to greedy decoding.
+    defaults = {"num_beams": 4, "early_stopping": True} if family == "madlad" else {}
     found = peer.translate()
-    assert found == peer.generate(**usual)
-    assert len(set(map(len, peer.generated(**usual)))) > 1
-    assert peer.translate(alpha=2, min_length=7) == peer.generate(length_penalty=2.0, min_length=8, **usual)
+    assert found == peer.generate(**defaults)
+    assert len(set(map(len, peer.generate_ids(**defaults)))) > 1
+    assert peer.translate(alpha=2, min_length=7) == peer.generate(length_penalty=2.0, min_length=8, **defaults)
 
 
 def test_each_way_to_stop_and_the_repetition_penalty_equal_transformers(peers):

@@ -9,17 +9,17 @@ from tests.support.marian import edit_json, published_settings
 from transformer import TransformerError
 from transformer.interop.families.fairseq import BART_FORMAT
 from transformer.interop.families.t5 import T5_FORMAT
-from transformer.interop.generation import PEER_DEFAULTS, read_generation_config, write_generation
+from transformer.interop.generation import PEER_DEFAULTS, generation_settings, read_generation_config
 from transformer.loading import read_model
 from transformer.storage.folder import GenerationConfig
 
 
-def usage_of(**generation):
+def read_config(**generation):
     return read_generation_config(T5_FORMAT, {"eos_token_id": 0}, generation)
 
 
 def test_the_published_settings_are_all_followed(capfd):
-    generation_config = usage_of(**published_settings(7))
+    generation_config = read_config(**published_settings(7))
     assert (
         generation_config.banned_ids,
         generation_config.renormalises,
@@ -30,7 +30,7 @@ def test_the_published_settings_are_all_followed(capfd):
 
 
 def test_defaults_in_an_old_config_change_nothing(capfd):
-    """A half-done decode is resumed only with an equal usage."""
+    """A half-done decode is resumed only with an equal generation config."""
     defaults = {"max_length": 20, "early_stopping": False, "top_k": 50, "typical_p": 1.0, "num_beam_groups": 1}
     assert read_generation_config(T5_FORMAT, defaults, {}) == GenerationConfig(
         512, 128, 512, PEER_DEFAULTS | {"min_length": 1}
@@ -39,22 +39,22 @@ def test_defaults_in_an_old_config_change_nothing(capfd):
 
 
 def test_settings_mean_what_they_do_in_transformers():
-    assert usage_of(do_sample=True).options["top_k"] == 50
-    assert usage_of(do_sample=True, top_k=0).options["top_k"] == 0
-    assert usage_of(max_length=20).max_output_length == 19
-    assert usage_of(early_stopping="never").options["stopping"] == "bound"
-    assert usage_of(early_stopping=False).options["stopping"] == "heuristic"
-    assert usage_of(forced_bos_token_id=0).forced_first == (0,)
+    assert read_config(do_sample=True).options["top_k"] == 50
+    assert read_config(do_sample=True, top_k=0).options["top_k"] == 0
+    assert read_config(max_length=20).max_output_length == 19
+    assert read_config(early_stopping="never").options["stopping"] == "bound"
+    assert read_config(early_stopping=False).options["stopping"] == "heuristic"
+    assert read_config(forced_bos_token_id=0).forced_first == (0,)
     assert read_generation_config(T5_FORMAT, {"force_bos_token_to_be_generated": True}, {}).forced_first == (0,)
-    assert usage_of(bad_words_ids=[[0], [5]]).banned_ids == (5,)
+    assert read_config(bad_words_ids=[[0], [5]]).banned_ids == (5,)
     config = {"eos_token_id": 0, "forced_eos_token_id": 0}
     assert read_generation_config(T5_FORMAT, config, {}).forces_end
     assert not read_generation_config(T5_FORMAT, config, {"num_beams": 4}).forces_end
 
 
-def test_a_summariser_is_known_by_its_family_or_its_tasks():
-    def summarises(form, *tasks):
-        return read_generation_config(form, {"task_specific_params": {task: {} for task in tasks}}, {}).summarises
+def test_a_summarizer_is_known_by_its_family_or_its_tasks():
+    def summarises(hf_format, *tasks):
+        return read_generation_config(hf_format, {"task_specific_params": {task: {} for task in tasks}}, {}).summarises
 
     assert summarises(BART_FORMAT)
     assert summarises(T5_FORMAT, "summarization")
@@ -63,7 +63,7 @@ def test_a_summariser_is_known_by_its_family_or_its_tasks():
 
 
 def test_an_export_that_samples_from_all_tokens_says_so():
-    assert write_generation(replace(GenerationConfig(), options={"sample": True}), 0)["top_k"] == 0
+    assert generation_settings(replace(GenerationConfig(), options={"sample": True}), 0)["top_k"] == 0
 
 
 @pytest.mark.parametrize(
@@ -78,11 +78,11 @@ def test_an_export_that_samples_from_all_tokens_says_so():
     ],
 )
 def test_a_setting_that_is_not_followed_is_named(settings, capfd):
-    usage_of(**settings)
+    read_config(**settings)
     assert f"aren't followed: {next(iter(settings))}" in capfd.readouterr().err
 
 
-def test_a_bad_setting_is_refused_until_the_caller_replaces_it(folder):
+def test_a_bad_setting_is_refused_until_the_caller_overrides_it(folder):
     edit_json(folder / "generation_config.json", num_beams=100)
     model = transformer.load(folder, precision="float32", devices=1)
     with pytest.raises(TransformerError, match=f"{folder}.*num_beams.*100.*--beam"):
@@ -90,6 +90,6 @@ def test_a_bad_setting_is_refused_until_the_caller_replaces_it(folder):
     assert model.resolve_options({"beam": 2}).beam == 2
 
 
-def test_our_own_control_pieces_are_banned_but_for_the_end(run_folder):
+def test_our_own_special_tokens_are_banned_except_end_of_sentence(run_folder):
     model = read_model(run_folder)
     assert [model.tokenizer.piece(token) for token in model.banned_ids] == ["<pad>", "<s>"]

@@ -1,4 +1,4 @@
-"""Downloads, from a hub of our own on this machine."""
+"""Downloads from a mock hub on the loopback address."""
 
 import hashlib
 import http.server

@@ -1,4 +1,4 @@
-"""Tokenizers and languages against transformers. Run with `make test-peers`."""
+"""Compares tokenizers and language tokens with transformers. Run with `make test-peers`."""
 
 from dataclasses import replace
 
@@ -26,12 +26,12 @@ def their_tokenizer(folder, source=None, target=None):
     return AutoTokenizer.from_pretrained(folder, **({"src_lang": source, "tgt_lang": target} if source else {}))
 
 
-@pytest.mark.parametrize("saved_today", [False, True])
+@pytest.mark.parametrize("resaved", [False, True])
 @pytest.mark.parametrize("family", KINDS)
-def test_ids_and_text_are_those_of_transformers(family, saved_today, tmp_path):
+def test_ids_and_text_are_those_of_transformers(family, resaved, tmp_path):
     folder = fairseq.write_folder(family, tmp_path)
     theirs = their_tokenizer(folder, *CODES.get(family, ())[:2])
-    if saved_today:
+    if resaved:
         for file in set(folder.iterdir()) - {folder / "config.json", folder / "model.safetensors"}:
             file.rename(folder / f"old {file.name}")
         theirs.save_pretrained(folder)

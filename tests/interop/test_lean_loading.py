@@ -46,7 +46,7 @@ def hub_snapshot(cache):
 
 @pytest.fixture(scope="module")
 def large(stored, tmp_path_factory):
-    """A hub's cache with a model of 100 MB, the model's folder there, and its weights."""
+    """Yield a hub cache with a model of 100 MB, the model's folder in it, and its parameters."""
     cache = tmp_path_factory.mktemp("cache")
     folder = hub_snapshot(cache)
     sizes = {"width": 512, "head_width": 256, "feed_forward": 768, "encoder_layers": 5, "decoder_layers": 5}
@@ -65,14 +65,14 @@ def cached(large, monkeypatch):
 
 
 def added_memory(work):
-    """The most that is resident during the work, mapped pages included, beyond what was before it."""
+    """Return how far the work raises the peak of resident memory, including mapped pages."""
 
     def resident(field):
         return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before = resident("VmRSS")
     work()
     return resident("VmHWM") - before
@@ -80,10 +80,11 @@ def added_memory(work):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It reads Linux's figures, and trims glibc's heap.")
 @pytest.mark.parametrize(
-    ("native", "precision", "prepared_share"), [(False, "float32", 1), (False, "bfloat16", 0.5), (True, "auto", 0.25)]
+    ("native", "precision", "converted_fraction"),
+    [(False, "float32", 1), (False, "bfloat16", 0.5), (True, "auto", 0.25)],
 )
 @pytest.mark.slow
-def test_loading_makes_no_second_copy(cached, processor, monkeypatch, native, precision, prepared_share):
+def test_loading_makes_no_second_copy(cached, processor, monkeypatch, native, precision, converted_fraction):
     if native and not (REAL_INSTRUCTION_SETS and any(map(shutil.which, COMPILERS))):
         pytest.skip("Native kernels need AVX2 and a C++ compiler.")
     processor(*REAL_FEATURES if native else ())
@@ -94,12 +95,12 @@ def test_loading_makes_no_second_copy(cached, processor, monkeypatch, native, pr
         model = transformer.load(name, precision=precision, devices=4)
         make_record({}, model, model.resolve_options({}))
 
-    begin_to_decode_a_file(HUB_NAME)  # What compiling takes isn't counted.
+    begin_to_decode_a_file(HUB_NAME)  # This warm-up keeps the compiler's memory out of the count.
     for name in (HUB_NAME, folder):
-        share = (
+        fraction = (
             added_memory(lambda name=name: begin_to_decode_a_file(name)) / (folder / "model.safetensors").stat().st_size
         )
-        assert share < prepared_share + 0.4, name
+        assert fraction < converted_fraction + 0.4, name
 
 
 def test_large_weights_are_read_again_exactly(cached):
@@ -109,7 +110,7 @@ def test_large_weights_are_read_again_exactly(cached):
 
 @pytest.fixture(params=["folder", "hub cache"])
 def saved(request, folder, tmp_path, monkeypatch):
-    """The name by which a small model is loaded, and the path of its weight file."""
+    """Return the name by which a small model is loaded, and the path of its weight file."""
     if request.param == "folder":
         return folder, folder / "model.safetensors"
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -191,20 +192,20 @@ def test_a_model_that_holds_the_exact_weights_never_reads_its_file_again(stored,
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
-def test_shards_in_16_bits_are_widened_exactly(stored, folder, dtype):
+def test_shards_in_16_bits_are_upcast_exactly(stored, folder, dtype):
     tensors = {name: tensor.astype(dtype) for name, tensor in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
-    shard_of = {name: f"part-{place % 3}.safetensors" for place, name in enumerate(tensors)}
+    shard_of = {name: f"part-{index % 3}.safetensors" for index, name in enumerate(tensors)}
     for shard in set(shard_of.values()):
-        held = {name: tensor for name, tensor in tensors.items() if shard_of[name] == shard}
-        save_file(held | {f"{shard}.position_ids": np.arange(3)}, folder / shard)
+        in_shard = {name: tensor for name, tensor in tensors.items() if shard_of[name] == shard}
+        save_file(in_shard | {f"{shard}.position_ids": np.arange(3)}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     expected = jax.tree.map(lambda leaf: leaf.astype(dtype).astype(np.float32), stored.params)
     assert_same(read_model(folder).params, expected)
     assert_same(transformer.load(folder, precision="bfloat16", devices=2).params, expected)
 
 
-def test_weights_that_are_whole_numbers_are_refused(folder):
+def test_integer_weights_are_refused(folder):
     tensors = load_file(folder / "model.safetensors")
     save_file(
         tensors | {"model.shared.weight": tensors["model.shared.weight"].astype(np.int8)}, folder / "model.safetensors"
@@ -221,7 +222,7 @@ def as_pytorch(folder):
     tensors = {name: torch.tensor(tensor) for name, tensor in load_file(folder / "model.safetensors").items()}
     (folder / "model.safetensors").unlink()
 
-    def write(dtype, **how):
+    def write(dtype, **options):
         state = torch.nn.Module().state_dict()
         state.update({name: tensor.to(getattr(torch, dtype)) for name, tensor in tensors.items()})
         state["lm_head.weight"] = state["model.encoder.embed_tokens.weight"] = state["model.shared.weight"]
@@ -229,7 +230,7 @@ def as_pytorch(folder):
         state[f"{layer}.fc1.weight"] = torch.nn.Parameter(state[f"{layer}.fc1.weight"].T.contiguous().T)
         parts = [f"{layer}.self_attn.{part}_proj.weight" for part in "qkv"]
         state.update(zip(parts, torch.hstack([state[part] for part in parts]).chunk(3, dim=1), strict=True))
-        torch.save(state | {"position_ids": torch.arange(4)}, folder / "pytorch_model.bin", **how)
+        torch.save(state | {"position_ids": torch.arange(4)}, folder / "pytorch_model.bin", **options)
 
     return write
 

@@ -54,7 +54,7 @@ def test_each_exported_tensor_has_the_role_that_its_name_gives_it(stored, folder
 
     by_their_names = {stack: {"layer_0": layer(stack)} for stack in ("encoder", "decoder")}
     by_their_names["embedding"] = {"table": tensors["model.shared.weight"], "bias": tensors["final_logits_bias"][0]}
-    config = replace(stored.config, positions="sinusoidal")  # As the numpy model has them.
+    config = replace(stored.config, positions="sinusoidal")  # The numpy reference uses these positions.
     source, target = sentences(config, [9, 7])
     expected = paper.logits(by_their_names, source, [config.start_id, *target[:-1]], config.heads, pre_norm=False)
     found = logits_of(config, batch_of(config, [[source]], [[target]]), read_model(folder).params)
@@ -66,7 +66,7 @@ def test_the_models_settings_are_followed_and_unknown_text_is_flagged(folder):
     known, unknown, blank = model.translate_detailed(
         [">>cmn<< " + SOURCES[0], "🦙 {amount}", ">>cmn<< "], min_length=23, max_length=23
     )
-    assert known.output_tokens == 22  # The last place is end-of-sentence's, which the model didn't choose.
+    assert known.output_tokens == 22  # The last token is a forced end-of-sentence, which isn't counted.
     assert "truncated" in known.flags
     assert "unknown_tokens" in unknown.flags
     assert "<unk>" not in known.text + unknown.text
@@ -82,7 +82,7 @@ def test_each_sentence_of_a_split_line_gets_the_language_tag(stored, folder):
     assert line.sentences[2].ids[0] == 2
 
 
-def test_typed_control_pieces_are_text(stored):
+def test_special_tokens_typed_in_the_input_are_plain_text(stored):
     tokenizer = T5Tokenizer({"tokenizer.json": t5.tokenizer_file()})
     (ids,) = tokenizer.encode_source(["a </s> <pad>"])
     assert ids.index(1) == len(ids) - 1
@@ -138,7 +138,7 @@ def test_what_the_target_cannot_express_is_named(stored, run_folder, tmp_path):
 
 
 def test_an_export_that_scores_differently_fails(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface, "TOOLKIT", ("json",))
+    monkeypatch.setattr(huggingface, "PACKAGES", ("json",))
     monkeypatch.setattr(huggingface, "score", lambda *_: [-1.0] * len(export.CHECK_PAIRS))
     with pytest.raises(TransformerError, match="failed its check"):
         export.export(stored, "huggingface", tmp_path / "out")
@@ -146,8 +146,8 @@ def test_an_export_that_scores_differently_fails(stored, tmp_path, monkeypatch):
 
 
 def test_an_export_that_writes_other_text_fails(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface, "TOOLKIT", ("json",))
-    monkeypatch.setattr(export, "check_scores", lambda *_: 0.0)
+    monkeypatch.setattr(huggingface, "PACKAGES", ("json",))
+    monkeypatch.setattr(export, "_check_scores", lambda *_: 0.0)
     monkeypatch.setattr(huggingface, "decode", lambda *_: [[stored.config.pad_id]] * len(export.CHECK_PAIRS))
     with pytest.raises(TransformerError, match="other text, with '<pad>'"):
         export.export(stored, "huggingface", tmp_path / "out")

@@ -1,4 +1,4 @@
-"""Against transformers and CTranslate2. Run with `make test-peers`."""
+"""Compares imports and exports with transformers and CTranslate2. Run with `make test-peers`."""
 
 import json
 import shutil
@@ -68,7 +68,7 @@ def marian(tmp_path_factory):
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             if "embed_positions" not in name:
-                tensor += 0.05 * torch.randn_like(tensor)  # Biases among them.
+                tensor += 0.05 * torch.randn_like(tensor)  # This also makes the biases nonzero.
         model.model.shared.weight[last] = 0
     model.generation_config.update(**published_settings(last))
     model.save_pretrained(folder)
@@ -136,18 +136,18 @@ def test_t5s_output_equals_transformers(options, settings):
 
 def test_marians_beam_search_equals_transformers(opus):
     model, lines = transformer.load(opus, precision="float32", devices=1), SOURCES[:30]
-    rules = {"repetition_penalty": 1.3, "no_repeat_ngram": 2, "min_length": 15}
-    their_rules = {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_new_tokens": 15}
-    assert model.translate(lines, **rules) == generate(opus, lines, None, early_stopping=True, **their_rules)
+    options = {"repetition_penalty": 1.3, "no_repeat_ngram": 2, "min_length": 15}
+    settings = {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_new_tokens": 15}
+    assert model.translate(lines, **options) == generate(opus, lines, None, early_stopping=True, **settings)
     whole = model.translate_detailed(lines)
-    cap = int(np.median([each.output_tokens for each in whole]))
-    capped = model.translate_detailed(lines, max_length=cap)
+    limit = int(np.median([each.output_tokens for each in whole]))
+    limited = model.translate_detailed(lines, max_length=limit)
     assert [each.text for each in whole] == generate(opus, lines, None)
     assert [each.text for each in whole] != generate(opus, lines, None, renormalize_logits=False)
-    assert [each.text for each in capped] == generate(opus, lines, cap)
-    cut = ["truncated" in each.flags for each in capped]
+    assert [each.text for each in limited] == generate(opus, lines, limit)
+    cut = ["truncated" in each.flags for each in limited]
     assert 0 < sum(cut) < len(cut)
-    assert all(flagged for flagged, each in zip(cut, whole, strict=True) if each.output_tokens > cap + 2)
+    assert all(flagged for flagged, each in zip(cut, whole, strict=True) if each.output_tokens > limit + 2)
 
 
 def test_marian_writes_the_same_in_ctranslate2(opus, tmp_path):
@@ -156,9 +156,9 @@ def test_marian_writes_the_same_in_ctranslate2(opus, tmp_path):
     export(read_model(opus), "ctranslate2", tmp_path / "out")
     theirs, (tokenizer, _) = ctranslate2.Translator(str(tmp_path / "out")), their_model(opus)
     model, lines = transformer.load(opus, precision="float32", devices=1), SOURCES[:30]
-    pieces = [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
+    tokens = [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
     for beam in (1, 4):
-        found = theirs.translate_batch(pieces, beam_size=beam, max_decoding_length=60)
+        found = theirs.translate_batch(tokens, beam_size=beam, max_decoding_length=60)
         texts = [tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in found]
         assert texts == model.translate(lines, beam=beam, max_length=60)
 
@@ -234,9 +234,9 @@ def test_fine_tuned_marian_exports_to_transformers_and_on_to_ctranslate2(tuned_m
     ctranslate2.converters.TransformersConverter(str(tmp_path / "hf")).convert(str(tmp_path / "converted"))
     export(read_model(run), "ctranslate2", tmp_path / "direct")
     tokenizer, _ = their_model(tmp_path / "hf")
-    pieces = [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
+    tokens = [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
     for folder in ("converted", "direct"):
-        found = ctranslate2.Translator(str(tmp_path / folder)).translate_batch(pieces, beam_size=1)
+        found = ctranslate2.Translator(str(tmp_path / folder)).translate_batch(tokens, beam_size=1)
         assert [tokenizer.convert_tokens_to_string(each.hypotheses[0]) for each in found] == expected
 
 
@@ -247,7 +247,7 @@ def test_our_runs_export_to_ctranslate2(norm_position, tmp_path):
 
     settings = {"out": tmp_path / "run", "train": write_corpus(tmp_path)["train"], "norm_position": norm_position}
     run = transformer.train(SMALL | settings | {"steps": 150}).folder
-    # A control piece is never written, however likely it is.
+    # A special token is never written, however likely it is.
     stored = read_model(run)
     export(
         with_bias(stored, stored.config.start_id, 30) if norm_position == "pre" else stored,
@@ -255,8 +255,8 @@ def test_our_runs_export_to_ctranslate2(norm_position, tmp_path):
         tmp_path / "out",
     )
     tokenizer = Tokenizer.from_file(str(tmp_path / "out/tokenizer.json"))
-    pieces = [tokenizer.encode(line).tokens for line in SOURCES[:50]]
-    found = ctranslate2.Translator(str(tmp_path / "out")).translate_batch(pieces, beam_size=1, max_decoding_length=20)
+    tokens = [tokenizer.encode(line).tokens for line in SOURCES[:50]]
+    found = ctranslate2.Translator(str(tmp_path / "out")).translate_batch(tokens, beam_size=1, max_decoding_length=20)
     assert [tokenizer.decoder.decode(each.hypotheses[0]) for each in found] == ours(
         run, SOURCES[:50], beam=1, max_length=20
     )

@@ -1,1 +1,1 @@
-"""Other toolkits' models, in and out."""
+"""Imports models from Hugging Face, and exports them to transformers and CTranslate2."""

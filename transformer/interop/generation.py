@@ -1,4 +1,4 @@
-"""Hugging Face's generation settings, to and from our decoding defaults."""
+"""Converts between Hugging Face's generation settings and our GenerationConfig."""
 
 import re
 from dataclasses import dataclass, fields
@@ -12,12 +12,13 @@ from transformer.settings import Count, Natural, check_settings
 from transformer.storage.folder import GenerationConfig
 from transformer.terminal import note
 
-# How transformers and CTranslate2 rank hypotheses, and when they stop.
+# With these options, our beam search ranks hypotheses and stops as transformers and CTranslate2 do.
 PEER_DEFAULTS = {"length_penalty": "average", "alpha": 1.0, "stopping": "finished"}
-PEER_TOP_K = 50
-STOPPING: dict[bool | str, str] = {True: "finished", False: "heuristic", "never": "bound"}  # By their early_stopping.
-# Each setting that we have no counterpart for, with the value at which it does nothing.
-NOT_FOLLOWED: Settings = {
+TRANSFORMERS_TOP_K = 50
+# Maps transformers' `early_stopping` to our `stopping`.
+STOPPING: dict[bool | str, str] = {True: "finished", False: "heuristic", "never": "bound"}
+# We have no counterpart for these settings. Each is listed with the value at which it has no effect.
+UNSUPPORTED: Settings = {
     "begin_suppress_tokens": [],
     "constraints": [],
     "diversity_penalty": 0,
@@ -37,7 +38,7 @@ NOT_FOLLOWED: Settings = {
     "token_healing": False,
     "watermarking_config": None,
 }
-NOT_FOLLOWED_IN_SAMPLING: Settings = {
+UNSUPPORTED_IN_SAMPLING: Settings = {
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "min_p": 0,
@@ -45,15 +46,15 @@ NOT_FOLLOWED_IN_SAMPLING: Settings = {
     "top_h": None,
     "typical_p": 1,
 }
-# Older versions of transformers wrote this default into every config.json. No model means it.
-UNCHOSEN_MAX_LENGTH = 20
-FORCED = ("forced_bos_token_id", "forced_eos_token_id")
-TASKS = "task_specific_params"
+# Older versions of transformers wrote this default into every config.json, so it says nothing about the model.
+LEGACY_MAX_LENGTH = 20
+FORCED_TOKEN_SETTINGS = ("forced_bos_token_id", "forced_eos_token_id")
+TASK_PARAMS = "task_specific_params"
 
 
 @dataclass(frozen=True)
-class Limits:
-    """The settings that aren't simply one of our options. Their min_length and max_length count the start token."""
+class _SpecialSettings:
+    """The settings that don't map directly to an option. Here min_length and max_length count the start token."""
 
     min_length: Natural = 0
     max_length: Annotated[int, Meta(ge=2)] | None = None
@@ -67,54 +68,55 @@ class Limits:
 
 
 def read_generation_config(
-    form: HuggingFaceFormat, settings: Settings, generation: Settings, model_name: str = ""
+    hf_format: HuggingFaceFormat, settings: Settings, generation: Settings, model_name: str = ""
 ) -> GenerationConfig:
-    """`settings` is config.json, where older models keep their generation settings."""
-    given = _chosen(settings, generation)
-    named = {field.name: given[field.name] for field in fields(Limits) if field.name in given}
-    limits = Limits(**check_settings(Limits, named, model_name))
-    ends = _ids(settings.get("eos_token_id", given.get("eos_token_id", ())))
-    if ignored := _not_followed(given, limits, settings, ends):
+    """`generation` is generation_config.json. `settings` is config.json, where older models keep these settings."""
+    merged = _merge_settings(settings, generation)
+    values = {field.name: merged[field.name] for field in fields(_SpecialSettings) if field.name in merged}
+    special = _SpecialSettings(**check_settings(_SpecialSettings, values, model_name))
+    end_ids = _as_tuple(settings.get("eos_token_id", merged.get("eos_token_id", ())))
+    if ignored := _unsupported_settings(merged, special, settings, end_ids):
         note(f"Warning: these generation settings of the model aren't followed: {', '.join(ignored)}.")
-    longest = settings.get(form.length_setting) or 512
+    max_source_length = settings.get(hf_format.length_setting) or 512
     # As in transformers, end-of-sentence can't be a bad word.
-    bad_tokens = [word[0] for word in limits.bad_words_ids if len(word) == 1 and word[0] not in ends]
-    most_written = limits.max_new_tokens or (limits.max_length - 1 if limits.max_length else longest)
-    summarises = _summarises(form, settings)
+    bad_tokens = [word[0] for word in special.bad_words_ids if len(word) == 1 and word[0] not in end_ids]
+    max_output_length = special.max_new_tokens or (special.max_length - 1 if special.max_length else max_source_length)
+    summarises = _is_summarizer(hf_format, settings)
     return GenerationConfig(
-        max_source_length=longest,
+        max_source_length=max_source_length,
         # How long a summary may be doesn't depend on its source.
-        length_margin=most_written if summarises else form.length_margin,
-        max_output_length=most_written,
-        options=_options(given, limits),
-        banned_ids=(*bad_tokens, *limits.suppress_tokens),
-        renormalises=limits.renormalize_logits,
-        forces_end=bool(ends) and _ids(limits.forced_eos_token_id) == ends,
-        forced_first=() if limits.forced_bos_token_id is None else (limits.forced_bos_token_id,),
+        length_margin=max_output_length if summarises else hf_format.length_margin,
+        max_output_length=max_output_length,
+        options=_decode_options(merged, special),
+        banned_ids=(*bad_tokens, *special.suppress_tokens),
+        renormalises=special.renormalize_logits,
+        forces_end=bool(end_ids) and _as_tuple(special.forced_eos_token_id) == end_ids,
+        forced_first=() if special.forced_bos_token_id is None else (special.forced_bos_token_id,),
         summarises=summarises,
         prefixes=_translation_prefixes(settings),
     )
 
 
-def write_task(form: HuggingFaceFormat, generation_config: GenerationConfig) -> Settings:
-    """For config.json, if the model doesn't do what its family is taken to."""
+def task_settings(hf_format: HuggingFaceFormat, generation_config: GenerationConfig) -> Settings:
+    """Return the entry of config.json that names the task, if the task isn't the family's default."""
     task = "summarization" if generation_config.summarises else "translation"
-    return {} if generation_config.summarises == form.summarises else {TASKS: {task: {}}}
+    return {} if generation_config.summarises == hf_format.summarises else {TASK_PARAMS: {task: {}}}
 
 
-def write_generation(generation_config: GenerationConfig, end_id: int) -> Settings:
+def generation_settings(generation_config: GenerationConfig, end_id: int) -> Settings:
+    """Return the contents of generation_config.json."""
     settings = {
         theirs: generation_config.options[ours]
         for ours, theirs in GENERATION_NAMES.items()
         if ours in generation_config.options
     }
-    if settings.get("min_new_tokens") == _least_length(generation_config.renormalises):
+    if settings.get("min_new_tokens") == _default_min_length(generation_config.renormalises):
         del settings["min_new_tokens"]
     if settings.get("do_sample"):
         settings.setdefault("top_k", 0)
     if settings.get("num_beams", 1) != 1:
-        theirs = {ours: theirs for theirs, ours in STOPPING.items()}
-        settings["early_stopping"] = theirs[generation_config.options.get("stopping", "finished")]
+        early_stopping = {ours: theirs for theirs, ours in STOPPING.items()}
+        settings["early_stopping"] = early_stopping[generation_config.options.get("stopping", "finished")]
     if generation_config.banned_ids:
         settings["bad_words_ids"] = [[token] for token in generation_config.banned_ids]
     if generation_config.renormalises:
@@ -126,26 +128,26 @@ def write_generation(generation_config: GenerationConfig, end_id: int) -> Settin
     return settings | {"max_length": generation_config.max_output_length + 1}
 
 
-def _chosen(settings: Settings, generation: Settings) -> Settings:
-    """The settings of both files, without the defaults that transformers writes into config.json unasked."""
-    unasked = {"max_length": UNCHOSEN_MAX_LENGTH, "early_stopping": False}
-    older = {name: value for name, value in settings.items() if value != unasked.get(name)}
+def _merge_settings(settings: Settings, generation: Settings) -> Settings:
+    """Merge the two files' settings, leaving out the defaults that transformers wrote into config.json."""
+    legacy_defaults = {"max_length": LEGACY_MAX_LENGTH, "early_stopping": False}
+    legacy = {name: value for name, value in settings.items() if value != legacy_defaults.get(name)}
     if generation:
-        older = {name: value for name, value in older.items() if name not in FORCED}
-    elif older.get("force_bos_token_to_be_generated"):  # The first BARTs' way to say it.
-        older.setdefault("forced_bos_token_id", older.get("bos_token_id", 0))
-    return {name: value for name, value in (older | generation).items() if value is not None}
+        legacy = {name: value for name, value in legacy.items() if name not in FORCED_TOKEN_SETTINGS}
+    elif legacy.get("force_bos_token_to_be_generated"):  # The earliest BART configs use this name.
+        legacy.setdefault("forced_bos_token_id", legacy.get("bos_token_id", 0))
+    return {name: value for name, value in (legacy | generation).items() if value is not None}
 
 
-def _summarises(form: HuggingFaceFormat, settings: Settings) -> bool:
-    tasks = settings.get(TASKS)
+def _is_summarizer(hf_format: HuggingFaceFormat, settings: Settings) -> bool:
+    tasks = settings.get(TASK_PARAMS)
     if tasks and isinstance(tasks, dict):
         return all(task.startswith("summarization") for task in tasks)
-    return form.summarises
+    return hf_format.summarises
 
 
 def _translation_prefixes(settings: Settings) -> dict[str, str]:
-    tasks = settings.get(TASKS)
+    tasks = settings.get(TASK_PARAMS)
     return {
         f"{pair[1]} to {pair[2]}": task["prefix"]
         for name, task in (tasks.items() if isinstance(tasks, dict) else ())
@@ -155,37 +157,39 @@ def _translation_prefixes(settings: Settings) -> dict[str, str]:
     }
 
 
-def _options(given: Settings, limits: Limits) -> dict[str, Any]:
-    """They are checked only when they are used, since a caller may replace them."""
-    options = PEER_DEFAULTS | {ours: given[theirs] for ours, theirs in GENERATION_NAMES.items() if theirs in given}
+def _decode_options(merged: Settings, special: _SpecialSettings) -> dict[str, Any]:
+    """The options are validated only when they are used, since a caller may override them."""
+    options = PEER_DEFAULTS | {ours: merged[theirs] for ours, theirs in GENERATION_NAMES.items() if theirs in merged}
     if options.get("sample"):
-        options.setdefault("top_k", PEER_TOP_K)
+        options.setdefault("top_k", TRANSFORMERS_TOP_K)
     else:
         options = {name: value for name, value in options.items() if name not in ("temperature", "top_k", "top_p")}
-    options["stopping"] = STOPPING[limits.early_stopping]
-    options.setdefault("min_length", max(limits.min_length - 1, _least_length(limits.renormalize_logits)))
+    options["stopping"] = STOPPING[special.early_stopping]
+    options.setdefault("min_length", max(special.min_length - 1, _default_min_length(special.renormalize_logits)))
     return options
 
 
-def _least_length(renormalises: bool) -> int:
-    """An output holds text in any case, and a minimum that the model didn't ask for would shift renormalised scores."""
-    return 0 if renormalises else 1
+def _default_min_length(renormalizes: bool) -> int:
+    """Outputs are never empty anyway, and a minimum that the model didn't ask for would shift renormalised scores."""
+    return 0 if renormalizes else 1
 
 
-def _not_followed(given: Settings, limits: Limits, settings: Settings, ends: tuple[int, ...]) -> list[str]:
-    idle = NOT_FOLLOWED | (NOT_FOLLOWED_IN_SAMPLING if given.get("do_sample") else {})
-    names = [name for name, value in idle.items() if given.get(name, value) != value]
+def _unsupported_settings(
+    merged: Settings, special: _SpecialSettings, settings: Settings, end_ids: tuple[int, ...]
+) -> list[str]:
+    neutral = UNSUPPORTED | (UNSUPPORTED_IN_SAMPLING if merged.get("do_sample") else {})
+    names = [name for name, value in neutral.items() if merged.get(name, value) != value]
     names += [
         f"{name} other than config.json's"
         for name in ("decoder_start_token_id", "eos_token_id")
-        if settings.get(name) is not None and _ids(given.get(name, settings[name])) != _ids(settings[name])
+        if settings.get(name) is not None and _as_tuple(merged.get(name, settings[name])) != _as_tuple(settings[name])
     ]
     cases = {
-        "bad_words_ids of several tokens": any(len(word) > 1 for word in limits.bad_words_ids),
-        "forced_eos_token_id other than end-of-sentence": _ids(limits.forced_eos_token_id) not in ((), ends),
+        "bad_words_ids of several tokens": any(len(word) > 1 for word in special.bad_words_ids),
+        "forced_eos_token_id other than end-of-sentence": _as_tuple(special.forced_eos_token_id) not in ((), end_ids),
     }
     return names + [name for name, applies in cases.items() if applies]
 
 
-def _ids(one_or_several: Any) -> tuple[int, ...]:
+def _as_tuple(one_or_several: Any) -> tuple[int, ...]:
     return tuple(one_or_several) if isinstance(one_or_several, list | tuple) else (one_or_several,)

@@ -13,7 +13,7 @@ TOKEN_HINT = "set HF_TOKEN to a token that may read it, or run: hf auth login"
 
 
 class Repository:
-    """A folder, or `name` or `name@revision` on the hub. All its files come from one commit."""
+    """A local folder, or `name` or `name@revision` on the hub. All files from the hub come from one commit."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -25,7 +25,8 @@ class Repository:
             raise TransformerError(f"{name}: no such model folder.")
         self._hub_name, self._revision = parts["repository"], parts["revision"]
 
-    def cached(self, file: str) -> Path | None:
+    def find_cached(self, file: str) -> Path | None:
+        """Return the file if it is in the folder or the hub's cache. This never uses the network."""
         if self.is_local:
             return self._folder / file if (self._folder / file).is_file() else None
         from huggingface_hub import errors, try_to_load_from_cache
@@ -34,39 +35,39 @@ class Repository:
             found = try_to_load_from_cache(self._hub_name, file, revision=self._revision)
         except errors.HFValidationError as error:
             raise TransformerError(f"{self.name}: no such folder, and not a name that the hub allows.") from error
-        return self._pinned(found) if isinstance(found, str) else None
+        return self._pin_revision(found) if isinstance(found, str) else None
 
     def find(self, file: str) -> Path | None:
-        """The file, downloaded if need be, or None if the model has none of that name."""
-        if (found := self.cached(file)) or self.is_local:
+        """Return the file, downloading it if necessary, or None if the model has no such file."""
+        if (found := self.find_cached(file)) or self.is_local:
             return found
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return self._pinned(hf_hub_download(self._hub_name, file, revision=self._revision))
+            return self._pin_revision(hf_hub_download(self._hub_name, file, revision=self._revision))
         except Exception as error:  # The hub's client passes on its HTTP library's errors.
             # A mirror's plain 404 lacks the header by which the client tells a missing file from a missing hub.
-            unsure = isinstance(error, errors.LocalEntryNotFoundError)
-            if isinstance(error, errors.EntryNotFoundError) and (not unsure or _status(error) == 404):
+            maybe_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if isinstance(error, errors.EntryNotFoundError) and (not maybe_offline or _http_status(error) == 404):
                 return None
-            raise TransformerError(f"{self.name}: {_explained(error, file)}") from error
+            raise TransformerError(f"{self.name}: {_explain_error(error, file)}") from error
 
     def require(self, *choices: str) -> Path:
-        """The first of these files that the model has. One that is already here needs no network."""
-        for look in (self.cached, self.find):
+        """Return the first of these files that the model has. Cached files come first, so they work offline."""
+        for lookup in (self.find_cached, self.find):
             for file in choices:
-                if found := look(file):
+                if found := lookup(file):
                     return found
-        raise self.lacks(choices)
+        raise self.missing_error(choices)
 
-    def lacks(self, choices: Sequence[str]) -> TransformerError:
-        lacks = "has no" if self.is_local else "is not a folder here, and on the hub it has no"
-        return TransformerError(f"{self.name}: {lacks} {' or '.join(choices)}.")
+    def missing_error(self, choices: Sequence[str]) -> TransformerError:
+        reason = "has no" if self.is_local else "is not a folder here, and on the hub it has no"
+        return TransformerError(f"{self.name}: {reason} {' or '.join(choices)}.")
 
-    def optional(self, files: Sequence[str], ask_hub: bool) -> dict[str, Path]:
-        return {file: found for file in files if (found := self.find(file) if ask_hub else self.cached(file))}
+    def find_all(self, files: Sequence[str], ask_hub: bool) -> dict[str, Path]:
+        return {file: found for file in files if (found := self.find(file) if ask_hub else self.find_cached(file))}
 
-    def _pinned(self, found: str) -> Path:
+    def _pin_revision(self, found: str) -> Path:
         """A branch may move between two downloads, so the first file's commit becomes the revision."""
         path = Path(found)
         self._revision = path.parent.name  # The cache keeps a folder for each commit.
@@ -80,7 +81,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise TransformerError(f"{path}: not valid JSON: {first_line(error)}") from error
 
 
-def _explained(error: Exception, file: str) -> str:
+def _explain_error(error: Exception, file: str) -> str:
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -88,8 +89,8 @@ def _explained(error: Exception, file: str) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return "the hub has this model, but no such branch, tag or commit of it."
     if isinstance(error, errors.RepositoryNotFoundError):
-        return f"no such folder, and no such open model on the hub. If it is private, {TOKEN_HINT}"
-    if _status(error) in (401, 403):
+        return f"no such folder, and no such public model on the hub. If it is private, {TOKEN_HINT}"
+    if _http_status(error) in (401, 403):
         return f"is not a folder here, and the hub refuses its {file}. If it is gated or private, {TOKEN_HINT}"
     if isinstance(error, errors.LocalEntryNotFoundError):
         return (
@@ -99,9 +100,9 @@ def _explained(error: Exception, file: str) -> str:
     return f"{file} can't be downloaded: {first_line(error)}"
 
 
-def _status(error: Exception) -> int | None:
-    """The HTTP status behind an error of the hub's client."""
+def _http_status(error: Exception) -> int | None:
+    """Return the HTTP status behind an error of the hub's client, if there is one."""
     from huggingface_hub.errors import HfHubHTTPError
 
-    answers = [each for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)]
-    return answers[0].response.status_code if answers else None
+    http_errors = [each for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError)]
+    return http_errors[0].response.status_code if http_errors else None

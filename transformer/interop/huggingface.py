@@ -1,4 +1,4 @@
-"""Writes a model of an imported family for transformers."""
+"""Exports a model of an imported family to transformers, and runs it there to check the export."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -14,42 +14,43 @@ from transformer.errors import TransformerError
 from transformer.files import write_json
 from transformer.interop.families import FAMILIES
 from transformer.interop.families.fairseq import MARIAN, MARIAN_FORMAT
-from transformer.interop.generation import write_generation, write_task
-from transformer.interop.importer import GENERATION
+from transformer.interop.generation import generation_settings, task_settings
+from transformer.interop.importer import GENERATION_CONFIG
 from transformer.storage.folder import StoredModel
 from transformer.tokenizers.huggingface import SETTINGS, settings_of
 
-TOOLKIT = ("transformers", "torch")
+PACKAGES = ("transformers", "torch")
 BANS_IN_WEIGHTS = False
 
 
 def write(model: StoredModel, folder: Path) -> None:
     config, generation_config = model.config, model.generation_config
-    family, form = FAMILIES[model.family], FAMILIES[model.family].hugging_face
-    if form is None:
-        family, form = MARIAN, MARIAN_FORMAT  # The nearest, so that the error can say what stands in the way.
+    family, hf_format = FAMILIES[model.family], FAMILIES[model.family].hugging_face
+    if hf_format is None:
+        family, hf_format = MARIAN, MARIAN_FORMAT  # It is the closest, so the error below can name the differences.
     ids = {"pad_token_id": config.pad_id, "decoder_start_token_id": config.start_id, "eos_token_id": config.end_id}
-    settings = form.write_config(config) | ids | {"model_type": form.model_type, "is_encoder_decoder": True}
-    settings |= write_task(form, generation_config) | (
-        {"tokenizer_class": form.tokenizer_class} if form.tokenizer_class else {}
-    )
+    settings = hf_format.write_config(config) | ids | {"model_type": hf_format.model_type, "is_encoder_decoder": True}
+    settings |= task_settings(hf_format, generation_config)
+    if hf_format.tokenizer_class:
+        settings["tokenizer_class"] = hf_format.tokenizer_class
     settings.setdefault(
-        form.length_setting, max(generation_config.max_source_length, generation_config.max_output_length)
+        hf_format.length_setting, max(generation_config.max_source_length, generation_config.max_output_length)
     )
 
+    # A field that changes when the settings are read back is one that the format can't express.
     ours = asdict(config) | {"tokenizer": model.tokenizer.kind}
-    read_back = asdict(form.read_config(settings)) | {"tokenizer": family.tokenizer.kind}
+    read_back = asdict(hf_format.read_config(settings)) | {"tokenizer": family.tokenizer.kind}
     if lost := [f"{name} = {value!r}" for name, value in ours.items() if value != read_back[name]]:
         raise TransformerError(f"transformers' {family.name} can't express {', '.join(lost)}. Try --to ctranslate2.")
 
     params = flatten_dict(model.params, sep="/")
-    tensors = {theirs: np.ascontiguousarray(params[name]) for name, theirs in form.weight_names(config).items()}
+    tensors = {hf_name: np.ascontiguousarray(params[name]) for name, hf_name in hf_format.weight_names(config).items()}
     if not config.tie_output:
         # Where the output layer is untied, transformers may not tie the two stacks' embeddings either.
-        tensors |= dict.fromkeys(form.table_aliases, tensors[form.table_aliases[0]])
-    save_file(form.finish_export(config, tensors), folder / "model.safetensors", metadata={"format": "pt"})
+        tensors |= dict.fromkeys(hf_format.table_aliases, tensors[hf_format.table_aliases[0]])
+    save_file(hf_format.finish_export(config, tensors), folder / "model.safetensors", metadata={"format": "pt"})
     write_json(folder / "config.json", settings)
-    write_json(folder / GENERATION, write_generation(generation_config, config.end_id) | ids)
+    write_json(folder / GENERATION_CONFIG, generation_settings(generation_config, config.end_id) | ids)
     for name, contents in model.tokenizer.files.items():
         (folder / name).write_bytes(contents)
     _write_languages(model, folder)
@@ -64,32 +65,33 @@ def _write_languages(model: StoredModel, folder: Path) -> None:
 
 
 def score(model: StoredModel, folder: Path, sources: Sentences, targets: Sentences) -> list[float]:
+    """Return transformers' log p(target | source) for each pair."""
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
-    transformers.AutoTokenizer.from_pretrained(folder)  # Only to see that it loads.
-    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+    transformers.AutoTokenizer.from_pretrained(folder)  # This checks that the tokenizer loads.
+    hf_model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
     with torch.no_grad():
         return [
-            -len(target) * theirs(input_ids=torch.tensor([source]), labels=torch.tensor([target])).loss.item()
+            -len(target) * hf_model(input_ids=torch.tensor([source]), labels=torch.tensor([target])).loss.item()
             for source, target in zip(sources, targets, strict=True)
         ]
 
 
 def decode(
-    model: StoredModel, folder: Path, sources: Sentences, first: Sequence[int], max_tokens: int
+    model: StoredModel, folder: Path, sources: Sentences, forced_first: Sequence[int], max_tokens: int
 ) -> list[list[int]]:
-    """Greedily, with the folder's banned and first tokens and none of its other rules. `first` is for lack of those."""
+    """Decode greedily, with only the folder's banned and forced tokens. `forced_first` applies if it forces none."""
     import torch
     import transformers
 
-    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
-    kept = ("bad_words_ids", "decoder_start_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
-    settings = {name: getattr(theirs.generation_config, name) for name in kept}
-    if first and not model.generation_config.forced_first:
-        settings["forced_bos_token_id"] = first[0]
-    lengths = {"min_length": len(first) + 2, "max_length": max_tokens + 1}
-    theirs.generation_config = transformers.GenerationConfig(**lengths, **settings)
+    hf_model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).eval()
+    token_settings = ("bad_words_ids", "decoder_start_token_id", "eos_token_id", "pad_token_id", "forced_bos_token_id")
+    settings = {name: getattr(hf_model.generation_config, name) for name in token_settings}
+    if forced_first and not model.generation_config.forced_first:
+        settings["forced_bos_token_id"] = forced_first[0]
+    lengths = {"min_length": len(forced_first) + 2, "max_length": max_tokens + 1}
+    hf_model.generation_config = transformers.GenerationConfig(**lengths, **settings)
     inputs = [torch.tensor([source]) for source in sources]
-    return [theirs.generate(ids, attention_mask=torch.ones_like(ids))[0, 1:].tolist() for ids in inputs]
+    return [hf_model.generate(ids, attention_mask=torch.ones_like(ids))[0, 1:].tolist() for ids in inputs]

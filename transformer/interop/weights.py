@@ -1,4 +1,8 @@
-"""Reads the tensors of safetensors and `pytorch_model.bin` files, one at a time and without PyTorch."""
+"""Reads the tensors of safetensors and `pytorch_model.bin` files, one at a time and without PyTorch.
+
+A `pytorch_model.bin` holds a pickled state dict and the raw bytes of each storage. It is parsed here because importing
+PyTorch takes seconds and hundreds of megabytes, and PyTorch can't read the format from before 1.6 lazily.
+"""
 
 import collections
 import json
@@ -21,6 +25,16 @@ from transformer.errors import TransformerError, first_line, os_errors_for
 from transformer.interop.hub import Repository, read_json
 from transformer.parallel.devices import aligned_empty
 
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+# The integer types are listed because files may hold counters and masks beside the weights.
+SAFETENSORS_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16, "F64": "<f8"}
+SAFETENSORS_TYPES |= {"I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1", "BOOL": "?"}
 STORAGE_TYPES = {
     "FloatStorage": "<f4",
     "HalfStorage": "<f2",
@@ -32,23 +46,11 @@ STORAGE_TYPES = {
     "ByteStorage": "u1",
     "BoolStorage": "?",
 }
-OLD_FORMATS_MARK = 0x1950A86A20F9469CFC6C
-ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the two fields that follow it.
-INSTALL = 'pip install "torch>=2.6"'
-Extents = dict[str, tuple[int, int]]  # Each storage's start and length in the file, by its key.
+LEGACY_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+ZIP_HEADER = struct.Struct("<26xHH")  # A local file header ends with the lengths of the two fields that follow it.
+INSTALL_TORCH = 'pip install "torch>=2.6"'
 
-WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-SAFETENSORS_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": jnp.bfloat16, "F64": "<f8"}
-# Files may hold counters and masks beside the weights.
-SAFETENSORS_TYPES |= {"I64": "<i8", "I32": "<i4", "I8": "i1", "U8": "u1", "BOOL": "?"}
-
-
-# An open file of weights, and tensors that stay in it until they are asked for.
+Extents = dict[str, tuple[int, int]]  # Maps a storage's key to its start and length in the file.
 
 
 class WeightFile:
@@ -71,7 +73,7 @@ class WeightFile:
         with self._lock, os_errors_for(self.path):
             self.stream.seek(start)
             # The check comes after the read, so that it also catches a write during the read.
-            if self.stream.readinto(contents) != length or self._size_and_mtime() != (self.size, self._mtime):
+            if self.stream.readinto(contents.data) != length or self._size_and_mtime() != (self.size, self._mtime):
                 raise TransformerError(f"{self.path}: was overwritten after it was opened. Load the model again.")
         return contents
 
@@ -81,145 +83,40 @@ class WeightFile:
 
 
 @dataclass(frozen=True)
-class UnreadTensor:
-    """`np.asarray` reads it as float32, afresh each time."""
+class LazyTensor:
+    """A tensor that stays in its file. Each call of `np.asarray` reads it again, as float32."""
 
     file: WeightFile
     start: int
-    stored_type: np.dtype
+    stored_dtype: np.dtype
     stored_shape: tuple[int, ...]
-    steps: tuple[int, ...]  # In numbers, from one index of each axis to the next.
+    strides: tuple[int, ...]  # These count elements, as in PyTorch, not bytes.
     shape: tuple[int, ...]
 
     @property
     def length(self) -> int:
-        """In bytes."""
-        last = sum((size - 1) * step for size, step in zip(self.stored_shape, self.steps, strict=True))
-        return (last + 1) * self.stored_type.itemsize if all(self.stored_shape) else 0
+        """The number of bytes from the first element to the end of the last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.stored_shape, self.strides, strict=True))
+        return (last + 1) * self.stored_dtype.itemsize if all(self.stored_shape) else 0
 
-    def reshape(self, shape: tuple[int, ...]) -> "UnreadTensor":
+    def reshape(self, shape: tuple[int, ...]) -> "LazyTensor":
         return replace(self, shape=shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if self.stored_type.kind in "biu":
-            raise TransformerError(f"{self.file.path}: holds weights as {self.stored_type}. Only floats are supported.")
-        strides = [step * self.stored_type.itemsize for step in self.steps]
-        values = np.ndarray(self.stored_shape, self.stored_type, self.file.read(self.start, self.length), 0, strides)
+        if self.stored_dtype.kind in "biu":
+            raise TransformerError(
+                f"{self.file.path}: holds weights as {self.stored_dtype}. Only floats are supported."
+            )
+        strides = [stride * self.stored_dtype.itemsize for stride in self.strides]
+        values = np.ndarray(self.stored_shape, self.stored_dtype, self.file.read(self.start, self.length), 0, strides)
         if not (values.dtype == np.float32 and values.flags.c_contiguous and values.flags.aligned):
             stored, values = values, aligned_empty(self.stored_shape, np.float32)
             values[...] = stored
         return np.array(values.reshape(self.shape), dtype, copy=copy)
 
 
-# Finds the tensors in a `pytorch_model.bin`: a pickled table of contents, and each storage's raw numbers.
-# PyTorch isn't needed for a plain file. Importing it takes seconds and hundreds of megabytes, and it can't map the
-# format that it wrote before 1.6.
-
-
-class _Storage(NamedTuple):
-    type: str
-    key: str
-
-
-class _View(NamedTuple):
-    storage: _Storage
-    offset: int
-    shape: tuple[int, ...]
-    steps: tuple[int, ...]
-
-
-class _ContentsReader(pickle.Unpickler):
-    """No name in the file is imported. The few that a table of weights needs stand for plain records."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        super().__init__(stream)
-        self.storages: dict[str, _Storage] = {}
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and name in STORAGE_TYPES:
-            return name
-        return {
-            "collections.OrderedDict": collections.OrderedDict,
-            "torch._utils._rebuild_parameter": lambda view, *_: view,
-            # A seventh argument would ask for the numbers to be changed.
-            "torch._utils._rebuild_tensor_v2": lambda *parts: _View(*parts[:4], *parts[6:]),
-        }[f"{module}.{name}"]
-
-    def persistent_load(self, pid: Any) -> _Storage:
-        _, storage_type, key, _device, _count, *part_of_another = pid
-        if any(part_of_another):
-            raise ValueError("a part of a storage")
-        return self.storages.setdefault(key, _Storage(storage_type, key))
-
-
-def pytorch_tensors(file: WeightFile) -> dict[str, Any]:
-    try:
-        views, extents = _zip_contents(file.stream) if file.stream.read(2) == b"PK" else _old_contents(file.stream)
-        return {name: _tensor(file, view, *extents[view.storage.key]) for name, view in views.items()}
-    except Exception:  # A pickle can fail in any way.
-        return _read_by_pytorch(file.path)
-
-
-def _zip_contents(stream: IO[bytes]) -> tuple[dict[str, _View], Extents]:
-    with zipfile.ZipFile(stream) as archive:
-        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-        if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
-            raise ValueError("big-endian")
-        with archive.open(entries["data.pkl"]) as contents:
-            views = _ContentsReader(contents).load()
-    extents = {}
-    for name, entry in entries.items():
-        if entry.compress_type == zipfile.ZIP_STORED:
-            stream.seek(entry.header_offset)
-            header = ZIP_HEADER.size + sum(ZIP_HEADER.unpack(stream.read(ZIP_HEADER.size)))
-            extents[name.removeprefix("data/")] = entry.header_offset + header, entry.file_size
-    return views, extents
-
-
-def _old_contents(stream: IO[bytes]) -> tuple[dict[str, _View], Extents]:
-    """Five pickles, and then each storage after its count of numbers."""
-    stream.seek(0)
-    mark, _version, system = (_ContentsReader(stream).load() for _ in range(3))
-    if mark != OLD_FORMATS_MARK or not system["little_endian"]:
-        raise ValueError("another format")
-    reader, extents = _ContentsReader(stream), {}
-    views = reader.load()
-    for key in _ContentsReader(stream).load():
-        count = int.from_bytes(stream.read(8), "little")
-        extents[key] = stream.tell(), count * np.dtype(STORAGE_TYPES[reader.storages[key].type]).itemsize
-        stream.seek(sum(extents[key]))
-    return views, extents
-
-
-def _tensor(file: WeightFile, view: _View, start: int, length: int) -> UnreadTensor:
-    dtype, shape = np.dtype(STORAGE_TYPES[view.storage.type]), tuple(view.shape)
-    tensor = UnreadTensor(file, view.offset * dtype.itemsize, dtype, shape, tuple(view.steps), shape)
-    if min(view.offset, 0, *shape, *view.steps) < 0 or tensor.start + tensor.length > min(length, file.size - start):
-        raise ValueError("out of bounds")
-    return replace(tensor, start=start + tensor.start)
-
-
-def _read_by_pytorch(path: Path) -> dict[str, Any]:
-    try:
-        import torch
-    except ImportError as error:
-        raise TransformerError(
-            f"{path}: is damaged, or isn't a plain file of weights. To let PyTorch try, run: {INSTALL}"
-        ) from error
-    if torch.__version__ < "2.6":  # A TorchVersion, which compares by number.
-        raise TransformerError(f"{path}: this PyTorch can't read it safely. Run: {INSTALL}")
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-        return {key: tensors.pop(key).detach().float().numpy() for key in list(tensors)}
-    except Exception as error:
-        raise TransformerError(f"{path}: is damaged, or holds something other than weights.") from error
-
-
-# Finds the tensors of a Hugging Face model's weight files, without reading their numbers.
-
-
 def read_tensors(repository: Repository) -> dict[str, Any]:
-    """Each has `shape` and `reshape`, and `np.asarray` gives its numbers in float32."""
+    """Find a model's tensors by name. Each has `shape` and `reshape`, and `np.asarray` reads its values as float32."""
     path = repository.require(*WEIGHT_FILES)
     if path.name.endswith(".index.json"):
         shards = sorted({Path(shard).name for shard in read_json(path).get("weight_map", {}).values()})
@@ -227,19 +124,19 @@ def read_tensors(repository: Repository) -> dict[str, Any]:
     else:
         paths = [path]
     tensors: dict[str, Any] = {}
-    for each in paths:
-        file = WeightFile(each)
-        tensors |= _safetensors(file) if each.suffix == ".safetensors" else pytorch_tensors(file)
+    for shard_path in paths:
+        file = WeightFile(shard_path)
+        tensors |= _read_safetensors(file) if shard_path.suffix == ".safetensors" else _read_pytorch(file)
     return tensors
 
 
 def are_equal(tensor: Any, other: Any) -> bool:
-    """PyTorch stores tied weights once, so they needn't be read."""
-    return (isinstance(tensor, UnreadTensor) and tensor == other) or np.array_equal(tensor, other)
+    """PyTorch stores tied weights once, so they can be recognised as equal without being read."""
+    return (isinstance(tensor, LazyTensor) and tensor == other) or np.array_equal(tensor, other)
 
 
-def _safetensors(file: WeightFile) -> dict[str, UnreadTensor]:
-    """The library checks the file. It would read through a mapping that it keeps, and numpy has no bfloat16 for it."""
+def _read_safetensors(file: WeightFile) -> dict[str, LazyTensor]:
+    """The library only validates the file: it would keep it memory-mapped, and can't give numpy arrays in bfloat16."""
     try:
         with safe_open(file.path, "numpy"):
             length = int.from_bytes(file.stream.read(8), "little")
@@ -251,6 +148,105 @@ def _safetensors(file: WeightFile) -> dict[str, UnreadTensor]:
         if entry["dtype"] not in SAFETENSORS_TYPES:
             raise TransformerError(f"{file.path}: {name} has the type {entry['dtype']}, which isn't supported.")
         dtype, shape = np.dtype(SAFETENSORS_TYPES[entry["dtype"]]), tuple(entry["shape"])
-        steps = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        tensors[name] = UnreadTensor(file, 8 + length + entry["data_offsets"][0], dtype, shape, steps, shape)
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        tensors[name] = LazyTensor(file, 8 + length + entry["data_offsets"][0], dtype, shape, strides, shape)
     return tensors
+
+
+class _Storage(NamedTuple):
+    type: str
+    key: str
+
+
+class _View(NamedTuple):
+    storage: _Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _RestrictedUnpickler(pickle.Unpickler):
+    """Imports nothing, so a file can't run code. The few names that a state dict needs become plain records."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(stream)
+        self.storages: dict[str, _Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and name in STORAGE_TYPES:
+            return name
+        return {
+            "collections.OrderedDict": collections.OrderedDict,
+            "torch._utils._rebuild_parameter": lambda view, *_: view,
+            # A seventh argument is metadata that changes the values, such as negation. It makes `_View` fail.
+            "torch._utils._rebuild_tensor_v2": lambda *parts: _View(*parts[:4], *parts[6:]),
+        }[f"{module}.{name}"]
+
+    def persistent_load(self, pid: Any) -> _Storage:
+        _, storage_type, key, _device, _count, *view_metadata = pid
+        if any(view_metadata):
+            raise ValueError("a part of a storage")
+        return self.storages.setdefault(key, _Storage(storage_type, key))
+
+
+def _read_pytorch(file: WeightFile) -> dict[str, Any]:
+    try:
+        views, extents = _parse_zip(file.stream) if file.stream.read(2) == b"PK" else _parse_legacy(file.stream)
+        return {name: _lazy_tensor(file, view, *extents[view.storage.key]) for name, view in views.items()}
+    except Exception:  # A pickle can fail in any way.
+        return _load_with_torch(file.path)
+
+
+def _parse_zip(stream: IO[bytes]) -> tuple[dict[str, _View], Extents]:
+    with zipfile.ZipFile(stream) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
+            raise ValueError("big-endian")
+        with archive.open(entries["data.pkl"]) as contents:
+            views = _RestrictedUnpickler(contents).load()
+    extents = {}
+    for name, entry in entries.items():
+        if entry.compress_type == zipfile.ZIP_STORED:
+            stream.seek(entry.header_offset)
+            header = ZIP_HEADER.size + sum(ZIP_HEADER.unpack(stream.read(ZIP_HEADER.size)))
+            extents[name.removeprefix("data/")] = entry.header_offset + header, entry.file_size
+    return views, extents
+
+
+def _parse_legacy(stream: IO[bytes]) -> tuple[dict[str, _View], Extents]:
+    """The format from before PyTorch 1.6 has five pickles, and then each storage, preceded by its element count."""
+    stream.seek(0)
+    magic_number, _version, system = (_RestrictedUnpickler(stream).load() for _ in range(3))
+    if magic_number != LEGACY_MAGIC_NUMBER or not system["little_endian"]:
+        raise ValueError("another format")
+    unpickler, extents = _RestrictedUnpickler(stream), {}
+    views = unpickler.load()
+    for key in _RestrictedUnpickler(stream).load():
+        count = int.from_bytes(stream.read(8), "little")
+        extents[key] = stream.tell(), count * np.dtype(STORAGE_TYPES[unpickler.storages[key].type]).itemsize
+        stream.seek(sum(extents[key]))
+    return views, extents
+
+
+def _lazy_tensor(file: WeightFile, view: _View, start: int, length: int) -> LazyTensor:
+    dtype, shape = np.dtype(STORAGE_TYPES[view.storage.type]), tuple(view.shape)
+    tensor = LazyTensor(file, view.offset * dtype.itemsize, dtype, shape, tuple(view.strides), shape)
+    if min(view.offset, 0, *shape, *view.strides) < 0 or tensor.start + tensor.length > min(length, file.size - start):
+        raise ValueError("out of bounds")
+    return replace(tensor, start=start + tensor.start)
+
+
+def _load_with_torch(path: Path) -> dict[str, Any]:
+    try:
+        import torch
+    except ImportError as error:
+        raise TransformerError(
+            f"{path}: is damaged, or isn't a plain file of weights. To let PyTorch try, run: {INSTALL_TORCH}"
+        ) from error
+    if torch.__version__ < "2.6":  # This is a TorchVersion, which compares numerically.
+        raise TransformerError(f"{path}: this PyTorch can't read it safely. Run: {INSTALL_TORCH}")
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return {key: tensors.pop(key).detach().float().numpy() for key in list(tensors)}
+    except Exception as error:
+        raise TransformerError(f"{path}: is damaged, or holds something other than weights.") from error

@@ -1,4 +1,4 @@
-"""The families of models, by the name that a model's folder gives."""
+"""The supported model families, keyed by the name that a model's folder stores."""
 
 from transformer.interop.families.fairseq import BART, M2M100, MARIAN, MBART, NLLB
 from transformer.interop.families.family import OWN

@@ -1,4 +1,8 @@
-"""Marian, BART, mBART, M2M100 and NLLB. transformers stores them all as it stores fairseq's models."""
+"""The families that transformers stores in fairseq's layout.
+
+Marian (opus-mt) has the paper's architecture. mBART-50 is BART with pre-norm and a token for each language.
+NLLB-200 differs from M2M100 only in its tokenizer.
+"""
 
 import functools
 from dataclasses import replace
@@ -6,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, Tensors, Unsupported
+from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, Tensors, UnsupportedSetting
 from transformer.model.config import Activation, ModelConfig
 from transformer.terminal import note
 from transformer.tokenizers.families import (
@@ -29,22 +33,19 @@ ACTIVATIONS: dict[str, Activation] = {
 TABLE_ALIASES = ("model.shared.weight", "model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight")
 OUTPUT_BIAS = "final_logits_bias"
 LENGTH_SETTING = "max_position_embeddings"
-# The published models' own cap, since some of their languages take several times as many tokens as others.
+# This is the published models' length limit. Some of their languages take several times as many tokens as others.
 MULTILINGUAL_MARGIN = 200
-
-
-# What Marian, BART, mBART and M2M100 have in common: transformers stores them all as it does fairseq's models.
 
 
 def read_config(settings: Settings, **architecture: Any) -> ModelConfig:
     """`architecture` holds the fields that the family fixes."""
-    require(
+    require_settings(
         settings,
         decoder_ffn_dim=settings["encoder_ffn_dim"],
         decoder_attention_heads=settings["encoder_attention_heads"],
     )
     if (activation := settings["activation_function"]) not in ACTIVATIONS:
-        raise Unsupported("activation_function", activation)
+        raise UnsupportedSetting("activation_function", activation)
     return ModelConfig(
         vocab_size=settings["vocab_size"],
         width=settings["d_model"],
@@ -65,11 +66,11 @@ def read_config(settings: Settings, **architecture: Any) -> ModelConfig:
     )
 
 
-def require(settings: Settings, **values: Any) -> None:
+def require_settings(settings: Settings, **values: Any) -> None:
     """Each of these settings must be absent, or have this value."""
     for name, value in values.items():
         if settings.get(name) not in (None, value):
-            raise Unsupported(name, settings[name])
+            raise UnsupportedSetting(name, settings[name])
 
 
 def write_config(config: ModelConfig, architecture: str) -> Settings:
@@ -99,24 +100,24 @@ def weight_names(config: ModelConfig) -> dict[str, str]:
     for stack in ("encoder", "decoder"):
         if config.positions == "learnt":
             names[f"{stack}_positions/table"] = f"model.{stack}.embed_positions.weight"
-        for ours, theirs in _modules(config, stack).items():
+        for ours, theirs in _module_names(config, stack).items():
             leaves = ("scale", "shift") if ours.endswith("norm") else ("kernel", "bias")
             for our_leaf, their_leaf in zip(leaves, ("weight", "bias"), strict=True):
                 names[f"{stack}/{ours}/{our_leaf}"] = f"model.{stack}.{theirs}.{their_leaf}"
     return names
 
 
-def _modules(config: ModelConfig, stack: str) -> dict[str, str]:
-    """Our name and theirs for each of the stack's norms and linear maps."""
-    in_a_layer = _attention("self_attention", "self_attn") | {
+def _module_names(config: ModelConfig, stack: str) -> dict[str, str]:
+    """Map our name for each of the stack's norms and linear layers to transformers' name."""
+    per_layer = _attention_names("self_attention", "self_attn") | {
         "feed_forward/widen": "fc1",
         "feed_forward/narrow": "fc2",
         "feed_forward_residual/norm": "final_layer_norm",
     }
     if stack == "decoder":
-        in_a_layer |= _attention("cross_attention", "encoder_attn")
+        per_layer |= _attention_names("cross_attention", "encoder_attn")
     layers = range(config.encoder_layers if stack == "encoder" else config.decoder_layers)
-    modules = {f"layer_{n}/{ours}": f"layers.{n}.{theirs}" for n in layers for ours, theirs in in_a_layer.items()}
+    modules = {f"layer_{n}/{ours}": f"layers.{n}.{theirs}" for n in layers for ours, theirs in per_layer.items()}
     if config.embedding_norm:
         modules["embedding_norm"] = "layernorm_embedding"
     if config.norm_position == "pre":
@@ -124,7 +125,7 @@ def _modules(config: ModelConfig, stack: str) -> dict[str, str]:
     return modules
 
 
-def _attention(ours: str, theirs: str) -> dict[str, str]:
+def _attention_names(ours: str, theirs: str) -> dict[str, str]:
     projections = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
     modules = {f"{ours}/{our_name}": f"{theirs}.{their_name}" for our_name, their_name in projections.items()}
     return modules | {f"{ours}_residual/norm": f"{theirs}_layer_norm"}
@@ -133,26 +134,23 @@ def _attention(ours: str, theirs: str) -> dict[str, str]:
 def begin_import(config: ModelConfig, tensors: Tensors) -> Tensors:
     """A model that was saved without its output layer has no "model." in its names. A missing bias is zero."""
     bare = ("shared.", "encoder.", "decoder.")
-    named = {f"model.{name}" if name.startswith(bare) else name: tensor for name, tensor in tensors.items()}
-    return {OUTPUT_BIAS: np.zeros(config.vocab_size, np.float32)} | named
+    renamed = {f"model.{name}" if name.startswith(bare) else name: tensor for name, tensor in tensors.items()}
+    return {OUTPUT_BIAS: np.zeros(config.vocab_size, np.float32)} | renamed
 
 
 def finish_export(config: ModelConfig, tensors: Tensors) -> Tensors:
     return tensors | {OUTPUT_BIAS: tensors[OUTPUT_BIAS][None]} if config.output_bias else tensors
 
 
-# Marian, the opus-mt family: the paper's own architecture.
-
-
 def read_marian(settings: Settings) -> ModelConfig:
-    require(settings, share_encoder_decoder_embeddings=True, decoder_vocab_size=settings["vocab_size"])
+    require_settings(settings, share_encoder_decoder_embeddings=True, decoder_vocab_size=settings["vocab_size"])
     defaults = {"activation_function": "gelu", "eos_token_id": 0}
     return read_config(defaults | settings, positions="sinusoidal_halves", output_bias=True)
 
 
 def write_marian(config: ModelConfig) -> Settings:
-    own = {"decoder_vocab_size": config.vocab_size, "forced_eos_token_id": config.end_id}
-    return write_config(config, "MarianMTModel") | own
+    marian_settings = {"decoder_vocab_size": config.vocab_size, "forced_eos_token_id": config.end_id}
+    return write_config(config, "MarianMTModel") | marian_settings
 
 
 def finish_marian_export(config: ModelConfig, tensors: Tensors) -> Tensors:
@@ -177,12 +175,9 @@ MARIAN = Family(
     MarianTokenizer,
     fine_tuning_rate=5e-5,
     hugging_face=MARIAN_FORMAT,
-    # The decoder starts from a row of zeros, which CTranslate2's converter takes for granted.
+    # The decoder starts from a row of zeros, which CTranslate2's converter assumes.
     frozen_rows=lambda config: (config.start_id,),
 )
-
-
-# BART, and mBART-50, which is BART with pre-norm and a token for each language.
 
 
 def read_bart(settings: Settings) -> ModelConfig:
@@ -197,8 +192,8 @@ def read_bart(settings: Settings) -> ModelConfig:
 
 
 def read_mbart(settings: Settings) -> ModelConfig:
-    # The older mBART-25 starts from a language's token, and puts the source's last.
-    require(settings, decoder_start_token_id=settings["eos_token_id"])
+    # The older mBART-25 starts from a language's token, and puts the source language's token last.
+    require_settings(settings, decoder_start_token_id=settings["eos_token_id"])
     return replace(read_bart(settings), norm_position="pre", start_id=settings["eos_token_id"])
 
 
@@ -232,9 +227,6 @@ MBART_FORMAT = replace(
 )
 BART = Family("bart", BartTokenizer, fine_tuning_rate=3e-5, hugging_face=BART_FORMAT)
 MBART = Family("mbart", MbartTokenizer, fine_tuning_rate=3e-5, hugging_face=MBART_FORMAT)
-
-
-# M2M100, and NLLB-200, which differs from it only in its tokenizer.
 
 
 def read_m2m100(settings: Settings) -> ModelConfig:

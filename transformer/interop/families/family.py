@@ -1,4 +1,4 @@
-"""All that is particular to a family of models."""
+"""Describes a model family, such as Marian or T5: its tokenizer, its fine-tuning defaults and its stored format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,10 +9,7 @@ from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import BpeTokenizer
 
 Settings = dict[str, Any]  # The contents of a config.json.
-Tensors = dict[str, Any]  # By transformers' names.
-
-
-# All that is particular to a family of models.
+Tensors = dict[str, Any]  # The keys are transformers' names.
 
 
 @dataclass(frozen=True)
@@ -22,19 +19,18 @@ class HuggingFaceFormat:
     model_type: str
     read_config: Callable[[Settings], ModelConfig]
     write_config: Callable[[ModelConfig], Settings]
-    # Our name for each weight, with slashes, and theirs.
+    # Maps each of our parameter paths, joined by slashes, to transformers' name.
     weight_names: Callable[[ModelConfig], dict[str, str]]
     # The names under which a file may hold the shared embedding table.
     table_aliases: tuple[str, ...]
-    length_setting: str  # The setting that holds the longest input, in tokens.
-    length_margin: int
-    # What transformers takes for the settings that config.json leaves out.
+    length_setting: str  # This key of config.json holds the maximum input length, in tokens.
+    length_margin: int  # By default an output may have twice its source's tokens, plus this many.
+    # transformers uses these values for the settings that config.json leaves out.
     defaults: Settings = field(default_factory=dict, hash=False)
-    tokenizer_class: str = ""  # Its name there, where that alone tells two families of one `model_type` apart.
-    summarises: bool = False  # Unless config.json names other tasks.
-    # The first changes to the tensors after they are found.
+    tokenizer_class: str = ""  # It is set only where two families share a `model_type`.
+    summarises: bool = False  # The tasks that config.json names override this.
+    # These hooks adjust the tensors just after they are read, and just before they are written.
     begin_import: Callable[[ModelConfig, Tensors], Tensors] = lambda _, tensors: tensors
-    # The last changes to the tensors before they are written.
     finish_export: Callable[[ModelConfig, Tensors], Tensors] = lambda _, tensors: tensors
 
 
@@ -44,19 +40,18 @@ class Family:
     tokenizer: type[Tokenizer]
     fine_tuning_rate: float
     hugging_face: HuggingFaceFormat | None
-    # The rows of the embedding table that training leaves as they are.
+    # Training doesn't update these rows of the embedding table.
     frozen_rows: Callable[[ModelConfig], tuple[int, ...]] = lambda _: ()
-    # Whether the tokenizer's files, in another toolkit's hands, add end-of-sentence to a source.
-    files_add_end: bool = True
+    # This says whether the tokenizer appends end-of-sentence to a source when another toolkit loads its files.
+    tokenizer_adds_eos: bool = True
 
 
-class Unsupported(Exception):
+class UnsupportedSetting(Exception):
     """A setting that our model has no counterpart for."""
 
     def __init__(self, name: str, value: Any) -> None:
         super().__init__(f"{name} = {value!r}")
 
 
-# The models that are trained here from nothing.
-
-OWN = Family("transformer", BpeTokenizer, fine_tuning_rate=3e-4, hugging_face=None, files_add_end=False)
+# This is the family of the models that are trained here from scratch.
+OWN = Family("transformer", BpeTokenizer, fine_tuning_rate=3e-4, hugging_face=None, tokenizer_adds_eos=False)

@@ -1,8 +1,8 @@
-"""T5, Flan-T5 and MADLAD-400, and mT5, which transformers stores under a name of its own."""
+"""The T5 family, which includes Flan-T5 and MADLAD-400, and mT5, which has a `model_type` of its own."""
 
 from dataclasses import replace
 
-from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, Unsupported
+from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, UnsupportedSetting
 from transformer.model.config import Activation, ModelConfig
 from transformer.tokenizers.families import T5Tokenizer
 
@@ -18,7 +18,7 @@ FEED_FORWARDS: dict[str, tuple[Activation, bool]] = {
 def read_config(settings: Settings) -> ModelConfig:
     feed_forward = settings.get("feed_forward_proj", "relu")
     if feed_forward not in FEED_FORWARDS:
-        raise Unsupported("feed_forward_proj", feed_forward)
+        raise UnsupportedSetting("feed_forward_proj", feed_forward)
     activation, gated = FEED_FORWARDS[feed_forward]
     tied = settings.get("tie_word_embeddings", True)
     return ModelConfig(
@@ -73,21 +73,22 @@ def write_config(config: ModelConfig) -> Settings:
 def weight_names(config: ModelConfig) -> dict[str, str]:
     attention = {"query": "q", "key": "k", "value": "v", "output": "o"}
     feed_forward = {"narrow": "wo"} | ({"widen": "wi_0", "gate": "wi_1"} if config.gated else {"widen": "wi"})
-    first = ("self_attention", "SelfAttention", attention)
-    last = ("feed_forward", "DenseReluDense", feed_forward)
+    self_attention = ("self_attention", "SelfAttention", attention)
+    dense = ("feed_forward", "DenseReluDense", feed_forward)
+    cross_attention = ("cross_attention", "EncDecAttention", attention)
     stacks = {
-        "encoder": (config.encoder_layers, [first, last]),
-        "decoder": (config.decoder_layers, [first, ("cross_attention", "EncDecAttention", attention), last]),
+        "encoder": (config.encoder_layers, [self_attention, dense]),
+        "decoder": (config.decoder_layers, [self_attention, cross_attention, dense]),
     }
     names = {"embedding/table": "shared.weight"} | ({} if config.tie_output else {"embedding/kernel": "lm_head.weight"})
     for stack, (layers, sublayers) in stacks.items():
         names[f"{stack}/norm/scale"] = f"{stack}.final_layer_norm.weight"
         names[f"{stack}_positions/table"] = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         for layer in range(layers):
-            for place, (ours, theirs, backend) in enumerate(sublayers):
-                our_path, their_path = f"{stack}/layer_{layer}/{ours}", f"{stack}.block.{layer}.layer.{place}"
+            for index, (ours, theirs, kernels) in enumerate(sublayers):
+                our_path, their_path = f"{stack}/layer_{layer}/{ours}", f"{stack}.block.{layer}.layer.{index}"
                 names[f"{our_path}_residual/norm/scale"] = f"{their_path}.layer_norm.weight"
-                for our_kernel, their_kernel in backend.items():
+                for our_kernel, their_kernel in kernels.items():
                     names[f"{our_path}/{our_kernel}/kernel"] = f"{their_path}.{theirs}.{their_kernel}.weight"
     return names
 
@@ -117,6 +118,6 @@ MT5_FORMAT = replace(
     write_config=write_mt5,
     defaults={"feed_forward_proj": "gated-gelu"},
 )
-# Adam's steps have the size of the rate, and T5's weights are far larger than Marian's.
+# Adam's updates are about the size of the learning rate, and T5's weights are far larger than Marian's.
 T5 = Family("t5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=T5_FORMAT)
 MT5 = Family("mt5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=MT5_FORMAT)
