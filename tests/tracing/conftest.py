@@ -11,7 +11,7 @@ OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking",
 
 @pytest.fixture(scope="module")
 def chromium():
-    from playwright.sync_api import sync_playwright  # Here, so that the other tests run without it.
+    from playwright.sync_api import sync_playwright  # The other tests must run without it.
 
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if not path:

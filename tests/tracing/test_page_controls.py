@@ -10,12 +10,14 @@ from tests.tracing.traces import TOKENS, long_trace
 pytestmark = pytest.mark.browser
 
 PHONE, DESKTOP = (390, 720), (1280, 800)
-# Neither scrolled away nor covered.
+# An element is in view if it is neither scrolled away nor covered.
 IN_VIEW = """element => {
     const { left, right, top, bottom } = element.getBoundingClientRect();
     return [left + 3, right - 3].every(x => element.contains(document.elementFromPoint(x, (top + bottom) / 2)));
 }"""
-CENTRE = "element => scrollBy(0, element.getBoundingClientRect().top + element.offsetHeight / 2 - innerHeight / 2)"
+SCROLL_TO_CENTER = (
+    "element => scrollBy(0, element.getBoundingClientRect().top + element.offsetHeight / 2 - innerHeight / 2)"
+)
 
 
 @pytest.fixture
@@ -32,12 +34,12 @@ def thousandths(cells):
 
 
 def check_links(links, weights, heading, keys):
-    shares = thousandths(links.locator(".keys .token:not([hidden]) small"))
-    assert sum(shares) == 1000
-    np.testing.assert_allclose(shares, 1000 * weights, atol=1)
-    strongest, caption = np.argmax(shares), links.locator(".caption").inner_text()
+    shown = thousandths(links.locator(".keys .token:not([hidden]) small"))
+    assert sum(shown) == 1000
+    np.testing.assert_allclose(shown, 1000 * weights, atol=1)
+    strongest, caption = np.argmax(shown), links.locator(".caption").inner_text()
     assert caption.startswith(heading)
-    assert f"looks most at {keys[strongest]} (no. {strongest + 1}, {shares[strongest] / 10}%)" in caption
+    assert f"looks most at {keys[strongest]} (no. {strongest + 1}, {shown[strongest] / 10}%)" in caption
 
 
 def check_encoder(tab, trace, heading, token, layer=0, head=slice(None)):
@@ -145,12 +147,12 @@ def test_controls_and_numbers_agree_after_back(browse, trace):
 def test_a_long_sentence_stays_in_view(browse, trace, size):
     tab = browse(trace, size)
     assert tab.evaluate("document.documentElement.scrollWidth") <= size[0]
-    shares = np.reshape(thousandths(tab.locator(".matrix td")), (len(trace.source_ids), -1))
-    assert set(shares.sum(axis=1)) == {1000}
+    shown = np.reshape(thousandths(tab.locator(".matrix td")), (len(trace.source_ids), -1))
+    assert set(shown.sum(axis=1)) == {1000}
 
     tab.select_option("#token", index=len(trace.source_ids) - 1)
     matrix = tab.locator(".matrix")
-    matrix.evaluate(CENTRE)
+    matrix.evaluate(SCROLL_TO_CENTER)
     matrix.evaluate("box => box.scrollLeft = box.scrollWidth")
     for last in ("thead th", "tbody th", "td"):
         assert matrix.locator(last).last.evaluate(IN_VIEW), last
@@ -158,18 +160,18 @@ def test_a_long_sentence_stays_in_view(browse, trace, size):
     for step in (TOKENS, 25, 1):
         tab.fill("#step", str(step))
         for links in tab.locator(".links").all():
-            links.evaluate(CENTRE)
+            links.evaluate(SCROLL_TO_CENTER)
             assert links.locator("[aria-pressed=true]").evaluate(IN_VIEW)
             assert links.locator(".caption").evaluate("caption => caption.scrollHeight <= caption.clientHeight")
         assert all(tab.locator(control).evaluate(IN_VIEW) for control in ("#previous", "#next", "#step-number"))
 
 
-def test_special_pieces_are_explained(browse, trace):
+def test_special_tokens_are_explained(browse, trace):
     tab = browse(trace)
     assert tab.locator("#legend dt").all_inner_texts() == ["▁", "</s>", "<start>", "<unk>", "龘 1/3"]
     assert f"wrote {trace.output_pieces.count('<unk>')} <unk>" in tab.inner_text("header")
     tab.fill("#step", str(trace.output_pieces.index("<unk>") + 1))
-    assert "forbid the likelier pieces" in tab.inner_text("#choice")
+    assert "forbid the likelier tokens" in tab.inner_text("#choice")
     assert "dropped from the answer" in tab.inner_text("#choice")
 
 

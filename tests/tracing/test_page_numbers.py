@@ -35,20 +35,20 @@ def evaluate(formula, known):
     return eval(unicodedata.normalize("NFKC", python), FUNCTIONS | names)
 
 
-def check_rows(tab, selector, given):
+def check_rows(tab, selector, inputs):
     """Returns the rows' symbols in order, and their whole vectors.
 
-    `given` has the whole vectors that no formula on the page yields. Every other row is worked out twice: in full
+    `inputs` has the whole vectors that no formula on the page yields. Every other row is worked out twice: in full
     from those, and, unless that takes numbers that the page leaves out, from only the digits shown.
     """
-    whole, shown, order = dict(given), {}, []
+    whole, shown, order = dict(inputs), {}, []
     epsilon = {"ε": float(re.search(r"ε = ([\d.]+)\.", tab.inner_text("#encoder-stages"))[1])}
     for text, numbers in tab.locator(f"{selector} .row").evaluate_all(READ_ROWS):
         symbol, _, formula = text.partition(" = ")
         if not formula and symbol in shown:
             assert numbers == shown[symbol].tolist()
             continue
-        if symbol not in given:
+        if symbol not in inputs:
             whole[symbol] = np.atleast_1d(evaluate(formula, whole | epsilon))
             if not re.search("mean|W", formula):
                 np.testing.assert_allclose(numbers, evaluate(formula, shown | epsilon), 3e-4, 3e-4, err_msg=text)
@@ -58,20 +58,20 @@ def check_rows(tab, selector, given):
     return " ".join(order), whole
 
 
-def learnt(norm, subscript):
+def norm_params(norm, subscript):
     return {letter + subscript: norm[name] for letter, name in (("γ", "scale"), ("β", "shift")) if name in norm}
 
 
-def layer_givens(params, arrays, x):
-    given = {"x₁": x}
+def layer_inputs(params, arrays, x):
+    inputs = {"x₁": x}
     for subscript, name in zip("₁₂₃", arrays, strict=False):
-        given |= learnt(params[f"{name}_residual"]["norm"], subscript) | {
+        inputs |= norm_params(params[f"{name}_residual"]["norm"], subscript) | {
             "a" + subscript: arrays[name]["update"][TOKEN]
         }
     for subscript, name in zip("₁₂₃", ("widen", "narrow", "gate"), strict=True):
         if linear := params["feed_forward"].get(name):
-            given |= {"W" + subscript: linear["kernel"].T, "b" + subscript: linear.get("bias")}
-    return given
+            inputs |= {"W" + subscript: linear["kernel"].T, "b" + subscript: linear.get("bias")}
+    return inputs
 
 
 def running_order(config, sublayers):
@@ -86,35 +86,35 @@ def running_order(config, sublayers):
 def check_stack(tab, trace, stack, token_id, embedding):
     """Follows one token from its id through every layer, and returns the vectors of the stack's ending."""
     params = random_params(trace.config)
-    given = {"t": params["embedding"]["table"][token_id]}
-    given |= learnt(params[stack].get("embedding_norm", {}), "₀")
+    inputs = {"t": params["embedding"]["table"][token_id]}
+    inputs |= norm_params(params[stack].get("embedding_norm", {}), "₀")
     if trace.config.positions == "learnt":
         assert "p = P[position + 2]" in tab.inner_text(f"#{stack}-embedding")
-        given["p"] = params[f"{stack}_positions"]["table"][TOKEN + 2]
+        inputs["p"] = params[f"{stack}_positions"]["table"][TOKEN + 2]
     elif "position_encoding" in embedding:
-        given["p"] = embedding["position_encoding"][TOKEN]
-    x = check_rows(tab, f"#{stack}-embedding", given)[1]["x₁"]
+        inputs["p"] = embedding["position_encoding"][TOKEN]
+    x = check_rows(tab, f"#{stack}-embedding", inputs)[1]["x₁"]
     for index, arrays in enumerate(getattr(trace, stack)):
         tab.select_option(f"#{stack}-layer", label=str(index + 1))
-        order, whole = check_rows(tab, f"#{stack}-stages", layer_givens(params[stack][f"layer_{index}"], arrays, x))
+        order, whole = check_rows(tab, f"#{stack}-stages", layer_inputs(params[stack][f"layer_{index}"], arrays, x))
         assert order == running_order(trace.config, arrays)
         x = whole[order.split()[-1]]
-    return check_rows(tab, f"#{stack}-ending", {"x": x} | learnt(params[stack].get("norm", {}), ""))[1]
+    return check_rows(tab, f"#{stack}-ending", {"x": x} | norm_params(params[stack].get("norm", {}), ""))[1]
 
 
 def check_choice(tab, trace, o):
     embedding = random_params(trace.config)["embedding"]
-    products = embedding.get("kernel", embedding["table"])[trace.likeliest_ids[TOKEN]] @ o
-    log_total = float(tab.inner_text("#log-total"))
+    dot_products = embedding.get("kernel", embedding["table"])[trace.likeliest_ids[TOKEN]] @ o
+    logsumexp = float(tab.inner_text("#logsumexp"))
     *rows, others = [row.split("\t") for row in tab.locator("#likeliest tbody tr").all_inner_texts()]
-    shares = [float(row[-1].rstrip("%")) for row in [*rows, others]]
-    assert sum(shares) == pytest.approx(100)
-    for (_, *numbers, _), matmul, share in zip(rows, products, shares, strict=False):
+    percentages = [float(row[-1].rstrip("%")) for row in [*rows, others]]
+    assert sum(percentages) == pytest.approx(100)
+    for (_, *numbers, _), dot_product, percentage in zip(rows, dot_products, percentages, strict=False):
         *terms, logit = map(float, numbers)
-        assert float(numbers[0]) == pytest.approx(matmul, abs=1e-3)
+        assert float(numbers[0]) == pytest.approx(dot_product, abs=1e-3)
         assert len(terms) == (2 if trace.config.output_bias else 0)
         assert not terms or sum(terms) == pytest.approx(logit, abs=2e-4)
-        assert share == pytest.approx(100 * np.exp(logit - log_total), abs=0.11)
+        assert percentage == pytest.approx(100 * np.exp(logit - logsumexp), abs=0.11)
     assert f"writes {trace.output_pieces[TOKEN]} (" in tab.inner_text("#choice")
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from transformer.tracing.render import per_mille, spelt
+from transformer.tracing.render import format_values, per_mille
 
 
 def test_the_largest_remainders_are_rounded_up():
@@ -9,11 +9,11 @@ def test_the_largest_remainders_are_rounded_up():
 
 
 @pytest.mark.parametrize("concentration", [0.02, 1, 1e6])
-def test_shares_add_up_and_stay_close(concentration):
-    shares = np.random.default_rng(0).dirichlet(np.full(64, concentration), (3, 50)).astype(np.float32)
-    rounded = per_mille(shares)
+def test_probabilities_add_up_and_stay_close(concentration):
+    probabilities = np.random.default_rng(0).dirichlet(np.full(64, concentration), (3, 50)).astype(np.float32)
+    rounded = per_mille(probabilities)
     assert (rounded.sum(axis=-1) == 1000).all()
-    assert np.abs(rounded - 1000 * shares).max() < 1
+    assert np.abs(rounded - 1000 * probabilities).max() < 1
 
 
 @pytest.mark.parametrize(
@@ -21,4 +21,4 @@ def test_shares_add_up_and_stay_close(concentration):
     [([0.123456, -1e-9], "0.12346 0.00000"), ([-12.34567, 1], "-12.346 1.000"), ([1234567.8], "1234568")],
 )
 def test_a_row_keeps_five_digits_of_its_largest_number(values, expected):
-    assert spelt(np.array(values)) == expected.split()
+    assert format_values(np.array(values)) == expected.split()

@@ -82,7 +82,7 @@ def test_a_text_that_decoding_would_split_is_refused():
         transformer.trace(random_model("pre-norm", options={"split_sentences": True}), "It is new. It is old.")
 
 
-def test_the_account_says_what_unk_has_cost():
+def test_the_summary_reports_unknown_tokens():
     trace = long_trace("post-norm")
     written = trace.output_pieces.count("<unk>")
     assert "<unk>" not in trace.output

@@ -15,7 +15,7 @@ from transformer.storage.folder import GenerationConfig, StoredModel
 from transformer.tokenizers.families import MarianTokenizer
 
 CONFIGS = {
-    "post-norm": replace(PAPER, activation="swish", positions="sinusoidal_halves", output_bias=True),  # As Marian.
+    "post-norm": replace(PAPER, activation="swish", positions="sinusoidal_halves", output_bias=True),  # Like Marian.
     "pre-norm": replace(PRE_NORM, output_bias=False),
     "bart": replace(PAPER, positions="learnt", position_offset=2, max_positions=60, embedding_norm=True),
     "t5": replace(T5_LIKE, scale_output=True, feed_forward_bias=False),
@@ -29,7 +29,7 @@ def tokenizer():
 
 
 def random_model(family, **generation_config):
-    """With an output bias, it would most like to write a banned <pad>, and next <unk>."""
+    """If the model has an output bias, its likeliest token is the banned <pad>, and the next is <unk>."""
     pad = tokenizer().size - 1
     config = replace(CONFIGS[family], vocab_size=tokenizer().size, pad_id=pad, start_id=pad, end_id=tokenizer().end_id)
     params = jax.tree.map(lambda array: array.copy(), random_params(config))
@@ -43,7 +43,7 @@ def random_model(family, **generation_config):
 
 @functools.cache
 def long_trace(family):
-    """At least TOKENS tokens in, one of them <unk>, and TOKENS out."""
+    """Trace an input of at least TOKENS tokens, one of them <unk>, and an output of exactly TOKENS."""
     text, words = "龘", iter(" ".join(SOURCES).split())
     while len(tokenizer().encode_source([text])[0]) < TOKENS:
         text += " " + next(words)

@@ -1,1 +1,1 @@
-"""One sentence's way through the model, as data and as a page."""
+"""Records the activations of one sentence, and shows them as text or as an interactive page."""

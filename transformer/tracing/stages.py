@@ -1,4 +1,4 @@
-"""A trace as a worked calculation, in the order in which the model ran it.
+"""Lays a trace out as a worked calculation, in the order in which the model ran it.
 
 A row is one named quantity with its formula. A stage is a few rows under one heading, such as one norm.
 """
@@ -11,13 +11,13 @@ import numpy as np
 from transformer.model.config import ModelConfig
 from transformer.tracing.recording import Arrays, Trace
 
-ACTIVATIONS = {  # Each one's name, and its definition.
+ACTIVATIONS = {  # Each has a display name and a definition.
     "relu": ("ReLU", "max(0, h)"),
     "gelu": ("GELU", "h · Φ(h), where Φ is the normal distribution function"),
     "gelu_tanh": ("GELU", "h · (1 + tanh(√(2 / π) · (h + 0.044715 · h³))) / 2"),
     "swish": ("Swish", "h / (1 + exp(−h))"),
 }
-ATTENTION = {  # Each kind's heading, and what it does.
+ATTENTION = {  # Each kind has a heading and an explanation.
     "encoder": ("Self-attention", "Each token gathers from the tokens that matter to it."),
     "masked": ("Masked self-attention", "The newest token looks back as far as the start token, and never ahead."),
     "cross": ("Cross-attention", "The newest token consults the source: K and V are made from the encoder's output."),
@@ -28,9 +28,9 @@ SUBSCRIPTS = "₁₂₃₄"
 @dataclass(frozen=True)
 class Row:
     symbol: str
-    formula: str | None  # None for what is learnt, or carried over from further up.
+    formula: str | None  # It is None for a parameter, and for a row that is repeated from above.
     meaning: str
-    values: np.ndarray  # (tokens, numbers), or (1, numbers) for what all tokens share.
+    values: np.ndarray  # The shape is (tokens, size), or (1, size) if all tokens share the values.
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Stage:
     title: str
     explanation: str
     rows: list[Row]
-    attention: str | None = None  # For a stage that is drawn as links too: its sub-layer's name.
+    attention: str | None = None  # An attention stage names its sub-layer, whose weights the page draws.
 
     @property
     def result(self) -> Row:
@@ -76,9 +76,9 @@ def _embedding(config: ModelConfig, arrays: Arrays) -> list[Stage]:
         rows.append(Row("e", f"t · √{config.width}", "scaled by √width", arrays["embedding"]))
     total = rows[-1].symbol
     if "position_encoding" in arrays:
-        position, how = _position(config, arrays["position_encoding"])
+        position, position_explanation = _position(config, arrays["position_encoding"])
         rows.append(position)
-        explanation += f" {how} Positions count from 0."
+        explanation += f" {position_explanation} Positions count from 0."
         total += " + p"
     elif config.positions == "relative":
         explanation += " This model adds no position to it: distances enter as a bias in attention."
@@ -89,16 +89,16 @@ def _embedding(config: ModelConfig, arrays: Arrays) -> list[Stage]:
 
 
 def _position(config: ModelConfig, encoding: np.ndarray) -> tuple[Row, str]:
-    """The row p, and how it comes about."""
-    place = f"position + {config.position_offset}" if config.position_offset else "position"
+    """Return the row of the position encoding, p, and a sentence that explains it."""
+    index = f"position + {config.position_offset}" if config.position_offset else "position"
     if config.positions == "learnt":
-        row = Row("p", f"P[{place}]", "the position's row of the table", encoding)
+        row = Row("p", f"P[{index}]", "the position's row of the table", encoding)
         return row, "Where the token stands picks another learnt vector, from this stack's table P."
     order = "in turn" if config.positions == "sinusoidal" else "all the sines first"
     span = config.width - 2 if config.positions == "sinusoidal_fairseq" else config.width
     return Row("p", "PE(position)", "the position's waves", encoding), (
         "A pattern of waves says where the token stands: PE holds the sine and the cosine of"
-        f" {f'({place})' if config.position_offset else place} / 10000^(2i / {span}) for i = 0, 1, 2…, {order}."
+        f" {f'({index})' if config.position_offset else index} / 10000^(2i / {span}) for i = 0, 1, 2…, {order}."
     )
 
 
@@ -122,7 +122,7 @@ def _layer(config: ModelConfig, sublayers: dict[str, Arrays], number: int) -> li
         if config.norm_position == "post":
             stages.append(_norm(config, arrays, stages[-1].result, subscript, next_x))
         x = stages[-1].result
-    return [*stages, Stage("The layer's result", "", [_again(x, f"the result of layer {number}")])]
+    return [*stages, Stage("The layer's result", "", [_repeat_row(x, f"the result of layer {number}")])]
 
 
 def _attention(config: ModelConfig, arrays: Arrays, x: Row, subscript: str, kind: str) -> Stage:
@@ -131,12 +131,12 @@ def _attention(config: ModelConfig, arrays: Arrays, x: Row, subscript: str, kind
     bias = " + bias(distance)" if config.positions == "relative" and kind != "cross" else ""
     mask = " + mask" if kind == "masked" else ""
     explanation = (
-        f"{purpose} A head's shares are softmax(QKᵀ{scale}{bias}{mask}), and add up to 100%."
-        " Attention mixes the values V by each head's shares, then joins the heads through a learnt matrix."
+        f"{purpose} A head's attention weights are softmax(QKᵀ{scale}{bias}{mask}), and add up to 100%."
+        " Attention mixes the values V by each head's weights, then joins the heads through a learnt matrix."
     )
-    others = "the encoder's output" if kind == "cross" else f"each token's {x.symbol}"
-    gathered = Row(f"a{subscript}", f"Attention({x.symbol}, {others})", "what all heads gathered", arrays["update"])
-    return Stage(title, explanation, [_again(x, "attention's input"), gathered])
+    memory = "the encoder's output" if kind == "cross" else f"each token's {x.symbol}"
+    output = Row(f"a{subscript}", f"Attention({x.symbol}, {memory})", "what all heads gathered", arrays["update"])
+    return Stage(title, explanation, [_repeat_row(x, "attention's input"), output])
 
 
 def _feed_forward(config: ModelConfig, arrays: Arrays, x: Row) -> Stage:
@@ -145,54 +145,54 @@ def _feed_forward(config: ModelConfig, arrays: Arrays, x: Row) -> Stage:
 
     activation, definition = ACTIVATIONS[config.activation]
     rows = [
-        _again(x, "the feed-forward's input"),
-        Row("h", linear(x.symbol, "₁"), "widened", arrays["widened"]),
+        _repeat_row(x, "the feed-forward's input"),
+        Row("h", linear(x.symbol, "₁"), "the up projection", arrays["widened"]),
         Row("u", f"{activation}(h)", "activated", arrays["ungated" if config.gated else "activated"]),
     ]
     if config.gated:
         rows.append(Row("g", linear(x.symbol, "₃"), "the gates", arrays["gates"]))
         rows.append(Row("v", "u ⊙ g", "gated", arrays["activated"]))
-    rows.append(Row("f", linear(rows[-1].symbol, "₂"), "narrowed", arrays["update"]))
-    explanation = f"The vector is widened, activated and narrowed on its own. {activation}(h) = {definition}."
+    rows.append(Row("f", linear(rows[-1].symbol, "₂"), "the down projection", arrays["update"]))
+    explanation = f"Each token's vector is projected up, activated and projected down. {activation}(h) = {definition}."
     return Stage("Feed-forward network", explanation, rows)
 
 
 def _residual(arrays: Arrays, x: Row, update: Row, symbol: str) -> Stage:
     total = Row(symbol, f"{x.symbol} + {update.symbol}", "the sum", arrays["sum"])
     explanation = "The update is added to the token's vector, so that nothing it already had is lost."
-    return Stage("Residual sum", explanation, [_again(x, "before the update"), total])
+    return Stage("Residual sum", explanation, [_repeat_row(x, "before the update"), total])
 
 
 def _norm(config: ModelConfig, arrays: Arrays, x: Row, subscript: str, symbol: str) -> Stage:
-    centres = config.norm == "layer"
+    is_layer_norm = config.norm == "layer"
     before = arrays["norm_before"].astype(np.float64)
-    mean = before.mean(axis=-1, keepdims=True) if centres else np.zeros((1, 1))
-    size = np.sqrt(np.square(before - mean).mean(axis=-1, keepdims=True))
-    normalised = (before - mean) / np.sqrt(size**2 + config.norm_epsilon)
+    mean = before.mean(axis=-1, keepdims=True) if is_layer_norm else np.zeros((1, 1))
+    deviation = np.sqrt(np.square(before - mean).mean(axis=-1, keepdims=True))
+    normalized = (before - mean) / np.sqrt(deviation**2 + config.norm_epsilon)
 
     mu, sigma, r, n, gamma, beta = (letter + subscript for letter in "μσrnγβ")
     of_all = f"of all {config.width} numbers"
     scale = Row(gamma, None, "the learnt scale", arrays["norm_scale"][None])
-    if centres:
+    if is_layer_norm:
         rows = [
             Row(mu, f"mean({x.symbol})", f"the mean {of_all}", mean),
-            Row(sigma, f"√mean(({x.symbol} − {mu})²)", f"the deviation {of_all}", size),
-            Row(n, f"({x.symbol} − {mu}) / √({sigma}² + ε)", "normalised", normalised),
+            Row(sigma, f"√mean(({x.symbol} − {mu})²)", f"the deviation {of_all}", deviation),
+            Row(n, f"({x.symbol} − {mu}) / √({sigma}² + ε)", "normalised", normalized),
             scale,
             Row(beta, None, "the learnt shift", arrays["norm_shift"][None]),
         ]
     else:
         rows = [
-            Row(r, f"√mean({x.symbol}²)", f"the root mean square {of_all}", size),
-            Row(n, f"{x.symbol} / √({r}² + ε)", "normalised", normalised),
+            Row(r, f"√mean({x.symbol}²)", f"the root mean square {of_all}", deviation),
+            Row(n, f"{x.symbol} / √({r}² + ε)", "normalised", normalized),
             scale,
         ]
     result = Row(
-        symbol, f"{gamma} ⊙ {n}" + (f" + {beta}" if centres else ""), "the norm's result", arrays["norm_after"]
+        symbol, f"{gamma} ⊙ {n}" + (f" + {beta}" if is_layer_norm else ""), "the norm's result", arrays["norm_after"]
     )
     epsilon = np.format_float_positional(config.norm_epsilon)
     explanation = f"It brings {x.symbol} to a steady size, so that layers can be stacked. ε = {epsilon}."
-    return Stage("LayerNorm" if centres else "RMS norm", explanation, [*rows, result])
+    return Stage("LayerNorm" if is_layer_norm else "RMS norm", explanation, [*rows, result])
 
 
 def _ending(config: ModelConfig, layers: list[list[Stage]], norm: Arrays, meaning: str) -> Stage:
@@ -211,9 +211,9 @@ def _output(config: ModelConfig, y: Row) -> Stage:
     else:
         row = Row("o", "y", "unscaled", y.values)
     matrix = "the embedding table E" if config.tie_output else "a learnt matrix"
-    return Stage("Output layer", f"Each piece is scored by the product of o with w, its row of {matrix}.", [row])
+    return Stage("Output layer", f"Each token's score is the dot product of o with w, its row of {matrix}.", [row])
 
 
-def _again(row: Row, meaning: str) -> Row:
-    """A row repeated where it is used, to save scrolling back."""
+def _repeat_row(row: Row, meaning: str) -> Row:
+    """Repeat a row where it is used, so that the reader needn't scroll back."""
     return replace(row, formula=None, meaning=f"{meaning}, from above")

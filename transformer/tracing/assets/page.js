@@ -1,5 +1,6 @@
 "use strict";
-// What every part of the page is built from. Pieces are the user's text: they enter the page only as text nodes.
+// Draws the page from the JSON that render.py embeds. A "piece" is a token's text. Pieces come from the user, so they
+// enter the page only as text nodes.
 
 const byId = (id) => document.getElementById(id);
 const percent = (perMille) => `${(perMille / 10).toFixed(1)}%`;
@@ -11,7 +12,7 @@ function element(tag, className, ...children) {
   return made;
 }
 
-// Isolated, so that a right-to-left piece doesn't reorder the words and numbers around it.
+// The <bdi> element isolates it, so that a right-to-left piece doesn't reorder the words and numbers around it.
 const piece = (text) => element("bdi", "piece", text);
 const chip = (text, note) => element("span", "token", piece(text), element("small", "", note));
 
@@ -24,7 +25,7 @@ function shaded(cell, strength) {
 // A click pins token `index`, and so does Enter on a button. The pointer and the focus preview it while they stay.
 function pickable(target, index, picker) {
   target.addEventListener("click", () => picker.pin(index));
-  // Not "pointerenter", which also fires when the page scrolls under a pointer at rest.
+  // "pointerenter" won't do, since it also fires when the page scrolls under a pointer at rest.
   for (const name of ["pointermove", "focusin"]) target.addEventListener(name, () => picker.preview(index));
   for (const name of ["pointerleave", "focusout"]) target.addEventListener(name, () => picker.endPreview(index));
   return target;
@@ -49,10 +50,9 @@ function reveal(box, target, coveredAbove = 0) {
   }
 }
 
-// One token's attention: lines from a row of queries to a row of keys, and the strongest in words.
-
 const LINKS_NAMED = 3;
 
+// Draws one token's attention as lines from a row of queries to a row of keys, and names the strongest in a caption.
 // `unit` is what a query is called, "token" or "step". Each row scrolls by itself, since on a small screen a query
 // and the keys it looks at may be further apart than the screen is wide.
 function linkView(queries, keys, unit, picker) {
@@ -62,12 +62,12 @@ function linkView(queries, keys, unit, picker) {
   const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
   const caption = element("p", "caption");
   const root = element("div", "links", caption, queryRow, svg, keyRow);
-  let shown = { query: 0, shares: [] };
+  let shown = { query: 0, weights: [] };
 
   function drawLines() {
     const left = svg.getBoundingClientRect().left;
     const middle = (token) => token.getBoundingClientRect().left + token.offsetWidth / 2 - left;
-    const lines = shown.shares.map((perMille, key) => {
+    const lines = shown.weights.map((perMille, key) => {
       const line = document.createElementNS(svg.namespaceURI, "line");
       const shape = { x1: middle(above[shown.query]), y1: 0, x2: middle(below[key]), y2: "100%" };
       const look = { "stroke-width": 1 + perMille / 200, opacity: Math.sqrt(perMille / 1000) };
@@ -78,8 +78,8 @@ function linkView(queries, keys, unit, picker) {
   }
 
   function strongest() {
-    const keysByShare = [...shown.shares.keys()].sort((one, other) => shown.shares[other] - shown.shares[one]);
-    return keysByShare.slice(0, LINKS_NAMED).filter((key) => shown.shares[key] > 0);
+    const keysByWeight = [...shown.weights.keys()].sort((one, other) => shown.weights[other] - shown.weights[one]);
+    return keysByWeight.slice(0, LINKS_NAMED).filter((key) => shown.weights[key] > 0);
   }
 
   function describe(previewing) {
@@ -87,23 +87,23 @@ function linkView(queries, keys, unit, picker) {
     const links = strongest().flatMap((key, rank) => [
       rank ? ", then " : " looks most at ",
       piece(keys[key]),
-      ` (no. ${key + 1}, ${percent(shown.shares[key])})`,
+      ` (no. ${key + 1}, ${percent(shown.weights[key])})`,
     ]);
     caption.replaceChildren(subject, piece(queries[shown.query]), ...links, ".");
   }
 
-  // Keys past the end of `shares` are masked.
-  function show(pinned, query, shares) {
-    const changed = shares !== shown.shares;
-    shown = { query, shares };
+  // Keys past the end of `weights` are masked.
+  function show(pinned, query, weights) {
+    const changed = weights !== shown.weights;
+    shown = { query, weights };
     root.classList.toggle("previewing", query !== pinned);
     markPinned(above, pinned);
     above.forEach((button, index) => {
       button.classList.toggle("previewed", index === query && query !== pinned);
       button.classList.toggle("later", index > pinned);
     });
-    below.forEach((token, key) => (token.hidden = key >= shares.length));
-    shares.forEach((perMille, key) => (shaded(below[key], perMille / 1000).lastChild.textContent = percent(perMille)));
+    below.forEach((token, key) => (token.hidden = key >= weights.length));
+    weights.forEach((perMille, key) => (shaded(below[key], perMille / 1000).lastChild.textContent = percent(perMille)));
     describe(query !== pinned);
     if (changed) reveal(keyRow, below[strongest()[0]]);
     drawLines();
@@ -114,8 +114,7 @@ function linkView(queries, keys, unit, picker) {
   return { root, show, revealQuery: (query) => reveal(queryRow, above[query]) };
 }
 
-// All the encoder's shares as a table, whose labels stay in view as it scrolls.
-
+// Shows all the encoder's attention weights as a table, whose labels stay in view as it scrolls.
 function matrixView(pieces, picker) {
   const label = (text, index) => [element("small", "", `${index + 1} `), piece(text)];
   const buttons = pieces.map((text, index) => element("button", "", ...label(text, index)));
@@ -127,10 +126,10 @@ function matrixView(pieces, picker) {
   const head = element("thead", "", element("tr", "", element("th", "", "from ↓ to →"), ...columns));
   const root = element("div", "matrix", element("table", "", head, element("tbody", "", ...rows)));
 
-  function show(pinned, shares) {
+  function show(pinned, weights) {
     markPinned(buttons, pinned);
     cells.forEach((row, query) =>
-      row.forEach((cell, key) => (shaded(cell, shares[query][key] / 1000).textContent = percent(shares[query][key]))),
+      row.forEach((cell, key) => (shaded(cell, weights[query][key] / 1000).textContent = percent(weights[query][key]))),
     );
     reveal(root, buttons[pinned], head.offsetHeight);
   }
@@ -138,8 +137,7 @@ function matrixView(pieces, picker) {
   return { root, show };
 }
 
-// The pinned token's numbers, as stages.py lays them out.
-
+// Shows the pinned token's values in one of the rows that stages.py lays out.
 function rowElement({ symbol, formula, meaning, values, size }, token) {
   const numbers = (values.length === 1 ? values[0] : values[token]).split(" ");
   const largest = Math.max(...numbers.map(Math.abs)) || 1;
@@ -169,54 +167,55 @@ function stagesView(host, stages, pictures = {}) {
     });
 }
 
-// One step's likeliest pieces, from their logits to the one that is written.
-
-function showChoice({ pieces, columns, shares, others, logTotal, chosen, ends, unknown }, step) {
+// Shows one step's likeliest tokens with their logits and probabilities, and says which is written.
+function showChoice({ pieces, columns, probabilities, others, logsumexp, chosen, ends, unknown }, step) {
   function tableRow(name, numbers, perMille) {
-    const share = element("td", "share", percent(perMille));
-    share.style.backgroundSize = `${perMille / 10}% 100%`;
-    return element("tr", "", element("th", "", name), ...numbers.map((text) => element("td", "", text)), share);
+    const bar = element("td", "probability", percent(perMille));
+    bar.style.backgroundSize = `${perMille / 10}% 100%`;
+    return element("tr", "", element("th", "", name), ...numbers.map((text) => element("td", "", text)), bar);
   }
 
-  const headings = ["piece", ...Object.keys(columns), "p = exp(logit − L)"].map((text) => element("th", "", text));
+  const headings = ["token", ...Object.keys(columns), "p = exp(logit − L)"].map((text) => element("th", "", text));
   const numbers = Object.values(columns);
-  const rows = pieces.map((text, rank) => tableRow(piece(text), numbers.map((column) => column[rank]), shares[rank]));
+  const rows = pieces.map((text, rank) =>
+    tableRow(piece(text), numbers.map((column) => column[rank]), probabilities[rank]),
+  );
   rows[chosen].className = "chosen";
   rows.push(tableRow("all others", numbers.map(() => ""), others));
   const head = element("thead", "", element("tr", "", ...headings));
   byId("likeliest").replaceChildren(head, element("tbody", "", ...rows));
-  byId("log-total").textContent = logTotal;
+  byId("logsumexp").textContent = logsumexp;
 
   const remarks = [
-    chosen > 0 ? " The rules of decoding forbid the likelier pieces here." : "",
+    chosen > 0 ? " The decoding settings forbid the likelier tokens here." : "",
     unknown ? " It stands for no known text, and is dropped from the answer." : "",
     ends ? " That is end-of-sentence, so decoding stops." : "",
   ];
-  const share = ` (${percent(shares[chosen])}).`;
-  byId("choice").replaceChildren(`Step ${step + 1} writes `, piece(pieces[chosen]), share, ...remarks);
+  const probability = ` (${percent(probabilities[chosen])}).`;
+  byId("choice").replaceChildren(`Step ${step + 1} writes `, piece(pieces[chosen]), probability, ...remarks);
 }
 
-// Joins the controls to the views. The controls are the only record of what is pinned, so the two can't disagree.
+// The rest joins the controls to the views. Only the controls record what is pinned, so the two can't disagree.
 
 const data = JSON.parse(byId("data").textContent);
 
-function offer(select, names, chosen = 0) {
+function addOptions(select, names, chosen = 0) {
   select.append(...names.map((name, index) => new Option(name, index)));
   select.value = chosen;
 }
 
-// What the encoder and the decoder have in common. `control` counts tokens from `first`. `attended` has the keys of
+// Builds the view of the encoder or the decoder. `control` counts tokens from `first`. `attended` has the keys of
 // each kind of attention. Only the links follow a preview: all numbers are the pinned token's.
 function stackView({ name, control, first, unit, queries, attended }) {
   const stack = data[name];
   const [layer, head, counter] = [byId(`${name}-layer`), byId(`${name}-head`), byId(`${unit}-number`)];
   const counted = (count) => Array.from({ length: count }, (_, index) => `${index + 1}`);
-  offer(layer, counted(stack.layers.length));
-  offer(head, [...counted(data.heads), "average"], data.heads);
+  addOptions(layer, counted(stack.layers.length));
+  addOptions(head, [...counted(data.heads), "average"], data.heads);
 
   let previewed = null;
   const pinned = () => control.value - first;
-  const shares = (attention) => stack.shares[layer.value][attention][head.value];
+  const weights = (attention) => stack.weights[layer.value][attention][head.value];
   const picker = {
     pin(index) {
       control.value = index + first;
@@ -234,7 +233,7 @@ function stackView({ name, control, first, unit, queries, attended }) {
   function showLinks(preview) {
     previewed = preview;
     const query = preview ?? pinned();
-    for (const [attention, view] of links) view.show(pinned(), query, shares(attention)[query]);
+    for (const [attention, view] of links) view.show(pinned(), query, weights(attention)[query]);
     counter.textContent = query === pinned() ? `${query + 1} of ${queries.length}` : `preview ${query + 1}`;
     counter.classList.toggle("previewing", query !== pinned());
   }
@@ -265,12 +264,12 @@ function stackView({ name, control, first, unit, queries, attended }) {
     showAll();
   }
 
-  return { picker, pinned, shares, start };
+  return { picker, pinned, weights, start };
 }
 
 function startEncoder() {
   const control = byId("token");
-  offer(control, data.source.map((text, index) => `${index + 1}: ${text}`));
+  addOptions(control, data.source.map((text, index) => `${index + 1}: ${text}`));
   const attended = { self_attention: data.source };
   const encoder = stackView({ name: "encoder", control, first: 0, unit: "token", queries: data.source, attended });
   const buttons = tokenButtons(data.source, encoder.picker);
@@ -279,7 +278,7 @@ function startEncoder() {
   byId("encoder").querySelector(".links").after(matrix.root);
   encoder.start(() => {
     markPinned(buttons, encoder.pinned());
-    matrix.show(encoder.pinned(), encoder.shares("self_attention"));
+    matrix.show(encoder.pinned(), encoder.weights("self_attention"));
   });
 }
 
@@ -292,7 +291,7 @@ function startDecoder() {
   byId("next").onclick = () => decoder.picker.pin(Math.min(decoder.pinned() + 1, steps - 1));
   decoder.start(() => {
     const step = decoder.pinned();
-    // Not `disabled`, which would take the focus from someone who is stepping with Enter.
+    // `disabled` would take the focus from someone who is stepping with Enter.
     byId("previous").setAttribute("aria-disabled", step === 0);
     byId("next").setAttribute("aria-disabled", step === steps - 1);
     showChoice(data.choices[step], step);
