@@ -1,4 +1,4 @@
-"""What the package does to the process that imports it, seen from a fresh one."""
+"""Checks, in a fresh process, what the package changes in the process that imports it."""
 
 import os
 import subprocess
@@ -40,8 +40,8 @@ assert host() == tuned
 
 @pytest.mark.slow
 def test_only_tune_process_changes_the_host_and_one_device_leaves_room_for_two(tmp_path):
-    ours = ("JAX_NUM_CPU_DEVICES", "TOKENIZERS_PARALLELISM", "JAX_COMPILATION_CACHE")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    cleared = ("JAX_NUM_CPU_DEVICES", "TOKENIZERS_PARALLELISM", "JAX_COMPILATION_CACHE")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(cleared)}
     command = [sys.executable, "-c", PROGRAM, tmp_path / "saved"]
     child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, encoding="utf-8")
     assert child.returncode == 0, child.stderr

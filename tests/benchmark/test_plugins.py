@@ -1,4 +1,4 @@
-"""What an installed plugin does to the commands, seen with an empty package of its name."""
+"""Tests how an installed JAX plugin affects the commands, using an empty module with the plugin's name."""
 
 import os
 import subprocess
@@ -14,12 +14,12 @@ from transformer import runtime
 
 runtime.NVIDIA_DRIVER_FILES = sys.argv[1:]
 runtime.tune_process()
-print(os.environ.get("JAX_PLATFORMS"), runtime._heap_is_ours and "tuned")
+print(os.environ.get("JAX_PLATFORMS"), runtime._heap_is_tuned and "tuned")
 """
 
 
 @pytest.mark.parametrize(
-    ("plugin", "has_card", "chosen", "expected"),
+    ("plugin", "has_gpu", "platforms", "expected"),
     [
         ("xla_cuda13", False, None, "cpu tuned"),
         ("xla_cuda13", True, None, "None False"),
@@ -27,10 +27,10 @@ print(os.environ.get("JAX_PLATFORMS"), runtime._heap_is_ours and "tuned")
         ("xla_rocm7", False, None, "None False"),
     ],
 )
-def test_only_a_cuda_plugin_with_no_card_keeps_jax_to_the_cpu(tmp_path, plugin, has_card, chosen, expected):
+def test_only_a_cuda_plugin_with_no_gpu_keeps_jax_to_the_cpu(tmp_path, plugin, has_gpu, platforms, expected):
     (tmp_path / "jax_plugins").mkdir()
     (tmp_path / "jax_plugins" / f"{plugin}.py").touch()
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "MALLOC_"))}
-    environment |= {"PYTHONPATH": str(tmp_path)} | ({"JAX_PLATFORMS": chosen} if chosen else {})
-    command = [sys.executable, "-c", PROGRAM, tmp_path if has_card else tmp_path / "absent"]
+    environment |= {"PYTHONPATH": str(tmp_path)} | ({"JAX_PLATFORMS": platforms} if platforms else {})
+    command = [sys.executable, "-c", PROGRAM, tmp_path if has_gpu else tmp_path / "absent"]
     assert subprocess.check_output(command, cwd=ROOT, env=environment, encoding="utf-8").strip() == expected

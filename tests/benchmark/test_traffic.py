@@ -46,9 +46,9 @@ ENTRY %main.1 (x: f32[8,4], w: bf16[4,2], s: (s32[], bf16[100,16])) -> f32[8,4] 
 def test_each_kernel_is_charged_what_it_reads_and_writes_as_often_as_it_runs():
     assert kernels_of(HLO) == [
         Kernel("two.2", 128 + 128 + 32 + 32 + 4, runs=1),
-        Kernel("gemm", 128 + 16 + 64, runs=1),  # Without its workspace.
+        Kernel("gemm", 128 + 16 + 64, runs=1),  # Its workspace isn't counted.
         Kernel("copy.1", 32 + 32, runs=3),
-        Kernel("loop_dynamic_update_slice_fusion", 2 * (32 + 4), runs=3),  # Without the cache that it writes into.
+        Kernel("loop_dynamic_update_slice_fusion", 2 * (32 + 4), runs=3),  # The whole cache isn't counted.
     ]
     assert traffic(kernels_of(HLO)) == 324 + 208 + 3 * 64 + 3 * 72
 

@@ -1,4 +1,4 @@
-"""One of two Slurm tasks. Since starting is slow, it meets all the faults in turn, and prints what came of each."""
+"""Runs as one of two Slurm tasks. Starting is slow, so it injects every fault in turn and prints the results."""
 
 import errno
 import json
@@ -21,7 +21,7 @@ from transformer.training.state import TrainState
 settings, scratch, host = json.loads(sys.argv[1]), Path(sys.argv[2]), int(os.environ["SLURM_PROCID"])
 
 
-def outcome(out, **changes):
+def try_training(out, **changes):
     try:
         return transformer.train(settings | {"out": scratch / out} | changes).step
     except Exception as error:
@@ -33,44 +33,44 @@ def keeps_cache(folder):
     jax.config.update("jax_compilation_cache_dir", folder and str(folder))
     hosts.drop_unshared_cache()
     jax.jit(lambda x: x * len(str(folder)))(1.0)
-    hosts.from_all_hosts(None)  # The leader has now written the program, if it is going to.
+    hosts.from_all_hosts(None)  # The main host has now written the program, if it is going to.
     return [jax.config.values["jax_enable_compilation_cache"], bool(folder and any(folder.glob("*-cache")))]
 
 
-def read_item_on_the_leader_only(*arguments, real=checkpoints.read_item):
+def read_item_on_the_main_host_only(*arguments, real=checkpoints.read_item):
     if host:
         raise checkpoints.DamagedCheckpoint(*arguments[:2], "it isn't there yet")
     return real(*arguments)
 
 
-found = {}
-with mock.patch.object(hosts.sharing, "SECONDS_TO_APPEAR", 0.2):
-    found["unshared"] = outcome(f"disk{host}")
-found["gpus"] = jax.config.values["jax_cuda_visible_devices"]
+results = {}
+with mock.patch.object(hosts, "SHARED_FOLDER_TIMEOUT", 0.2):
+    results["unshared"] = try_training(f"disk{host}")
+results["gpus"] = jax.config.values["jax_cuda_visible_devices"]
 with mock.patch.object(Path, "rename", side_effect=OSError(errno.ENOTSUP, "Operation not supported")):
-    found["no renaming"] = outcome("bucket")
-found["missing data"] = outcome("run", **({"train": "absent.tsv"} if host else {}))
+    results["no renaming"] = try_training("bucket")
+results["missing data"] = try_training("run", **({"train": "absent.tsv"} if host else {}))
 with mock.patch.object(TrainState, "fit", side_effect=ValueError("a bug")):
-    found["bug"] = outcome("run")
+    results["bug"] = try_training("run")
 reset = "UNKNOWN: Gloo all-reduce failed: [pair.cc:538] Read error [127.0.0.1]:10673: Connection reset by peer"
 with mock.patch.object(TrainState, "fit", side_effect=ValueError(reset)):
-    found["lost"] = outcome("run")
+    results["lost"] = try_training("run")
 with mock.patch.object(TrainState, "step", side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")):
-    found["out of memory"] = outcome("run")
-outcome("resumed", steps=2)
-with mock.patch.object(checkpoints, "read_item", read_item_on_the_leader_only):
-    found["lagging mount"] = outcome("resumed", steps=4)
-found["checkpoints kept"] = checkpoints.saved_steps(scratch / "resumed")
+    results["out of memory"] = try_training("run")
+try_training("resumed", steps=2)
+with mock.patch.object(checkpoints, "read_item", read_item_on_the_main_host_only):
+    results["lagging mount"] = try_training("resumed", steps=4)
+results["checkpoints kept"] = checkpoints.saved_steps(scratch / "resumed")
 try:
     check_same_backend(AcceleratorTrainingBackend(Hardware("gpu"), "bfloat16", fuses_attention=host == 0))
 except transformer.TransformerError as error:
-    found["other kernels"] = str(error)
+    results["other kernels"] = str(error)
 with mock.patch.object(state, "host_memory", return_value=2**20 if host else 2**40):
-    found["one small host"] = outcome("run")
+    results["one small host"] = try_training("run")
 
-found["caches"] = {
+results["caches"] = {
     "each node's": keeps_cache(scratch / f"cache{host}"),
-    "only the leader's": keeps_cache(None if host else scratch / "leaders"),
+    "main host only": keeps_cache(None if host else scratch / "main_host"),
     "shared": keeps_cache(scratch / "cache"),
 }
-print(json.dumps(found))
+print(json.dumps(results))

@@ -23,11 +23,11 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(("tasks", "variables", "own", "found"), LAYOUTS.values(), ids=LAYOUTS)
-def test_a_nodes_tasks_share_out_its_gpus(tasks, variables, own, found):
+@pytest.mark.parametrize(("tasks", "variables", "local_ids", "total"), LAYOUTS.values(), ids=LAYOUTS)
+def test_a_nodes_tasks_share_out_its_gpus(tasks, variables, local_ids, total):
     second_node = [task_gpus(task_variables(tasks + task, 2, tasks) | variables) for task in range(tasks)]
-    assert [gpus.own for gpus in second_node] == own
-    assert sum(gpus.counted for gpus in second_node) == found
+    assert [gpus.local_ids for gpus in second_node] == local_ids
+    assert sum(gpus.contribution for gpus in second_node) == total
 
 
 def test_more_tasks_than_gpus_are_refused():
@@ -37,13 +37,13 @@ def test_more_tasks_than_gpus_are_refused():
 
 def test_nodes_may_have_different_numbers_of_tasks():
     uneven = {"SLURM_STEP_TASKS_PER_NODE": "8(x2),4", "SLURM_NODEID": "2", "SLURM_LOCALID": "3"}
-    assert task_gpus(task_variables(19, 3, 8) | FOUR | uneven).own == [3]
+    assert task_gpus(task_variables(19, 3, 8) | FOUR | uneven).local_ids == [3]
 
 
 def test_tasks_are_taken_to_be_spread_evenly_where_no_list_is_given():
     variables = task_variables(1, 2, 1) | EIGHT
     del variables["SLURM_STEP_TASKS_PER_NODE"]
-    assert task_gpus(variables).own == list(range(8))
+    assert task_gpus(variables).local_ids == list(range(8))
 
 
 def test_other_launchers_are_left_to_jax():

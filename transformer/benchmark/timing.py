@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from transformer.benchmark.compiled import Step, fitted_step
+from transformer.benchmark.compiled import Step, describe_step
 from transformer.benchmark.workload import Workload, planned_training, seeded_pairs
 from transformer.data.batching import Position
 from transformer.decoding.options import DecodeOptions
@@ -32,14 +32,11 @@ from transformer.training.state import TrainState, memory_limit
 
 # Timing ends after this long, so that a large model on a slow machine gets fewer passes.
 PATIENCE_SECONDS = 15
-PEAK_TRIES = 8
-CPU_PRODUCT, ACCELERATOR_PRODUCT = 1536, 8192  # The side of the square matrices.
-
 BEAMS = (1, 4)
-PASSES = 3
-
-
-# Rates that were timed, and the peak that they are held against.
+DECODING_PASSES = 3
+# The peak FLOP/s is the best of several multiplications of square matrices of this size.
+CPU_PRODUCT, ACCELERATOR_PRODUCT = 1536, 8192
+PEAK_TRIES = 8
 
 
 class Pass(NamedTuple):
@@ -63,95 +60,42 @@ class Speed:
     precision: str
     kernels: str
     tokens_per_second: Spread
-    model_flops_per_second: float  # Of real tokens only.
+    model_flops_per_second: float  # Work on padding isn't counted.
     peak_flops: float
     share_of_peak: float
-
-
-def within_time_budget(passes: Iterable[Pass]) -> list[Pass]:
-    taken = []
-    for each in passes:
-        taken.append(each)
-        if sum(done.seconds for done in taken) > PATIENCE_SECONDS:
-            break
-    return taken
-
-
-def speed_of(passes: list[Pass], backend: XlaBackend | NativeBackend, peak: float) -> Speed:
-    rates = [each.tokens / each.seconds for each in passes]
-    flops = statistics.median(each.flops / each.seconds for each in passes)
-    spread = Spread(statistics.median(rates), min(rates), max(rates), len(rates))
-    return Speed(backend.precision, backend.description, spread, flops, peak, flops / peak)
-
-
-def matmul_peak(backend: XlaBackend | NativeBackend, devices: Devices) -> float:
-    """The FLOP/s of a large matrix product, on all the devices at once."""
-    size = CPU_PRODUCT if backend.hardware.is_cpu else ACCELERATOR_PRODUCT
-    matrix = np.random.default_rng(0).standard_normal((size, size), np.float32)
-    multiply = pmap(lambda rows, kernel, _: backend.matmul(rows, kernel), devices, (None, None, 0))
-    arguments = *replicate(_operands(backend, matrix), devices), np.zeros(len(devices))
-
-    def seconds() -> float:
-        started = time.perf_counter()
-        jax.block_until_ready(multiply(*arguments))
-        return time.perf_counter() - started
-
-    return len(devices) * 2 * size**3 / min(seconds() for _ in range(PEAK_TRIES))
-
-
-def _operands(backend: XlaBackend | NativeBackend, matrix: Any) -> tuple[Any, Any]:
-    """In the forms that the product takes, so that converting them isn't timed."""
-    if isinstance(backend, NativeTrainingBackend):
-        return matrix, matrix
-    rows = backend.rounded(matrix) if isinstance(backend, XlaBackend) else matrix
-    return rows, backend.converted(matrix)
-
-
-def peak_memory(devices: Devices) -> int | None:
-    """The most bytes that any of the devices has held so far. For a CPU, it is the whole process's."""
-    if devices[0].platform != "cpu":
-        return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices) or None
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-# Times the training step, fed as `train` feeds it.
 
 
 @dataclass(frozen=True)
 class TimedTraining:
     step: Step
     speed: Speed
-    first_step_seconds: float  # With compiling.
+    first_step_seconds: float  # This includes compilation.
     first_loss: float
     first_gradient_norm: float
 
 
 def time_training(workload: Workload, devices: Devices, steps: int, profile: Path | None = None) -> TimedTraining:
-    """Up to `steps` steps, after one that isn't timed. `profile` is a folder for a JAX profiler trace of them."""
+    """Time up to `steps` steps after a warm-up step, fed as in `train`. `profile` is a folder for a profiler trace."""
     training = planned_training(workload, devices, 1 + steps)
     settings, plan, data = training.settings, training.plan, training.data
     state = TrainState(settings, devices, initial_params(workload.model, seed=0))
     note("Compiling and timing training.")
     started, limit = time.perf_counter(), memory_limit(devices)
-    step = fitted_step(settings, plan, data, devices, state.fit(plan.rows, plan.row_shape, limit), limit)
+    step = describe_step(settings, plan, data, devices, state.fit(plan.rows, plan.row_shape, limit), limit)
     with contextlib.closing(prepared_steps(state, data, plan, 0, step.micro_batches, 0, Position())) as batches:
         first = jax.device_get(state.step(next(batches).feed, 1.0))
         first_seconds = time.perf_counter() - started
         with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
-            passes = within_time_budget(_steps(state, batches))
-    state.params()  # Waits for the step that may still be queued, which would slow the product.
-    speed = speed_of(passes, settings.backend, matmul_peak(settings.backend, devices))
+            passes = within_time_budget(_time_steps(state, batches))
+    state.params()  # This waits for any queued step, which would slow down the measurement of the peak.
+    speed = _summarize(passes, settings.backend, matmul_peak(settings.backend, devices))
     loss = float(first.totals.loss / first.totals.tokens)
     return TimedTraining(step, speed, first_seconds, loss, float(first.gradient_norm))
 
 
-def _steps(state: TrainState, batches: Iterator[PreparedStep]) -> Iterator[Pass]:
-    """As in the training loop, one step is queued behind the one that is waited for."""
-    queued = ((fed.work, state.step(fed.feed, 1.0)) for fed in batches)
+def _time_steps(state: TrainState, batches: Iterator[PreparedStep]) -> Iterator[Pass]:
+    """As in the training loop, the next step is queued before the current one is awaited."""
+    queued = ((batch.work, state.step(batch.feed, 1.0)) for batch in batches)
     started, waiting = time.perf_counter(), next(queued, None)
     while waiting:
         (work, outcome), waiting = waiting, next(queued, None)
@@ -161,11 +105,11 @@ def _steps(state: TrainState, batches: Iterator[PreparedStep]) -> Iterator[Pass]
         started = ended
 
 
-# Times decoding with seeded weights. They never choose to stop, so each output is held to its seeded length.
-
-
 def time_decoding(workload: Workload, devices: Devices, count: int) -> dict[int, Speed]:
-    """For `count` sentences, by the beam's width."""
+    """Time the decoding of `count` sentences at each beam size.
+
+    Random weights don't stop at realistic lengths, so end-of-sentence is banned and each output has a seeded length.
+    """
     config = workload.model
     model = DeviceModel(config, initial_params(config, seed=0), workload.precision, devices)
     engine = Engine(model, SpecialTokens(config.start_id, config.end_id, banned=(config.end_id,)))
@@ -175,18 +119,71 @@ def time_decoding(workload: Workload, devices: Devices, count: int) -> dict[int,
 
     def decode(beam: int) -> Pass:
         started = time.perf_counter()
-        written = np.array([len(best.ids) for (best,) in engine.generate(sentences, DecodeOptions(beam=beam))])
-        return Pass(time.perf_counter() - started, int(written.sum()), _flops(config, sources, written, beam))
+        lengths = np.array([len(best.ids) for (best,) in engine.generate(sentences, DecodeOptions(beam=beam))])
+        return Pass(time.perf_counter() - started, int(lengths.sum()), _decoding_flops(config, sources, lengths, beam))
 
     def speed(beam: int) -> Speed:
         note(f"Compiling and timing decoding at beam {beam}.")
         decode(beam)
-        return speed_of(within_time_budget(decode(beam) for _ in range(PASSES)), model.model_def.backend, peak)
+        passes = within_time_budget(decode(beam) for _ in range(DECODING_PASSES))
+        return _summarize(passes, model.model_def.backend, peak)
 
     return {beam: speed(beam) for beam in BEAMS}
 
 
-def _flops(config: ModelConfig, sources: np.ndarray, targets: np.ndarray, beam: int) -> float:
+def _decoding_flops(config: ModelConfig, sources: np.ndarray, targets: np.ndarray, beam: int) -> float:
     """The forward pass is a third of a training step. Beams share the work on their source."""
-    on_sources, on_both = (step_work(config, sources, lengths, 0).flops / 3 for lengths in (0 * targets, targets))
-    return on_sources + beam * (on_both - on_sources)
+    encoder_flops, total_flops = (
+        step_work(config, sources, lengths, 0).flops / 3 for lengths in (0 * targets, targets)
+    )
+    return encoder_flops + beam * (total_flops - encoder_flops)
+
+
+def within_time_budget(passes: Iterable[Pass]) -> list[Pass]:
+    finished = []
+    for each in passes:
+        finished.append(each)
+        if sum(done.seconds for done in finished) > PATIENCE_SECONDS:
+            break
+    return finished
+
+
+def _summarize(passes: list[Pass], backend: XlaBackend | NativeBackend, peak: float) -> Speed:
+    throughputs = [each.tokens / each.seconds for each in passes]
+    flops = statistics.median(each.flops / each.seconds for each in passes)
+    spread = Spread(statistics.median(throughputs), min(throughputs), max(throughputs), len(throughputs))
+    return Speed(backend.precision, backend.description, spread, flops, peak, flops / peak)
+
+
+def matmul_peak(backend: XlaBackend | NativeBackend, devices: Devices) -> float:
+    """Measure the FLOP/s of a large matmul on all the devices at once."""
+    size = CPU_PRODUCT if backend.hardware.is_cpu else ACCELERATOR_PRODUCT
+    matrix = np.random.default_rng(0).standard_normal((size, size), np.float32)
+    multiply = pmap(lambda rows, kernel, _: backend.matmul(rows, kernel), devices, (None, None, 0))
+    arguments = *replicate(_matmul_operands(backend, matrix), devices), np.zeros(len(devices))
+
+    def seconds() -> float:
+        started = time.perf_counter()
+        jax.block_until_ready(multiply(*arguments))
+        return time.perf_counter() - started
+
+    return len(devices) * 2 * size**3 / min(seconds() for _ in range(PEAK_TRIES))
+
+
+def _matmul_operands(backend: XlaBackend | NativeBackend, matrix: Any) -> tuple[Any, Any]:
+    """Convert the operands to the backend's formats beforehand, so that the conversion isn't timed."""
+    if isinstance(backend, NativeTrainingBackend):
+        return matrix, matrix
+    rows = backend.rounded(matrix) if isinstance(backend, XlaBackend) else matrix
+    return rows, backend.converted(matrix)
+
+
+def peak_memory(devices: Devices) -> int | None:
+    """Return the most bytes that any device has held so far. On a CPU, it is the peak of the whole process."""
+    if devices[0].platform != "cpu":
+        return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices) or None
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,1 +1,1 @@
-"""Devices, hosts and compiled programs."""
+"""Sets up devices and hosts, and caches the programs that are compiled for them."""

@@ -1,4 +1,8 @@
-"""Two caches in the user's cache folder: JAX's compiled programs, and whole executables that need no tracing."""
+"""Two caches in the user's cache folder, which shorten later starts.
+
+JAX's persistent compilation cache saves compiling, but finds a program only after tracing it again. The executable
+cache has keys that need no tracing, and so saves that too.
+"""
 
 import contextlib
 import functools
@@ -22,81 +26,78 @@ from jax.experimental import serialize_executable
 
 from transformer import _IMPORT_TIME
 
-MAX_PROGRAM_CACHE_BYTES = 2**30
-
+MAX_JAX_CACHE_BYTES = 2**30
 MAX_EXECUTABLE_CACHE_BYTES = 2**28
 DIGEST_BYTES = 32
-WORTH_CACHING = "jax_persistent_cache_min_compile_time_secs"
+MIN_COMPILE_TIME = "jax_persistent_cache_min_compile_time_secs"
+
 _compiling = threading.Lock()
 
 
-# The folder in which JAX keeps our compiled programs.
-
-
-def cache_programs() -> None:
-    # Not "compiled", where release 0.1's entries lack the times of use that a bounded cache needs.
+def enable_jax_cache() -> None:
+    """Turn on JAX's persistent compilation cache, with our defaults for the settings that the user hasn't changed."""
+    # Release 0.1 used the folder "compiled". Its entries lack the access times that a size limit needs.
     folder = platformdirs.user_cache_path("transformer") / "programs"
     folder.mkdir(parents=True, exist_ok=True)
-    # Another process has the lock, or a later JAX keeps its entries in another way.
+    # The check is skipped if another process has the lock, or if a later JAX stores its entries differently.
     with contextlib.suppress(filelock.Timeout, ImportError):
-        remove_damaged(folder)
+        remove_damaged_entries(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    for name, jaxs_default, ours in (
-        ("jax_compilation_cache_max_size", -1, MAX_PROGRAM_CACHE_BYTES),
-        ("jax_persistent_cache_min_compile_time_secs", 1.0, 0.0),
+    for name, jax_default, our_default in (
+        ("jax_compilation_cache_max_size", -1, MAX_JAX_CACHE_BYTES),
+        (MIN_COMPILE_TIME, 1.0, 0.0),
     ):
-        if jax.config.values[name] == jaxs_default and name.upper() not in os.environ:
-            jax.config.update(name, ours)
+        if jax.config.values[name] == jax_default and name.upper() not in os.environ:
+            jax.config.update(name, our_default)
 
 
-def remove_damaged(folder: Path) -> None:
-    """JAX never replaces an entry that a kill or a full disk has cut short. Each is read once, after it changes."""
+def remove_damaged_entries(folder: Path) -> None:
+    """JAX never replaces an entry that a kill or a full disk has truncated. Only new and changed entries are read."""
     from jax._src.compilation_cache import decompress_executable
 
     stamp = folder / ".checked"
-    with filelock.FileLock(folder / ".lockfile", timeout=1):  # JAX's own lock.
-        checked = stamp.stat().st_ctime_ns if stamp.exists() else 0
+    with filelock.FileLock(folder / ".lockfile", timeout=1):  # This is JAX's own lock.
+        last_check = stamp.stat().st_ctime_ns if stamp.exists() else 0
         for entry in folder.glob("*-cache"):
-            if entry.stat().st_ctime_ns < checked:
+            if entry.stat().st_ctime_ns < last_check:
                 continue
-            last_use = entry.with_name(entry.name.removesuffix("cache") + "atime")
+            atime_file = entry.with_name(entry.name.removesuffix("cache") + "atime")
             try:
                 decompress_executable(entry.read_bytes())
-                last_use.stat()  # Without it, JAX can add no other entry.
+                atime_file.stat()  # While this file is missing, JAX can't add any entry.
             except Exception:  # Each compressor has an error of its own.
                 entry.unlink()
-                last_use.unlink(missing_ok=True)
+                atime_file.unlink(missing_ok=True)
         stamp.touch()
 
 
-# Keeps whole executables in the user's cache. JAX's own cache finds a program only after tracing it again.
-
-
 def cached_executable(program: Any, devices: Sequence[Any], description: str) -> Callable[..., Any]:
-    """The same pmap program. `description` must name all that it depends on, besides the code and its arguments.
+    """Wrap a pmap program so that its executables are stored on disk, and later processes needn't trace it.
 
-    Its first argument is taken to be the weights, whose shapes the description fixes.
+    `description` must name everything that the program depends on, besides the source code and the arguments' shapes.
+    The first argument must be the weights. Their shapes aren't in the key, so the description must determine them.
     """
     by_shapes: dict[Any, Any] = {}
 
     def run(weights: Any, *arguments: Any) -> Any:
         shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments))
         if shapes not in by_shapes:
-            named = repr([description, shapes, devices, _code(), os.environ.get("XLA_FLAGS"), jax.config.values])
-            path = _folder() / hashlib.sha256(named.encode()).hexdigest()
-            by_shapes[shapes] = _read(path, devices) or _compile(path, program.lower(weights, *arguments))
+            key = repr([description, shapes, devices, _code_digest(), os.environ.get("XLA_FLAGS"), jax.config.values])
+            path = _executables_folder() / hashlib.sha256(key.encode()).hexdigest()
+            stored = _read_executable(path, devices)
+            by_shapes[shapes] = stored or _compile_and_store(path, program.lower(weights, *arguments))
         return by_shapes[shapes](weights, *arguments)
 
-    return run if jax.config.values["jax_enable_compilation_cache"] and _code() else program
+    return run if jax.config.values["jax_enable_compilation_cache"] and _code_digest() else program
 
 
-def _folder() -> Path:
+def _executables_folder() -> Path:
     return platformdirs.user_cache_path("transformer") / "executables"
 
 
 @functools.cache
-def _code() -> str | None:
-    """None if the package was edited or upgraded under this process."""
+def _code_digest() -> str | None:
+    """Hash the libraries' versions and all our source files. Return None if a file changed after the import."""
     digest = hashlib.sha256(repr([sys.version, jax.__version__, jaxlib.__version__, flax.__version__]).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
@@ -105,11 +106,11 @@ def _code() -> str | None:
     return digest.hexdigest()
 
 
-def _read(path: Path, devices: Sequence[Any]) -> Any:
-    """None unless it is whole. It is a pickle, so it must also be the user's own."""
+def _read_executable(path: Path, devices: Sequence[Any]) -> Any:
+    """Return None if the file is missing or damaged. A pickle can run code, so the user must also own the file."""
     with contextlib.suppress(Exception), path.open("rb") as file:
-        found, digest, contents = os.fstat(file.fileno()), file.read(DIGEST_BYTES), file.read()
-        if found.st_uid == os.getuid() and digest == hashlib.sha256(contents).digest():
+        status, digest, contents = os.fstat(file.fileno()), file.read(DIGEST_BYTES), file.read()
+        if status.st_uid == os.getuid() and digest == hashlib.sha256(contents).digest():
             with contextlib.suppress(OSError):
                 path.touch()
             code, arguments, results = pickle.loads(contents)
@@ -117,37 +118,37 @@ def _read(path: Path, devices: Sequence[Any]) -> Any:
     return None
 
 
-def _compile(path: Path, lowered: Any) -> Any:
-    """An executable that came from JAX's cache loses its code when it is stored again, so these stay out of it."""
+def _compile_and_store(path: Path, lowered: Any) -> Any:
+    """Compile without adding to JAX's cache: an executable read from there loses its code when it is serialized."""
     events: list[str] = []
 
     def listener(event: str, **_: Any) -> None:
         events.append(event)
 
     with _compiling:
-        before = jax.config.values[WORTH_CACHING]
+        before = jax.config.values[MIN_COMPILE_TIME]
         jax.monitoring.register_event_listener(listener)
-        jax.config.update(WORTH_CACHING, math.inf)
+        jax.config.update(MIN_COMPILE_TIME, math.inf)
         try:
-            compiled = _compiled_for_little_memory(lowered)
+            compiled = _compile_for_low_memory(lowered)
         finally:
-            jax.config.update(WORTH_CACHING, before)
+            jax.config.update(MIN_COMPILE_TIME, before)
             jax.monitoring.unregister_event_listener(listener)
     if not any(event.endswith("cache_hits") for event in events):
-        _write(path, compiled)
+        _write_executable(path, compiled)
     return compiled
 
 
-def _compiled_for_little_memory(lowered: Any) -> Any:
-    """XLA's usual order takes four times the scratch space, which glibc would then map anew for each call."""
+def _compile_for_low_memory(lowered: Any) -> Any:
+    """XLA's default schedule takes four times the scratch space, which glibc would then map again for each call."""
     try:
         return lowered.compile({"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"})
-    except jax.errors.JaxRuntimeError:  # XLA's options come and go.
+    except jax.errors.JaxRuntimeError:  # This version of XLA may lack the option.
         return lowered.compile()
 
 
-def _write(path: Path, compiled: Any) -> None:
-    with contextlib.suppress(Exception):  # Without it, the next start is only slower.
+def _write_executable(path: Path, compiled: Any) -> None:
+    with contextlib.suppress(Exception):  # A failure only makes the next start slower.
         contents = pickle.dumps(serialize_executable.serialize(compiled))
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
@@ -157,6 +158,7 @@ def _write(path: Path, compiled: Any) -> None:
 
 
 def _prune(folder: Path) -> None:
+    """Delete the least recently used executables that exceed the size limit."""
     total = 0
     for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime):
         total += path.stat().st_size

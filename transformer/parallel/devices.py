@@ -1,4 +1,4 @@
-"""Setting up the devices, and running programs and placing arrays on them."""
+"""Configures JAX's devices, runs programs on them with pmap, and places arrays on them."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from transformer.errors import TransformerError
-from transformer.parallel.compilation_cache import cache_programs
+from transformer.parallel.compilation_cache import enable_jax_cache
 
 AXIS = "devices"
 Devices = tuple[Any, ...]
@@ -27,22 +27,23 @@ MEMORY_QUOTA = Path("/sys/fs/cgroup/memory.max")
 
 
 def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
-    """Apply our two defaults, wherever the caller has set up nothing. Starts no backend.
+    """Set JAX's compilation cache and number of CPU devices, unless the caller has. This starts no backend.
 
-    JAX's number of devices is fixed once it starts, so asking for few still leaves the usual number for later.
+    The number of devices is fixed once JAX starts. So unless `exactly` is set, asking for fewer than the default still
+    creates the default number, which a later call may need.
     """
     if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
-            cache_programs()
+            enable_jax_cache()
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        usual = min(cores(), MAX_CPU_DEVICES_BY_DEFAULT)
-        count = cpu_devices if cpu_devices and exactly else max(cpu_devices or 0, usual)
+        default = min(cores(), MAX_CPU_DEVICES_BY_DEFAULT)
+        count = cpu_devices if cpu_devices and exactly else max(cpu_devices or 0, default)
         with contextlib.suppress(RuntimeError):  # The caller has already started JAX.
             jax.config.update("jax_num_cpu_devices", min(count, MAX_CPU_DEVICES))
 
 
 def local_devices(count: int | None = None) -> Devices:
-    """The first `count` devices of this host, or all. On a CPU, each core is a device."""
+    """Return the first `count` devices of this host, or all of them. A CPU is split into several devices."""
     configure(count)
     available = jax.local_devices()
     if count is not None and not 1 <= count <= len(available):
@@ -57,25 +58,18 @@ def pmap(
     out_axes: Any = 0,
     donate: Sequence[int] = (),
 ) -> Callable[..., Any]:
-    """pmap over `devices`. An axis of None marks a value that is the same on all of them."""
+    """Apply `jax.pmap` over `devices`. An axis of None marks a value that is the same on all of them."""
     return jax.pmap(function, AXIS, in_axes=in_axes, out_axes=out_axes, devices=devices, donate_argnums=tuple(donate))
 
 
 def replicate(tree: Any, devices: Devices) -> Any:
-    """Put the same arrays on each device, so that calls to `parallel` functions needn't copy them."""
+    """Put the same arrays on each device, so that calls to pmapped functions needn't copy them."""
     return jax.device_put(tree, _sharding(devices, PartitionSpec()))
 
 
 def replicate_read_only(tree: Any, devices: Devices) -> Any:
-    """`replicate`, for arrays that are only read: CPU devices all use one copy."""
+    """Like `replicate`, but CPU devices share one copy, so the arrays must not be changed or donated."""
     return replicate(shareable(tree) if devices[0].platform == "cpu" else tree, devices)
-
-
-def shareable(tree: Any) -> Any:
-    """The arrays, in memory that CPU devices can use in place."""
-    distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
-    aligned = jax.tree.map(_aligned, distinct)
-    return jax.tree.map(lambda leaf: aligned[id(leaf)], tree)
 
 
 def shard_by_device(tree: Any, devices: Devices) -> Any:
@@ -87,14 +81,14 @@ def _sharding(devices: Devices, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), (AXIS,)), spec)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """XLA uses numpy's memory in place if it begins at a multiple of 64 bytes."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+def shareable(tree: Any) -> Any:
+    """Align the arrays in memory so that CPU devices can use them without a copy. Tied arrays stay tied."""
+    distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
+    aligned = jax.tree.map(_align, distinct)
+    return jax.tree.map(lambda leaf: aligned[id(leaf)], tree)
 
 
-def _aligned(array: Any) -> np.ndarray:
+def _align(array: Any) -> np.ndarray:
     array = np.asarray(array)
     if array.ctypes.data % 64 == 0:
         return array
@@ -103,20 +97,28 @@ def _aligned(array: Any) -> np.ndarray:
     return aligned
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Like `np.empty`, but aligned to 64 bytes, which lets XLA use the memory without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
 def cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(visible, _container_cores() or visible)
 
 
 @functools.cache
 def _container_cores() -> int | None:
-    """A container may see every core, and have the time of only a few. Threads that spin would use it up."""
+    """A container may see every core but have a CPU quota of only a few, which spinning threads would use up."""
     quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
     return None if quota == "max" else math.ceil(int(quota) / int(period))
 
 
 def host_memory() -> int:
-    """All that the machine or its container has. What is free would differ from one start to the next."""
+    """Return the total bytes of the machine or its container. Free memory would differ from one start to the next."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**34
     quota = MEMORY_QUOTA.read_text().strip() if MEMORY_QUOTA.exists() else "max"
     return physical if quota == "max" else min(physical, int(quota))

@@ -1,6 +1,7 @@
-"""Several hosts, through `jax.distributed`. A host is a process, and a node may hold several.
+"""Coordinates several hosts through `jax.distributed`.
 
-With one host, each function does the obvious thing. Otherwise all hosts must make the same calls in the same order.
+A host is a process, and a node may run several. The main host is process 0. Every function also works with one host.
+With more, the functions that communicate are collective: all hosts must call them in the same order.
 """
 
 import collections
@@ -25,72 +26,12 @@ from transformer.parallel import slurm
 from transformer.terminal import note
 
 MESSAGE_BYTES = 2048
-
-# XLA's errors have no types of their own. These words are Gloo's, NCCL's and the coordinator's.
+SHARED_FOLDER_TIMEOUT = 3.0  # A network file system may take seconds to show what another node has created.
+# XLA's errors have no specific types, so a lost host is recognised by the messages of Gloo, NCCL and the coordinator.
 LOST_HOST = re.compile(
     r"Gloo.*(closed|reset|refused|broken pipe|timed out|timeout)|remote process exited|heartbeat|coordination service",
     re.IGNORECASE | re.DOTALL,
 )
-
-SECONDS_TO_APPEAR = 3.0  # A network's file system may be slow to show what another node has made.
-
-
-# Small messages between the hosts, and work whose failure on one of them stops them all.
-
-
-def is_main_host() -> bool:
-    return jax.process_index() == 0
-
-
-def note_once(message: str) -> None:
-    """For what every host would say."""
-    if is_main_host():
-        note(message)
-
-
-def from_all_hosts(value: Any) -> list[Any]:
-    """Each host's small JSON value, in the hosts' order."""
-    if jax.process_count() == 1:
-        return [value]
-    text = json.dumps([jax.process_index(), value], ensure_ascii=False).encode(errors="surrogatepass")
-    gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(MESSAGE_BYTES), np.uint8))
-    by_host = dict(json.loads(message.tobytes()) for message in gathered)
-    return [by_host[host] for host in range(jax.process_count())]
-
-
-def from_main_host(value: Any) -> Any:
-    return from_all_hosts(value)[0]
-
-
-def on_main_host(work: Callable[[], Any]) -> Any:
-    """The other hosts wait for it, and get None."""
-    return _together(work if is_main_host() else lambda: None)
-
-
-def main_host_first(work: Callable[[], Any]) -> Any:
-    """Run `work` on the leader, and then on the others, which find its files made."""
-    leaders = on_main_host(work)
-    return _together((lambda: leaders) if is_main_host() else work)
-
-
-def _together(work: Callable[[], Any]) -> Any:
-    if jax.process_count() == 1:
-        return work()
-    # The work may take hours, which no single barrier would wait for, so the hosts ask once a second.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        running = pool.submit(work)
-        while not all(from_all_hosts(running.done())):
-            concurrent.futures.wait([running], timeout=1)
-    error = running.exception()
-    failures = from_all_hosts(error and first_line(error))
-    for host, failure in enumerate(failures):
-        if failure and not error:
-            name = f"host {host}" if host else "the first host"
-            raise TransformerError(f"On {name}: {failure}")
-    return running.result()
-
-
-# Joining the other hosts, and telling when one is lost.
 
 
 def join(coordinator: str, hosts: int | None, host_id: int | None, peer_timeout: int) -> None:
@@ -108,7 +49,7 @@ def join(coordinator: str, hosts: int | None, host_id: int | None, peer_timeout:
             address,
             hosts,
             host_id,
-            local_device_ids=gpus.own if gpus else None,
+            local_device_ids=gpus.local_ids if gpus else None,
             heartbeat_timeout_seconds=peer_timeout,
             coordinator_bind_address=bind,
         )
@@ -121,45 +62,95 @@ def join(coordinator: str, hosts: int | None, host_id: int | None, peer_timeout:
 
 
 def devices_found() -> int:
-    """On all the nodes, with any GPUs that Slurm gave the job and no host has taken."""
+    """Count the devices on all nodes, including any GPUs that Slurm gave the job and no host uses."""
     gpus = slurm.task_gpus(os.environ) if jax.process_count() > 1 and jax.default_backend() == "gpu" else None
-    return max(sum(from_all_hosts(gpus.counted if gpus else 0)), jax.device_count())
+    return max(sum(from_all_hosts(gpus.contribution if gpus else 0)), jax.device_count())
 
 
 def is_lost_host(error: BaseException) -> bool:
     return jax.process_count() > 1 and LOST_HOST.search(str(error)) is not None
 
 
-# Whether the hosts see one and the same folder. Its name can't tell, since each node may have a disk of its own.
+def is_main_host() -> bool:
+    return jax.process_index() == 0
+
+
+def note_once(message: str) -> None:
+    """Print the message on the main host only."""
+    if is_main_host():
+        note(message)
+
+
+def from_all_hosts(value: Any) -> list[Any]:
+    """Gather one JSON value from each host, in the hosts' order. Each must fit in MESSAGE_BYTES."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps([jax.process_index(), value], ensure_ascii=False).encode(errors="surrogatepass")
+    gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(MESSAGE_BYTES), np.uint8))
+    by_host = dict(json.loads(message.tobytes()) for message in gathered)
+    return [by_host[host] for host in range(jax.process_count())]
+
+
+def from_main_host(value: Any) -> Any:
+    return from_all_hosts(value)[0]
+
+
+def on_main_host(work: Callable[[], Any]) -> Any:
+    """Run `work` on the main host. The other hosts wait for it, and get None."""
+    return _run_on_all_hosts(work if is_main_host() else lambda: None)
+
+
+def main_host_first(work: Callable[[], Any]) -> Any:
+    """Run `work` on the main host, and then on the others, which can reuse the files that it made."""
+    main_result = on_main_host(work)
+    return _run_on_all_hosts((lambda: main_result) if is_main_host() else work)
+
+
+def _run_on_all_hosts(work: Callable[[], Any]) -> Any:
+    """Wait until `work` has ended on every host. If it fails on one, all of them raise an error."""
+    if jax.process_count() == 1:
+        return work()
+    # The work may take hours, which is longer than a barrier waits, so the hosts poll once a second.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work)
+        while not all(from_all_hosts(future.done())):
+            concurrent.futures.wait([future], timeout=1)
+    error = future.exception()
+    failures = from_all_hosts(error and first_line(error))
+    for host, failure in enumerate(failures):
+        if failure and not error:
+            name = f"host {host}" if host else "the first host"
+            raise TransformerError(f"On {name}: {failure}")
+    return future.result()
 
 
 def check_shared(folder: Path) -> None:
-    """The leader must have made the folder."""
-    if jax.process_count() > 1 and (apart := _hosts_apart(folder, SECONDS_TO_APPEAR)):
-        others = f" and {len(apart) - 1} more" if len(apart) > 1 else ""
+    """Raise an error unless all hosts see the same folder. The main host must have created it."""
+    if jax.process_count() > 1 and (not_sharing := _hosts_not_sharing(folder, SHARED_FOLDER_TIMEOUT)):
+        others = f" and {len(not_sharing) - 1} more" if len(not_sharing) > 1 else ""
         raise TransformerError(
-            f"--out {folder} isn't shared: host {apart[0]}{others} can't see what the first host writes there. "
+            f"--out {folder} isn't shared: host {not_sharing[0]}{others} can't see what the first host writes there. "
             "Choose a folder that all the hosts mount."
         )
 
 
 def drop_unshared_cache() -> None:
-    """Call it before anything is compiled for several hosts.
+    """Turn JAX's compilation cache off unless all hosts share it. Call this before compiling for several hosts.
 
-    Only the leader writes JAX's compilation cache, and GPUs' kernels are tuned by all hosts together. So hosts that
-    lack a program would wait for ever for a leader that has it.
+    Only the main host writes the cache, and all hosts autotune GPU kernels together. So hosts that miss the cache
+    would wait for ever for a main host that hits it.
     """
     if jax.process_count() == 1:
         return
-    was_on = jax.config.values["jax_enable_compilation_cache"]
-    name = jax.config.values["jax_compilation_cache_dir"] if was_on else None
-    _turn_cache(False)  # The messages are compiled programs too.
+    was_enabled = jax.config.values["jax_enable_compilation_cache"]
+    name = jax.config.values["jax_compilation_cache_dir"] if was_enabled else None
+    _set_cache_enabled(False)  # Sending a message compiles a program too.
     names = from_all_hosts(name)
     if not any(names):
         return
     # The folder's name is a part of each program's key.
-    if len(set(names)) == 1 and ("://" in str(name) or not _hosts_apart(Path(str(name)), seconds=0)):
-        _turn_cache(True)
+    if len(set(names)) == 1 and ("://" in str(name) or not _hosts_not_sharing(Path(str(name)), timeout=0)):
+        _set_cache_enabled(True)
     else:
         note_once(
             "The hosts don't share a compilation cache, so none is used. For faster starts, set "
@@ -167,26 +158,29 @@ def drop_unshared_cache() -> None:
         )
 
 
-def _turn_cache(on: bool) -> None:
-    jax.config.update("jax_enable_compilation_cache", on)
+def _set_cache_enabled(enabled: bool) -> None:
+    jax.config.update("jax_enable_compilation_cache", enabled)
     compilation_cache.reset_cache()  # JAX reads the setting only once.
 
 
-def _hosts_apart(folder: Path, seconds: float) -> list[int]:
-    """Those whose `folder` doesn't show a mark that the leader makes in its own. If it can make none, all."""
+def _hosts_not_sharing(folder: Path, timeout: float) -> list[int]:
+    """Return the hosts that can't see a marker which the main host creates in `folder`, or all if it can't create one.
+
+    Comparing paths isn't enough, since each node may have its own disk.
+    """
     with contextlib.ExitStack() as stack:
-        mark = None
+        marker = None
         if is_main_host():
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
-                mark = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".shared-"))).name
-        mark = from_main_host(mark)
-        seen = from_all_hosts(bool(mark and _appears(folder / mark, seconds)))
+                marker = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".shared-"))).name
+        marker = from_main_host(marker)
+        seen = from_all_hosts(bool(marker and _wait_for_path(folder / marker, timeout)))
     return [host for host, sees in enumerate(seen) if not sees]
 
 
-def _appears(path: Path, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
+def _wait_for_path(path: Path, timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
     while not os.path.exists(path) and time.monotonic() < deadline:
         time.sleep(0.1)
     return os.path.exists(path)

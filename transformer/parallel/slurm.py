@@ -1,4 +1,4 @@
-"""Which GPUs a Slurm task takes. Left to itself, JAX takes only the one whose number is the task's on its node."""
+"""Decides which GPUs a Slurm task uses. By default, JAX would take only the GPU with the index SLURM_LOCALID."""
 
 import math
 import re
@@ -11,12 +11,12 @@ Environment = Mapping[str, str]
 
 
 class TaskGpus(NamedTuple):
-    own: list[int]  # Numbered among those that the task sees. To JAX, an empty list means all of them.
-    counted: int  # Summed over the tasks, this gives the job's GPUs.
+    local_ids: list[int]  # These index the GPUs that the task sees. To JAX, an empty list means all of them.
+    contribution: int  # Summed over the tasks, this gives the job's GPUs.
 
 
 def task_gpus(environment: Environment) -> TaskGpus | None:
-    """None outside a task of srun. Under mpirun, Slurm's variables describe its daemons and not our processes."""
+    """Return None outside an srun task. Under mpirun, Slurm's variables describe MPI's daemons, not our processes."""
     if not {"SLURM_STEP_NODELIST", "SLURM_LOCALID"} <= environment.keys() or "OMPI_MCA_orte_hnp_uri" in environment:
         return None
     task, tasks = int(environment["SLURM_LOCALID"]), _tasks_on_node(environment)
@@ -30,12 +30,12 @@ def task_gpus(environment: Environment) -> TaskGpus | None:
     sees_only_its_own = visible < tasks or visible == _gpus_per_task(environment) or visible * tasks <= on_node
     if sees_only_its_own:
         return TaskGpus(list(range(visible)), visible)
-    share = visible // tasks
-    return TaskGpus(list(range(task * share, (task + 1) * share)), 0 if task else visible)
+    per_task = visible // tasks
+    return TaskGpus(list(range(task * per_task, (task + 1) * per_task)), 0 if task else visible)
 
 
 def _tasks_on_node(environment: Environment) -> int:
-    """Slurm lists them for each node: "2(x3),1" is two on each of three nodes, and then one."""
+    """Slurm lists the tasks of each node: "2(x3),1" is two on each of three nodes, and then one."""
     listed = environment.get("SLURM_STEP_TASKS_PER_NODE") or environment.get("SLURM_TASKS_PER_NODE", "")
     counts = [
         int(count) for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", listed) for _ in range(int(nodes or 1))
@@ -48,7 +48,7 @@ def _tasks_on_node(environment: Environment) -> int:
 
 
 def _gpus_per_task(environment: Environment) -> int | None:
-    """As in "2", "h100:2" or "cpu=8,gres/gpu:h100=2"."""
+    """Parse the count from a value such as "2", "h100:2" or "cpu=8,gres/gpu:h100=2"."""
     resources = [each for each in environment.get("SLURM_TRES_PER_TASK", "").split(",") if "gpu" in each]
     count = re.search(r"(?:^|[:=])(\d+)$", environment.get("SLURM_GPUS_PER_TASK") or "".join(resources[:1]))
     return int(count[1]) if count else None
