@@ -1,3 +1,4 @@
+import flax.linen as nn
 import numpy as np
 
 from transformer.model.dropout import Dropout
@@ -6,8 +7,6 @@ SEEDS = np.arange(64, dtype=np.uint32)  # Neighbouring seeds are the hardest cas
 
 
 def dropped(name="site", seeds=SEEDS):
-    import flax.linen as nn
-
     class Site(nn.Module):
         @nn.compact
         def __call__(self, x):

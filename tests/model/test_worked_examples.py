@@ -1,4 +1,4 @@
-"""The worked examples of docs/how-it-works.md, on the product's own layers."""
+"""The worked examples of docs/how-it-works.md, on the real layers."""
 
 from dataclasses import replace
 

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 Heads = Float[Array, "batch length heads depth"]
 KeysAndValues = tuple[Heads, Heads]
 Weights = Float[Array, "batch heads queries keys"]
-# Other forms than the plain one may never hold the weights.
+# A fused implementation never materialises the attention weights, and returns None for them.
 Attention = Callable[[Heads, Heads, Heads, Mask, bool], tuple[Heads, Weights | None]]
-# The paper's -∞. Finite, so that a position that sees nothing gets even weights instead of NaN.
+# The paper's -∞. Finite, so that a position that sees nothing gets uniform weights instead of NaN.
 MASKED = -1e30
 
 
@@ -57,7 +57,7 @@ class MultiHeadAttention(nn.Module):
         self.output = Linear(config.width, config.attention_bias, matmul)
 
     def keys_and_values(self, attended: Vectors) -> KeysAndValues:
-        """A step of its own, so that decoding can keep them from one token to the next."""
+        """Project the keys and values. This is a separate step so that decoding can cache them."""
         return self._split_heads(self.key(attended)), self._split_heads(self.value(attended))
 
     def __call__(self, x: Vectors, keys: Heads, values: Heads, mask: Mask) -> Vectors:

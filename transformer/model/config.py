@@ -1,4 +1,4 @@
-"""The one description of a model. The paper's model, T5, Marian, BART and their kin are values of it."""
+"""The one description of a model. The paper's model, T5, Marian, BART and related models are values of it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -25,16 +25,16 @@ class ModelConfig:
     norm: Literal["layer", "rms"] = "layer"
     norm_position: Literal["post", "pre"] = "post"
     norm_epsilon: float = 1e-5
-    embedding_norm: bool = False  # Of the sum of embedding and position, at the foot of each stack.
+    embedding_norm: bool = False  # Normalise each stack's input, the sum of embedding and position.
     positions: Positions = "sinusoidal"
     position_offset: int = 0  # The first token's row in the table of positions.
-    max_positions: int = 0  # With learnt positions, the most tokens in a sentence. The other kinds have no end.
+    max_positions: int = 0  # With learnt positions, the most tokens in a sentence. Other kinds have no limit.
     relative_buckets: int = 32
     relative_max_distance: int = 128
     activation: Activation = "relu"
     gated: bool = False
 
-    # Which linear maps add a b.
+    # Which linear layers have a bias.
     attention_bias: bool = False
     feed_forward_bias: bool = True
     output_bias: bool = False

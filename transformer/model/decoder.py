@@ -12,7 +12,7 @@ from transformer.model.masks import Mask
 from transformer.model.operations import Operations
 from transformer.model.residual import Norm, Residual, Vectors
 
-# Keeps a new token's keys and values, and returns them with all the earlier ones. decoding/engine/ has one.
+# A layer's KV cache stores a new token's keys and values, and returns them with the earlier ones. See engine/runner.py.
 Cache = Callable[[Heads, Heads], KeysAndValues]
 
 
@@ -83,7 +83,7 @@ class Decoder(nn.Module):
         """`sources` and `caches` have an entry for each layer."""
         if self.config.embedding_norm:
             x = self.embedding_norm(x)
-        x = self.dropout(x, seeds)  # Of the sum of embedding and position (§5.4).
+        x = self.dropout(x, seeds)  # The paper also applies dropout to the embeddings (§5.4).
         for index, layer in enumerate(self.layer):
             x = layer(x, sources[index], target_mask, source_mask, seeds, caches[index] if caches else None)
         if self.config.norm_position == "pre":

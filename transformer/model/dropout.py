@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, UInt32
 
-# A new random number for each row at each step, or None for no dropout. What a row loses depends on nothing
-# else about the batch, so it is the same however the batch is divided.
+# A new random number for each row at each step, or None for no dropout. A row's mask depends only on its seed,
+# so it is the same however the batch is split over devices and micro-batches.
 DropoutSeeds = UInt32[Array, " batch"] | None
-GOLDEN_RATIO = np.uint32(0x9E3779B9)  # Of 2³². Its multiples spread evenly.
+GOLDEN_RATIO = np.uint32(0x9E3779B9)  # 2³² divided by the golden ratio. Its multiples spread evenly.
 
 
 class Dropout(nn.Module):
@@ -27,7 +27,7 @@ class Dropout(nn.Module):
 
 
 def kept(shape: tuple[int, ...], rate: float, seeds: UInt32[Array, " batch"], site: str) -> Bool[Array, "batch ..."]:
-    """False with probability `rate`. Each `site` draws independently of the others."""
+    """The dropout mask, which is False with probability `rate`. Each `site` draws independently of the others."""
     places = jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32).reshape(shape[1:])
     starts = _scramble(seeds ^ np.uint32(zlib.crc32(site.encode()))).reshape(-1, *[1] * places.ndim)
     return _scramble(starts + places * GOLDEN_RATIO) >= np.uint32(rate * 2**32)

@@ -49,7 +49,7 @@ class Encoder(nn.Module):
     def __call__(self, x: Vectors, mask: Mask, seeds: DropoutSeeds) -> Vectors:
         if self.config.embedding_norm:
             x = self.embedding_norm(x)
-        x = self.dropout(x, seeds)  # Of the sum of embedding and position (§5.4).
+        x = self.dropout(x, seeds)  # The paper also applies dropout to the embeddings (§5.4).
         for layer in self.layer:
             x = layer(x, mask, seeds)
         return self.norm(x) if self.config.norm_position == "pre" else x

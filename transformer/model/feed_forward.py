@@ -20,7 +20,7 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 
 
 class FeedForward(nn.Module):
-    """Widen, activate, narrow: max(0, xW₁ + b₁) W₂ + b₂ (paper, equation 2)."""
+    """Up projection, activation, down projection: max(0, xW₁ + b₁) W₂ + b₂ (paper, equation 2)."""
 
     config: ModelConfig
     operations: Operations

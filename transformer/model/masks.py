@@ -22,11 +22,11 @@ def same_sentence(
 
 
 def not_later(length: int) -> Bool[Array, "queries keys"]:
-    """The decoder's mask, with which no position sees its future."""
+    """The decoder's causal mask, with which no position sees its future."""
     return distances(length) <= 0
 
 
 def distances(length: int) -> Int[Array, "queries keys"]:
-    """The key's place in the row, minus the query's."""
+    """The key's index in the row, minus the query's."""
     places = jnp.arange(length)
     return places - places[:, None]

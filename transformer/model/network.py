@@ -33,7 +33,7 @@ class Transformer(nn.Module):
 
     config: ModelConfig
     operations: Operations = Operations()
-    remat: bool = False  # Recompute each layer in the backward pass, instead of keeping its values.
+    remat: bool = False  # Gradient checkpointing: recompute each layer's activations in the backward pass.
 
     def setup(self) -> None:
         self.embedding = Embedding(self.config, self.operations)
@@ -67,13 +67,13 @@ class Transformer(nn.Module):
 
 
 def initial_params(config: ModelConfig, seed: int) -> Params:
-    """Random weights, as numpy arrays."""
+    """Random parameters, as numpy arrays."""
     variables = Transformer(config).lazy_init(jax.random.key(seed), _ONE_TOKEN, _ONE_TOKEN)
     return jax.tree.map(np.asarray, variables["params"])
 
 
 def param_shapes(config: ModelConfig) -> Params:
-    # A stack's layers are alike, and tracing each would take a second of every start.
+    # A stack's layers are alike, and tracing each would add a second to every start-up.
     shallow = Transformer(replace(config, encoder_layers=1, decoder_layers=1))
     shapes = jax.eval_shape(lambda rows: shallow.init(jax.random.key(0), rows, rows), _ONE_TOKEN)["params"]
     for stack, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):

@@ -13,7 +13,7 @@ from transformer.model.residual import Normalise, normalise
 
 @dataclass(frozen=True)
 class Operations:
-    """The defaults are the plain definitions. kernels/ has other ways to compute the same."""
+    """The defaults are the plain definitions. kernels/ has faster implementations of them."""
 
     matmul: Matmul = matmul
     attention: Attention = dot_product_attention

@@ -15,7 +15,7 @@ def sinusoids(config: ModelConfig, length: int) -> Float[np.ndarray, "length wid
     positions = config.position_offset + np.arange(length)
     exponents = np.arange(0, config.width, 2) / config.width
     if config.positions == "sinusoidal_fairseq":
-        exponents = np.linspace(0, 1, config.width // 2)  # The paper's stop one short of 1.
+        exponents = np.linspace(0, 1, config.width // 2)  # The paper's exponents stop one step short of 1.
     angles = positions[:, None] / 10_000**exponents
     if config.positions != "sinusoidal":
         return np.hstack([np.sin(angles), np.cos(angles)], dtype=np.float32)
