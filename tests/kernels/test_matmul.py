@@ -22,7 +22,7 @@ def matmul(backend, x, kernel):
 @pytest.mark.parametrize("hardware", [AVX2, BFLOAT16_AND_VNNI, GPU], ids=str)
 @pytest.mark.parametrize("rows", [1, 5, 300])
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-6), ("bfloat16", 5e-3), ("int8", 1.5e-2)])
-def test_every_precision_is_near_the_exact_product(hardware, rows, precision, tolerance):
+def test_every_precision_is_near_the_exact_matmul(hardware, rows, precision, tolerance):
     x = np.random.default_rng(rows).standard_normal((rows, 64)).astype(np.float32)
     found = matmul(XlaBackend(hardware, precision), x, KERNEL)
     assert found.dtype == np.float32
@@ -52,9 +52,9 @@ def test_bfloat16_gradients_are_near_the_exact_ones(hardware, rows):
     random = np.random.default_rng(rows)
     x, cotangent = (random.standard_normal((rows, size)).astype(np.float32) for size in (64, 48))
     gradients = jax.jit(lambda *operands: jax.vjp(XlaBackend(hardware, "bfloat16").matmul, *operands)[1](cotangent))
-    by_x, by_kernel = gradients(x, KERNEL)
-    assert error(by_x, cotangent @ KERNEL) < 1e-2
-    assert error(by_kernel, cotangent.T @ x) < 1e-2
+    grad_x, grad_kernel = gradients(x, KERNEL)
+    assert error(grad_x, cotangent @ KERNEL) < 1e-2
+    assert error(grad_kernel, cotangent.T @ x) < 1e-2
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_attention_is_near_the_plain_definition(backend, tolerance):
     heads = random.standard_normal((3, 2, 9, 3, 8), np.float32)
     mask = Mask(random.random((2, 1, 9, 9)) < 0.6, random.standard_normal((3, 9, 9), np.float32))
     found, plain = (
-        jax.jit(form, static_argnums=4)(*heads, mask, True)[0]
-        for form in (backend.operations.attention, dot_product_attention)
+        jax.jit(attention, static_argnums=4)(*heads, mask, True)[0]
+        for attention in (backend.operations.attention, dot_product_attention)
     )
     assert error(found, np.asarray(plain)) < tolerance

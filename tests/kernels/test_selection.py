@@ -36,9 +36,9 @@ def test_devices_are_described(processor):
     assert hardware_of(SimpleNamespace(platform="tpu")) == TPU
 
 
-def test_a_form_that_fails_its_check_is_dropped_with_a_note(monkeypatch, capfd):
+def test_a_precision_that_fails_its_check_falls_back_with_a_note(monkeypatch, capfd):
     check, real = checked_backend.__wrapped__, matmul.int8_project
     assert check(VNNI, "int8", jax.devices()[0]).precision == "int8"
     monkeypatch.setattr("transformer.kernels.backend.int8_project", lambda *arguments: real(*arguments).clip(-8, 8))
     assert check(VNNI, "int8", jax.devices()[0]).precision == "float32"
-    assert "int8 products fail their check" in capfd.readouterr().err
+    assert "int8 matmuls fail their check" in capfd.readouterr().err

@@ -1,4 +1,7 @@
-"""Attention over whole rows, and paged attention over the KV cache on a CPU."""
+"""XLA's attention over whole rows, and its paged attention over the KV cache on a CPU.
+
+The cache is divided into pages, each of which belongs to one slot. engine/block_manager.py allocates them.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,18 +16,15 @@ from transformer.model.attention import MASKED, Heads, Weights
 from transformer.model.config import ModelConfig
 from transformer.model.masks import Mask
 
-# Each has its long axis last in the product that reads it.
+# Each layout puts the longer axis last in the result of the matmul that reads it.
 Keys = Float[Array, "pages heads depth entries"]
 Values = Float[Array, "pages heads entries depth"]
 
 
-# Attention over whole rows, in the precision that suits the hardware.
-
-
-def attention(
+def row_attention(
     hardware: Hardware, dtype: Any, queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool
 ) -> tuple[Heads, Weights]:
-    """`dot_product_attention`, with products of `dtype`. The queries are scaled, being fewer than the scores."""
+    """`dot_product_attention` with matmuls in `dtype`. It scales the queries, which are fewer than the scores."""
     if scaled:
         queries = queries * queries.shape[-1] ** -0.5
     scores = einsum(hardware, "bqhd,bkhd->bhqk", queries, keys.astype(dtype))
@@ -34,16 +34,13 @@ def attention(
     return einsum(hardware, "bhqk,bkhd->bqhd", weights, values.astype(dtype)), weights
 
 
-# Attention over a cache in pages, in the form that XLA compiles for a CPU. decoding/engine/ says whose each is.
-
-
 class PagedMask(NamedTuple):
-    """What the model's Mask is for whole rows."""
+    """The counterpart of the model's Mask for a paged cache."""
 
-    owner: Int[Array, " pages"]  # A slot, or the number of slots for none.
+    owner: Int[Array, " pages"]  # Each page's slot. A free page holds the number of slots.
     visible: Bool[Array, "pages beams entries"]
     bias: Float[Array, "heads pages entries"] | None = None
-    owned: Int[Array, "slots most"] | None = None  # Each slot's pages, in order, and then indices past the end.
+    owned: Int[Array, "slots max_pages"] | None = None  # The block table: each slot's pages, padded out of range.
 
 
 def empty_pages(config: ModelConfig, dtype: Any, pages: int, entries: int) -> tuple[Keys, Values]:
@@ -63,31 +60,34 @@ def paged_attention(
         scores = scores + mask.bias.swapaxes(0, 1)[:, :, None]
     scores = jnp.where(mask.visible[:, None], scores, MASKED)
     # The softmax runs over all the pages of one owner.
-    highest = jax.ops.segment_max(scores.max(axis=-1), owner, slots + 1)
-    exponentials = jnp.exp(scores - highest[owner][..., None])
+    maxima = jax.ops.segment_max(scores.max(axis=-1), owner, slots + 1)
+    exponentials = jnp.exp(scores - maxima[owner][..., None])
     totals = jax.ops.segment_sum(exponentials.sum(axis=-1), owner, slots + 1)
-    by_page = einsum(hardware, "phbe,phed->phbd", exponentials / totals[owner][..., None], values)
-    return jax.ops.segment_sum(by_page, owner, slots).swapaxes(1, 2), None
+    page_outputs = einsum(hardware, "phbe,phed->phbd", exponentials / totals[owner][..., None], values)
+    return jax.ops.segment_sum(page_outputs, owner, slots).swapaxes(1, 2), None
 
 
 def store(
     stored: tuple[Keys, Values], page: Int[Array, " runs"], first: Int[Array, " runs"], new: tuple[Heads, Heads]
 ) -> tuple[Keys, Values]:
-    """Write runs of keys and values to their pages, from entry `first` on. Pages past the end are dropped."""
+    """Write runs of consecutive keys and values to their pages, from entry `first` on.
+
+    A run whose page is out of range is dropped.
+    """
     (keys, values), (new_keys, new_values) = stored, new
     zero = jnp.zeros_like(page)
     return (
         _write(keys, jnp.stack([page, zero, zero, first], axis=1), new_keys.transpose(0, 2, 3, 1)),
-        scattered(values, page, first, new_values),
+        scatter_runs(values, page, first, new_values),
     )
 
 
-def scattered(stored: Values, page: Int[Array, " runs"], first: Int[Array, " runs"], new: Heads) -> Values:
+def scatter_runs(stored: Values, page: Int[Array, " runs"], first: Int[Array, " runs"], new: Heads) -> Values:
     zero = jnp.zeros_like(page)
     return _write(stored, jnp.stack([page, zero, first, zero], axis=1), new.swapaxes(1, 2))
 
 
-def _write(stored: Array, corners: Int[Array, "blocks 4"], blocks: Array) -> Array:
-    # XLA does a scatter of this plain form in place.
+def _write(stored: Array, starts: Int[Array, "blocks 4"], blocks: Array) -> Array:
+    # XLA does a scatter in place if it has these plain dimension numbers.
     axes = jax.lax.ScatterDimensionNumbers((1, 2, 3, 4), (), (0, 1, 2, 3))
-    return jax.lax.scatter(stored, corners, blocks[:, None].astype(stored.dtype), axes, mode="drop")
+    return jax.lax.scatter(stored, starts, blocks[:, None].astype(stored.dtype), axes, mode="drop")

@@ -1,4 +1,4 @@
-"""The form of each operation for some hardware and a precision."""
+"""The default backend: each operation as XLA compiles it, for one kind of hardware and one precision."""
 
 import functools
 from dataclasses import dataclass
@@ -7,10 +7,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from transformer.kernels import attention as pages
-from transformer.kernels.accelerator import decoding as accelerator_pages
-from transformer.kernels.accelerator.decoding import SinglePassLogits
-from transformer.kernels.attention import attention
+from transformer.kernels import attention
+from transformer.kernels.accelerator import decoding
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.logits import Columns, Prediction, StoredLogits, frozen_logsumexp, weighted_logsumexp
 from transformer.kernels.matmul import (
@@ -30,14 +28,15 @@ from transformer.model.operations import Operations
 
 @dataclass(frozen=True)
 class XlaBackend:
-    """Its products take stored kernels, or those that `converted` has made of them. int8 takes only the latter.
+    """The operations in plain JAX.
 
-    These are the forms that XLA compiles. With its fixed shapes, they gain nothing from knowing which rows are `live`.
+    Its matmuls take either a stored kernel or a converted one, but int8 needs a converted one.
+    `live` marks the rows whose results are needed. XLA's shapes are fixed, so this backend ignores it.
     """
 
     hardware: Hardware
     precision: str  # "float32", "bfloat16" or "int8".
-    joins_projections: ClassVar[bool] = True
+    joins_projections: ClassVar[bool] = True  # Whether the query, key and value projections are one fused matmul.
     skips_idle_rows: ClassVar[bool] = False
 
     @property
@@ -46,51 +45,53 @@ class XlaBackend:
 
     @property
     def operations(self) -> Operations:
-        """What the model is handed in place of its plain definitions."""
+        """The operations that replace the model's plain definitions."""
         return Operations(self.matmul, self.attention(), self.output_layer)
 
     def attention(self, live: Any = None) -> Attention:
-        return functools.partial(attention, self.hardware, self.attention_dtype)
+        return functools.partial(attention.row_attention, self.hardware, self.attention_dtype)
 
     def empty_pages(self, config: ModelConfig, count: int, entries: int) -> tuple[Any, Any]:
-        empty = pages.empty_pages if self.hardware.is_cpu else accelerator_pages.empty_pages
+        empty = attention.empty_pages if self.hardware.is_cpu else decoding.empty_pages
         return empty(config, self.attention_dtype, count, entries)
 
     def store(self, stored: tuple[Any, Any], page: Array, first: Array, new: KeysAndValues) -> tuple[Any, Any]:
         if self.hardware.is_cpu:
-            return pages.store(stored, page, first, new)
-        return accelerator_pages.store(self.hardware, stored, page, first, new)
+            return attention.store(stored, page, first, new)
+        return decoding.store(self.hardware, stored, page, first, new)
 
     def paged_attention(self, live: Any) -> Any:
-        attend = pages.paged_attention if self.hardware.is_cpu else accelerator_pages.paged_attention
+        attend = attention.paged_attention if self.hardware.is_cpu else decoding.paged_attention
         return functools.partial(attend, self.hardware)
 
     def with_threads(self, threads: int) -> "XlaBackend":
-        return self  # XLA has threads of its own.
+        return self  # XLA manages its own threads.
 
     @property
     def attention_dtype(self) -> Any:
-        """On a CPU, attention's many small products are no faster in bfloat16."""
+        """On a CPU, attention's many small matmuls are no faster in bfloat16."""
         return jnp.float32 if self.precision == "float32" or self.hardware.is_cpu else jnp.bfloat16
 
     @property
     def decodes_in_bfloat16(self) -> bool:
-        """Whether decoding's activations are bfloat16 too. An accelerator's step is held up by moving them."""
+        """Whether decoding's activations are bfloat16 too, since memory bandwidth limits an accelerator's step."""
         return self.precision == "bfloat16" and not self.hardware.is_cpu
 
     def converted(self, kernel: Float[Array, "outputs inputs"]) -> Array | Quantized:
+        """Quantize or cast a kernel ahead of time, for `matmul`."""
         return quantize(kernel) if self.precision == "int8" else self.rounded(kernel)
 
     def converted_output(self, kernel: Float[Array, "vocab width"]) -> Array | QuantizedTable:
+        """Quantize or cast the output layer's kernel ahead of time, for `output_layer` and `prediction`."""
         return quantize_table(self.hardware, kernel) if self.precision == "int8" else self.rounded(kernel)
 
     def rounded(self, kernel: Array) -> Array:
-        """Differentiable, so that training keeps float32 weights."""
+        """Cast a kernel to the matmul's type. This is differentiable, so training keeps float32 parameters."""
         return kernel.astype(jnp.bfloat16) if self.precision == "bfloat16" else kernel
 
     @property
     def frozen_dtype(self) -> Any:
-        """For a matrix that training leaves as it is. Its products are the same as if it were float32."""
+        """The type in which a frozen matrix can be stored without changing the results of its matmuls."""
         return jnp.bfloat16 if self.precision == "bfloat16" else jnp.float32
 
     def matmul(
@@ -112,11 +113,11 @@ class XlaBackend:
         return logits if bias is None else logits + bias
 
     def weighted_logsumexp(self, x: Array, kernel: Array, bias: Array | None, weights: Array) -> Float[Array, ""]:
-        """The output layer for the loss: Σ weight · logsumexp(logits). `kernel` is already `rounded`."""
+        """The output layer for the loss: Σ weight · logsumexp(logits). `kernel` must already be cast."""
         return weighted_logsumexp(self.hardware, x, kernel, bias, weights)
 
     def frozen_logsumexp(self, x: Array, kernel: Array, bias: Array | None, live: Array) -> tuple[Array, Array]:
-        """Each token's logsumexp(logits), and its gradient by that token's x. Only those with a `live` of 1 count."""
+        """Each token's logsumexp(logits), and its gradient with respect to x. Only tokens with `live` = 1 count."""
         return frozen_logsumexp(self.hardware, x, self.rounded(kernel), bias)
 
     def prediction(
@@ -125,7 +126,7 @@ class XlaBackend:
         """The output layer for a search."""
         if self.hardware.is_cpu:
             return StoredLogits(self._logit_columns(x, kernel, bias))
-        return SinglePassLogits(self.output_layer(x.reshape(-1, x.shape[-1]), kernel, bias))
+        return decoding.SinglePassLogits(self.output_layer(x.reshape(-1, x.shape[-1]), kernel, bias))
 
     def _logit_columns(self, x: Array, kernel: Array | QuantizedTable, bias: Array | None) -> Columns:
         rows = x.reshape(-1, x.shape[-1])

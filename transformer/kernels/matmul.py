@@ -1,4 +1,7 @@
-"""Matmuls in float32, bfloat16 and int8, written as XLA runs them fastest."""
+"""Matmuls in float32, bfloat16 and int8, written as XLA runs them fastest. All accumulate in 32 bits.
+
+In int8 the weights are quantized once, and each row of inputs is quantized dynamically, with its own scale.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -17,9 +20,6 @@ from transformer.kernels.hardware import Hardware
 FEW_ROWS = 256
 
 
-# Products in float32 or bfloat16, with sums in 32 bits, in the forms that XLA runs fastest.
-
-
 def project(
     hardware: Hardware, rows: Float[Array, "rows inputs"], kernel: Float[Array, "outputs inputs"]
 ) -> Float[Array, "rows outputs"]:
@@ -27,7 +27,7 @@ def project(
     if hardware.is_cpu and 1 < len(rows) <= FEW_ROWS:
         return project_to_columns(hardware, rows, kernel).T
     # Only bfloat16 lacks a fast kernel for a single row.
-    padded = at_least_two(rows) if kernel.dtype == jnp.bfloat16 else rows
+    padded = pad_to_two_rows(rows) if kernel.dtype == jnp.bfloat16 else rows
     return einsum(hardware, "ri,oi->ro", padded, kernel)[: len(rows)]
 
 
@@ -43,33 +43,33 @@ def project_to_columns(
 
 
 def einsum(hardware: Hardware, spec: str, a: Array, b: Array) -> Array:
-    """Multiplies in `b`'s precision."""
+    """Multiply in `b`'s precision, with a float32 result."""
     if b.dtype == jnp.bfloat16:
         return _bfloat16_einsum(hardware, spec, a.astype(b.dtype), b)
-    # Left to themselves, accelerators round float32 operands to fewer bits.
+    # By default, accelerators round float32 operands to fewer bits.
     return jnp.einsum(spec, a, b, precision=None if hardware.is_cpu else "highest")
 
 
-def summed_in_float32(spec: str, a: Array, b: Array, result_type: Any) -> Array:
-    """An accelerator's product of bfloat16 operands."""
+def mixed_precision_einsum(spec: str, a: Array, b: Array, result_type: Any) -> Array:
+    """Multiply bfloat16 operands on an accelerator, accumulating in float32."""
 
-    # XLA's CPU backend lacks some of these products. Widened operands give the same, so tests can run them there.
-    def widened(*operands: Array) -> Array:
+    # XLA's CPU backend lacks some of these matmuls. float32 operands give the same result, so tests can run there.
+    def upcast(*operands: Array) -> Array:
         return jnp.einsum(spec, *map(jnp.float32, operands)).astype(result_type)
 
     direct = functools.partial(jnp.einsum, spec, preferred_element_type=result_type)
-    return jax.lax.platform_dependent(a, b, default=direct, cpu=widened)
+    return jax.lax.platform_dependent(a, b, default=direct, cpu=upcast)
 
 
-def at_least_two(rows: Float[Array, "rows inputs"]) -> Array:
+def pad_to_two_rows(rows: Float[Array, "rows inputs"]) -> Array:
     """XLA's CPU backend has no fast 8-bit or 16-bit kernel for a single row."""
     return jnp.pad(rows, ((0, 1), (0, 0))) if len(rows) == 1 else rows
 
 
-def _rounded_einsum(hardware: Hardware, spec: str, a: Array, b: Array) -> Array:
+def _cast_einsum(hardware: Hardware, spec: str, a: Array, b: Array) -> Array:
     a, (a_axes, b_axes, axes) = a.astype(b.dtype), _axes(spec)
     if not hardware.is_cpu:
-        return summed_in_float32(spec, a, b, jnp.float32)
+        return mixed_precision_einsum(spec, a, b, jnp.float32)
     if a.ndim != 2 or a_axes[0] in axes:
         return jnp.einsum(spec, a, b, preferred_element_type=jnp.float32)
     # The CPU's bfloat16 kernels sum along the left operand's rows, so one operand has to be transposed in memory.
@@ -84,24 +84,23 @@ def _axes(spec: str) -> list[str]:
     return spec.replace("->", ",").split(",")
 
 
-def _forward(hardware: Hardware, spec: str, a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _rounded_einsum(hardware, spec, a, b), (a, b)
+def _einsum_forward(hardware: Hardware, spec: str, a: Array, b: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _cast_einsum(hardware, spec, a, b), (a, b)
 
 
-def _backward(hardware: Hardware, spec: str, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+def _einsum_backward(
+    hardware: Hardware, spec: str, operands: tuple[Array, Array], cotangent: Array
+) -> tuple[Array, Array]:
     (a, b), (a_axes, b_axes, axes) = operands, _axes(spec)
     return (
-        _rounded_einsum(hardware, f"{axes},{b_axes}->{a_axes}", cotangent, b).astype(a.dtype),
-        _rounded_einsum(hardware, f"{axes},{a_axes}->{b_axes}", cotangent, a).astype(b.dtype),
+        _cast_einsum(hardware, f"{axes},{b_axes}->{a_axes}", cotangent, b).astype(a.dtype),
+        _cast_einsum(hardware, f"{axes},{a_axes}->{b_axes}", cotangent, a).astype(b.dtype),
     )
 
 
-# JAX's own gradient would multiply the float32 cotangent in float32, and lose the gain.
-_bfloat16_einsum = jax.custom_vjp(_rounded_einsum, nondiff_argnums=(0, 1))
-_bfloat16_einsum.defvjp(_forward, _backward)
-
-
-# Products of 8-bit weights and inputs. Each row of inputs is rounded afresh, with its own scale.
+# JAX's own gradient would multiply the float32 cotangent in float32, and lose the speed-up.
+_bfloat16_einsum = jax.custom_vjp(_cast_einsum, nondiff_argnums=(0, 1))
+_bfloat16_einsum.defvjp(_einsum_forward, _einsum_backward)
 
 
 class Quantized(NamedTuple):
@@ -110,7 +109,7 @@ class Quantized(NamedTuple):
     values: Any  # (inputs, outputs)
     input_scale: Float[Array, " inputs"]
     output_scale: Float[Array, " outputs"]
-    totals: Any  # Of each output's values.
+    totals: Any  # The sum of each output's values, which corrects for the zero point.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -132,56 +131,59 @@ class QuantizedTable(NamedTuple):
 
 @jax.jit
 def quantize(kernel: Float[Array, "outputs inputs"]) -> Quantized:
-    values, input_scale, output_scale = _balanced(kernel.astype(jnp.float32))
+    values, input_scale, output_scale = _quantize_balanced(kernel.astype(jnp.float32))
     return Quantized(values.T.astype(jnp.int8), input_scale, output_scale, values.sum(axis=1).astype(jnp.int32))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def quantize_table(hardware: Hardware, table: Float[Array, "outputs inputs"]) -> QuantizedTable:
-    # What all tokens share would use up most of the 8 bits, and it tells none of them apart.
+    # The mean row would use up most of the 8 bits, and it adds the same to every token's logit.
     mean = table.astype(jnp.float32).mean(axis=0)
-    values, input_scale, output_scale = _balanced(table - mean)
+    values, input_scale, output_scale = _quantize_balanced(table - mean)
     return QuantizedTable(_left_operand(hardware, values), input_scale, output_scale, mean)
 
 
 def int8_project(
     hardware: Hardware, rows: Float[Array, "rows inputs"], kernel: Quantized
 ) -> Float[Array, "rows outputs"]:
-    values, scale = _rounded(rows * kernel.input_scale)
-    sums = _integer_product(_left_operand(hardware, at_least_two(values)), kernel.values, right_axis=0)[: len(rows)]
-    return (sums - _offset(hardware) * kernel.totals) * scale[:, None] * kernel.output_scale
+    values, scale = _quantize_rows(rows * kernel.input_scale)
+    sums = _integer_matmul(_left_operand(hardware, pad_to_two_rows(values)), kernel.values, right_axis=0)[: len(rows)]
+    return (sums - _zero_point(hardware) * kernel.totals) * scale[:, None] * kernel.output_scale
 
 
 def int8_project_to_columns(
     hardware: Hardware, rows: Float[Array, "rows inputs"], table: QuantizedTable
 ) -> Float[Array, "outputs rows"]:
-    values, scale = _rounded(rows * table.input_scale)
-    sums = _integer_product(table.values, at_least_two(values).astype(jnp.int8), right_axis=1)[:, : len(rows)]
-    # As products, since XLA would join a reduction to the pass over all the logits, and split that pass in two.
-    totals, shared = values @ jnp.ones_like(table.mean), rows @ table.mean
-    return (sums - _offset(hardware) * totals.astype(jnp.int32)) * scale * table.output_scale[:, None] + shared
+    values, scale = _quantize_rows(rows * table.input_scale)
+    sums = _integer_matmul(table.values, pad_to_two_rows(values).astype(jnp.int8), right_axis=1)[:, : len(rows)]
+    # These are matmuls because XLA would fuse a reduction into the pass over the logits, and split that pass in two.
+    totals, mean_logits = values @ jnp.ones_like(table.mean), rows @ table.mean
+    return (sums - _zero_point(hardware) * totals.astype(jnp.int32)) * scale * table.output_scale[:, None] + mean_logits
 
 
-def _balanced(matrix: Array) -> tuple[Array, Array, Array]:
-    """Inputs that are always large meet small weights, so evening out the columns evens out the inputs too."""
+def _quantize_balanced(matrix: Array) -> tuple[Array, Array, Array]:
+    """Scale the columns to equal size, then quantize the rows.
+
+    Inputs that are always large meet small weights, so evening out the columns evens out the inputs too.
+    """
     input_scale = jnp.maximum(jnp.sqrt(jnp.square(matrix).mean(axis=0)), 1e-12)
-    values, output_scale = _rounded(matrix / input_scale)
+    values, output_scale = _quantize_rows(matrix / input_scale)
     return values, input_scale, output_scale
 
 
-def _rounded(matrix: Array) -> tuple[Array, Array]:
-    """Whole numbers up to ±127, and each row's scale."""
+def _quantize_rows(matrix: Array) -> tuple[Array, Array]:
+    """Return integers up to ±127, and each row's scale."""
     scale = jnp.maximum(jnp.abs(matrix).max(axis=1), 1e-30) / 127
     return jax.lax.round(matrix * (1 / scale)[:, None], jax.lax.RoundingMethod.TO_NEAREST_EVEN), scale
 
 
-def _offset(hardware: Hardware) -> int:
-    """VNNI multiplies unsigned bytes by signed ones, over twice as fast as it does two signed ones."""
+def _zero_point(hardware: Hardware) -> int:
+    """VNNI multiplies unsigned bytes by signed ones over twice as fast as it multiplies two signed ones."""
     return 128 if hardware.vnni else 0
 
 
 def _left_operand(hardware: Hardware, values: Array) -> Array:
-    return (values + _offset(hardware)).astype(jnp.uint8 if _offset(hardware) else jnp.int8)
+    return (values + _zero_point(hardware)).astype(jnp.uint8 if _zero_point(hardware) else jnp.int8)
 
 
 def _result_shape(left: Any, right: Any, *, right_axis: int) -> Any:
@@ -193,8 +195,8 @@ def _lower(context: Any, left: Any, right: Any, *, right_axis: int) -> list[Any]
     return [stablehlo.dot_general(result, left, right, stablehlo.DotDimensionNumbers.get([], [], [1], [right_axis]))]
 
 
-# `lax.dot_general` would widen operands of different types to 32 bits first.
-_primitive = Primitive("integer_product")
+# `lax.dot_general` would first upcast operands of different types to 32 bits, so this primitive bypasses it.
+_primitive = Primitive("integer_matmul")
 _primitive.def_abstract_eval(_result_shape)
 mlir.register_lowering(_primitive, _lower)
-_integer_product = jax.jit(_primitive.bind, static_argnames="right_axis")
+_integer_matmul = jax.jit(_primitive.bind, static_argnames="right_axis")

@@ -1,4 +1,4 @@
-"""Chooses the precision of the products, and tries it on the user's device before it is used."""
+"""Chooses the precision and the backend, and tests them on the user's device before they are used."""
 
 import functools
 from dataclasses import replace
@@ -11,7 +11,7 @@ from transformer.errors import first_line
 from transformer.kernels.accelerator import training
 from transformer.kernels.accelerator.training import AcceleratorTrainingBackend
 from transformer.kernels.backend import XlaBackend
-from transformer.kernels.cpu.decoding import DEPTH_MULTIPLE, NativeBackend
+from transformer.kernels.cpu.decoding import NativeBackend, supports_head_width
 from transformer.kernels.cpu.library import INSTRUCTION_SETS, Library
 from transformer.kernels.cpu.self_test import warn_no_native_kernels, working_library
 from transformer.kernels.cpu.training import NativeTrainingBackend
@@ -20,25 +20,30 @@ from transformer.model.config import ModelConfig
 from transformer.parallel.devices import Devices, cores
 from transformer.terminal import note
 
-# In narrower models, the weights sit in the processor's caches and rounding the inputs costs more than it saves.
+# In narrower models, the weights fit in the CPU's caches, and quantizing the inputs costs more than it saves.
 MIN_INT8_WIDTH = 512
-# Several times int8's rounding error, and far below that of a product that overflows.
+# This is several times int8's rounding error, and far below the error of a matmul that overflows.
 MAX_ERROR = 0.05
 OTHER_PROCESSOR = "they need Linux, and an x86 processor with AVX2"
 
 
-def training_precision(asked: str, hardware: Hardware) -> str:
-    if asked != "auto":
-        return asked
+def training_precision(requested: str, hardware: Hardware) -> str:
+    if requested != "auto":
+        return requested
     return "bfloat16" if hardware.bfloat16 else "float32"
 
 
+def decoding_precision(requested: str, hardware: Hardware, width: int) -> str:
+    int8_is_faster = hardware.vnni and width >= MIN_INT8_WIDTH
+    return "int8" if requested == "auto" and int8_is_faster else training_precision(requested, hardware)
+
+
 def training_backend(precision: str, hardware: Hardware, config: ModelConfig, devices: Devices) -> XlaBackend:
-    """`devices` are this host's."""
+    """Choose the backend for `devices`, which are those of this host."""
     lacks_bfloat16 = hardware.native and not INSTRUCTION_SETS[hardware.native].has_bfloat16
     if not (precision == "bfloat16" and lacks_bfloat16) and (library := _native_library(hardware)):
         library = replace(library, threads=max(cores() // len(devices), 1))
-        return NativeTrainingBackend(hardware, precision, library, attends=config.head_width % DEPTH_MULTIPLE == 0)
+        return NativeTrainingBackend(hardware, precision, library, supports_head_width(config.head_width))
     backend = checked_backend(hardware, precision, devices[0])
     if hardware.is_cpu or backend.precision == "float32":
         return backend
@@ -46,30 +51,45 @@ def training_backend(precision: str, hardware: Hardware, config: ModelConfig, de
     fuses = (
         is_gpu
         and not kernels_disabled()
-        and _cudnn_attends(config.head_width, config.positions == "relative", devices[0])
+        and _cudnn_is_usable(config.head_width, config.positions == "relative", devices[0])
     )
     return AcceleratorTrainingBackend(hardware, precision, fuses)
 
 
+def decoding_backend(
+    requested: str, hardware: Hardware, config: ModelConfig, device: Any
+) -> XlaBackend | NativeBackend:
+    if requested != "bfloat16" and (library := _native_library(hardware)):
+        precision = "int8" if requested == "auto" else requested
+        return NativeBackend(hardware, precision, library, supports_head_width(config.head_width))
+    return checked_backend(hardware, decoding_precision(requested, hardware, config.width), device)
+
+
 @functools.cache
-def _cudnn_attends(depth: int, biased: bool, device: Any) -> bool:
-    if not training.cudnn_supports_depth(depth):
-        return False
-    if fault := _can_run(device) and training.check_cudnn(depth, biased, device):
-        note(f"Warning: cuDNN's attention fails its check on this device ({fault}). Using XLA's, which is slower.")
-    return not fault
+def checked_backend(hardware: Hardware, precision: str, device: Any) -> XlaBackend:
+    """Return XLA's backend in this precision, or in float32 if its matmuls are wrong on this device."""
+    backend = XlaBackend(hardware, precision)
+    if precision != "float32" and _can_run(device) and (problem := _check_matmuls(backend, device)):
+        note(f"Warning: {precision} matmuls fail their check on this device ({problem}). Using float32.")
+        return XlaBackend(hardware, "float32")
+    return backend
 
 
-def _can_run(device: Any) -> bool:
-    """Devices that only stand for a card can be compiled for, but nothing can be tried on them."""
-    return device.platform == "cpu" or device in jax.local_devices()
+def _check_matmuls(backend: XlaBackend, device: Any) -> str | None:
+    """Return what is wrong with the backend's matmuls on this device, if anything."""
+    x, kernel = np.random.default_rng(0).standard_normal((2, 32, 64), np.float32)
 
+    def both_matmuls(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+        inner, output = backend.converted(kernel), backend.converted_output(kernel)
+        return backend.matmul(x, inner), backend.output_layer(x, output, None)
 
-def decoding_backend(asked: str, hardware: Hardware, config: ModelConfig, device: Any) -> XlaBackend | NativeBackend:
-    if asked != "bfloat16" and (library := _native_library(hardware)):
-        precision = "int8" if asked == "auto" else asked
-        return NativeBackend(hardware, precision, library, attends=config.head_width % DEPTH_MULTIPLE == 0)
-    return checked_backend(hardware, decoding_precision(asked, hardware, config.width), device)
+    try:
+        found = np.array(jax.device_get(jax.jit(both_matmuls)(*jax.device_put((x, kernel), device))))
+    except jax.errors.JaxRuntimeError as error:
+        return first_line(error)
+    expected = x @ kernel.T
+    difference = np.linalg.norm(found - expected, axis=(1, 2)).max() / np.linalg.norm(expected)
+    return None if difference < MAX_ERROR else f"they are off by {difference:.0%}"
 
 
 def _native_library(hardware: Hardware) -> Library | None:
@@ -84,32 +104,15 @@ def _native_library(hardware: Hardware) -> Library | None:
     return None
 
 
-def decoding_precision(asked: str, hardware: Hardware, width: int) -> str:
-    int8_gains = hardware.vnni and width >= MIN_INT8_WIDTH
-    return "int8" if asked == "auto" and int8_gains else training_precision(asked, hardware)
-
-
 @functools.cache
-def checked_backend(hardware: Hardware, precision: str, device: Any) -> XlaBackend:
-    """The kernels of that precision, or float32's if they don't give the plain product on this device."""
-    backend = XlaBackend(hardware, precision)
-    if precision != "float32" and _can_run(device) and (fault := _fault(backend, device)):
-        note(f"Warning: {precision} products fail their check on this device ({fault}). Using float32.")
-        return XlaBackend(hardware, "float32")
-    return backend
+def _cudnn_is_usable(head_width: int, biased: bool, device: Any) -> bool:
+    if not training.cudnn_supports_head_width(head_width):
+        return False
+    if problem := _can_run(device) and training.check_cudnn(head_width, biased, device):
+        note(f"Warning: cuDNN's attention fails its check on this device ({problem}). Using XLA's, which is slower.")
+    return not problem
 
 
-def _fault(backend: XlaBackend, device: Any) -> str | None:
-    x, kernel = np.random.default_rng(0).standard_normal((2, 32, 64), np.float32)
-
-    def both_matmuls(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
-        inner, output = backend.converted(kernel), backend.converted_output(kernel)
-        return backend.matmul(x, inner), backend.output_layer(x, output, None)
-
-    try:
-        found = np.array(jax.device_get(jax.jit(both_matmuls)(*jax.device_put((x, kernel), device))))
-    except jax.errors.JaxRuntimeError as error:
-        return first_line(error)
-    exact = x @ kernel.T
-    difference = np.linalg.norm(found - exact, axis=(1, 2)).max() / np.linalg.norm(exact)
-    return None if difference < MAX_ERROR else f"they are off by {difference:.0%}"
+def _can_run(device: Any) -> bool:
+    """Compile-only devices can be compiled for, but can't run a check."""
+    return device.platform == "cpu" or device in jax.local_devices()

@@ -1,4 +1,4 @@
-"""The accelerators' training forms, run on the CPU. cuDNN's place is taken by JAX's own attention."""
+"""The accelerators' training backend, run on the CPU. JAX's own attention replaces cuDNN's."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -69,8 +69,8 @@ def test_a_norms_gradients_are_those_of_the_plain_definition(centres):
     x, weights = np.random.default_rng(0).normal(1, 2, (2, 3, 5, 24)).astype(jnp.bfloat16).astype(np.float32)
     scale, shift = np.random.default_rng(1).standard_normal((2, 24), np.float32)
 
-    def gradients(form):
-        total = jax.grad(lambda *operands: (form(*operands, 0.5) * weights).sum(), argnums=(0, 1, 2))
+    def gradients(norm):
+        total = jax.grad(lambda *operands: (norm(*operands, 0.5) * weights).sum(), argnums=(0, 1, 2))
         return jax.tree.leaves(jax.jit(total)(x, scale, shift if centres else None))
 
     for found, expected in zip(gradients(normalise), gradients(residual.normalise), strict=True):
@@ -86,7 +86,7 @@ def test_a_norms_statistics_are_float32():
 
 
 @pytest.mark.parametrize("biased", [False, True])
-def test_the_check_passes_right_attention_and_notices_an_ignored_mask(without_cudnn, monkeypatch, biased):
+def test_the_check_passes_correct_attention_and_notices_an_ignored_mask(without_cudnn, monkeypatch, biased):
     assert training.check_cudnn(8, biased, jax.devices()[0]) is None
 
     def unmasked(queries, keys, values, bias, mask, **options):
@@ -97,30 +97,30 @@ def test_the_check_passes_right_attention_and_notices_an_ignored_mask(without_cu
 
 
 def test_where_cudnn_fails_a_note_says_so(capfd):
-    assert not selection._cudnn_attends.__wrapped__(8, False, jax.devices()[0])
+    assert not selection._cudnn_is_usable.__wrapped__(8, False, jax.devices()[0])
     assert "cuDNN's attention fails its check" in capfd.readouterr().err
 
 
-def test_which_forms_train(monkeypatch):
+def test_which_backend_trains(monkeypatch):
     class Card(SimpleNamespace):
         __hash__ = object.__hash__
 
-    def chosen(hardware, asked, depth=64):
+    def backend_for(hardware, precision, depth=64):
         device = Card(platform=hardware.platform)
-        return selection.training_backend(asked, hardware, replace(PAPER, head_width=depth), (device,))
+        return selection.training_backend(precision, hardware, replace(PAPER, head_width=depth), (device,))
 
-    assert chosen(GPU, "bfloat16") == AcceleratorTrainingBackend(GPU, "bfloat16", fuses_attention=True)
-    assert chosen(GPU, "bfloat16", depth=12) == AcceleratorTrainingBackend(GPU, "bfloat16")
-    assert chosen(TPU, "bfloat16") == AcceleratorTrainingBackend(TPU, "bfloat16")
-    assert chosen(OLD_GPU, "float32") == XlaBackend(OLD_GPU, "float32")
+    assert backend_for(GPU, "bfloat16") == AcceleratorTrainingBackend(GPU, "bfloat16", fuses_attention=True)
+    assert backend_for(GPU, "bfloat16", depth=12) == AcceleratorTrainingBackend(GPU, "bfloat16")
+    assert backend_for(TPU, "bfloat16") == AcceleratorTrainingBackend(TPU, "bfloat16")
+    assert backend_for(OLD_GPU, "float32") == XlaBackend(OLD_GPU, "float32")
     monkeypatch.setenv("TRANSFORMER_KERNELS", "off")
-    assert chosen(GPU, "bfloat16") == AcceleratorTrainingBackend(GPU, "bfloat16")
+    assert backend_for(GPU, "bfloat16") == AcceleratorTrainingBackend(GPU, "bfloat16")
 
 
-def test_in_float32_no_product_is_rounded_not_even_muons():
+def test_in_float32_no_matmul_is_rounded_not_even_muons():
     config = replace(PAPER, encoder_layers=1, decoder_layers=1)
     settings = StepSettings(config, XlaBackend(GPU, "float32"), OptimizerSettings("muon", 0.01, 0.01))
     text = lowered_step(settings, local_devices(1), 2, RowShape(16, 16), 1).as_text()
-    products = [line for line in text.splitlines() if "dot_general" in line]
-    assert len(products) > 50
-    assert all("HIGHEST" in line for line in products)
+    matmuls = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(matmuls) > 50
+    assert all("HIGHEST" in line for line in matmuls)

@@ -8,8 +8,8 @@ from transformer.kernels.cpu.decoding import NativeBackend
 from transformer.kernels.cpu.library import COMPILERS, INSTRUCTION_SETS, Library
 from transformer.kernels.hardware import Hardware
 
-# Each set takes some seconds to build, so only the best is among the quick tests.
-EVERY_SET = [
+# Each instruction set takes some seconds to build, so only the best is among the quick tests.
+INSTRUCTION_SET_PARAMS = [
     pytest.param(name, marks=[pytest.mark.slow] if name in REAL_INSTRUCTION_SETS[1:] else [])
     for name in INSTRUCTION_SETS
 ]
@@ -22,7 +22,7 @@ def best_instructions():
     return REAL_INSTRUCTION_SETS[0]
 
 
-@pytest.fixture(params=EVERY_SET)
+@pytest.fixture(params=INSTRUCTION_SET_PARAMS)
 def instructions(request, best_instructions):
     if request.param not in REAL_INSTRUCTION_SETS:
         pytest.skip(f"This processor's best is {best_instructions}.")
@@ -31,7 +31,8 @@ def instructions(request, best_instructions):
 
 @pytest.fixture(params=["float32", "int8"])
 def backend(request, instructions):
-    return NativeBackend(Hardware("cpu", native=instructions), request.param, Library(instructions), attends=True)
+    hardware = Hardware("cpu", native=instructions)
+    return NativeBackend(hardware, request.param, Library(instructions), native_attention=True)
 
 
 @pytest.fixture

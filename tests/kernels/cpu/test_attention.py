@@ -9,7 +9,7 @@ from transformer.kernels.cpu import decoding
 from transformer.kernels.cpu.library import Library
 from transformer.model.masks import Mask
 
-# Heads and their depth: on both sides of a vector of heads, and through each way of covering a depth.
+# (heads, head width). They cover counts below and above a vector of 8 heads, and each code path for the width.
 HEADS = [(1, 8), (3, 32), (8, 64), (17, 40)]
 WORTH_EIGHT_THREADS = 9, 24
 ROWS, QUERIES, KEYS = 3, 13, 21
@@ -24,8 +24,8 @@ def _paged_attention(library, dtype, live, queries, keys, values, mask, scaled):
     return decoding.paged_attention(library, live, queries, *pages, mask, scaled)
 
 
-def attended(query, keys, values, bias, scaled):
-    """For one query, over the keys that it sees. The bias is (heads, keys)."""
+def attend(query, keys, values, bias, scaled):
+    """Attend with one query over the keys that it sees. The bias is (heads, keys)."""
     if not len(keys):
         return np.zeros_like(query)
     scores = np.einsum("hd,khd->hk", query, keys.astype(float)) / (query.shape[-1] ** 0.5 if scaled else 1) + bias
@@ -53,7 +53,7 @@ class Rows:
         for row, query in np.argwhere(self.live):
             seen = np.broadcast_to(self.visible, (ROWS, 1, QUERIES, KEYS))[row, 0, query]
             bias = 0 if self.bias is None else self.bias[:, query, seen]
-            out[row, query] = attended(
+            out[row, query] = attend(
                 self.queries[row, query], self.keys[row, seen], self.values[row, seen], bias, scaled
             )
         return out
@@ -82,12 +82,12 @@ class Pages:
         for slot, beam in np.argwhere(self.live):
             seen = np.broadcast_to(self.visible, (PAGES, BEAMS, ENTRIES))[:, beam] & (self.owner == slot)[:, None]
             bias = 0 if self.bias is None else self.bias[:, seen]
-            out[slot, beam] = attended(self.queries[slot, beam], self.keys[seen], self.values[seen], bias, scaled)
+            out[slot, beam] = attend(self.queries[slot, beam], self.keys[seen], self.values[seen], bias, scaled)
         return out
 
 
-class BytePages(Pages):
-    """Their numbers lose nothing in 8 bits, so they are held to float32's tolerance."""
+class Int8Pages(Pages):
+    """Their values are exact in int8, so they must meet float32's tolerance."""
 
     dtype = np.int8
 
@@ -98,8 +98,8 @@ class BytePages(Pages):
             numbers[:] = np.rint(numbers / scale) * scale
 
 
-@pytest.fixture(params=[Rows, Pages, BytePages])
-def draw(request, random):
+@pytest.fixture(params=[Rows, Pages, Int8Pages])
+def make_case(request, random):
     return lambda heads=WORTH_EIGHT_THREADS: request.param(random, *heads)
 
 
@@ -109,46 +109,46 @@ def assert_equals_plain(case, instructions, threads=1, scaled=True, tolerance=2e
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_any_number_of_heads_and_depth(instructions, draw, heads):
-    assert_equals_plain(draw(heads), instructions)
+def test_any_number_of_heads_and_depth(instructions, make_case, heads):
+    assert_equals_plain(make_case(heads), instructions)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
-def test_threads_share_the_queries(instructions, draw, threads):
-    assert_equals_plain(draw(), instructions, threads)
+def test_threads_share_the_queries(instructions, make_case, threads):
+    assert_equals_plain(make_case(), instructions, threads)
 
 
-def test_no_bias_no_scale_and_one_mask_for_all(instructions, draw):
-    case = draw()
+def test_no_bias_no_scale_and_one_mask_for_all(instructions, make_case):
+    case = make_case()
     case.bias, case.visible = None, case.visible[:1] if isinstance(case, Rows) else case.visible[:, :1]
     assert_equals_plain(case, instructions, scaled=False)
 
 
 @pytest.mark.parametrize("mask", ["live", "visible"])
-def test_an_empty_mask_gives_zeros(instructions, draw, mask):
-    case = draw()
+def test_an_empty_mask_gives_zeros(instructions, make_case, mask):
+    case = make_case()
     getattr(case, mask)[:] = False
     assert not np.any(case.found(Library(instructions), True))
 
 
-def test_equal_scores_and_scores_far_apart(instructions, draw):
-    case = draw()
+def test_equal_scores_and_scores_far_apart(instructions, make_case):
+    case = make_case()
     case.queries[0::2], case.bias[:] = 0, -300
     case.queries[1::2] *= 100
     assert_equals_plain(case, instructions, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("number", [np.nan, np.inf])
-def test_what_is_dead_or_unseen_is_never_read(instructions, draw, number):
-    case = draw()
+def test_what_is_dead_or_unseen_is_never_read(instructions, make_case, number):
+    case = make_case()
     case.queries[~case.live] = case.keys[case.unseen] = case.values[case.unseen] = number
     assert_equals_plain(case, instructions)
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("spoilt", ["queries", "keys", "values"])
-def test_a_nan_reaches_only_the_heads_that_see_it(instructions, draw, spoilt):
-    case = draw()
-    getattr(case, spoilt)[:, 1, 2] = np.nan
+@pytest.mark.parametrize("corrupted", ["queries", "keys", "values"])
+def test_a_nan_reaches_only_the_heads_that_see_it(instructions, make_case, corrupted):
+    case = make_case()
+    getattr(case, corrupted)[:, 1, 2] = np.nan
     assert np.isnan(case.expected(True)).any()
     assert_equals_plain(case, instructions)

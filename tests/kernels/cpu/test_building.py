@@ -1,4 +1,4 @@
-"""Building, caching and checking the kernels. To save time, the compiler here copies a library that is built."""
+"""Building, caching and checking the kernels. To save time, a fake compiler copies a prebuilt library."""
 
 import shlex
 import subprocess
@@ -13,22 +13,22 @@ from tests.support.hardware import REAL_FEATURES
 from tests.support.runs import ROOT, SOURCES
 from transformer.kernels import selection
 from transformer.kernels.cpu import decoding, library, self_test
-from transformer.kernels.hardware import KERNELS_SETTING, Hardware
+from transformer.kernels.hardware import KERNELS_VARIABLE, Hardware
 
 GOING_WITHOUT = "Going on without the native kernels"
 USE_THE_KERNELS = """
 import sys
 import numpy as np
 from transformer.kernels.cpu.library import Library
-from transformer.kernels.cpu.decoding import pack, product
+from transformer.kernels.cpu.decoding import matmul, pack
 
 library, ones = Library(sys.argv[1]), np.ones((1, 3), np.float32)
-print(product(library, ones, np.ones(1, bool), pack(library, "float32", ones)))
+print(matmul(library, ones, np.ones(1, bool), pack(library, "float32", ones)))
 """
 
 
 class Machine:
-    """One with the real processor, an empty cache, and a compiler that is a shell script."""
+    """A machine with the real processor, an empty cache, and a compiler that is a shell script."""
 
     def __init__(self, folder, instructions, built):
         self.instructions, self.built = instructions, built
@@ -67,7 +67,7 @@ def built(best_instructions):
 def machine(best_instructions, built, tmp_path, monkeypatch, processor):
     machine = Machine(tmp_path, best_instructions, built)
     processor(*REAL_FEATURES)
-    monkeypatch.delenv(KERNELS_SETTING, raising=False)
+    monkeypatch.delenv(KERNELS_VARIABLE, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(machine.cache))
     monkeypatch.setenv("CXX", shlex.quote(str(machine.compiler)))
     # The flags are part of the kernels' names, and XLA takes each name only once.
@@ -79,7 +79,7 @@ def machine(best_instructions, built, tmp_path, monkeypatch, processor):
 
 @pytest.fixture
 def notes_of_plain_translation(model, run_folder, capfd):
-    """Loads and translates twice, and gives the notes about kernels."""
+    """Loads and translates twice, and returns the notes about kernels."""
 
     def translate():
         for _ in range(2):
@@ -123,7 +123,7 @@ def test_flags_that_change_the_instruction_set_are_refused(machine, monkeypatch)
     """The source would pack wider panels than Python has made room for."""
     monkeypatch.delenv("CXX")
     monkeypatch.setenv("CXXFLAGS", "-mavx512bw -mavx512dq -mavx512vl -fsyntax-only -Wfatal-errors")
-    with pytest.raises(library.Unavailable, match="CXXFLAGS must not"):
+    with pytest.raises(library.KernelsUnavailable, match="CXXFLAGS must not"):
         library.loaded("avx2")
 
 
@@ -139,7 +139,7 @@ def test_where_they_cannot_run_a_note_says_why(monkeypatch, native, x64, reason)
 
 def test_a_build_that_gave_no_library_is_not_kept(machine):
     machine.set_compiler('for output; do :; done; echo text > "$output"; exit 0')
-    with pytest.raises(library.Unavailable):
+    with pytest.raises(library.KernelsUnavailable):
         library.loaded(machine.instructions)
     machine.set_compiler()
     name = library.loaded(machine.instructions).name
@@ -150,12 +150,12 @@ def test_after_a_failed_check_the_plain_path_translates(machine, notes_of_plain_
     real = decoding.matmul
     monkeypatch.setattr(decoding, "matmul", lambda *arguments: 1.01 * real(*arguments))
     (note,) = notes_of_plain_translation()
-    assert "product fails its check" in note
+    assert "matmul fails its check" in note
     assert not machine.files("*.checked")
 
 
 def test_turned_off_nothing_is_built_or_said(machine, notes_of_plain_translation, monkeypatch):
-    monkeypatch.setenv(KERNELS_SETTING, "off")
+    monkeypatch.setenv(KERNELS_VARIABLE, "off")
     assert notes_of_plain_translation() == []
     assert machine.builds() == 0
 
@@ -174,7 +174,7 @@ def test_changed_source_is_built_again(machine, tmp_path, monkeypatch):
     source.mkdir()
     monkeypatch.setattr(library, "SOURCE", source)
     for text in ("// One", "// Two"):
-        (source / "product.h").write_text(text)
+        (source / "matmul.h").write_text(text)
         forget_libraries()
         library.loaded(machine.instructions)
     assert machine.builds() == 2

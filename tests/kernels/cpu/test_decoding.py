@@ -19,8 +19,8 @@ from transformer.search.state import Sentence, SpecialTokens
 
 BIASED = replace(SHALLOW, attention_bias=True, output_bias=True)
 RELATIVE = replace(T5_LIKE, head_width=8, encoder_layers=1, decoder_layers=1)
-REPEAT_RULES = {"no_repeat_ngram": 2, "repetition_penalty": 1.4, "min_length": 4}
-TOKEN_RULES = {"banned": (5, 9, 5), "blank": tuple(range(10, 30))}
+REPEAT_OPTIONS = {"no_repeat_ngram": 2, "repetition_penalty": 1.4, "min_length": 4}
+SPECIAL_TOKENS = {"banned": (5, 9, 5), "blank": tuple(range(10, 30))}
 
 
 def native(config, instructions, precision="float32", devices=2):
@@ -36,13 +36,13 @@ def engine_of(model, **special):
 
 def assert_equals_plain(model, special=None, forced=False, **options):
     config = model.model_def.config
-    work = [
+    inputs = [
         Sentence(ids, len(ids) + 5, forced=(7, 5, 7)[: number % 4] if forced else (), seed=(0, number))
         for number, ids in enumerate(sentences(config, LENGTHS))
     ]
     options = DecodeOptions(**{"beam": 1, "min_length": 0, "batch_size": 4} | options)
     found, expected = (
-        [each for line in engine_of(side, **special or {}).generate(work, options) for each in line]
+        [each for line in engine_of(side, **special or {}).run(inputs, options) for each in line]
         for side in (model, device_model(config, hardware=AVX2))
     )
     assert [each.ids for each in found] == [each.ids for each in expected]
@@ -58,21 +58,21 @@ def test_learnt_positions_can_be_used_to_their_end(best_instructions):
     assert_equals_plain(native(BART_LIKE, best_instructions), min_length=BART_LIKE.max_positions)
 
 
-def test_beams_under_every_rule_and_renormalised(instructions):
-    special = TOKEN_RULES | {"renormalises": True, "forces_end": True}
-    assert_equals_plain(native(RELATIVE, instructions), special, forced=True, beam=3, n_best=3, **REPEAT_RULES)
+def test_beam_search_with_every_logits_processor_and_renormalization(instructions):
+    special = SPECIAL_TOKENS | {"renormalises": True, "forces_end": True}
+    assert_equals_plain(native(RELATIVE, instructions), special, forced=True, beam=3, n_best=3, **REPEAT_OPTIONS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "search", [{"beam": 1}, {"beam": 3}, {"sample": True, "temperature": 0.8, "top_k": 20, "top_p": 0.9}], ids=str
 )
-def test_each_search_under_every_rule(best_instructions, search):
-    assert_equals_plain(native(BIASED, best_instructions), TOKEN_RULES, forced=True, **REPEAT_RULES, **search)
+def test_each_search_with_every_logits_processor(best_instructions, search):
+    assert_equals_plain(native(BIASED, best_instructions), SPECIAL_TOKENS, forced=True, **REPEAT_OPTIONS, **search)
 
 
 @pytest.mark.slow
-def test_a_head_depth_that_native_attention_does_not_take(best_instructions):
+def test_a_head_width_that_native_attention_does_not_support(best_instructions):
     assert_equals_plain(native(replace(RELATIVE, width=18, head_width=5), best_instructions), beam=2)
 
 
@@ -92,14 +92,14 @@ def test_more_cores_than_devices(best_instructions, monkeypatch):
 
 
 @pytest.mark.slow
-def test_beams_that_outgrow_the_pages_go_on_in_a_larger_pool(best_instructions, monkeypatch):
+def test_beams_that_outgrow_the_pages_continue_in_a_larger_cache(best_instructions, monkeypatch):
     pages, real = set(), runner.empty_state
 
-    def watched(network, search, shape):
+    def recording_empty_state(model_def, search, shape):
         pages.add(shape.target_pages)
-        return real(network, search, shape)
+        return real(model_def, search, shape)
 
-    monkeypatch.setattr(runner, "empty_state", watched)
+    monkeypatch.setattr(runner, "empty_state", recording_empty_state)
     sources = sentences(SHALLOW, [4] * 16)
     found = decode(engine_of(native(SHALLOW, best_instructions)), sources, cap=100, min_length=100, beam=2)
     assert len(pages) > 1

@@ -1,13 +1,13 @@
-"""The native product against numpy's."""
+"""The native matmul against numpy's."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-# Relative to the sizes of a row and of an output's weights. Without VNNI, weights have 7 bits.
+# The error is relative to the norms of a row and of an output's weights. Without VNNI, weights have 7 bits.
 TOLERANCE = {"float32": 2e-6, "int8": 0.03}
-# Rows, inputs and outputs: on both sides of a word, a vector, a tile and a panel.
+# (rows, inputs, outputs), just below and above the sizes of a word, a vector, a tile and a panel.
 SHAPES = [(1, 1, 1), (2, 3, 17), (5, 16, 64), (7, 67, 65), (13, 130, 15), (31, 257, 300)]
 WORTH_EIGHT_THREADS = 23, 261, 1100
 
@@ -25,7 +25,7 @@ def matmul(backend, x, kernel, live=None):
     return np.asarray(backend.matmul(x, backend.converted(kernel), live))
 
 
-def assert_is_product(backend, found, x, kernel):
+def assert_is_matmul(backend, found, x, kernel):
     x, kernel = x.astype(float), kernel.astype(float)
     sizes = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(kernel, axis=1))
     allowed = TOLERANCE[backend.precision] * sizes * min(1, 4 / np.sqrt(x.shape[1]))
@@ -37,7 +37,7 @@ def assert_is_product(backend, found, x, kernel):
 def test_signed_unsigned_and_sparse_rows(backend, random, shape):
     signed, kernel = operands(random, *shape)
     for x in (signed, np.abs(signed), mostly_zero(signed), np.zeros_like(signed)):
-        assert_is_product(backend, matmul(backend, x, kernel), x, kernel)
+        assert_is_matmul(backend, matmul(backend, x, kernel), x, kernel)
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -51,14 +51,14 @@ def test_dead_rows_get_zeros_and_change_no_other(backend, random, sparse):
         np.testing.assert_array_equal(found, np.where(live[:, None], whole, 0))
 
 
-def test_a_few_huge_inputs_leave_the_others_their_bits(backend, random):
+def test_a_few_outliers_do_not_cost_the_other_inputs_their_precision(backend, random):
     x, kernel = operands(random, 9, 1027, 70)
     kernel[:35, [1, 6, 515, 1024]] = 0  # These outputs see only the small inputs.
     huge = x.copy()
     huge[:, [1, 6, 515, 1024]] = [-900, 400, 2000, -150]
     found = matmul(backend, huge, kernel)
-    assert_is_product(backend, found, huge, kernel)
-    assert_is_product(backend, found[:, :35], x, kernel[:35])
+    assert_is_matmul(backend, found, huge, kernel)
+    assert_is_matmul(backend, found[:, :35], x, kernel[:35])
 
 
 def test_a_dense_neighbour_changes_no_sparse_row(backend, random):
@@ -71,7 +71,7 @@ def test_a_dense_neighbour_changes_no_sparse_row(backend, random):
 def test_more_rows_than_are_multiplied_at_once(backend, random):
     x, kernel = operands(random, 141, 4099, 19)
     live = random.random(len(x)) < 0.8
-    assert_is_product(backend, matmul(backend, x, kernel, live), x * live[:, None], kernel)
+    assert_is_matmul(backend, matmul(backend, x, kernel, live), x * live[:, None], kernel)
 
 
 def test_rows_and_outputs_of_very_different_sizes(backend, random):
@@ -81,7 +81,7 @@ def test_rows_and_outputs_of_very_different_sizes(backend, random):
     kernel[5], kernel[:, 7] = 0, 0
     found = matmul(backend, x, kernel)
     assert not found[:, 5].any()
-    assert_is_product(backend, found, x, kernel)
+    assert_is_matmul(backend, found, x, kernel)
 
 
 def test_the_largest_bytes_do_not_saturate(backend):
@@ -110,12 +110,12 @@ def test_a_non_finite_weight_is_not_hidden(backend, random, number):
 
 
 @pytest.mark.parametrize("threads", [3, 8])
-def test_threads_change_no_bit(backend, random, threads):
+def test_the_result_is_bitwise_the_same_with_more_threads(backend, random, threads):
     dense, kernel = operands(random, *WORTH_EIGHT_THREADS)
     live = random.random(len(dense)) < 0.8
     for x in (dense, mostly_zero(dense)):
         found = matmul(backend.with_threads(threads), x, kernel, live)
-        assert_is_product(backend, found, x * live[:, None], kernel)
+        assert_is_matmul(backend, found, x * live[:, None], kernel)
         np.testing.assert_array_equal(found, matmul(backend, x, kernel, live))
 
 

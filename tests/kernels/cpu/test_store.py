@@ -14,7 +14,7 @@ _store = jax.jit(decoding.store, static_argnums=0)
 
 
 def numbers_in(pages):
-    """As (entries, heads, depth). source/entries.h gives the layout."""
+    """Read the pages as (entries, heads, depth). source/entries.h gives the layout."""
     entries = np.asarray(pages).reshape(END, -1)
     numbers = entries[:, : HEADS * DEPTH].reshape(END, HEADS, DEPTH)
     if entries.dtype == np.float32:

@@ -13,10 +13,10 @@ from tests.support.hardware import REAL_INSTRUCTION_SETS
 from tests.support.models import PAPER, T5_LIKE, random_params, sentences
 from transformer.data.batching import RowShape
 from transformer.data.store import Side, TokenStore
-from transformer.kernels import selection as choosing
+from transformer.kernels import selection
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu import self_test
-from transformer.kernels.cpu.library import INSTRUCTION_SETS, Library, Unavailable
+from transformer.kernels.cpu.library import INSTRUCTION_SETS, KernelsUnavailable, Library
 from transformer.kernels.cpu.training import NativeTrainingBackend
 from transformer.kernels.hardware import Hardware
 from transformer.model.attention import dot_product_attention
@@ -29,15 +29,15 @@ from transformer.training.state import TrainState
 from transformer.training.step import StepSettings
 
 CPU, SETS = Hardware("cpu"), REAL_INSTRUCTION_SETS
-# Each set takes some seconds to build, so only the best is among the quick tests.
-FORMS = [pytest.param((name, "float32"), marks=[pytest.mark.slow] * (name != SETS[0])) for name in SETS]
-FORMS += [(name, "bfloat16") for name in SETS if INSTRUCTION_SETS[name].has_bfloat16]
+# Each instruction set takes some seconds to build, so only the best is among the quick tests.
+VARIANTS = [pytest.param((name, "float32"), marks=[pytest.mark.slow] * (name != SETS[0])) for name in SETS]
+VARIANTS += [(name, "bfloat16") for name in SETS if INSTRUCTION_SETS[name].has_bfloat16]
 TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2}
 pytestmark = pytest.mark.skipif(not SETS, reason="The processor has none of the instruction sets.")
 
 
 def native(instructions, precision="float32", threads=1):
-    return NativeTrainingBackend(CPU, precision, Library(instructions, threads), attends=True)
+    return NativeTrainingBackend(CPU, precision, Library(instructions, threads), native_attention=True)
 
 
 def normal(*shapes):
@@ -53,21 +53,21 @@ def with_gradients(function, *operands):
     return jax.tree.leaves(jax.device_get(jax.jit(run)(*operands)))
 
 
-def check(form, operation, expected, *operands):
-    """Near the plain results, and the same to the bit with more threads."""
-    alone, shared = (with_gradients(functools.partial(operation, native(*form, n)), *operands) for n in (1, 3))
+def check(variant, operation, expected, *operands):
+    """The results must be near the plain ones, and bitwise the same with more threads."""
+    alone, shared = (with_gradients(functools.partial(operation, native(*variant, n)), *operands) for n in (1, 3))
     for one, other, plain in zip(alone, shared, expected, strict=True):
         np.testing.assert_array_equal(one, other)
-        assert np.linalg.norm(one - plain) <= TOLERANCE[form[1]] * (np.linalg.norm(plain) + 0.1)
+        assert np.linalg.norm(one - plain) <= TOLERANCE[variant[1]] * (np.linalg.norm(plain) + 0.1)
 
 
-@pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (7, 33, 5), (49, 257, 65), (301, 31, 530), (96, 128, 64)], ids=str)
-def test_the_product(shape, form):
+def test_matmul(shape, variant):
     rows, inputs, outputs = shape
     operands = normal((rows, inputs), (outputs, inputs))
     expected = with_gradients(matmul, *operands)
-    check(form, NativeTrainingBackend.matmul, expected, *operands)
+    check(variant, NativeTrainingBackend.matmul, expected, *operands)
 
 
 @pytest.mark.parametrize(
@@ -80,20 +80,20 @@ def test_the_product(shape, form):
         (70, 65, 9, False, 1),
     ],
 )
-@pytest.mark.parametrize("form", FORMS, ids=str)
-def test_the_loss(tokens, width, vocab, biased, live, form):
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_the_loss(tokens, width, vocab, biased, live, variant):
     x, kernel, bias = normal((tokens, width), (vocab, width), vocab)
     random = np.random.default_rng(2)
     weights = (random.random(tokens) < live) * random.random(tokens, np.float32)
     operands = x, kernel / width**0.5, np.where(np.arange(vocab) == 3, -np.inf, bias + 100) if biased else None
     expected = with_gradients(lambda *each: jax.nn.logsumexp(output_layer(*each), axis=1) @ weights, *operands)
-    check(form, lambda backend, *each: backend.weighted_logsumexp(*each, weights), expected, *operands)
+    check(variant, lambda backend, *each: backend.weighted_logsumexp(*each, weights), expected, *operands)
 
     is_live = (weights > 0).astype(np.float32)
-    log_normalizers, by_x = jax.jit(native(*form, 3).frozen_logsumexp)(*operands, is_live)
-    for found, plain in zip((log_normalizers @ weights, by_x * weights[:, None]), expected, strict=False):
+    log_normalizers, grad_x = jax.jit(native(*variant, 3).frozen_logsumexp)(*operands, is_live)
+    for found, plain in zip((log_normalizers @ weights, grad_x * weights[:, None]), expected, strict=False):
         scale = 1 if found.ndim == 0 else np.random.default_rng(1).standard_normal((), np.float32)
-        assert np.linalg.norm(found * scale - plain) <= TOLERANCE[form[1]] * (np.linalg.norm(plain) + 0.1)
+        assert np.linalg.norm(found * scale - plain) <= TOLERANCE[variant[1]] * (np.linalg.norm(plain) + 0.1)
 
 
 @pytest.mark.parametrize(
@@ -121,9 +121,9 @@ def test_attention(rows, queries, keys, heads, depth, biased, seen, instructions
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("form", FORMS, ids=str)
-def test_what_is_not_finite_spoils_its_own_token_and_the_sums(form, bad):
-    backend, (x, kernel, heads) = native(*form), normal((5, 16), (21, 16), (1, 5, 2, 8))
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_a_non_finite_input_spoils_only_its_own_token_and_the_sums(variant, bad):
+    backend, (x, kernel, heads) = native(*variant), normal((5, 16), (21, 16), (1, 5, 2, 8))
     x[2, 3] = bad
     alone = Mask(np.eye(5, dtype=bool)[None, None])
     operations = [
@@ -132,10 +132,10 @@ def test_what_is_not_finite_spoils_its_own_token_and_the_sums(form, bad):
         (lambda x, heads: backend.attention()(x.reshape(heads.shape), heads, heads, alone, True)[0], heads),
     ]
     for operation, other in operations:
-        result, by_x, by_other = with_gradients(operation, x, other)
+        result, grad_x, grad_other = with_gradients(operation, x, other)
         assert not np.isfinite(result).all()
-        assert not np.isfinite(by_other).all()
-        assert np.isfinite(np.delete(by_x, 2, axis=0)).all()
+        assert not np.isfinite(grad_other).all()
+        assert np.isfinite(np.delete(grad_x, 2, axis=0)).all()
 
 
 def gradient_of_a_step(config, backend, devices=1, accumulate=1, remat=False):
@@ -155,26 +155,24 @@ def test_a_step_on_two_devices_in_micro_batches_with_remat_is_the_plain_step(con
     assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
 
 
-def test_which_kernels_train(monkeypatch):
-    def chosen(precision, instructions, depth=8):
+def test_which_backend_trains(monkeypatch):
+    def backend_for(precision, instructions, depth=8):
         hardware = Hardware("cpu", native=instructions)
-        return choosing.training_backend(precision, hardware, replace(PAPER, head_width=depth), local_devices(4))
+        return selection.training_backend(precision, hardware, replace(PAPER, head_width=depth), local_devices(4))
 
-    monkeypatch.setattr(choosing, "cores", lambda: 32)
-    monkeypatch.setattr(choosing, "working_library", Library)
-    assert chosen("bfloat16", "bf16").library == Library("bf16", threads=8)
-    assert chosen("float32", "avx2").attends
-    assert not chosen("float32", "avx2", depth=12).attends
-    assert type(chosen("bfloat16", "avx2")) is type(chosen("float32", None)) is XlaBackend
-    monkeypatch.setattr(choosing, "working_library", lambda _: None)
-    assert type(chosen("float32", "avx2")) is XlaBackend
+    monkeypatch.setattr(selection, "cores", lambda: 32)
+    monkeypatch.setattr(selection, "working_library", Library)
+    assert backend_for("bfloat16", "bf16").library == Library("bf16", threads=8)
+    assert backend_for("float32", "avx2").native_attention
+    assert not backend_for("float32", "avx2", depth=12).native_attention
+    assert type(backend_for("bfloat16", "avx2")) is type(backend_for("float32", None)) is XlaBackend
+    monkeypatch.setattr(selection, "working_library", lambda _: None)
+    assert type(backend_for("float32", "avx2")) is XlaBackend
 
 
 def test_the_self_check_notices_a_wrong_gradient(monkeypatch):
     self_test._check(Library(SETS[0]))
-    right = NativeTrainingBackend.multiply
-    monkeypatch.setattr(
-        NativeTrainingBackend, "multiply", lambda *each: right(*each) * (1.1 if each[-1] == (0, 0) else 1)
-    )
-    with pytest.raises(Unavailable, match="matrix product"):
+    right = NativeTrainingBackend.gemm
+    monkeypatch.setattr(NativeTrainingBackend, "gemm", lambda *each: right(*each) * (1.1 if each[-1] == (0, 0) else 1))
+    with pytest.raises(KernelsUnavailable, match="training matmul"):
         self_test._check(Library(SETS[0]))

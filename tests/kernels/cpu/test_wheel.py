@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.runs import ROOT
 from transformer.kernels.cpu.library import Library
-from transformer.kernels.hardware import KERNELS_SETTING
+from transformer.kernels.hardware import KERNELS_VARIABLE
 
 RUN = ROOT / "tests/storage/fixtures/version_1/run"
 pytestmark = pytest.mark.wheel
@@ -25,7 +25,7 @@ def test_a_wheel_translates_without_a_compiler_and_builds_with_one(best_instruct
     python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
     python("-m", "pip", "install", "--no-deps", "--target", installed, wheel)
-    environment = {name: value for name, value in os.environ.items() if name not in ("CXX", KERNELS_SETTING)}
+    environment = {name: value for name, value in os.environ.items() if name not in ("CXX", KERNELS_VARIABLE)}
     environment |= {"PYTHONPATH": str(installed), "XDG_CACHE_HOME": str(cache)}
     origin = python("-c", "import transformer; print(transformer.__file__)", cwd=tmp_path, env=environment)
     assert origin.stdout.startswith(str(installed))

@@ -1,1 +1,1 @@
-"""The forms for GPUs and TPUs. There, moving activations takes longer than the arithmetic."""
+"""Implementations for GPUs and TPUs, where moving activations through memory takes longer than the arithmetic."""

@@ -1,4 +1,7 @@
-"""Training on GPUs and TPUs: bfloat16 activations, and cuDNN's fused attention."""
+"""Training on GPUs and TPUs: bfloat16 activations, and cuDNN's fused attention.
+
+Parameters, their gradients, norm statistics and softmax sums stay float32.
+"""
 
 import functools
 from dataclasses import dataclass, replace
@@ -12,122 +15,20 @@ from jaxtyping import Array, Float
 from transformer.errors import first_line
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.hardware import Hardware
-from transformer.kernels.matmul import summed_in_float32
+from transformer.kernels.matmul import mixed_precision_einsum
 from transformer.model.attention import Attention, Heads, dot_product_attention
 from transformer.model.masks import Mask
 from transformer.model.operations import Operations
 
-DEPTH_MULTIPLE, MAX_DEPTH = 8, 128
-MAX_ERROR = 0.05  # Several times bfloat16's, and far below that of a mask that is ignored.
+HEAD_WIDTH_MULTIPLE, MAX_HEAD_WIDTH = 8, 128  # cuDNN's limits.
+MAX_ERROR = 0.05  # Several times bfloat16's rounding error, and far below the error of an ignored mask.
 
 Matrix = Float[Array, "rows columns"]
 
 
-# cuDNN's fused attention, which never writes the scores to memory.
-
-
-def cudnn_supports_depth(depth: int) -> bool:
-    return depth % DEPTH_MULTIPLE == 0 and depth <= MAX_DEPTH
-
-
-def cudnn_attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> tuple[Heads, None]:
-    """Rows must have even lengths."""
-    # Padding may see nothing, for which cuDNN promises no finite result. It has no part in the loss.
-    visible = mask.visible | ~mask.visible.any(axis=-1, keepdims=True)
-    bias = None if mask.bias is None else mask.bias[None].astype(jnp.bfloat16)
-    scale = queries.shape[-1] ** -0.5 if scaled else 1.0
-    # A projection's float32 bias makes its result float32, and cuDNN takes only 16-bit inputs.
-    queries, keys, values = (each.astype(jnp.bfloat16) for each in (queries, keys, values))
-    return jax.nn.dot_product_attention(queries, keys, values, bias, visible, scale=scale, implementation="cudnn"), None
-
-
-def check_cudnn(depth: int, biased: bool, device: Any) -> str | None:
-    """What is wrong with its result or gradients on this device, if anything."""
-    # Attention to the source has no bias, and rows of two lengths. Those of an old run are only multiples of 4.
-    return _check_cudnn_at(48, 48, depth, biased, device) or _check_cudnn_at(36, 52, depth, False, device)
-
-
-def _check_cudnn_at(queries: int, keys: int, depth: int, biased: bool, device: Any) -> str | None:
-    random = np.random.default_rng(0)
-    heads = [random.standard_normal((4, length, 2, depth)) / depth**0.25 for length in (queries, keys, keys)]
-    heads = [each.astype(jnp.bfloat16) for each in heads]
-    bias = random.standard_normal((2, queries, keys), np.float32) if biased else None
-    visible: Any = (random.random((4, 1, queries, keys)) < 0.3) | np.eye(queries, keys, dtype=bool)
-
-    def with_gradients(form: Attention, dtype: Any, heads: list[jax.Array], bias: jax.Array | None) -> list[jax.Array]:
-        def attend(heads: list[jax.Array], bias: jax.Array | None) -> jax.Array:
-            return form(heads[0], heads[1], heads[2], Mask(visible, bias), not biased)[0]
-
-        result, backward = jax.vjp(attend, [each.astype(dtype) for each in heads], bias)
-        return [each.astype(jnp.float32) for each in jax.tree.leaves([result, backward(result)])]
-
-    def run(form: Attention, dtype: Any) -> list[np.ndarray]:
-        program = jax.jit(functools.partial(with_gradients, form, dtype))
-        return jax.device_get(program(*jax.device_put((heads, bias), device)))
-
-    try:
-        found = run(cudnn_attention, jnp.bfloat16)
-    except (RuntimeError, ValueError, OSError) as error:
-        return first_line(error)
-    pairs = zip(found, run(dot_product_attention, jnp.float32), strict=True)
-    worst = np.max([np.linalg.norm(fused - plain) / np.linalg.norm(plain) for fused, plain in pairs])
-    return None if worst < MAX_ERROR else f"it is off by {worst:.0%}"
-
-
-# The model's norm from bfloat16 to bfloat16, with float32 statistics. No float32 row is written to memory.
-
-
-def normalise(x: Array, scale: Array, shift: Array | None, epsilon: float) -> Array:
-    return _normalise(epsilon, x.astype(jnp.bfloat16), scale, shift)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _normalise(epsilon: float, x: Array, scale: Array, shift: Array | None) -> Array:
-    return _norm_forward(epsilon, x, scale, shift)[0]
-
-
-def _norm_forward(epsilon: float, x: Array, scale: Array, shift: Array | None) -> tuple[Array, tuple]:
-    # Each barrier makes XLA keep the bfloat16 array, and not a float32 one from which it could be made.
-    x = jax.lax.optimization_barrier(x)
-    mean = None if shift is None else _row_mean(x.astype(jnp.float32))
-    centred = _centred(x, mean)
-    inverse_spread = jax.lax.rsqrt(_row_mean(centred * centred) + epsilon)
-    scaled = centred * inverse_spread * scale
-    return (scaled if shift is None else scaled + shift).astype(x.dtype), (x, mean, inverse_spread, scale)
-
-
-def _norm_backward(_: float, kept: tuple, by_result: Array) -> tuple[Array, Array, Array | None]:
-    (x, mean, inverse_spread, scale), by_result = jax.lax.optimization_barrier((kept, by_result))
-    standard, by_result = _centred(x, mean) * inverse_spread, by_result.astype(jnp.float32)
-    by_standard = by_result * scale
-    by_x = by_standard - standard * _row_mean(by_standard * standard)
-    if mean is not None:
-        by_x -= _row_mean(by_standard)
-    rows = tuple(range(x.ndim - 1))
-    return (
-        jax.lax.optimization_barrier((by_x * inverse_spread).astype(x.dtype)),
-        (by_result * standard).sum(rows),
-        None if mean is None else by_result.sum(rows),
-    )
-
-
-_normalise.defvjp(_norm_forward, _norm_backward)
-
-
-def _centred(x: Array, mean: Array | None) -> Array:
-    return x.astype(jnp.float32) - (0 if mean is None else mean)
-
-
-def _row_mean(x: Array) -> Array:
-    return x.mean(axis=-1, keepdims=True)
-
-
-# Training with bfloat16 activations. Weights, their gradients, norms' statistics and softmax sums are float32.
-
-
 @dataclass(frozen=True)
 class AcceleratorTrainingBackend(XlaBackend):
-    """A pre-norm model's residual sums stay float32: they pass through no norm but the embeddings' plain one."""
+    """A pre-norm model's residual stream stays float32, since only the plain embedding norm is applied to it."""
 
     fuses_attention: bool = False
 
@@ -148,30 +49,126 @@ class AcceleratorTrainingBackend(XlaBackend):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _project(hardware: Hardware, kernel_type: Any, rows: Matrix, kernel: Matrix) -> Matrix:
-    return _forward(hardware, kernel_type, rows, kernel)[0]
+def _project(hardware: Hardware, kernel_dtype: Any, rows: Matrix, kernel: Matrix) -> Matrix:
+    return _project_forward(hardware, kernel_dtype, rows, kernel)[0]
 
 
-def _forward(hardware: Hardware, _: Any, rows: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Matrix, Matrix]]:
-    rounded = kernel.astype(jnp.bfloat16)
-    return _multiply(hardware, "ri,oi->ro", rows, rounded, jnp.bfloat16), (rows, rounded)
+def _project_forward(hardware: Hardware, _: Any, rows: Matrix, kernel: Matrix) -> tuple[Matrix, tuple[Matrix, Matrix]]:
+    cast_kernel = kernel.astype(jnp.bfloat16)
+    return _multiply(hardware, "ri,oi->ro", rows, cast_kernel, jnp.bfloat16), (rows, cast_kernel)
 
 
-def _backward(
-    hardware: Hardware, kernel_type: Any, operands: tuple[Matrix, Matrix], by_result: Matrix
+def _project_backward(
+    hardware: Hardware, kernel_dtype: Any, operands: tuple[Matrix, Matrix], grad_out: Matrix
 ) -> tuple[Matrix, Matrix]:
-    rows, rounded = operands
+    rows, cast_kernel = operands
     return (
-        _multiply(hardware, "ro,oi->ri", by_result, rounded, jnp.bfloat16),
-        _multiply(hardware, "ro,ri->oi", by_result, rows, kernel_type),
+        _multiply(hardware, "ro,oi->ri", grad_out, cast_kernel, jnp.bfloat16),
+        _multiply(hardware, "ro,ri->oi", grad_out, rows, kernel_dtype),
     )
 
 
-_project.defvjp(_forward, _backward)
+_project.defvjp(_project_forward, _project_backward)
 
 
-def _multiply(hardware: Hardware, spec: str, a: Matrix, b: Matrix, result_type: Any) -> Matrix:
+def _multiply(hardware: Hardware, spec: str, a: Matrix, b: Matrix, result_dtype: Any) -> Matrix:
     if hardware.platform == "gpu":
-        # Or XLA joins the products that share an operand, and then has to copy the results apart for cuDNN.
+        # Without the barrier, XLA merges matmuls that share an operand, then has to copy the results apart for cuDNN.
         a, b = jax.lax.optimization_barrier((a, b))
-    return summed_in_float32(spec, a, b, result_type)
+    return mixed_precision_einsum(spec, a, b, result_dtype)
+
+
+def cudnn_supports_head_width(head_width: int) -> bool:
+    return head_width % HEAD_WIDTH_MULTIPLE == 0 and head_width <= MAX_HEAD_WIDTH
+
+
+def cudnn_attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> tuple[Heads, None]:
+    """Fused (flash) attention, which never writes the scores to memory. Rows must have even lengths."""
+    # cuDNN may give NaN for a query that sees no key. Only padding has such queries, so they can see everything.
+    visible = mask.visible | ~mask.visible.any(axis=-1, keepdims=True)
+    bias = None if mask.bias is None else mask.bias[None].astype(jnp.bfloat16)
+    scale = queries.shape[-1] ** -0.5 if scaled else 1.0
+    # A projection's float32 bias makes its result float32, and cuDNN takes only 16-bit inputs.
+    queries, keys, values = (each.astype(jnp.bfloat16) for each in (queries, keys, values))
+    return jax.nn.dot_product_attention(queries, keys, values, bias, visible, scale=scale, implementation="cudnn"), None
+
+
+def check_cudnn(head_width: int, biased: bool, device: Any) -> str | None:
+    """Return what is wrong with cuDNN's result or gradients on this device, if anything."""
+    # Cross-attention has no bias, and rows of two lengths. In older runs, those are only multiples of 4.
+    return _check_cudnn_at(48, 48, head_width, biased, device) or _check_cudnn_at(36, 52, head_width, False, device)
+
+
+def _check_cudnn_at(queries: int, keys: int, head_width: int, biased: bool, device: Any) -> str | None:
+    random = np.random.default_rng(0)
+    heads = [random.standard_normal((4, length, 2, head_width)) / head_width**0.25 for length in (queries, keys, keys)]
+    heads = [each.astype(jnp.bfloat16) for each in heads]
+    bias = random.standard_normal((2, queries, keys), np.float32) if biased else None
+    visible: Any = (random.random((4, 1, queries, keys)) < 0.3) | np.eye(queries, keys, dtype=bool)
+
+    def with_gradients(
+        implementation: Attention, dtype: Any, heads: list[jax.Array], bias: jax.Array | None
+    ) -> list[jax.Array]:
+        def attend(heads: list[jax.Array], bias: jax.Array | None) -> jax.Array:
+            return implementation(heads[0], heads[1], heads[2], Mask(visible, bias), not biased)[0]
+
+        result, backward = jax.vjp(attend, [each.astype(dtype) for each in heads], bias)
+        return [each.astype(jnp.float32) for each in jax.tree.leaves([result, backward(result)])]
+
+    def run(implementation: Attention, dtype: Any) -> list[np.ndarray]:
+        program = jax.jit(functools.partial(with_gradients, implementation, dtype))
+        return jax.device_get(program(*jax.device_put((heads, bias), device)))
+
+    try:
+        found = run(cudnn_attention, jnp.bfloat16)
+    except (RuntimeError, ValueError, OSError) as error:
+        return first_line(error)
+    pairs = zip(found, run(dot_product_attention, jnp.float32), strict=True)
+    worst = np.max([np.linalg.norm(fused - plain) / np.linalg.norm(plain) for fused, plain in pairs])
+    return None if worst < MAX_ERROR else f"it is off by {worst:.0%}"
+
+
+def normalise(x: Array, scale: Array, shift: Array | None, epsilon: float) -> Array:
+    """The model's norm from bfloat16 to bfloat16, with float32 statistics. No float32 row is written to memory."""
+    return _normalise(epsilon, x.astype(jnp.bfloat16), scale, shift)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _normalise(epsilon: float, x: Array, scale: Array, shift: Array | None) -> Array:
+    return _norm_forward(epsilon, x, scale, shift)[0]
+
+
+def _norm_forward(epsilon: float, x: Array, scale: Array, shift: Array | None) -> tuple[Array, tuple]:
+    # Each barrier makes XLA keep the bfloat16 array, and not a float32 one from which it could be made.
+    x = jax.lax.optimization_barrier(x)
+    mean = None if shift is None else _row_mean(x.astype(jnp.float32))
+    centered = _center(x, mean)
+    inverse_std = jax.lax.rsqrt(_row_mean(centered * centered) + epsilon)
+    scaled = centered * inverse_std * scale
+    return (scaled if shift is None else scaled + shift).astype(x.dtype), (x, mean, inverse_std, scale)
+
+
+def _norm_backward(_: float, residuals: tuple, grad_out: Array) -> tuple[Array, Array, Array | None]:
+    (x, mean, inverse_std, scale), grad_out = jax.lax.optimization_barrier((residuals, grad_out))
+    standardized, grad_out = _center(x, mean) * inverse_std, grad_out.astype(jnp.float32)
+    grad_standardized = grad_out * scale
+    grad_x = grad_standardized - standardized * _row_mean(grad_standardized * standardized)
+    if mean is not None:
+        grad_x -= _row_mean(grad_standardized)
+    row_axes = tuple(range(x.ndim - 1))
+    return (
+        jax.lax.optimization_barrier((grad_x * inverse_std).astype(x.dtype)),
+        (grad_out * standardized).sum(row_axes),
+        None if mean is None else grad_out.sum(row_axes),
+    )
+
+
+_normalise.defvjp(_norm_forward, _norm_backward)
+
+
+def _center(x: Array, mean: Array | None) -> Array:
+    return x.astype(jnp.float32) - (0 if mean is None else mean)
+
+
+def _row_mean(x: Array) -> Array:
+    return x.mean(axis=-1, keepdims=True)

@@ -1,1 +1,1 @@
-"""Native forms for x86 processors: C++ in source/, built at first use and called from inside XLA's programs."""
+"""Native kernels for x86 CPUs: the C++ in source/ is built at first use, and called through `jax.ffi`."""

@@ -9,21 +9,21 @@
 #include "team.h"
 
 // A number for each head, for each entry. Eight heads are a vector, so a softmax needs no sums across lanes.
-using ByHead = std::vector<float>;
+using PerHead = std::vector<float>;
 
-// The entries that a query sees.
-class Sight {
+// The cache entries that one query can see, and its attention weights over them.
+class VisibleKeys {
  public:
-  explicit Sight(Heads heads) : heads(heads), stride(8 * heads.groups()) {}
+  explicit VisibleKeys(Heads heads) : heads(heads), stride(8 * heads.groups()) {}
 
   const Heads heads;
-  const int64_t stride;  // Of a ByHead.
+  const int64_t stride;  // Floats per entry in a PerHead.
   std::vector<int64_t> entries;
-  ByHead weights;
+  PerHead weights;
 
-  // Sets `weights`. `bias` is null, or like a ByHead of all the entries. Any `values` are fetched, ready for `mix`.
+  // Sets `weights`. `bias` is null, or a PerHead of all the entries. `values`, if not null, are prefetched.
   template <class Number>
-  void weigh(const float* query, const Number* keys, const Number* values, const float* bias) {
+  void softmax(const float* query, const Number* keys, const Number* values, const float* bias) {
     dots(query, keys, values, weights);
     for (int64_t group = 0; group < stride; group += 8) {
       float* scores = weights.data() + group;
@@ -32,7 +32,7 @@ class Sight {
         Eight score = load_eight(scores + i * stride) * heads.scale;
         if (bias) score += load_eight(bias + entries[i] * stride + group);
         store(scores + i * stride, score);
-        highest = larger(highest, score);
+        highest = maximum(highest, score);
       }
       for (size_t i = 0; i < entries.size(); i++) {
         const Eight exponentials = exponential(load_eight(scores + i * stride) - highest);
@@ -44,9 +44,9 @@ class Sight {
     }
   }
 
-  // For each entry and head, the product of the head's part of `vector` and of the entry.
+  // For each entry and head, computes the dot product of that head's parts of `vector` and of the entry.
   template <class Number>
-  void dots(const float* vector, const Number* stored, const Number* fetched, ByHead& found) const {
+  void dots(const float* vector, const Number* stored, const Number* prefetch, PerHead& found) const {
     found.resize(entries.size() * stride);
     with_depth([&](auto lanes, auto depth) {
       using Vector = decltype(lanes);
@@ -59,12 +59,12 @@ class Sight {
           for (int head = 0; head < 8; head++) {
             if (first + head >= heads.count) break;
             const int64_t start = (first + head) * depth;
-            for (int64_t d = 0; fetched && d < depth; d += 64 / sizeof(Number))
-              __builtin_prefetch(fetched + entries[i] * size + start + d, 0, 2);
+            for (int64_t d = 0; prefetch && d < depth; d += 64 / sizeof(Number))
+              __builtin_prefetch(prefetch + entries[i] * size + start + d, 0, 2);
             Vector sum = {};
             for (int64_t d = 0; d < depth; d += sizeof(Vector) / 4)
-              sum += load<Vector>(vector + start + d) * widened<Vector>(entry + start + d);
-            sums[head] = folded(sum);
+              sum += load<Vector>(vector + start + d) * load_as_floats<Vector>(entry + start + d);
+            sums[head] = fold_halves(sum);
           }
           Eight products = sums_of(sums);
           if (IS_SCALED<Number>) products *= scales_of<Eight>(heads, entry, first);
@@ -74,31 +74,31 @@ class Sight {
     });
   }
 
-  // For each head, the sum of its part of each entry times that entry's share.
+  // For each head, sums its part of each entry times that entry's coefficient.
   template <class Number>
-  void mix(const ByHead& shares, const Number* stored, float* out) const {
+  void weighted_sum(const PerHead& coefficients, const Number* stored, float* out) const {
     with_depth([&](auto lanes, auto depth) {
       using Vector = decltype(lanes);
       constexpr int WIDE = sizeof(Vector) / 4, VECTORS = UNROLLED<decltype(depth)> / WIDE;
       const int64_t size = entry_size<Number>(heads);
-      for (int64_t place = 0; place < heads.width(); place += VECTORS * WIDE) {
-        const int64_t head = place / depth;
+      for (int64_t offset = 0; offset < heads.width(); offset += VECTORS * WIDE) {
+        const int64_t head = offset / depth;
         Vector sums[VECTORS] = {};
         for (size_t i = 0; i < entries.size(); i++) {
           const Number* entry = stored + entries[i] * size;
-          float share = shares[i * stride + head];
-          if (IS_SCALED<Number>) share *= scales_of<float>(heads, entry, head);
+          float coefficient = coefficients[i * stride + head];
+          if (IS_SCALED<Number>) coefficient *= scales_of<float>(heads, entry, head);
 #pragma GCC unroll 8
-          for (int v = 0; v < VECTORS; v++) sums[v] += share * widened<Vector>(entry + place + v * WIDE);
+          for (int v = 0; v < VECTORS; v++) sums[v] += coefficient * load_as_floats<Vector>(entry + offset + v * WIDE);
         }
 #pragma GCC unroll 8
-        for (int v = 0; v < VECTORS; v++) store(out + place + v * WIDE, sums[v]);
+        for (int v = 0; v < VECTORS; v++) store(out + offset + v * WIDE, sums[v]);
       }
     });
   }
 
  private:
-  // How much of a head is mixed at once: all of it, if its depth is a constant.
+  // How much of a head is summed at once: all of it, if its depth is a constant.
   template <class Depth>
   static constexpr int UNROLLED = std::max<int>(Depth{}, 8);
 
@@ -120,7 +120,7 @@ struct PagedAttention {
   const int32_t* owner;   // (pages)
   const bool* visible;    // (pages, views, entries)
   int64_t views;          // One for each beam, or one for all.
-  const float* bias;      // (pages, entries, heads in whole groups), or null.
+  const float* bias;      // (pages, entries, heads padded to a multiple of 8), or null.
   float* out;
 
   template <class Number>
@@ -128,39 +128,39 @@ struct PagedAttention {
     std::vector<int32_t> first_page(slots, -1), next_page(pages);
     for (int32_t page = pages - 1; page >= 0; page--)
       if (owner[page] >= 0 && owner[page] < slots) next_page[page] = std::exchange(first_page[owner[page]], page);
-    in_parts(parts_for(threads, slots, 8 * beams * heads.width()), slots, [&](int, int64_t first, int64_t stop) {
-      Sight sight(heads);
+    parallel_for(parts_for(threads, slots, 8 * beams * heads.width()), slots, [&](int, int64_t first, int64_t stop) {
+      VisibleKeys seen(heads);
       for (int64_t row = first * beams; row < stop * beams; row++) {
-        sight.entries.clear();
+        seen.entries.clear();
         for (int32_t page = live[row] ? first_page[row / beams] : -1; page >= 0; page = next_page[page]) {
-          const bool* seen = visible + (page * views + row % beams % views) * entries;
+          const bool* page_mask = visible + (page * views + row % beams % views) * entries;
           for (int64_t entry = 0; entry < entries; entry++)
-            if (seen[entry]) sight.entries.push_back(page * entries + entry);
+            if (page_mask[entry]) seen.entries.push_back(page * entries + entry);
         }
-        // The first beam has brought most of what the others see.
-        sight.weigh(queries + row * heads.width(), keys, row % beams ? nullptr : values, bias);
-        sight.mix(sight.weights, values, out + row * heads.width());
+        // Only the first beam prefetches, since the others see mostly the same values.
+        seen.softmax(queries + row * heads.width(), keys, row % beams ? nullptr : values, bias);
+        seen.weighted_sum(seen.weights, values, out + row * heads.width());
       }
     });
   }
 };
 
-// Attention over whole rows. Each of their sentences costs the square of its own length, not the row's.
+// Attention over whole rows. Each sentence in a row costs the square of its own length, not of the row's.
 struct RowAttention {
   Heads heads;
   int64_t rows, query_count, key_count;
   const float* queries;         // (rows, queries, width)
   const float *keys, *values;   // (rows, keys, width)
   const bool* visible;          // (rows, queries, keys)
-  const float* bias;            // (queries, keys, heads in whole groups), or null.
+  const float* bias;            // (queries, keys, heads padded to a multiple of 8), or null.
 
   void run(const bool* live, float* out, int threads) const {
     const int64_t count = rows * query_count;
-    in_parts(parts_for(threads, count, 8 * heads.width()), count, [&](int, int64_t first, int64_t stop) {
-      Sight sight(heads);
+    parallel_for(parts_for(threads, count, 8 * heads.width()), count, [&](int, int64_t first, int64_t stop) {
+      VisibleKeys seen(heads);
       for (int64_t query = first; query < stop; query++) {
-        weigh(query, live[query], sight);
-        sight.mix(sight.weights, values + row_start(query), out + query * heads.width());
+        softmax(query, live[query], seen);
+        seen.weighted_sum(seen.weights, values + row_start(query), out + query * heads.width());
       }
     });
   }
@@ -169,11 +169,11 @@ struct RowAttention {
 
   int64_t bias_start(int64_t query) const { return query % query_count * key_count * 8 * heads.groups(); }
 
-  void weigh(int64_t query, bool is_live, Sight& sight) const {
-    sight.entries.clear();
+  void softmax(int64_t query, bool is_live, VisibleKeys& seen) const {
+    seen.entries.clear();
     for (int64_t key = 0; is_live && key < key_count; key++)
-      if (visible[query * key_count + key]) sight.entries.push_back(key);
-    const float* own_bias = bias ? bias + bias_start(query) : nullptr;
-    sight.weigh<float>(queries + query * heads.width(), keys + row_start(query), nullptr, own_bias);
+      if (visible[query * key_count + key]) seen.entries.push_back(key);
+    const float* query_bias = bias ? bias + bias_start(query) : nullptr;
+    seen.softmax<float>(queries + query * heads.width(), keys + row_start(query), nullptr, query_bias);
   }
 };

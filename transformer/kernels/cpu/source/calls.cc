@@ -1,11 +1,11 @@
-// The kernels as XLA calls them. The Python files beside this folder give each array's shape.
+// The FFI entry points that XLA calls. The Python files beside this folder give each array's shape.
 #include "attention.h"
 #include "attention_gradients.h"
 #include "candidates.h"
+#include "logsumexp.h"
+#include "matmul.h"
 #include "matrices.h"
-#include "normalisers.h"
 #include "packing.h"
-#include "product.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -23,7 +23,7 @@ struct Call {
   int64_t size(int index, int axis) const { return array(index).dimensions()[axis]; }
   bool holds_floats(int index) const { return array(index).element_type() == ffi::F32; }
 
-  // Null for an array with no elements.
+  // Returns null for an empty array.
   template <class Number>
   const Number* in(int index) const {
     return array(index).element_count() ? (const Number*)array(index).untyped_data() : nullptr;
@@ -42,15 +42,15 @@ struct Call {
   Heads heads(int queries, int scale) const { return {size(queries, 2), size(queries, 3), *in<float>(scale)}; }
 };
 
-void call_product(const Call& call) {
+void call_matmul(const Call& call) {
   enum { X, LIVE, WEIGHTS };
-  (call.holds_floats(WEIGHTS) ? product<float> : product<int32_t>)(
+  (call.holds_floats(WEIGHTS) ? matmul<float> : matmul<int32_t>)(
       call.in<float>(X), call.in<bool>(LIVE), call.size(X, 0), call.size(X, 1), call.weights(WEIGHTS),
       call.out<float>(0), call.result(0).dimensions()[1], call.threads);
 }
 
 void call_candidates(const Call& call) {
-  enum { X, LIVE, BANNED, NAMED, TABLE, MEAN, BIAS, WEIGHTS };
+  enum { X, LIVE, BANNED, REQUESTED, TABLE, MEAN, BIAS, WEIGHTS };
   const OutputLayer layer{
       .weights = call.weights(WEIGHTS),
       .table = call.in<float>(TABLE),
@@ -63,10 +63,10 @@ void call_candidates(const Call& call) {
       .rows = call.size(X, 0),
       .count = call.result(0).dimensions()[1],
       .banned = {call.in<int32_t>(BANNED), call.size(BANNED, 1)},
-      .named = {call.in<int32_t>(NAMED), call.size(NAMED, 1)},
+      .requested = {call.in<int32_t>(REQUESTED), call.size(REQUESTED, 1)},
       .tokens = call.out<int32_t>(0),
       .logits = call.out<float>(1),
-      .normalisers = call.out<float>(2),
+      .logsumexp = call.out<float>(2),
   };
   call.holds_floats(WEIGHTS) ? layer.run<float>(call.threads) : layer.run<int32_t>(call.threads);
 }
@@ -111,7 +111,7 @@ void call_row_attention(const Call& call) {
   row_attention(call).run(call.in<bool>(LIVE), call.out<float>(0), call.threads);
 }
 
-// The result is the cache itself.
+// The result is aliased to the cache, which is updated in place.
 void call_store(const Call& call) {
   enum { CACHE, RUNS, ENTRIES };
   const Heads heads{call.size(RUNS, 2), call.size(RUNS, 3)};
@@ -123,40 +123,41 @@ void call_store(const Call& call) {
 }
 
 void call_attention_gradients(const Call& call) {
-  enum { BY_OUT = 6 };
+  enum { GRAD_OUT = 6 };
   const AttentionGradients gradients{
       .attention = row_attention(call),
-      .by_out = call.in<float>(BY_OUT),
-      .by_queries = call.out<float>(0),
-      .by_keys = call.out<float>(1),
-      .by_values = call.out<float>(2),
-      .batches = call.result(3).dimensions()[0],
-      .by_bias = call.out<float>(3),
+      .grad_out = call.in<float>(GRAD_OUT),
+      .grad_queries = call.out<float>(0),
+      .grad_keys = call.out<float>(1),
+      .grad_values = call.out<float>(2),
+      .row_groups = call.result(3).dimensions()[0],
+      .grad_bias = call.out<float>(3),
   };
   gradients.run(call.threads);
 }
 
-// Only an instruction set that has bfloat16 is asked to round.
-Multiply multiply(bool rounds) {
+// Python asks for bfloat16 only where the instruction set has it.
+GemmFunction choose_gemm(bool use_bfloat16) {
 #ifdef __AVX512BF16__
-  if (rounds) return MatrixProduct<BFloat16Words>::run;
+  if (use_bfloat16) return Gemm<BFloat16Words>::run;
 #endif
-  return MatrixProduct<FloatWords>::run;
+  return Gemm<FloatWords>::run;
 }
 
-void call_matrix_product(const Call& call) {
-  enum { ROUNDS, LEFT, RIGHT, SUMMED_AXES };
+void call_gemm(const Call& call) {
+  enum { USE_BFLOAT16, LEFT, RIGHT, CONTRACTING_AXES };
   const auto lines = [&](int index) {
     const Lines rows{call.in<float>(index), call.size(index, 0), call.size(index, 1), call.size(index, 1), false};
-    return call.in<int32_t>(SUMMED_AXES)[index - LEFT] ? rows : rows.transposed();
+    return call.in<int32_t>(CONTRACTING_AXES)[index - LEFT] ? rows : rows.transposed();
   };
-  multiply(*call.in<bool>(ROUNDS))(lines(LEFT), lines(RIGHT), {call.out<float>(0), lines(RIGHT).count}, call.threads);
+  const GemmFunction gemm = choose_gemm(*call.in<bool>(USE_BFLOAT16));
+  gemm(lines(LEFT), lines(RIGHT), {call.out<float>(0), lines(RIGHT).count}, call.threads);
 }
 
-void call_normalisers(const Call& call) {
-  enum { ROUNDS, X, KERNEL, BIAS, WEIGHTS };
-  const Normalisers normalisers{
-      .multiply = multiply(*call.in<bool>(ROUNDS)),
+void call_logsumexp(const Call& call) {
+  enum { USE_BFLOAT16, X, KERNEL, BIAS, WEIGHTS };
+  const LogSumExp logsumexp{
+      .gemm = choose_gemm(*call.in<bool>(USE_BFLOAT16)),
       .tokens = call.size(X, 0),
       .vocab = call.size(KERNEL, 0),
       .width = call.size(KERNEL, 1),
@@ -164,15 +165,15 @@ void call_normalisers(const Call& call) {
       .kernel = call.in<float>(KERNEL),
       .bias = call.in<float>(BIAS),
       .weights = call.in<float>(WEIGHTS),
-      .normalisers = call.out<float>(0),
-      .by_x = call.out<float>(1),
-      .by_kernel = call.result(2).element_count() ? call.out<float>(2) : nullptr,
-      .by_bias = call.out<float>(3),
+      .logsumexp = call.out<float>(0),
+      .grad_x = call.out<float>(1),
+      .grad_kernel = call.result(2).element_count() ? call.out<float>(2) : nullptr,
+      .grad_bias = call.out<float>(3),
       .logits = call.out<float>(4),
       .block = call.result(4).dimensions()[0],
-      .places = call.result(4).dimensions()[1],
+      .stride = call.result(4).dimensions()[1],
   };
-  normalisers.run(call.threads);
+  logsumexp.run(call.threads);
 }
 
 template <void (*kernel)(const Call&)>
@@ -194,11 +195,11 @@ extern "C" void transformer_pack(const Packing* packing, bool as_bytes) {
   XLA_FFI_DEFINE_HANDLER_SYMBOL(transformer_##name, handle<call_##name>, \
                                 ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<int32_t>("threads"))
 
-EXPORT(product);
+EXPORT(matmul);
 EXPORT(candidates);
 EXPORT(paged_attention);
 EXPORT(row_attention);
 EXPORT(store);
 EXPORT(attention_gradients);
-EXPORT(matrix_product);
-EXPORT(normalisers);
+EXPORT(gemm);
+EXPORT(logsumexp);

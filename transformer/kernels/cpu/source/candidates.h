@@ -1,12 +1,12 @@
-// The output layer for a search. It stores no logits: each row keeps its best few, and a running normaliser.
+// The output layer for a search. It stores no logits: each row keeps its best few, and a running logsumexp.
 #pragma once
 
 #include <cmath>
 
-#include "product.h"
+#include "matmul.h"
 
 constexpr int32_t NO_TOKEN = -1;
-// 8-bit logits may be a little out of order, so this many more are kept. All are then scored again in float32.
+// int8 logits may be slightly out of order, so this many extra candidates are kept. All are rescored in float32.
 constexpr int SPARE_CANDIDATES = 7;
 // A logit this far below the best adds nothing to a float32 sum.
 constexpr float NEGLIGIBLE = 20;
@@ -15,28 +15,28 @@ constexpr float NEGLIGIBLE = 20;
 using Rank = int64_t;
 
 // Turns a float's bits into an integer of the same order, and back.
-inline int32_t ordered(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+inline int32_t flip_negative(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
 inline Rank rank_of(float logit, int32_t token) {
-  return Rank{ordered(bits_as<int32_t>(logit + 0.f))} << 32 | (INT32_MAX - token);
+  return Rank{flip_negative(bits_as<int32_t>(logit + 0.f))} << 32 | (INT32_MAX - token);
 }
-inline float logit_of(Rank rank) { return bits_as<float>(ordered(rank >> 32)); }
+inline float logit_of(Rank rank) { return bits_as<float>(flip_negative(rank >> 32)); }
 inline int32_t token_of(Rank rank) { return INT32_MAX - int32_t(rank); }
 
-constexpr int RANKS = sizeof(Longs) / sizeof(Rank);  // In a vector. A list has room for whole vectors.
+constexpr int RANKS = sizeof(Longs) / sizeof(Rank);  // Ranks per vector. A list is padded to whole vectors.
 
-// Into a list that is best first, whose last drops out. It has no branch for the processor to mispredict.
+// Inserts into a list that is sorted best first, and drops its last element. It has no branch to mispredict.
 inline void insert(Rank rank, Rank* list, int64_t length) {
   const Longs ranks = rank + Longs{};
   Longs before = ranks;
-  for (int64_t place = 0; place < length; place += RANKS) {
-    const Longs held = load<Longs>(list + place), above = moved_up(before, held);
-    store(list + place, larger(held, above < ranks ? above : ranks));
-    before = held;
+  for (int64_t index = 0; index < length; index += RANKS) {
+    const Longs current = load<Longs>(list + index), above = shift_in(before, current);
+    store(list + index, maximum(current, above < ranks ? above : ranks));
+    before = current;
   }
 }
 
 // Σ exp(logit), as total · exp(highest).
-struct Mass {
+struct RunningLogSumExp {
   float highest = -INFINITY, total = 0;
 
   void add(float logit, float times = 1) {
@@ -46,30 +46,30 @@ struct Mass {
   float logarithm() const { return highest + std::log(std::max(total, 0.f)); }
 };
 
-// What one row has seen of some panels.
-struct Leaders {
-  Floats exponentials = {};  // Of logit - highest.
-  float highest = -INFINITY, to_beat = -INFINITY;
+// One row's best tokens and sum of exponentials, over the panels that one thread has seen.
+struct RunningTopK {
+  Floats exponentials = {};  // Each lane sums exp(logit - highest).
+  float highest = -INFINITY, threshold = -INFINITY;
   Rank* best;
 
-  void see(const Outputs& logits, int32_t first_token, int64_t kept) {
+  void update(const Outputs& logits, int32_t first_token, int64_t capacity) {
     Floats tops = logits[0], all = logits[0];
-    for (int v = 1; v < PANEL_VECTORS; v++) tops = larger(tops, logits[v]), all += logits[v];
-    if (lanes_above(tops, to_beat)) admit(logits, first_token, kept);
-    if (!lanes_above(tops, highest - NEGLIGIBLE) && !lanes_above(all, INFINITY)) return;  // The second finds NaN.
+    for (int v = 1; v < PANEL_VECTORS; v++) tops = maximum(tops, logits[v]), all += logits[v];
+    if (lanes_above(tops, threshold)) admit(logits, first_token, capacity);
+    if (!lanes_above(tops, highest - NEGLIGIBLE) && !lanes_above(all, INFINITY)) return;  // The second test finds NaN.
     Floats sum = exponentials;
     for (const Floats& each : logits) sum += exponential(each - highest);
     exponentials = sum;
   }
 
-  void admit(const Outputs& logits, int32_t first_token, int64_t kept) {
+  void admit(const Outputs& logits, int32_t first_token, int64_t capacity) {
     uint64_t above = 0;
-    for (int v = 0; v < PANEL_VECTORS; v++) above |= uint64_t{lanes_above(logits[v], to_beat)} << v * LANES;
+    for (int v = 0; v < PANEL_VECTORS; v++) above |= uint64_t{lanes_above(logits[v], threshold)} << v * LANES;
     for (; above; above &= above - 1) {
       const float logit = ((const float*)logits)[__builtin_ctzll(above)];
-      if (logit == logit) insert(rank_of(logit, first_token + __builtin_ctzll(above)), best, kept);
+      if (logit == logit) insert(rank_of(logit, first_token + __builtin_ctzll(above)), best, capacity);
     }
-    to_beat = logit_of(best[kept - 1]);
+    threshold = logit_of(best[capacity - 1]);
     if (logit_of(best[0]) == highest) return;
     exponentials *= exponential(highest - logit_of(best[0]) + Floats{});
     highest = logit_of(best[0]);
@@ -85,7 +85,7 @@ inline float dot(const float* a, const float* b, int64_t length) {
   return sum;
 }
 
-// Row by row, a list of tokens that may hold NO_TOKEN.
+// A list of tokens for each row, padded with NO_TOKEN.
 struct TokenLists {
   const int32_t* tokens;
   int64_t length;
@@ -93,46 +93,46 @@ struct TokenLists {
   const int32_t* of(int64_t row) const { return tokens + row * length; }
 };
 
-// Prediction.candidates, in kernels/prediction.py, is its specification.
+// Prediction.candidates, in kernels/logits.py, is the specification.
 struct OutputLayer {
-  Weights weights;  // Of table - mean.
+  Weights weights;  // table - mean, packed.
   const float *table, *mean;
-  const float* bias;  // With -inf in the last panel's unused places.
+  const float* bias;  // Padded with -inf to whole panels.
   int64_t vocab, width;
 
   const float* x;
   const bool* live;
   int64_t rows, count;
-  TokenLists banned, named;
+  TokenLists banned, requested;
 
   int32_t* tokens;  // `count` for each row.
-  float* logits;    // Theirs, and then those of the named tokens.
-  float* normalisers;  // For each row: over all the tokens, and over those that are neither banned nor named.
+  float* logits;    // The logits of those tokens, and then of the requested ones.
+  float* logsumexp;  // For each row: over all the tokens, and over those that are neither banned nor requested.
 
   template <class Word>
   void run(int threads) const {
     std::fill_n(tokens, rows * count, 0);
-    std::fill_n(logits, rows * (count + named.length), -INFINITY);
-    std::fill_n(normalisers, 2 * rows, 0);
+    std::fill_n(logits, rows * (count + requested.length), -INFINITY);
+    std::fill_n(logsumexp, 2 * rows, 0);
     const auto& input = Rows<Word>::of(x, live, rows, width, weights);
-    const size_t places = input.rows.size(), kept = count + (input.IS_FLOAT ? 0 : SPARE_CANDIDATES);
+    const size_t live_count = input.rows.size(), capacity = count + (input.IS_FLOAT ? 0 : SPARE_CANDIDATES);
     const std::vector<uint64_t> listed = listed_tokens(input.rows);
     const int parts = parts_for(threads, weights.panels, input.panel_cycles());
-    std::vector<Leaders> leaders(parts * places);
-    const size_t vectors = (kept + RANKS - 1) / RANKS;
-    std::vector<Longs> lists(leaders.size() * vectors, rank_of(-INFINITY, 0) + Longs{});
-    for (size_t each = 0; each < leaders.size(); each++) leaders[each].best = (Rank*)&lists[each * vectors];
-    in_parts(parts, weights.panels, [&](int part, int64_t first, int64_t stop) {
-      input.multiply(first, stop, [&](size_t place, int64_t panel, Outputs& found) {
+    std::vector<RunningTopK> top_k(parts * live_count);
+    const size_t vectors = (capacity + RANKS - 1) / RANKS;
+    std::vector<Longs> lists(top_k.size() * vectors, rank_of(-INFINITY, 0) + Longs{});
+    for (size_t each = 0; each < top_k.size(); each++) top_k[each].best = (Rank*)&lists[each * vectors];
+    parallel_for(parts, weights.panels, [&](int part, int64_t first, int64_t stop) {
+      input.multiply(first, stop, [&](size_t index, int64_t panel, Outputs& found) {
         for (int v = 0; v < PANEL_VECTORS; v++) found[v] += load<Floats>(bias + panel * PANEL + v * LANES);
-        for (uint64_t bits = listed[panel * places + place]; bits; bits &= bits - 1)
+        for (uint64_t bits = listed[panel * live_count + index]; bits; bits &= bits - 1)
           ((float*)found)[__builtin_ctzll(bits)] = -INFINITY;
-        leaders[part * places + place].see(found, panel * PANEL, kept);
+        top_k[part * live_count + index].update(found, panel * PANEL, capacity);
       });
     });
-    for (size_t place = 0; place < places; place++) {
-      const int64_t row = input.rows[place].number;
-      const Mass unlisted = choose(row, &leaders[place], parts, places, kept);
+    for (size_t index = 0; index < live_count; index++) {
+      const int64_t row = input.rows[index].source_row;
+      const RunningLogSumExp unlisted = write_best(row, &top_k[index], parts, live_count, capacity);
       add_listed(row, unlisted);
     }
   }
@@ -144,62 +144,63 @@ struct OutputLayer {
 
   bool is_token(int32_t token) const { return token >= 0 && token < vocab; }
 
-  // For each panel and live row, a bit for each token that is banned or named.
+  // For each panel and live row, a bit for each token that is banned or requested.
   template <class Row>
   std::vector<uint64_t> listed_tokens(const std::vector<Row>& live_rows) const {
     std::vector<uint64_t> bits(weights.panels * live_rows.size());
-    for (size_t place = 0; place < live_rows.size(); place++)
-      for (const TokenLists& lists : {banned, named})
+    for (size_t index = 0; index < live_rows.size(); index++)
+      for (const TokenLists& lists : {banned, requested})
         for (int64_t i = 0; i < lists.length; i++)
-          if (const int32_t token = lists.of(live_rows[place].number)[i]; is_token(token))
-            bits[token / PANEL * live_rows.size() + place] |= uint64_t{1} << token % PANEL;
+          if (const int32_t token = lists.of(live_rows[index].source_row)[i]; is_token(token))
+            bits[token / PANEL * live_rows.size() + index] |= uint64_t{1} << token % PANEL;
     return bits;
   }
 
-  // Writes the row's best tokens. Returns the mass of all that aren't listed.
-  Mass choose(int64_t row, const Leaders* leaders, int parts, size_t stride, size_t kept) const {
-    Mass rough;
-    Rank* best = leaders->best;
+  // Writes the row's best tokens. Returns the logsumexp of all the tokens that aren't listed.
+  RunningLogSumExp write_best(int64_t row, const RunningTopK* top_k, int parts, size_t stride, size_t capacity) const {
+    RunningLogSumExp approximate;
+    Rank* best = top_k->best;
     for (int part = 0; part < parts; part++) {
-      const Leaders& each = leaders[part * stride];
+      const RunningTopK& each = top_k[part * stride];
       const float total = lane_sum(each.exponentials);
-      rough.add(std::isnan(total) ? NAN : each.highest, total);
-      for (size_t place = 0; part && place < kept; place++) insert(each.best[place], best, kept);
+      approximate.add(std::isnan(total) ? NAN : each.highest, total);
+      for (size_t index = 0; part && index < capacity; index++) insert(each.best[index], best, capacity);
     }
-    // The exact logits take the places of the rough ones.
-    Mass mass;
+    // The exact logits replace the approximate ones.
+    RunningLogSumExp mass;
     size_t found = 0;
-    for (; found < kept && logit_of(best[found]) > -INFINITY; found++) {
+    for (; found < capacity && logit_of(best[found]) > -INFINITY; found++) {
       const int32_t token = token_of(best[found]);
       const float logit = exact_logit(row, token);
-      rough.add(logit_of(best[found]), -1);
+      approximate.add(logit_of(best[found]), -1);
       mass.add(logit);
       best[found] = rank_of(logit, token);
     }
-    mass.add(rough.logarithm() + dot(x + row * width, mean, width));
+    mass.add(approximate.logarithm() + dot(x + row * width, mean, width));
     std::sort(best, best + found, std::greater{});
-    for (size_t place = 0; place < std::min<size_t>(count, found); place++) {
-      tokens[row * count + place] = token_of(best[place]);
-      logits[row * (count + named.length) + place] = logit_of(best[place]);
+    for (size_t index = 0; index < std::min<size_t>(count, found); index++) {
+      tokens[row * count + index] = token_of(best[index]);
+      logits[row * (count + requested.length) + index] = logit_of(best[index]);
     }
-    // The search must meet the NaN, and not take the row for one whose tokens are all banned.
-    if (std::isnan(mass.total)) std::fill_n(logits + row * (count + named.length), count, NAN);
+    // The search must see the NaN, or it would mistake this row for one whose tokens are all banned.
+    if (std::isnan(mass.total)) std::fill_n(logits + row * (count + requested.length), count, NAN);
     return mass;
   }
 
-  void add_listed(int64_t row, Mass mass) const {
-    normalisers[2 * row + 1] = mass.logarithm();
+  void add_listed(int64_t row, RunningLogSumExp mass) const {
+    logsumexp[2 * row + 1] = mass.logarithm();
     std::vector<int32_t> counted;
-    std::copy_if(banned.of(row), banned.of(row + 1), std::back_inserter(counted), [&](int32_t t) { return is_token(t); });
+    std::copy_if(banned.of(row), banned.of(row + 1), std::back_inserter(counted),
+                 [&](int32_t t) { return is_token(t); });
     std::sort(counted.begin(), counted.end());
     counted.erase(std::unique(counted.begin(), counted.end()), counted.end());
     for (int32_t token : counted) mass.add(exact_logit(row, token));
-    for (int64_t i = 0; i < named.length; i++) {
-      const int32_t token = named.of(row)[i];
+    for (int64_t i = 0; i < requested.length; i++) {
+      const int32_t token = requested.of(row)[i];
       if (!is_token(token) || std::binary_search(counted.begin(), counted.end(), token)) continue;
-      const float logit = logits[row * (count + named.length) + count + i] = exact_logit(row, token);
-      if (std::find(named.of(row), named.of(row) + i, token) == named.of(row) + i) mass.add(logit);
+      const float logit = logits[row * (count + requested.length) + count + i] = exact_logit(row, token);
+      if (std::find(requested.of(row), requested.of(row) + i, token) == requested.of(row) + i) mass.add(logit);
     }
-    normalisers[2 * row] = mass.logarithm();
+    logsumexp[2 * row] = mass.logarithm();
   }
 };

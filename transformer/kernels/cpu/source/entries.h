@@ -1,5 +1,5 @@
-// An entry is one position's keys, or its values, for all the heads. It holds floats, or else bytes and then a
-// scale for each head: attention's time goes on reading its entries.
+// An entry is one position's keys, or its values, for all the heads. It holds floats, or int8 values followed by a
+// scale for each head. int8 is faster because attention spends most of its time reading entries.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 
 struct Heads {
   int64_t count, depth;  // The depth is a multiple of 8.
-  float scale;           // Of the scores.
+  float scale;           // Multiplies the scores.
 
   int64_t width() const { return count * depth; }
   int64_t groups() const { return (count + 7) / 8; }
@@ -35,17 +35,18 @@ inline void write_entry(const Heads& heads, const float* numbers, float* entry) 
 inline void write_entry(const Heads& heads, const float* numbers, int8_t* entry) {
   for (int64_t head = 0; head < heads.count; head++) {
     const int64_t start = head * heads.depth;
-    store(entry + heads.width() + 4 * head, round_to_bytes(numbers + start, heads.depth, 127, entry + start));
+    store(entry + heads.width() + 4 * head, quantize_to_int8(numbers + start, heads.depth, 127, entry + start));
   }
 }
 
-// Writes runs of `length` entries to a cache of `size`, each from its own place on. One past the end is dropped.
+// Writes runs of `length` entries to a cache of `size`, each from its start. A run out of range is dropped.
 template <class Number>
-void store_entries(const Heads& heads, const float* runs, const int32_t* places, int64_t count, int64_t length,
+void store_entries(const Heads& heads, const float* runs, const int32_t* starts, int64_t count, int64_t length,
                    Number* cache, int64_t size) {
   for (int64_t run = 0; run < count; run++) {
-    if (places[run] < 0 || places[run] + length > size) continue;
+    if (starts[run] < 0 || starts[run] + length > size) continue;
     for (int64_t i = 0; i < length; i++)
-      write_entry(heads, runs + (run * length + i) * heads.width(), cache + (places[run] + i) * entry_size<Number>(heads));
+      write_entry(heads, runs + (run * length + i) * heads.width(),
+                  cache + (starts[run] + i) * entry_size<Number>(heads));
   }
 }

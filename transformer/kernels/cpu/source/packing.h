@@ -1,11 +1,11 @@
-// Lays a kernel out in the panels that product.h reads. Every start does this, so it is native too.
+// Packs a kernel into the panels that matmul.h reads. This runs at every start-up, so it is native too.
 #pragma once
 
 #include <cmath>
 
-#include "product.h"
+#include "matmul.h"
 
-// Of `kernel - mean`, which is (outputs, inputs). The scales, the totals and the last panel start as zeros.
+// Packs `kernel - mean`, which is (outputs, inputs). The caller zeroes the scales, the totals and the last panel.
 struct Packing {
   const float *kernel, *mean;
   int64_t outputs, inputs;
@@ -15,7 +15,7 @@ struct Packing {
 
   void as_floats() const {
     for (int64_t first = 0; first < outputs; first += PANEL)
-      place(first, (const int32_t*)kernel + first * inputs, inputs);
+      write_panel(first, (const int32_t*)kernel + first * inputs, inputs);
   }
 
   void as_bytes() const {
@@ -28,12 +28,12 @@ struct Packing {
       for (int64_t output = first; output < std::min(first + PANEL, outputs); output++) {
         for (int64_t i = 0; i < inputs; i++) balanced[i] = (kernel[output * inputs + i] - mean[i]) * inverse[i];
         int8_t* bytes = (int8_t*)&panel[(output - first) * words];
-        output_scale[output] = round_to_bytes(balanced.data(), inputs, LARGEST_WEIGHT, bytes);
+        output_scale[output] = quantize_to_int8(balanced.data(), inputs, MAX_WEIGHT, bytes);
         int32_t total = 0;
         for (int64_t i = 0; i < inputs; i++) total += bytes[i];
         totals[output] = total;
       }
-      place(first, panel.data(), words);
+      write_panel(first, panel.data(), words);
     }
   }
 
@@ -48,7 +48,7 @@ struct Packing {
   }
 
   // Transposes the panel that begins at this output.
-  void place(int64_t first, const int32_t* rows, int64_t words) const {
+  void write_panel(int64_t first, const int32_t* rows, int64_t words) const {
     for (int64_t start = 0; start < words; start += 16)
       for (int64_t output = 0; output < std::min<int64_t>(PANEL, outputs - first); output++)
         for (int64_t word = start; word < std::min(start + 16, words); word++)

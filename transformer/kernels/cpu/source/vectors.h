@@ -1,4 +1,4 @@
-// The processor's vectors. Only this file differs from one instruction set to the next.
+// SIMD helpers. Only this file differs from one instruction set to the next.
 #pragma once
 
 #include <immintrin.h>
@@ -14,15 +14,15 @@ constexpr int LANES = 8, PANEL_VECTORS = 2, TILE_ROWS = 5;
 #endif
 
 #ifdef __AVX512VNNI__
-constexpr int LARGEST_WEIGHT = 127;
+constexpr int MAX_WEIGHT = 127;
 #else
-constexpr int LARGEST_WEIGHT = 63;  // Pairs of byte products are summed in 16 bits.
+constexpr int MAX_WEIGHT = 63;  // Pairs of byte products are summed in 16 bits.
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
-typedef float Eight __attribute__((vector_size(32)));  // For attention, whose heads are narrow.
+typedef float Eight __attribute__((vector_size(32)));  // Eight floats, for attention's narrow heads.
 
 template <class Vector>
 inline Vector load(const void* from) {
@@ -44,12 +44,12 @@ inline To bits_as(From from) {
 inline Eight load_eight(const float* from) { return load<Eight>(from); }
 
 template <class Vector>
-inline Vector widened(const float* from) {
+inline Vector load_as_floats(const float* from) {
   return load<Vector>(from);
 }
 
 template <class Vector>
-inline Vector widened(const int8_t* from) {
+inline Vector load_as_floats(const int8_t* from) {
 #ifdef __AVX512BW__
   if constexpr (sizeof(Vector) == 64) return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
   else
@@ -57,10 +57,10 @@ inline Vector widened(const int8_t* from) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
 }
 
-// Eight lanes with the same sum.
-inline Eight folded(Eight vector) { return vector; }
+// Reduces a vector to eight lanes that have the same sum.
+inline Eight fold_halves(Eight vector) { return vector; }
 #ifdef __AVX512BW__
-inline Eight folded(Floats vector) { return _mm512_castps512_ps256(vector) + _mm512_extractf32x8_ps(vector, 1); }
+inline Eight fold_halves(Floats vector) { return _mm512_castps512_ps256(vector) + _mm512_extractf32x8_ps(vector, 1); }
 #endif
 
 // A word is one float, or four bytes. Each lane gains the product of `input` and that lane's word of `weights`.
@@ -88,7 +88,7 @@ inline unsigned lanes_above(Floats values, float bound) {
 #endif
 }
 
-// Bit n is set if any bit of lane n is.
+// Bit n is set if lane n isn't zero.
 inline unsigned lanes_not_zero(Ints words) {
 #ifdef __AVX512BW__
   return _mm512_test_epi32_mask((__m512i)words, (__m512i)words);
@@ -108,12 +108,12 @@ inline Eight sums_of(const Eight (&vectors)[8]) {
 }
 
 template <class Vector>
-inline Vector larger(Vector a, Vector b) {
+inline Vector maximum(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
-// The last lane of `before`, and then all of `vector` but its last.
-inline Longs moved_up(Longs before, Longs vector) {
+// Shifts `vector` up by one lane, and fills the gap with the last lane of `before`.
+inline Longs shift_in(Longs before, Longs vector) {
 #ifdef __AVX512BW__
   return (Longs)_mm512_alignr_epi64((__m512i)vector, (__m512i)before, 7);
 #else
@@ -122,7 +122,7 @@ inline Longs moved_up(Longs before, Longs vector) {
 #endif
 }
 
-// Combines the lanes, half with half.
+// Reduces the lanes to one number, as a tree.
 template <class Vector, class Combine>
 inline float across_lanes(Vector vector, Combine combine) {
   typedef float Four __attribute__((vector_size(16)));
@@ -141,34 +141,34 @@ inline float lane_sum(Vector vector) {
 
 template <class Vector>
 inline float lane_maximum(Vector vector) {
-  return across_lanes(vector, [](auto a, auto b) { return larger(a, b); });
+  return across_lanes(vector, [](auto a, auto b) { return maximum(a, b); });
 }
 
-// Adding this to a small float leaves the nearest whole number in its lowest bits.
+// Adding this to a small float leaves the nearest integer in its lowest bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// To whole numbers up to ±limit. Returns their scale.
-inline float round_to_bytes(const float* __restrict numbers, int64_t count, int limit, int8_t* __restrict bytes) {
-  int32_t largest = 0;  // Sizes are ordered as their bits are, with NaN highest.
+// Quantizes to integers up to ±limit, and returns their scale.
+inline float quantize_to_int8(const float* __restrict numbers, int64_t count, int limit, int8_t* __restrict bytes) {
+  int32_t largest = 0;  // Absolute values are ordered as their bits are, with NaN highest.
   for (int64_t i = 0; i < count; i++) largest = std::max(largest, bits_as<int32_t>(numbers[i]) & INT32_MAX);
   const float scale = std::max(bits_as<float>(largest), 1e-30f) / limit, inverse = 1 / scale;
   for (int64_t i = 0; i < count; i++) bytes[i] = bits_as<int32_t>(numbers[i] * inverse + ROUNDER);
   return scale;
 }
 
-// e^x to within 3e-7 of its size, for x up to 88: 2^n e^r, where n is whole and r is small.
+// e^x with a relative error below 3e-7, for x up to 88. It is 2^n e^r, where n is an integer and r is small.
 template <class Vector>
 inline Vector exponential(Vector x) {
-  using Whole = decltype(x < x);
+  using Integers = decltype(x < x);
   const Vector rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
-  const Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;  // In two parts, ln 2 loses no bits.
+  const Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 is split in two, to lose no bits.
   Vector series = r * (1.f / 720) + 1.f / 120;
   for (float coefficient : {1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + coefficient;
-  const Vector power = (Vector)((((Whole)rounded + 127) & 0xFF) << 23);
+  const Vector power = (Vector)((((Integers)rounded + 127) & 0xFF) << 23);
   return x < -87.f ? Vector{} : series * power;
 }
 
-// Zeros stand for all but the first `count` floats, and nothing else is read.
+// A masked load: it reads only the first `count` floats, and sets the other lanes to zero.
 inline Floats load_first(const float* from, int64_t count) {
   if (count >= LANES) return load<Floats>(from);
   if (count <= 0) return Floats{};
@@ -179,18 +179,18 @@ inline Floats load_first(const float* from, int64_t count) {
 #endif
 }
 
-// The lanes of `a` and `b` in turn, which fill two vectors.
+// Fills two vectors with the lanes of `a` and `b` in turn.
 inline void interleave(Floats a, Floats b, Floats& low, Floats& high) {
 #ifdef __AVX512BW__
-  const Ints places = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-  low = _mm512_permutex2var_ps(a, (__m512i)places, b), high = _mm512_permutex2var_ps(a, (__m512i)(places + 8), b);
+  const Ints indices = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  low = _mm512_permutex2var_ps(a, (__m512i)indices, b), high = _mm512_permutex2var_ps(a, (__m512i)(indices + 8), b);
 #else
   const Floats even = _mm256_unpacklo_ps(a, b), odd = _mm256_unpackhi_ps(a, b);
   low = _mm256_permute2f128_ps(even, odd, 0x20), high = _mm256_permute2f128_ps(even, odd, 0x31);
 #endif
 }
 
-// How training's products hold their operands: as vectors of words, each word with NUMBERS terms of a sum.
+// Training's GEMM packs its operands as vectors of 32-bit words. Each word holds NUMBERS terms of a dot product.
 struct FloatWords {
   static constexpr int NUMBERS = 1;
 
