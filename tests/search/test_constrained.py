@@ -16,7 +16,7 @@ from transformer.search.loop import DecoderFunctions, run_scans
 from transformer.search.state import SearchConfig, Sentence, SpecialTokens, new_slots, slot_settings
 
 END, SUFFIX, VOCAB, CAP, SLOTS = 0, 5, 6, 7, 40
-# Each token is a word, but for one that goes on with the word before.
+# Each token is a whole word, except SUFFIX, which continues the word before it.
 EDGES = bytes([0, 2, 2, 2, 2, 3])
 OPTIONS = DecodeOptions(beam=8, alpha=0, min_length=0)
 TABLE = 2 * np.random.default_rng(0).standard_normal((SLOTS, CAP, VOCAB, VOCAB)).astype(np.float32)
@@ -31,9 +31,8 @@ def _run(search, settings):
         return StoredLogits(logits.reshape(-1, VOCAB).T), cache
 
     slots = jax.tree.map(jnp.asarray, new_slots(search, SLOTS, CAP))
-    return run_scans(search, settings, DecoderFunctions(step, lambda cache, _: cache), slots, (), settings.cap, 1, CAP)[
-        0
-    ]
+    model = DecoderFunctions(step, lambda cache, _: cache)
+    return run_scans(search, settings, model, slots, (), settings.cap, 1, CAP)[0]
 
 
 def best(*constraints):
@@ -45,8 +44,8 @@ def best(*constraints):
     ]
 
 
-def phrase(*tokens, **rules):
-    return Constraint((Spelling(tokens, True),), True, **rules)
+def phrase(*tokens, **fields):
+    return Constraint((Spelling(tokens, True),), True, **fields)
 
 
 def scores(slot, outputs):

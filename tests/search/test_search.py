@@ -12,7 +12,7 @@ from scipy.special import log_softmax
 
 from transformer.decoding.options import DecodeOptions
 from transformer.kernels.logits import StoredLogits
-from transformer.search.greedy import nucleus
+from transformer.search.greedy import top_p_filter
 from transformer.search.loop import DecoderFunctions, run_scans
 from transformer.search.state import SearchConfig, Sentence, SpecialTokens, new_slots, slot_settings
 
@@ -40,15 +40,15 @@ def _run(search, settings, table):
 
 
 def run(table, forced=(), banned=(), blank=(), each=None, renormalises=False, forces_end=False, free=0, **shared):
-    """`each` gives every slot some options of its own."""
+    """`each` holds one dict of options for each slot, which override the `shared` ones."""
     count, cap = table.shape[:2]
-    options = [DecodeOptions(**{"beam": 1, "min_length": 0} | shared | own) for own in each or [{}] * count]
+    options = [DecodeOptions(**{"beam": 1, "min_length": 0} | shared | row) for row in each or [{}] * count]
     settings = slot_settings([Sentence([], cap, forced, (slot, 0), free) for slot in range(count)], options, cap)
     special = SpecialTokens(START, END, banned, blank, renormalises, forces_end)
     slots = jax.device_get(_run(SearchConfig.of(options[0], special), settings, table))
     found = [
-        [(tuple(tokens[:length].tolist()), score) for tokens, length, score, _ in zip(*slot, strict=True)][: own.n_best]
-        for own, *slot in zip(options, *slots.finished, strict=True)
+        [(tuple(tokens[:length].tolist()), score) for tokens, length, score, _ in zip(*slot, strict=True)][: row.n_best]
+        for row, *slot in zip(options, *slots.finished, strict=True)
     ]
     return found, slots.position
 
@@ -123,10 +123,10 @@ def test_greedy_follows_the_likeliest_token():
 
 
 @pytest.mark.parametrize("beam", [1, 3])
-def test_rules_hold_and_leave_the_score_the_models(beam):
+def test_logits_processors_apply_but_the_reported_log_prob_is_the_models(beam):
     table = tables(40, 7, end_bias=1)
-    rules = {"forced": (3, 2), "min_length": 4, "no_repeat_ngram": 2, "repetition_penalty": 1.5}
-    for one, ((tokens, value),) in zip(table, run(table, beam=beam, **rules)[0], strict=True):
+    options = {"forced": (3, 2), "min_length": 4, "no_repeat_ngram": 2, "repetition_penalty": 1.5}
+    for one, ((tokens, value),) in zip(table, run(table, beam=beam, **options)[0], strict=True):
         assert tokens[:2] == (3, 2)
         assert END not in tokens[:4]
         assert max(Counter(itertools.pairwise(tokens)).values()) == 1
@@ -160,7 +160,7 @@ def test_sampling_draws_from_the_distribution(settings, weights):
     assert not shares[np.array(weights) == 0].any()
 
 
-def test_top_k_is_each_slots_own_however_long_the_others_lists():
+def test_a_slots_top_k_does_not_depend_on_the_other_slots():
     table = np.broadcast_to(np.linspace(0, -1, 200, dtype=np.float32), (900, 1, 1, 1, 200))
     drawn = {}
     for others in (3, 20, 100, 150, 10**6):
@@ -171,7 +171,8 @@ def test_top_k_is_each_slots_own_however_long_the_others_lists():
     assert set(drawn[3]) == {0, 1, 2}
 
 
-def plainly_ruled(table, tokens, penalty, size, log_probabilities):
+def plain_logits(table, tokens, penalty, size, log_probabilities):
+    """Apply the repetition penalty and the n-gram ban, as transformers defines them."""
     values = log_probs(table, tokens) if log_probabilities else table[len(tokens), *[START, START, *tokens][-2:]].copy()
     for token in set(tokens):
         values[token] = values[token] * penalty if values[token] < 0 else values[token] / penalty
@@ -180,46 +181,48 @@ def plainly_ruled(table, tokens, penalty, size, log_probabilities):
     return [-np.inf if (*ending, token) in grams else value for token, value in enumerate(values)]
 
 
-RULES = [{"repetition_penalty": penalty, "no_repeat_ngram": size} for penalty in (0.5, 2) for size in (1, 2, 3)] * 4
+REPEATS = [{"repetition_penalty": penalty, "no_repeat_ngram": size} for penalty in (0.5, 2) for size in (1, 2, 3)] * 4
 
 
-def test_greedy_follows_each_slots_own_rules():
-    table = tables(len(RULES), 7, end_bias=-2)
-    for one, rules, ((tokens, _),) in zip(table, RULES, run(table, each=RULES)[0], strict=True):
+def test_greedy_follows_each_slots_logits_processors():
+    table = tables(len(REPEATS), 7, end_bias=-2)
+    for one, options, ((tokens, _),) in zip(table, REPEATS, run(table, each=REPEATS)[0], strict=True):
         for place, token in enumerate(tokens):
-            assert token == np.argmax(plainly_ruled(one, tokens[:place], *rules.values(), log_probabilities=False))
+            assert token == np.argmax(plain_logits(one, tokens[:place], *options.values(), log_probabilities=False))
 
 
-def test_a_wide_beam_follows_each_slots_own_rules():
-    table, each = tables(len(RULES), 4), [rules | {"alpha": slot / 10} for slot, rules in enumerate(RULES)]
+def test_a_wide_beam_follows_each_slots_logits_processors():
+    table = tables(len(REPEATS), 4)
+    each = [options | {"alpha": slot / 10} for slot, options in enumerate(REPEATS)]
     found = run(table, each=each, beam=108, length_penalty="average")[0]
     for one, (penalty, size, alpha), ((best, _),) in zip(table, map(dict.values, each), found, strict=True):
         ranks = {
-            tokens: sum(plainly_ruled(one, tokens[:n], penalty, size, True)[tokens[n]] for n in range(len(tokens)))
+            tokens: sum(plain_logits(one, tokens[:n], penalty, size, True)[tokens[n]] for n in range(len(tokens)))
             / len(tokens) ** alpha
             for tokens in every_output(4)
         }
         assert best == max(ranks, key=ranks.get)
 
 
-def renormalised_rank(table, tokens, penalty, size, min_length):
+def renormalized_rank(table, tokens, penalty, size, min_length):
     """With START banned, and the end forced in the table's last place."""
     total = 0
     for place, token in enumerate(tokens[: len(table) - 1]):
-        values = np.array(plainly_ruled(table, tokens[:place], penalty, size, True))
+        values = np.array(plain_logits(table, tokens[:place], penalty, size, True))
         values[[START, END] if place < min_length else [START]] = -np.inf
         total += values[token] - np.logaddexp.reduce(values) if np.isfinite(values[token]) else -np.inf
     return total / len(tokens)
 
 
 def test_a_wide_beam_that_renormalises_and_forces_the_end_equals_brute_force():
-    table, each = tables(len(RULES), 5), [rules | {"min_length": slot // 8} for slot, rules in enumerate(RULES)]
+    table = tables(len(REPEATS), 5)
+    each = [options | {"min_length": slot // 8} for slot, options in enumerate(REPEATS)]
     table[..., START] += 20
     model = {"banned": (START,), "blank": (END,), "renormalises": True, "forces_end": True}
     found = run(table, each=each, beam=24, length_penalty="average", alpha=1, **model)[0]
     outputs = [tokens for tokens in every_output(5) if tokens[-1] == END != tokens[0] and START not in tokens]
-    for one, rules, ((tokens, value),) in zip(table, each, found, strict=True):
-        best = max(outputs, key=lambda output: renormalised_rank(one, output, *rules.values()))
+    for one, options, ((tokens, value),) in zip(table, each, found, strict=True):
+        best = max(outputs, key=lambda output: renormalized_rank(one, output, *options.values()))
         assert tokens == best or (tokens == best[:-1] and len(best) == 5)
         assert value == pytest.approx(score(one, tokens), rel=1e-5)
 
@@ -232,7 +235,7 @@ def test_a_forced_end_is_left_out_unless_the_model_chose_it(options):
     assert {tokens[-1] == END for tokens in free if len(tokens) == 3} == {False, True}
 
 
-def test_the_nucleus_equals_sorting():
+def test_top_p_equals_sorting():
     logits = 3 * np.random.default_rng(0).standard_normal((20, 500)).astype(np.float32)
     needed = (np.cumsum(-np.sort(-np.exp(log_softmax(logits, axis=1))), axis=1) < 0.9).sum(axis=1) + 1
-    np.testing.assert_array_equal(np.isfinite(jax.jit(nucleus)(logits, np.full(20, 0.9))).sum(axis=1), needed)
+    np.testing.assert_array_equal(np.isfinite(jax.jit(top_p_filter)(logits, np.full(20, 0.9))).sum(axis=1), needed)

@@ -27,9 +27,9 @@ from transformer.training.lora import (
     FULL_TRAINING,
     Trainable,
     flop_multipliers,
+    match_params,
     partition_params,
     partition_shapes,
-    weights_in,
 )
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.state import TrainState, fit_step
@@ -52,32 +52,32 @@ def settings_of(config, trainable, backend=FLOAT32, **more):
     return StepSettings(config, backend, OptimizerSettings("adam", 0.01), clip_norm=0, trainable=trainable, **more)
 
 
-def under_way(config, trainable):
+def perturbed_params(config, trainable):
     """Adapters and added rows begin at zero, which would hide their mistakes."""
-    trained, base = partition_params(trainable, config, random_params(config), seed=0)
+    trained, frozen = partition_params(trainable, config, random_params(config), seed=0)
     random = np.random.default_rng(1)
-    return jax.tree.map(lambda leaf: leaf + 0.02 * random.standard_normal(leaf.shape, np.float32), trained), base
+    return jax.tree.map(lambda leaf: leaf + 0.02 * random.standard_normal(leaf.shape, np.float32), trained), frozen
 
 
-def merged(trained, base):
-    """As the manual gives it."""
-    weights = base | flat(trained)
+def merged(trained, frozen):
+    """Merge the parameters by the formulas in the manual."""
+    weights = frozen | flat(trained)
     for name in flat(trained):
         if (stem := name.removesuffix("_up")) != name:
-            weights[stem] = base[stem] + base[stem + "_gain"] * weights[name] @ weights[stem + "_down"]
+            weights[stem] = frozen[stem] + frozen[stem + "_gain"] * weights[name] @ weights[stem + "_down"]
         if (stem := name.removesuffix("_rows")) != name:
-            weights[stem] = jnp.asarray(base[stem]).at[np.array(ADDED)].add(base[stem + "_gain"] * weights[name])
+            weights[stem] = jnp.asarray(frozen[stem]).at[np.array(ADDED)].add(frozen[stem + "_gain"] * weights[name])
     return unflatten_dict({name: each for name, each in weights.items() if "_" not in name.split("/")[-1]}, sep="/")
 
 
 @functools.cache
 def plain_loss_and_gradient(config, trainable):
-    (trained, base), batch = under_way(config, trainable), STORE.batch(ROWS, SHAPE, config.start_id)
+    (trained, frozen), batch = perturbed_params(config, trainable), STORE.batch(ROWS, SHAPE, config.start_id)
     assert np.isin(batch.labels, ADDED).any()
     assert np.isin(batch.source.tokens, ADDED).any()
 
     def loss(trained):
-        logits = Transformer(config).apply({"params": merged(trained, base)}, batch.source, batch.target, SEEDS)
+        logits = Transformer(config).apply({"params": merged(trained, frozen)}, batch.source, batch.target, SEEDS)
         smoothed = optax.smooth_labels(jax.nn.one_hot(batch.labels, config.vocab_size), 0.1)
         return (optax.softmax_cross_entropy(logits, smoothed) * batch.mask).sum() / batch.mask.sum()
 
@@ -85,8 +85,8 @@ def plain_loss_and_gradient(config, trainable):
 
 
 def check_step(settings, devices=1, accumulate=1, tolerance=1e-4):
-    trained, base = under_way(settings.model, settings.trainable)
-    state = TrainState(settings, local_devices(devices), trained, base=base)
+    trained, frozen = perturbed_params(settings.model, settings.trainable)
+    state = TrainState(settings, local_devices(devices), trained, base=frozen)
     totals = state.step(state.feed(STORE, ROWS, SHAPE, SEEDS, accumulate), 1.0).totals
     loss, gradient = plain_loss_and_gradient(settings.model, settings.trainable)
     assert float(totals.loss / totals.tokens) == pytest.approx(float(loss), rel=tolerance)
@@ -101,7 +101,7 @@ def check_step(settings, devices=1, accumulate=1, tolerance=1e-4):
 @pytest.mark.slow
 def test_adapters_and_added_rows_on_two_devices_in_micro_batches_with_remat_and_sharded_state():
     state = check_step(settings_of(TIED, LORA, remat=True, shard_optimizer=True), devices=2, accumulate=2)
-    found, expected = state.merged(state.params()), merged(state.params(), under_way(TIED, LORA)[1])
+    found, expected = state.merged(state.params()), merged(state.params(), perturbed_params(TIED, LORA)[1])
     assert jax.tree.structure(found) == jax.tree.structure(random_params(TIED))
     np.testing.assert_allclose(ravel_pytree(found)[0], ravel_pytree(expected)[0], atol=1e-6)
 
@@ -127,12 +127,12 @@ def test_with_native_kernels():
 def test_an_accelerator_holds_frozen_matrices_in_bfloat16_and_the_host_keeps_them_exact():
     trainable = replace(LORA, freeze=("encoder",))
     state = check_step(settings_of(UNTIED, trainable, AcceleratorTrainingBackend(GPU, "bfloat16")), tolerance=0.2)
-    assert {name.split("/")[-1] for name, each in state._base.items() if each.dtype == jnp.bfloat16} == {"kernel"}
-    kept, given = state.merged(state.params())["encoder"], random_params(UNTIED)["encoder"]
-    np.testing.assert_array_equal(ravel_pytree(kept)[0], ravel_pytree(given)[0])
+    assert {name.split("/")[-1] for name, each in state._frozen.items() if each.dtype == jnp.bfloat16} == {"kernel"}
+    found, expected = state.merged(state.params())["encoder"], random_params(UNTIED)["encoder"]
+    np.testing.assert_array_equal(ravel_pytree(found)[0], ravel_pytree(expected)[0])
 
 
-def test_no_product_or_sum_has_the_shape_of_a_frozen_matrix():
+def test_no_matmul_or_sum_has_the_shape_of_a_frozen_matrix():
     def weight_sized(trainable):
         text = lowered_step(settings_of(TIED, trainable), local_devices(1), 3, SHAPE, 1).as_text()
         assert "bf16" not in text
@@ -143,24 +143,24 @@ def test_no_product_or_sum_has_the_shape_of_a_frozen_matrix():
 
 
 @pytest.mark.slow
-def test_cpu_devices_are_counted_one_copy_of_the_base():
+def test_cpu_devices_count_one_copy_of_the_frozen_parameters():
     config = replace(SHALLOW, width=256, feed_forward=8192)
-    base_bytes = sum(4 * like.size for like in partition_shapes(Trainable(1), config)[1].values())
-    fit = fit_step(settings_of(config, Trainable(1)), local_devices(4), 4, RowShape(4, 4), base_bytes * 3 // 4)
+    frozen_bytes = sum(4 * like.size for like in partition_shapes(Trainable(1), config)[1].values())
+    fit = fit_step(settings_of(config, Trainable(1)), local_devices(4), 4, RowShape(4, 4), frozen_bytes * 3 // 4)
     assert fit.fits
-    assert fit.bytes > base_bytes / 4
+    assert fit.bytes > frozen_bytes / 4
 
 
 def test_a_run_begins_at_the_initial_model_with_gains_that_follow_the_weights():
     params = random_params(TIED)
-    trained, base = partition_params(LORA, TIED, params, seed=0)
-    np.testing.assert_array_equal(ravel_pytree(merged(trained, base))[0], ravel_pytree(params)[0])
+    trained, frozen = partition_params(LORA, TIED, params, seed=0)
+    np.testing.assert_array_equal(ravel_pytree(merged(trained, frozen))[0], ravel_pytree(params)[0])
     larger = partition_params(LORA, TIED, jax.tree.map(lambda leaf: 10 * leaf, params), seed=0)[1]
     for name in ("embedding/table_gain", "decoder/layer_0/feed_forward/widen/kernel_gain"):
-        assert larger[name] == pytest.approx(10 * base[name])
+        assert larger[name] == pytest.approx(10 * frozen[name])
 
 
-def test_frozen_parts_cost_fewer_passes():
+def test_frozen_parts_cost_fewer_flops():
     assert flop_multipliers(FULL_TRAINING, TIED) == (3, 3, 3)
     assert flop_multipliers(Trainable(freeze=("encoder", "embedding")), TIED) == (1, 3, 2)
 
@@ -177,7 +177,7 @@ NAMES = [
 
 
 @pytest.mark.parametrize(
-    ("patterns", "places"),
+    ("patterns", "indices"),
     [
         ("embedding", [0]),
         ("encoder", [1, 2, 3, 4]),
@@ -190,8 +190,8 @@ NAMES = [
         ("bias encoder_positions", [1, 4]),
     ],
 )
-def test_what_patterns_name(patterns, places):
-    assert weights_in(patterns.split(), NAMES) == {NAMES[place] for place in places}
+def test_what_freeze_patterns_match(patterns, indices):
+    assert match_params(patterns.split(), NAMES) == {NAMES[index] for index in indices}
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ SMALL = replace(BASE, model=replace(PAPER, encoder_layers=1, decoder_layers=1), 
 
 
 def search(limit, settings=BASE, accumulate=None, constant=GB // 2, refuses_over=float("inf")):
-    """With a compiler that counts 1 GB of state, `constant` bytes more, and 0.1 GB a row. Also gives its tries."""
+    """Fit with a fake compiler that counts 1 GB of state, `constant` bytes, and 0.1 GB a row. Also return the tries."""
     tries = []
 
     def compiled(count):
@@ -32,8 +32,8 @@ def search(limit, settings=BASE, accumulate=None, constant=GB // 2, refuses_over
         if scratch > refuses_over:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
         sizes = {"argument": GB, "output": GB, "alias": GB, "temp": scratch}
-        counted = SimpleNamespace(**{f"{name}_size_in_bytes": size for name, size in sizes.items()})
-        return SimpleNamespace(memory_analysis=lambda: counted)
+        analysis = SimpleNamespace(**{f"{name}_size_in_bytes": size for name, size in sizes.items()})
+        return SimpleNamespace(memory_analysis=lambda: analysis)
 
     return fit_compiled(compiled, settings, ROWS, SHAPE, limit, accumulate), tries
 
@@ -51,12 +51,12 @@ def test_memory_that_does_not_shrink_with_the_rows_takes_more_tries():
     assert len(tries) <= 4
 
 
-def test_if_nothing_fits_the_smallest_is_given():
+def test_if_nothing_fits_the_smallest_step_is_returned():
     fit, tries = search(GB)
     assert (fit.fits, fit.accumulate, fit.bytes, tries) == (False, ROWS, 1.6 * GB, [1, ROWS])
 
 
-def test_the_users_number_is_followed():
+def test_an_explicit_accumulate_is_followed():
     fit, tries = search(8 * GB, accumulate=2)
     assert (fit.fits, fit.accumulate, tries) == (False, 2, [2])
 
@@ -82,20 +82,20 @@ def test_cpu_devices_share_the_containers_memory(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_step_that_was_counted_is_the_one_that_runs():
+def test_the_step_that_was_analyzed_is_the_one_that_runs():
     two, shape = devices.local_devices(2), RowShape(8, 8)
     state = TrainState(SMALL, two, random_params(SMALL.model))
     fit = state.fit(4, shape, GB)
-    feed = state.feed(TokenStore.of([[5, 6]], [[7, 8]]), [[0]] * 4, shape, np.zeros(4, np.uint32), fit.accumulate)
+    batch = state.feed(TokenStore.of([[5, 6]], [[7, 8]]), [[0]] * 4, shape, np.zeros(4, np.uint32), fit.accumulate)
     with programs_made() as made:
-        outcomes = [jax.device_get(state.step(feed, 1.0)) for _ in range(2)]
-    assert (made, outcomes[1].totals.tokens) == ([], 8)
+        metrics = [jax.device_get(state.step(batch, 1.0)) for _ in range(2)]
+    assert (made, metrics[1].totals.tokens) == ([], 8)
     assert fit_step(SMALL, two, 4, shape, GB).bytes == fit.bytes
 
 
 @pytest.mark.slow
-def test_the_count_includes_the_loss():
-    many_pieces = replace(SMALL, model=replace(SMALL.model, vocab_size=30_000))
+def test_the_memory_estimate_includes_the_loss():
+    large_vocabulary = replace(SMALL, model=replace(SMALL.model, vocab_size=30_000))
     logits = 4 * AVX2.sizes.loss_tokens * 30_000
-    fit = fit_step(many_pieces, devices.local_devices(1), 16, SHAPE, logits, accumulate=1)
+    fit = fit_step(large_vocabulary, devices.local_devices(1), 16, SHAPE, logits, accumulate=1)
     assert (fit.bytes > logits, fit.fits) == (True, False)

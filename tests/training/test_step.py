@@ -16,7 +16,7 @@ from transformer.kernels.hardware import Hardware
 from transformer.model.network import Transformer
 from transformer.parallel.devices import local_devices, pmap
 from transformer.training import loss
-from transformer.training.optimizer import OptimizerSettings, orthogonalised, schedule_factor
+from transformer.training.optimizer import OptimizerSettings, orthogonalize, schedule_factor
 from transformer.training.state import TrainState
 from transformer.training.step import StepSettings
 
@@ -31,10 +31,10 @@ STORE = TokenStore(
 ROWS = [[0], [1, 2], [3], [4], [5, 6]]
 
 
-def stepped(settings=PLAIN, devices=1, accumulate=1, params=None):
+def run_step(settings=PLAIN, devices=1, accumulate=1, params=None):
     state = TrainState(settings, local_devices(devices), params or random_params(CONFIG))
-    feed = state.feed(STORE, ROWS, RowShape(40, 150), np.arange(5, dtype=np.uint32) + 7, accumulate)
-    return state, jax.device_get(state.step(feed, 1.0))
+    batch = state.feed(STORE, ROWS, RowShape(40, 150), np.arange(5, dtype=np.uint32) + 7, accumulate)
+    return state, jax.device_get(state.step(batch, 1.0))
 
 
 def gradient(state):
@@ -44,7 +44,7 @@ def gradient(state):
 
 @functools.cache
 def plain_step():
-    return stepped()
+    return run_step()
 
 
 @pytest.mark.parametrize(
@@ -58,11 +58,11 @@ def plain_step():
     ids=["4 devices", "4 micro-batches", "remat", "sharded state"],
 )
 @pytest.mark.slow
-def test_gives_the_one_device_step(variant):
-    (state, outcome), (expected, expected_outcome) = stepped(**variant), plain_step()
-    assert outcome.totals.tokens == 343
-    assert outcome.totals.loss == pytest.approx(expected_outcome.totals.loss, rel=1e-5)
-    assert outcome.gradient_norm == pytest.approx(np.linalg.norm(gradient(expected)), rel=1e-5)
+def test_parallelism_and_memory_options_do_not_change_the_step(variant):
+    (state, metrics), (expected, expected_metrics) = run_step(**variant), plain_step()
+    assert metrics.totals.tokens == 343
+    assert metrics.totals.loss == pytest.approx(expected_metrics.totals.loss, rel=1e-5)
+    assert metrics.gradient_norm == pytest.approx(np.linalg.norm(gradient(expected)), rel=1e-5)
     np.testing.assert_allclose(gradient(state), gradient(expected), atol=2e-6)
     np.testing.assert_allclose(ravel_pytree(state.params())[0], ravel_pytree(expected.params())[0], atol=2e-4)
 
@@ -70,7 +70,7 @@ def test_gives_the_one_device_step(variant):
 @pytest.mark.parametrize("hardware", [BFLOAT16_AND_VNNI, GPU], ids=["cpu", "gpu"])
 @pytest.mark.slow
 def test_bfloat16_is_near_float32_and_clipping_scales_the_gradient(hardware):
-    state, _ = stepped(replace(PLAIN, backend=XlaBackend(hardware, "bfloat16"), clip_norm=0.1))
+    state, _ = run_step(replace(PLAIN, backend=XlaBackend(hardware, "bfloat16"), clip_norm=0.1))
     exact = gradient(plain_step()[0])
     assert np.linalg.norm(exact) > 0.2
     assert 0 < np.linalg.norm(gradient(state) / 0.1 - exact / np.linalg.norm(exact)) < 0.05
@@ -78,8 +78,8 @@ def test_bfloat16_is_near_float32_and_clipping_scales_the_gradient(hardware):
 
 def test_a_step_that_is_not_finite_changes_nothing():
     params = jax.tree.map(lambda leaf: leaf * 1e30, random_params(CONFIG))
-    state, outcome = stepped(params=params)
-    assert outcome.skipped
+    state, metrics = run_step(params=params)
+    assert metrics.skipped
     np.testing.assert_array_equal(ravel_pytree(state.params())[0], ravel_pytree(params)[0])
     assert not ravel_pytree(state.optimizer_state())[0].any()
 
@@ -102,11 +102,11 @@ def test_the_chunked_loss_equals_optaxs_on_all_the_logits(monkeypatch):
     np.testing.assert_allclose(ravel_pytree(found)[0], ravel_pytree(expected)[0], atol=1e-4, rtol=1e-5)
 
 
-def test_muon_shared_among_devices_points_where_the_svd_does():
+def test_muon_sharded_over_devices_is_near_the_svds_orthogonalization():
     random = np.random.default_rng(0)
-    backend = [random.standard_normal(shape).astype(np.float32) for shape in [(8, 32)] * 4 + [(32, 8)]]
-    found = pmap(lambda backend, _: orthogonalised(backend), local_devices(3), (None, 0), None)(backend, np.zeros(3))
-    for kernel, update in zip(backend, found, strict=True):
+    kernels = [random.standard_normal(shape).astype(np.float32) for shape in [(8, 32)] * 4 + [(32, 8)]]
+    found = pmap(lambda kernels, _: orthogonalize(kernels), local_devices(3), (None, 0), None)(kernels, np.zeros(3))
+    for kernel, update in zip(kernels, found, strict=True):
         u, _, vt = np.linalg.svd(kernel, full_matrices=False)
         exact = u @ vt * (2 if len(kernel) == 32 else 1)
         assert np.linalg.norm(update - exact) / np.linalg.norm(exact) < 0.33

@@ -3,14 +3,14 @@ import numpy as np
 import pytest
 
 from tests.support.models import PAPER, batch_of, sentences
-from transformer.training.step import TokenDropout, with_tokens_dropped
+from transformer.training.step import TokenDropout, drop_tokens
 
 ROWS = [sentences(PAPER, [30, 50, 7], seed) for seed in range(200)]
 BATCH, SEEDS = batch_of(PAPER, ROWS, ROWS, length=96), np.arange(200, dtype=np.uint32)
 
 
-def test_each_side_loses_its_share_and_nothing_else_changes():
-    found = with_tokens_dropped(BATCH, TokenDropout(0.1, 0.3), PAPER, SEEDS)
+def test_each_side_drops_at_its_rate_and_nothing_else_changes():
+    found = drop_tokens(BATCH, TokenDropout(0.1, 0.3), PAPER, SEEDS)
     for before, after, rate in ((BATCH.source, found.source, 0.1), (BATCH.target, found.target, 0.3)):
         is_word = ~np.isin(before.tokens, [PAPER.pad_id, PAPER.start_id, PAPER.end_id])
         changed = np.asarray(after.tokens != before.tokens)
@@ -21,7 +21,7 @@ def test_each_side_loses_its_share_and_nothing_else_changes():
     np.testing.assert_array_equal(found.labels, BATCH.labels)
 
 
-def test_what_a_row_loses_does_not_depend_on_its_company():
-    whole = with_tokens_dropped(BATCH, TokenDropout(0.2, 0.2), PAPER, SEEDS)
-    part = with_tokens_dropped(jax.tree.map(lambda leaf: leaf[7:9], BATCH), TokenDropout(0.2, 0.2), PAPER, SEEDS[7:9])
+def test_a_rows_dropped_tokens_do_not_depend_on_the_rest_of_the_batch():
+    whole = drop_tokens(BATCH, TokenDropout(0.2, 0.2), PAPER, SEEDS)
+    part = drop_tokens(jax.tree.map(lambda leaf: leaf[7:9], BATCH), TokenDropout(0.2, 0.2), PAPER, SEEDS[7:9])
     jax.tree.map(lambda alone, among: np.testing.assert_array_equal(alone, among[7:9]), part, whole)

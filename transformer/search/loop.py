@@ -1,4 +1,4 @@
-"""The decoding loop. It knows a model only as two functions, so a table can stand in for one."""
+"""The decoding loop. It knows a model only as two functions, so tests can use a table of logits instead."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,10 +14,10 @@ from transformer.search.state import SearchConfig, Slots, SlotSettings, last_tok
 
 
 class DecoderFunctions(NamedTuple):
-    # (cache, each beam's last token, each slot's position, which beams count) → (prediction, cache)
+    # (cache, each beam's last token, each slot's position, which beams are live) → (prediction, cache)
     step: Callable[[Any, Array, Array, Array], tuple[Prediction, Any]]
     # (cache, each beam's parent) → cache
-    follow: Callable[[Any, Array], Any]
+    reorder_cache: Callable[[Any, Array], Any]
 
 
 def run_scans(
@@ -30,25 +30,25 @@ def run_scans(
     steps: int,
     scans: Array | int,
 ) -> tuple[Slots, Any]:
-    """Run up to `scans` scans of `steps` steps. A slot pauses when it has written `room` tokens."""
-    choose = constrained_step if search.is_constrained else beam_step if search.beam > 1 else greedy_step
+    """Run up to `scans` scans of `steps` steps. A slot pauses at `room` tokens, where its cache pages end."""
+    search_step = constrained_step if search.is_constrained else beam_step if search.beam > 1 else greedy_step
 
-    def moving(slots: Slots) -> Bool[Array, " slots"]:
+    def is_active(slots: Slots) -> Bool[Array, " slots"]:
         return slots.running & (slots.position < room)
 
     def step(carry: tuple[Slots, Any], _: None) -> tuple[tuple[Slots, Any], None]:
         slots, cache = carry
-        moves = moving(slots)
-        # At the first step, and where the rules leave few tokens, some beams are empty.
-        live = moves[:, None] & ~jnp.isneginf(slots.live.score)
+        active = is_active(slots)
+        # At the first step, and where the logits processors leave few tokens, some beams are empty.
+        live = active[:, None] & ~jnp.isneginf(slots.live.score)
         prediction, cache = model.step(cache, last_tokens(search, slots), slots.position, live)
-        stepped, parents = choose(search, settings, slots, prediction)
-        parents = jnp.where(moves[:, None], parents, jnp.arange(search.beam))
-        return (where_slots(moves, stepped, slots), model.follow(cache, parents)), None
+        stepped, parents = search_step(search, settings, slots, prediction)
+        parents = jnp.where(active[:, None], parents, jnp.arange(search.beam))
+        return (where_slots(active, stepped, slots), model.reorder_cache(cache, parents)), None
 
     def unfinished(state: tuple[Array, Slots, Any]) -> Array:
         done, slots, _ = state
-        return (done < scans) & moving(slots).any()
+        return (done < scans) & is_active(slots).any()
 
     def scan(state: tuple[Array, Slots, Any]) -> tuple[Array, Slots, Any]:
         done, slots, cache = state

@@ -1,4 +1,8 @@
-"""A search's settings, and the state of the slots that it works on."""
+"""A search's settings, and the state of its slots. A slot is one sentence's place in the decoding batch.
+
+The settings have two parts. SearchConfig holds the few that are compiled into the program. SlotSettings holds the
+rest as arrays, so sentences with different options can share a batch.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,37 +17,34 @@ from transformer.kernels.logits import NO_TOKEN
 from transformer.search.constraints import Constraint, ConstraintState, Phrases, initial_constraint_state, slot_phrases
 from transformer.search.options import SearchOptions
 
-TINY = float(np.finfo(np.float32).tiny)  # Anything less would become 0.
+TINY = float(np.finfo(np.float32).tiny)  # Anything smaller would be flushed to 0.
 
 Tree = TypeVar("Tree")
 
 
-# A search's options, in their two parts: the few that are compiled in, and the rest, which are data.
-
-
 class SpecialTokens(NamedTuple):
-    """The tokens that every search with a model treats apart, and how. Usage explains the last two fields."""
+    """The tokens that a model's searches treat specially. GenerationConfig explains the last two fields."""
 
     start: int
     end: int
     banned: tuple[int, ...] = ()
-    blank: tuple[int, ...] = ()  # If there are any, every output must hold some other token.
+    blank: tuple[int, ...] = ()  # Tokens that write no text. If any are listed, every output must hold another token.
     renormalises: bool = False
     forces_end: bool = False
 
 
 @dataclass(frozen=True)
 class SearchConfig:
-    """A kind of search: all that changes the compiled program. Sentences of one kind can share a pool."""
+    """The settings that change the compiled program. Sentences with the same config can share a batch."""
 
     special: SpecialTokens
     beam: int
-    kept: int  # Finished hypotheses.
-    samples: bool
+    max_finished: int  # How many finished hypotheses each slot keeps.
+    do_sample: bool
     has_top_k: bool
     has_top_p: bool
-    penalises_repeats: bool
-    bans_repeats: bool
+    has_repetition_penalty: bool
+    has_no_repeat_ngram: bool
     renormalises: bool
     word_edges: bytes | None  # For a search with constraints: whether each token begins, and ends, with a letter.
 
@@ -56,30 +57,30 @@ class SearchConfig:
         return cls(
             special,
             options.beam,
-            kept=1 if options.n_best == 1 and options.stopping != "heuristic" else options.beam,
-            samples=options.sample,
+            max_finished=1 if options.n_best == 1 and options.stopping != "heuristic" else options.beam,
+            do_sample=options.sample,
             has_top_k=options.sample and options.top_k > 0,
             has_top_p=options.sample and options.top_p < 1,
-            penalises_repeats=options.repetition_penalty != 1,
-            bans_repeats=options.no_repeat_ngram > 0,
-            renormalises=special.renormalises and options.beam > 1,  # It changes no choice within one hypothesis.
+            has_repetition_penalty=options.repetition_penalty != 1,
+            has_no_repeat_ngram=options.no_repeat_ngram > 0,
+            renormalises=special.renormalises and options.beam > 1,  # It can't change a greedy choice.
             word_edges=word_edges,
         )
 
 
 class Sentence(NamedTuple):
-    """What a slot is given to do."""
+    """One sentence for a slot to decode."""
 
     ids: list[int]
-    cap: int  # The most tokens to write.
-    forced: tuple[int, ...] = ()  # With which the output begins.
+    cap: int  # The most tokens to generate.
+    forced: tuple[int, ...] = ()  # The output's prefix.
     seed: tuple[int, int] = (0, 0)  # For sampling.
-    free: int = 0  # So many of the forced tokens are the model's own, such as a language's. They cost a beam nothing.
+    free: int = 0  # How many of the forced tokens the model itself needs, such as a language tag. They add no score.
     constraints: tuple[Constraint, ...] = ()
 
 
 class SlotSettings(NamedTuple):
-    """Each slot's own. SearchOptions and Sentence explain the fields that they share."""
+    """The settings that may differ between slots. DecodeOptions and Sentence explain the fields."""
 
     cap: Int[Array, " slots"]
     forced: Int[Array, "slots length"]
@@ -88,7 +89,7 @@ class SlotSettings(NamedTuple):
     min_length: Int[Array, " slots"]
     n_best: Int[Array, " slots"]
     alpha: Float[Array, " slots"]
-    papers_penalty: Bool[Array, " slots"]
+    paper_length_penalty: Bool[Array, " slots"]
     stops_at_bound: Bool[Array, " slots"]
     stops_by_heuristic: Bool[Array, " slots"]
     temperature: Float[Array, " slots"]
@@ -102,7 +103,7 @@ class SlotSettings(NamedTuple):
 def slot_settings(
     sentences: Sequence[Sentence], options: Sequence[SearchOptions], length: int, constrained: bool = False
 ) -> SlotSettings:
-    """Numpy arrays for a slot for each sentence, with its options, and for outputs of up to `length` tokens."""
+    """Build numpy arrays with one slot for each sentence, for outputs of up to `length` tokens."""
     forced: Any = np.full((len(sentences), length), NO_TOKEN, np.int32)
     for row, sentence in enumerate(sentences):
         if sentence.forced:
@@ -119,7 +120,7 @@ def slot_settings(
         min_length=array((each.min_length for each in options), np.int32),
         n_best=array((each.n_best for each in options), np.int32),
         alpha=array((each.alpha for each in options), np.float32),
-        papers_penalty=array((each.length_penalty == "paper" for each in options), bool),
+        paper_length_penalty=array((each.length_penalty == "paper" for each in options), bool),
         stops_at_bound=array((each.stopping == "bound" for each in options), bool),
         stops_by_heuristic=array((each.stopping == "heuristic" for each in options), bool),
         temperature=array((max(each.temperature, TINY) for each in options), np.float32),
@@ -131,27 +132,24 @@ def slot_settings(
     )
 
 
-# The state of the slots that a search works on.
-
-
-class Live(NamedTuple):
-    """The hypotheses that are still being written."""
+class LiveBeams(NamedTuple):
+    """The hypotheses that haven't ended yet."""
 
     tokens: Int[Array, "slots beams length"]
-    log_prob: Float[Array, "slots beams"]  # By the model.
-    score: Float[Array, "slots beams"]  # The same, after the rules.
+    log_prob: Float[Array, "slots beams"]  # According to the model.
+    score: Float[Array, "slots beams"]  # The same, after the logits processors.
     has_text: Bool[Array, "slots beams"]
     distinct: Int[Array, "slots beams length"] | None  # For the repetition penalty: each written token, once.
-    progress: ConstraintState | None  # With its constraints.
+    constraint_state: ConstraintState | None  # Only in a constrained search.
 
 
 class Finished(NamedTuple):
-    """The best hypotheses that have ended, best first. An unused place has a rank of -inf."""
+    """The best hypotheses that have ended, best first. An unused entry has a rank of -inf."""
 
-    tokens: Int[Array, "slots kept length"]
-    length: Int[Array, "slots kept"]
-    log_prob: Float[Array, "slots kept"]
-    rank: Float[Array, "slots kept"]
+    tokens: Int[Array, "slots finished length"]
+    length: Int[Array, "slots finished"]
+    log_prob: Float[Array, "slots finished"]
+    rank: Float[Array, "slots finished"]  # The score after the length penalty.
 
 
 class Slots(NamedTuple):
@@ -159,30 +157,30 @@ class Slots(NamedTuple):
 
     running: Bool[Array, " slots"]
     position: Int[Array, " slots"]  # The number of tokens written.
-    live: Live
+    live: LiveBeams
     finished: Finished
     finished_count: Int[Array, " slots"]
 
 
 def new_slots(search: SearchConfig, count: int, length: int) -> Slots:
-    """Slots at the start of a search, as numpy arrays."""
-    beams, kept = (count, search.beam), (count, search.kept)
+    """Build the state of `count` slots at the start of a search, as numpy arrays."""
+    beams, max_finished = (count, search.beam), (count, search.max_finished)
 
     def filled(shape: tuple[int, ...], value: Any = 0, dtype: type = np.int32) -> Any:
         return np.full(shape, value, dtype)
 
-    # The beams begin alike, so only one may count.
+    # All beams start out the same, so all but the first are disabled to avoid duplicates.
     scores = filled(beams, [0] + [-np.inf] * (search.beam - 1), np.float32)
-    distinct = filled((*beams, length), NO_TOKEN) if search.penalises_repeats else None
-    progress = initial_constraint_state(*beams) if search.is_constrained else None
-    live = Live(filled((*beams, length)), scores, scores, filled(beams, False, bool), distinct, progress)
-    nothing = filled(kept, -np.inf, np.float32)
-    finished = Finished(filled((*kept, length)), filled(kept), nothing, nothing)
+    distinct = filled((*beams, length), NO_TOKEN) if search.has_repetition_penalty else None
+    constraint_state = initial_constraint_state(*beams) if search.is_constrained else None
+    live = LiveBeams(filled((*beams, length)), scores, scores, filled(beams, False, bool), distinct, constraint_state)
+    unused = filled(max_finished, -np.inf, np.float32)
+    finished = Finished(filled((*max_finished, length)), filled(max_finished), unused, unused)
     return Slots(filled((count,), True, bool), filled((count,)), live, finished, filled((count,)))
 
 
-def where_slots(chosen: Bool[Array, " slots"], new: Slots, old: Slots) -> Slots:
-    return jax.tree.map(lambda a, b: jnp.where(chosen.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
+def where_slots(mask: Bool[Array, " slots"], new: Slots, old: Slots) -> Slots:
+    return jax.tree.map(lambda a, b: jnp.where(mask.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
 
 
 def last_tokens(search: SearchConfig, slots: Slots) -> Int[Array, "slots beams"]:
@@ -191,38 +189,43 @@ def last_tokens(search: SearchConfig, slots: Slots) -> Int[Array, "slots beams"]
     return jnp.where(position == 0, search.special.start, written)
 
 
-def extended(search: SearchConfig, live: Live, position: Array, tokens: Array, log_probs: Array, scores: Array) -> Live:
-    """Each hypothesis with one more token."""
+def append_tokens(
+    search: SearchConfig, live: LiveBeams, position: Array, tokens: Array, log_probs: Array, scores: Array
+) -> LiveBeams:
+    """Add one token to each hypothesis."""
     here = jnp.arange(live.tokens.shape[-1]) == position[:, None, None]
     token = tokens[..., None]
-    # With NO_TOKEN, since an empty constant crashes the compiler of jax 0.11.2.
+    # NO_TOKEN is included because an empty constant crashes the compiler of jax 0.11.2.
     blank = (token == np.array((NO_TOKEN, *search.special.blank), np.int32)).any(axis=-1)
     distinct = live.distinct
     if distinct is not None:
         distinct = jnp.where(here & (distinct != token).all(axis=-1, keepdims=True), token, distinct)
     written = jnp.where(here, token, live.tokens)
-    return Live(
-        written, live.log_prob + log_probs, live.score + scores, live.has_text | ~blank, distinct, live.progress
+    return LiveBeams(
+        written, live.log_prob + log_probs, live.score + scores, live.has_text | ~blank, distinct, live.constraint_state
     )
 
 
-def with_ended(
-    search: SearchConfig, settings: SlotSettings, slots: Slots, candidates: Live, last_tokens: Array, ends: Array
+def update_finished(
+    search: SearchConfig, settings: SlotSettings, slots: Slots, candidates: LiveBeams, new_tokens: Array, ends: Array
 ) -> Slots:
-    """With the best of the finished hypotheses and of the candidates that end at the slot's position."""
+    """Keep the best among the finished hypotheses and the candidates that end at this position."""
     length = jnp.broadcast_to(slots.position[:, None], ends.shape)
-    rank = jnp.where(ends, ranked(settings, candidates.score, length), -jnp.inf)
-    ended = Finished(candidates.tokens, length - (last_tokens == NO_TOKEN), candidates.log_prob, rank)
-    pooled = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), slots.finished, ended)
-    finished = taken(pooled, jax.lax.top_k(pooled.rank, search.kept)[1])
+    rank = jnp.where(ends, apply_length_penalty(settings, candidates.score, length), -jnp.inf)
+    ended = Finished(candidates.tokens, length - (new_tokens == NO_TOKEN), candidates.log_prob, rank)
+    combined = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), slots.finished, ended)
+    finished = gather_beams(combined, jax.lax.top_k(combined.rank, search.max_finished)[1])
     return slots._replace(finished=finished, finished_count=slots.finished_count + ends.sum(axis=1))
 
 
-def taken(tree: Tree, hypotheses: Int[Array, "slots chosen"]) -> Tree:
-    return jax.tree.map(lambda leaf: leaf[jnp.arange(len(hypotheses))[:, None], hypotheses], tree)
+def gather_beams(tree: Tree, indices: Int[Array, "slots count"]) -> Tree:
+    """Select hypotheses from each slot, in every array of the tree."""
+    return jax.tree.map(lambda leaf: leaf[jnp.arange(len(indices))[:, None], indices], tree)
 
 
-def ranked(settings: SlotSettings, score: Float[Array, "slots count"], length: Int[Array, "slots count"]) -> Array:
-    """What finished hypotheses are compared by. The paper's length penalty is that of Wu et al. 2016."""
-    penalty = jnp.where(settings.papers_penalty[:, None], (5 + length) / 6, length)
+def apply_length_penalty(
+    settings: SlotSettings, score: Float[Array, "slots count"], length: Int[Array, "slots count"]
+) -> Array:
+    """Turn scores into the ranks that finished hypotheses are compared by. The paper follows Wu et al. (2016)."""
+    penalty = jnp.where(settings.paper_length_penalty[:, None], (5 + length) / 6, length)
     return score / penalty ** settings.alpha[:, None]
