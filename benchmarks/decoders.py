@@ -103,8 +103,8 @@ class CTranslate2(Decoder):
             settings = CTRANSLATE2_SUMMARY | {"target_prefix": [["<s>"]] * len(pieces)}
         found = self.model.translate_batch(pieces, beam_size=beam, max_batch_size=batch or 0, **settings)
         outputs = [list(map(self.tokenizer.token_to_id, result.hypotheses[0])) for result in found]
-        cap = settings["max_decoding_length"]  # An output that is cut there has no end-of-sentence.
-        return [(self.tokenizer.decode(ids).strip(), min(len(ids) + 1, cap)) for ids in outputs]
+        max_new_tokens = settings["max_decoding_length"]  # An output that is cut there has no end-of-sentence.
+        return [(self.tokenizer.decode(ids).strip(), min(len(ids) + 1, max_new_tokens)) for ids in outputs]
 
 
 class Transformers(Decoder):
@@ -124,11 +124,11 @@ class Transformers(Decoder):
             chosen = order[start : start + (batch or 1)]
             inputs = tokenizer([self.prefix + lines[index] for index in chosen], padding=True, return_tensors="pt")
             settings = TRANSFORMERS_SUMMARY if self.summarises else {"max_new_tokens": _cap(inputs.input_ids.shape[1])}
-            cap = settings["max_new_tokens"]
+            max_new_tokens = settings["max_new_tokens"]
             outputs = self.model.generate(**inputs, **settings, **search)[:, 1:].tolist()
             for index, ids in zip(chosen, outputs, strict=True):
                 length = sum(1 for _ in itertools.takewhile(lambda token: token != tokenizer.eos_token_id, ids))
-                found[index] = tokenizer.decode(ids, skip_special_tokens=True).strip(), min(length + 1, cap)
+                found[index] = tokenizer.decode(ids, skip_special_tokens=True).strip(), min(length + 1, max_new_tokens)
         return [found[index] for index in range(len(lines))]
 
 
@@ -145,10 +145,10 @@ def loading_peaks(subject: Subject, tuned: bool, precision: str) -> dict[str, An
 
 def convert_for_ctranslate2(subject: Subject, folder: Path) -> dict[str, Any]:
     if subject.is_run:
-        from transformer.interop.export import export
+        from transformer.interop.export import export_model
         from transformer.loading import read_model
 
-        export(read_model(subject.model), "ctranslate2", folder)
+        export_model(read_model(subject.model), "ctranslate2", folder)
     else:
         from ctranslate2.converters import TransformersConverter
 

@@ -16,7 +16,7 @@ import tyro
 from harness import in_turn, ratios, shown, timed
 
 import transformer
-from transformer.text.languages import join_sentences, writing_of
+from transformer.text.languages import detect_writing_system, join_sentences
 
 FLAGS = ("omission", "untranslated", "numbers_differ")
 # A sentence is lost below the first recall, and kept above the second. Between them, a part of it is there.
@@ -37,7 +37,7 @@ class Flags:
 
 def recall(own: str, joined: str, other: str) -> float:
     """Of character n-grams, as in chrF. Those that the other sentence's translation accounts for don't count."""
-    size = 4 if writing_of([own]) == "spaced" else 1
+    size = 4 if detect_writing_system([own]) == "spaced" else 1
 
     def grams(text: str) -> Counter[str]:
         letters = "".join(filter(str.isalnum, text.lower()))

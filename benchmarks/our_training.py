@@ -13,7 +13,7 @@ from transformer.benchmark import timing
 from transformer.data.batching import CorpusWeight, Position
 from transformer.data.prepare import PreparedData
 from transformer.data.store import open_store
-from transformer.interop.families import OWN
+from transformer.interop.families import TRANSFORMER
 from transformer.kernels.hardware import hardware_of
 from transformer.kernels.selection import checked_backend, training_backend
 from transformer.model.config import ModelConfig
@@ -56,7 +56,7 @@ class Trainer:
         config = RunSpec.resolve(
             {"out": "unused", "batch_tokens": tokens, "steps": 1 + steps * passes, "precision": precision}
         )
-        plan, params = make_plan(config, prepared, OWN, hardware), initial_params(model, seed=0)
+        plan, params = make_plan(config, prepared, TRANSFORMER, hardware), initial_params(model, seed=0)
         kernels = training_backend(plan.precision, hardware, model, devices)
         rates = OptimizerSettings(optimizer, 1e-4, config.muon_rate, config.weight_decay)
         self.state = TrainState(StepSettings(model, kernels, rates), devices, params)

@@ -14,7 +14,7 @@ from subject import T5_PREFIX, T5_SMALL
 import transformer
 from transformer.formats.detect import read_pairs
 from transformer.formats.lines import read_lines
-from transformer.text.placeholders import span_counts
+from transformer.text.placeholders import count_placeholders
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def measure_strings(model: transformer.Translator, path: Path, flags: Flags) -> 
     sources, references = map(list, zip(*read_pairs([str(path)]).rows, strict=True))
     print(f"{len(sources)} strings")
     for name, outputs in zip(("plain", "protected"), compared(model, sources, flags, protect=True), strict=True):
-        whole = sum(span_counts(a) == span_counts(b) for a, b in zip(sources, outputs, strict=True))
+        whole = sum(count_placeholders(a) == count_placeholders(b) for a, b in zip(sources, outputs, strict=True))
         print(f"  {name}: {whole} keep every span, chrF {sacrebleu.corpus_chrf(outputs, [references]).score:.1f}")
 
 

@@ -11,7 +11,7 @@ from transformer.errors import TransformerError, first_line
 from transformer.formats.base import Table
 from transformer.formats.detect import aligned, is_table, read_column, read_pairs
 from transformer.terminal import note
-from transformer.text.languages import parse_language, writing_in, writing_of
+from transformer.text.languages import detect_writing_system, parse_language, script_writing_system
 
 BOOTSTRAP_SAMPLES = 1000
 TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}
@@ -31,7 +31,11 @@ def bleu_metric(references: References, tokenize: str = "auto", language: str | 
     if tokenize == "auto":
         known = parse_language(language) if language else None
         texts = filter(None, itertools.chain(*references))
-        tokenize = TOKENIZERS[writing_in(known.written_in) if known and known.written_in else writing_of(texts)]
+        tokenize = TOKENIZERS[
+            script_writing_system(known.effective_script)
+            if known and known.effective_script
+            else detect_writing_system(texts)
+        ]
     try:
         return BLEU(tokenize=tokenize, force=tokenize == "none")
     except (ImportError, RuntimeError) as error:

@@ -11,7 +11,7 @@ import pytest
 from tests.support.hardware import GPU, REAL_INSTRUCTION_SETS
 from tests.support.models import PAPER
 from transformer.benchmark import timing
-from transformer.benchmark.compiled import CARDS, naming_missing_tools
+from transformer.benchmark.compiled import GPUS, explain_missing_tools
 from transformer.benchmark.settings import Target
 from transformer.benchmark.workload import preset_workload, seeded_pairs
 from transformer.errors import TransformerError
@@ -25,7 +25,7 @@ from transformer.parallel.devices import local_devices
 def test_it_times_a_users_model(cli, run_folder, model, tmp_path, monkeypatch):
     monkeypatch.setattr("transformer.benchmark.report.CPU_SENTENCES", 2)
     monkeypatch.setattr("transformer.benchmark.workload.LONGEST", 12)
-    monkeypatch.setattr(timing, "CPU_PRODUCT", 64)
+    monkeypatch.setattr(timing, "CPU_MATMUL_SIZE", 64)
     results = tmp_path / "results.json"
     status, output, _ = cli(
         "benchmark", "--model", run_folder, "--devices", 2, "--batch-tokens", 200, "--json", results
@@ -46,7 +46,7 @@ def test_it_times_a_users_model(cli, run_folder, model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("hardware", [GPU, Hardware("cpu", native=next(iter(REAL_INSTRUCTION_SETS), None))])
 def test_the_peak_is_measured_with_the_kernels_that_train_and_decode(hardware, monkeypatch):
-    for name in ("CPU_PRODUCT", "ACCELERATOR_PRODUCT"):
+    for name in ("CPU_MATMUL_SIZE", "ACCELERATOR_MATMUL_SIZE"):
         monkeypatch.setattr(timing, name, 64)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
     devices = local_devices(2)
@@ -58,7 +58,7 @@ def test_the_peak_is_measured_with_the_kernels_that_train_and_decode(hardware, m
 
 
 def test_timing_ends_when_it_has_taken_long_enough():
-    slow = (timing.Pass(0.4 * timing.PATIENCE_SECONDS, 1, 1) for _ in range(10))
+    slow = (timing.Pass(0.4 * timing.TIME_BUDGET_SECONDS, 1, 1) for _ in range(10))
     assert len(timing.within_time_budget(slow)) == 3
 
 
@@ -70,14 +70,14 @@ def test_base_is_the_papers_model_on_sentences_like_wmts():
 
 
 def test_a_missing_tool_names_the_extra_and_other_failures_stay_as_they_are():
-    with pytest.raises(TransformerError, match=r"cuDNN not found.*\[compile\]"), naming_missing_tools():
+    with pytest.raises(TransformerError, match=r"cuDNN not found.*\[compile\]"), explain_missing_tools():
         raise RuntimeError("cuDNN not found.")
-    with pytest.raises(RuntimeError, match="INTERNAL"), naming_missing_tools():
+    with pytest.raises(RuntimeError, match="INTERNAL"), explain_missing_tools():
         raise RuntimeError("INTERNAL: ptxas exited with an error")
 
 
 def test_each_target_has_a_card():
-    assert tuple(CARDS) == get_args(Target)
+    assert tuple(GPUS) == get_args(Target)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,14 @@ from tests.support.hardware import TPU
 from tests.support.lowering import lowered_programs
 from tests.support.models import PAPER, SHALLOW, T5_LIKE
 from tests.support.runs import ROOT
-from transformer.benchmark.compiled import CARDS, COMPILER_OPTIONS, chosen_devices, compile_step, kernels_of, traffic
+from transformer.benchmark.compiled import (
+    COMPILER_OPTIONS,
+    GPUS,
+    compile_step,
+    memory_traffic,
+    parse_kernels,
+    select_devices,
+)
 from transformer.benchmark.workload import Workload, planned_training, preset_workload, seeded_pairs
 from transformer.interop.families.t5 import read_config
 from transformer.parallel.devices import local_devices, pmap
@@ -80,7 +87,7 @@ def for_tpu(monkeypatch):
     ],
 )
 def test_training_compiles_for_an_h100(name, count):
-    model, devices = WORKLOADS[name].model, chosen_devices("h100", count)
+    model, devices = WORKLOADS[name].model, select_devices("h100", count)
     training = planned_training(WORKLOADS[name], devices)
     compiled = compile_step(training.settings, training.plan, training.data, devices, "h100")
     step, hlo = compiled.step, compiled.hlo
@@ -101,17 +108,17 @@ def test_training_compiles_for_an_h100(name, count):
     ("name", "beam", "count"), [small("shallow", 4, 8), *(full("base", beam, n) for beam in (1, 4) for n in (1, 8))]
 )
 def test_decoding_compiles_for_an_h100(name, beam, count):
-    devices = chosen_devices("h100", count)
+    devices = select_devices("h100", count)
     *lowered, shape = lowered_programs(WORKLOADS[name].model, "auto", devices, beam, source_lengths(count))
     encoder, run_round = (each.compile(COMPILER_OPTIONS) for each in lowered)
     assert (shape.devices, shape.slots * beam) == (count, DECODING_ROWS)
     for program in (encoder, run_round):
         memory = program.memory_analysis()
         assert memory.alias_size_in_bytes > 0  # The cache is written in place.
-        assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < CARDS["l4"].memory / 2
+        assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < GPUS["l4"].memory / 2
         assert all_reduces(program.as_text()) == []  # No device waits for another.
     # A round is counted as one scan, so each step also bears its share of what the round does once.
-    assert 0 < traffic(kernels_of(run_round.as_text())) / shape.scan_steps <= MAX_DECODING_TRAFFIC
+    assert 0 < memory_traffic(parse_kernels(run_round.as_text())) / shape.scan_steps <= MAX_DECODING_TRAFFIC
 
 
 @pytest.mark.compile
@@ -162,20 +169,26 @@ def test_benchmark_counts_the_step_that_it_saves_and_the_plugin_is_silent(tmp_pa
     model = ROOT / "tests/storage/fixtures/version_1/run"
     arguments = "--model", model, "--target", "l4", "--json", tmp_path / "step.json", "--hlo", tmp_path / "step.hlo"
     output, said = command("-m", "transformer", "benchmark", *arguments, folder=ROOT)
-    found, kernels = json.loads((tmp_path / "step.json").read_text()), kernels_of((tmp_path / "step.hlo").read_text())
+    found, kernels = (
+        json.loads((tmp_path / "step.json").read_text()),
+        parse_kernels((tmp_path / "step.hlo").read_text()),
+    )
     assert [line.split()[0] for line in said] == ["Using", "Compiling"]
     assert (found["devices"], found["step_tokens"]) == (1, pytest.approx(25_000, rel=0.02))
-    assert (found["kernels"], found["traffic_bytes"]) == (sum(kernel.runs for kernel in kernels), traffic(kernels))
-    assert found["least_step_seconds"] == found["traffic_bytes"] / CARDS["l4"].bytes_per_second
+    assert (found["kernels"], found["traffic_bytes"]) == (
+        sum(kernel.runs for kernel in kernels),
+        memory_traffic(kernels),
+    )
+    assert found["least_step_seconds"] == found["traffic_bytes"] / GPUS["l4"].bytes_per_second
     assert "This is a bound" in output
 
 
 @pytest.mark.compile_full
-@pytest.mark.parametrize("target", CARDS)
+@pytest.mark.parametrize("target", GPUS)
 def test_a_dry_run_compiles_for_each_card(tmp_path, target):
     arguments = "--out", "run", "--dry-run", "--target", target, "--devices", 2, "--json"
     told = json.loads(command(ROOT / "train.py", *arguments, folder=tmp_path)[0])
-    assert (told["device"], told["devices"], told["fits"]) == (CARDS[target].name, 2, True)
+    assert (told["device"], told["devices"], told["fits"]) == (GPUS[target].name, 2, True)
     assert told["least_run_seconds"] == told["steps"] * told["least_step_seconds"] > 0
     assert list(tmp_path.iterdir()) == []
 

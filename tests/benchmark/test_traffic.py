@@ -1,4 +1,4 @@
-from transformer.benchmark.compiled import Kernel, kernels_of, traffic
+from transformer.benchmark.compiled import Kernel, memory_traffic, parse_kernels
 
 HLO = """HloModule jit_step, is_scheduled=true, entry_computation_layout={(f32[8,4]{1,0})->f32[8,4]{1,0}}
 
@@ -44,15 +44,15 @@ ENTRY %main.1 (x: f32[8,4], w: bf16[4,2], s: (s32[], bf16[100,16])) -> f32[8,4] 
 
 
 def test_each_kernel_is_charged_what_it_reads_and_writes_as_often_as_it_runs():
-    assert kernels_of(HLO) == [
+    assert parse_kernels(HLO) == [
         Kernel("two.2", 128 + 128 + 32 + 32 + 4, runs=1),
         Kernel("gemm", 128 + 16 + 64, runs=1),  # Its workspace isn't counted.
         Kernel("copy.1", 32 + 32, runs=3),
         Kernel("loop_dynamic_update_slice_fusion", 2 * (32 + 4), runs=3),  # The whole cache isn't counted.
     ]
-    assert traffic(kernels_of(HLO)) == 324 + 208 + 3 * 64 + 3 * 72
+    assert memory_traffic(parse_kernels(HLO)) == 324 + 208 + 3 * 64 + 3 * 72
 
 
 def test_nested_loops_multiply():
     counted = HLO.replace("body=%round", 'body=%round, backend_config={"known_trip_count":{"n":"5"}}')
-    assert [kernel.runs for kernel in kernels_of(counted)] == [1, 1, 15, 15]
+    assert [kernel.runs for kernel in parse_kernels(counted)] == [1, 1, 15, 15]

@@ -6,14 +6,14 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from tests.support.noise import FOREIGN, GOOD, JAPANESE, RUSSIAN, noise, noisy_pairs
 from transformer.cleaning import filters
-from transformer.cleaning.filters import Sample, apply_filters, fit_filters
+from transformer.cleaning.filters import PairSample, apply_filters, fit_filters
 from transformer.cleaning.langid import load_identifier
-from transformer.cleaning.matching import Excluded, KeySet
+from transformer.cleaning.matching import ExcludedTexts, KeySet
 
 
 def reasons_for(pairs, codes=(None, None), sample=None):
     fitted = fit_filters(sample or pairs, codes)
-    return [reason for _, reasons in apply_filters(pairs, fitted, Excluded()) for reason in reasons]
+    return [reason for _, reasons in apply_filters(pairs, fitted, ExcludedTexts()) for reason in reasons]
 
 
 @pytest.mark.parametrize("count", [4, 75])
@@ -90,8 +90,8 @@ def test_keys_are_new_once():
 
 
 def test_a_sample_is_the_same_whatever_the_order_and_the_repeats():
-    plain, repeated = Sample(50), Sample(50)
-    assert list(plain.taking_from(GOOD)) == GOOD
-    list(repeated.taking_from(GOOD[::-1] + GOOD))
+    plain, repeated = PairSample(50), PairSample(50)
+    assert list(plain.observe(GOOD)) == GOOD
+    list(repeated.observe(GOOD[::-1] + GOOD))
     assert len(plain.pairs) == 50 and plain.pairs == repeated.pairs
     assert set(repeated.counts.values()) == {2}

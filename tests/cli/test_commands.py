@@ -12,6 +12,23 @@ from transformer.cli.main import COMMANDS
 from transformer.storage.checkpoints import read_item
 
 
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_names_values_in_words_and_not_in_pythons_types(cli, capfd, command):
+    with pytest.raises(SystemExit, match="0"):
+        cli(command, "--help")
+    text = capfd.readouterr().out
+    assert "--help" in text and not any(sign in text for sign in ("{None}", "STR", "INT", "SUPPRESS"))
+
+
+def test_help_groups_the_flags_and_gives_each_presets_default(cli, capfd, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
+    with pytest.raises(SystemExit):
+        cli("train", "--help")
+    group = capfd.readouterr().out.split("\nOptimisation:\n")[1].split("\n\n")[0]
+    (line,) = (line for line in group.splitlines() if "--label-smoothing X" in line)
+    assert line.endswith("(default: 0.2 for tiny; 0.1 for demo, small, base, big, --init-from)")
+
+
 def test_help_needs_no_jax():
     script = f"""
 import contextlib, sys

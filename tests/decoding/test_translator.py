@@ -18,7 +18,7 @@ from transformer.decoding.scoring import score_pairs
 from transformer.engine.scheduler import Scheduler
 from transformer.loading import read_model
 from transformer.parallel.devices import local_devices
-from transformer.text.normalize import INVISIBLE, corpus_statistics
+from transformer.text.normalize import INVISIBLE_CHARACTERS, corpus_statistics
 
 
 def test_a_trained_model_translates_unseen_sentences(model):
@@ -160,7 +160,9 @@ def test_one_output_for_each_line_in_order(model, lines):
     found = model.translate_detailed(lines, beam=1)
     assert len(found) == len(lines)
     for line, translation in zip(lines, found, strict=True):
-        assert len(translation.text.splitlines()) == bool(line.translate(dict.fromkeys(map(ord, INVISIBLE))).strip())
+        assert len(translation.text.splitlines()) == bool(
+            line.translate(dict.fromkeys(map(ord, INVISIBLE_CHARACTERS))).strip()
+        )
         (alone,) = model.translate_detailed([line], beam=1)
         assert (translation.text, translation.score) == (alone.text, pytest.approx(alone.score, abs=1e-3))
 

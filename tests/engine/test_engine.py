@@ -61,7 +61,7 @@ def test_few_lines_on_eight_devices(count):
 @pytest.mark.slow
 def test_beams_that_outgrow_the_pages_go_on_in_a_larger_pool():
     sources = sentences(SHALLOW, [4] * 16)
-    found = decode(engine_for(SHALLOW), sources, cap=100, min_length=100, beam=2)
+    found = decode(engine_for(SHALLOW), sources, max_new_tokens=100, min_length=100, beam=2)
     for source, (best,) in zip(sources, found, strict=True):
         assert len(best.ids) == 100
         assert best.log_prob == pytest.approx(uncached(SHALLOW, source, best.ids, 100)[1], abs=2e-3)
@@ -76,7 +76,7 @@ def test_an_output_of_1000_tokens_is_decoded_once(monkeypatch):
 
     monkeypatch.setattr(runner.ModelRunner, "finish_round", watched)
     (source,) = sentences(SHALLOW, [4])
-    ((best,),) = decode(engine_for(SHALLOW), [source], cap=1000, min_length=1000)
+    ((best,),) = decode(engine_for(SHALLOW), [source], max_new_tokens=1000, min_length=1000)
     assert positions == sorted(set(positions))
     assert len(best.ids) == 1000
     assert best.log_prob == pytest.approx(uncached(SHALLOW, source, best.ids, 1000)[1], rel=1e-5)

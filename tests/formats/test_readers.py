@@ -147,7 +147,8 @@ def test_refuses_naming_the_file_and_the_cause(save, name, contents, options, ca
 @pytest.mark.parametrize("odd", ["\x85", "\u2028", "\f", "\0", "\r"])
 def test_only_lf_ends_a_line(save, odd):
     assert list(read_texts(save("a.txt", f"a{odd}b\n\nc\n"))) == [f"a{odd}b", "", "c"]
-    assert pairs(save("a.csv", f"a{odd}b,c\n")) == pairs(save("a.tsv", f"a{odd}b\tc\n")) == [(f"a{odd}b", "c")]
+    expected = [(f"a{odd}b", "c"), ("d", "e")]
+    assert pairs(save("a.csv", f"a{odd}b,c\nd,e\n")) == pairs(save("a.tsv", f"a{odd}b\tc\nd\te\n")) == expected
 
 
 def test_unequal_files_name_both_counts(save):

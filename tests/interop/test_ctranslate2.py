@@ -23,7 +23,7 @@ from transformer import TransformerError
 from transformer.decoding.results import one_line
 from transformer.decoding.translator import Translator
 from transformer.interop import ctranslate2, huggingface
-from transformer.interop.export import export
+from transformer.interop.export import export_model
 from transformer.loading import read_model
 from transformer.parallel.devices import local_devices
 from transformer.search.logits_processors import MAX_LEADING_BLANKS
@@ -82,7 +82,7 @@ def test_each_familys_export_matches_our_output_and_ctranslate2s_converter(famil
     from ctranslate2.converters import TransformersConverter
 
     model, first = read_model(folders[family]), FIRST_TOKENS.get(family, [])
-    export(model, "ctranslate2", tmp_path / "ours")
+    export_model(model, "ctranslate2", tmp_path / "ours")
     stderr = capfd.readouterr().err
     assert "gives the same scores" in stderr
     assert ("target_prefix" in stderr, "its language's token" in stderr) == (bool(first), family in LANGUAGE_TOKENS)
@@ -113,7 +113,7 @@ def test_barts_printed_settings_give_our_beam_search(folders, tmp_path, capfd):
     folder = shutil.copytree(folders["bart"], tmp_path / "bart")
     edit_json(folder / "config.json", min_length=9, max_length=15, length_penalty=2.0)
     model = read_model(folder)
-    export(model, "ctranslate2", tmp_path / "out")
+    export_model(model, "ctranslate2", tmp_path / "out")
     settings = {"beam_size": 4, "length_penalty": 2.0, "no_repeat_ngram_size": 3}
     settings |= {"min_decoding_length": 8, "max_decoding_length": 13}
     stderr = capfd.readouterr().err
@@ -126,7 +126,7 @@ def test_barts_printed_settings_give_our_beam_search(folders, tmp_path, capfd):
 def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
     model = read_model(folders["nllb"])
     options = model.generation_config.options | {"source_language": "deu_Latn", "target_language": "fra_Latn"}
-    export(
+    export_model(
         replace(model, generation_config=replace(model.generation_config, options=options)),
         "ctranslate2",
         tmp_path / "nllb",
@@ -136,7 +136,7 @@ def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
     assert "target_prefix=[['fra_Latn']]" in stderr
     model = read_model(folders["madlad"])
     options = model.generation_config.options | {"target_language": "ru"}
-    export(
+    export_model(
         replace(model, generation_config=replace(model.generation_config, options=options)),
         "ctranslate2",
         tmp_path / "madlad",
@@ -145,11 +145,11 @@ def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
 
 
 def test_an_export_to_transformers_that_loses_the_first_token_fails(folders, tmp_path, monkeypatch):
-    export(read_model(folders["bart"]), "huggingface", tmp_path / "whole")
-    export(read_model(folders["nllb"]), "huggingface", tmp_path / "with_none_of_its_own")
+    export_model(read_model(folders["bart"]), "huggingface", tmp_path / "whole")
+    export_model(read_model(folders["nllb"]), "huggingface", tmp_path / "with_none_of_its_own")
     monkeypatch.setattr(huggingface, "generation_settings", lambda *_: {})
     with pytest.raises(TransformerError, match="doesn't begin with '<s>'"):
-        export(read_model(folders["bart"]), "huggingface", tmp_path / "out")
+        export_model(read_model(folders["bart"]), "huggingface", tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_an_export_to_transformers_that_loses_the_first_token_fails(folders, tmp
 def test_our_other_architectures_export(tmp_path, capfd, changes):
     tokenizer = train_bpe(LINES, 300)
     config = replace(SHALLOW, vocab_size=tokenizer.size, **changes)
-    export(
+    export_model(
         StoredModel("transformer", config, tokenizer, GenerationConfig(), random_params(config)),
         "ctranslate2",
         tmp_path / "out",
@@ -177,7 +177,7 @@ def test_a_run_with_an_extended_vocabulary_exports(family, folders, tmp_path):
     settings = {"train": pairs, "init_from": folder, "extend_vocabulary": True, "steps": 1, "devices": 1}
     settings |= {"source_language": "en", "target_language": "de"} if family == "nllb" else {}
     model = read_model(transformer.train(settings | {"out": tmp_path / "run"}).folder)
-    export(model, "ctranslate2", tmp_path / "out", "int8")
+    export_model(model, "ctranslate2", tmp_path / "out", "int8")
     sources = [Tokenizer.from_file(str(tmp_path / "out/tokenizer.json")).encode("ᚠᚢᚦ").tokens]
     (scored,) = ct2_translator(tmp_path / "out").score_batch(sources, [["ᚠ", "ᚢ"]])
     assert "ᚦ" in sources[0]
@@ -205,9 +205,9 @@ def test_t5_in_int8_is_a_quarter_of_the_size_and_needs_no_pytorch(tmp_path):
 
 def test_int8_matches_ctranslate2s_quantization_and_keeps_bans_and_the_callers_weights(stored, tmp_path):
     before = copy.deepcopy(stored.params)
-    export(stored, "ctranslate2", tmp_path / "int8", "int8")
+    export_model(stored, "ctranslate2", tmp_path / "int8", "int8")
     jax.tree.map(np.testing.assert_array_equal, stored.params, before)
-    export(stored, "ctranslate2", tmp_path / "float32")
+    export_model(stored, "ctranslate2", tmp_path / "float32")
     sources = [list(map(stored.tokenizer.piece, ids)) for ids in stored.tokenizer.encode_source(LINES)]
     # This model's likeliest token is the banned <pad>.
     assert not any("<pad>" in tokens for tokens in greedy(tmp_path / "int8", sources))
@@ -221,10 +221,10 @@ def test_int8_fails_its_check_if_a_weight_is_wrong_or_a_ban_is_weak(stored, tmp_
     with monkeypatch.context() as patch:
         patch.setattr(ctranslate2, "CROSS_ATTENTION", [("query",), ("value", "key"), ("output",)])
         with pytest.raises(TransformerError, match="scores in ctranslate2 differ"):
-            export(stored, "ctranslate2", tmp_path / "out", "int8")
+            export_model(stored, "ctranslate2", tmp_path / "out", "int8")
     monkeypatch.setattr(ctranslate2, "BANNED_BIAS", -30)
     with pytest.raises(TransformerError, match="banned token '<pad>' could be written"):
-        export(stored, "ctranslate2", tmp_path / "out", "int8")
+        export_model(stored, "ctranslate2", tmp_path / "out", "int8")
     assert not list(tmp_path.iterdir())
 
 
@@ -235,6 +235,6 @@ def test_a_model_that_int8_spoils_gets_a_warning(stored, tmp_path, capfd):
     feed_forward["narrow"]["kernel"] *= 30
     feed_forward["narrow"]["kernel"][:, 0], feed_forward["widen"]["bias"][0] = 1e5, -1e4
     params["embedding"]["table"] *= 16  # Well past the threshold, since the cost varies by machine.
-    export(replace(stored, params=params), "ctranslate2", tmp_path / "out", "int8")
+    export_model(replace(stored, params=params), "ctranslate2", tmp_path / "out", "int8")
     stderr = capfd.readouterr().err
     assert "loses much in int8" in stderr, stderr

@@ -9,7 +9,7 @@ from tests.support.marian import edit_json, published_settings
 from transformer import TransformerError
 from transformer.interop.families.fairseq import BART_FORMAT
 from transformer.interop.families.t5 import T5_FORMAT
-from transformer.interop.generation import PEER_DEFAULTS, generation_settings, read_generation_config
+from transformer.interop.generation import TRANSFORMERS_SEARCH_DEFAULTS, generation_settings, read_generation_config
 from transformer.loading import read_model
 from transformer.storage.folder import GenerationConfig
 
@@ -33,7 +33,7 @@ def test_defaults_in_an_old_config_change_nothing(capfd):
     """A half-done decode is resumed only with an equal generation config."""
     defaults = {"max_length": 20, "early_stopping": False, "top_k": 50, "typical_p": 1.0, "num_beam_groups": 1}
     assert read_generation_config(T5_FORMAT, defaults, {}) == GenerationConfig(
-        512, 128, 512, PEER_DEFAULTS | {"min_length": 1}
+        512, 128, 512, TRANSFORMERS_SEARCH_DEFAULTS | {"min_length": 1}
     )
     assert not capfd.readouterr().err
 

@@ -131,9 +131,9 @@ def test_fine_tuning_keeps_the_tokenizer_the_prefix_and_the_start_row(stored, fo
 
 def test_what_the_target_cannot_express_is_named(stored, run_folder, tmp_path):
     with pytest.raises(TransformerError, match="norm_position = 'pre'"):
-        export.export(read_model(run_folder), "huggingface", tmp_path / "out")
+        export.export_model(read_model(run_folder), "huggingface", tmp_path / "out")
     with pytest.raises(TransformerError, match="--quantization int8 can't go with --to huggingface"):
-        export.export(stored, "huggingface", tmp_path / "out", "int8")
+        export.export_model(stored, "huggingface", tmp_path / "out", "int8")
     assert not list(tmp_path.iterdir())
 
 
@@ -141,7 +141,7 @@ def test_an_export_that_scores_differently_fails(stored, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface, "PACKAGES", ("json",))
     monkeypatch.setattr(huggingface, "score", lambda *_: [-1.0] * len(export.CHECK_PAIRS))
     with pytest.raises(TransformerError, match="failed its check"):
-        export.export(stored, "huggingface", tmp_path / "out")
+        export.export_model(stored, "huggingface", tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
@@ -150,5 +150,5 @@ def test_an_export_that_writes_other_text_fails(stored, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "_check_scores", lambda *_: 0.0)
     monkeypatch.setattr(huggingface, "decode", lambda *_: [[stored.config.pad_id]] * len(export.CHECK_PAIRS))
     with pytest.raises(TransformerError, match="other text, with '<pad>'"):
-        export.export(stored, "huggingface", tmp_path / "out")
+        export.export_model(stored, "huggingface", tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -15,7 +15,7 @@ from tests.support.runs import SMALL, SOURCES, write_corpus, write_lines
 from transformer import TransformerError
 from transformer.interop import ctranslate2 as to_ctranslate2
 from transformer.interop import huggingface
-from transformer.interop.export import export
+from transformer.interop.export import export_model
 from transformer.loading import read_model
 from transformer.tokenizers.families import import_tokenizer
 
@@ -153,7 +153,7 @@ def test_marians_beam_search_equals_transformers(opus):
 def test_marian_writes_the_same_in_ctranslate2(opus, tmp_path):
     import ctranslate2
 
-    export(read_model(opus), "ctranslate2", tmp_path / "out")
+    export_model(read_model(opus), "ctranslate2", tmp_path / "out")
     theirs, (tokenizer, _) = ctranslate2.Translator(str(tmp_path / "out")), their_model(opus)
     model, lines = transformer.load(opus, precision="float32", devices=1), SOURCES[:30]
     tokens = [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
@@ -167,7 +167,7 @@ def test_an_export_that_would_write_padding_fails(opus, tmp_path, monkeypatch):
     monkeypatch.setattr(to_ctranslate2, "banned_ids", lambda _: ())
     monkeypatch.setattr(to_ctranslate2, "BANS_IN_WEIGHTS", False)
     with pytest.raises(TransformerError, match="other text, with '<pad>'"):
-        export(read_model(opus), "ctranslate2", tmp_path / "out")
+        export_model(read_model(opus), "ctranslate2", tmp_path / "out")
 
 
 @pytest.mark.parametrize("name", [FLAN, "marian"])
@@ -213,12 +213,12 @@ def test_fine_tuned_t5_exports_to_transformers(tmp_path):
     pairs = write_lines(tmp_path / "pairs.tsv", [f"{line}\t{line.upper()}" for line in ENGLISH])
     settings = {"train": pairs, "init_from": T5, "prefix": PREFIX, "steps": 2, "devices": 1}
     run = transformer.train(settings | {"out": tmp_path / "run"}).folder
-    export(read_model(run), "huggingface", tmp_path / "out")
+    export_model(read_model(run), "huggingface", tmp_path / "out")
     assert ours(run, ENGLISH, beam=1, max_length=60) == generate(tmp_path / "out", [PREFIX + line for line in ENGLISH])
 
 
 def test_flan_t5_exports_to_transformers(tmp_path, capfd):
-    export(read_model(FLAN), "huggingface", tmp_path / "out")
+    export_model(read_model(FLAN), "huggingface", tmp_path / "out")
     assert "gives the same scores" in capfd.readouterr().err
 
 
@@ -228,11 +228,11 @@ def test_fine_tuned_marian_exports_to_transformers_and_on_to_ctranslate2(tuned_m
     run, lines = tuned_marian, SOURCES[:30]
     expected = ours(run, lines, beam=1, max_length=60)
     assert len(set(expected)) > 10
-    export(read_model(run), "huggingface", tmp_path / "hf")
+    export_model(read_model(run), "huggingface", tmp_path / "hf")
     assert generate(tmp_path / "hf", lines, num_beams=1) == expected
 
     ctranslate2.converters.TransformersConverter(str(tmp_path / "hf")).convert(str(tmp_path / "converted"))
-    export(read_model(run), "ctranslate2", tmp_path / "direct")
+    export_model(read_model(run), "ctranslate2", tmp_path / "direct")
     tokenizer, _ = their_model(tmp_path / "hf")
     tokens = [tokenizer.convert_ids_to_tokens(tokenizer.encode(line)) for line in lines]
     for folder in ("converted", "direct"):
@@ -249,7 +249,7 @@ def test_our_runs_export_to_ctranslate2(norm_position, tmp_path):
     run = transformer.train(SMALL | settings | {"steps": 150}).folder
     # A special token is never written, however likely it is.
     stored = read_model(run)
-    export(
+    export_model(
         with_bias(stored, stored.config.start_id, 30) if norm_position == "pre" else stored,
         "ctranslate2",
         tmp_path / "out",

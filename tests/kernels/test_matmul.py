@@ -16,7 +16,7 @@ def error(found, exact):
 
 
 def matmul(backend, x, kernel):
-    return jax.jit(lambda x, kernel: backend.matmul(x, backend.converted(kernel)))(x, kernel)
+    return jax.jit(lambda x, kernel: backend.matmul(x, backend.convert_kernel(kernel)))(x, kernel)
 
 
 @pytest.mark.parametrize("hardware", [AVX2, BFLOAT16_AND_VNNI, GPU], ids=str)
@@ -40,7 +40,7 @@ def test_int8_withstands_a_shared_mean_and_a_few_very_large_inputs(hardware, row
     x, kernel = np.random.default_rng(rows).standard_normal((rows, 64)).astype(np.float32) * sizes, KERNEL / sizes
     assert error(matmul(backend, x, kernel), x @ kernel.T) < 1.5e-2
     table = kernel + 50 / sizes
-    logits = jax.jit(backend.output_layer)(x, backend.converted_output(table), None)
+    logits = jax.jit(backend.output_layer)(x, backend.convert_output_kernel(table), None)
     exact = x @ table.T.astype(np.float64)
     mean = exact.mean(axis=1, keepdims=True)
     assert error(logits - mean, exact - mean) < 1.5e-2

@@ -30,7 +30,7 @@ def test_residual():
 def test_layer_norm(x, expected):
     params = {"scale": np.ones(4), "shift": np.zeros(4)}
     np.testing.assert_allclose(
-        Norm(CONFIG, Operations().normalise).apply({"params": params}, np.float32(x)), expected, atol=5e-4
+        Norm(CONFIG, Operations().normalize).apply({"params": params}, np.float32(x)), expected, atol=5e-4
     )
 
 

@@ -9,4 +9,4 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, limit, expec
     monkeypatch.setattr(devices, "CPU_QUOTA", tmp_path / "cpu.max")
     monkeypatch.setattr(devices, "_container_cores", devices._container_cores.__wrapped__)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64))
-    assert devices.cores() == expected
+    assert devices.cpu_count() == expected

@@ -32,7 +32,7 @@ def _run(search, settings):
 
     slots = jax.tree.map(jnp.asarray, new_slots(search, SLOTS, CAP))
     model = DecoderFunctions(step, lambda cache, _: cache)
-    return run_scans(search, settings, model, slots, (), settings.cap, 1, CAP)[0]
+    return run_scans(search, settings, model, slots, (), settings.max_new_tokens, 1, CAP)[0]
 
 
 def best(*constraints):

@@ -27,7 +27,7 @@ def tables(count, length, end_bias=0.0):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(search, settings, table):
-    count, cap, *_, vocab = table.shape
+    count, max_new_tokens, *_, vocab = table.shape
 
     # The cache is each beam's token before last, so a wrong parent gives wrong logits.
     def step(before, tokens, positions, _):
@@ -35,15 +35,20 @@ def _run(search, settings, table):
         return StoredLogits(logits.reshape(-1, vocab).T), tokens
 
     model = DecoderFunctions(step, lambda before, parents: jnp.take_along_axis(before, parents, axis=1))
-    slots, cache = jax.tree.map(jnp.asarray, new_slots(search, count, cap)), jnp.full((count, search.beam), START)
-    return run_scans(search, settings, model, slots, cache, settings.cap, steps=2, scans=cap)[0]
+    slots, cache = (
+        jax.tree.map(jnp.asarray, new_slots(search, count, max_new_tokens)),
+        jnp.full((count, search.beam), START),
+    )
+    return run_scans(search, settings, model, slots, cache, settings.max_new_tokens, steps=2, scans=max_new_tokens)[0]
 
 
 def run(table, forced=(), banned=(), blank=(), each=None, renormalises=False, forces_end=False, free=0, **shared):
     """`each` holds one dict of options for each slot, which override the `shared` ones."""
-    count, cap = table.shape[:2]
+    count, max_new_tokens = table.shape[:2]
     options = [DecodeOptions(**{"beam": 1, "min_length": 0} | shared | row) for row in each or [{}] * count]
-    settings = slot_settings([Sentence([], cap, forced, (slot, 0), free) for slot in range(count)], options, cap)
+    settings = slot_settings(
+        [Sentence([], max_new_tokens, forced, (slot, 0), free) for slot in range(count)], options, max_new_tokens
+    )
     special = SpecialTokens(START, END, banned, blank, renormalises, forces_end)
     slots = jax.device_get(_run(SearchConfig.of(options[0], special), settings, table))
     found = [
@@ -62,10 +67,10 @@ def score(table, tokens):
     return sum(log_probs(table, tokens[:place])[token] for place, token in enumerate(tokens))
 
 
-def every_output(cap):
+def every_output(max_new_tokens):
     words = range(1, VOCAB)
-    ended = [(*body, END) for length in range(cap) for body in itertools.product(words, repeat=length)]
-    return ended + list(itertools.product(words, repeat=cap))
+    ended = [(*body, END) for length in range(max_new_tokens) for body in itertools.product(words, repeat=length)]
+    return ended + list(itertools.product(words, repeat=max_new_tokens))
 
 
 @pytest.mark.parametrize(

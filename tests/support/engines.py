@@ -25,8 +25,8 @@ def engine_for(config, **placing):
     return Engine(device_model(config, **placing), SpecialTokens(config.start_id, config.end_id))
 
 
-def start(engine, sources, cap=None, **options):
-    sentences = [Sentence(ids, cap or len(ids) + 5) for ids in sources]
+def start(engine, sources, max_new_tokens=None, **options):
+    sentences = [Sentence(ids, max_new_tokens or len(ids) + 5) for ids in sources]
     return engine.generate(sentences, DecodeOptions(**{"beam": 1, "min_length": 0, "batch_size": 4} | options))
 
 

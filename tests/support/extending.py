@@ -3,7 +3,7 @@
 import json
 
 from tests.support import marian, t5, tokenizer_files
-from transformer.tokenizers.extend import extension_of
+from transformer.tokenizers.extend import create_extension
 from transformer.tokenizers.families import import_tokenizer
 
 KINDS = ("t5", "spiece", "marian", "nllb", "m2m100", "mbart")
@@ -28,6 +28,6 @@ def original(kind, files=None):
 
 
 def extended(tokenizer, sources=SOURCES, targets=TARGETS):
-    extension = extension_of(tokenizer)
+    extension = create_extension(tokenizer)
     extension.read(sources, targets)
     return extension.tokenizer()

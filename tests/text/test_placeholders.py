@@ -11,11 +11,11 @@ from transformer.text.placeholders import (
     MaskToken,
     Placeholder,
     compile_patterns,
+    count_placeholders,
     default_mask_tokens,
     find_placeholders,
     loses_placeholder,
     probe_mask_tokens,
-    span_counts,
 )
 from transformer.tokenizers.bpe import train_bpe
 
@@ -170,7 +170,7 @@ def test_every_span_is_kept_whatever_the_model_writes(text, data, can_write):
     ]
     output, _ = unmask(parts, outputs, ())
     check_kept(text, output)
-    assert span_counts(output) == span_counts(text)
+    assert count_placeholders(output) == count_placeholders(text)
 
 
 @given(texts)

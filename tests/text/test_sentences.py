@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from transformer import TransformerError
-from transformer.text.languages import join_sentences, writing_of
-from transformer.text.sentences import bare_language, split_sentences, split_to_fit
+from transformer.text.languages import detect_writing_system, join_sentences
+from transformer.text.sentences import base_language, split_sentences, split_to_fit
 
 SIX = ["Dr. Lee came in.", "It weighs 3.5 kilos.", "Is it raining?", "We left.", "The bus was late!", "Nobody minded."]
 
@@ -64,11 +64,11 @@ def test_a_chinese_quotation_is_split_and_a_short_one_is_not():
 
 
 def test_a_language_is_found_by_any_of_its_codes():
-    assert set(map(bare_language, ["de", "de-DE", "de_AT", "DE", "deu"])) == {"de"}
-    assert bare_language("cmn_Hans") == "zh"
+    assert set(map(base_language, ["de", "de-DE", "de_AT", "DE", "deu"])) == {"de"}
+    assert base_language("cmn_Hans") == "zh"
     for unknown in ("zz", "German", "", "und", "x-mine"):
         with pytest.raises(TransformerError, match="--language can't be"):
-            bare_language(unknown)
+            base_language(unknown)
 
 
 @pytest.mark.parametrize(
@@ -87,4 +87,4 @@ def test_a_language_is_found_by_any_of_its_codes():
     ],
 )
 def test_the_writing_system_is_that_of_most_of_the_text(text, writing):
-    assert writing_of([text]) == writing
+    assert detect_writing_system([text]) == writing

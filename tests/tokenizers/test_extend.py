@@ -7,7 +7,7 @@ from tests.support import runs, tokenizer_files
 from tests.support.extending import KINDS, NORMALISED, SOURCES, TARGETS, extended, files_of, original
 from transformer import TransformerError
 from transformer.tokenizers import extend
-from transformer.tokenizers.extend import extension_of
+from transformer.tokenizers.extend import create_extension
 from transformer.tokenizers.families import make_tokenizer
 
 USUAL = [*runs.SOURCES[:50], *runs.TARGETS[:50], *tokenizer_files.SENTENCES, "a </s> <extra_id_0> <mask> b"]
@@ -56,7 +56,7 @@ def test_marian_gets_ids_for_pieces_that_its_vocabulary_lacks_and_none_for_a_tag
 @pytest.mark.parametrize("name", ["bart", "mt5"])
 def test_a_tokenizer_with_byte_tokens_needs_no_extension(name):
     tokenizer = original(tokenizer_files.KINDS[name], tokenizer_files.files(name))
-    assert extension_of(tokenizer) is None or extended(tokenizer) is tokenizer
+    assert create_extension(tokenizer) is None or extended(tokenizer) is tokenizer
 
 
 def test_an_m2m100_whose_added_tokens_transformers_would_lose_is_refused():
@@ -67,10 +67,10 @@ def test_an_m2m100_whose_added_tokens_transformers_would_lose_is_refused():
 
 def test_marks_are_widened_only_beside_chinese():
     texts = ["鲸，鱼？！", "Tom，鲸说：“鱼”，Tom", "鲸 10:30, or 1,000?", "Yes, Tom!"]
-    marks = extend.count_marks([*texts, "鲸;鱼;鲸；"])
+    marks = extend.count_punctuation([*texts, "鲸;鱼;鲸；"])
     narrow = extended(original("spiece"), [], texts)
-    assert extend.lost_marks(narrow, marks) == list("，？：")
-    wide = extend.widening(narrow, "，？：！")
+    assert extend.lost_punctuation(narrow, marks) == list("，？：")
+    wide = extend.with_full_width_decoder(narrow, "，？：！")
     assert wide.encode_target(texts) == narrow.encode_target(texts)
     assert list(map(wide.decode, wide.encode_target(texts))) == texts
-    assert [extend.can_widen(original(kind)) for kind in ("t5", "spiece", "marian")] == [True, False, False]
+    assert [extend.can_decode_full_width(original(kind)) for kind in ("t5", "spiece", "marian")] == [True, False, False]

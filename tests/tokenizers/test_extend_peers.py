@@ -49,8 +49,8 @@ def test_a_published_t5_writes_chinese_marks(name, tmp_path):
     sources = ["The house, is it small?  ", " a <extra_id_0> b <extra_id_1>", "Hello，world"]
     targets = ["你好，汤姆。你好吗？", "Tom，现在是10:30！", "Съешь ещё этих булок, да?"]
     old = import_model(name).tokenizer
-    assert extend.can_widen(old)
-    ours = extend.widening(extended(old, sources, targets), "，？！：")
+    assert extend.can_decode_full_width(old)
+    ours = extend.with_full_width_decoder(extended(old, sources, targets), "，？！：")
     assert ours.encode_source(sources) == old.encode_source(sources)
     assert list(map(ours.decode, ours.encode_target(targets))) == targets
     assert_alike(ours, in_transformers(ours, "t5", tmp_path), sources, targets)

@@ -9,7 +9,7 @@ import tokenizers
 from tests.support.tokenizer_files import KINDS, SENTENCES, files, size
 from transformer import TransformerError
 from transformer.tokenizers.families import MBART_50, NLLB_200, import_tokenizer, make_tokenizer
-from transformer.tracing.recording import labels
+from transformer.tracing.recording import token_labels
 
 CONTROL_TEXT = "a <s> </s> <pad> <unk> deu_Latn de_DE __de__ <0x41>"
 
@@ -53,7 +53,7 @@ def test_bart_is_read_from_either_form_of_its_files(without):
     texts = [*SENTENCES, " Two  spaces and a <mask>. ", "🙂"]
     assert ours.encode_source(texts) == ours.encode_target(texts) == [theirs.encode(text).ids for text in texts]
     assert list(map(ours.decode, ours.encode_target(SENTENCES))) == SENTENCES
-    assert "".join(labels(ours, ours.encode_source(["The house."])[0])) == "<s>The▁house.</s>"
+    assert "".join(token_labels(ours, ours.encode_source(["The house."])[0])) == "<s>The▁house.</s>"
 
 
 @pytest.mark.parametrize("name", KINDS)

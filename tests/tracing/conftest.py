@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from transformer.tracing.render import page
+from transformer.tracing.render import render_page
 
 DESKTOP = (1280, 800)
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -27,7 +27,7 @@ def browse(chromium, tmp_path):
 
     def open_page(trace, size=DESKTOP):
         path = tmp_path / "trace.html"
-        path.write_text(page(trace), encoding="utf-8")
+        path.write_text(render_page(trace), encoding="utf-8")
         viewport = {"width": size[0], "height": size[1]}
         tab = tabs.enter_context(chromium.new_context(viewport=viewport, offline=True)).new_page()
         tab.set_default_timeout(10_000)

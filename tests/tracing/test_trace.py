@@ -8,7 +8,7 @@ import transformer
 from tests.support.runs import ROOT, SOURCES
 from tests.tracing.traces import long_trace, random_model
 from transformer import TransformerError
-from transformer.tracing.render import account, page
+from transformer.tracing.render import format_summary, render_page
 
 
 def check_against_decoding(name, text, prefix=None):
@@ -38,8 +38,8 @@ def test_a_trace_equals_greedy_decoding(run_folder):
         trace.embedding["embedding"] + trace.embedding["position_encoding"], trace.embedding["sum"], atol=1e-6
     )
     np.testing.assert_array_equal(trace.embedding["sum"], trace.encoder[0]["self_attention"]["input"])
-    assert f"Answer: {trace.output}" in account(trace)
-    assert "<unk>" not in account(trace)
+    assert f"Answer: {trace.output}" in format_summary(trace)
+    assert "<unk>" not in format_summary(trace)
 
 
 @pytest.mark.peers
@@ -61,8 +61,8 @@ def test_the_example_answers_its_question(tmp_path):
 def test_users_text_stays_text_and_bytes_show_as_characters(run_folder):
     trace = transformer.trace(run_folder, "</script>$data龘\x1b")
     assert trace.source_pieces[-4:-1] == ["龘 1/3", "龘 2/3", "龘 3/3"]
-    assert "\x1b" not in account(trace)
-    html = page(trace)
+    assert "\x1b" not in format_summary(trace)
+    html = render_page(trace)
     assert html.count("</script>") == 2
     assert '<dd id="input">&lt;/script&gt;$data龘' in html
     data = re.search(r'type="application/json">(.*?)</script>', html)[1]
@@ -86,5 +86,5 @@ def test_the_summary_reports_unknown_tokens():
     trace = long_trace("post-norm")
     written = trace.output_pieces.count("<unk>")
     assert "<unk>" not in trace.output
-    assert "The input has 1 <unk>" in account(trace)
-    assert re.search(f"wrote {written} <unk>.* dropped from the answer", account(trace))
+    assert "The input has 1 <unk>" in format_summary(trace)
+    assert re.search(f"wrote {written} <unk>.* dropped from the answer", format_summary(trace))

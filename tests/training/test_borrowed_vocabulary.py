@@ -11,7 +11,7 @@ from tests.support.runs import SMALL, opened, seem_begun, write_corpus
 from transformer import TrainConfig, TransformerError
 from transformer.decoding.tasks import Task, stored_task
 from transformer.interop import huggingface
-from transformer.interop.export import export
+from transformer.interop.export import export_model
 from transformer.loading import read_model
 
 
@@ -86,8 +86,8 @@ def test_with_an_imported_vocabulary_it_exports_to_ctranslate2_alone(student, tm
     pytest.importorskip("ctranslate2")
     model = opened(student | {"tokenizer": imported("marian", tmp_path / "marian")}).model
     model = dataclasses.replace(model, params=random_params(model.config))
-    export(model, "ctranslate2", tmp_path / "exported")
+    export_model(model, "ctranslate2", tmp_path / "exported")
     assert "gives the same scores" in capfd.readouterr().err
     assert '"add_source_eos": false' in (tmp_path / "exported/config.json").read_text()
     with pytest.raises(TransformerError, match=r"can't express .* Try --to ctranslate2"):
-        export(model, "huggingface", tmp_path / "refused")
+        export_model(model, "huggingface", tmp_path / "refused")

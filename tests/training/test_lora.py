@@ -86,8 +86,8 @@ def plain_loss_and_gradient(config, trainable):
 
 def check_step(settings, devices=1, accumulate=1, tolerance=1e-4):
     trained, frozen = perturbed_params(settings.model, settings.trainable)
-    state = TrainState(settings, local_devices(devices), trained, base=frozen)
-    totals = state.step(state.feed(STORE, ROWS, SHAPE, SEEDS, accumulate), 1.0).totals
+    state = TrainState(settings, local_devices(devices), trained, frozen=frozen)
+    totals = state.step(state.put_batch(STORE, ROWS, SHAPE, SEEDS, accumulate), 1.0).totals
     loss, gradient = plain_loss_and_gradient(settings.model, settings.trainable)
     assert float(totals.loss / totals.tokens) == pytest.approx(float(loss), rel=tolerance)
     # After one step, Adam's first moment is a tenth of the gradient.
@@ -127,7 +127,9 @@ def test_with_native_kernels():
 def test_an_accelerator_holds_frozen_matrices_in_bfloat16_and_the_host_keeps_them_exact():
     trainable = replace(LORA, freeze=("encoder",))
     state = check_step(settings_of(UNTIED, trainable, AcceleratorTrainingBackend(GPU, "bfloat16")), tolerance=0.2)
-    assert {name.split("/")[-1] for name, each in state._frozen.items() if each.dtype == jnp.bfloat16} == {"kernel"}
+    assert {name.split("/")[-1] for name, each in state._frozen_on_devices.items() if each.dtype == jnp.bfloat16} == {
+        "kernel"
+    }
     found, expected = state.merged(state.params())["encoder"], random_params(UNTIED)["encoder"]
     np.testing.assert_array_equal(ravel_pytree(found)[0], ravel_pytree(expected)[0])
 

@@ -86,7 +86,7 @@ def test_the_step_that_was_analyzed_is_the_one_that_runs():
     two, shape = devices.local_devices(2), RowShape(8, 8)
     state = TrainState(SMALL, two, random_params(SMALL.model))
     fit = state.fit(4, shape, GB)
-    batch = state.feed(TokenStore.of([[5, 6]], [[7, 8]]), [[0]] * 4, shape, np.zeros(4, np.uint32), fit.accumulate)
+    batch = state.put_batch(TokenStore.of([[5, 6]], [[7, 8]]), [[0]] * 4, shape, np.zeros(4, np.uint32), fit.accumulate)
     with programs_made() as made:
         metrics = [jax.device_get(state.step(batch, 1.0)) for _ in range(2)]
     assert (made, metrics[1].totals.tokens) == ([], 8)

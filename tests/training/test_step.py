@@ -33,7 +33,7 @@ ROWS = [[0], [1, 2], [3], [4], [5, 6]]
 
 def run_step(settings=PLAIN, devices=1, accumulate=1, params=None):
     state = TrainState(settings, local_devices(devices), params or random_params(CONFIG))
-    batch = state.feed(STORE, ROWS, RowShape(40, 150), np.arange(5, dtype=np.uint32) + 7, accumulate)
+    batch = state.put_batch(STORE, ROWS, RowShape(40, 150), np.arange(5, dtype=np.uint32) + 7, accumulate)
     return state, jax.device_get(state.step(batch, 1.0))
 
 

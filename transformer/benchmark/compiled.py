@@ -26,7 +26,7 @@ from transformer.terminal import note
 from transformer.training.logging import step_work
 from transformer.training.lora import count_trained, flop_multipliers
 from transformer.training.plan import Plan
-from transformer.training.state import USABLE_SHARE, MemoryFit, fit_step, memory_limit
+from transformer.training.state import USABLE_MEMORY_FRACTION, MemoryFit, fit_step, memory_limit
 from transformer.training.step import StepSettings
 
 GIB = 2**30
@@ -67,7 +67,7 @@ class Gpu:
     flops: dict[str, float]  # This is the peak of dense matmuls in each precision.
 
 
-CARDS: dict[Target, Gpu] = {
+GPUS: dict[Target, Gpu] = {
     "h100": Gpu("H100 SXM", (9, 0), 132, 128, 1.98, 228, 50, 79 * GIB, 3.35e12, {"bfloat16": 989e12, "float32": 67e12}),
     "a100-40": Gpu(
         "A100 40GB", (8, 0), 108, 64, 1.41, 164, 40, 39 * GIB, 1.555e12, {"bfloat16": 312e12, "float32": 19.5e12}
@@ -127,12 +127,12 @@ def compile_step(
     accumulate: int | None = None,
 ) -> CompiledStep:
     """Compile the step with the micro-batches that training would choose. A `target` needs compile-only devices."""
-    gpu = CARDS[target] if target else None
+    gpu = GPUS[target] if target else None
     device = gpu.name if gpu else devices[0].device_kind
     note(f"Compiling the training step for {len(devices)} × {device}, which can take minutes.")
-    limit = int(USABLE_SHARE * JAX_MEMORY_FRACTION * gpu.memory) if gpu else memory_limit(devices)
+    limit = int(USABLE_MEMORY_FRACTION * JAX_MEMORY_FRACTION * gpu.memory) if gpu else memory_limit(devices)
     options = COMPILER_OPTIONS if gpu else None
-    with naming_missing_tools() if gpu else contextlib.nullcontext():
+    with explain_missing_tools() if gpu else contextlib.nullcontext():
         fit = fit_step(settings, devices, plan.rows, plan.row_shape, limit, accumulate, options)
     step = describe_step(settings, plan, data, devices, fit, limit)
     if gpu is None:
@@ -173,14 +173,14 @@ def _mean_work(settings: StepSettings, plan: Plan, data: PreparedData) -> tuple[
 
 
 def _roofline_bound(gpu: Gpu, precision: str, flops: float, hlo: str) -> Bound:
-    kernels = kernels_of(hlo)
-    launches, traffic_bytes = sum(kernel.runs for kernel in kernels), traffic(kernels)
+    kernels = parse_kernels(hlo)
+    launches, traffic_bytes = sum(kernel.runs for kernel in kernels), memory_traffic(kernels)
     arithmetic_seconds, traffic_seconds = flops / gpu.flops[precision], traffic_bytes / gpu.bytes_per_second
     return Bound(launches, traffic_bytes, arithmetic_seconds, traffic_seconds, max(arithmetic_seconds, traffic_seconds))
 
 
-def chosen_devices(target: Target | None, count: int | None) -> Devices:
-    return compile_only_devices(CARDS[target], count or 1) if target else local_devices(count)
+def select_devices(target: Target | None, count: int | None) -> Devices:
+    return compile_only_devices(GPUS[target], count or 1) if target else local_devices(count)
 
 
 def compile_only_devices(gpu: Gpu, count: int) -> Devices:
@@ -230,7 +230,7 @@ def _target_config(gpu: Gpu) -> str:
 
 
 @contextlib.contextmanager
-def naming_missing_tools() -> Iterator[None]:
+def explain_missing_tools() -> Iterator[None]:
     """Explain a missing CUDA tool. The tools may be installed in several ways, so only compiling shows one missing."""
     try:
         yield
@@ -257,7 +257,7 @@ class Instruction(NamedTuple):
 Computation = dict[str, Instruction]
 
 
-def kernels_of(text: str) -> list[Kernel]:
+def parse_kernels(text: str) -> list[Kernel]:
     """List the kernels in the HLO text of a GPU program.
 
     A kernel is assumed to read each operand and write each result once, as if the GPU had no cache. Transfers between
@@ -276,7 +276,7 @@ def kernels_of(text: str) -> list[Kernel]:
     return list(walk(computations[entry], 1))
 
 
-def traffic(kernels: list[Kernel]) -> int:
+def memory_traffic(kernels: list[Kernel]) -> int:
     return sum(kernel.bytes * kernel.runs for kernel in kernels)
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from transformer.benchmark.compiled import Bound, CompiledStep, Step, chosen_devices, compile_step
+from transformer.benchmark.compiled import Bound, CompiledStep, Step, compile_step, select_devices
 from transformer.benchmark.settings import STANDARD_OUTPUT, BenchmarkSettings, DryRunSettings
 from transformer.benchmark.timing import Speed, peak_memory, time_decoding, time_training
 from transformer.benchmark.workload import Workload, model_workload, planned_training, preset_workload
@@ -30,7 +30,7 @@ Results = tuple[dict[str, Any], dict[str, str]]  # For JSON, and in words.
 
 def benchmark(settings: BenchmarkSettings) -> str:
     """Writes the files that the settings name, and gives what is to be printed."""
-    devices = chosen_devices(settings.target, settings.devices)
+    devices = select_devices(settings.target, settings.devices)
     workload = _workload(settings, on_cpu=devices[0].platform == "cpu")
     facts, rows = _compiled(workload, devices, settings) if settings.target else _timed(workload, devices)
     as_json = json.dumps({"model": workload.name, "target": settings.target} | facts, indent=1)
@@ -91,7 +91,7 @@ def dry_run(spec: RunSpec, settings: DryRunSettings) -> str:
         raise TransformerError(
             "A dry run joins no other host, so leave out --coordinator. With --target, --devices counts all the cards."
         )
-    devices = chosen_devices(settings.target, spec.devices)
+    devices = select_devices(settings.target, spec.devices)
     with draft_run(spec, hardware_of(devices[0])) as run:
         plan, pairs = run.plan, len(run.data.store)
         compiled = compile_step(step_settings(run, devices), plan, run.data, devices, settings.target, spec.accumulate)

@@ -31,11 +31,11 @@ from transformer.training.loop import PreparedStep, prepared_steps
 from transformer.training.state import TrainState, memory_limit
 
 # Timing ends after this long, so that a large model on a slow machine gets fewer passes.
-PATIENCE_SECONDS = 15
+TIME_BUDGET_SECONDS = 15
 BEAMS = (1, 4)
 DECODING_PASSES = 3
 # The peak FLOP/s is the best of several multiplications of square matrices of this size.
-CPU_PRODUCT, ACCELERATOR_PRODUCT = 1536, 8192
+CPU_MATMUL_SIZE, ACCELERATOR_MATMUL_SIZE = 1536, 8192
 PEAK_TRIES = 8
 
 
@@ -143,7 +143,7 @@ def within_time_budget(passes: Iterable[Pass]) -> list[Pass]:
     finished = []
     for each in passes:
         finished.append(each)
-        if sum(done.seconds for done in finished) > PATIENCE_SECONDS:
+        if sum(done.seconds for done in finished) > TIME_BUDGET_SECONDS:
             break
     return finished
 
@@ -157,7 +157,7 @@ def _summarize(passes: list[Pass], backend: XlaBackend | NativeBackend, peak: fl
 
 def matmul_peak(backend: XlaBackend | NativeBackend, devices: Devices) -> float:
     """Measure the FLOP/s of a large matmul on all the devices at once."""
-    size = CPU_PRODUCT if backend.hardware.is_cpu else ACCELERATOR_PRODUCT
+    size = CPU_MATMUL_SIZE if backend.hardware.is_cpu else ACCELERATOR_MATMUL_SIZE
     matrix = np.random.default_rng(0).standard_normal((size, size), np.float32)
     multiply = pmap(lambda rows, kernel, _: backend.matmul(rows, kernel), devices, (None, None, 0))
     arguments = *replicate(_matmul_operands(backend, matrix), devices), np.zeros(len(devices))
@@ -174,8 +174,8 @@ def _matmul_operands(backend: XlaBackend | NativeBackend, matrix: Any) -> tuple[
     """Convert the operands to the backend's formats beforehand, so that the conversion isn't timed."""
     if isinstance(backend, NativeTrainingBackend):
         return matrix, matrix
-    rows = backend.rounded(matrix) if isinstance(backend, XlaBackend) else matrix
-    return rows, backend.converted(matrix)
+    rows = backend.cast_kernel(matrix) if isinstance(backend, XlaBackend) else matrix
+    return rows, backend.convert_kernel(matrix)
 
 
 def peak_memory(devices: Devices) -> int | None:

@@ -8,7 +8,7 @@ import numpy as np
 from transformer.data.batching import CorpusWeight
 from transformer.data.prepare import PreparedData
 from transformer.data.store import TokenStore
-from transformer.interop.families import FAMILIES, OWN
+from transformer.interop.families import FAMILIES, TRANSFORMER
 from transformer.kernels.hardware import hardware_of
 from transformer.kernels.selection import training_backend
 from transformer.model.config import ModelConfig
@@ -30,7 +30,7 @@ class Workload:
     batch_tokens: int
     optimizer: str = "adam"
     precision: str = "auto"
-    family: str = OWN.name
+    family: str = TRANSFORMER.name
 
 
 @dataclass(frozen=True)

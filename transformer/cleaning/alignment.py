@@ -33,7 +33,7 @@ MIN_PASS_RATE, WARN_PASS_RATE = 0.3, 0.7  # Lower pass rates suggest a wrong mod
 Ids = list[list[int]]
 
 
-class Scorer:
+class PairScorer:
     def __init__(self, model: Translator, task: Mapping[str, Any]) -> None:
         # The language flags also serve the other filters, so they are passed on only to a model that uses them.
         uses_languages = model.tokenizer.languages or model.generation_config.prefixes
@@ -51,7 +51,7 @@ class Scorer:
 
 
 class AlignmentFilter:
-    def __init__(self, scorer: Scorer, sample: Sequence[Pair]) -> None:
+    def __init__(self, scorer: PairScorer, sample: Sequence[Pair]) -> None:
         self._scorer = scorer
         by_length = sorted(zip(*scorer.tokenize(sample), strict=True), key=lambda pair: len(pair[0]))
         sources, targets = [source for source, _ in by_length], [target for _, target in by_length]
@@ -94,7 +94,9 @@ class AlignmentFilter:
         return list(itertools.islice(itertools.chain(others, itertools.repeat(source)), OTHER_SOURCES))
 
 
-def with_misaligned(chunks: Iterable[FilteredChunk], scorer: Scorer, sample: Sequence[Pair]) -> Iterator[FilteredChunk]:
+def flag_misaligned(
+    chunks: Iterable[FilteredChunk], scorer: PairScorer, sample: Sequence[Pair]
+) -> Iterator[FilteredChunk]:
     """Add the reason "misaligned" to the chunks. The pairs in `sample` have passed the other filters."""
     if len(sample) < MIN_PAIRS:
         raise TransformerError(f"--model needs at least {MIN_PAIRS} pairs that pass the other rules, to compare.")

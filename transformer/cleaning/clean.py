@@ -17,12 +17,12 @@ from transformer.cleaning.filters import (
     SAMPLE_PAIRS,
     FilteredChunk,
     Filters,
-    Sample,
+    PairSample,
     apply_filters,
-    check_named,
+    check_languages,
     fit_filters,
 )
-from transformer.cleaning.matching import Excluded
+from transformer.cleaning.matching import ExcludedTexts
 from transformer.data.corpus import Corpus, Pair
 from transformer.errors import TransformerError, os_errors_for
 from transformer.files import STDOUT, atomic_writer, check_output
@@ -32,7 +32,7 @@ from transformer.formats.detect import FORMATS, SPREADSHEETS, InputRows
 from transformer.formats.lines import STDIN, display_name, is_stream
 from transformer.settings import flag
 from transformer.terminal import excerpt, note, plural, progress
-from transformer.text.languages import checked_code
+from transformer.text.languages import validate_language
 
 if TYPE_CHECKING:
     from transformer.decoding.translator import Translator
@@ -72,13 +72,13 @@ class Report:
             "source_script": source.script,
             "target_language": target.code,
             "target_script": target.script,
-            "length_ratio": round(ratio.usual, 3) if ratio.is_learnt else None,
+            "length_ratio": round(ratio.usual, 3) if ratio.is_fitted else None,
         }
 
     def as_table(self) -> str:
         """It shows kept pairs too, since the wrong columns may well pass every rule."""
         total, ratio = self.counts.total(), self.rules.ratio
-        usual = f" A target is usually {ratio.usual:.2f} times as long as its source." if ratio.is_learnt else ""
+        usual = f" A target is usually {ratio.usual:.2f} times as long as its source." if ratio.is_fitted else ""
         lines = [
             f"{self.rules.direction}.{usual}",
             "",
@@ -142,26 +142,26 @@ def clean_file(
         raise TransformerError("Standard input (-) can stand for only one file.")
     for setting in LANGUAGES:
         if task[setting] is not None:
-            checked_code(task[setting], flag(setting))
+            validate_language(task[setting], flag(setting))
     codes = task["source_language"], task["target_language"]
-    excluded = Excluded(exclude, corpus.columns, corpus.encoding)
+    excluded = ExcludedTexts(exclude, corpus.columns, corpus.encoding)
 
-    sample = Sample(SAMPLE_PAIRS)
+    sample = PairSample(SAMPLE_PAIRS)
     with _after_sampling(corpus, sample) as (pairs, count):
         if not sample.pairs:
             raise TransformerError(f"{name}: the corpus is empty. No pair has text on both sides.")
         rules = fit_filters(sample.pairs, codes)
-        check_named(rules, sample.pairs, codes, name)
+        check_languages(rules, sample.pairs, codes, name)
         for remark in rules.remarks():
             note(f"Warning: {remark}")
         # A blank row is no pair.
         chunks = apply_filters((pair for pair in pairs if pair[0].strip() or pair[1].strip()), rules, excluded)
         reasons = [reason for reason in REASONS if excluded or reason != "excluded"]
         if load:
-            from transformer.cleaning.alignment import MISALIGNED, Scorer, with_misaligned
+            from transformer.cleaning.alignment import MISALIGNED, PairScorer, flag_misaligned
 
-            plausible = _kept(apply_filters(sample.pairs, rules, Excluded()))
-            chunks = with_misaligned(chunks, Scorer(load(), task), plausible)
+            plausible = _kept(apply_filters(sample.pairs, rules, ExcludedTexts()))
+            chunks = flag_misaligned(chunks, PairScorer(load(), task), plausible)
             reasons.append(MISALIGNED)
         report = Report(rules, reasons)
         _write(chunks, count, output, rejected or os.devnull, report)
@@ -171,13 +171,13 @@ def clean_file(
 
 
 @contextlib.contextmanager
-def _after_sampling(corpus: Corpus, sample: Sample) -> Iterator[tuple[Iterator[Pair], int]]:
+def _after_sampling(corpus: Corpus, sample: PairSample) -> Iterator[tuple[Iterator[Pair], int]]:
     """Fills the sample, and gives the rows and their number. A stream is kept in a temporary file meanwhile."""
     samples = [sample]
 
     def read() -> Table:
         table = corpus.read()
-        return replace(table, rows=samples.pop().taking_from(table.rows)) if samples else table
+        return replace(table, rows=samples.pop().observe(table.rows)) if samples else table
 
     rows = InputRows(corpus.paths, read)
     with contextlib.ExitStack() as stack:

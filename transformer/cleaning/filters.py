@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from transformer.cleaning.langid import LanguageFilter, fit_language
-from transformer.cleaning.matching import CHUNK_CHARACTERS, Excluded, KeySet, Texts, hash_keys
+from transformer.cleaning.matching import CHUNK_CHARACTERS, ExcludedTexts, KeySet, Texts, hash_keys
 from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, nonempty_pairs
 from transformer.errors import TransformerError
 from transformer.streams import chunked_by_size
@@ -46,15 +46,15 @@ REASON_MESSAGES = {
     "length": "with implausible lengths",
     "duplicate": "that are duplicates",
 }
-NUMBERS = {reason: number for number, reason in enumerate(("", *REASONS))}
+REASON_IDS = {reason: number for number, reason in enumerate(("", *REASONS))}
 WARNING_SAMPLE_PAIRS, MIN_PAIRS_TO_WARN = 1000, 500
-MUCH_NOISE = 0.1
+NOISE_SHARE_TO_WARN = 0.1
 
-Codes = tuple[str | None, str | None]  # The source's language and the target's, if the user named them.
+LanguageCodes = tuple[str | None, str | None]  # The source's language and the target's, if the user named them.
 FilteredChunk = tuple[list[Pair], list[str]]  # Pairs, and the reason for rejecting each, or "" if it is kept.
 
 
-class Sample:
+class PairSample:
     """A streaming sample: the distinct pairs with the highest checksums, so order and repeats can't bias it."""
 
     def __init__(self, size: int) -> None:
@@ -66,7 +66,7 @@ class Sample:
     def pairs(self) -> list[Pair]:
         return [pair for _, pair in sorted(self._highest)]
 
-    def taking_from(self, pairs: Iterable[Pair]) -> Iterator[Pair]:
+    def observe(self, pairs: Iterable[Pair]) -> Iterator[Pair]:
         """Yield the pairs unchanged, and sample them as they pass."""
         for pair in pairs:
             key = zlib.crc32((pair[0] + pair[1]).encode())
@@ -93,7 +93,7 @@ class LengthRatio:
     deviation: float = 0.34  # The standard deviation for texts of REFERENCE_LENGTH.
     below: float = DEVIATIONS[0]  # The limits on either side of the mean, in standard deviations.
     above: float = DEVIATIONS[0]
-    is_learnt: bool = False
+    is_fitted: bool = False
 
     @property
     def usual(self) -> float:
@@ -124,7 +124,7 @@ def fit_length_ratio(sources: np.ndarray, targets: np.ndarray) -> LengthRatio:
         gap = NOISE_DISTANCE * deviations[1]
         means[0], means[2] = min(means[0], means[1] - gap), max(means[2], means[1] + gap)
     below, _, above = np.interp(shares, NOISE_SHARES, DEVIATIONS).tolist()
-    return LengthRatio(float(means[1]), float(deviations[1]), below, above, is_learnt=True)
+    return LengthRatio(float(means[1]), float(deviations[1]), below, above, is_fitted=True)
 
 
 def lengths_are_unrelated(sources: np.ndarray, targets: np.ndarray) -> bool:
@@ -185,7 +185,7 @@ class Filters:
         return remarks
 
 
-def fit_filters(sample: Sequence[Pair], codes: Codes = (None, None)) -> Filters:
+def fit_filters(sample: Sequence[Pair], codes: LanguageCodes = (None, None)) -> Filters:
     """Fit each filter to the pairs that the earlier filters accept."""
     sources, targets = _split_sides(sample)
     differing = np.flatnonzero(~_is_copy(sources, targets))
@@ -203,7 +203,7 @@ def fit_filters(sample: Sequence[Pair], codes: Codes = (None, None)) -> Filters:
     return Filters(source, target, ratio, allows_copies=one_language)
 
 
-def check_named(filters: Filters, sample: Sequence[Pair], codes: Codes, name: str) -> None:
+def check_languages(filters: Filters, sample: Sequence[Pair], codes: LanguageCodes, name: str) -> None:
     """Raise an error if a language that the user named would reject nearly every pair."""
     sides = zip(("source", "target"), (filters.source, filters.target), _split_sides(sample), codes, strict=True)
     for side, language, texts, code in sides:
@@ -215,7 +215,7 @@ def check_named(filters: Filters, sample: Sequence[Pair], codes: Codes, name: st
             )
 
 
-def apply_filters(pairs: Iterable[Pair], filters: Filters | None, excluded: Excluded) -> Iterator[FilteredChunk]:
+def apply_filters(pairs: Iterable[Pair], filters: Filters | None, excluded: ExcludedTexts) -> Iterator[FilteredChunk]:
     """Yield chunks of pairs with their reasons for rejection. Without `filters`, only `excluded` applies."""
     seen = KeySet()
     for chunk in chunked_by_size(pairs, _pair_size, CHUNK_CHARACTERS):
@@ -254,7 +254,7 @@ class CorpusCleaner:
 
     def __init__(
         self,
-        cleaned: Mapping[AnyCorpus, Codes],
+        cleaned: Mapping[AnyCorpus, LanguageCodes],
         exclude: Sequence[str],
         columns: Sequence[str | int] | None,
         encoding: str | None,
@@ -287,15 +287,15 @@ class CorpusCleaner:
         return pairs if self.cleans(corpus) else warn_if_noisy(corpus, pairs, tally)
 
     @functools.cached_property
-    def _excluded(self) -> Excluded:
-        return Excluded(*self._excluding)
+    def _excluded(self) -> ExcludedTexts:
+        return ExcludedTexts(*self._excluding)
 
     def _judge(self, corpus: AnyCorpus) -> tuple[bytes, list[str]]:
         excluded, verdicts = self._excluded, bytearray()
         rules = self._learn(corpus) if self.cleans(corpus) else None
         with progress("Cleaning", total=None) as show:
             for _, reasons in apply_filters(nonempty_pairs(corpus, PairCounts()), rules, excluded):
-                verdicts.extend(map(NUMBERS.__getitem__, reasons))
+                verdicts.extend(map(REASON_IDS.__getitem__, reasons))
                 show(len(verdicts))
         if all(verdicts):
             counts = ", ".join(
@@ -311,27 +311,27 @@ class CorpusCleaner:
         return bytes(verdicts), remarks
 
     def _learn(self, corpus: AnyCorpus) -> Filters:
-        sample, codes = Sample(SAMPLE_PAIRS), self._cleaned[corpus]
-        for _ in sample.taking_from(nonempty_pairs(corpus, PairCounts())):
+        sample, codes = PairSample(SAMPLE_PAIRS), self._cleaned[corpus]
+        for _ in sample.observe(nonempty_pairs(corpus, PairCounts())):
             pass
         rules = fit_filters(sample.pairs, codes)
-        check_named(rules, sample.pairs, codes, corpus.name)
+        check_languages(rules, sample.pairs, codes, corpus.name)
         return rules
 
 
 def warn_if_noisy(corpus: AnyCorpus, pairs: Iterable[Pair], tally: PairCounts) -> Iterator[Pair]:
     """The same pairs. After the last, `tally` has a warning if a sample of them shows much noise."""
-    sample = Sample(WARNING_SAMPLE_PAIRS)
-    yield from sample.taking_from(pairs)
+    sample = PairSample(WARNING_SAMPLE_PAIRS)
+    yield from sample.observe(pairs)
     total = sample.counts.total()
     if total < MIN_PAIRS_TO_WARN or (isinstance(corpus, Corpus) and corpus.is_demo):
         return
     found: Counter[str] = Counter()
-    for chunk in apply_filters(sample.pairs, fit_filters(sample.pairs), Excluded()):
+    for chunk in apply_filters(sample.pairs, fit_filters(sample.pairs), ExcludedTexts()):
         for pair, reason in zip(*chunk, strict=True):
             found[reason] += 1
             found[reason or "duplicate"] += sample.counts[pair] - 1
-    if (share := 1 - found.pop("", 0) / total) >= MUCH_NOISE:
+    if (share := 1 - found.pop("", 0) / total) >= NOISE_SHARE_TO_WARN:
         kinds = [
             f"{count / total:.0%} {REASON_MESSAGES[each]}" for each, count in found.most_common() if count > total / 100
         ]

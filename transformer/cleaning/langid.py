@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from transformer.cleaning.matching import SCRIPTS, Texts, covering_script
-from transformer.text.languages import parse_language, writing_in
+from transformer.text.languages import parse_language, script_writing_system
 
 MAX_BYTES = 120  # Only the start of each text is read. More would seldom change the answer.
 # Scores are summed as 16-bit integers, so MAX_BYTES * STEPS_PER_NAT * -MIN_LOG_PROB must fit in one.
@@ -128,7 +128,7 @@ class LanguageFilter:
         features = load_identifier().features(texts.texts, self.script == "Latn")
         evidence = load_identifier().scores(features) - features.sum_rows(self.log_probs)[:, None]
         is_wrong = texts.has_letters & ((evidence / _temperatures(features) + self.log_odds).max(1) > MIN_LOG_ODDS)
-        if writing_in(self.script or "") == "spaced":
+        if script_writing_system(self.script or "") == "spaced":
             # A single word may be a name or a loanword in any language.
             is_wrong[is_wrong] = [len(text.split(None, 1)) > 1 for text in itertools.compress(texts.texts, is_wrong)]
         return is_wrong
@@ -190,7 +190,7 @@ def _choose_script(texts: Texts, code: str | None) -> str | None:
     """Return the script that the code names or clearly implies, or else the most common script in the texts."""
     parsed = parse_language(code) if code else None
     if parsed and (parsed.script or parsed.language not in MULTI_SCRIPT_LANGUAGES):
-        return covering_script(parsed.written_in)
+        return covering_script(parsed.effective_script)
     if not texts.has_letters.any():
         return None
     return SCRIPTS[np.bincount(texts.letters[texts.has_letters].argmax(1)).argmax()]
@@ -201,7 +201,7 @@ def _is_transliterated(code: str | None) -> bool:
     parsed = parse_language(code) if code else None
     if not parsed or parsed.language in MULTI_SCRIPT_LANGUAGES or not (default := parse_language(parsed.language)):
         return False
-    return parsed.script is not None and covering_script(parsed.script) != covering_script(default.written_in)
+    return parsed.script is not None and covering_script(parsed.script) != covering_script(default.effective_script)
 
 
 def _most_common_languages(shares: np.ndarray) -> list[str]:

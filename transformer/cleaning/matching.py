@@ -146,7 +146,7 @@ class KeySet:
         return is_new
 
 
-class Excluded:
+class ExcludedTexts:
     """The texts that --exclude names. They match either side of a pair, ignoring case, spacing and punctuation."""
 
     def __init__(

@@ -13,7 +13,7 @@ from transformer.errors import TransformerError
 from transformer.formats.detect import read_pairs
 from transformer.settings import File, ModelName, flag
 from transformer.terminal import note, progress
-from transformer.text.languages import checked_code
+from transformer.text.languages import validate_language
 from transformer.training.config import BleuTokenizer
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def evaluate(arguments: Sequence[str]) -> None:
         flags.hypotheses or flags.input, flags.reference, flags.columns, flags.encoding, flags.baseline, has_output
     )
     if has_output and flags.target_language is not None:
-        checked_code(flags.target_language, flag("target_language"))
+        validate_language(flags.target_language, flag("target_language"))
     bleu = bleu_metric(references, flags.tokenize, flags.target_language)
     model = None if has_output else flags.load()
     if model:

@@ -115,7 +115,7 @@ class _Parser(argparse.ArgumentParser):
         self._declared, self._default_of = declared, default_of
         self.flags: dict[str, argparse.Action] = {}
         groups: dict[str, Any] = {}
-        for owner, field in _declarations(declared):
+        for owner, field in sorted(_declarations(declared), key=lambda each: each[1].default is not MISSING):
             title = "options" if owner is declared else inspect.cleandoc(owner.__doc__ or "")
             if options := _argument_options(type_hints(declared)[field.name]):
                 if title not in groups:

@@ -62,8 +62,7 @@ def average(arguments: Sequence[str]) -> None:
 
 def export(arguments: Sequence[str]) -> None:
     flags = ExportFlags(**parse(ExportFlags, "export", arguments))
-    from transformer.interop.export import check_request
-    from transformer.interop.export import export as export_model
+    from transformer.interop.export import check_request, export_model
     from transformer.loading import read_model
 
     check_request(flags.to, Path(flags.output), flags.quantization)
@@ -76,6 +75,6 @@ def trace(arguments: Sequence[str]) -> None:
 
     traced = recording.trace(flags.model, flags.text, checkpoint=flags.checkpoint, **flags.task)
     if flags.output:
-        Path(flags.output).write_text(render.page(traced), encoding="utf-8")
+        Path(flags.output).write_text(render.render_page(traced), encoding="utf-8")
         note(f"Wrote {flags.output}.")
-    print(render.account(traced))
+    print(render.format_summary(traced))

@@ -23,8 +23,8 @@ from transformer.formats.lines import check_text, display_name
 from transformer.search.constraints import (
     BEGINS_WITH_LETTER,
     ENDS_WITH_LETTER,
-    LONGEST_SPELLING,
     MAX_CONSTRAINTS,
+    MAX_SPELLING_TOKENS,
     Constraint,
     Spelling,
 )
@@ -98,7 +98,7 @@ class GlossaryCache:
     def __init__(self) -> None:
         self._last: tuple[Any, Glossary | None] = None, None
 
-    def chosen(self, overrides: Mapping[str, Any]) -> Glossary | None:
+    def get(self, overrides: Mapping[str, Any]) -> Glossary | None:
         """Return the glossary that a call's options name, if any. A file is read again only if it has changed."""
         glossary, columns = overrides.get("glossary"), overrides.get("glossary_columns")
         if columns is not None and (glossary is None or isinstance(glossary, Mapping)):
@@ -168,7 +168,7 @@ class PhraseEncoder:
         for context in CONTEXTS:
             before, ids = self._encode(context.strip()), self._encode(context + phrase)
             phrase_ids, spaced = tuple(ids[len(before) :]), context.endswith(" ")
-            is_separate = ids[: len(before)] == before and 0 < len(phrase_ids) <= LONGEST_SPELLING
+            is_separate = ids[: len(before)] == before and 0 < len(phrase_ids) <= MAX_SPELLING_TOKENS
             if is_separate and self._tokenizer.decode(ids) == context + phrase:
                 found[spaced] = phrase_ids
                 if not spaced:
@@ -365,7 +365,8 @@ class ConstrainedPipeline(Pipeline):
         constraints = required.constraints(self._phrase_encoder)
         room = sum(len(each.spellings[0].tokens) for each in constraints)
         return sentence._replace(
-            constraints=constraints, cap=self.options.max_length or min(sentence.cap + room, self._max_tokens)
+            constraints=constraints,
+            max_new_tokens=self.options.max_length or min(sentence.max_new_tokens + room, self._max_tokens),
         )
 
     def _select_best(self, required: SentenceConstraints, hypotheses: list[Hypothesis]) -> list[Hypothesis]:

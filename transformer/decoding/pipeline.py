@@ -22,7 +22,7 @@ from transformer.terminal import note
 from transformer.text.languages import join_sentences
 from transformer.text.normalize import CorpusStatistics, has_words
 from transformer.text.placeholders import loses_placeholder
-from transformer.text.sentences import bare_language, split_sentences, split_to_fit
+from transformer.text.sentences import base_language, split_sentences, split_to_fit
 from transformer.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Pipeline:
             generation_config.summarises or bool(SUMMARY_PREFIX.search(task))
         )
         self._has_warned = False
-        self._language = bare_language(options.language)
+        self._language = base_language(options.language)
         self._normalize = normalize
         # Where a source without words may be a task of the model's, such as a sum, it is only flagged.
         self._translates = tokenizer.translates(options.prefix) and not self._summarises
@@ -192,8 +192,10 @@ class Pipeline:
         forced = self._forced if part == 0 else ()
         begun = self._first + forced
         natural = min(2 * len(ids) + generation_config.length_margin, generation_config.max_output_length) + len(forced)
-        cap = options.max_length or min(max(natural, options.min_length + 1, len(begun) + 1), self._max_tokens)
-        sentence = Sentence(ids, cap, begun, free=len(self._first))
+        max_new_tokens = options.max_length or min(
+            max(natural, options.min_length + 1, len(begun) + 1), self._max_tokens
+        )
+        sentence = Sentence(ids, max_new_tokens, begun, free=len(self._first))
         if not options.sample:
             return sentence
         digest = hashlib.sha256(f"{options.seed} {line_number} {part}".encode()).digest()

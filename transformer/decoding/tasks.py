@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from transformer.errors import TransformerError
 from transformer.storage.folder import GenerationConfig, StoredModel
-from transformer.text.languages import checked_code, model_language_code, same_language
+from transformer.text.languages import model_language_code, same_language, validate_language
 from transformer.tokenizers.base import SOURCE_FLAG, TARGET_FLAG, Tokenizer
 
 LANGUAGES = ("source_language", "target_language")
@@ -91,7 +91,7 @@ def _code(code: str | None, own: tuple[str, ...], setting: str) -> str | None:
         return None
     if own:
         return model_language_code(code, own, setting)
-    checked_code(code, setting)
+    validate_language(code, setting)
     return code
 
 

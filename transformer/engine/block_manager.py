@@ -100,7 +100,7 @@ def idle_inputs(shape: RunnerShape, constrained: bool = False) -> StepInputs:
         room=np.zeros(shape.slots, np.int32),
         source_length=np.zeros(shape.slots, np.int32),
         settings=slot_settings(
-            [Sentence([], cap=0)] * shape.slots, [SearchOptions()] * shape.slots, shape.length, constrained
+            [Sentence([], max_new_tokens=0)] * shape.slots, [SearchOptions()] * shape.slots, shape.length, constrained
         ),
         source_table=table(shape.source_pages),
         target_table=table(shape.target_pages),
@@ -299,7 +299,7 @@ class BlockManager:
     def _make_room(self, steps: int) -> None:
         """Give each working slot the pages for that many more tokens, as far as there are any."""
         inputs = self._inputs
-        needed = np.minimum(np.minimum(self.position + steps, inputs.settings.cap), self.shape.length)
+        needed = np.minimum(np.minimum(self.position + steps, inputs.settings.max_new_tokens), self.shape.length)
         for slot in np.flatnonzero((inputs.room > 0) & (inputs.room < needed)).tolist():
             missing = pages_for(needed[slot] - inputs.room[slot])
             self.running[slot].target_pages += self._target.take(min(missing, len(self._target.free)))

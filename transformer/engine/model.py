@@ -15,14 +15,14 @@ from jaxtyping import Array
 from transformer.kernels.accelerator import decoding
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.decoding import NativeBackend
-from transformer.kernels.cpu.library import loaded
+from transformer.kernels.cpu.library import load_library
 from transformer.kernels.hardware import Hardware, hardware_of
 from transformer.kernels.selection import decoding_backend
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer, param_shapes
 from transformer.model.operations import Operations
 from transformer.parallel import compilation_cache
-from transformer.parallel.devices import Devices, cores, replicate_read_only, shareable
+from transformer.parallel.devices import Devices, align_arrays, cpu_count, replicate_read_only
 
 # The stored tree, flattened, with each kernel converted, and with JOINED in place of three of them.
 Weights = dict[str, Any]
@@ -48,14 +48,14 @@ def convert_weights(params: Params, backend: XlaBackend | NativeBackend, devices
         converted = _converted(name, np.concatenate(parts) if parts[1:] else parts[0], backend, OUTPUT not in groups)
         # CPU devices will use it where it lies, and are told of all the weights faster in one call.
         return (
-            shareable(converted)
+            align_arrays(converted)
             if backend.hardware.is_cpu
             else jax.block_until_ready(replicate_read_only(converted, devices))
         )
 
     # Converting a table takes the most room, so it is done while the least is taken.
     names = sorted(groups, key=lambda name: name not in (TABLE, OUTPUT))
-    with ThreadPoolExecutor(min(cores(), MAX_THREADS)) as threads:
+    with ThreadPoolExecutor(min(cpu_count(), MAX_THREADS)) as threads:
         weights = {name: weight for placed in threads.map(place, names) for name, weight in placed.items()}
     return replicate_read_only(weights, devices) if backend.hardware.is_cpu else weights
 
@@ -75,7 +75,7 @@ def converted_shapes(config: ModelConfig, backend: XlaBackend) -> Weights:
 def _groups(params: Params, backend: XlaBackend | NativeBackend) -> dict[str, list[Any]]:
     """The stored weights of which each prepared one is joined."""
     weights = flatten_dict(params, sep="/")
-    layers = [name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0]) and backend.joins_projections]
+    layers = [name.removesuffix(PARTS[0]) for name in weights if name.endswith(PARTS[0]) and backend.fuses_qkv]
     joined = {layer + JOINED: [weights.pop(layer + part) for part in PARTS] for layer in layers}
     return {name: [weight] for name, weight in weights.items()} | joined
 
@@ -85,8 +85,8 @@ def _converted(name: str, weight: Any, backend: XlaBackend | NativeBackend, is_t
         return {name: weight}
     if name == OUTPUT or (name == TABLE and is_tied):
         # Looking tokens up stays exact: a tied output layer converts a copy of the table.
-        return {name: weight} | {OUTPUT: backend.converted_output(weight)}
-    return {name: backend.converted(weight) if name.endswith("/kernel") else weight}
+        return {name: weight} | {OUTPUT: backend.convert_output_kernel(weight)}
+    return {name: backend.convert_kernel(weight) if name.endswith("/kernel") else weight}
 
 
 def restore_params(weights: Weights) -> Params:
@@ -177,7 +177,7 @@ class ModelDef:
         operations = Operations(matmul, attention or backend.attention(live), output)
         multiply: Callable[[jax.Array, Any], jax.Array] = functools.partial(backend.matmul, live=live)
         if rounds and isinstance(backend, XlaBackend) and backend.decodes_in_bfloat16:
-            operations, multiply = replace(operations, normalise=decoding.normalise), decoding.matmul
+            operations, multiply = replace(operations, normalize=decoding.normalize), decoding.matmul
             weights = with_rounded_biases(weights)
         module = Transformer(replace(self.config, tie_output=False), operations)
         return module.bind({"params": with_weight_views(weights, multiply)})
@@ -186,12 +186,12 @@ class ModelDef:
         """A program of this network that later starts needn't trace. Only the native path has been tried so."""
         if not isinstance(self.backend, NativeBackend):
             return program
-        library = loaded(self.backend.library.instructions).name
+        library = load_library(self.backend.library.instructions).name
         return compilation_cache.cached_executable(program, devices, f"{description} {self} {library}")
 
     def on(self, device_count: int) -> "ModelDef":
         """For that many devices at work, among which the cores are shared out."""
-        return replace(self, backend=self.backend.with_threads(max(cores() // device_count, 1)))
+        return replace(self, backend=self.backend.with_threads(max(cpu_count() // device_count, 1)))
 
 
 class DeviceModel:

@@ -24,7 +24,7 @@ from transformer.engine.block_manager import (
 from transformer.engine.model import DeviceModel, ModelDef, Weights
 from transformer.engine.request import Request, RequestItem
 from transformer.engine.shapes import MIN_SLOTS, PAGE, EncoderShape, Occupancy, RunnerShape
-from transformer.kernels.accelerator.decoding import store_apart
+from transformer.kernels.accelerator.decoding import store_aligned
 from transformer.kernels.attention import Keys, PagedMask, Values
 from transformer.kernels.logits import Prediction
 from transformer.model.attention import Heads
@@ -110,7 +110,7 @@ def _stepper(
     # A slot has room for more output than its source is long.
     source_pages, pages = (each.owned(len(inputs.room), longest) for each in (inputs.source_table, table))
     source_mask = PagedMask(inputs.source_table.owner, before_its_end[:, None], owned=source_pages)
-    store = store_apart if backend.hardware.is_tpu else backend.store
+    store = store_aligned if backend.hardware.is_tpu else backend.store
 
     def step(target: TargetCache, tokens: Array, positions: Array, live: Array) -> tuple[Prediction, TargetCache]:
         model: Any = model_def.bind(weights, live, backend.paged_attention(live), predicts=True, rounds=True)

@@ -238,6 +238,8 @@ class Csv(Format):
         if table.names:
             # The header is the last row that was taken so far. Any others are its title.
             _, names, header = taken.pop()
+            if any("\r" in name for name in names):
+                raise TransformerError(f"{file.name}: its lines end in CR alone. Save it with LF or CRLF.")
             title = "".join(original for *_, original in taken)
             taken.clear()
             self._width = max(self._width, len(names))

@@ -45,7 +45,7 @@ def check_request(to: str, output: Path, quantization: str | None) -> None:
     check_unused(output)
 
 
-def export(model: StoredModel, to: str, output: Path, quantization: str | None = None) -> None:
+def export_model(model: StoredModel, to: str, output: Path, quantization: str | None = None) -> None:
     """Export the model. The output folder appears only after it is complete and has passed the check."""
     check_request(to, output, quantization)
     toolkit = TOOLKITS[to]

@@ -13,7 +13,7 @@ from transformer.storage.folder import GenerationConfig
 from transformer.terminal import note
 
 # With these options, our beam search ranks hypotheses and stops as transformers and CTranslate2 do.
-PEER_DEFAULTS = {"length_penalty": "average", "alpha": 1.0, "stopping": "finished"}
+TRANSFORMERS_SEARCH_DEFAULTS = {"length_penalty": "average", "alpha": 1.0, "stopping": "finished"}
 TRANSFORMERS_TOP_K = 50
 # Maps transformers' `early_stopping` to our `stopping`.
 STOPPING: dict[bool | str, str] = {True: "finished", False: "heuristic", "never": "bound"}
@@ -159,7 +159,9 @@ def _translation_prefixes(settings: Settings) -> dict[str, str]:
 
 def _decode_options(merged: Settings, special: _SpecialSettings) -> dict[str, Any]:
     """The options are validated only when they are used, since a caller may override them."""
-    options = PEER_DEFAULTS | {ours: merged[theirs] for ours, theirs in GENERATION_NAMES.items() if theirs in merged}
+    options = TRANSFORMERS_SEARCH_DEFAULTS | {
+        ours: merged[theirs] for ours, theirs in GENERATION_NAMES.items() if theirs in merged
+    }
     if options.get("sample"):
         options.setdefault("top_k", TRANSFORMERS_TOP_K)
     else:

@@ -17,7 +17,7 @@ from transformer.interop.families.fairseq import MARIAN, MARIAN_FORMAT
 from transformer.interop.generation import generation_settings, task_settings
 from transformer.interop.importer import GENERATION_CONFIG
 from transformer.storage.folder import StoredModel
-from transformer.tokenizers.huggingface import SETTINGS, settings_of
+from transformer.tokenizers.huggingface import TOKENIZER_CONFIG_FILE, read_tokenizer_config
 
 PACKAGES = ("transformers", "torch")
 BANS_IN_WEIGHTS = False
@@ -61,7 +61,7 @@ def _write_languages(model: StoredModel, folder: Path) -> None:
     task = stored_task(model)
     if model.tokenizer.needs_languages and task.source_language:
         languages = {"src_lang": task.source_language, "tgt_lang": task.target_language}
-        write_json(folder / SETTINGS, settings_of(model.tokenizer.files) | languages)
+        write_json(folder / TOKENIZER_CONFIG_FILE, read_tokenizer_config(model.tokenizer.files) | languages)
 
 
 def score(model: StoredModel, folder: Path, sources: Sentences, targets: Sentences) -> list[float]:

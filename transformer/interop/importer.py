@@ -16,11 +16,11 @@ from transformer.model.config import ModelConfig
 from transformer.model.network import Params, param_shapes
 from transformer.storage.folder import StoredModel
 from transformer.tokenizers.base import Tokenizer
-from transformer.tokenizers.families import IMPORTED, import_tokenizer
-from transformer.tokenizers.huggingface import OLDER_LIST, SETTINGS
+from transformer.tokenizers.families import IMPORTED_TOKENIZERS, import_tokenizer
+from transformer.tokenizers.huggingface import ADDED_TOKENS_FILE, TOKENIZER_CONFIG_FILE
 
 # These files list the added tokens, and are kept so that an export can write them back.
-OTHER_TOKENIZER_FILES = (SETTINGS, "special_tokens_map.json", OLDER_LIST, "spiece.model")
+OTHER_TOKENIZER_FILES = (TOKENIZER_CONFIG_FILE, "special_tokens_map.json", ADDED_TOKENS_FILE, "spiece.model")
 TARGET_VOCABULARY = "target_vocab.json"
 GENERATION_CONFIG = "generation_config.json"
 OUTPUT_KERNEL = "lm_head.weight"
@@ -67,8 +67,8 @@ def _detect_family(repository: Repository, settings: Settings, downloaded: bool)
         )
     if len(matches) == 1:
         return matches[0]
-    found = repository.find_all([SETTINGS], ask_hub=not downloaded)
-    tokenizer_settings = read_json(found[SETTINGS]) if found else {}
+    found = repository.find_all([TOKENIZER_CONFIG_FILE], ask_hub=not downloaded)
+    tokenizer_settings = read_json(found[TOKENIZER_CONFIG_FILE]) if found else {}
     tokenizer_class = tokenizer_settings.get("tokenizer_class") or settings.get("tokenizer_class")
     for family, hf_format in matches:
         if not tokenizer_class or str(tokenizer_class).removesuffix("Fast") == hf_format.tokenizer_class:
@@ -79,7 +79,7 @@ def _detect_family(repository: Repository, settings: Settings, downloaded: bool)
 def _read_tokenizer(repository: Repository, kind: str, vocab_size: int, downloaded: bool) -> Tokenizer:
     files = _find_vocabulary_files(repository, kind, downloaded)
     files |= repository.find_all([*OTHER_TOKENIZER_FILES, TARGET_VOCABULARY], ask_hub=not downloaded)
-    settings = read_json(files[SETTINGS]) if SETTINGS in files else {}
+    settings = read_json(files[TOKENIZER_CONFIG_FILE]) if TOKENIZER_CONFIG_FILE in files else {}
     targets, sources = files.pop(TARGET_VOCABULARY, None), files.get("vocab.json")
     if settings.get("separate_vocabs", targets and sources and read_json(targets) != read_json(sources)):
         raise TransformerError(
@@ -92,7 +92,7 @@ def _read_tokenizer(repository: Repository, kind: str, vocab_size: int, download
 
 def _find_vocabulary_files(repository: Repository, kind: str, downloaded: bool) -> dict[str, Path]:
     """Return the first complete set of files from which the tokenizer can be built."""
-    choices = IMPORTED[kind].file_choices
+    choices = IMPORTED_TOKENIZERS[kind].file_choices
     for ask_hub in (False, True) if downloaded else (True,):
         for choice in choices:
             if len(found := repository.find_all(choice, ask_hub)) == len(choice):

@@ -36,7 +36,7 @@ class XlaBackend:
 
     hardware: Hardware
     precision: str  # "float32", "bfloat16" or "int8".
-    joins_projections: ClassVar[bool] = True  # Whether the query, key and value projections are one fused matmul.
+    fuses_qkv: ClassVar[bool] = True  # Whether the query, key and value projections are one fused matmul.
     skips_idle_rows: ClassVar[bool] = False
 
     @property
@@ -77,15 +77,15 @@ class XlaBackend:
         """Whether decoding's activations are bfloat16 too, since memory bandwidth limits an accelerator's step."""
         return self.precision == "bfloat16" and not self.hardware.is_cpu
 
-    def converted(self, kernel: Float[Array, "outputs inputs"]) -> Array | Quantized:
+    def convert_kernel(self, kernel: Float[Array, "outputs inputs"]) -> Array | Quantized:
         """Quantize or cast a kernel ahead of time, for `matmul`."""
-        return quantize(kernel) if self.precision == "int8" else self.rounded(kernel)
+        return quantize(kernel) if self.precision == "int8" else self.cast_kernel(kernel)
 
-    def converted_output(self, kernel: Float[Array, "vocab width"]) -> Array | QuantizedTable:
+    def convert_output_kernel(self, kernel: Float[Array, "vocab width"]) -> Array | QuantizedTable:
         """Quantize or cast the output layer's kernel ahead of time, for `output_layer` and `prediction`."""
-        return quantize_table(self.hardware, kernel) if self.precision == "int8" else self.rounded(kernel)
+        return quantize_table(self.hardware, kernel) if self.precision == "int8" else self.cast_kernel(kernel)
 
-    def rounded(self, kernel: Array) -> Array:
+    def cast_kernel(self, kernel: Array) -> Array:
         """Cast a kernel to the matmul's type. This is differentiable, so training keeps float32 parameters."""
         return kernel.astype(jnp.bfloat16) if self.precision == "bfloat16" else kernel
 
@@ -101,7 +101,7 @@ class XlaBackend:
         if isinstance(kernel, Quantized):
             y = int8_project(self.hardware, rows, kernel)
         else:
-            y = project(self.hardware, rows, self.rounded(kernel))
+            y = project(self.hardware, rows, self.cast_kernel(kernel))
         return y.reshape(*x.shape[:-1], -1)
 
     def output_layer(
@@ -118,7 +118,7 @@ class XlaBackend:
 
     def frozen_logsumexp(self, x: Array, kernel: Array, bias: Array | None, live: Array) -> tuple[Array, Array]:
         """Each token's logsumexp(logits), and its gradient with respect to x. Only tokens with `live` = 1 count."""
-        return frozen_logsumexp(self.hardware, x, self.rounded(kernel), bias)
+        return frozen_logsumexp(self.hardware, x, self.cast_kernel(kernel), bias)
 
     def prediction(
         self, x: Float[Array, "... width"], kernel: Array | QuantizedTable, bias: Array | None, live: Any = None
@@ -133,5 +133,5 @@ class XlaBackend:
         if isinstance(kernel, QuantizedTable):
             columns = int8_project_to_columns(self.hardware, rows, kernel)
         else:
-            columns = project_to_columns(self.hardware, rows, self.rounded(kernel))
+            columns = project_to_columns(self.hardware, rows, self.cast_kernel(kernel))
         return columns if bias is None else columns + bias[:, None]

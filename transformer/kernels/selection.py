@@ -17,7 +17,7 @@ from transformer.kernels.cpu.self_test import warn_no_native_kernels, working_li
 from transformer.kernels.cpu.training import NativeTrainingBackend
 from transformer.kernels.hardware import Hardware, kernels_disabled
 from transformer.model.config import ModelConfig
-from transformer.parallel.devices import Devices, cores
+from transformer.parallel.devices import Devices, cpu_count
 from transformer.terminal import note
 
 # In narrower models, the weights fit in the CPU's caches, and quantizing the inputs costs more than it saves.
@@ -42,7 +42,7 @@ def training_backend(precision: str, hardware: Hardware, config: ModelConfig, de
     """Choose the backend for `devices`, which are those of this host."""
     lacks_bfloat16 = hardware.native and not INSTRUCTION_SETS[hardware.native].has_bfloat16
     if not (precision == "bfloat16" and lacks_bfloat16) and (library := _native_library(hardware)):
-        library = replace(library, threads=max(cores() // len(devices), 1))
+        library = replace(library, threads=max(cpu_count() // len(devices), 1))
         return NativeTrainingBackend(hardware, precision, library, supports_head_width(config.head_width))
     backend = checked_backend(hardware, precision, devices[0])
     if hardware.is_cpu or backend.precision == "float32":
@@ -80,7 +80,7 @@ def _check_matmuls(backend: XlaBackend, device: Any) -> str | None:
     x, kernel = np.random.default_rng(0).standard_normal((2, 32, 64), np.float32)
 
     def both_matmuls(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
-        inner, output = backend.converted(kernel), backend.converted_output(kernel)
+        inner, output = backend.convert_kernel(kernel), backend.convert_output_kernel(kernel)
         return backend.matmul(x, inner), backend.output_layer(x, output, None)
 
     try:

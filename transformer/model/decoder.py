@@ -63,9 +63,9 @@ class Decoder(nn.Module):
     def setup(self) -> None:
         layer = nn.remat(DecoderLayer) if self.remat else DecoderLayer
         self.layer = [layer(self.config, self.operations) for _ in range(self.config.decoder_layers)]
-        self.embedding_norm = Norm(self.config, self.operations.normalise_embeddings)
+        self.embedding_norm = Norm(self.config, self.operations.normalize_embeddings)
         self.dropout = Dropout(self.config.dropout)
-        self.norm = Norm(self.config, self.operations.normalise)
+        self.norm = Norm(self.config, self.operations.normalize)
 
     def read_source(self, encoded: Vectors) -> list[KeysAndValues]:
         """Each layer's keys and values for the encoder's output, which are the same for every target token."""

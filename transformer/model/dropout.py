@@ -23,10 +23,12 @@ class Dropout(nn.Module):
         if seeds is None or self.rate == 0:
             return x
         # A resumed run must drop what it would have dropped, so the modules' names must not change.
-        return jnp.where(kept(x.shape, self.rate, seeds, "/".join(self.path)), x * (1 / (1 - self.rate)), 0)
+        return jnp.where(keep_mask(x.shape, self.rate, seeds, "/".join(self.path)), x * (1 / (1 - self.rate)), 0)
 
 
-def kept(shape: tuple[int, ...], rate: float, seeds: UInt32[Array, " batch"], site: str) -> Bool[Array, "batch ..."]:
+def keep_mask(
+    shape: tuple[int, ...], rate: float, seeds: UInt32[Array, " batch"], site: str
+) -> Bool[Array, "batch ..."]:
     """The dropout mask, which is False with probability `rate`. Each `site` draws independently of the others."""
     places = jnp.arange(math.prod(shape[1:]), dtype=jnp.uint32).reshape(shape[1:])
     starts = _scramble(seeds ^ np.uint32(zlib.crc32(site.encode()))).reshape(-1, *[1] * places.ndim)

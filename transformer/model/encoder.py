@@ -42,9 +42,9 @@ class Encoder(nn.Module):
     def setup(self) -> None:
         layer = nn.remat(EncoderLayer) if self.remat else EncoderLayer
         self.layer = [layer(self.config, self.operations) for _ in range(self.config.encoder_layers)]
-        self.embedding_norm = Norm(self.config, self.operations.normalise_embeddings)
+        self.embedding_norm = Norm(self.config, self.operations.normalize_embeddings)
         self.dropout = Dropout(self.config.dropout)
-        self.norm = Norm(self.config, self.operations.normalise)
+        self.norm = Norm(self.config, self.operations.normalize)
 
     def __call__(self, x: Vectors, mask: Mask, seeds: DropoutSeeds) -> Vectors:
         if self.config.embedding_norm:

@@ -8,7 +8,7 @@ from jaxtyping import Array
 from transformer.model.attention import Attention, dot_product_attention
 from transformer.model.embedding import output_layer
 from transformer.model.linear import Matmul, matmul
-from transformer.model.residual import Normalise, normalise
+from transformer.model.residual import Normalize, normalize
 
 
 @dataclass(frozen=True)
@@ -18,5 +18,5 @@ class Operations:
     matmul: Matmul = matmul
     attention: Attention = dot_product_attention
     output_layer: Callable[[Array, Array, Array | None], Array] = output_layer
-    normalise: Normalise = normalise
-    normalise_embeddings: Normalise = normalise
+    normalize: Normalize = normalize
+    normalize_embeddings: Normalize = normalize

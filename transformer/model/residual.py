@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from transformer.model.operations import Operations
 
 Vectors = Float[Array, "batch length width"]
-Normalise = Callable[[Array, Array, Array | None, float], Array]
+Normalize = Callable[[Array, Array, Array | None, float], Array]
 
 
-def normalise(x: Float[Array, "... width"], scale: Array, shift: Array | None, epsilon: float) -> Array:
+def normalize(x: Float[Array, "... width"], scale: Array, shift: Array | None, epsilon: float) -> Array:
     """LayerNorm: scale · (x - mean) / √(variance + ε) + shift. T5's RMS norm has no shift, and doesn't centre."""
     if shift is not None:
         x = x - x.mean(axis=-1, keepdims=True)
@@ -29,13 +29,13 @@ class Norm(nn.Module):
     """`normalise`, with its learnt scale and shift."""
 
     config: ModelConfig
-    normalise: Normalise
+    normalize: Normalize
 
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         shift = self.param("shift", nn.initializers.zeros, x.shape[-1:]) if self.config.norm == "layer" else None
-        normalised = self.normalise(x, scale, shift, self.config.norm_epsilon)
+        normalised = self.normalize(x, scale, shift, self.config.norm_epsilon)
         self.sow("intermediates", "before", x)
         self.sow("intermediates", "after", normalised)
         return normalised
@@ -51,7 +51,7 @@ class Residual(nn.Module):
     operations: "Operations"
 
     def setup(self) -> None:
-        self.norm = Norm(self.config, self.operations.normalise)
+        self.norm = Norm(self.config, self.operations.normalize)
         self.dropout = Dropout(self.config.dropout)
 
     def branch(self, x: Vectors) -> Vectors:

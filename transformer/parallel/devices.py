@@ -36,7 +36,7 @@ def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
         with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
             enable_jax_cache()
     if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        default = min(cores(), MAX_CPU_DEVICES_BY_DEFAULT)
+        default = min(cpu_count(), MAX_CPU_DEVICES_BY_DEFAULT)
         count = cpu_devices if cpu_devices and exactly else max(cpu_devices or 0, default)
         with contextlib.suppress(RuntimeError):  # The caller has already started JAX.
             jax.config.update("jax_num_cpu_devices", min(count, MAX_CPU_DEVICES))
@@ -69,7 +69,7 @@ def replicate(tree: Any, devices: Devices) -> Any:
 
 def replicate_read_only(tree: Any, devices: Devices) -> Any:
     """Like `replicate`, but CPU devices share one copy, so the arrays must not be changed or donated."""
-    return replicate(shareable(tree) if devices[0].platform == "cpu" else tree, devices)
+    return replicate(align_arrays(tree) if devices[0].platform == "cpu" else tree, devices)
 
 
 def shard_by_device(tree: Any, devices: Devices) -> Any:
@@ -81,7 +81,7 @@ def _sharding(devices: Devices, spec: PartitionSpec) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), (AXIS,)), spec)
 
 
-def shareable(tree: Any) -> Any:
+def align_arrays(tree: Any) -> Any:
     """Align the arrays in memory so that CPU devices can use them without a copy. Tied arrays stay tied."""
     distinct = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}
     aligned = jax.tree.map(_align, distinct)
@@ -104,7 +104,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-def cores() -> int:
+def cpu_count() -> int:
     """Return the number of CPU cores that this process may use."""
     visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(visible, _container_cores() or visible)

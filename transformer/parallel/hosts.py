@@ -61,7 +61,7 @@ def join(coordinator: str, hosts: int | None, host_id: int | None, peer_timeout:
         raise TransformerError(f"Hosts need equal numbers of devices, but have from {min(counts)} to {max(counts)}.")
 
 
-def devices_found() -> int:
+def count_devices() -> int:
     """Count the devices on all nodes, including any GPUs that Slurm gave the job and no host uses."""
     gpus = slurm.task_gpus(os.environ) if jax.process_count() > 1 and jax.default_backend() == "gpu" else None
     return max(sum(from_all_hosts(gpus.contribution if gpus else 0)), jax.device_count())

@@ -50,7 +50,7 @@ def beam_step(
     candidates = append_tokens(search, gather_beams(slots.live, parents), slots.position, tokens, log_probs, scores)
 
     position = slots.position + 1
-    at_cap = position >= settings.cap
+    at_cap = position >= settings.max_new_tokens
     stops = tokens == search.special.end
     ends = (stops | at_cap[:, None]) & (jnp.arange(2 * beams) < beams) & (candidates.score > -jnp.inf)
     score, continuing = jax.lax.top_k(jnp.where(stops, -jnp.inf, candidates.score), beams)
@@ -64,7 +64,7 @@ def _should_continue(search: SearchConfig, settings: SlotSettings, slots: Slots)
     best = slots.live.score[:, :1]
     too_few = (slots.finished_count < search.beam) & (best[:, 0] > -jnp.inf)
     # Scores only fall, so an upper bound is the best live score at the length that the penalty favours most.
-    best_length = jnp.where(settings.alpha > 0, settings.cap, slots.position + 1)
+    best_length = jnp.where(settings.alpha > 0, settings.max_new_tokens, slots.position + 1)
     to_beat = gather_beams(slots.finished.rank, settings.n_best[:, None] - 1)
     could_win = (apply_length_penalty(settings, best, best_length[:, None]) > to_beat)[:, 0]
     # transformers' heuristic: a beam that would rank below all the finished ones if it ended now won't catch up.
@@ -90,7 +90,7 @@ def constrained_step(
     state, violates = advance_constraints(phrases, edges, gather_beams(slots.live.constraint_state, parents), tokens)
     totals = jnp.where(violates, -jnp.inf, gather_beams(slots.live.score, parents) + scores)
     position = slots.position + 1
-    at_cap, stops = position >= settings.cap, tokens == search.special.end
+    at_cap, stops = position >= settings.max_new_tokens, tokens == search.special.end
 
     def candidates(indices: Array, score: Array) -> tuple[LiveBeams, Array, Array]:
         parent, token, log_prob, new_state = gather_beams((parents, tokens, log_probs, state), indices)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from transformer.kernels.logits import NO_TOKEN
 
 # The limits for one sentence. A set of constraints is stored as a bitmask.
-MAX_CONSTRAINTS, MAX_SPELLINGS, LONGEST_SPELLING = 16, 32, 24
+MAX_CONSTRAINTS, MAX_SPELLINGS, MAX_SPELLING_TOKENS = 16, 32, 24
 # The flags that a table of word edges holds for each token.
 BEGINS_WITH_LETTER, ENDS_WITH_LETTER = 1, 2
 
@@ -65,7 +65,7 @@ def slot_phrases(by_slot: Sequence[Sequence[Constraint]]) -> Phrases:
     """Convert each slot's constraints to numpy arrays."""
     shape = len(by_slot), MAX_SPELLINGS
     dtypes = np.int32, np.int32, bool, bool, bool, np.int32, np.int32, np.int32
-    tokens = np.full((*shape, LONGEST_SPELLING), NO_TOKEN, np.int32)
+    tokens = np.full((*shape, MAX_SPELLING_TOKENS), NO_TOKEN, np.int32)
     arrays: list[Any] = [np.zeros(shape, dtype) for dtype in dtypes]
     for slot, constraints in enumerate(by_slot):
         spellings = [(number, each, spelling) for number, each in enumerate(constraints) for spelling in each.spellings]

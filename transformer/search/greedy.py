@@ -43,7 +43,7 @@ def greedy_step(
     length = position[:, None]
     output_length = length - (tokens == NO_TOKEN)
     finished = Finished(live.tokens, output_length, live.log_prob, apply_length_penalty(settings, live.score, length))
-    running = (tokens[:, 0] != end) & (position < settings.cap)
+    running = (tokens[:, 0] != end) & (position < settings.max_new_tokens)
     return slots._replace(running=running, position=position, live=live, finished=finished), jnp.zeros_like(tokens)
 
 

@@ -131,7 +131,7 @@ def force_end(search: SearchConfig, settings: SlotSettings, slots: Slots, choice
     if not search.special.forces_end:
         return choices
     # An output with room for one token keeps it, since it must hold text.
-    is_last = ((slots.position == settings.cap - 1) & (slots.position > settings.free))[:, None, None]
+    is_last = ((slots.position == settings.max_new_tokens - 1) & (slots.position > settings.free))[:, None, None]
     ends_anyway = choices.tokens == search.special.end
     forced = Choices(
         jnp.where(ends_anyway, choices.tokens, NO_TOKEN),
@@ -179,7 +179,7 @@ def _penalized_tokens(search: SearchConfig, slots: Slots) -> Int[Array, "slots b
 
 def _fixed_bans(search: SearchConfig, settings: SlotSettings, slots: Slots) -> Int[Array, "slots beams listed"]:
     special, position = search.special, slots.position[:, None]
-    needs_text, last_chance = _needs_text(search, slots), settings.cap[:, None] - 1 - special.forces_end
+    needs_text, last_chance = _needs_text(search, slots), settings.max_new_tokens[:, None] - 1 - special.forces_end
     must_write = needs_text & ((position >= settings.free[:, None] + MAX_LEADING_BLANKS) | (position >= last_chance))
     groups = (
         ((special.end,), (needs_text & (not search.renormalises)) | (position < settings.min_length[:, None])),

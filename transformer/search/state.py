@@ -72,7 +72,7 @@ class Sentence(NamedTuple):
     """One sentence for a slot to decode."""
 
     ids: list[int]
-    cap: int  # The most tokens to generate.
+    max_new_tokens: int  # The most tokens to generate.
     forced: tuple[int, ...] = ()  # The output's prefix.
     seed: tuple[int, int] = (0, 0)  # For sampling.
     free: int = 0  # How many of the forced tokens the model itself needs, such as a language tag. They add no score.
@@ -80,9 +80,9 @@ class Sentence(NamedTuple):
 
 
 class SlotSettings(NamedTuple):
-    """The settings that may differ between slots. DecodeOptions and Sentence explain the fields."""
+    """The settings that may differ between slots. SearchOptions and Sentence explain the fields."""
 
-    cap: Int[Array, " slots"]
+    max_new_tokens: Int[Array, " slots"]
     forced: Int[Array, "slots length"]
     seed: UInt32[Array, "slots 2"]
     free: Int[Array, " slots"]
@@ -113,7 +113,7 @@ def slot_settings(
         return np.array(list(values), dtype)
 
     return SlotSettings(
-        cap=array((each.cap for each in sentences), np.int32),
+        max_new_tokens=array((each.max_new_tokens for each in sentences), np.int32),
         forced=forced,
         seed=array((each.seed for each in sentences), np.uint32),
         free=array((each.free for each in sentences), np.int32),

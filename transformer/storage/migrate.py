@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from transformer.data.store import MANIFEST, Side, open_store, store_checksums
-from transformer.text.normalize import INVISIBLE, MARKS, CorpusStatistics, corpus_statistics
+from transformer.text.normalize import INVISIBLE_CHARACTERS, MARKS, CorpusStatistics, corpus_statistics
 from transformer.tokenizers.base import Tokenizer
-from transformer.tokenizers.bpe import RESERVED, BpeTokenizer
+from transformer.tokenizers.bpe import RESERVED_TOKENS, BpeTokenizer
 
 SAMPLED_SOURCES, SAMPLED_SPAN = 4000, 2**20
 # Release 0.1 read other pairs from files with these suffixes than later releases do.
@@ -25,7 +25,7 @@ def recover_statistics(folder: Path, tokenizer: Tokenizer, prefix: str) -> Corpu
         return None
     if sources := _sample_sources(folder / "data", tokenizer.size):
         return corpus_statistics(tokenizer.decode(ids).removeprefix(prefix) for ids in sources)
-    return statistics_from_vocabulary(map(tokenizer.piece, range(RESERVED, tokenizer.size)))
+    return statistics_from_vocabulary(map(tokenizer.piece, range(RESERVED_TOKENS, tokenizer.size)))
 
 
 def migrate_record(folder: Path, record: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
@@ -51,7 +51,9 @@ def _sample_sources(data: Path, vocab_size: int) -> list[list[int]]:
 def statistics_from_vocabulary(tokens: Iterable[str]) -> CorpusStatistics:
     """The tokens show which marks the corpus had, but not how often or on which side."""
     tokens = list(tokens)
-    marks = {token: 1 for token in tokens if token in MARKS and token not in INVISIBLE and not token.isspace()}
+    marks = {
+        token: 1 for token in tokens if token in MARKS and token not in INVISIBLE_CHARACTERS and not token.isspace()
+    }
     marks |= {"\u200c": 1} if "\u200c" in tokens and "ی" in tokens else {}  # Persian needs its non-joiner.
     if "'" in marks:
         marks["'"] = 2

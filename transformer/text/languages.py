@@ -41,7 +41,7 @@ class Language(NamedTuple):
     language: str
     script: str | None  # This is None unless the code names a script.
     territory: str | None
-    written_in: str | None  # The script that the code names or implies.
+    effective_script: str | None  # The script that the code names or implies.
     macrolanguage: str | None  # For example, no for nb and nn.
     exact_language: str | None  # The language before it was replaced by its macrolanguage.
 
@@ -57,12 +57,14 @@ def parse_language(code: str) -> Language | None:
     if not tag.language or not tag.language.isalpha():
         return None
     script = tag.maximize().script
-    written_in = "Kore" if script == "Hang" else script  # NLLB names Hang for Korean, while ko implies Kore.
+    effective_script = "Kore" if script == "Hang" else script  # NLLB names Hang for Korean, while ko implies Kore.
     macrolanguage = MACROLANGUAGES.get(tag.language)
-    return Language(tag.language, tag.script, tag.territory, written_in, macrolanguage, langcodes.get(code).language)
+    return Language(
+        tag.language, tag.script, tag.territory, effective_script, macrolanguage, langcodes.get(code).language
+    )
 
 
-def checked_code(code: str, setting: str) -> Language:
+def validate_language(code: str, setting: str) -> Language:
     """Parse a code that the user gave for `setting`, or raise an error."""
     if not (language := parse_language(code)):
         raise TransformerError(f"{setting} can't be {code!r}. It takes a language's code, such as de, zh or pt-BR.")
@@ -74,7 +76,7 @@ def same_language(one: str | None, other: str | None) -> bool:
     first, second = (parse_language(code) if code else None for code in (one, other))
     if not first or not second:
         return one == other
-    return (first.language, first.written_in) == (second.language, second.written_in)
+    return (first.language, first.effective_script) == (second.language, second.effective_script)
 
 
 @functools.lru_cache(4096)
@@ -114,7 +116,7 @@ def _matching_codes(code: str, model_codes: tuple[str, ...]) -> list[str]:
         return []
     matches = _related_codes(wanted, model_codes)
     if wanted.script or wanted.territory:
-        matches = {name: each for name, each in matches.items() if each.written_in == wanted.written_in}
+        matches = {name: each for name, each in matches.items() if each.effective_script == wanted.effective_script}
     # Prefer the same territory, then no territory: pt-BR picks pt_BR, and pt-PT picks pt. Scripts work the same way.
     for field in ("territory", "script"):
         for value in (getattr(wanted, field), None):
@@ -143,12 +145,12 @@ def count_han(text: str) -> int:
     return len(_HAN_CHARACTER.findall(text))
 
 
-def writing_in(script: str) -> WritingSystem:
+def script_writing_system(script: str) -> WritingSystem:
     """Classify a script, given its ISO 15924 code."""
     return "chinese" if script in _CHINESE_SCRIPTS else "unspaced" if script in _UNSPACED_SCRIPTS else "spaced"
 
 
-def writing_of(texts: Iterable[str]) -> WritingSystem:
+def detect_writing_system(texts: Iterable[str]) -> WritingSystem:
     """Classify texts by whether the characters of unspaced scripts outnumber the words of other scripts."""
     text = " ".join(texts)
     han, others = count_han(text), len(re.findall(f"[{_KANA}{_OTHER_UNSPACED}]", text))

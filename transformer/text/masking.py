@@ -20,8 +20,8 @@ from transformer.text.placeholders import (
     MaskToken,
     MaskTokens,
     Placeholder,
+    count_placeholders,
     find_placeholders,
-    span_counts,
 )
 
 # These count as opening tags even if they are never closed. Other unclosed tags, such as <img>, count as words.
@@ -284,11 +284,13 @@ def unmask(
         return text
 
     source = join_parts(part.source for part in masked)
-    builtin_counts, all_counts = span_counts(source), span_counts(source, patterns)
+    builtin_counts, all_counts = count_placeholders(source), count_placeholders(source, patterns)
     for clean in (None, lambda text: remove_spans(_MARKUP.sub(" ", text))):
         text = join_parts(_render(layout, clean) for layout in layouts)
         # A user's pattern may depend on words of the source, so it needn't match the translation.
-        if span_counts(text) == builtin_counts and not (patterns and span_counts(text, patterns) - all_counts):
+        if count_placeholders(text) == builtin_counts and not (
+            patterns and count_placeholders(text, patterns) - all_counts
+        ):
             return text, clean is not None or is_guessed
     return source, True
 

@@ -22,7 +22,7 @@ CHINESE_PUNCTUATION = ",.?!:;"
 ASCII_FALLBACKS = {"…": "...", "–": "-", "—": "-", "―": "-", "．": ".", "․": "."} | dict.fromkeys("«»‹›", '"')
 SPACES = " \u00a0\u202f\u2009\u3000"
 LIGATURES = "ﬀﬁﬂﬃﬄﬅﬆ"
-INVISIBLE = "".join(
+INVISIBLE_CHARACTERS = "".join(
     map(
         chr,
         itertools.chain(
@@ -33,7 +33,7 @@ INVISIBLE = "".join(
         ),
     )
 )
-MARKS = frozenset(APOSTROPHES + QUOTES + HYPHENS + INVISIBLE + SPACES + "\t\n")
+MARKS = frozenset(APOSTROPHES + QUOTES + HYPHENS + INVISIBLE_CHARACTERS + SPACES + "\t\n")
 MARKS |= {*FULL_WIDTH, *FULL_WIDTH.values(), *ASCII_FALLBACKS}
 # French puts a special space next to these marks.
 _SPACED_MARK = re.compile(f"[{SPACES}][?!:;»%]|«[{SPACES}]")
@@ -81,7 +81,7 @@ class Normalizer:
     def __init__(self, corpus_stats: CorpusStatistics) -> None:
         counts = Counter(corpus_stats.marks)
         replacements = _choose_replacements(counts)
-        replacements |= {mark: "" for mark in INVISIBLE if not corpus_stats.is_common(counts[mark])}
+        replacements |= {mark: "" for mark in INVISIBLE_CHARACTERS if not corpus_stats.is_common(counts[mark])}
         # If the corpus uses curly quotes, straight ones become opening and closing quotes alternately.
         self._quotes = "" if replacements.get('"', '"') == '"' else "„“" if counts["„"] > counts["”"] else "“”"
         if self._quotes:

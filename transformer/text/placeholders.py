@@ -7,14 +7,16 @@ token in its place: short text such as XY, which it is likely to copy. `masking.
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import regex
 
 from transformer.errors import TransformerError
 from transformer.text.languages import LETTER
 from transformer.text.normalize import has_words
-from transformer.tokenizers.base import Tokenizer
+
+if TYPE_CHECKING:
+    from transformer.tokenizers.base import Tokenizer
 
 # A "word" acts as a word of the sentence, like %s. "opens" and "closes" are paired tags. A "break", like <br>,
 # separates texts that are translated apart. A "mark" is anything else, such as an HTML entity.
@@ -109,12 +111,12 @@ def find_placeholders(text: str, patterns: Sequence[regex.Pattern[str]] = ()) ->
     return merged
 
 
-def span_counts(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> Counter[str]:
+def count_placeholders(text: str, patterns: Sequence[regex.Pattern[str]] = ()) -> Counter[str]:
     return Counter(span.text for span in find_placeholders(text, patterns))
 
 
 def loses_placeholder(source: str, output: str) -> bool:
-    return any(output.count(span) != source.count(span) for span in span_counts(source))
+    return any(output.count(span) != source.count(span) for span in count_placeholders(source))
 
 
 def has_icu_choice(text: str) -> bool:
@@ -178,7 +180,7 @@ def default_mask_tokens(can_write: Callable[[str], bool]) -> MaskTokens:
 
 
 def probe_mask_tokens(
-    tokenizer: Tokenizer, defaults: MaskTokens, translate: Callable[[list[str]], list[list[int]]]
+    tokenizer: "Tokenizer", defaults: MaskTokens, translate: Callable[[list[str]], list[list[int]]]
 ) -> MaskTokens:
     """Find mask tokens for a model trained on a small corpus, by translating a few probes.
 

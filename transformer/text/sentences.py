@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from transformer.text.languages import checked_code
+from transformer.text.languages import validate_language
 
 # Where to cut a sentence that is too long, best first: after a clause, between words, anywhere.
 _CUTS = (re.compile(r"(?<=[,;:]\s)|(?<=[，；：、])"), re.compile(r"(?<=\s)"), re.compile(r""))
@@ -15,11 +15,11 @@ _ENCLOSING = re.compile(rf"([{_MARKS}]\b[ !#-'*-Z^-z]{{1,14}}[{_MARKS}])|[{_MARK
 _QUOTED_QUESTION_OR_EXCLAMATION = re.compile(rf"[?!？！][{_MARKS}'’]+\s*$")
 
 
-def bare_language(code: str) -> str:
+def base_language(code: str) -> str:
     """Reduce de-DE, DE or deu to de. Given the longer codes, sentencex would silently use English rules."""
     if code == "en":  # The default skips the slow import of langcodes.
         return code
-    return checked_code(code, "--language").language
+    return validate_language(code, "--language").language
 
 
 def split_sentences(text: str, language: str) -> list[str]:

@@ -16,11 +16,11 @@ PAD_ID, START_ID, END_ID = 0, 1, 2
 # No text can produce these, because the pre-tokenizer separates letters from digits and punctuation.
 CONTROL_TOKENS = ("<pad>", "<s>", "</s>")
 BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
-RESERVED = len(CONTROL_TOKENS) + len(BYTE_TOKENS)
+RESERVED_TOKENS = len(CONTROL_TOKENS) + len(BYTE_TOKENS)
 PRE_TOKENIZER_PATTERN = r" ?\p{Han}+| ?[\p{L}\p{M}&&\P{Han}]+| ?\p{N}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 # Like the number of distinct words, the useful number of merges grows with the square root of the corpus's size.
 MERGES_PER_ROOT_CHARACTER = 6
-LONGEST_PIECE = 32  # In characters.
+MAX_TOKEN_LENGTH = 32  # In characters.
 
 
 class BpeTokenizer(Tokenizer):
@@ -42,8 +42,8 @@ class BpeTokenizer(Tokenizer):
         return self._tokenizer.id_to_token(token) or ""
 
     def blank_ids(self) -> list[int]:
-        reserved = [token for token in range(RESERVED) if not self.decode([token]).strip()]
-        return reserved + [token for token in range(RESERVED, self.size) if self.piece(token).isspace()]
+        reserved = [token for token in range(RESERVED_TOKENS) if not self.decode([token]).strip()]
+        return reserved + [token for token in range(RESERVED_TOKENS, self.size) if self.piece(token).isspace()]
 
     def normalizer(self, corpus_stats: CorpusStatistics) -> Callable[[str], str]:
         return Normalizer(corpus_stats)
@@ -54,7 +54,7 @@ def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> 
     characters: Counter[str] = Counter(" ")
     for text in texts:
         characters.update(text)
-    room = vocab_size - RESERVED
+    room = vocab_size - RESERVED_TOKENS
     # A quarter of the vocabulary is left for merges. Characters that don't fit are encoded as bytes.
     alphabet = [character for character, _ in characters.most_common(room * 3 // 4)]
     merges = int(MERGES_PER_ROOT_CHARACTER * math.sqrt(characters.total()))
@@ -64,7 +64,7 @@ def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> 
         min_frequency=2,
         initial_alphabet=alphabet,
         limit_alphabet=len(alphabet),
-        max_token_length=LONGEST_PIECE,
+        max_token_length=MAX_TOKEN_LENGTH,
         show_progress=False,
     )
     learner.train_from_iterator(texts, trainer)

@@ -28,11 +28,11 @@ from transformer.tokenizers.families import (
     T5Tokenizer,
 )
 from transformer.tokenizers.huggingface import (
-    SETTINGS,
+    TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
     AddedToken,
     FastTokenizer,
-    settings_of,
+    read_tokenizer_config,
     with_added_tokens,
     with_definition,
 )
@@ -74,7 +74,7 @@ class Extension(ABC):
     def _extend_files(self, pieces: Sequence[str]) -> Files: ...
 
 
-def extension_of(tokenizer: Tokenizer) -> Extension | None:
+def create_extension(tokenizer: Tokenizer) -> Extension | None:
     """Return None for a tokenizer that can already encode any text, such as a byte-level one."""
     if isinstance(tokenizer, MarianTokenizer):
         return _SentencePieceExtension(tokenizer, "source.spm", "target.spm")
@@ -174,7 +174,7 @@ class _M2m100Extension(_SentencePieceExtension):
         self._added = [each for each in tokenizer.added if each.id not in self._languages]
 
     def _add_ids(self, files: Files, new: dict[int, str]) -> Files:
-        settings = settings_of(files)
+        settings = read_tokenizer_config(files)
         custom = [each.content for each in self._added if each.content not in FAIRSEQ_CONTROL_TOKENS]
         if custom and not settings.get("split_special_tokens"):
             raise TransformerError(
@@ -189,7 +189,7 @@ class _M2m100Extension(_SentencePieceExtension):
         settings |= {"added_tokens_decoder": dict(sorted(entries.items())), "split_special_tokens": True}
         if not settings.get("extra_special_tokens"):
             settings.setdefault("additional_special_tokens", list(self._languages.values()))
-        return with_added_tokens(files | {SETTINGS: json.dumps(settings).encode()})
+        return with_added_tokens(files | {TOKENIZER_CONFIG_FILE: json.dumps(settings).encode()})
 
 
 def _extend_sentencepiece(contents: bytes, pieces: Sequence[str]) -> bytes:
@@ -206,12 +206,12 @@ def _import_sentencepiece(module: str = "") -> Any:
     return import_extra(f"sentencepiece{module}", "sentencepiece", "--extend-vocabulary with this model")
 
 
-def count_marks(targets: Sequence[str]) -> Counter[str]:
+def count_punctuation(targets: Sequence[str]) -> Counter[str]:
     """Count the full-width and ASCII punctuation marks that follow a Chinese or Japanese character."""
     return Counter(_MARK_AFTER_LETTER.findall("\n".join(targets)))
 
 
-def lost_marks(tokenizer: Tokenizer, counts: Counter[str]) -> list[str]:
+def lost_punctuation(tokenizer: Tokenizer, counts: Counter[str]) -> list[str]:
     """Return the marks that are mostly full-width in the targets, but that the tokenizer turns into ASCII."""
     return [
         wide
@@ -220,13 +220,13 @@ def lost_marks(tokenizer: Tokenizer, counts: Counter[str]) -> list[str]:
     ]
 
 
-def can_widen(original: Tokenizer) -> bool:
+def can_decode_full_width(original: Tokenizer) -> bool:
     """Only T5's files can describe this to transformers, and the original ids must still decode to the same text."""
     pieces = "".join(map(original.piece, range(original.size)))
     return isinstance(original, T5Tokenizer) and not re.search(_LETTER, pieces)
 
 
-def widening(tokenizer: Tokenizer, marks: Sequence[str]) -> Tokenizer:
+def with_full_width_decoder(tokenizer: Tokenizer, marks: Sequence[str]) -> Tokenizer:
     """Return a T5 tokenizer that decodes these marks as full-width next to Chinese or Japanese.
 
     T5's normalizer turns them into ASCII, and changing that would change the ids of other text. So the model learns the
@@ -242,9 +242,13 @@ def widening(tokenizer: Tokenizer, marks: Sequence[str]) -> Tokenizer:
     # transformers' T5Tokenizer would use its own decoder. PreTrainedTokenizerFast follows the file, so the file must
     # also have everything else that T5Tokenizer would supply.
     definition |= {"post_processor": eos_post_processor(tokenizer.end_id), "pre_tokenizer": T5_PRE_TOKENIZER}
-    settings = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"} | settings_of(tokenizer.files)
+    settings = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"} | read_tokenizer_config(
+        tokenizer.files
+    )
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-    return T5Tokenizer(with_definition(tokenizer.files, definition) | {SETTINGS: json.dumps(settings).encode()})
+    return T5Tokenizer(
+        with_definition(tokenizer.files, definition) | {TOKENIZER_CONFIG_FILE: json.dumps(settings).encode()}
+    )
 
 
 def _beside_letter_pattern(mark: str) -> str:

@@ -14,7 +14,7 @@ from transformer.tokenizers.base import Tokenizer, WithLanguageTags, WithLanguag
 from transformer.tokenizers.bpe import BpeTokenizer
 from transformer.tokenizers.huggingface import (
     CONTROL_TOKENS,
-    SETTINGS,
+    TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
     AddedToken,
     AddedTokensById,
@@ -22,7 +22,7 @@ from transformer.tokenizers.huggingface import (
     FastTokenizer,
     ImportedTokenizer,
     read_added_tokens,
-    settings_of,
+    read_tokenizer_config,
     with_added_tokens,
     with_definition,
 )
@@ -113,7 +113,7 @@ class T5Tokenizer(FastTokenizer, WithLanguageTags):
             return files
         proto = read_sentencepiece(files[T5_SENTENCEPIECE_FILE], T5_SENTENCEPIECE_FILE, "UNIGRAM")
         pieces, unknown_id = scored_pieces(proto), proto.trainer_spec.unk_id
-        count = settings_of(files).get("extra_ids", DEFAULT_SENTINELS)
+        count = read_tokenizer_config(files).get("extra_ids", DEFAULT_SENTINELS)
         if rows is not None and len(pieces) + count > rows:
             count = 0  # transformers would give them ids that the model has no rows for.
         sentinels = special_tokens((f"<extra_id_{number}>" for number in reversed(range(count))), len(pieces))
@@ -167,7 +167,7 @@ class BartTokenizer(FastTokenizer):
     @classmethod
     def complete_files(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
         # In transformers, this setting overrides `tokenizer.json`.
-        adds_space = bool(settings_of(files).get("add_prefix_space"))
+        adds_space = bool(read_tokenizer_config(files).get("add_prefix_space"))
         definition = (
             msgspec.json.decode(files[TOKENIZER_FILE]) if TOKENIZER_FILE in files else _definition_from_merges(files)
         )
@@ -183,8 +183,8 @@ def _without_mask(files: Mapping[str, bytes], definition: Definition) -> dict[st
     token = definition["model"]["vocab"].pop(MASK)
     added = [entry for entry in definition["added_tokens"] if entry["id"] != token]
     remaining = {name: contents for name, contents in files.items() if name not in ("vocab.json", "merges.txt")}
-    if (settings := settings_of(files)).get("added_tokens_decoder", {}).pop(str(token), None):
-        remaining[SETTINGS] = msgspec.json.encode(settings)
+    if (settings := read_tokenizer_config(files)).get("added_tokens_decoder", {}).pop(str(token), None):
+        remaining[TOKENIZER_CONFIG_FILE] = msgspec.json.encode(settings)
     return with_definition(remaining, {"pre_tokenizer": BYTE_LEVEL} | definition | {"added_tokens": added})
 
 
@@ -267,7 +267,7 @@ class MbartTokenizer(FairseqTokenizer):
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         super().__init__(files)
-        class_name = str(settings_of(files).get("tokenizer_class")).removesuffix("Fast")
+        class_name = str(read_tokenizer_config(files).get("tokenizer_class")).removesuffix("Fast")
         if class_name == "MBartTokenizer" or (class_name != "MBart50Tokenizer" and set(self.languages) == MBART_25):
             raise _mbart_25_error()
 
@@ -302,7 +302,7 @@ class NllbTokenizer(FairseqTokenizer):
 
     @classmethod
     def complete_files(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
-        if settings_of(files).get("legacy_behaviour"):
+        if read_tokenizer_config(files).get("legacy_behaviour"):
             raise TransformerError(
                 "The tokenizer's setting legacy_behaviour = true isn't supported: it puts the language after the text. "
                 "NLLB-200 was trained without it, so unless this model was fine-tuned with it, set it to false."
@@ -326,7 +326,7 @@ class M2m100Tokenizer(SentencePieceTokenizer, WithLanguageTokens):
         processor = import_extra("sentencepiece", "sentencepiece", "An M2M100 model").SentencePieceProcessor
         self._target = processor(model_proto=files[FAIRSEQ_SENTENCEPIECE_FILE])
         ids: dict[str, int] = json.loads(files["vocab.json"])
-        if (language_set := settings_of(files).get("language_codes", "m2m100")) not in M2M_LANGUAGE_SETS:
+        if (language_set := read_tokenizer_config(files).get("language_codes", "m2m100")) not in M2M_LANGUAGE_SETS:
             raise TransformerError(f"The tokenizer's setting language_codes = {language_set!r} isn't supported.")
         # transformers derives these ids from the length of `vocab.json`, whatever the lists of added tokens say.
         published = {code: token for token, code in enumerate(M2M_LANGUAGE_SETS[language_set], len(ids))}
@@ -335,7 +335,7 @@ class M2m100Tokenizer(SentencePieceTokenizer, WithLanguageTokens):
         self.languages = tuple(self.language_ids)
         tokens = {f"__{code}__": token for code, token in self.language_ids.items()}
         self._set_vocabulary(ids | tokens, {*FAIRSEQ_CONTROL_TOKENS, *tokens})
-        if settings_of(files).get("split_special_tokens"):
+        if read_tokenizer_config(files).get("split_special_tokens"):
             self._added_pattern = None  # SentencePiece then splits all the text, and added tokens only supply ids.
 
     def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
@@ -346,11 +346,11 @@ class M2m100Tokenizer(SentencePieceTokenizer, WithLanguageTokens):
 
 
 # The keys are the tokenizer kinds that a model's folder records.
-IMPORTED: dict[str, type[ImportedTokenizer]] = {
+IMPORTED_TOKENIZERS: dict[str, type[ImportedTokenizer]] = {
     each.kind: each
     for each in (T5Tokenizer, MarianTokenizer, BartTokenizer, NllbTokenizer, M2m100Tokenizer, MbartTokenizer)
 }
-TOKENIZERS: dict[str, type[Tokenizer]] = {BpeTokenizer.kind: BpeTokenizer, **IMPORTED}
+TOKENIZERS: dict[str, type[Tokenizer]] = {BpeTokenizer.kind: BpeTokenizer, **IMPORTED_TOKENIZERS}
 
 
 def make_tokenizer(kind: str, files: Mapping[str, bytes], model_name: str) -> Tokenizer:
@@ -362,7 +362,7 @@ def make_tokenizer(kind: str, files: Mapping[str, bytes], model_name: str) -> To
 def import_tokenizer(kind: str, files: Mapping[str, bytes], model_name: str, rows: int | None = None) -> Tokenizer:
     """Build a tokenizer from the files that transformers wrote. `rows` is the model's vocab_size."""
     with _tokenizer_errors(model_name):
-        return IMPORTED[kind](with_added_tokens(IMPORTED[kind].complete_files(files, rows)))
+        return IMPORTED_TOKENIZERS[kind](with_added_tokens(IMPORTED_TOKENIZERS[kind].complete_files(files, rows)))
 
 
 @contextlib.contextmanager

@@ -18,8 +18,8 @@ from transformer.tokenizers.base import Tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
 COLLECTED_TOKENS_FILE = "gathered_tokens.json"
-OLDER_LIST = "added_tokens.json"
-SETTINGS = "tokenizer_config.json"
+ADDED_TOKENS_FILE = "added_tokens.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 
 CONTROL_TOKENS = ("</s>", "<unk>", "<pad>")  # In input, these strings are treated as ordinary text.
 SENTINEL = re.compile(r"<extra_id_\d+>")
@@ -52,8 +52,8 @@ def with_definition(files: Mapping[str, bytes], definition: Definition) -> dict[
     return {**files, TOKENIZER_FILE: msgspec.json.encode(definition)}
 
 
-def settings_of(files: Mapping[str, bytes]) -> dict[str, Any]:
-    return json.loads(files.get(SETTINGS, b"{}"))
+def read_tokenizer_config(files: Mapping[str, bytes]) -> dict[str, Any]:
+    return json.loads(files.get(TOKENIZER_CONFIG_FILE, b"{}"))
 
 
 def with_added_tokens(files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -61,7 +61,7 @@ def with_added_tokens(files: Mapping[str, bytes]) -> dict[str, bytes]:
     tokens = [token for token in read_added_tokens(files) if token.content and token.content not in CONTROL_TOKENS]
     stored = dict(files)
     if all(SENTINEL.fullmatch(token.content) for token in tokens):
-        stored.pop(OLDER_LIST, None)  # It adds nothing, and would change the tokenizer's hash.
+        stored.pop(ADDED_TOKENS_FILE, None)  # It adds nothing, and would change the tokenizer's hash.
     return stored | ({COLLECTED_TOKENS_FILE: msgspec.json.encode(tokens)} if tokens else {})
 
 
@@ -71,12 +71,14 @@ def read_added_tokens(files: Mapping[str, bytes]) -> list[AddedToken]:
     def read(name: str) -> dict[str, Any]:
         return json.loads(files.get(name, b"{}"))
 
-    settings = settings_of(files)
+    settings = read_tokenizer_config(files)
     special = _special_names(settings)
     listed: list[dict[str, Any]] = []
     if "added_tokens_decoder" not in settings:
         special |= _special_names(read("special_tokens_map.json"))
-        listed += [{"id": token, "content": text, "normalized": True} for text, token in read(OLDER_LIST).items()]
+        listed += [
+            {"id": token, "content": text, "normalized": True} for text, token in read(ADDED_TOKENS_FILE).items()
+        ]
     listed += msgspec.json.decode(files.get("tokenizer.json", b"{}"), type=_AddedTokensOnly).added_tokens
     listed += [entry | {"id": int(token)} for token, entry in settings.get("added_tokens_decoder", {}).items()]
 

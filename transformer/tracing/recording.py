@@ -76,15 +76,15 @@ def trace(
     stored, request = ready.stored(), ready.pipeline({"beam": 1, **task})
     (line,) = request.prepare([text], copying=False)
     sentence = _single_sentence(line, min(MAX_SOURCE_TOKENS, stored.generation_config.max_source_length))
-    (hypotheses,) = request.search([sentence._replace(cap=min(sentence.cap, MAX_OUTPUT_TOKENS))])
+    (hypotheses,) = request.search([sentence._replace(max_new_tokens=min(sentence.max_new_tokens, MAX_OUTPUT_TOKENS))])
     translation, source, output = request.assemble(line, [hypotheses]), sentence.ids, hypotheses[0].ids
 
     logits, probabilities, recorded = _record(stored, source, output)
     top_ids = np.argsort(-probabilities, kind="stable")[:, :TOP_K].tolist()
-    output_pieces = labels(stored.tokenizer, output)
+    output_pieces = token_labels(stored.tokenizer, output)
 
     def label(step: int, token: int) -> str:
-        return output_pieces[step] if token == output[step] else labels(stored.tokenizer, [token])[0]
+        return output_pieces[step] if token == output[step] else token_labels(stored.tokenizer, [token])[0]
 
     config, params = stored.config, stored.params
     return Trace(
@@ -93,7 +93,7 @@ def trace(
         output=translation.text,
         flags=translation.flags,
         source_ids=source,
-        source_pieces=labels(stored.tokenizer, source),
+        source_pieces=token_labels(stored.tokenizer, source),
         output_ids=output,
         output_pieces=output_pieces,
         likeliest=[
@@ -187,7 +187,7 @@ def _norm_arrays(recorded: Intermediates, params: Params, length: int, norm: str
     return arrays | {f"norm_{name}": np.array(param) for name, param in params[norm].items()}
 
 
-def labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
+def token_labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
     """Return a readable label for each token. A space is ▁, and three byte tokens are 龘 1/3, 龘 2/3 and 龘 3/3."""
     result = []
     tokens = map(tokenizer.readable_piece, ids)

@@ -19,7 +19,7 @@ VALUES_SHOWN = 8  # The page shows this many values of each vector.
 Json = dict[str, Any]
 
 
-def account(trace: Trace) -> str:
+def format_summary(trace: Trace) -> str:
     """Return the summary for the terminal."""
     return "\n".join(_summary_lines(trace))
 
@@ -74,7 +74,7 @@ def _mean_and_std(vectors: np.ndarray) -> str:
     return f"{vectors.mean():.2f} ± {vectors.std(axis=-1).mean():.2f}"
 
 
-def page(trace: Trace) -> str:
+def render_page(trace: Trace) -> str:
     def asset(name: str) -> str:
         return resources.files("transformer.tracing").joinpath("assets", name).read_text("utf-8")
 

@@ -11,7 +11,7 @@ from transformer.data.corpus import CHARACTERS_NAMED, Pair
 from transformer.data.prepare import Selection, sample_pairs
 from transformer.decoding.tasks import Task, stored_task
 from transformer.errors import TransformerError
-from transformer.interop.families import OWN
+from transformer.interop.families import TRANSFORMER
 from transformer.interop.importer import import_model
 from transformer.loading import read_model
 from transformer.model.config import ModelConfig
@@ -23,8 +23,8 @@ from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.text.normalize import CorpusStatistics, Normalizer, corpus_statistics
 from transformer.tokenizers import extend
 from transformer.tokenizers.base import Tokenizer
-from transformer.tokenizers.bpe import LONGEST_PIECE, RESERVED, BpeTokenizer, train_bpe
-from transformer.tokenizers.extend import extension_of
+from transformer.tokenizers.bpe import MAX_TOKEN_LENGTH, RESERVED_TOKENS, BpeTokenizer, train_bpe
+from transformer.tokenizers.extend import create_extension
 from transformer.training.config import ARCHITECTURE, DECODING
 from transformer.training.spec import RunSpec
 from transformer.training.tasks import has_corpus_tasks, with_tasks
@@ -74,7 +74,9 @@ def initial_model(spec: RunSpec, selection: Selection, earlier: InitialModel | N
 def _from_scratch(spec: RunSpec, selection: Selection, earlier: StoredModel | None) -> InitialModel:
     # The tokenizer is trained on text with the corpora's prefixes. To work those out, a byte-level tokenizer is enough.
     start = (
-        _with_tokenizer_of(spec, spec.tokenizer) if spec.tokenizer else _untrained(spec, train_bpe([], RESERVED + 2))
+        _with_tokenizer_of(spec, spec.tokenizer)
+        if spec.tokenizer
+        else _untrained(spec, train_bpe([], RESERVED_TOKENS + 2))
     )
     model, tasks = with_tasks(spec, selection.corpora, start)
     if earlier:
@@ -98,7 +100,11 @@ def _untrained(spec: RunSpec, tokenizer: Tokenizer) -> StoredModel:
     sizes["max_positions"] = spec.max_length if spec.positions == "learnt" else 0
     model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=spec.dropout, **sizes)
     return StoredModel(
-        OWN.name, model, tokenizer, GenerationConfig(options=dict(DECODING.get(spec.preset or "", {}))), params={}
+        TRANSFORMER.name,
+        model,
+        tokenizer,
+        GenerationConfig(options=dict(DECODING.get(spec.preset or "", {}))),
+        params={},
     )
 
 
@@ -135,7 +141,7 @@ def _sample(spec: RunSpec, selection: Selection, size: int) -> list[tuple[int, P
     limit = spec.max_length
 
     def may_fit(text: str) -> bool:
-        return len(text) <= limit or (len(text) <= LONGEST_PIECE * limit and len(text.split()) <= limit)
+        return len(text) <= limit or (len(text) <= MAX_TOKEN_LENGTH * limit and len(text.split()) <= limit)
 
     return sample_pairs(selection, size, spec.seed, may_fit)
 
@@ -183,24 +189,24 @@ def _is_extension(earlier: StoredModel, tokenizer: Tokenizer) -> bool:
 
 
 def _extended_tokenizer(tokenizer: Tokenizer, selection: Selection, prefixes: list[str]) -> Tokenizer:
-    extension = extension_of(tokenizer)
+    extension = create_extension(tokenizer)
     if extension is None:
         return tokenizer
     marks: Counter[str] = Counter()
     for pairs in chunked_by_size(selection.indexed_pairs(), lambda placed: sum(map(len, placed[1])), CHUNK_CHARACTERS):
         targets = [target for _, (_, target) in pairs]
         extension.read([prefixes[place] + source for place, (source, _) in pairs], targets)
-        marks += extend.count_marks(targets)
+        marks += extend.count_punctuation(targets)
     larger = extension.tokenizer()
-    if not (lost := extend.lost_marks(larger, marks)):
+    if not (lost := extend.lost_punctuation(larger, marks)):
         return larger
-    if not extend.can_widen(tokenizer):
+    if not extend.can_decode_full_width(tokenizer):
         note_once(f"Warning: the tokenizer turns {' '.join(lost)} into ASCII, so the model will write those.")
         return larger
     note_once(
         f"The tokenizer turns {' '.join(lost)} into ASCII. Beside Chinese or Japanese, decoding widens them again."
     )
-    return extend.widening(larger, lost)
+    return extend.with_full_width_decoder(larger, lost)
 
 
 def _with_tokenizer(model: StoredModel, tokenizer: Tokenizer, seed: int) -> StoredModel:

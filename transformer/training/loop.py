@@ -82,7 +82,7 @@ def prepared_steps(
         step, batch = numbered
         rows = [row for row, _ in batch]
         seeds = np.random.default_rng([seed, step, 0, 1]).integers(2**32, size=len(rows), dtype=np.uint32)
-        feed = state.feed(store, rows, shape, seeds, accumulate)
+        feed = state.put_batch(store, rows, shape, seeds, accumulate)
         pairs = np.concatenate(rows)
         places = feed.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
         lengths = store.source.lengths[pairs], store.target.lengths[pairs]

@@ -31,7 +31,7 @@ OutputSums = Callable[[Transformer, XlaBackend, Array, Array, Array], tuple[Arra
 def output_sums(
     model: Transformer, backend: XlaBackend, x: Array, labels: Array, mask: Array
 ) -> tuple[Array, Array, Array]:
-    kernel, bias = backend.rounded(model.embedding.kernel), model.embedding.bias
+    kernel, bias = backend.cast_kernel(model.embedding.kernel), model.embedding.bias
     log_normalizers = backend.weighted_logsumexp(x, kernel, bias, mask)
     # The operands are rounded as in the matmul above, so that the two terms' errors cancel.
     rounded_kernel = _round_like(kernel, model.embedding.kernel)
@@ -52,7 +52,7 @@ def frozen_output_sums(
     log_normalizers, grad_x = backend.frozen_logsumexp(detached_x, kernel, detached_bias, mask)
     log_normalizers += ((x - detached_x) * grad_x).sum(axis=1)  # This adds 0, but its gradient is grad_x.
 
-    label_rows, mean_row = backend.rounded(kernel[labels]), kernel.mean(axis=0, dtype=jnp.float32)
+    label_rows, mean_row = backend.cast_kernel(kernel[labels]), kernel.mean(axis=0, dtype=jnp.float32)
     rounded = _round_like(label_rows, x), _round_like(label_rows, kernel[labels])
     label_logits, mean_logits = _logit_sums(*rounded, mean_row, bias, labels, mask)
     if added_rows:

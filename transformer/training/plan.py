@@ -12,7 +12,7 @@ from transformer.data.store import TokenStore
 from transformer.decoding.options import max_tokens
 from transformer.decoding.tasks import stored_task
 from transformer.interop.families.family import Family
-from transformer.interop.generation import PEER_DEFAULTS
+from transformer.interop.generation import TRANSFORMERS_SEARCH_DEFAULTS
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.selection import training_precision
 from transformer.model.config import ModelConfig
@@ -58,7 +58,7 @@ def make_plan(spec: RunSpec, data: PreparedData, family: Family, hardware: Hardw
     return Plan(
         steps=steps,
         warmup_steps=steps // 10 if spec.warmup_steps is None else spec.warmup_steps,
-        learning_rate=spec.learning_rate or (LORA_RATE if spec.lora_rank else family.fine_tuning_rate),
+        learning_rate=spec.learning_rate or (LORA_RATE if spec.lora_rank else family.fine_tuning_learning_rate),
         valid_every=spec.valid_every or min(math.ceil(steps / 5), 2000),
         precision=training_precision(spec.precision, hardware),
         rows=rows,
@@ -150,7 +150,9 @@ def _adapt_to_task(model: StoredModel, sources: np.ndarray, targets: np.ndarray)
         ]
     if not config.summarises:
         return config, []
-    options = PEER_DEFAULTS | {name: value for name, value in config.options.items() if name not in SUMMARY_OPTIONS}
+    options = TRANSFORMERS_SEARCH_DEFAULTS | {
+        name: value for name, value in config.options.items() if name not in SUMMARY_OPTIONS
+    }
     longest, margin = max_tokens(model.config), GenerationConfig.length_margin
     return replace(config, summarises=False, options=options, max_output_length=longest, length_margin=margin), [
         "The targets don't look like summaries, so decoding will split long lines, and won't use the initial model's "

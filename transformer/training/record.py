@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import filelock
 import msgspec
 
-from transformer.cleaning.filters import Codes
+from transformer.cleaning.filters import LanguageCodes
 from transformer.data.batching import Position
 from transformer.data.corpus import Pair
 from transformer.data.prepare import read_manifest
@@ -31,6 +31,7 @@ from transformer.storage.folder import (
     write_folder,
 )
 from transformer.storage.params import FROZEN_FILE
+from transformer.training.config import TrainSettings
 from transformer.training.plan import Plan
 from transformer.training.spec import RunSpec
 from transformer.training.tasks import has_corpus_tasks
@@ -93,7 +94,7 @@ class Fingerprints:
     more_validation: list[str] = field(default_factory=list)  # The first set's own task, and all of the other sets.
     tasks: list[str] = field(default_factory=list)  # As given for each corpus, if any has one of its own.
     excluded: list[str] = field(default_factory=list)
-    cleaned_as: list[Codes] = field(default_factory=list)  # With --clean, the languages named for each corpus.
+    cleaned_as: list[LanguageCodes] = field(default_factory=list)  # With --clean, the languages named for each corpus.
 
 
 def data_fingerprints(spec: RunSpec) -> Fingerprints:
@@ -140,7 +141,9 @@ class StoredRun(NamedTuple):
 def read_stored_run(folder: Path) -> StoredRun | None:
     model = read_folder(folder) if is_model_folder(folder) else None
     if model and (record := read_training_record(folder)):
-        return StoredRun(model, msgspec.convert(record, RunRecord))
+        # A setting that is newer than the run takes its field's default, which must leave such runs as they were.
+        settings = msgspec.json.decode(msgspec.json.encode(TrainSettings())) | record["settings"]
+        return StoredRun(model, msgspec.convert(record | {"settings": settings}, RunRecord))
     if saved_steps(folder):
         raise TransformerError(f"{folder}: holds a model, but no run to resume. Choose another --out.")
     return None

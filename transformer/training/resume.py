@@ -17,7 +17,7 @@ from transformer.loading import read_model
 from transformer.settings import flag
 from transformer.storage.checkpoints import DamagedCheckpoint, read_record, saved_steps
 from transformer.storage.params import checksum
-from transformer.training.config import ARCHITECTURE, TOKENIZER_TRAINING, TrainSettings
+from transformer.training.config import ARCHITECTURE, TOKENIZER_TRAINING
 from transformer.training.initial_model import check_architecture, read_tokenizer_model
 from transformer.training.optimizer import schedule_factor
 from transformer.training.plan import total_steps
@@ -80,7 +80,7 @@ def update_record(spec: RunSpec, fingerprints: Fingerprints, record: RunRecord) 
 
     # The record keeps the values that really took effect.
     unused = [name for name in LENGTH if steps == plan.steps or (spec.steps and name != "steps")]
-    settings = spec.to_json() | {name: record.settings.get(name) for name in (*unused, *LANGUAGES, "tokenizer")}
+    settings = spec.to_json() | {name: record.settings[name] for name in (*unused, *LANGUAGES, "tokenizer")}
     settings["init_from"] = spec.init_from or record.settings["init_from"]
     plan = replace(plan, steps=steps, precision=precision, valid_every=spec.valid_every or plan.valid_every)
     return replace(record, settings=settings, plan=plan, identities=fingerprints), notes
@@ -117,8 +117,7 @@ def _changed_inputs(spec: RunSpec, now: Fingerprints, stored: StoredRun) -> list
 
 
 def _changed_settings(spec: RunSpec, record: RunRecord) -> list[str]:
-    # A setting that is newer than the run has a default that leaves the run as it was.
-    before, now = msgspec.json.decode(msgspec.json.encode(TrainSettings())) | record.settings, spec.to_json()
+    before, now = record.settings, spec.to_json()
     ignored = {*COMPARED_OTHERWISE, *MAY_CHANGE, *(() if _has_scores(spec.folder) else SCORING)}
     ignored |= {name for name in ARCHITECTURE if before[name] is None}  # These are compared with the model itself.
     differences = []

@@ -239,7 +239,7 @@ def _read_splits(spec: RunSpec, fingerprints: Fingerprints, held_out: list[Pair]
 def _same_tokenizer(spec: RunSpec, now: Fingerprints, record: RunRecord) -> bool:
     validation = {name: getattr(now, name) for name in ("validation_data", "more_validation", "tokenizer")}
     same_text = record.normalizes_sources and replace(record.identities, **validation) == now
-    return same_text and all(record.settings.get(name) == getattr(spec, name) for name in TOKENIZER_INPUTS)
+    return same_text and all(record.settings[name] == getattr(spec, name) for name in TOKENIZER_INPUTS)
 
 
 def _plan_run(spec: RunSpec, splits: Splits, initial: InitialModel, hardware: Hardware, workdir: Path) -> Run:
@@ -299,7 +299,7 @@ def all_devices(spec: RunSpec) -> Devices:
 
 
 def describe_devices(devices: Devices) -> str:
-    found, count = hosts.devices_found(), jax.process_count()
+    found, count = hosts.count_devices(), jax.process_count()
     divided = f", {len(devices) // count} in each of {count} processes" if count > 1 else ""
     return f"Devices: {found} found, {len(devices)} used{divided}."
 
@@ -317,7 +317,7 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
         spec.shard_optimizer,
         family.frozen_rows(config),
         run.trainable,
-        family.fine_tuning_rate if run.trainable.added_rows and not spec.custom_optimizer else None,
+        family.fine_tuning_learning_rate if run.trainable.added_rows and not spec.custom_optimizer else None,
         TokenDropout(spec.source_dropout, spec.target_dropout),
     )
 

@@ -38,7 +38,7 @@ from transformer.training.step import (
     step_program,
 )
 
-USABLE_SHARE = 0.9  # The rest of the memory is left for queued batches and fragmentation.
+USABLE_MEMORY_FRACTION = 0.9  # The rest of the memory is left for queued batches and fragmentation.
 UNKNOWN_DEVICE_BYTES = 2**34
 CPU_ACTIVATION_BYTES = 2**30  # Larger micro-batches are no faster on a CPU.
 
@@ -61,13 +61,13 @@ class TrainState:
         devices: Devices,
         params: Params,
         saved_state: dict[str, Any] | None = None,
-        base: FlatParams | None = None,
+        frozen: FlatParams | None = None,
     ) -> None:
         """`devices` are those of all hosts. `saved_state` is a checkpoint's optimizer state.
 
-        `params` are the trainable parameters, and `base` holds the frozen ones.
+        `params` are the trainable parameters, and `frozen` holds the frozen ones.
         """
-        self.settings, self.devices, self.base = settings, devices, base or {}
+        self.settings, self.devices, self.frozen = settings, devices, frozen or {}
         host = jax.process_index()
         self._local_indices = [index for index, device in enumerate(devices) if device.process_index == host]
         self.local = tuple(devices[index] for index in self._local_indices)
@@ -85,16 +85,18 @@ class TrainState:
         else:
             self._state = replicate(state, self.local)
         self._params = replicate(params, self.local)
-        self._frozen = {name: self._put_frozen(name, like.dtype) for name, like in frozen_on_devices(settings).items()}
+        self._frozen_on_devices = {
+            name: self._put_frozen(name, like.dtype) for name, like in frozen_on_devices(settings).items()
+        }
 
     def _put_frozen(self, name: str, dtype: Any) -> jax.Array:
         """The host keeps its exact copy too. If CPU devices hold the same type, the host shares their memory."""
-        on_devices = replicate_read_only(self.base[name].astype(dtype, copy=False), self.local)
-        if self.local[0].platform == "cpu" and dtype == self.base[name].dtype:
-            self.base[name] = np.asarray(on_devices)
+        on_devices = replicate_read_only(self.frozen[name].astype(dtype, copy=False), self.local)
+        if self.local[0].platform == "cpu" and dtype == self.frozen[name].dtype:
+            self.frozen[name] = np.asarray(on_devices)
         return on_devices
 
-    def feed(
+    def put_batch(
         self,
         store: TokenStore,
         rows: Sequence[Sequence[int]],
@@ -116,7 +118,7 @@ class TrainState:
         program: Any = step_program(self.settings, self.devices)
 
         def compiled(count: int) -> Any:
-            empty = self.feed(TokenStore.of([], []), [[]] * rows, shape, np.zeros(rows, np.uint32), count)
+            empty = self.put_batch(TokenStore.of([], []), [[]] * rows, shape, np.zeros(rows, np.uint32), count)
             return program.lower(*self._arguments(empty, 1.0, 0)).compile()
 
         device_rows, shared = math.ceil(rows / len(self.devices)), shared_bytes(self.settings, self.local)
@@ -130,7 +132,7 @@ class TrainState:
 
     def _arguments(self, step_batch: StepBatch, schedule_factor: float, stop: int) -> tuple[Any, ...]:
         stops = np.full(len(self.local), stop, np.int32)
-        return self._params, self._state, self._frozen, step_batch, np.float32(schedule_factor), stops
+        return self._params, self._state, self._frozen_on_devices, step_batch, np.float32(schedule_factor), stops
 
     def params(self) -> Params:
         """Copy the trainable parameters to the host."""
@@ -138,7 +140,7 @@ class TrainState:
 
     def merged(self, params: Params) -> Params:
         """Return the whole model's parameters: these trainable ones, merged with the frozen ones."""
-        return merge_into(dict(self.base), params, self.settings.trainable.added_rows)
+        return merge_into(dict(self.frozen), params, self.settings.trainable.added_rows)
 
     def optimizer_state(self) -> dict[str, Any]:
         """Copy the state to the host in unsharded shapes, so that a run can resume on any number of devices."""
@@ -192,7 +194,7 @@ def memory_limit(devices: Devices) -> int:
         total = host_memory() // len(local)
     else:
         total = min((device.memory_stats() or {}).get("bytes_limit", UNKNOWN_DEVICE_BYTES) for device in local)
-    return min(hosts.from_all_hosts(int(USABLE_SHARE * total)))
+    return min(hosts.from_all_hosts(int(USABLE_MEMORY_FRACTION * total)))
 
 
 def shared_bytes(settings: StepSettings, local: Devices) -> int:

@@ -19,7 +19,7 @@ from jaxtyping import Array, UInt32
 from transformer.data.batching import Batch, Packed, RowShape
 from transformer.kernels.backend import XlaBackend
 from transformer.model.config import ModelConfig
-from transformer.model.dropout import kept
+from transformer.model.dropout import keep_mask
 from transformer.model.network import Params, Transformer
 from transformer.parallel.devices import AXIS, Devices, pmap
 from transformer.storage.params import FlatParams
@@ -49,7 +49,9 @@ class StepSettings:
     shard_optimizer: bool = False
     frozen_rows: tuple[int, ...] = ()  # Of the embedding table.
     trainable: Trainable = FULL_TRAINING
-    usual_rate: float | None = None  # The family's. With it, added rows take longer steps than the other weights.
+    default_learning_rate: float | None = (
+        None  # The family's. With it, added rows take longer steps than the other weights.
+    )
     token_dropout: TokenDropout = NO_TOKEN_DROPOUT
 
 
@@ -131,10 +133,10 @@ def train_step(
         updates, new_state = optimizer.update(gradients, state, local_params, value=totals.loss / totals.tokens)
     if settings.shard_optimizer:
         updates = all_gather(updates, like=params)
-    if settings.usual_rate and (rows := settings.trainable.added_rows):
+    if settings.default_learning_rate and (rows := settings.trainable.added_rows):
         decay = decay_per_step(settings.optimizer)
         updates["embedding"] = scale_added_rows(
-            updates["embedding"], params["embedding"], rows, settings.usual_rate, decay
+            updates["embedding"], params["embedding"], rows, settings.default_learning_rate, decay
         )
     updates = jax.tree.map(lambda leaf: leaf * schedule_factor, updates)
     if settings.frozen_rows and "embedding/table" not in frozen:
@@ -156,7 +158,7 @@ def drop_tokens(batch: Batch, rates: TokenDropout, config: ModelConfig, seeds: U
         if rate == 0:
             return rows
         is_special = (rows.tokens == config.start_id) | (rows.tokens == config.end_id)
-        stays = is_special | kept(rows.tokens.shape, rate, seeds, site)
+        stays = is_special | keep_mask(rows.tokens.shape, rate, seeds, site)
         return rows._replace(tokens=jnp.where(stays, rows.tokens, config.pad_id))
 
     return batch._replace(

@@ -147,7 +147,7 @@ def _train(
         f"({plan.steps / plan.steps_in_epoch:.1f} epochs) of {plan.rows} rows, "
         f"in {backend.precision} on {len(devices)} × {devices[0].device_kind}, with {backend.description}."
     )
-    if state.base:
+    if state.frozen:
         trained = count_trained(run.trainable, run.model.config)
         hosts.note_once(f"{trained:,} weights train, which is {trained / size:.1%} of the model's number.")
     if progress.step:
@@ -162,8 +162,8 @@ def _train(
             if hosts.is_main_host()
             else None
         )
-        base = frozen_checksum(state.base) if state.base else None
-        writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, spec.keep_latest, base)))
+        frozen = frozen_checksum(state.frozen) if state.frozen else None
+        writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, spec.keep_latest, frozen)))
         loop = TrainLoop(run, state, progress, writer, log)
         loop.catch_up()
         stop = 0 if loop.out_of_patience() else loop.run(accumulate, requested_stop)
@@ -211,20 +211,20 @@ def _restore(run: Run, devices: Devices) -> tuple[TrainState, Progress]:
     step = hosts.from_main_host(found and found[0])
     if step is None:
         params = run.model.params or initial_params(run.model.config, run.spec.seed)
-        params, base = partition_params(run.trainable, run.model.config, params, run.spec.seed)
-        hosts.on_main_host(lambda: _keep_base(folder, base))
+        params, frozen = partition_params(run.trainable, run.model.config, params, run.spec.seed)
+        hosts.on_main_host(lambda: _store_frozen(folder, frozen))
         progress = Progress(fine_tunes=bool(run.spec.init_from))
-        return TrainState(step_settings(run, devices), devices, params, base=base), progress
+        return TrainState(step_settings(run, devices), devices, params, frozen=frozen), progress
     arrays = hosts.main_host_first(lambda: [*(found[1] if found else read(step)), frozen_params_of(folder, step)])
     progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)
     return TrainState(step_settings(run, devices), devices, *arrays), progress
 
 
-def _keep_base(folder: Path, base: FlatParams) -> None:
+def _store_frozen(folder: Path, frozen: FlatParams) -> None:
     """Before the first checkpoint, which needs it. Until then, each start may have another."""
-    if base:
+    if frozen:
         claim(folder, [FROZEN_FILE])
-        write_frozen(folder, base)
+        write_frozen(folder, frozen)
     else:
         discard(folder, FROZEN_FILE)
 

@@ -55,7 +55,7 @@ def test_attention_equals_the_plain_definition(beams, dtype, tolerance):
     [
         (functools.partial(decoding.store, GPU), [5, 5, PAGES, 0]),
         (functools.partial(decoding.store, TPU), [5, 5, PAGES, 0]),
-        (decoding.store_apart, [5, 7, PAGES, 0]),
+        (decoding.store_aligned, [5, 7, PAGES, 0]),
     ],
     ids=["gpu", "tpu", "tpu apart"],
 )

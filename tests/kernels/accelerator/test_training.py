@@ -14,7 +14,7 @@ from tests.support.models import PAPER, T5_LIKE, batch_of, random_params, senten
 from transformer.data.batching import RowShape
 from transformer.kernels import selection
 from transformer.kernels.accelerator import training
-from transformer.kernels.accelerator.training import AcceleratorTrainingBackend, normalise
+from transformer.kernels.accelerator.training import AcceleratorTrainingBackend, normalize
 from transformer.kernels.backend import XlaBackend
 from transformer.model import residual
 from transformer.model.network import Transformer
@@ -73,14 +73,14 @@ def test_a_norms_gradients_are_those_of_the_plain_definition(centres):
         total = jax.grad(lambda *operands: (norm(*operands, 0.5) * weights).sum(), argnums=(0, 1, 2))
         return jax.tree.leaves(jax.jit(total)(x, scale, shift if centres else None))
 
-    for found, expected in zip(gradients(normalise), gradients(residual.normalise), strict=True):
+    for found, expected in zip(gradients(normalize), gradients(residual.normalize), strict=True):
         np.testing.assert_allclose(found, expected, rtol=2**-8, atol=1e-5)
 
 
 def test_a_norms_statistics_are_float32():
     """In bfloat16, the mean of these would be off by more than their spread."""
     x = np.array([256] * 501 + [258] * 499, np.float32)
-    found = normalise(x, np.ones(1000, np.float32), np.zeros(1000, np.float32), 1e-5)
+    found = normalize(x, np.ones(1000, np.float32), np.zeros(1000, np.float32), 1e-5)
     assert found.dtype == jnp.bfloat16
     np.testing.assert_allclose(np.float32(found), (x - x.mean()) / x.std(), atol=0.01)
 

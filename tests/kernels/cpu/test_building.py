@@ -54,13 +54,13 @@ class Machine:
 
 
 def forget_libraries():
-    library.loaded.cache_clear()
+    library.load_library.cache_clear()
     self_test.working_library.cache_clear()
 
 
 @pytest.fixture(scope="module")
 def built(best_instructions):
-    return next(library.cache_folder().glob(f"{library.loaded(best_instructions).name}.*.so"))
+    return next(library.cache_folder().glob(f"{library.load_library(best_instructions).name}.*.so"))
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ def test_flags_that_change_the_instruction_set_are_refused(machine, monkeypatch)
     monkeypatch.delenv("CXX")
     monkeypatch.setenv("CXXFLAGS", "-mavx512bw -mavx512dq -mavx512vl -fsyntax-only -Wfatal-errors")
     with pytest.raises(library.KernelsUnavailable, match="CXXFLAGS must not"):
-        library.loaded("avx2")
+        library.load_library("avx2")
 
 
 @pytest.mark.parametrize(("native", "x64", "reason"), [(None, False, "AVX2"), ("avx2", True, "64-bit")])
@@ -140,9 +140,9 @@ def test_where_they_cannot_run_a_note_says_why(monkeypatch, native, x64, reason)
 def test_a_build_that_gave_no_library_is_not_kept(machine):
     machine.set_compiler('for output; do :; done; echo text > "$output"; exit 0')
     with pytest.raises(library.KernelsUnavailable):
-        library.loaded(machine.instructions)
+        library.load_library(machine.instructions)
     machine.set_compiler()
-    name = library.loaded(machine.instructions).name
+    name = library.load_library(machine.instructions).name
     assert [path.read_bytes() for path in machine.files(f"{name}.*.so")] == [machine.built.read_bytes()]
 
 
@@ -176,7 +176,7 @@ def test_changed_source_is_built_again(machine, tmp_path, monkeypatch):
     for text in ("// One", "// Two"):
         (source / "matmul.h").write_text(text)
         forget_libraries()
-        library.loaded(machine.instructions)
+        library.load_library(machine.instructions)
     assert machine.builds() == 2
 
 

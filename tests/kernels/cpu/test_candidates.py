@@ -53,7 +53,7 @@ def _native(backend, x, table, bias, live, count, banned, requested):
 
 
 def native(backend, case, live=None):
-    live, table = np.ones(len(case.x), bool) if live is None else live, backend.converted_output(case.table)
+    live, table = np.ones(len(case.x), bool) if live is None else live, backend.convert_output_kernel(case.table)
     return jax.device_get(_native(backend, case.x, table, case.bias, live, case.count, case.banned, case.requested))
 
 
@@ -161,5 +161,5 @@ def test_one_nan_logit_makes_the_logsumexp_nan(threaded, random, token):
 
 def test_whole_rows_of_logits_for_sampling(backend, random):
     case = random_case(random, *SMALL)
-    prediction = backend.prediction(case.x, backend.converted_output(case.table), case.bias)
+    prediction = backend.prediction(case.x, backend.convert_output_kernel(case.table), case.bias)
     np.testing.assert_allclose(prediction.logits().T, case.logits, atol=5 * LOGSUMEXP_TOLERANCE[backend.precision])

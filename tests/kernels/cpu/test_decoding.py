@@ -42,7 +42,7 @@ def assert_equals_plain(model, special=None, forced=False, **options):
     ]
     options = DecodeOptions(**{"beam": 1, "min_length": 0, "batch_size": 4} | options)
     found, expected = (
-        [each for line in engine_of(side, **special or {}).run(inputs, options) for each in line]
+        [each for line in engine_of(side, **special or {}).generate(inputs, options) for each in line]
         for side in (model, device_model(config, hardware=AVX2))
     )
     assert [each.ids for each in found] == [each.ids for each in expected]
@@ -83,7 +83,7 @@ def test_eight_devices(best_instructions):
 
 @pytest.mark.slow
 def test_more_cores_than_devices(best_instructions, monkeypatch):
-    monkeypatch.setattr("transformer.engine.model.cores", lambda: 6)
+    monkeypatch.setattr("transformer.engine.model.cpu_count", lambda: 6)
     config = replace(SHALLOW, vocab_size=4000)  # Enough for the output layer to be divided.
     hardware = Hardware("cpu", native=best_instructions)
     model = DeviceModel(config, random_params(config), "float32", local_devices(2), hardware)
@@ -101,7 +101,7 @@ def test_beams_that_outgrow_the_pages_continue_in_a_larger_cache(best_instructio
 
     monkeypatch.setattr(runner, "empty_state", recording_empty_state)
     sources = sentences(SHALLOW, [4] * 16)
-    found = decode(engine_of(native(SHALLOW, best_instructions)), sources, cap=100, min_length=100, beam=2)
+    found = decode(engine_of(native(SHALLOW, best_instructions)), sources, max_new_tokens=100, min_length=100, beam=2)
     assert len(pages) > 1
     for source, (best,) in zip(sources, found, strict=True):
         assert len(best.ids) == 100

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from transformer.kernels.cpu.library import loaded
+from transformer.kernels.cpu.library import load_library
 
 MULTIPLY_ADD = re.compile(r"vpdpbusd|vdpbf16ps|vfmadd\d+ps|vpmaddubsw")
 STORE_TO_STACK = re.compile(r"vmov\w+ +%[yz]mm\d+,.*\(%r[sb]p\)")
@@ -24,7 +24,13 @@ def innermost_loops(function):
 
 @pytest.mark.skipif(not shutil.which("objdump"), reason="Needs objdump.")
 def test_matmuls_keep_their_sums_in_registers(instructions):
-    command = ["objdump", "--disassemble", "--demangle", "--no-show-raw-insn", loaded(instructions).functions._name]
+    command = [
+        "objdump",
+        "--disassemble",
+        "--demangle",
+        "--no-show-raw-insn",
+        load_library(instructions).functions._name,
+    ]
     functions = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split("\n\n")
     matmuls = [each for each in functions if re.search(r"Rows<|Gemm<", each.partition("\n")[0])]
     loops = [loop for each in matmuls for loop in innermost_loops(each) if any(map(MULTIPLY_ADD.match, loop))]

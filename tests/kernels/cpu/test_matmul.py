@@ -22,7 +22,7 @@ def mostly_zero(x):
 
 
 def matmul(backend, x, kernel, live=None):
-    return np.asarray(backend.matmul(x, backend.converted(kernel), live))
+    return np.asarray(backend.matmul(x, backend.convert_kernel(kernel), live))
 
 
 def assert_is_matmul(backend, found, x, kernel):
@@ -121,7 +121,7 @@ def test_the_result_is_bitwise_the_same_with_more_threads(backend, random, threa
 
 def test_several_callers_may_each_use_several_threads(backend, random):
     x, kernel = operands(random, *WORTH_EIGHT_THREADS)
-    packed, inputs = backend.converted(kernel), [np.roll(x, shift, axis=0) for shift in range(40)]
+    packed, inputs = backend.convert_kernel(kernel), [np.roll(x, shift, axis=0) for shift in range(40)]
     with ThreadPoolExecutor(4) as callers:
         found = list(callers.map(lambda x: np.asarray(backend.with_threads(3).matmul(x, packed)), inputs))
     np.testing.assert_array_equal(found, [backend.matmul(x, packed) for x in inputs])

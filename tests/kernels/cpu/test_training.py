@@ -143,7 +143,9 @@ def gradient_of_a_step(config, backend, devices=1, accumulate=1, remat=False):
     store = TokenStore(Side.of(sentences(config, [20, 9, 11, 2, 1])), Side.of(sentences(config, [15, 10, 5, 2, 1], 1)))
     settings = StepSettings(config, backend, OptimizerSettings("adam", 0.01), remat=remat)
     state = TrainState(settings, local_devices(devices), random_params(config))
-    state.step(state.feed(store, [[0], [1, 2], [3, 4]], RowShape(23, 17), np.arange(3, dtype=np.uint32), accumulate), 1)
+    state.step(
+        state.put_batch(store, [[0], [1, 2], [3, 4]], RowShape(23, 17), np.arange(3, dtype=np.uint32), accumulate), 1
+    )
     return ravel_pytree({name: leaf for name, leaf in state.optimizer_state().items() if name[:3] == "mu-"})[0]
 
 
@@ -160,7 +162,7 @@ def test_which_backend_trains(monkeypatch):
         hardware = Hardware("cpu", native=instructions)
         return selection.training_backend(precision, hardware, replace(PAPER, head_width=depth), local_devices(4))
 
-    monkeypatch.setattr(selection, "cores", lambda: 32)
+    monkeypatch.setattr(selection, "cpu_count", lambda: 32)
     monkeypatch.setattr(selection, "working_library", Library)
     assert backend_for("bfloat16", "bf16").library == Library("bf16", threads=8)
     assert backend_for("float32", "avx2").native_attention

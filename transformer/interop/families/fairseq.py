@@ -173,7 +173,7 @@ MARIAN_FORMAT = HuggingFaceFormat(
 MARIAN = Family(
     "marian",
     MarianTokenizer,
-    fine_tuning_rate=5e-5,
+    fine_tuning_learning_rate=5e-5,
     hugging_face=MARIAN_FORMAT,
     # The decoder starts from a row of zeros, which CTranslate2's converter assumes.
     frozen_rows=lambda config: (config.start_id,),
@@ -225,8 +225,8 @@ MBART_FORMAT = replace(
     length_margin=MULTILINGUAL_MARGIN,
     summarises=False,
 )
-BART = Family("bart", BartTokenizer, fine_tuning_rate=3e-5, hugging_face=BART_FORMAT)
-MBART = Family("mbart", MbartTokenizer, fine_tuning_rate=3e-5, hugging_face=MBART_FORMAT)
+BART = Family("bart", BartTokenizer, fine_tuning_learning_rate=3e-5, hugging_face=BART_FORMAT)
+MBART = Family("mbart", MbartTokenizer, fine_tuning_learning_rate=3e-5, hugging_face=MBART_FORMAT)
 
 
 def read_m2m100(settings: Settings) -> ModelConfig:
@@ -254,5 +254,5 @@ M2M100_FORMAT = HuggingFaceFormat(
     begin_import=begin_import,
 )
 NLLB_FORMAT = replace(M2M100_FORMAT, tokenizer_class="NllbTokenizer")
-M2M100 = Family("m2m100", M2m100Tokenizer, fine_tuning_rate=5e-5, hugging_face=M2M100_FORMAT)
-NLLB = Family("nllb", NllbTokenizer, fine_tuning_rate=5e-5, hugging_face=NLLB_FORMAT)
+M2M100 = Family("m2m100", M2m100Tokenizer, fine_tuning_learning_rate=5e-5, hugging_face=M2M100_FORMAT)
+NLLB = Family("nllb", NllbTokenizer, fine_tuning_learning_rate=5e-5, hugging_face=NLLB_FORMAT)

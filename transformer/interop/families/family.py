@@ -38,7 +38,7 @@ class HuggingFaceFormat:
 class Family:
     name: str
     tokenizer: type[Tokenizer]
-    fine_tuning_rate: float
+    fine_tuning_learning_rate: float
     hugging_face: HuggingFaceFormat | None
     # Training doesn't update these rows of the embedding table.
     frozen_rows: Callable[[ModelConfig], tuple[int, ...]] = lambda _: ()
@@ -54,4 +54,6 @@ class UnsupportedSetting(Exception):
 
 
 # This is the family of the models that are trained here from scratch.
-OWN = Family("transformer", BpeTokenizer, fine_tuning_rate=3e-4, hugging_face=None, tokenizer_adds_eos=False)
+TRANSFORMER = Family(
+    "transformer", BpeTokenizer, fine_tuning_learning_rate=3e-4, hugging_face=None, tokenizer_adds_eos=False
+)

@@ -119,5 +119,5 @@ MT5_FORMAT = replace(
     defaults={"feed_forward_proj": "gated-gelu"},
 )
 # Adam's updates are about the size of the learning rate, and T5's weights are far larger than Marian's.
-T5 = Family("t5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=T5_FORMAT)
-MT5 = Family("mt5", T5Tokenizer, fine_tuning_rate=1e-3, hugging_face=MT5_FORMAT)
+T5 = Family("t5", T5Tokenizer, fine_tuning_learning_rate=1e-3, hugging_face=T5_FORMAT)
+MT5 = Family("mt5", T5Tokenizer, fine_tuning_learning_rate=1e-3, hugging_face=MT5_FORMAT)

@@ -37,9 +37,9 @@ def matmul(x: Float[Array, "... inputs"], kernel: Float[Array, "outputs inputs"]
     return mixed_precision_einsum("ri,oi->ro", rows, kernel, jnp.bfloat16).reshape(*x.shape[:-1], -1)
 
 
-def normalise(x: Array, scale: Array, shift: Array | None, epsilon: float) -> Array:
+def normalize(x: Array, scale: Array, shift: Array | None, epsilon: float) -> Array:
     """Decoding has no backward pass, so this needs none of the barriers of training's norm, and is one kernel."""
-    return residual.normalise(x.astype(jnp.float32), scale, shift, epsilon).astype(jnp.bfloat16)
+    return residual.normalize(x.astype(jnp.float32), scale, shift, epsilon).astype(jnp.bfloat16)
 
 
 def logsumexp(x: Float[Array, "... summed"]) -> Float[Array, "..."]:
@@ -107,7 +107,9 @@ def store(
     return write(stored[0], page, first, new[0]), write(stored[1], page, first, new[1])
 
 
-def store_apart(stored: tuple[Pages, Pages], page: Runs, first: Runs, new: tuple[Heads, Heads]) -> tuple[Pages, Pages]:
+def store_aligned(
+    stored: tuple[Pages, Pages], page: Runs, first: Runs, new: tuple[Heads, Heads]
+) -> tuple[Pages, Pages]:
     """A faster `store` for TPUs, if each run has a page to itself and begins at a multiple of its length.
 
     It gathers one run for each page, where `store` gathers one vector for each entry.

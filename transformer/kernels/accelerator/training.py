@@ -38,7 +38,7 @@ class AcceleratorTrainingBackend(XlaBackend):
 
     @property
     def operations(self) -> Operations:
-        return replace(super().operations, normalise=normalise)
+        return replace(super().operations, normalize=normalize)
 
     def attention(self, live: Any = None) -> Attention:
         return cudnn_attention if self.fuses_attention else super().attention()
@@ -128,13 +128,13 @@ def _check_cudnn_at(queries: int, keys: int, head_width: int, biased: bool, devi
     return None if worst < MAX_ERROR else f"it is off by {worst:.0%}"
 
 
-def normalise(x: Array, scale: Array, shift: Array | None, epsilon: float) -> Array:
+def normalize(x: Array, scale: Array, shift: Array | None, epsilon: float) -> Array:
     """The model's norm from bfloat16 to bfloat16, with float32 statistics. No float32 row is written to memory."""
-    return _normalise(epsilon, x.astype(jnp.bfloat16), scale, shift)
+    return _normalize(epsilon, x.astype(jnp.bfloat16), scale, shift)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _normalise(epsilon: float, x: Array, scale: Array, shift: Array | None) -> Array:
+def _normalize(epsilon: float, x: Array, scale: Array, shift: Array | None) -> Array:
     return _norm_forward(epsilon, x, scale, shift)[0]
 
 
@@ -163,7 +163,7 @@ def _norm_backward(_: float, residuals: tuple, grad_out: Array) -> tuple[Array, 
     )
 
 
-_normalise.defvjp(_norm_forward, _norm_backward)
+_normalize.defvjp(_norm_forward, _norm_backward)
 
 
 def _center(x: Array, mean: Array | None) -> Array:

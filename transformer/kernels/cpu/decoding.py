@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from transformer.data.batching import round_up
 from transformer.kernels.attention import PagedMask
 from transformer.kernels.backend import XlaBackend
-from transformer.kernels.cpu.library import Library, loaded
+from transformer.kernels.cpu.library import Library, load_library
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.logits import Candidates, Columns, TokenLists
 from transformer.model.attention import Attention, Heads, KeysAndValues
@@ -66,7 +66,7 @@ def pack(library: Library, precision: str, kernel: np.ndarray, mean: np.ndarray 
     # These are the fields of Packing, in source/packing.h.
     fields = [*(each.ctypes.data for each in operands), outputs, inputs, *(each.ctypes.data for each in packed.arrays)]
     packing = (ctypes.c_int64 * len(fields))(*fields)
-    loaded(library.instructions).functions.transformer_pack(packing, precision == "int8")
+    load_library(library.instructions).functions.transformer_pack(packing, precision == "int8")
     return packed
 
 
@@ -200,7 +200,7 @@ class NativeBackend:
     precision: str  # "float32" or "int8".
     library: Library
     native_attention: bool  # False if the native kernel doesn't support the head width.
-    joins_projections: ClassVar[bool] = False
+    fuses_qkv: ClassVar[bool] = False
     skips_idle_rows: ClassVar[bool] = True
 
     @property
@@ -215,10 +215,10 @@ class NativeBackend:
     def with_threads(self, threads: int) -> "NativeBackend":
         return replace(self, library=replace(self.library, threads=threads))
 
-    def converted(self, kernel: Float[np.ndarray, "outputs inputs"]) -> PackedKernel:
+    def convert_kernel(self, kernel: Float[np.ndarray, "outputs inputs"]) -> PackedKernel:
         return pack(self.library, self.precision, kernel)
 
-    def converted_output(self, kernel: Float[np.ndarray, "vocab width"]) -> PackedTable:
+    def convert_output_kernel(self, kernel: Float[np.ndarray, "vocab width"]) -> PackedTable:
         return pack_table(self.library, self.precision, kernel)
 
     def matmul(

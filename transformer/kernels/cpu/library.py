@@ -80,12 +80,12 @@ class Library:
 
     def call(self, kernel: str, results: Any, *arrays: Any, **options: Any) -> Any:
         assert all(array.dtype in OPERAND_TYPES for array in arrays), "The kernels would misread this dtype."
-        call = jax.ffi.ffi_call(f"{loaded(self.instructions).name}_{kernel}", results, **options)
+        call = jax.ffi.ffi_call(f"{load_library(self.instructions).name}_{kernel}", results, **options)
         return call(*arrays, threads=np.int32(self.threads))
 
 
 @functools.cache
-def loaded(instructions: str) -> LoadedLibrary:
+def load_library(instructions: str) -> LoadedLibrary:
     """Load the library, building it first if it isn't cached, and register its kernels with XLA."""
     try:
         flags = _flags(INSTRUCTION_SETS[instructions])

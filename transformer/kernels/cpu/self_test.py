@@ -14,7 +14,7 @@ from transformer.kernels import hardware
 from transformer.kernels.attention import PagedMask
 from transformer.kernels.cpu import decoding
 from transformer.kernels.cpu.decoding import NativeBackend
-from transformer.kernels.cpu.library import KernelsUnavailable, Library, cache_folder, loaded
+from transformer.kernels.cpu.library import KernelsUnavailable, Library, cache_folder, load_library
 from transformer.kernels.cpu.training import NativeTrainingBackend
 from transformer.kernels.logits import NO_TOKEN
 from transformer.model.attention import Attention, dot_product_attention
@@ -30,7 +30,7 @@ MAX_ERROR = {"float32": 1e-4, "bfloat16": 0.02, "int8": 0.05}
 def working_library(instructions: str) -> Library | None:
     """Return the library. If it can't be built or gives wrong results, say so once and return None."""
     try:
-        passed = cache_folder() / f"{loaded(instructions).name}.checked"
+        passed = cache_folder() / f"{load_library(instructions).name}.checked"
         if not passed.exists():
             _check(Library(instructions, threads=2))
             with contextlib.suppress(OSError):
@@ -73,7 +73,11 @@ def _check(library: Library) -> None:
 def _decoding_results(backend: NativeBackend) -> dict[str, tuple]:
     """Return each operation's result and the expected one."""
     x, kernel, queries, keys, values = _normal((13, 72), (300, 72), *[(1, 11, 2, 16)] * 3)
-    packed, table, no_tokens = backend.converted(kernel), backend.converted_output(kernel), jnp.full((13, 1), NO_TOKEN)
+    packed, table, no_tokens = (
+        backend.convert_kernel(kernel),
+        backend.convert_output_kernel(kernel),
+        jnp.full((13, 1), NO_TOKEN),
+    )
     sparse, mask = np.maximum(x - 2, 0), Mask(jnp.ones((1, 1, 11, 11), bool))
     best = backend.prediction(x, table, None).candidates(3, no_tokens, no_tokens)
     empty, first = jnp.asarray(decoding.empty_pages(backend.attention_dtype, *keys.shape)), jnp.zeros(1, jnp.int32)
