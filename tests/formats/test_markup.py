@@ -52,7 +52,7 @@ def test_subtitles_are_lines(sample):
     assert len(list(read_texts(sample("talk.srt")))) == 8
 
 
-def test_a_stream_is_judged_without_waiting_for_its_second_line():
+def test_a_stream_is_checked_without_waiting_for_its_second_line():
     lines = iter(["Hello", "again"])
     assert next(refuse_markup(lines, "standard input", "")) == "Hello"
     assert list(lines) == ["again"]

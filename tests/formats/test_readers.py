@@ -31,7 +31,7 @@ def zipped(**files):
 
 
 def deflate64():
-    """Only its directory says so: Python can't write that method."""
+    """Python can't write Deflate64, so only the archive's directory is changed to name that method."""
     contents = bytearray(zipped(**{"a.tsv": TSV}))
     contents[contents.index(b"PK\1\2") + 10] = 9
     return bytes(contents)
@@ -164,7 +164,7 @@ def test_a_missing_file_and_a_folder(tmp_path):
         pairs(str(tmp_path))
 
 
-def test_one_column_keeps_blank_rows_in_their_places(save):
+def test_one_column_keeps_its_blank_rows(save):
     assert list(read_texts(save("a.tsv", "en\tzh\na\tb\n\nc\td\n"), "zh")) == ["b", "", "d"]
     assert list(read_texts(save("a.jsonl", '\n{"text": "a"}\n'))) == ["", "a"]
 
@@ -238,18 +238,18 @@ def test_one_table_is_not_a_side(save):
         pairs(save("a.en", "a\nb\nc\n"), save("b.tsv", TSV))
 
 
-LONE = ["Well, yes.", '"No," he said.', "Tea\ttime", "Go."]
+ONE_COLUMN = ["Well, yes.", '"No," he said.', "Tea\ttime", "Go."]
 SIDES = {
-    **dict.fromkeys(["a.txt", "a.tsv", "a.csv", "a.po", "a.json"], "\n".join(LONE)),
-    "a.jsonl": json_lines({"id": 1, "text": text} for text in LONE),
-    "a.parquet": parquet([{"text": text} for text in LONE]),
+    **dict.fromkeys(["a.txt", "a.tsv", "a.csv", "a.po", "a.json"], "\n".join(ONE_COLUMN)),
+    "a.jsonl": json_lines({"id": 1, "text": text} for text in ONE_COLUMN),
+    "a.parquet": parquet([{"text": text} for text in ONE_COLUMN]),
 }
 
 
 @pytest.mark.parametrize("name", SIDES)
-def test_a_lone_column_is_a_side_whatever_its_suffix(save, name):
+def test_a_single_column_is_a_side_whatever_its_suffix(save, name):
     path = save(name, SIDES[name])
-    assert pairs(path, path) == [(text, text) for text in LONE]
+    assert pairs(path, path) == [(text, text) for text in ONE_COLUMN]
 
 
 def test_numbered_or_indented_lines_are_a_side(save):

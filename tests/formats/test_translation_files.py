@@ -7,7 +7,7 @@ import pytest
 from tests.support.reading import read_texts
 from transformer import TransformerError
 from transformer.formats.detect import read_pairs
-from transformer.formats.translation_memory import FIRST_UNITS
+from transformer.formats.translation_memory import HEAD_UNITS
 
 BLANK = ("", "")
 
@@ -24,7 +24,7 @@ def read(path, *columns):
 
 
 @pytest.mark.parametrize("columns", [(), ("en", "de"), ("1", "2")])
-def test_a_bare_language_takes_its_regional_tags(sample, columns):
+def test_a_language_matches_its_regional_tags(sample, columns):
     rows, skipped, warnings = read(sample("mixed.tmx"), *columns)
     assert [source for source, _ in rows] == ["Close the lid.", "Open the door.", "Press the key.", "Wait here."]
     assert all(target for _, target in rows)
@@ -59,10 +59,10 @@ def test_mixed_scripts_are_warned_of(save):
 
 
 def test_tags_that_first_appear_late(save):
-    early = [{"en-US": "Go", "de": "Los"}] * FIRST_UNITS
+    early = [{"en-US": "Go", "de": "Los"}] * HEAD_UNITS
     path = save("a.tmx", tmx(*early, {"en-GB": "Lift", "de": "Aufzug", "fr": "Ascenseur"}))
     assert read(path)[0][-1] == ("Lift", "Aufzug")
-    assert read(path, "en", "fr")[1] == {"without both languages": FIRST_UNITS}
+    assert read(path, "en", "fr")[1] == {"without both languages": HEAD_UNITS}
     with pytest.raises(TransformerError, match="has no column it"):
         read(path, "en", "it")
 
@@ -90,7 +90,7 @@ SEGMENTS = {
 
 
 @pytest.mark.parametrize(("segment", "text"), SEGMENTS.items())
-def test_a_code_leaves_a_space_only_where_it_parted_words(save, segment, text):
+def test_an_inline_code_leaves_a_space_only_where_it_separated_words(save, segment, text):
     assert list(read_texts(save("a.tmx", tmx({"en": segment})))) == [text]
 
 
@@ -169,17 +169,17 @@ def test_po(save):
 
 
 @pytest.mark.parametrize(
-    ("rule", "forms", "chosen", "warning"),
+    ("rule", "forms", "expected", "warning"),
     [
         ("0", ["个"], ["个", "个"], ""),
         ("n==1 ? 0 : n<5 ? 1 : 2", ["plik", "pliki", "plików"], ["plik", "plików"], "1 more plural form"),
     ],
 )
-def test_po_follows_the_languages_plural_rule(save, rule, forms, chosen, warning):
+def test_po_follows_the_languages_plural_rule(save, rule, forms, expected, warning):
     header = f'msgid ""\nmsgstr "Plural-Forms: nplurals={len(forms)}; plural={rule};\\n"\n\n'
     entry = 'msgid "file"\nmsgid_plural "files"\n' + "".join(f'msgstr[{n}] "{text}"\n' for n, text in enumerate(forms))
     rows, _, warnings = read(save("a.po", header + entry))
-    assert [target for _, target in rows] == chosen
+    assert [target for _, target in rows] == expected
     assert warning in warnings and bool(warning) == bool(warnings)
 
 

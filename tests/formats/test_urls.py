@@ -13,7 +13,7 @@ pytest.importorskip("aiohttp")
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
-    """Like the class that it extends, it knows no range requests."""
+    """Like its base class, it doesn't support range requests."""
 
     def send_head(self):
         return self.send_error(403) if "expired" in self.path else super().send_head()
@@ -41,7 +41,7 @@ def site(tmp_path):
     ],
     ids=["query", "suffix in the query", "script"],
 )
-def test_the_suffix_is_the_paths(save, site, name, ending, contents):
+def test_the_suffix_comes_from_the_urls_path(save, site, name, ending, contents):
     save(name, contents)
     assert list(read_pairs([site + name + ending]).rows) == [("a", "b")]
 

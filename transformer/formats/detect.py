@@ -1,4 +1,4 @@
-"""Format detection, and the ways in which commands read their input."""
+"""Detects a file's format from its suffix, and reads a command's input as pairs, as one column or to write it back."""
 
 import itertools
 import zlib
@@ -10,14 +10,9 @@ import msgspec
 
 from transformer.errors import TransformerError
 from transformer.formats.base import Format, Reader, Record, Table, select_fields, text_fields
-from transformer.formats.delimited import FIRST_ROWS, SEPARATORS, Csv, Tsv, csv_rows, read_tsv
+from transformer.formats.delimited import HEAD_ROWS, SEPARATORS, Csv, Tsv, csv_rows, read_tsv
 from transformer.formats.json import JsonLines, json_format, json_records
-from transformer.formats.lines import (
-    InputFile,
-    canonical_encoding,
-    display_name,
-    is_stream,
-)
+from transformer.formats.lines import InputFile, canonical_encoding, display_name, is_stream
 from transformer.formats.parquet import Parquet, parquet_records
 from transformer.formats.po import Po
 from transformer.formats.subtitles import Srt, WebVtt
@@ -31,119 +26,30 @@ WRITABLE = {suffix: kind for suffix, kind in FORMATS.items() if kind.writable}
 JSON = JsonLines.suffixes
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
 
-# Without a table's suffix, this share of a file's lines must look like pairs: sentences may hold a tab.
-PLAINLY_MOST = 0.8
-
+# A sentence may hold a tab, so a file without a table's suffix is a table only if this share of its lines are pairs.
+MIN_PAIR_SHARE = 0.8
+BLOCK_ROWS = 256  # InputRows keeps one checksum for this many rows.
 
 Row = TypeVar("Row", covariant=True)
-BLOCK_ROWS = 256
-
-
-# Which reader a file's suffix calls for.
 
 
 def reader_for(file: InputFile) -> Reader | None:
-    """None, if the suffix is no table's."""
+    """Return the reader for the file's suffix, or None if the file is plain lines."""
     if file.suffix in SPREADSHEETS:
         raise TransformerError(f"{file.name}: spreadsheets can't be read. Save it as CSV or TSV.")
     return FORMATS[file.suffix].read if file.suffix in FORMATS else None
 
 
-# Reads the two sides of a corpus from a file each, and refuses a file that holds both.
-
-
-def read_sides(files: Sequence[InputFile]) -> list[Iterator[str]]:
-    sides = [_texts(file) for file in files]
-    heads = [list(itertools.islice(side, FIRST_ROWS)) for side in sides]
-    for file, head in zip(files, heads, strict=True):
-        if (file.suffix == ".tsv" and _is_tsv_table(head)) or (
-            file.suffix == ".csv" and _is_csv_table(head, file.name)
-        ):
-            raise _not_a_side(file)
-    if all(map(_is_plainly_pairs, heads)):
-        raise _not_a_side(files[0])
-    return [itertools.chain(head, rest) for head, rest in zip(heads, sides, strict=True)]
+def is_table(path: str) -> bool:
+    return reader_for(InputFile(path)) is not None
 
 
 def records_of(file: InputFile) -> Iterator[Record]:
     return parquet_records(file) if file.suffix in Parquet.suffixes else json_records(file)
 
 
-def _texts(file: InputFile) -> Iterator[str]:
-    if _is_lines(file):
-        return file.lines()
-    if file.suffix not in (*JSON, ".parquet"):
-        raise _not_a_side(file)
-    records, ahead = itertools.tee(records_of(file))
-    first = next((record for _, record in itertools.islice(ahead, FIRST_ROWS) if record), {})
-    if len(text_fields(first)) > 1:
-        raise _not_a_side(file)
-    return (text for (text,) in select_fields(records, file.name, None, 1).rows)
-
-
-def _is_lines(file: InputFile) -> bool:
-    """Plain text may have a format's suffix by chance, as when .po stands for a language."""
-    if file.suffix in JSON:
-        return not file.opening().startswith(("{", "["))
-    if file.suffix in Po.suffixes:
-        return not file.opening().startswith(("#", "msgid", "msgctxt"))
-    return file.suffix in (".tsv", ".csv") or reader_for(file) is None
-
-
-def _not_a_side(file: InputFile) -> TransformerError:
-    return TransformerError(
-        f"{file.name}: is a table, but two files are read as the sources and their targets, line by line. "
-        "Give one file of pairs at a time, or join them. To train on several, give each a [[corpus]] in --config."
-    )
-
-
-def _is_tsv_table(lines: Sequence[str]) -> bool:
-    return _share([_filled(line.split("\t")) > 1 for line in lines if line.strip()]) > 0.5
-
-
-def _is_csv_table(lines: Sequence[str], path: str) -> bool:
-    """A sentence's comma has a space after it. With spaces, only commas that divide every line alike make a table."""
-    for separator in SEPARATORS:
-        widths = _widths(lines, separator, path)
-        unspaced = _widths([line.replace(separator + " ", " ") for line in lines], separator, path)
-        if _share([width > 1 for width in unspaced]) > 0.5 or (len(set(widths)) == 1 and widths[0] > 1):
-            return True
-    return False
-
-
-def _is_plainly_pairs(lines: Sequence[str]) -> bool:
-    """Whether tabs divide words from words, and not just an indent or a number from its sentence."""
-    rows = [line.split("\t") for line in lines if line.strip()]
-    worded = [sum(any(map(str.isalpha, cell)) for cell in cells) > 1 for cells in rows]
-    return len(rows) > 1 and _share(worded) >= PLAINLY_MOST
-
-
-def _widths(lines: Sequence[str], separator: str, path: str) -> list[int]:
-    return [width for _, cells in csv_rows(lines, separator, path, strict=False) if (width := _filled(cells))]
-
-
-def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _share(answers: Sequence[bool]) -> float:
-    return sum(answers) / len(answers) if answers else 0.0
-
-
-# The two ways in which every command reads text: as pairs, or as single lines.
-
-
-def read_pairs(paths: Sequence[str], columns: Sequence[str] | None = None, encoding: str | None = None) -> Table:
-    """Two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise."""
-    files = [InputFile(path, encoding) for path in paths]
-    if len(files) == 2:
-        return Table(None, aligned(paths, read_sides(files)))
-    (file,) = files
-    return (reader_for(file) or read_tsv)(file, columns, 2)
-
-
 def read_column(path: str, column: str | None = None, encoding: str | None = None) -> Table:
-    """The lines of a text file, or one column of a table: the first, unless another is chosen."""
+    """Read the lines of a text file, or one column of a table. The default column is the first."""
     file = InputFile(path, encoding)
     reader = reader_for(file)
     if reader is None and not column:
@@ -151,12 +57,17 @@ def read_column(path: str, column: str | None = None, encoding: str | None = Non
     return (reader or read_tsv)(file, [column] if column else None, 1)
 
 
-def is_table(path: str) -> bool:
-    return reader_for(InputFile(path)) is not None
+def read_pairs(paths: Sequence[str], columns: Sequence[str] | None = None, encoding: str | None = None) -> Table:
+    """Read two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise."""
+    files = [InputFile(path, encoding) for path in paths]
+    if len(files) == 2:
+        return Table(None, aligned(paths, _read_sides(files)))
+    (file,) = files
+    return (reader_for(file) or read_tsv)(file, columns, 2)
 
 
 def aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tuple[str, ...]]:
-    """Line n of every file together. Their lengths must agree, but for blank lines at the end."""
+    """Zip the lines of several files. Their lengths must agree, except for blank lines at the end."""
     counts = [0] * len(files)
     uneven = False
     for lines in itertools.zip_longest(*files):
@@ -171,41 +82,40 @@ def aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tu
 
 
 def format_of(path: str, column: str | None, encoding: str | None) -> Format:
+    """Return the Format that writes this input back, for --keep-format."""
     file = InputFile(path, canonical_encoding(encoding) or None)  # utf-8-sig would hide the BOM.
-    kind: type[Format] | None = WRITABLE.get(file.suffix)
+    format_class: type[Format] | None = WRITABLE.get(file.suffix)
     if file.suffix in JSON and not is_stream(path):
-        kind = json_format(file, column)
-    elif kind is None and reader_for(file) is None and column:
-        kind = Tsv
-    if kind is None:
+        format_class = json_format(file, column)
+    elif format_class is None and reader_for(file) is None and column:
+        format_class = Tsv
+    if format_class is None:
         raise TransformerError(
-            f"{file.name}: --keep-format goes by the input's suffix, and takes {', '.join(WRITABLE)}. "
+            f"{file.name}: --keep-format detects the format from the input's suffix, and takes {', '.join(WRITABLE)}. "
             "Plain lines don't need it."
         )
-    if is_stream(path) and not kind.grows:
-        raise TransformerError(f"--keep-format needs a file for --input, to keep {kind.name}.")
-    return kind(file, column)
+    if is_stream(path) and not format_class.grows:
+        raise TransformerError(f"--keep-format needs a file for --input, to keep {format_class.name}.")
+    return format_class(file, column)
 
 
-def check_suffix(kept: Format, output: str) -> None:
+def check_suffix(file_format: Format, output: str) -> None:
+    """Refuse an output whose suffix belongs to another format than the one that is written."""
     suffix = Path(output).suffix.lower()
-    if suffix in (*FORMATS, *SPREADSHEETS) and suffix not in kept.suffixes:
+    if suffix in (*FORMATS, *SPREADSHEETS) and suffix not in file_format.suffixes:
         raise TransformerError(
-            f"{output}: --keep-format writes the input's own format, which is {kept.name}. "
-            f"End the name in {kept.suffixes[0]}."
+            f"{output}: --keep-format writes the input's own format, which is {file_format.name}. "
+            f"End the name in {file_format.suffixes[0]}."
         )
 
 
-def suggests_a_format(output: str, form: str) -> bool:
-    """Whether the output's name promises more than it gets without --keep-format."""
+def suggests_a_format(output: str, output_format: str) -> bool:
+    """Whether the output's suffix names a format that it will not have without --keep-format."""
     suffix = Path(output).suffix.lower()
-    return suffix in WRITABLE and not (form == "jsonl" and suffix in JSON)
+    return suffix in WRITABLE and not (output_format == "jsonl" and suffix in JSON)
 
 
-# Reads a command's input. A file is read twice: once to find its faults and its length, and once to work on it.
-
-
-class Reading(Protocol[Row]):
+class InputPass(Protocol[Row]):
     """One pass over the input, such as a Table."""
 
     @property
@@ -216,39 +126,118 @@ class Reading(Protocol[Row]):
 
 
 class InputRows(Generic[Row]):
-    """Of a file, it gives only rows that are as the first reading found them. `contents` is what is compared."""
+    """A command's input. A file is read twice: once to find its errors and its length, and once to process it.
+
+    The second pass fails if the rows have changed. `contents` returns the part of a row to compare, by default all.
+    A stream is read only once.
+    """
 
     def __init__(
-        self, paths: Sequence[str], read: Callable[[], Reading[Row]], contents: Callable[[Row], object] | None = None
+        self, paths: Sequence[str], read: Callable[[], InputPass[Row]], contents: Callable[[Row], object] | None = None
     ) -> None:
         self._name, self._read, self._contents = " and ".join(map(display_name, paths)), read, contents
-        self.count: int | None = None  # A stream's isn't known.
-        self._first_reading: Reading[Row] | None = None
+        self.count: int | None = None  # It stays None for a stream.
+        self._first_pass: InputPass[Row] | None = None
         self._checksums: list[int] = []
         if not any(map(is_stream, paths)):
-            self._first_reading, self.count = read(), 0
-            for block in chunked(self._first_reading.rows, BLOCK_ROWS):
+            self._first_pass, self.count = read(), 0
+            for block in chunked(self._first_pass.rows, BLOCK_ROWS):
                 self.count += len(block)
                 self._checksums.append(self._checksum(block))
 
     def between(self, first: int = 0, stop: int | None = None) -> Iterator[Row]:
-        # Reading on to the end finds a file that has grown.
-        rows = self._streamed() if self.count is None else self._again()
+        # The last shard reads to the end of the file, to notice if the file has grown.
+        rows = self._read_stream() if self.count is None else self._read_again()
         return itertools.islice(rows, first, None if stop == self.count else stop)
 
     def warnings(self) -> list[str]:
-        """Once the rows have been read."""
-        return self._first_reading.remarks(self._name) if self._first_reading else []
+        """Return the lines to print. For a stream, they are complete only after its rows have been read."""
+        return self._first_pass.remarks(self._name) if self._first_pass else []
 
-    def _streamed(self) -> Iterator[Row]:
-        self._first_reading = self._read()
-        yield from self._first_reading.rows
+    def _read_stream(self) -> Iterator[Row]:
+        self._first_pass = self._read()
+        yield from self._first_pass.rows
 
-    def _again(self) -> Iterator[Row]:
+    def _read_again(self) -> Iterator[Row]:
         for block, checksum in itertools.zip_longest(chunked(self._read().rows, BLOCK_ROWS), self._checksums):
             if block is None or self._checksum(block) != checksum:
-                raise TransformerError(f"{self._name}: changed while it was being read, so the output is not whole.")
+                raise TransformerError(f"{self._name}: changed while it was being read, so the output is incomplete.")
             yield from block
 
     def _checksum(self, rows: list[Row]) -> int:
         return zlib.crc32(msgspec.json.encode(list(map(self._contents, rows)) if self._contents else rows))
+
+
+def _read_sides(files: Sequence[InputFile]) -> list[Iterator[str]]:
+    """Read a corpus's sources and targets from one file each. A file that holds both is refused."""
+    sides = [_side_texts(file) for file in files]
+    heads = [list(itertools.islice(side, HEAD_ROWS)) for side in sides]
+    for file, head in zip(files, heads, strict=True):
+        if (file.suffix == ".tsv" and _is_tsv_table(head)) or (
+            file.suffix == ".csv" and _is_csv_table(head, file.name)
+        ):
+            raise _table_as_side_error(file)
+    if all(map(_looks_like_pairs, heads)):
+        raise _table_as_side_error(files[0])
+    return [itertools.chain(head, rest) for head, rest in zip(heads, sides, strict=True)]
+
+
+def _side_texts(file: InputFile) -> Iterator[str]:
+    if _is_plain_text(file):
+        return file.lines()
+    if file.suffix not in (*JSON, *Parquet.suffixes):
+        raise _table_as_side_error(file)
+    records, lookahead = itertools.tee(records_of(file))
+    first = next((record for _, record in itertools.islice(lookahead, HEAD_ROWS) if record), {})
+    if len(text_fields(first)) > 1:
+        raise _table_as_side_error(file)
+    return (text for (text,) in select_fields(records, file.name, None, 1).rows)
+
+
+def _is_plain_text(file: InputFile) -> bool:
+    """Plain text may have a format's suffix by chance, as when .po stands for a language."""
+    if file.suffix in JSON:
+        return not file.opening().startswith(("{", "["))
+    if file.suffix in Po.suffixes:
+        return not file.opening().startswith(("#", "msgid", "msgctxt"))
+    return file.suffix in (".tsv", ".csv") or reader_for(file) is None
+
+
+def _table_as_side_error(file: InputFile) -> TransformerError:
+    return TransformerError(
+        f"{file.name}: is a table, but two files are read as the sources and their targets, line by line. "
+        "Give one file of pairs at a time, or join them. To train on several, give each a [[corpus]] in --config."
+    )
+
+
+def _is_tsv_table(lines: Sequence[str]) -> bool:
+    return _share_true([_count_nonblank(line.split("\t")) > 1 for line in lines if line.strip()]) > 0.5
+
+
+def _is_csv_table(lines: Sequence[str], path: str) -> bool:
+    """In prose a space follows a comma. Such separators make a table only if every line has the same number."""
+    for separator in SEPARATORS:
+        widths = _row_widths(lines, separator, path)
+        unspaced = _row_widths([line.replace(separator + " ", " ") for line in lines], separator, path)
+        if _share_true([width > 1 for width in unspaced]) > 0.5 or (len(set(widths)) == 1 and widths[0] > 1):
+            return True
+    return False
+
+
+def _looks_like_pairs(lines: Sequence[str]) -> bool:
+    """Whether tabs separate words from words, and not just an indent or a number from its sentence."""
+    rows = [line.split("\t") for line in lines if line.strip()]
+    are_pairs = [sum(any(map(str.isalpha, cell)) for cell in cells) > 1 for cells in rows]
+    return len(rows) > 1 and _share_true(are_pairs) >= MIN_PAIR_SHARE
+
+
+def _row_widths(lines: Sequence[str], separator: str, path: str) -> list[int]:
+    return [width for _, cells in csv_rows(lines, separator, path, strict=False) if (width := _count_nonblank(cells))]
+
+
+def _count_nonblank(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _share_true(values: Sequence[bool]) -> float:
+    return sum(values) / len(values) if values else 0.0

@@ -1,4 +1,9 @@
-"""gettext catalogues and templates."""
+"""gettext catalogues (.po) and templates (.pot).
+
+Reading gives a row of msgid and msgstr for each message, and two rows for a message with a plural. Writing back fills
+each empty msgstr and marks its message fuzzy. polib parses the file but doesn't write it, since it would wrap every
+message again and drop some comments of obsolete ones.
+"""
 
 import codecs
 import functools
@@ -6,14 +11,13 @@ import gettext
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import polib
 
 from transformer.errors import TransformerError
 from transformer.formats.base import (
-    BOM,
     FLAGS_LABEL,
     Edit,
     Entry,
@@ -22,53 +26,50 @@ from transformer.formats.base import (
     choose_columns,
     entries_from_edits,
     find_name,
-    line_end,
-    whole_text,
+    line_ending,
+    read_text,
 )
-from transformer.formats.lines import InputFile, check_text
+from transformer.formats.lines import BOM, InputFile, check_text
 from transformer.terminal import excerpt, plural
 from transformer.text.languages import parse_language
 
 FIELDS = ("msgid", "msgstr")
-SINGULAR, PLURAL = 1, 5  # The forms for these amounts are read. Some languages have a form just for two to four.
-
+# The plural forms for these amounts are read. The second is not 2, since some languages have a form just for 2 to 4.
+SINGULAR_AMOUNT, PLURAL_AMOUNT = 1, 5
 RULE = re.compile(r"nplurals\s*=\s*([1-9])\s*;\s*plural\s*=([^;]+)")
-DEFAULT_RULE = "nplurals=2; plural=(n != 1);"  # What gettext assumes where there is none.
+DEFAULT_RULE = "nplurals=2; plural=(n != 1);"  # gettext assumes this where there is no rule.
+HEADER_BYTES = 65_536  # The charset is looked for in this many bytes.
 
-HEADER_BYTES = 65_536
-STRINGS = r'"[^\n]*"(?:\s*"[^\n]*")*'  # One, and those that continue it.
+STRINGS = r'"[^\n]*"(?:\s*"[^\n]*")*'  # This matches a quoted string and its continuation lines.
 MSGSTR = re.compile(rf"msgstr(?:\[(?P<form>\d+)\])?\s*(?P<strings>{STRINGS})")
 ANY_MSGSTR = rf"msgstr(?:\[\d+\])?\s*{STRINGS}"
 MSGSTRS = re.compile(rf"^[ \t]*(?P<all>{ANY_MSGSTR}(?:\s*{ANY_MSGSTR})*)", re.MULTILINE)
 HEADER = re.compile(rf'(?:^|(?<={BOM}))[ \t]*(?P<context>msgctxt\s*{STRINGS}\s*)?msgid\s*""\s*{MSGSTR.pattern}', re.M)
-# An entry's lines come in this order: translators' comments, other comments, flags, the previous msgid, keywords.
-AFTER_TRANSLATORS = re.compile(r"^(?=[ \t]*(#[.:,|]|msg))", re.MULTILINE)
+# A message's lines come in this order: translators' comments, other comments, flags, the previous msgid, keywords.
+AFTER_TRANSLATOR_COMMENTS = re.compile(r"^(?=[ \t]*(#[.:,|]|msg))", re.MULTILINE)
 AFTER_FLAGS = re.compile(r"^(?=[ \t]*(#\||msg))", re.MULTILINE)
-OUR_COMMENT = re.compile(rf"^# {FLAGS_LABEL}.*\n", re.MULTILINE)
-
-
-# Reads gettext catalogues. An entry with a plural gives two rows: the singular and the plural.
+FLAGS_COMMENT = re.compile(rf"^# {FLAGS_LABEL}.*\n", re.MULTILINE)
 
 
 def read_po(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
-    catalogue = parse_po(file)
-    columns = columns and [_field(column, catalogue, file.name) for column in columns]
+    catalog = _parse(file)
+    columns = columns and [_field_for_column(column, catalog, file.name) for column in columns]
     names = choose_columns(columns, FIELDS, count, file.name)
-    forms = _plural_forms(catalogue)
+    forms = _forms_to_read(catalog)
     skipped: Counter[str] = Counter()
 
     def rows() -> Iterator[tuple[str, ...]]:
-        for entry in catalogue:
-            where = f"{file.name}, line {max(entry.linenum, 1)}"
-            for texts in _messages(entry, forms):
-                if reason := _reason_to_skip(entry, texts["msgstr"], needs_translation="msgstr" in names):
+        for message in catalog:
+            where = f"{file.name}, line {max(message.linenum, 1)}"
+            for texts in _message_rows(message, forms):
+                if reason := _reason_to_skip(message, texts["msgstr"], needs_translation="msgstr" in names):
                     skipped[reason] += 1
                     yield ("",) * count
                 else:
                     yield tuple(check_text(texts[name], where) for name in names)
 
     def warnings() -> list[str]:
-        unread = sum(len(entry.msgstr_plural.keys() - set(forms)) for entry in catalogue.translated_entries())
+        unread = sum(len(message.msgstr_plural.keys() - set(forms)) for message in catalog.translated_entries())
         if not unread or "msgstr" not in names:
             return []
         return [f"{file.name} has {plural(unread, 'more plural form')}. Only a singular and one plural are read."]
@@ -76,8 +77,8 @@ def read_po(file: InputFile, columns: Sequence[str] | None, count: int) -> Table
     return Table(names, rows(), skipped, warnings)
 
 
-def parse_po(file: InputFile) -> polib.POFile:
-    # Given a string, polib would also end lines at U+2028 and the like. Given the path, it couldn't unpack it.
+def _parse(file: InputFile) -> polib.POFile:
+    # polib gets a copy. It would split a string at U+2028 and the like, and it can't open a compressed file.
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "copy.po")
         with copy.open("w", encoding="utf-8") as output:
@@ -95,67 +96,90 @@ def parse_po(file: InputFile) -> polib.POFile:
             raise TransformerError(f"{where}: not valid PO. Check its keywords and its quotes.") from error
 
 
-def _field(column: str, catalogue: polib.POFile, path: str) -> str:
-    """The field that a language stands for. By gettext's convention, the sources are in English."""
-    header = catalogue.metadata
+def _field_for_column(column: str, catalog: polib.POFile, path: str) -> str:
+    """Map a language in --columns to msgid or msgstr. By gettext's convention, msgid is in English."""
+    header = catalog.metadata
     languages = {"msgstr": header.get("Language", ""), "msgid": header.get("X-Source-Language", "en")}
     return next((name for name, tag in languages.items() if find_name(column, [tag], path) is not None), column)
 
 
-def _plural_forms(catalogue: polib.POFile) -> tuple[int, int]:
-    """Which of an entry's numbered translations are the singular and the plural."""
-    rule = catalogue.metadata.get("Plural-Forms", "").partition("plural=")[2].partition(";")[0]
-    try:
-        form = gettext.c2py(rule)
-        return form(SINGULAR), form(PLURAL)
-    except (ValueError, ArithmeticError):  # Templates have no rule, or a placeholder.
-        return 0, 1
-
-
-def _messages(entry: polib.POEntry, forms: tuple[int, int]) -> list[dict[str, str]]:
-    if not entry.msgid_plural:
-        return [{"msgid": entry.msgid, "msgstr": entry.msgstr}]
+def _message_rows(message: polib.POEntry, forms: list[int]) -> list[dict[str, str]]:
+    if not message.msgid_plural:
+        return [{"msgid": message.msgid, "msgstr": message.msgstr}]
     return [
-        {"msgid": source, "msgstr": entry.msgstr_plural.get(form, "")}
-        for source, form in zip((entry.msgid, entry.msgid_plural), forms, strict=True)
+        {"msgid": source, "msgstr": message.msgstr_plural.get(form, "")}
+        for source, form in zip((message.msgid, message.msgid_plural), forms, strict=True)
     ]
 
 
-def _reason_to_skip(entry: polib.POEntry, translation: str, needs_translation: bool) -> str | None:
-    if entry.obsolete:
+def _reason_to_skip(message: polib.POEntry, translation: str, needs_translation: bool) -> str | None:
+    if message.obsolete:
         return "marked obsolete"
     if needs_translation and not translation:
         return "without a translation"
-    if needs_translation and entry.fuzzy:
+    if needs_translation and message.fuzzy:
         return "marked fuzzy"
     return None
 
 
-# What a gettext header says about the language and its plurals, and what it must say of the output.
+def _forms_to_read(catalog: polib.POFile) -> list[int]:
+    """Return the numbers of the two plural forms that are read as the singular and the plural."""
+    expression = catalog.metadata.get("Plural-Forms", "").partition("plural=")[2].partition(";")[0]
+    return _evaluate_rule(expression, (SINGULAR_AMOUNT, PLURAL_AMOUNT)) or [0, 1]
 
 
-class Header:
+def _parse_rule(rule: str) -> tuple[int, list[int]] | None:
+    """Return the number of plural forms and the form for each amount below 200, or None if the rule is invalid."""
+    if (match := RULE.search(rule)) and (forms := _evaluate_rule(match[2].strip(), range(200))):
+        return int(match[1]), forms
+    return None
+
+
+def _evaluate_rule(expression: str, amounts: Iterable[int]) -> list[int] | None:
+    """Return the plural form for each amount, or None if the expression is invalid, as it is in a template."""
+    try:
+        return list(map(gettext.c2py(expression), amounts))
+    except (ValueError, ArithmeticError):
+        return None
+
+
+def _language_rule(language: str | None) -> str | None:
+    from babel import UnknownLocaleError
+    from babel.messages.plurals import get_plural
+
+    try:
+        return get_plural(language).plural_forms if language else None
+    except (UnknownLocaleError, ValueError):
+        return None
+
+
+class _Header:
+    """The language and the plural rule in a catalogue's header, and the changes that the output's header needs."""
+
     def __init__(self, fields: Mapping[str, str], target_language: str | None, has_plurals: bool) -> None:
-        self._own, self._target = _locale(fields.get("Language")), _locale(target_language)
+        self._language, self._target = _locale(fields.get("Language")), _locale(target_language)
         rule = fields.get("Plural-Forms", "")
-        self.lacks_rule = has_plurals and not _forms(rule)
-        known = _rule_of(self._own or self._target) if self.lacks_rule else rule
+        self.lacks_rule = has_plurals and not _parse_rule(rule)
+        known = _language_rule(self._language or self._target) if self.lacks_rule else rule
         self._is_guess, self._rule = self.lacks_rule and not known, known or DEFAULT_RULE
-        self._count, self._form_of = _forms(self._rule) or (0, [])
-        self._is_unnamed = not fields.get("Language")
+        self._form_count, self._form_of = _parse_rule(self._rule) or (0, [])
+        self._lacks_language = not fields.get("Language")
 
     def sources(self, singular: str, plural: str) -> list[str]:
-        """What each form is translated from."""
+        """Return the source text to translate for each plural form."""
         one = self._form_of[1]
-        # Russian's form for 1 is also for 21, so "One file" won't do for it, though "%d file" will.
-        fits = one not in self._form_of[2:] or all(singular.count(sign) >= plural.count(sign) for sign in "%{")
-        return [singular if form == one and fits and self._count > 1 else plural for form in range(self._count)]
+        # Russian's form for 1 is also for 21, so its source can be "%d file" but not "One file".
+        singular_fits = one not in self._form_of[2:] or all(singular.count(sign) >= plural.count(sign) for sign in "%{")
+        return [
+            singular if form == one and singular_fits and self._form_count > 1 else plural
+            for form in range(self._form_count)
+        ]
 
-    def completed(self, text: str) -> str:
-        """The header's own text, with the output's charset and with what a template leaves open."""
+    def complete(self, text: str) -> str:
+        """Return the header's text with the output's charset, and with the fields that a template leaves open."""
         if not re.search(r"^Content-Type:.*charset=UTF-8\b", text, re.IGNORECASE | re.MULTILINE):
             text = _with_field(text, "Content-Type", "text/plain; charset=UTF-8")
-        if self._is_unnamed and self._target:
+        if self._lacks_language and self._target:
             text = _with_field(text, "Language", self._target)
         return _with_field(text, "Plural-Forms", self._rule) if self.lacks_rule else text
 
@@ -166,47 +190,23 @@ class Header:
                 "has no rule for plurals, so it got two forms, as in English. "
                 "For another rule, give --target-language, or make the catalogue with msginit."
             )
-        if self._own and self._target and self._own.partition("_")[0] != self._target.partition("_")[0]:
+        if self._language and self._target and self._language.partition("_")[0] != self._target.partition("_")[0]:
             warnings.append(
-                f"its header's language is {excerpt(self._own)}, but the target is {excerpt(self._target)}."
+                f"its header's language is {excerpt(self._language)}, but the target is {excerpt(self._target)}."
             )
         return warnings
 
 
 def _locale(code: str | None) -> str | None:
-    """As gettext spells it: de for deu_Latn, and pt_BR for pt-BR."""
+    """Spell a language code as gettext does: de for deu_Latn, and pt_BR for pt-BR."""
     language = parse_language(code.partition("@")[0]) if code else None
     return "_".join(filter(None, (language.language, language.territory))) if language else None
 
 
-def _forms(rule: str) -> tuple[int, list[int]] | None:
-    """How many forms there are, and which is for each of the first amounts. None for a template's placeholder."""
-    if not (found := RULE.search(rule)):
-        return None
-    try:
-        return int(found[1]), list(map(gettext.c2py(found[2].strip()), range(200)))
-    except (ValueError, ArithmeticError):
-        return None
-
-
-def _rule_of(language: str | None) -> str | None:
-    from babel import UnknownLocaleError
-    from babel.messages.plurals import get_plural
-
-    try:
-        return get_plural(language).plural_forms if language else None
-    except (UnknownLocaleError, ValueError):
-        return None
-
-
 def _with_field(text: str, name: str, value: str) -> str:
     line = f"{name}: {value}\n"
-    text, found = re.subn(rf"^{name}:.*\n?", lambda _: line, text, count=1, flags=re.MULTILINE)
-    return text if found else text + "\n" * (text[-1:] not in ("", "\n")) + line
-
-
-# gettext catalogues and templates: each empty msgstr is filled, and its entry is marked fuzzy.
-# polib reads them. It doesn't write them, since it would wrap every entry anew and drop some comments of obsolete ones.
+    text, replaced = re.subn(rf"^{name}:.*\n?", lambda _: line, text, count=1, flags=re.MULTILINE)
+    return text if replaced else text + "\n" * (text[-1:] not in ("", "\n")) + line
 
 
 class Po(Format):
@@ -220,87 +220,88 @@ class Po(Format):
         self._remarks: list[str] = []
 
     def entries(self) -> Iterator[Entry]:
-        whole = whole_text(self.file)
-        return entries_from_edits(whole, sorted(self._edits(whole, parse_po(self.file)), key=lambda edit: edit[:2]))
+        document = read_text(self.file)
+        return entries_from_edits(document, sorted(self._edits(document, _parse(self.file)), key=lambda edit: edit[:2]))
 
     def remarks(self) -> list[str]:
         return self._remarks
 
-    def _edits(self, whole: str, catalogue: polib.POFile) -> Iterator[Edit]:
-        messages = [message for message in catalogue if message.msgid and not message.obsolete]
-        header = Header(catalogue.metadata, self.target_language, any(message.msgid_plural for message in messages))
-        starts = [int(whole.startswith(BOM)), *(found.end() for found in re.finditer("\n", whole))]
-        end, filled = line_end(whole), 0
+    def _edits(self, document: str, catalog: polib.POFile) -> Iterator[Edit]:
+        messages = [message for message in catalog if message.msgid and not message.obsolete]
+        header = _Header(catalog.metadata, self.target_language, any(message.msgid_plural for message in messages))
+        line_starts = [int(document.startswith(BOM)), *(match.end() for match in re.finditer("\n", document))]
+        newline, filled = line_ending(document), 0
         for message in messages:
-            if sources := _missing(message, header):
+            if sources := _missing_sources(message, header):
                 line = max(message.linenum, 1)
                 texts = [check_text(text, f"{self.file.name}, line {line}") for text in dict.fromkeys(sources.values())]
-                start = starts[line - 1]
-                if not (found := MSGSTRS.search(whole, start)):
+                start = line_starts[line - 1]
+                if not (match := MSGSTRS.search(document, start)):
                     raise TransformerError(f"{self.file.name}, line {line}: not valid PO. It has no msgstr.")
                 forms = {form: texts.index(text) for form, text in sources.items()}
-                write = functools.partial(_filled, whole[start : found.start("all")], found["all"], forms, end)
-                yield Edit(start, found.end(), texts, write)
+                head = document[start : match.start("all")]
+                write = functools.partial(_write_message, head, match["all"], forms, newline)
+                yield Edit(start, match.end(), texts, write)
                 filled += 1
         self._remarks = [f"Warning: {self.file.name}: {warning}" for warning in header.warnings() if filled]
         self._remarks.append(
             f"{self.file.name}: filled {filled:,} of {len(messages):,} messages, and marked them fuzzy."
         )
         if filled or self.file.encoding:
-            yield _header_edit(whole, header, end)
+            yield _header_edit(document, header, newline)
 
 
 def _declared_encoding(file: InputFile) -> str | None:
-    with file.open_bytes() as stored:
-        unwrapped = re.sub(rb'(?<!\\n)"\s*\n\s*"', b"", stored.read(HEADER_BYTES))
+    with file.open_bytes() as binary:
+        unwrapped = re.sub(rb'(?<!\\n)"\s*\n\s*"', b"", binary.read(HEADER_BYTES))
     name = codecs.lookup(polib.detect_encoding(unwrapped)).name
     return None if name in ("ascii", "utf-8") else name
 
 
-def _missing(message: polib.POEntry, header: Header) -> dict[int | None, str]:
-    """The source for each empty msgstr, by the number of its form."""
+def _missing_sources(message: polib.POEntry, header: _Header) -> dict[int | None, str]:
+    """Return the source for each empty msgstr, keyed by its plural form, or by None if the message has no plural."""
     if not message.msgid_plural:
         return {} if message.msgstr else {None: message.msgid}
     if header.lacks_rule and any(message.msgstr_plural.values()):
-        return {}  # Nothing says what its forms are for.
+        return {}  # Without a rule, the meaning of the existing forms is unknown.
     sources = header.sources(message.msgid, message.msgid_plural)
     return {form: source for form, source in enumerate(sources) if not message.msgstr_plural.get(form)}
 
 
-def _filled(
-    head: str, msgstrs: str, forms: dict[int | None, int], end: str, translations: list[str], flags: list[str]
+def _write_message(
+    head: str, msgstrs: str, forms: dict[int | None, int], newline: str, translations: list[str], flags: list[str]
 ) -> str:
-    """`head` is the entry up to its first msgstr. `forms` has the place of each new one among the translations."""
-    kept = {int(old["form"] or 0): old[0] for old in MSGSTR.finditer(msgstrs) if _text(old["strings"])}
-    new = {form or 0: _msgstr(form, translations[place], end) for form, place in forms.items()}
-    head = OUR_COMMENT.sub("", head)
+    """`head` is the message up to its first msgstr. `forms` maps each empty msgstr to an index in `translations`."""
+    existing = {int(old["form"] or 0): old[0] for old in MSGSTR.finditer(msgstrs) if _unquote(old["strings"])}
+    new = {form or 0: _format_msgstr(form, translations[index], newline) for form, index in forms.items()}
+    head = FLAGS_COMMENT.sub("", head)
     if not re.search(r"^\s*#,.*\bfuzzy\b", head, re.MULTILINE):
         head, had_flags = re.subn(r"^([ \t]*#,)(?=.*\S)", r"\1 fuzzy,", head, count=1, flags=re.MULTILINE)
-        head = head if had_flags else AFTER_FLAGS.sub("#, fuzzy" + end, head, count=1)
+        head = head if had_flags else AFTER_FLAGS.sub("#, fuzzy" + newline, head, count=1)
     if flags:
-        head = AFTER_TRANSLATORS.sub(f"# {FLAGS_LABEL} {' '.join(flags)}{end}", head, count=1)
-    return head + end.join(text for _, text in sorted((kept | new).items()))
+        head = AFTER_TRANSLATOR_COMMENTS.sub(f"# {FLAGS_LABEL} {' '.join(flags)}{newline}", head, count=1)
+    return head + newline.join(text for _, text in sorted((existing | new).items()))
 
 
-def _header_edit(whole: str, header: Header, end: str) -> Edit:
-    if found := next((found for found in HEADER.finditer(whole) if not found["context"]), None):
-        start, stop = found.span("strings")
-        old = _text(found["strings"])
-        new = found["strings"] if header.completed(old) == old else _strings(header.completed(old), end)
+def _header_edit(document: str, header: _Header, newline: str) -> Edit:
+    if match := next((match for match in HEADER.finditer(document) if not match["context"]), None):
+        start, stop = match.span("strings")
+        old = _unquote(match["strings"])
+        new = match["strings"] if header.complete(old) == old else _quote(header.complete(old), newline)
     else:
-        start = stop = int(whole.startswith(BOM))
-        new = f'msgid ""{end}msgstr {_strings(header.completed(""), end)}{end}{end}'
+        start = stop = int(document.startswith(BOM))
+        new = f'msgid ""{newline}msgstr {_quote(header.complete(""), newline)}{newline}{newline}'
     return Edit(start, stop, (), lambda *_: new)
 
 
-def _text(strings: str) -> str:
-    return "".join(polib.unescape(line.strip()[1:-1]) for line in strings.split("\n"))
+def _format_msgstr(form: int | None, text: str, newline: str) -> str:
+    return ("msgstr " if form is None else f"msgstr[{form}] ") + _quote(text, newline)
 
 
-def _msgstr(form: int | None, text: str, end: str) -> str:
-    return ("msgstr " if form is None else f"msgstr[{form}] ") + _strings(text, end)
-
-
-def _strings(text: str, end: str) -> str:
+def _quote(text: str, newline: str) -> str:
     lines = re.findall(r"[^\n]*\n|[^\n]+", text)
-    return end.join(f'"{polib.escape(line)}"' for line in (lines if len(lines) == 1 else ["", *lines]))
+    return newline.join(f'"{polib.escape(line)}"' for line in (lines if len(lines) == 1 else ["", *lines]))
+
+
+def _unquote(strings: str) -> str:
+    return "".join(polib.unescape(line.strip()[1:-1]) for line in strings.split("\n"))

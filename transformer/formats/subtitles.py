@@ -1,4 +1,8 @@
-"""SRT and WebVTT."""
+"""SRT and WebVTT subtitles.
+
+They are read as plain lines, except by `--keep-format`, which replaces the text below each cue's timing line. No
+subtitle library is used, since those renumber the cues or drop WebVTT's settings and notes.
+"""
 
 import functools
 import itertools
@@ -12,88 +16,83 @@ from transformer.formats.base import (
     Edit,
     Entry,
     Format,
-    RecordedFile,
+    RecordingFile,
+    bom_to_add,
     entries_from_edits,
-    line_end,
-    new_bom,
+    line_ending,
 )
 from transformer.formats.lines import InputFile, check_text
 from transformer.text.languages import HAN_OR_KANA, join_sentences
 
-TAG = r"</?\w[^<>]*>|\{\\[^{}]*\}"  # As in <i>, <v Anna>, <00:01.000> and {\an8}.
+TIME = r"(\d+:)?\d+:\d+([,.]\d+)?"
+TIMING = re.compile(rf"\s*{TIME}\s*-->\s*{TIME}")
+LOOKS_LIKE_TIMING = re.compile(rf"\s*{TIME}\s*([-–—]+\s*>|[-–—]*\s*\d+:\d+:\d+[,.]\d)|.*-->\s*{TIME}")
+INLINE_TIMESTAMP = r"<\d+:[\d:.]+>"
+
+TAG = r"</?\w[^<>]*>|\{\\[^{}]*\}"  # Examples are <i>, <v Anna>, <00:01.000> and {\an8}.
 MARKS = rf"(?:{TAG}|[\s♪♫])"
 SPEAKER = r"[-‐–—](?!\d)|>>|&gt;&gt;"
-BEFORE = re.compile(rf"(?:{MARKS}|{SPEAKER})*+")
-# A dash, a voice, a name in capitals, a song or a sound.
+TURN_PREFIX = re.compile(rf"(?:{MARKS}|{SPEAKER})*+")
+# A turn begins with a dash, a voice tag, a name in capitals, a song or a [sound].
 NEW_TURN = re.compile(rf"(?:{TAG}|\s)*?(?:{SPEAKER}|<v[ .]|[A-Z][A-Z .]+:|[♪♫\[])")
 ENDS_TURN = re.compile(rf"[\]♪♫](?:{TAG}|\s)*$")
-# Lines that are styled alike, one by one.
-STYLE_GOES_ON = re.compile(r"(<(\w+)[^<>]*>)([^<>]*)</\2>\s*\n\s*\1")
-UNSPACED_WIDTH = 20  # Chinese and Japanese lines are cut only if they have more characters.
-
-TIME = r"(\d+:)?\d+:\d+([,.]\d+)?"
-TIMES = re.compile(rf"\s*{TIME}\s*-->\s*{TIME}")
-TIME_IN_TEXT = r"<\d+:[\d:.]+>"
-MEANT_AS_TIMES = re.compile(rf"\s*{TIME}\s*([-–—]+\s*>|[-–—]*\s*\d+:\d+:\d+[,.]\d)|.*-->\s*{TIME}")
+# This matches a style that is closed at the end of a line and opened again on the next, as in <i>a</i> <i>b</i>.
+REPEATED_STYLE = re.compile(r"(<(\w+)[^<>]*>)([^<>]*)</\2>\s*\n\s*\1")
+UNSPACED_WIDTH = 20  # Chinese and Japanese text with no punctuation is wrapped only if it is longer than this.
 
 
-# The text of a subtitle. A turn is what one speaker says in it, and is translated whole, however it was wrapped.
+class Turn(NamedTuple):
+    """What one speaker says in a cue. It is translated as one text, however it was wrapped."""
 
-
-class CueText(NamedTuple):
-    before: str
+    prefix: str
     text: str
-    after: str
-    height: int  # In lines.
+    suffix: str
+    line_count: int  # The translation is wrapped to as many lines as the source had.
 
     def lines(self, translation: str) -> list[str]:
-        return (self.before + "\n".join(_wrapped(translation, self.height)) + self.after).split("\n")
+        return (self.prefix + "\n".join(_wrap(translation, self.line_count)) + self.suffix).split("\n")
 
 
-def cue_texts(lines: list[str]) -> list[CueText]:
+def _split_turns(lines: list[str]) -> list[Turn]:
     groups: list[list[str]] = []
     for line in lines:
         above = groups[-1][-1] if groups else ""
         if not above.strip() or not line.strip() or NEW_TURN.match(line) or ENDS_TURN.search(above):
             groups.append([])
         groups[-1].append(line)
-    return [_turn(group) for group in groups]
+    return [_parse_turn(group) for group in groups]
 
 
-def _turn(lines: list[str]) -> CueText:
-    """The model isn't shown the dashes and the tags that stand around all the words."""
-    whole, merged = "\n".join(lines), 1
+def _parse_turn(lines: list[str]) -> Turn:
+    """Split off the dashes and tags that surround the words, so that the model doesn't see them."""
+    text, merged = "\n".join(lines), 1
     while merged:
-        whole, merged = STYLE_GOES_ON.subn(r"\1\3\n", whole)
-    start = found.end() if (found := BEFORE.match(whole)) else 0
-    marks = re.finditer(f"{MARKS}++", whole[start:])
-    end = start + next((found.start() for found in marks if start + found.end() == len(whole)), len(whole) - start)
-    # A tag whose partner is among the words stays with them.
-    opened = (tag.start() for tag in re.finditer(r"<(\w+)", whole[:start]) if f"</{tag[1]}>" in whole[start:end])
+        text, merged = REPEATED_STYLE.subn(r"\1\3\n", text)
+    start = match.end() if (match := TURN_PREFIX.match(text)) else 0
+    marks = re.finditer(f"{MARKS}++", text[start:])
+    end = start + next((match.start() for match in marks if start + match.end() == len(text)), len(text) - start)
+    # A tag stays in the text if its opening or closing partner is there.
+    opened = (tag.start() for tag in re.finditer(r"<(\w+)", text[:start]) if f"</{tag[1]}>" in text[start:end])
     start = min(opened, default=start)
-    closed = (tag.end() for tag in re.finditer(r"</(\w+)>", whole[end:]) if f"<{tag[1]}" in whole[start:end])
+    closed = (tag.end() for tag in re.finditer(r"</(\w+)>", text[end:]) if f"<{tag[1]}" in text[start:end])
     end += max(closed, default=0)
-    wrapped = whole[start:end].split("\n")
-    return CueText(whole[:start], join_sentences(wrapped), whole[end:], len(wrapped))
+    wrapped = text[start:end].split("\n")
+    return Turn(text[:start], join_sentences(wrapped), text[end:], len(wrapped))
 
 
-def _wrapped(text: str, height: int) -> list[str]:
-    """Into lines of about the same length. Tags take no room, and are never cut."""
-    if height == 1:
+def _wrap(text: str, line_count: int) -> list[str]:
+    """Wrap into lines of about the same length. Tags count as zero width, and are never split."""
+    if line_count == 1:
         return [text]
-    hidden = re.sub(TAG, lambda tag: "\0" * len(tag[0]), text)
-    cuts = [found.end() for found in re.finditer(r"(?<=\S) +(?=[^\s?!:;»])|[，、。？！；](?=\w)", hidden)]
+    masked = re.sub(TAG, lambda tag: "\0" * len(tag[0]), text)
+    cuts = [match.end() for match in re.finditer(r"(?<=\S) +(?=[^\s?!:;»])|[，、。？！；](?=\w)", masked)]
     if not cuts and len(text) > UNSPACED_WIDTH:
-        cuts = [found.end() for found in re.finditer(f"[{HAN_OR_KANA}](?=[{HAN_OR_KANA}])", hidden)]
+        cuts = [match.end() for match in re.finditer(f"[{HAN_OR_KANA}](?=[{HAN_OR_KANA}])", masked)]
     if not cuts:
         return [text]
-    width = (len(text) - hidden.count("\0")) / height
-    cut = min(cuts, key=lambda place: abs(place - hidden.count("\0", 0, place) - width))
-    return [text[:cut].rstrip(), *_wrapped(text[cut:], height - 1)]
-
-
-# SRT and WebVTT: only the text below each line of times is replaced.
-# Libraries for subtitles number the cues anew, or drop WebVTT's settings and notes, so none is used.
+    width = (len(text) - masked.count("\0")) / line_count
+    cut = min(cuts, key=lambda index: abs(index - masked.count("\0", 0, index) - width))
+    return [text[:cut].rstrip(), *_wrap(text[cut:], line_count - 1)]
 
 
 class Srt(Format):
@@ -105,58 +104,60 @@ class Srt(Format):
         super().__init__(file, None)
 
     def entries(self) -> Iterator[Entry]:
-        file = RecordedFile(self.file.path, self.file.encoding)
+        file = RecordingFile(self.file.path, self.file.encoding)
         lines = list(file.lines())
-        originals = list(file.originals)
-        if originals:
-            originals[0] = new_bom(file, originals[0]) + originals[0]
-        whole = "".join(originals)
-        return entries_from_edits(whole, self._edits(whole, lines, [0, *itertools.accumulate(map(len, originals))]))
+        raw_lines = list(file.raw_lines)
+        if raw_lines:
+            raw_lines[0] = bom_to_add(file, raw_lines[0]) + raw_lines[0]
+        document = "".join(raw_lines)
+        line_starts = [0, *itertools.accumulate(map(len, raw_lines))]
+        return entries_from_edits(document, self._edits(document, lines, line_starts))
 
-    def options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The tags and times among a cue's words are part of the format."""
-        if given.get("protect") is False:
-            return given
-        return given | {"protect_pattern": (*given.get("protect_pattern", ()), TIME_IN_TEXT)}
+    def options(self, overrides: dict[str, Any]) -> dict[str, Any]:
+        """Protect the tags and timestamps inside a cue's text, since they are part of the format."""
+        if overrides.get("protect") is False:
+            return overrides
+        return overrides | {"protect_pattern": (*overrides.get("protect_pattern", ()), INLINE_TIMESTAMP)}
 
-    def _edits(self, whole: str, lines: list[str], starts: list[int]) -> Iterator[Edit]:
-        end = line_end(whole)
-        for times, following in itertools.pairwise([*self._lines_of_times(lines), len(lines)]):
-            stop = self._end_of_text(lines, times + 1, following)
+    def _edits(self, document: str, lines: list[str], line_starts: list[int]) -> Iterator[Edit]:
+        newline = line_ending(document)
+        for timing, next_timing in itertools.pairwise([*self._timing_lines(lines), len(lines)]):
+            stop = self._end_of_text(lines, timing + 1, next_timing)
             while not lines[stop - 1].strip():
                 stop -= 1
-            if turns := cue_texts(lines[times + 1 : stop]):
-                first = self._first_line(lines, times)
-                texts = [check_text(turn.text, f"{self.file.name}, line {times + 2}") for turn in turns]
-                write = functools.partial(self._cue, whole[starts[first] : starts[times + 1]], turns, end)
-                yield Edit(starts[first], starts[stop - 1] + len(lines[stop - 1]), texts, write)
+            if turns := _split_turns(lines[timing + 1 : stop]):
+                first = self._first_line(lines, timing)
+                texts = [check_text(turn.text, f"{self.file.name}, line {timing + 2}") for turn in turns]
+                head = document[line_starts[first] : line_starts[timing + 1]]
+                write = functools.partial(self._write_cue, head, turns, newline)
+                yield Edit(line_starts[first], line_starts[stop - 1] + len(lines[stop - 1]), texts, write)
 
-    def _lines_of_times(self, lines: list[str]) -> list[int]:
+    def _timing_lines(self, lines: list[str]) -> list[int]:
         for number, line in enumerate(lines, 1):
-            if MEANT_AS_TIMES.match(line) and not TIMES.match(line):
+            if LOOKS_LIKE_TIMING.match(line) and not TIMING.match(line):
                 raise TransformerError(f"{self.file.name}, line {number}: not valid {self.name}. Check its times.")
-        self._check(lines)
-        return [place for place, line in enumerate(lines) if TIMES.match(line)]
+        self._check_start(lines)
+        return [index for index, line in enumerate(lines) if TIMING.match(line)]
 
-    def _check(self, lines: list[str]) -> None:
-        """Text above the first cue would stay in the source's language."""
-        for number, line in enumerate(itertools.takewhile(lambda line: not TIMES.match(line), lines), 1):
+    def _check_start(self, lines: list[str]) -> None:
+        """Refuse text above the first cue, since it would be left untranslated."""
+        for number, line in enumerate(itertools.takewhile(lambda line: not TIMING.match(line), lines), 1):
             if line.strip() and not line.strip().isdecimal():
                 raise TransformerError(
                     f"{self.file.name}, line {number}: not valid SRT. A cue's times must come first."
                 )
 
-    def _first_line(self, lines: list[str], times: int) -> int:
-        return times
+    def _first_line(self, lines: list[str], timing: int) -> int:
+        return timing
 
-    def _end_of_text(self, lines: list[str], start: int, following: int) -> int:
-        """Players go by the next cue's number and times, so a blank line may be missing, or lie within the text."""
-        return following - (start < following < len(lines) and lines[following - 1].strip().isdecimal())
+    def _end_of_text(self, lines: list[str], start: int, next_timing: int) -> int:
+        """Find the next cue's number or timing, as players do. A blank line may be missing, or lie inside the text."""
+        return next_timing - (start < next_timing < len(lines) and lines[next_timing - 1].strip().isdecimal())
 
-    def _cue(self, head: str, turns: list[CueText], end: str, translations: list[str], flags: list[str]) -> str:
-        # An arrow would make a line of times.
+    def _write_cue(self, head: str, turns: list[Turn], newline: str, translations: list[str], flags: list[str]) -> str:
+        # An arrow would make the line look like a timing line.
         translations = [re.sub("-{2,}>", "→", text) for text in translations]
-        return head + end.join(
+        return head + newline.join(
             line for turn, text in zip(turns, translations, strict=True) for line in turn.lines(text)
         )
 
@@ -164,26 +165,26 @@ class Srt(Format):
 class WebVtt(Srt):
     name, suffixes = "WebVTT", (".vtt",)
 
-    def _check(self, lines: list[str]) -> None:
+    def _check_start(self, lines: list[str]) -> None:
         if not lines or not lines[0].startswith("WEBVTT"):
             raise TransformerError(f"{self.file.name}: not valid WebVTT. Its first line must be WEBVTT.")
 
-    def _first_line(self, lines: list[str], times: int) -> int:
-        """That of its identifier, if it has one."""
-        return times - (times >= 2 and bool(lines[times - 1].strip()) and not lines[times - 2])
+    def _first_line(self, lines: list[str], timing: int) -> int:
+        """Return the index of the cue's identifier if it has one, and otherwise of its timing line."""
+        return timing - (timing >= 2 and bool(lines[timing - 1].strip()) and not lines[timing - 2])
 
-    def _end_of_text(self, lines: list[str], start: int, following: int) -> int:
+    def _end_of_text(self, lines: list[str], start: int, next_timing: int) -> int:
         # YouTube's cues begin with a line that holds one space.
-        start += start < following and lines[start].isspace()
-        return next((place for place in range(start, following) if not lines[place].strip()), following)
+        start += start < next_timing and lines[start].isspace()
+        return next((index for index in range(start, next_timing) if not lines[index].strip()), next_timing)
 
-    def _cue(self, head: str, turns: list[CueText], end: str, translations: list[str], flags: list[str]) -> str:
-        note = f"NOTE {FLAGS_LABEL} {' '.join(flags)}{end}{end}" if flags else ""
-        escaped = [_escaped(text, turn.text) for turn, text in zip(turns, translations, strict=True)]
-        return note + super()._cue(head, turns, end, escaped, flags)
+    def _write_cue(self, head: str, turns: list[Turn], newline: str, translations: list[str], flags: list[str]) -> str:
+        note = f"NOTE {FLAGS_LABEL} {' '.join(flags)}{newline}{newline}" if flags else ""
+        escaped = [_escape_webvtt(text, turn.text) for turn, text in zip(turns, translations, strict=True)]
+        return note + super()._write_cue(head, turns, newline, escaped, flags)
 
 
-def _escaped(translation: str, source: str) -> str:
-    """A player would take a stray < for the start of a tag, and hide what follows."""
+def _escape_webvtt(translation: str, source: str) -> str:
+    """Escape & and any stray <, which a player would read as the start of a tag, hiding what follows."""
     tags = "|".join(re.escape(tag[1:]) for tag in re.findall(TAG, source))
     return re.sub(f"<(?!{tags})" if tags else "<", "&lt;", re.sub(r"&(?!#?\w+;)", "&amp;", translation))

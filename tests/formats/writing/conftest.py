@@ -5,7 +5,7 @@ from tests.support.keeping import kept_bytes
 
 @pytest.fixture
 def keep(tmp_path):
-    """What comes back for a file of that name and text."""
+    """Return a function that saves a file, runs --keep-format on it with a fake model, and returns the output."""
 
     def keep(name, text, column=None, encoding=None, stored_as=None, **more):
         (tmp_path / name).write_bytes(text.encode(stored_as or encoding or "utf-8"))

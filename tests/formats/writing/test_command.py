@@ -9,7 +9,7 @@ from pyarrow import parquet
 
 from tests.support.runs import SOURCES, write_lines
 from transformer.decoding import files
-from transformer.formats import parquet as kept_parquet
+from transformer.formats import parquet as parquet_format
 
 CELLS = [f"{SOURCES[0]}\n{SOURCES[1]}", "", *SOURCES[2:8], "42"]
 SAMPLING = "--temperature", 2
@@ -18,7 +18,7 @@ SAMPLING = "--temperature", 2
 @pytest.fixture
 def decode(cli, run_folder, model, monkeypatch, tmp_path):
     monkeypatch.setattr(files, "WINDOW_LINES", 4)
-    monkeypatch.setattr(kept_parquet, "GROUP_ROWS", 4)
+    monkeypatch.setattr(parquet_format, "ROW_GROUP_SIZE", 4)
     monkeypatch.setattr("transformer.cli.flags.ModelFlags.load", lambda *_: model)
     monkeypatch.chdir(tmp_path)
     with open("in.csv", "w", newline="") as file:
@@ -48,26 +48,28 @@ def interrupted(decode, monkeypatch):
 
 
 def test_a_table_holds_the_models_translations_and_the_summary_names_the_inputs_lines(decode, model):
-    status, _, said = decode("csv")
+    status, _, stderr = decode("csv")
     with open("out.csv", newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     assert [row["translation"] for row in rows] == ["\n".join(model.translate(cell.split("\n"))) for cell in CELLS]
     assert [row["flags"] for row in rows] == [""] * 8 + ["no_words"]
-    assert (status, "9 lines" in said, "no_words on 1 (line 11)" in said) == (0, True, True)
+    assert (status, "9 lines" in stderr, "no_words on 1 (line 11)" in stderr) == (0, True, True)
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet", "json"])
-def test_a_resumed_decode_equals_an_unbroken_one(decode, interrupted, tmp_path, kind):
+def test_a_resumed_decode_equals_an_uninterrupted_one(decode, interrupted, tmp_path, kind):
     decode(kind, *SAMPLING, output="whole")
     interrupted(kind, *SAMPLING)
     assert "changed: seed" in decode(kind, *SAMPLING, "--seed", 1, "--resume")[2]
-    status, _, said = decode(kind, *SAMPLING, "--resume")
-    assert (status, "Resuming after entry 8" in said) == (0, True)
+    status, _, stderr = decode(kind, *SAMPLING, "--resume")
+    assert (status, "Resuming after entry 8" in stderr) == (0, True)
     assert (tmp_path / f"out.{kind}").read_bytes() == (tmp_path / f"whole.{kind}").read_bytes()
     assert not list(tmp_path.glob("*draft*"))
 
 
-def test_a_table_resumes_from_any_cut_and_only_as_itself(decode, cli, run_folder, tmp_path):
+def test_a_table_resumes_from_any_truncation_but_not_in_another_format_or_after_an_edit(
+    decode, cli, run_folder, tmp_path
+):
     decode("csv")
     whole = (output := tmp_path / "out.csv").read_bytes()
     for cut in (whole.index(b"\n", 40) + 1, whole.index(b"\r\n3,") + 1, whole.index(b"\r\n3,") + 2):
@@ -91,8 +93,8 @@ def test_a_whole_file_is_replaced_only_at_the_end_and_leaves_nothing_beside_it(d
 
 def test_resuming_leaves_a_finished_file_alone(decode, tmp_path):
     decode("json", "--resume")
-    status, _, said = decode("json", "--resume")
-    assert (status, "whole already" in said) == (0, True)
+    status, _, stderr = decode("json", "--resume")
+    assert (status, "whole already" in stderr) == (0, True)
     (tmp_path / "out.json").write_text("corrected")
     assert (decode("json", "--resume")[0], (tmp_path / "out.json").read_text()) == (2, "corrected")
 
@@ -110,9 +112,11 @@ def test_shards_join_to_the_whole_even_when_sampling(decode, tmp_path):
 def test_a_change_in_another_column_is_an_error(decode, tmp_path, monkeypatch):
     changed = arrow.table({"id": [0] * len(CELLS), "en": CELLS})
     real = files.make_record
-    monkeypatch.setattr(files, "make_record", lambda *given: parquet.write_table(changed, "in.parquet") or real(*given))
-    status, _, said = decode("parquet")
-    assert (status, "changed while" in said, (tmp_path / "out.parquet").exists()) == (2, True, False)
+    monkeypatch.setattr(
+        files, "make_record", lambda *arguments: parquet.write_table(changed, "in.parquet") or real(*arguments)
+    )
+    status, _, stderr = decode("parquet")
+    assert (status, "changed while" in stderr, (tmp_path / "out.parquet").exists()) == (2, True, False)
 
 
 def test_subtitles_keep_the_tags_among_their_words(decode, cli, tmp_path):
@@ -134,17 +138,17 @@ def test_subtitles_keep_the_tags_among_their_words(decode, cli, tmp_path):
         ("--input in.json --output out.jsonl", "which is JSON. End the name in .json"),
         ("--input in.json --shard 1/2", "--shard can't go with --keep-format for JSON"),
         ("--input in.parquet", "needs a file for --output"),
-        ("--input in.xlf", "goes by the input's suffix"),
-        ("--input -", "goes by the input's suffix"),
+        ("--input in.xlf", "from the input's suffix"),
+        ("--input -", "from the input's suffix"),
     ],
 )
 def test_what_is_refused_before_the_model_is_loaded(decode, cli, arguments, cause):
-    status, text, said = cli("decode", "--model", "none", "--keep-format", *arguments.split())
+    status, text, stderr = cli("decode", "--model", "none", "--keep-format", *arguments.split())
     assert (status, text) == (2, "")
-    assert cause in said
+    assert cause in stderr
 
 
-def test_a_whole_format_also_goes_to_standard_output(decode, cli, model):
+def test_a_format_that_is_not_appendable_also_goes_to_standard_output(decode, cli, model):
     found = json.loads(cli("decode", "--model", "any", "--keep-format", "--input", "in.json")[1])
     assert [found["key 2"]] == model.translate(CELLS[2:3])
 
@@ -155,6 +159,6 @@ def test_a_whole_format_also_goes_to_standard_output(decode, cli, model):
 )
 def test_without_it_a_tables_suffix_gets_a_hint(decode, cli, tmp_path, arguments, hints):
     source = write_lines(tmp_path / "in.tsv", ["42\tx"])
-    status, _, said = cli("decode", "--model", "any", "--input", source, "--output", *arguments.split())
-    assert (status, "--keep-format" in said) == (0, hints)
+    status, _, stderr = cli("decode", "--model", "any", "--input", source, "--output", *arguments.split())
+    assert (status, "--keep-format" in stderr) == (0, hints)
     assert "x\n" not in (tmp_path / arguments.split()[0]).read_text()

@@ -35,7 +35,7 @@ def test_another_encoding_becomes_utf_8_with_a_bom(keep, encoding):
     assert keep("a.tsv", "café\t1\n", encoding=encoding) == "\ufeffcafé\t1\t«café»\t\n"
 
 
-def test_new_names_avoid_the_old(keep):
+def test_added_columns_avoid_existing_names(keep):
     header = keep("a.csv", "en,Translation,flags_2\na,b,c\n", "en").splitlines()[0]
     assert header == "en,Translation,flags_2,translation_3,flags_3"
 
@@ -46,7 +46,7 @@ def test_a_header_alone_and_an_empty_file(keep):
 
 
 @pytest.mark.parametrize(("name", "column"), [("a.tsv", None), ("a.txt", "1")])
-def test_uneven_rows_without_a_header_are_filled_up(keep, name, column):
+def test_uneven_rows_without_a_header_are_padded(keep, name, column):
     remarks = []
     found = keep(name, '"Hi\tx\nYes\ty\tnote\nNo\n', column, told={"No": "a\tb"}, remarks=remarks)
     assert found == '"Hi\tx\t\t«"Hi»\t\nYes\ty\tnote\t«Yes»\t\nNo\t\t\ta b\t\n'
@@ -68,7 +68,7 @@ def test_formulas_behind_white_space_or_quotes_stay_text(keep):
     assert keep("a.tsv", "a\n", told={"a": '"=1"'}) == 'a\t\'"=1"\tformula\n'
 
 
-def test_the_readers_compression_and_errors_hold(keep, tmp_path):
+def test_compression_and_errors_are_as_in_reading(keep, tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"en,id\nYes,1\n"))
     assert kept_bytes(tmp_path / "a.csv.gz", "en").decode() == "en,id,translation,flags\nYes,1,«Yes»,\n"
     with pytest.raises(TransformerError, match="line 3: has 3 columns, but the first row has 2"):
@@ -79,7 +79,7 @@ def test_the_readers_compression_and_errors_hold(keep, tmp_path):
 
 @settings(max_examples=40)
 @given(st.lists(st.lists(st.text('ab ,;"\n\u2028', max_size=6), min_size=2, max_size=2), max_size=5))
-def test_any_cells_come_back(tmp_path_factory, rows):
+def test_any_cells_survive_a_round_trip(tmp_path_factory, rows):
     table = io.StringIO()
     csv.writer(table, quoting=csv.QUOTE_ALL).writerows([["id", "en"], *rows])
     path = tmp_path_factory.getbasetemp() / "any.csv"

@@ -16,7 +16,7 @@ def test_json_lines_gain_two_fields(keep, name):
 
 
 @pytest.mark.parametrize("lines", ['{"translation": {"en": "a"}}\n', '{"en": "a"}\n{"en": "b", "flags": 3}\n'])
-def test_new_names_avoid_those_of_any_row(keep, lines):
+def test_added_fields_avoid_the_names_in_any_row(keep, lines):
     first = json.loads(keep("a.jsonl", lines, "en").splitlines()[0])
     assert first == json.loads(lines.splitlines()[0]) | {"translation_2": "«a»", "flags_2": []}
 
@@ -64,6 +64,6 @@ def test_columns_chooses_a_key(keep):
     ],
     ids=range(5),
 )
-def test_faults_are_named(keep, text, column, cause):
+def test_errors_name_their_cause(keep, text, column, cause):
     with pytest.raises(TransformerError, match=cause):
         keep("a.json", text, column)

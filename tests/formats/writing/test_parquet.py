@@ -6,11 +6,11 @@ import pyarrow as arrow
 from pyarrow import parquet
 
 from tests.support.keeping import kept_bytes
-from transformer.formats import parquet as kept_parquet
+from transformer.formats import parquet as parquet_format
 
 
 def test_types_nulls_metadata_and_compression_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(kept_parquet, "GROUP_ROWS", 2)
+    monkeypatch.setattr(parquet_format, "ROW_GROUP_SIZE", 2)
     columns = {
         "id": arrow.array([1, None, 3], arrow.int16()),
         "en": arrow.array(["a\nodd", None, ""]).dictionary_encode(),

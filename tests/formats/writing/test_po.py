@@ -28,12 +28,12 @@ def header(rule="nplurals=2; plural=(n != 1);", charset="UTF-8", language="de"):
     )
 
 
-def compiled(text, tmp_path):
-    """As a program would read it, once the translations are accepted."""
-    catalogue = polib.pofile(text)
-    for entry in catalogue:
+def compile_catalog(text, tmp_path):
+    """Accept the fuzzy translations, and load the catalogue as a program would."""
+    catalog = polib.pofile(text)
+    for entry in catalog:
         entry.flags.remove("fuzzy")
-    catalogue.save_as_mofile(tmp_path / "a.mo")
+    catalog.save_as_mofile(tmp_path / "a.mo")
     with open(tmp_path / "a.mo", "rb") as file:
         return gettext.GNUTranslations(file)
 
@@ -73,7 +73,7 @@ def test_plurals_follow_the_headers_rule(keep, rule, singular, expected):
     assert (entry.msgstr_plural, entry.fuzzy) == ({form: f"«{text}»" for form, text in enumerate(expected)}, True)
 
 
-def test_forms_that_are_there_stay(keep):
+def test_existing_plural_forms_stay(keep):
     found = keep("a.po", header() + PLURAL.replace('[0] ""', '[0] "%d "\n"Datei"'))
     assert found.endswith('msgstr[0] "%d "\n"Datei"\nmsgstr[1] "«%d files»"\n')
 
@@ -84,14 +84,14 @@ def test_forms_that_are_there_stay(keep):
 def test_a_template_gets_a_charset_and_its_languages_rule(keep, tmp_path, language, named, forms):
     template, remarks = header("nplurals=INTEGER; plural=EXPRESSION;", "CHARSET", language="") + PLURAL, []
     found = keep("a.pot", template, language=language, remarks=remarks)
-    program = compiled(found, tmp_path)
+    program = compile_catalog(found, tmp_path)
     assert (program.charset(), program.info()["language"], found.count("msgstr[")) == ("UTF-8", named, forms)
     assert program.ngettext("%d file", "%d files", 5) == "«%d files»"
     assert ("has no rule for plurals" in remarks[0]) == (language is None)
 
 
 def test_a_catalogue_without_a_header_gets_one(keep, tmp_path):
-    assert compiled(keep("a.po", 'msgid "Door"\nmsgstr ""'), tmp_path).gettext("Door") == "«Door»"
+    assert compile_catalog(keep("a.po", 'msgid "Door"\nmsgstr ""'), tmp_path).gettext("Door") == "«Door»"
     assert keep("a.po", 'msgid "Door"\nmsgstr "Tür"\n') == 'msgid "Door"\nmsgstr "Tür"\n'
 
 
@@ -106,7 +106,7 @@ def test_another_target_than_the_headers_is_pointed_out(keep):
     assert "language is de, but the target is fr" in remarks[0]
 
 
-def test_faults_are_named(keep):
+def test_errors_name_their_cause(keep):
     with pytest.raises(TransformerError, match="line 2: not valid PO"):
         keep("a.po", 'msgid "a"\nmsgstr "b\n')
     with pytest.raises(TransformerError, match="Leave out --columns"):

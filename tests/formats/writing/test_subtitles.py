@@ -48,7 +48,7 @@ def test_wrapping(keep, translation, expected):
     assert keep("a.srt", f"{TIMES}\na\nb\n", told={"a b": translation}) == f"{TIMES}\n{expected}\n"
 
 
-def test_numbers_places_a_bom_and_line_ends_stay(keep):
+def test_numbers_coordinates_a_bom_and_line_endings_stay(keep):
     cues = f"\ufeff7\r\n{TIMES} X1:40 X2:600\r\n%s\r\n9\r\n0:0:4.5-->0:0:6.0\r\n%s"
     assert keep("a.srt", cues % ("aa\r\nbb", "c")) == cues % ("«aa\r\nbb»", "«c»")
 
@@ -73,6 +73,6 @@ def test_webvtt_keeps_its_blocks_and_settings_and_gains_notes(keep):
         ("a.vtt", f"{TIMES}\na\n", "must be WEBVTT"),
     ],
 )
-def test_faults_are_named(keep, name, text, cause):
+def test_errors_name_their_cause(keep, name, text, cause):
     with pytest.raises(TransformerError, match=cause):
         keep(name, text)
