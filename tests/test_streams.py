@@ -8,7 +8,14 @@ import pytest
 from transformer.streams import prefetched
 
 
-def test_closing_waits_for_the_work_under_way():
+def test_prefetching_gives_the_items_and_then_the_error():
+    items = prefetched(range(5), lambda n: 1 // (3 - n))
+    assert [next(items) for _ in range(3)] == [0, 0, 1]
+    with pytest.raises(ZeroDivisionError):
+        next(items)
+
+
+def test_closing_waits_for_work_in_progress():
     begun, ended = threading.Event(), []
 
     def work(item):
@@ -81,14 +88,14 @@ def test_the_thread_is_never_the_last_to_hold_the_work():
 
 
 def test_closing_lets_the_thread_end(monkeypatch):
-    monkeypatch.setattr("transformer.streams.ENDING_SECONDS", 60)
+    monkeypatch.setattr("transformer.streams.JOIN_TIMEOUT_SECONDS", 60)
     results = prefetched(range(9), lambda _: threading.current_thread())
     thread = next(results)
     results.close()
     assert not thread.is_alive()
 
 
-def test_a_stream_that_exiting_cuts_short_does_not_seem_whole(monkeypatch):
+def test_a_stream_that_is_cut_short_at_exit_raises(monkeypatch):
     at_exit = []
     monkeypatch.setattr("atexit.register", at_exit.append)
     results = prefetched(range(99), str)

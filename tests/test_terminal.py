@@ -10,6 +10,6 @@ def test_an_estimate_leaves_out_the_time_before_the_first_result(monkeypatch, ca
     assert capfd.readouterr().err == "Training: 41/121, 0:01:20 left\n"
 
 
-def test_notes_cannot_drive_the_terminal(capfd):
+def test_notes_escape_terminal_control_characters(capfd):
     terminal.note("名\x1b[2J\r\u202e\nnext")
     assert capfd.readouterr().err == "名\\x1b[2J\\r\\u202e\nnext\n"

@@ -34,9 +34,9 @@ __all__ = [
     "tune_process",
 ]
 
-# Files that change after this may differ from the code that runs.
+# The compilation cache uses this: a source file that changed later may differ from the code that is running.
 _IMPORT_TIME = time.time()
-# Imported on first use, so that --help needs no JAX.
+# These are imported on first use, so that --help needs no JAX.
 _MODULES = {
     "ModelConfig": "model.config",
     "Trace": "tracing.recording",

@@ -1,4 +1,4 @@
-"""The errors that users see."""
+"""The error that users see, and helpers that turn other errors into it."""
 
 import contextlib
 import importlib
@@ -8,7 +8,7 @@ from types import ModuleType
 
 
 class TransformerError(Exception):
-    """A problem that the user can mend. The commands print its message and exit with status 2."""
+    """A problem that the user can fix. The commands print its message and exit with status 2."""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
@@ -23,7 +23,7 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 
 @contextlib.contextmanager
 def os_errors_for(path: str | os.PathLike[str]) -> Iterator[None]:
-    """A failed write, as on a full disk, doesn't say which file it was to."""
+    """Report an OSError with `path` in its message, since a failed write doesn't say which file it was for."""
     try:
         yield
     except OSError as error:
@@ -31,11 +31,11 @@ def os_errors_for(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """XLA has one exception type for all failures, so only the message tells."""
+    """XLA has one exception type for all failures, so the message has to be checked."""
     message = str(error)
     return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in message or "Out of memory" in message
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in one of ours."""
+    """Shorten a library's error, so that it can be quoted in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0][:200]

@@ -14,26 +14,83 @@ from transformer.terminal import note
 from transformer.text.languages import detect_writing_system, parse_language, script_writing_system
 
 BOOTSTRAP_SAMPLES = 1000
-TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}
-# A whole list of lines for each reference translation. None stands where one lacks a line.
+BLEU_TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}  # The keys are writing systems.
+SUBTITLE_TIMES = re.compile(r"\s*[\d:.,]+ --> [\d:.,]+")
+WRAPPED_IN_TAGS = re.compile(r"\s*<[A-Za-z].*>\s*")
+
+# There is one list of lines for each reference translation, with None where that reference lacks the line.
 References = Sequence[Sequence[str | None]]
 
 
-SUBTITLE_TIMES = re.compile(r"\s*[\d:.,]+ --> [\d:.,]+")
-IN_TAGS = re.compile(r"\s*<[A-Za-z].*>\s*")
+class EvaluationSet(NamedTuple):
+    lines: list[str]  # These are sources to translate, or output that is already translated.
+    references: References
+    baseline: list[str] | None
 
 
-# BLEU and chrF, by sacreBLEU.
+def read_test_set(
+    path: str,
+    references: Sequence[str],
+    columns: Sequence[str] | None,
+    encoding: str | None,
+    baseline: str | None = None,
+    holds_output: bool = False,
+) -> EvaluationSet:
+    """Read the lines that have a reference. Without `references`, `path` is a file of pairs.
+
+    `holds_output` says that `path` holds translations and not sources. The baseline then uses the same column.
+    """
+    # If one side is given as a table, sources come from the first of `columns` and translations from the last.
+    source, target = (columns[0], columns[-1]) if columns else (None, "2")
+
+    def read_side(name: str, column: str | None) -> Table:
+        return read_column(name, column if is_table(name) else None, encoding)
+
+    paths = [path, *references]
+    if references:
+        tables = [read_side(path, source), *(read_side(name, target) for name in references)]
+        rows = list(aligned(paths, [(text for (text,) in table.rows) for table in tables]))
+    else:
+        tables = [read_pairs([path], columns, encoding)]
+        rows = list(tables[0].rows)
+    outputs = None
+    if baseline is not None:
+        paths, tables = [*paths, baseline], [*tables, read_side(baseline, source if holds_output else target)]
+        with_baseline = aligned(
+            [path, baseline], [("".join(row) for row in rows), (text for (text,) in tables[-1].rows)]
+        )
+        outputs = [output for _, output in with_baseline]
+    for name, table in zip(paths, tables, strict=True):
+        for message in table.remarks(name):
+            note(message)
+    referenced = [index for index, row in enumerate(rows) if any(map(str.strip, row[1:]))]
+    if not referenced:
+        raise TransformerError(f"{path}: has no lines with a reference to evaluate.")
+    if unreferenced := sum(1 for row in rows if row[0].strip() and not any(map(str.strip, row[1:]))):
+        note(f"Warning: left out {unreferenced:,} of {len(rows):,} lines, whose references are all blank.")
+    lines, *translations = zip(*(rows[index] for index in referenced), strict=True)
+    for name, texts in zip(references or [path], translations, strict=True):
+        _check_for_markup(name, texts)
+    present = [[text if text.strip() else None for text in each] for each in translations]
+    return EvaluationSet(list(lines), present, None if outputs is None else [outputs[index] for index in referenced])
+
+
+def _check_for_markup(name: str, references: Sequence[str]) -> None:
+    """Markup that every output shares with its reference would raise BLEU, however bad the text is."""
+    if sum(1 for text in references if SUBTITLE_TIMES.match(text)) > len(references) / 10:
+        raise TransformerError(f"{name}: holds subtitles, whose times would be scored too. Give their text alone.")
+    if sum(1 for text in references if WRAPPED_IN_TAGS.fullmatch(text)) > len(references) / 2:
+        note(f"Warning: {name}: most lines are wrapped in tags, which count as text and make the scores too high.")
 
 
 def bleu_metric(references: References, tokenize: str = "auto", language: str | None = None) -> BLEU:
-    """`auto` goes by the references' `language`, and without one by their text."""
+    """Build the BLEU metric. "auto" picks the tokenizer from `language`, or else from the references' text."""
     if tokenize == "auto":
-        known = parse_language(language) if language else None
+        parsed = parse_language(language) if language else None
         texts = filter(None, itertools.chain(*references))
-        tokenize = TOKENIZERS[
-            script_writing_system(known.effective_script)
-            if known and known.effective_script
+        tokenize = BLEU_TOKENIZERS[
+            script_writing_system(parsed.effective_script)
+            if parsed and parsed.effective_script
             else detect_writing_system(texts)
         ]
     try:
@@ -58,8 +115,8 @@ def corpus_scores(outputs: Sequence[str], references: References, bleu: BLEU, co
 def compared_scores(
     outputs: Sequence[str], baseline: Sequence[str], references: References, bleu: BLEU, confidence: bool
 ) -> dict[str, Any]:
-    """Both systems' scores, and the p-values of their differences by the paired bootstrap test (Koehn, 2004)."""
-    from sacrebleu.significance import PairedTest  # It brings multiprocessing, which nothing else needs.
+    """Score both systems, with p-values for their differences from the paired bootstrap test (Koehn, 2004)."""
+    from sacrebleu.significance import PairedTest  # It imports multiprocessing, which nothing else needs.
 
     scores: dict[str, Any] = {}
     systems = [("baseline", baseline), ("system", outputs)]
@@ -67,78 +124,18 @@ def compared_scores(
         test = PairedTest(systems, {name: metric}, references, "bs", BOOTSTRAP_SAMPLES)  # type: ignore[arg-type]
         signatures, results = test()
         ((title, signature),) = signatures.items()
-        theirs, ours = cast("list[Any]", results[title])
-        for key, result in ((name, ours), (f"baseline_{name}", theirs)):
+        baseline_result, system_result = cast("list[Any]", results[title])
+        for key, result in ((name, system_result), (f"baseline_{name}", baseline_result)):
             scores[key] = result.score
             if confidence:
                 scores[f"{key}_confidence"] = {"mean": float(result.mean), "plus_minus": float(result.ci)}
         scores["signature" if name == "bleu" else "chrf_signature"] = str(signature)
-        # sacreBLEU counts the samples that differ by more, so it gives a system and its copy the lowest p of all.
-        scores[f"{name}_p_value"] = 1.0 if ours.score == theirs.score else ours.p_value
+        # sacreBLEU counts only samples with a strictly larger difference, so identical systems would get its lowest p.
+        scores[f"{name}_p_value"] = 1.0 if system_result.score == baseline_result.score else system_result.p_value
     return scores
 
 
-# Reads a test set, and scores a file of pairs.
-
-
-class EvaluationSet(NamedTuple):
-    lines: list[str]  # Sources, or ready-made output.
-    references: References
-    baseline: list[str] | None
-
-
-def read_test_set(
-    path: str,
-    references: Sequence[str],
-    columns: Sequence[str] | None,
-    encoding: str | None,
-    baseline: str | None = None,
-    holds_output: bool = False,
-) -> EvaluationSet:
-    """Without references, `path` is a file of pairs. If it `holds_output`, the baseline is read as it is."""
-    # Where a table stands for one side, it is the source's column, or for a translation the target's.
-    source, target = (columns[0], columns[-1]) if columns else (None, "2")
-
-    def read_side(name: str, column: str | None) -> Table:
-        return read_column(name, column if is_table(name) else None, encoding)
-
-    paths = [path, *references]
-    if references:
-        tables = [read_side(path, source), *(read_side(name, target) for name in references)]
-        rows = list(aligned(paths, [(text for (text,) in table.rows) for table in tables]))
-    else:
-        tables = [read_pairs([path], columns, encoding)]
-        rows = list(tables[0].rows)
-    outputs = None
-    if baseline is not None:
-        paths, tables = [*paths, baseline], [*tables, read_side(baseline, source if holds_output else target)]
-        both = aligned([path, baseline], [("".join(row) for row in rows), (text for (text,) in tables[-1].rows)])
-        outputs = [output for _, output in both]
-    for name, table in zip(paths, tables, strict=True):
-        for remark in table.remarks(name):
-            note(remark)
-    kept = [place for place, row in enumerate(rows) if any(map(str.strip, row[1:]))]
-    if not kept:
-        raise TransformerError(f"{path}: has no lines with a reference to evaluate.")
-    if unreferenced := sum(1 for row in rows if row[0].strip() and not any(map(str.strip, row[1:]))):
-        note(f"Warning: left out {unreferenced:,} of {len(rows):,} lines, whose references are all blank.")
-    lines, *translations = zip(*(rows[place] for place in kept), strict=True)
-    for name, texts in zip(references or [path], translations, strict=True):
-        _check_for_markup(name, texts)
-    present = [[text if text.strip() else None for text in each] for each in translations]
-    return EvaluationSet(list(lines), present, None if outputs is None else [outputs[place] for place in kept])
-
-
-def _check_for_markup(name: str, references: Sequence[str]) -> None:
-    """Markup that every output shares with its reference earns BLEU, whatever the text."""
-    if sum(1 for text in references if SUBTITLE_TIMES.match(text)) > len(references) / 10:
-        raise TransformerError(f"{name}: holds subtitles, whose times would be scored too. Give their text alone.")
-    if sum(1 for text in references if IN_TAGS.fullmatch(text)) > len(references) / 2:
-        note(f"Warning: {name}: most lines are wrapped in tags, which count as text and make the scores too high.")
-
-
 def format_scores(scores: dict[str, Any]) -> str:
-    """One line for each metric."""
 
     def with_interval(key: str) -> str:
         interval = scores.get(f"{key}_confidence")

@@ -20,12 +20,9 @@ STDOUT = "-"
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
 
 
-# Writing a file so that a crash leaves either the old contents or the new.
-
-
 @contextlib.contextmanager
 def atomic_writer(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that takes the place of `path` once it is whole."""
+    """Yield a file that replaces `path` once it is complete. A crash leaves either the old contents or the new."""
     partial = path.with_name(path.name + ".partial")
     with os_errors_for(path):
         try:
@@ -47,21 +44,21 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
 
 
-# Where a command's lines go: standard output, or a file that it alone writes.
-
-
 class Output:
+    """Where a command writes its results: standard output, or a file that it has locked."""
+
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file, self._name = file, name
-        self._size: int | None = None  # That a file should have, once it has been cut.
+        self._expected_size: int | None = None  # It is known once the file has been truncated.
         self.is_terminal = file.isatty()
-        # Unlike a pipe or a device, a file that was named can be cut back and resumed.
+        # Unlike a pipe or a device, a regular file can be truncated and resumed.
         self.is_file = name != STDOUT and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
 
     def cut(self, size: int) -> None:
+        """Truncate the file to `size` bytes. Writing continues from there."""
         if self.is_file:
             self._file.truncate(size)
-            self._size = size
+            self._expected_size = size
 
     def write(self, line: bytes) -> None:
         try:
@@ -72,21 +69,22 @@ class Output:
                 raise
             with os_errors_for("standard output" if self._name == STDOUT else self._name):
                 raise
-        if self._size is not None:
-            self._size += len(line)
+        if self._expected_size is not None:
+            self._expected_size += len(line)
 
     def confirm(self) -> None:
-        """Make sure that a file holds what was written. Other programs take no notice of its lock."""
-        if self._size is None:
+        """Check that the file holds what was written, since other programs may ignore the lock."""
+        if self._expected_size is None:
             return
         with os_errors_for(self._name):
             os.fsync(self._file.fileno())
-        found = os.fstat(self._file.fileno())
-        if found.st_size != self._size or not found.st_nlink:
-            raise TransformerError(f"{self._name}: another program changed or removed it, so it is not whole.")
+        status = os.fstat(self._file.fileno())
+        if status.st_size != self._expected_size or not status.st_nlink:
+            raise TransformerError(f"{self._name}: another program changed or removed it, so it is incomplete.")
 
 
 def check_output(name: str, input_path: str) -> None:
+    """Refuse an --output that can't be written as plain text, or that would overwrite the input."""
     if name == STDOUT:
         return
     output = Path(name)
@@ -96,14 +94,14 @@ def check_output(name: str, input_path: str) -> None:
         raise TransformerError(f"{output}: --output must be a file in a folder that exists.")
     with contextlib.suppress(OSError):
         # Standard input may have been redirected from the same file.
-        read = os.fstat(0) if input_path == "-" else os.stat(os.path.expanduser(input_path))
-        if output.is_file() and os.path.samestat(read, output.stat()):
+        input_status = os.fstat(0) if input_path == "-" else os.stat(os.path.expanduser(input_path))
+        if output.is_file() and os.path.samestat(input_status, output.stat()):
             raise TransformerError(f"{output}: is also the input, which the output would overwrite.")
 
 
 @contextlib.contextmanager
 def open_output(name: str) -> Iterator[Output]:
-    """A file keeps its contents until they are `cut`, so that a refusal loses nothing."""
+    """Open and lock the output. A file keeps its contents until `cut` is called, so an early error loses nothing."""
     if name in (STDOUT, "/dev/stdout"):
         yield Output(sys.stdout.buffer, STDOUT)
         return
@@ -135,7 +133,7 @@ def check_unused(folder: Path) -> None:
 
 @contextlib.contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields a place to write, whose contents appear in `folder` only once they are whole."""
+    """Yield a temporary folder, whose contents move to `folder` only if the block succeeds."""
     check_unused(folder)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -145,12 +143,13 @@ def new_folder(folder: Path) -> Iterator[Path]:
         try:
             yield partial
         except TransformerError as error:
-            atexit.register(shutil.rmtree, scratch, ignore_errors=True)  # Writes still under way may make it again.
-            error.args = (str(error).replace(str(partial), str(folder)),)  # The user knows it by this name.
+            atexit.register(shutil.rmtree, scratch, ignore_errors=True)  # Background writes may create it again.
+            error.args = (str(error).replace(str(partial), str(folder)),)  # The user knows only the final name.
             raise
         if not folder.exists():
             partial.rename(folder)
             return
         # An empty folder may be a mount, or someone's working directory, so it is filled and not replaced.
+        # config.json moves last, since it marks the folder as a model.
         for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
             shutil.move(path, folder)

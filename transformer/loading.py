@@ -1,4 +1,4 @@
-"""A run's folder, a Hugging Face folder or a hub name becomes a model."""
+"""Loads a model from a run's folder, a Hugging Face folder or the hub."""
 
 import os
 from dataclasses import replace
@@ -33,18 +33,18 @@ def load(
     """
     if precision not in ("auto", "float32", "bfloat16", "int8"):
         raise TransformerError(f"precision can't be {precision!r}. Choose from auto, float32, bfloat16, int8.")
-    chosen = local_devices(devices)
-    return Translator(_open_model(model, checkpoint), precision, chosen)
+    selected = local_devices(devices)
+    return Translator(_open_model(model, checkpoint), precision, selected)
 
 
 def read_model(model: str | os.PathLike[str], checkpoint: str | int = "best") -> StoredModel:
-    """With its weights as float32 arrays."""
+    """Read a model with all its parameters in memory, as float32 numpy arrays."""
     stored = _open_model(model, checkpoint)
     return replace(stored, params=jax.tree.map(np.asarray, stored.params))
 
 
 def _open_model(model: str | os.PathLike[str], checkpoint: str | int) -> StoredModel:
-    """An imported model's weights are left unread."""
+    """Open a run, or import a Hugging Face model, whose parameters are read lazily."""
     configure()
     folder = Path(model).expanduser()
     if is_model_folder(folder):

@@ -30,55 +30,77 @@ NO_FLAG = "no flag"  # It marks a setting that only a TOML file or Python can gi
 
 
 def flag(name: str) -> str:
+    """Return a setting's command-line flag: --batch-tokens for batch_tokens."""
     return "--" + name.replace("_", "-")
 
 
 def check_settings(
-    declaring: type, settings: Mapping[str, Any], origin: str = "", spell: Callable[[str], str] = str
+    settings_class: type, settings: Mapping[str, Any], origin: str = "", spell: Callable[[str], str] = str
 ) -> dict[str, Any]:
     """Convert the settings to their declared types, and refuse any that is unknown or out of range.
 
-    `origin` is the file that they came from, and `spell` gives a setting's name as the user wrote it.
+    `origin` is the file that they came from, and `spell` returns a setting's name as the user wrote it.
     """
-    hints = type_hints(declaring)
+    hints = type_hints(settings_class)
     where = f"{origin}: " if origin else ""
     converted = {}
     for name, value in settings.items():
         if name not in hints:
-            close = difflib.get_close_matches(name, hints, n=1)
-            advice = f" Did you mean {close[0]!r}?" if close else ""
+            similar = difflib.get_close_matches(name, hints, n=1)
+            advice = f" Did you mean {similar[0]!r}?" if similar else ""
             raise TransformerError(f"{where}unknown setting {name!r}.{advice}")
         try:
-            converted[name] = msgspec.convert(_plain(value), hints[name])
+            converted[name] = msgspec.convert(_to_builtins(value), hints[name])
         except msgspec.ValidationError as error:
-            _check_tables(inspect.type_info(hints[name]), _plain(value), f"{where}[[{name}]]")
-            takes = _allowed(inspect.type_info(hints[name]))
-            raise TransformerError(f"{where}{spell(name)} can't be {repr(value)[:200]}. It takes {takes}.") from error
+            _check_tables(inspect.type_info(hints[name]), _to_builtins(value), f"{where}[[{name}]]")
+            expected = _describe_type(inspect.type_info(hints[name]))
+            raise TransformerError(
+                f"{where}{spell(name)} can't be {repr(value)[:200]}. It takes {expected}."
+            ) from error
     return converted
 
 
-def _check_tables(kind: inspect.Type, tables: Any, origin: str) -> None:
-    """If the setting is a list of tables, name the fault inside one."""
-    if isinstance(table_kind := getattr(kind, "item_type", None), inspect.StructType) and isinstance(tables, list):
+@functools.cache
+def type_hints(settings_class: type) -> dict[str, Any]:
+    return typing.get_type_hints(settings_class, include_extras=True)
+
+
+def _to_builtins(value: Any) -> Any:
+    """Convert paths, numpy numbers and nested settings to the types that a TOML file would give."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple):
+        return [_to_builtins(item) for item in value]
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, Mapping):
+        return {name: _to_builtins(item) for name, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _check_tables(info: inspect.Type, tables: Any, origin: str) -> None:
+    """If the setting is a list of TOML tables, raise an error that names the bad key inside the table."""
+    if isinstance(item_info := getattr(info, "item_type", None), inspect.StructType) and isinstance(tables, list):
         for table in tables:
             if isinstance(table, Mapping):
-                check_settings(table_kind.cls, table, origin)
+                check_settings(item_info.cls, table, origin)
 
 
-def _allowed(kind: inspect.Type) -> str:
-    match kind:
-        case inspect.UnionType(types=kinds):
-            return " or ".join(_allowed(each) for each in kinds if not isinstance(each, inspect.NoneType))
+def _describe_type(info: inspect.Type) -> str:
+    """Say which values a type accepts, for an error message."""
+    match info:
+        case inspect.UnionType(types=members):
+            return " or ".join(_describe_type(each) for each in members if not isinstance(each, inspect.NoneType))
         case inspect.LiteralType(values=choices):
             return f"one of {', '.join(map(str, choices))}"
         case inspect.IntType():
-            return ("an even number" if kind.multiple_of == 2 else "a whole number") + _range(kind)
+            return ("an even number" if info.multiple_of == 2 else "a whole number") + _describe_range(info)
         case inspect.FloatType():
-            return "a number" + _range(kind)
+            return "a number" + _describe_range(info)
         case inspect.BoolType():
             return "true or false"
         case inspect.VarTupleType(item_type=item):
-            return f"a list, each of whose entries is {_allowed(item)}"
+            return f"a list, each of whose entries is {_describe_type(item)}"
         case inspect.TupleType(item_types=items):
             return f"{len(items)} values"
         case inspect.StructType(fields=fields):
@@ -86,25 +108,7 @@ def _allowed(kind: inspect.Type) -> str:
     return "text"
 
 
-def _range(kind: inspect.IntType | inspect.FloatType) -> str:
-    bounds = {"at least": kind.ge, "above": kind.gt, "at most": kind.le, "below": kind.lt}
+def _describe_range(info: inspect.IntType | inspect.FloatType) -> str:
+    bounds = {"at least": info.ge, "above": info.gt, "at most": info.le, "below": info.lt}
     limits = [f"{words} {bound:,.15g}" for words, bound in bounds.items() if bound is not None]
     return f" that is {' and '.join(limits)}" if limits else ""
-
-
-@functools.cache
-def type_hints(declaring: type) -> dict[str, Any]:
-    return typing.get_type_hints(declaring, include_extras=True)
-
-
-def _plain(value: Any) -> Any:
-    """Paths, numpy numbers and nested settings, as a TOML file would give them."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, msgspec.Struct):
-        value = msgspec.structs.asdict(value)
-    if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value

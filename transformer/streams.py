@@ -1,4 +1,4 @@
-"""Reading ahead in a thread, and cutting streams into chunks."""
+"""Splits streams into chunks, and prefetches them in a background thread."""
 
 import atexit
 import itertools
@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-CHUNK_CHARACTERS = 2**18  # Of text that is tokenised at once.
-ENDING_SECONDS = 0.25  # For a thread to free what it holds. One that waits for input is left behind.
+CHUNK_CHARACTERS = 2**18  # This much text is tokenised at once.
+JOIN_TIMEOUT_SECONDS = 0.25  # A thread that is still waiting for input after this long is abandoned.
 _END = object()
 
 
@@ -22,7 +22,7 @@ def chunked(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def chunked_by_size(items: Iterable[Item], size_of: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
-    """Chunks that end once their items' sizes reach the limit."""
+    """Yield chunks that end as soon as the sum of their items' sizes reaches `limit`."""
     chunk, total = [], 0
     for item in items:
         chunk.append(item)
@@ -34,56 +34,22 @@ def chunked_by_size(items: Iterable[Item], size_of: Callable[[Item], int], limit
         yield chunk
 
 
-def prefetched(items: Iterable[Item], work: Callable[[Item], Result], ahead: int = 2) -> Generator[Result, None, None]:
-    """The result for each item, made in another thread while the caller works.
-
-    Python aborts if a thread comes back from native code while it exits, and freeing a JAX array is native code.
-    So closing waits for `work`, and takes it from the thread, which might otherwise be the last to hold a model.
-    It doesn't wait long for the next item, which may never come.
-    """
-    working, task = threading.RLock(), [work]  # The garbage collector may close it from within `work`.
-    del work
-
-    def results() -> Iterator[Result]:
-        for item in items:
-            with working:
-                if not task:
-                    raise RuntimeError("The stream was closed before its end.")
-                result = task[0](item)
-            yield result
-
-    def end_work() -> None:
-        if task:  # Only once, since a thread that Python's exit has ended may still hold the lock.
-            with working:
-                task.clear()
-
-    chunks = chunked_with_timeout(results(), size=1, pause=0, ahead=ahead)
-    atexit.register(end_work)  # An error's traceback may keep this generator open to the end.
-    try:
-        for (result,) in chunks:
-            yield result
-    finally:
-        end_work()
-        chunks.close()
-        atexit.unregister(end_work)
-
-
 def chunked_with_timeout(
     items: Iterable[Item], size: int, pause: float, ahead: int
 ) -> Generator[list[Item], None, None]:
-    """Chunks that end early when no item has come for `pause` seconds, or when reading fails."""
-    waiting: queue.Queue[Any] = queue.Queue(ahead)
+    """Read up to `ahead` items in a thread. A chunk ends early after `pause` idle seconds, or when reading fails."""
+    buffer: queue.Queue[Any] = queue.Queue(ahead)
     abandoned = threading.Event()
 
     def produce() -> None:
         try:
             for item in items:
-                waiting.put(item)
+                buffer.put(item)
                 if abandoned.is_set():
                     return
-            waiting.put(_END)
+            buffer.put(_END)
         except Exception as error:
-            waiting.put(error)
+            buffer.put(error)
 
     producer = threading.Thread(target=produce, daemon=True)
     producer.start()
@@ -91,7 +57,7 @@ def chunked_with_timeout(
         chunk: list[Item] = []
         while True:
             try:
-                item = waiting.get(timeout=pause if chunk else None)
+                item = buffer.get(timeout=pause if chunk else None)
             except queue.Empty:
                 yield chunk
                 chunk = []
@@ -108,7 +74,42 @@ def chunked_with_timeout(
             raise item
     finally:
         abandoned.set()
-        while not waiting.empty():  # Frees a producer that waits for room.
-            waiting.get()
+        while not buffer.empty():  # This unblocks a producer that is waiting on a full queue.
+            buffer.get()
         if producer is not threading.current_thread() and not sys.is_finalizing():
-            producer.join(ENDING_SECONDS)
+            producer.join(JOIN_TIMEOUT_SECONDS)
+
+
+def prefetched(items: Iterable[Item], work: Callable[[Item], Result], ahead: int = 2) -> Generator[Result, None, None]:
+    """Yield `work(item)` for each item, computed in a background thread.
+
+    Python aborts if a thread returns from native code during interpreter shutdown, and freeing a JAX array is native
+    code. So closing the generator waits for a running `work`, and then drops the thread's reference to it, which might
+    otherwise be the last reference to a model. Closing doesn't wait long for the next item, which may never come.
+    """
+    lock = threading.RLock()  # It is reentrant, since the garbage collector may close this generator inside `work`.
+    work_ref = [work]
+    del work
+
+    def results() -> Iterator[Result]:
+        for item in items:
+            with lock:
+                if not work_ref:
+                    raise RuntimeError("The stream was closed before its end.")
+                result = work_ref[0](item)
+            yield result
+
+    def release_work() -> None:
+        if work_ref:  # Lock only once, since a thread that was killed at exit may still hold the lock.
+            with lock:
+                work_ref.clear()
+
+    chunks = chunked_with_timeout(results(), size=1, pause=0, ahead=ahead)
+    atexit.register(release_work)  # An error's traceback may keep this generator open until exit.
+    try:
+        for (result,) in chunks:
+            yield result
+    finally:
+        release_work()
+        chunks.close()
+        atexit.unregister(release_work)

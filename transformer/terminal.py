@@ -1,4 +1,4 @@
-"""Messages and progress bars. All go to stderr, since stdout is for results."""
+"""Prints messages and progress bars, and quotes users' text in them. All go to stderr, since stdout is for results."""
 
 import contextlib
 import sys
@@ -12,34 +12,21 @@ from transformer.errors import first_line
 PLAIN_PROGRESS_SECONDS = 30
 INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Controls, formatting marks, surrogates and line breaks.
 
-MAX_CHARACTERS = 80
-MAX_LISTED = 10
+MAX_EXCERPT_CHARACTERS = 80
+MAX_EXCERPTS = 10
 MAX_LINE_NUMBERS = 5
 
 
-# Notes and progress bars. All go to stderr, since stdout is for results.
-
-
 def note(message: str) -> None:
-    """Work goes on when nobody reads its notes."""
+    """Print a message. A closed or broken stderr is ignored, so that the work goes on."""
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
-            print("\n".join(map(escaped, message.split("\n"))), file=sys.stderr, flush=True)
-
-
-def escaped(text: str) -> str:
-    """Messages quote users' text and file names, which must not act on a terminal."""
-    return "".join(ascii(each)[1:-1] if unicodedata.category(each) in INVISIBLE_CATEGORIES else each for each in text)
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+            print("\n".join(map(escape, message.split("\n"))), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `show(done, detail="")`: a bar on a terminal, and elsewhere a plain line now and then."""
+    """Yield `show(done, detail="")`, which draws a bar on a terminal and otherwise prints an occasional line."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield _plain_progress(title, total)
         return
@@ -60,42 +47,49 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
 
 
 def _plain_progress(title: str, total: int | None) -> Callable[..., None]:
-    first, started, shown = None, 0.0, 0.0
+    first_done, started, last_shown = None, 0.0, 0.0
 
     def show(done: int, detail: str = "") -> None:
-        nonlocal first, started, shown
+        nonlocal first_done, started, last_shown
         now = time.monotonic()
-        # The estimate starts from the first result, since the time until then went on compiling.
-        if first is None:
-            first, started, shown = done, now, now
-        if now - shown < PLAIN_PROGRESS_SECONDS or done == first:
+        # The estimate starts from the first result, since the time before it was spent compiling.
+        if first_done is None:
+            first_done, started, last_shown = done, now, now
+        if now - last_shown < PLAIN_PROGRESS_SECONDS or done == first_done:
             return
-        shown = now
+        last_shown = now
         parts = [f"{done:,}", detail]
         if total is not None:
-            left = (now - started) * (total - done) / (done - first)
-            parts = [f"{done:,}/{total:,}", detail, f"{duration(left)} left"]
+            remaining = (now - started) * (total - done) / (done - first_done)
+            parts = [f"{done:,}/{total:,}", detail, f"{format_duration(remaining)} left"]
         note(f"{title}: {', '.join(filter(None, parts))}")
 
     return show
 
 
-# Puts text from a user's file into messages, where it must not be able to drive the terminal.
+def escape(text: str) -> str:
+    """Escape invisible characters, so that a user's text or file name can't send commands to the terminal."""
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in INVISIBLE_CATEGORIES else char for char in text)
 
 
 def excerpt(text: str) -> str:
-    """Escaped, and cut short if it is long."""
-    return escaped(text[:MAX_CHARACTERS]) + ("…" if len(text) > MAX_CHARACTERS else "")
+    """Escape a text for a message, and truncate it if it is long."""
+    return escape(text[:MAX_EXCERPT_CHARACTERS]) + ("…" if len(text) > MAX_EXCERPT_CHARACTERS else "")
 
 
 def excerpts(texts: Sequence[str]) -> str:
-    more = ", …" if len(texts) > MAX_LISTED else ""
-    return ", ".join(map(excerpt, texts[:MAX_LISTED])) + more if texts else "none"
+    more = ", …" if len(texts) > MAX_EXCERPTS else ""
+    return ", ".join(map(excerpt, texts[:MAX_EXCERPTS])) + more if texts else "none"
 
 
 def error_excerpt(error: BaseException) -> str:
-    """A library's error, which may quote the file."""
-    return escaped(first_line(error))
+    """Escape the first line of a library's error, since it may quote the user's file."""
+    return escape(first_line(error))
+
+
+def format_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 def plural(count: int, noun: str) -> str:
@@ -104,7 +98,7 @@ def plural(count: int, noun: str) -> str:
 
 @dataclass
 class Occurrences:
-    """How often something was found in a file, and the first lines where."""
+    """Counts how often something occurs in a file, and remembers the first few line numbers."""
 
     count: int = 0
     first_lines: list[int] = field(default_factory=list)
@@ -114,7 +108,7 @@ class Occurrences:
         if len(self.first_lines) < MAX_LINE_NUMBERS:
             self.first_lines.append(line)
 
-    def describe(self, noun: str, quality: str) -> str:
-        """As in "2 rows wider than the first (lines 4, 9)"."""
+    def describe(self, noun: str, description: str) -> str:
+        """Return a phrase such as "2 rows wider than the first (lines 4, 9)"."""
         numbers = ", ".join(map(str, self.first_lines)) + (", …" if self.count > len(self.first_lines) else "")
-        return f"{plural(self.count, noun)} {quality} ({'line' if self.count == 1 else 'lines'} {numbers})"
+        return f"{plural(self.count, noun)} {description} ({'line' if self.count == 1 else 'lines'} {numbers})"

@@ -24,7 +24,7 @@ from transformer.parallel.devices import local_devices
 @pytest.mark.slow
 def test_it_times_a_users_model(cli, run_folder, model, tmp_path, monkeypatch):
     monkeypatch.setattr("transformer.benchmark.report.CPU_SENTENCES", 2)
-    monkeypatch.setattr("transformer.benchmark.workload.LONGEST", 12)
+    monkeypatch.setattr("transformer.benchmark.workload.MAX_SENTENCE_TOKENS", 12)
     monkeypatch.setattr(timing, "CPU_MATMUL_SIZE", 64)
     results = tmp_path / "results.json"
     status, output, _ = cli(
@@ -76,7 +76,7 @@ def test_a_missing_tool_names_the_extra_and_other_failures_stay_as_they_are():
         raise RuntimeError("INTERNAL: ptxas exited with an error")
 
 
-def test_each_target_has_a_card():
+def test_each_target_has_a_gpu_description():
     assert tuple(GPUS) == get_args(Target)
 
 
@@ -93,9 +93,9 @@ def test_each_target_has_a_card():
         ("--target h100", 'pip install ".[compile]"'),
     ],
 )
-def test_a_mistake_is_a_plain_line(cli, tmp_path, monkeypatch, arguments, cause):
+def test_a_mistake_gives_one_line_and_status_2(cli, tmp_path, monkeypatch, arguments, cause):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("transformer.benchmark.compiled.accelerator_plugins", list)
-    status, output, said = cli("benchmark", *arguments.split())
-    assert (status, output, said.count("\n")) == (2, "", 1)
-    assert cause in said
+    status, output, stderr = cli("benchmark", *arguments.split())
+    assert (status, output, stderr.count("\n")) == (2, "", 1)
+    assert cause in stderr

@@ -1,6 +1,6 @@
-"""Our programs in XLA's real GPU compiler, and lowered for a TPU. Nothing here is run on either.
+"""Compiles our programs with XLA's real GPU compiler, and lowers them for a TPU. Nothing is run on either.
 
-Those marked `compile` have one layer on each side, and those marked `compile_full` have the real sizes.
+Tests marked `compile` have one layer on each side, and those marked `compile_full` have the real sizes.
 """
 
 import functools
@@ -117,7 +117,7 @@ def test_decoding_compiles_for_an_h100(name, beam, count):
         assert memory.alias_size_in_bytes > 0  # The cache is written in place.
         assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < GPUS["l4"].memory / 2
         assert all_reduces(program.as_text()) == []  # No device waits for another.
-    # A round is counted as one scan, so each step also bears its share of what the round does once.
+    # A round is counted as one scan, so each step also gets its share of what the round does once.
     assert 0 < memory_traffic(parse_kernels(run_round.as_text())) / shape.scan_steps <= MAX_DECODING_TRAFFIC
 
 
@@ -135,11 +135,11 @@ def test_training_lowers_for_a_tpu(for_tpu, name, count):
     devices = local_devices(count)
     training = planned_training(WORKLOADS[name], devices)
     text = lowered_step(training.settings, devices, training.plan.rows, training.plan.row_shape, 1).as_text()
-    assert "stablehlo.custom_call" not in text  # Nothing of cuDNN's, or of our own for the CPU.
+    assert "stablehlo.custom_call" not in text  # There is no cuDNN call and no native CPU kernel.
     assert count == 1 or "stablehlo.all_reduce" in text
-    products = re.findall(r"stablehlo\.dot_general.* : \((.*)\) ->", text)
-    assert products
-    assert [operands for operands in products if "f32" in operands] == []
+    matmuls = re.findall(r"stablehlo\.dot_general.* : \((.*)\) ->", text)
+    assert matmuls
+    assert [operands for operands in matmuls if "f32" in operands] == []
 
 
 @pytest.mark.parametrize(
@@ -154,8 +154,8 @@ def test_decoding_lowers_for_a_tpu(for_tpu, name, beam, count):
         assert "update_window_dims" not in text  # A TPU would run such a scatter as a serial loop.
 
 
-def command(*arguments, folder):
-    """As a user runs it, with nothing set for JAX."""
+def run_python(*arguments, folder):
+    """Run Python as a user would, with no environment variables for JAX."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
     child = subprocess.run(
         [sys.executable, *map(str, arguments)], cwd=folder, env=environment, capture_output=True, encoding="utf-8"
@@ -168,12 +168,12 @@ def command(*arguments, folder):
 def test_benchmark_counts_the_step_that_it_saves_and_the_plugin_is_silent(tmp_path):
     model = ROOT / "tests/storage/fixtures/version_1/run"
     arguments = "--model", model, "--target", "l4", "--json", tmp_path / "step.json", "--hlo", tmp_path / "step.hlo"
-    output, said = command("-m", "transformer", "benchmark", *arguments, folder=ROOT)
+    output, stderr = run_python("-m", "transformer", "benchmark", *arguments, folder=ROOT)
     found, kernels = (
         json.loads((tmp_path / "step.json").read_text()),
         parse_kernels((tmp_path / "step.hlo").read_text()),
     )
-    assert [line.split()[0] for line in said] == ["Using", "Compiling"]
+    assert [line.split()[0] for line in stderr] == ["Using", "Compiling"]
     assert (found["devices"], found["step_tokens"]) == (1, pytest.approx(25_000, rel=0.02))
     assert (found["kernels"], found["traffic_bytes"]) == (
         sum(kernel.runs for kernel in kernels),
@@ -187,9 +187,9 @@ def test_benchmark_counts_the_step_that_it_saves_and_the_plugin_is_silent(tmp_pa
 @pytest.mark.parametrize("target", GPUS)
 def test_a_dry_run_compiles_for_each_card(tmp_path, target):
     arguments = "--out", "run", "--dry-run", "--target", target, "--devices", 2, "--json"
-    told = json.loads(command(ROOT / "train.py", *arguments, folder=tmp_path)[0])
-    assert (told["device"], told["devices"], told["fits"]) == (GPUS[target].name, 2, True)
-    assert told["least_run_seconds"] == told["steps"] * told["least_step_seconds"] > 0
+    report = json.loads(run_python(ROOT / "train.py", *arguments, folder=tmp_path)[0])
+    assert (report["device"], report["devices"], report["fits"]) == (GPUS[target].name, 2, True)
+    assert report["least_run_seconds"] == report["steps"] * report["least_step_seconds"] > 0
     assert list(tmp_path.iterdir()) == []
 
 
@@ -197,5 +197,5 @@ def test_a_dry_run_compiles_for_each_card(tmp_path, target):
 def test_the_ways_to_save_memory_compile_in_float32(tmp_path):
     saving = "--accumulate", 2, "--remat", "--shard-optimizer", "--optimizer", "adam", "--precision", "float32"
     arguments = "--out", "run", "--dry-run", "--target", "h100", "--devices", 8, "--json", *saving
-    told = json.loads(command(ROOT / "train.py", *arguments, folder=tmp_path)[0])
-    assert (told["precision"], told["micro_batches"], told["fits"]) == ("float32", 2, True)
+    report = json.loads(run_python(ROOT / "train.py", *arguments, folder=tmp_path)[0])
+    assert (report["precision"], report["micro_batches"], report["fits"]) == ("float32", 2, True)

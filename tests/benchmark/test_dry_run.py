@@ -14,19 +14,19 @@ def test_it_writes_nothing_and_gives_the_plan_that_training_then_follows(cli, tm
     out = tmp_path / "run"
     command = ["train", *flags(SMALL | write_corpus(tmp_path) | {"out": out, "steps": 2, "accumulate": 2})]
     status, output, _ = cli(*command, "--dry-run", "--json")
-    told = json.loads(output)
+    report = json.loads(output)
     assert (status, out.exists()) == (0, False)
-    assert (told["pairs_kept"], told["steps"], told["steps_done"], told["micro_batches"]) == (300, 2, 0, 2)
-    assert told["step_tokens"] == pytest.approx(SMALL["batch_tokens"], rel=0.15)
-    assert told["fits"]
-    assert told["memory_bytes"] > 3 * 4 * told["parameters"]  # The weights, and Adam's two moments.
-    assert "least_step_seconds" not in told
+    assert (report["pairs_kept"], report["steps"], report["steps_done"], report["micro_batches"]) == (300, 2, 0, 2)
+    assert report["step_tokens"] == pytest.approx(SMALL["batch_tokens"], rel=0.15)
+    assert report["fits"]
+    assert report["memory_bytes"] > 3 * 4 * report["parameters"]  # It holds the parameters and Adam's two moments.
+    assert "least_step_seconds" not in report
 
-    status, _, said = cli(*command)
+    status, _, stderr = cli(*command)
     plan = json.loads((out / "config.json").read_text())["training"]["plan"]
-    assert (status, plan["rows"], plan["row_shape"]) == (0, told["rows"], told["row_lengths"])
-    assert told["epochs"] == 2 / plan["steps_in_epoch"]
-    assert f"{told['parameters']:,} parameters" in said
+    assert (status, plan["rows"], plan["row_shape"]) == (0, report["rows"], report["row_lengths"])
+    assert report["epochs"] == 2 / plan["steps_in_epoch"]
+    assert f"{report['parameters']:,} parameters" in stderr
 
     before = contents(out)
     status, output, _ = cli(*command, "--dry-run")
@@ -57,8 +57,8 @@ def test_it_says_when_a_step_does_not_fit(cli, tmp_path, monkeypatch):
         ("--dry-run --train absent.tsv", "absent.tsv: no such file"),
     ],
 )
-def test_a_mistake_is_a_plain_line(cli, tmp_path, monkeypatch, more, cause):
+def test_a_mistake_gives_one_line_and_status_2(cli, tmp_path, monkeypatch, more, cause):
     monkeypatch.setattr("transformer.benchmark.compiled.accelerator_plugins", lambda: ["libtpu"])
-    status, output, said = cli("train", "--out", tmp_path / "run", *more.split())
-    assert (status, output, said.count("\n"), list(tmp_path.iterdir())) == (2, "", 1, [])
-    assert cause in said
+    status, output, stderr = cli("train", "--out", tmp_path / "run", *more.split())
+    assert (status, output, stderr.count("\n"), list(tmp_path.iterdir())) == (2, "", 1, [])
+    assert cause in stderr

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.noise import GOOD, noise, noisy_pairs
 from tests.support.runs import write_lines
-from transformer.cleaning import clean as files
+from transformer.cleaning import clean as clean_module
 from transformer.errors import TransformerError
 
 
@@ -46,7 +46,7 @@ def test_every_pair_goes_to_one_file_in_order(clean, tmp_path):
     assert ["kept", "600", "93.6%", " → ".join(GOOD[0])] in table
 
 
-def test_a_ratio_that_was_not_learnt_is_not_reported(clean, tmp_path):
+def test_a_ratio_that_was_not_fitted_is_not_reported(clean, tmp_path):
     write_pairs(tmp_path / "pairs.tsv", GOOD[:10])
     assert clean()[1].splitlines()[0] == "en (Latn) → zh (Hani)."
     assert json.loads(clean("--json")[1])["length_ratio"] is None
@@ -126,7 +126,7 @@ def test_a_failure_half_way_leaves_the_old_outputs(clean, tmp_path, monkeypatch)
         raise TransformerError("pairs.tsv: changed while it was being read.")
 
     write_lines(tmp_path / "kept.tsv", ["An earlier result."])
-    monkeypatch.setattr(files, "apply_filters", failing)
+    monkeypatch.setattr(clean_module, "apply_filters", failing)
     assert clean()[0] == 2
     assert sorted(path.name for path in tmp_path.iterdir()) == ["kept.tsv", "pairs.tsv"]
     assert rows(tmp_path / "kept.tsv") == [("An earlier result.",)]
@@ -134,8 +134,8 @@ def test_a_failure_half_way_leaves_the_old_outputs(clean, tmp_path, monkeypatch)
 
 @pytest.mark.slow
 def test_a_model_finds_misaligned_pairs(clean, tmp_path, run_folder):
-    chance = random.Random(0)
-    misaligned = [(source, chance.choice(GOOD[:400])[1]) for source, _ in GOOD[400:]]
+    rng = random.Random(0)
+    misaligned = [(source, rng.choice(GOOD[:400])[1]) for source, _ in GOOD[400:]]
     write_pairs(tmp_path / "pairs.tsv", GOOD[:400] + misaligned)
     flags = "--model", run_folder, "--precision", "float32", "--devices", 2
     status, out, err = clean(*flags, "--target-language", "zh", "--json")

@@ -18,7 +18,6 @@ from transformer.data.batching import (
 )
 from transformer.data.demo import demo_pairs
 from transformer.data.store import Side, TokenStore, open_store, write_store
-from transformer.streams import prefetched
 
 
 def store_of(lengths):
@@ -43,9 +42,9 @@ def test_packing_keeps_each_pair_whole_and_once(lengths):
 
 
 def test_rows_are_nearly_full():
-    random = np.random.default_rng(0)
-    targets = random.gamma(6, 2.5, 4000).astype(int) + 2
-    store = store_of(list(zip((targets * random.uniform(1, 1.5, 4000)).astype(int), targets, strict=True)))
+    rng = np.random.default_rng(0)
+    targets = rng.gamma(6, 2.5, 4000).astype(int) + 2
+    store = store_of(list(zip((targets * rng.uniform(1, 1.5, 4000)).astype(int), targets, strict=True)))
     shape = choose_row_shape(store)
     rows = rows_of(store, np.arange(4000), shape)
     assert (len(store.source.tokens) + len(store.target.tokens)) / (len(rows) * sum(shape)) > 0.94
@@ -58,7 +57,7 @@ def test_rows_are_whole_tiles_and_hold_the_longest_pair(lengths):
     assert (np.array(lengths) <= shape).all()
 
 
-def test_reading_goes_on_from_any_position(monkeypatch):
+def test_reading_resumes_from_any_position(monkeypatch):
     monkeypatch.setattr(batching, "BLOCK_PAIRS", 8)
     arguments = store_of([(1 + n % 7, 1 + n % 5) for n in range(30)]), [CorpusWeight(30, 1)], RowShape(10, 8), 3
     rows = list(itertools.islice(training_rows(*arguments, Position()), 60))
@@ -79,13 +78,6 @@ def test_the_store_keeps_the_highest_id(tmp_path, vocab_size):
     store = open_store(tmp_path, vocab_size)
     assert store.source.tokens.tolist() == [1, 2, vocab_size - 1]
     assert store.target.lengths.tolist() == [1, 2]
-
-
-def test_prefetching_gives_the_items_and_then_the_error():
-    items = prefetched(range(5), lambda n: 1 // (3 - n))
-    assert [next(items) for _ in range(3)] == [0, 0, 1]
-    with pytest.raises(ZeroDivisionError):
-        next(items)
 
 
 def test_the_demos_test_sentences_are_unseen():

@@ -22,34 +22,38 @@ def run(run_folder, tmp_path):
     return shutil.copytree(run_folder, tmp_path / "run")
 
 
-def failing(patch, *errors):
-    """The next reads of arrays fail with these, or call them."""
-    real, waiting = checkpoints.ocp.PyTreeCheckpointHandler.restore, list(errors)
+def fail_next_reads(patch, *errors):
+    """Make each of the next array reads raise one of `errors`, or call it first if it is a function."""
+    real, pending = checkpoints.ocp.PyTreeCheckpointHandler.restore, list(errors)
 
     def restore(*arguments, **keywords):
-        if waiting and not callable(waiting[0]):
-            raise Exception("While reading an array") from waiting.pop(0)
-        if waiting:
-            waiting.pop(0)()
+        if pending and not callable(pending[0]):
+            raise Exception("While reading an array") from pending.pop(0)
+        if pending:
+            pending.pop(0)()
         return real(*arguments, **keywords)
 
     patch.setattr(checkpoints.ocp.PyTreeCheckpointHandler, "restore", restore)
 
 
-FAULTS = [OSError(errno.EIO, "I/O"), MemoryError(), ValueError("UNAVAILABLE: Error reading [os_error_code='24']")]
+SYSTEM_ERRORS = [
+    OSError(errno.EIO, "I/O"),
+    MemoryError(),
+    ValueError("UNAVAILABLE: Error reading [os_error_code='24']"),
+]
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_machines_faults_are_not_damage(run_folder, monkeypatch, capfd, fault):
-    failing(monkeypatch, fault, fault, fault)
+@pytest.mark.parametrize("fault", SYSTEM_ERRORS)
+def test_system_errors_are_not_reported_as_damage(run_folder, monkeypatch, capfd, fault):
+    fail_next_reads(monkeypatch, fault, fault, fault)
     with pytest.raises(TransformerError, match="240 can't be read now"):
         read_run(run_folder, "latest")
     assert read_run(run_folder, "latest").origin.startswith("step 240")
     assert "damaged" not in capfd.readouterr().err
 
 
-def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_way_to_the_new_one(run, monkeypatch, capfd):
-    failing(monkeypatch, lambda: (run / "checkpoints/240").rename(run / "checkpoints/320"))
+def test_the_new_checkpoint_is_read_if_the_old_one_is_pruned_meanwhile(run, monkeypatch, capfd):
+    fail_next_reads(monkeypatch, lambda: (run / "checkpoints/240").rename(run / "checkpoints/320"))
     assert read_run(run, "latest").origin.startswith("step 320")
     assert "damaged" not in capfd.readouterr().err
 

@@ -33,7 +33,7 @@ def test_a_stored_run_decodes_as_it_did_and_is_not_written_to(fixture):
 @pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
 @pytest.mark.parametrize("name", ["run", "adamw"], ids=["muon", "adamw with dropout"])
 @pytest.mark.slow
-def test_a_stored_run_trains_on_with_the_losses_that_its_release_had(fixture, name, tmp_path):
+def test_a_stored_run_resumes_with_the_losses_that_its_release_had(fixture, name, tmp_path):
     expected = json.loads((fixture / "later_losses.json").read_text())[name]
     run = shutil.copytree(fixture / name, tmp_path / "run")
     settings = {"config": fixture / f"{name}.toml", "train": fixture / "pairs.tsv", "out": run, "log_every": 1}
@@ -45,16 +45,16 @@ def test_a_stored_run_trains_on_with_the_losses_that_its_release_had(fixture, na
 
 
 @pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
-@pytest.mark.parametrize("loss", [None, "data", "data/source.tokens"])
-def test_a_stored_run_keeps_its_tokens_and_its_presets_values(fixture, loss, tmp_path, capfd):
-    """These runs are of the preset tiny, whose values changed, on text that later releases normalise."""
+@pytest.mark.parametrize("missing", [None, "data", "data/source.tokens"])
+def test_a_stored_run_keeps_its_tokens_and_its_presets_values(fixture, missing, tmp_path, capfd):
+    """These runs use the preset tiny, whose values changed, on text that later releases normalise."""
     run, stored = shutil.copytree(fixture / "with_data", tmp_path / "run"), fixture / "with_data"
-    if loss == "data":
-        shutil.rmtree(run / loss)
-    elif loss:
-        (run / loss).write_bytes(bytes((run / loss).stat().st_size))
+    if missing == "data":
+        shutil.rmtree(run / missing)
+    elif missing:
+        (run / missing).write_bytes(bytes((run / missing).stat().st_size))
     transformer.train({"train": FIXTURES / "curly.tsv", "out": run, "prepare_only": True})
-    assert ("Reusing" in capfd.readouterr().err) == (loss is None)
+    assert ("Reusing" in capfd.readouterr().err) == (missing is None)
     assert (run / "data/source.tokens").read_bytes() == (stored / "data/source.tokens").read_bytes()
     before, after = (json.loads((each / "config.json").read_text())["training"] for each in (stored, run))
     assert after["plan"] == before["plan"]
@@ -72,7 +72,7 @@ def test_without_its_data_a_run_whose_files_now_read_differently_is_refused(fixt
 
 
 @pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
-def test_a_stored_run_takes_no_notice_of_spacing(fixture):
+def test_a_stored_run_ignores_spacing(fixture):
     model = transformer.load(fixture / "run", precision="float32", devices=2)
     clean, *variants = model.translate_detailed(["I drink tea.", "\tI drink tea. ", "I\u00a0drink\u00a0tea."], beam=1)
     assert variants == [clean] * 2
@@ -84,7 +84,7 @@ def test_a_later_format_is_refused(tmp_path):
         transformer.load(tmp_path)
 
 
-def test_a_resumed_run_is_stored_in_todays_format_and_takes_no_frozen_part(tmp_path):
+def test_a_resumed_run_is_stored_in_todays_format_and_refuses_freeze(tmp_path):
     run = shutil.copytree(VERSIONS[0] / "run", tmp_path / "run")
     settings = {"config": VERSIONS[0] / "run.toml", "train": VERSIONS[0] / "pairs.tsv", "out": run}
     with pytest.raises(TransformerError, match=r"--freeze was \[\] and is now \['encoder'\]"):

@@ -1,1 +1,1 @@
-"""What `transformer benchmark` and `train --dry-run` measure. The peers are in `benchmarks/`."""
+"""`transformer benchmark` and `train --dry-run`. Comparisons with other toolkits are in the top-level benchmarks/."""

@@ -55,7 +55,7 @@ class BenchmarkSettings:
             raise TransformerError("--hlo needs --target.")
         if self.hlo == STANDARD_OUTPUT:
             raise TransformerError("--hlo takes a file, not standard output.")
-        # Now, and not after minutes of work.
+        # The paths are checked now, so that a mistake is not found after minutes of work.
         for name in ("json", "hlo"):
             path = getattr(self, name)
             if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):

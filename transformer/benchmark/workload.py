@@ -1,4 +1,4 @@
-"""What is measured: an architecture, how it is trained, and seeded sentences in place of a corpus."""
+"""What a benchmark measures: an architecture, its training settings, and synthetic sentences in place of a corpus."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +19,8 @@ from transformer.training.plan import Plan, make_plan
 from transformer.training.spec import RunSpec
 from transformer.training.step import StepSettings
 
-LONGEST = 100
-MIN_PAIRS = 8192  # Enough that the longest sentence, and so the rows' shape, is always the same.
+MAX_SENTENCE_TOKENS = 100
+MIN_PAIRS = 8192  # With this many, the longest sentence is always the same, and so is the shape of the rows.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Training:
+class PlannedTraining:
     """A workload's run, as `train` would plan it for some devices."""
 
     data: PreparedData
@@ -43,15 +43,15 @@ class Training:
 
 
 def preset_workload(preset: str, batch_tokens: int) -> Workload:
-    """With the largest vocabulary that the preset allows."""
-    config = RunSpec.resolve({"out": "unused", "preset": preset})
-    sizes: dict[str, Any] = {name: getattr(config, name) for name in (*ARCHITECTURE, "vocab_size", "dropout")}
+    """Use a preset's architecture, with the largest vocabulary that the preset allows."""
+    spec = RunSpec.resolve({"out": "unused", "preset": preset})
+    sizes: dict[str, Any] = {name: getattr(spec, name) for name in (*ARCHITECTURE, "vocab_size", "dropout")}
     model = ModelConfig(head_width=sizes["width"] // sizes["heads"], **sizes)
-    return Workload(preset, model, batch_tokens, config.optimizer)
+    return Workload(preset, model, batch_tokens, spec.optimizer)
 
 
 def model_workload(name: str, batch_tokens: int) -> Workload:
-    """As it would be fine-tuned."""
+    """Use an existing model's architecture, with the optimizer for fine-tuning."""
     from transformer.loading import read_model  # Presets need none of the libraries for text and files.
 
     model = read_model(name)
@@ -59,33 +59,32 @@ def model_workload(name: str, batch_tokens: int) -> Workload:
 
 
 def seeded_pairs(config: ModelConfig, count: int) -> tuple[list[list[int]], list[list[int]]]:
-    """Lengths like WMT's in pieces: a mean of about 28, a long tail, and targets near their sources."""
-    random = np.random.default_rng(0)
-    lengths = random.lognormal(3.2, 0.5, count)
-    longest = min(LONGEST, config.max_positions or LONGEST)
-    sides = (np.clip(side, 3, longest).astype(int) for side in (lengths, lengths * random.normal(1.03, 0.12, count)))
+    """Draw random token ids with lengths like WMT's: a mean of about 28, a long tail, and similar on both sides."""
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(3.2, 0.5, count)
+    longest = min(MAX_SENTENCE_TOKENS, config.max_positions or MAX_SENTENCE_TOKENS)
+    sides = (np.clip(side, 3, longest).astype(int) for side in (lengths, lengths * rng.normal(1.03, 0.12, count)))
     sources, targets = (
-        [[*random.integers(3, config.vocab_size, length - 1).tolist(), config.end_id] for length in side]
-        for side in sides
+        [[*rng.integers(3, config.vocab_size, length - 1).tolist(), config.end_id] for length in side] for side in sides
     )
     return sources, targets
 
 
 def training_pairs(workload: Workload) -> tuple[list[list[int]], list[list[int]]]:
-    """Enough for more than a step, since a plan never has more rows than its corpus."""
+    """Draw enough pairs for more than one step, since a step never has more rows than the corpus fills."""
     return seeded_pairs(workload.model, max(MIN_PAIRS, workload.batch_tokens // 16))
 
 
-def planned_training(workload: Workload, devices: Devices, steps: int = 1) -> Training:
+def planned_training(workload: Workload, devices: Devices, steps: int = 1) -> PlannedTraining:
     store = TokenStore.of(*training_pairs(workload))
     data = PreparedData(store, [CorpusWeight(len(store), 1)], report="")
-    config = RunSpec.resolve(
+    spec = RunSpec.resolve(
         {"out": "unused", "batch_tokens": workload.batch_tokens, "steps": steps, "precision": workload.precision}
     )
     family, hardware = FAMILIES[workload.family], hardware_of(devices[0])
-    plan = make_plan(config, data, family, hardware)
+    plan = make_plan(spec, data, family, hardware)
     backend = training_backend(plan.precision, hardware, workload.model, devices)
-    # A low rate, since there is no warm-up. It doesn't change the work.
-    optimizer = OptimizerSettings(workload.optimizer, 1e-4, 1e-4, config.weight_decay)
+    # The learning rate is low, since there is no warm-up. It doesn't affect the speed.
+    optimizer = OptimizerSettings(workload.optimizer, 1e-4, 1e-4, spec.weight_decay)
     settings = StepSettings(workload.model, backend, optimizer, frozen_rows=family.frozen_rows(workload.model))
-    return Training(data, plan, settings)
+    return PlannedTraining(data, plan, settings)

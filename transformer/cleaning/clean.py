@@ -1,4 +1,7 @@
-"""`transformer clean`: reads a corpus, writes the kept and the rejected pairs, and reports on them."""
+"""`transformer clean`: writes the kept and the rejected pairs of a corpus to two files, and reports on them.
+
+The corpus is read twice: once to draw a sample that the filters are fitted to, and once to filter every pair.
+"""
 
 import contextlib
 import os
@@ -37,31 +40,28 @@ from transformer.text.languages import validate_language
 if TYPE_CHECKING:
     from transformer.decoding.translator import Translator
 
-
-EXAMPLES = 2
-
-LANGUAGES = ("source_language", "target_language")
-
-
-# What cleaning did, as a table or as JSON.
+EXAMPLES_PER_REASON = 2
+LANGUAGE_SETTINGS = ("source_language", "target_language")
 
 
 @dataclass
 class Report:
-    rules: Filters
-    reasons: Sequence[str]  # Those that were looked for.
+    """The counts and examples for each reason, as a table or as JSON."""
+
+    filters: Filters
+    reasons: Sequence[str]  # These are the reasons that were checked.
     counts: Counter[str] = field(default_factory=Counter)  # The pairs that are kept have the reason "".
     examples: dict[str, list[Pair]] = field(default_factory=dict)
 
     def add(self, pairs: Sequence[Pair], reasons: Sequence[str]) -> None:
         self.counts.update(reasons)
         for reason in set(reasons):
-            if len(found := self.examples.setdefault(reason, [])) < EXAMPLES:
-                found += [pair for pair, each in zip(pairs, reasons, strict=True) if each == reason]
-                del found[EXAMPLES:]
+            if len(examples := self.examples.setdefault(reason, [])) < EXAMPLES_PER_REASON:
+                examples += [pair for pair, each in zip(pairs, reasons, strict=True) if each == reason]
+                del examples[EXAMPLES_PER_REASON:]
 
     def as_json(self) -> dict[str, Any]:
-        source, target, ratio = self.rules.source, self.rules.target, self.rules.ratio
+        source, target, ratio = self.filters.source, self.filters.target, self.filters.ratio
         return {
             "read": self.counts.total(),
             "kept": self.counts[""],
@@ -76,11 +76,11 @@ class Report:
         }
 
     def as_table(self) -> str:
-        """It shows kept pairs too, since the wrong columns may well pass every rule."""
-        total, ratio = self.counts.total(), self.rules.ratio
-        usual = f" A target is usually {ratio.usual:.2f} times as long as its source." if ratio.is_fitted else ""
+        """Kept pairs are shown too, since the wrong columns can pass every filter."""
+        total, ratio = self.counts.total(), self.filters.ratio
+        ratio_note = f" A target is usually {ratio.usual:.2f} times as long as its source." if ratio.is_fitted else ""
         lines = [
-            f"{self.rules.direction}.{usual}",
+            f"{self.filters.direction}.{ratio_note}",
             "",
             f"{'':15}{'pairs':>11}{'share':>8}  examples",
         ]
@@ -93,40 +93,6 @@ class Report:
         return "\n".join(lines)
 
 
-def check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
-    """`outputs` are by their flags."""
-    for option, name in outputs.items():
-        path = Path(name)
-        if name in (STDOUT, "/dev/stdout"):
-            raise TransformerError(f"{option} must name a file, since standard output is for the report.")
-        if path.is_dir() or not path.parent.is_dir():
-            raise TransformerError(f"{name}: {option} must be a file in a folder that exists.")
-        if path.suffix.lower() in {*FORMATS, *SPREADSHEETS} - {".tsv"}:
-            raise TransformerError(f"{name}: {option} is written as TSV, and would be misread. Name it .tsv.")
-        for read in inputs:
-            check_output(name, read)
-            check_output(os.path.realpath(name) + ".partial", read)
-    files = [os.path.realpath(name) for name in outputs.values() if not is_stream(name)]
-    if len({*files, *(name + ".partial" for name in files)}) < 2 * len(files):
-        raise TransformerError(f"{' and '.join(outputs)} must be different files.")
-
-
-@contextlib.contextmanager
-def tsv_output(name: str) -> Iterator[TsvWriter]:
-    """A file keeps its old contents until the new are whole. A pipe or a device is written as it is."""
-    if is_stream(name):
-        with os_errors_for(name), open(name, "wb") as stream:
-            yield TsvWriter(stream, name)
-        return
-    with atomic_writer(Path(name).resolve()) as file:
-        with contextlib.suppress(OSError):
-            shutil.copymode(name, file.name)
-        yield TsvWriter(file, name)
-
-
-# Cleans a corpus into two files. It is read twice: once for a sample to learn from, and once to judge each pair.
-
-
 def clean_file(
     corpus: Corpus,
     output: str,
@@ -135,45 +101,63 @@ def clean_file(
     task: Mapping[str, Any],
     load: Callable[[], "Translator"] | None,
 ) -> Report:
-    """`task` has the languages and a model's prefix. `load` gives the model, if there is one."""
+    """Clean a corpus. `task` holds the languages and a model's prefix, and `load` loads the model, if there is one."""
     name, inputs = " and ".join(map(display_name, corpus.paths)), [*corpus.paths, *exclude]
-    check_outputs({"--output": output} | ({} if rejected is None else {"--rejected": rejected}), inputs)
+    _check_outputs({"--output": output} | ({} if rejected is None else {"--rejected": rejected}), inputs)
     if inputs.count(STDIN) > 1:
-        raise TransformerError("Standard input (-) can stand for only one file.")
-    for setting in LANGUAGES:
+        raise TransformerError("Standard input (-) can be used for only one file.")
+    for setting in LANGUAGE_SETTINGS:
         if task[setting] is not None:
             validate_language(task[setting], flag(setting))
     codes = task["source_language"], task["target_language"]
     excluded = ExcludedTexts(exclude, corpus.columns, corpus.encoding)
 
     sample = PairSample(SAMPLE_PAIRS)
-    with _after_sampling(corpus, sample) as (pairs, count):
+    with _sample_and_reread(corpus, sample) as (pairs, count):
         if not sample.pairs:
             raise TransformerError(f"{name}: the corpus is empty. No pair has text on both sides.")
-        rules = fit_filters(sample.pairs, codes)
-        check_languages(rules, sample.pairs, codes, name)
-        for remark in rules.remarks():
-            note(f"Warning: {remark}")
-        # A blank row is no pair.
-        chunks = apply_filters((pair for pair in pairs if pair[0].strip() or pair[1].strip()), rules, excluded)
+        filters = fit_filters(sample.pairs, codes)
+        check_languages(filters, sample.pairs, codes, name)
+        for warning in filters.remarks():
+            note(f"Warning: {warning}")
+        # A blank row is not counted as a pair.
+        chunks = apply_filters((pair for pair in pairs if pair[0].strip() or pair[1].strip()), filters, excluded)
         reasons = [reason for reason in REASONS if excluded or reason != "excluded"]
         if load:
             from transformer.cleaning.alignment import MISALIGNED, PairScorer, flag_misaligned
 
-            plausible = _kept(apply_filters(sample.pairs, rules, ExcludedTexts()))
+            plausible = _kept_pairs(apply_filters(sample.pairs, filters, ExcludedTexts()))
             chunks = flag_misaligned(chunks, PairScorer(load(), task), plausible)
             reasons.append(MISALIGNED)
-        report = Report(rules, reasons)
-        _write(chunks, count, output, rejected or os.devnull, report)
+        report = Report(filters, reasons)
+        _write_outputs(chunks, count, output, rejected or os.devnull, report)
     if report.counts[""] < report.counts.total() / 2:
         note("Warning: most of the pairs were rejected. Check the languages, and the examples of each reason.")
     return report
 
 
+def _check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
+    """`outputs` maps each flag to the file that it names."""
+    for option, name in outputs.items():
+        path = Path(name)
+        if name in (STDOUT, "/dev/stdout"):
+            raise TransformerError(f"{option} must name a file, since standard output is for the report.")
+        if path.is_dir() or not path.parent.is_dir():
+            raise TransformerError(f"{name}: {option} must be a file in a folder that exists.")
+        if path.suffix.lower() in {*FORMATS, *SPREADSHEETS} - {".tsv"}:
+            raise TransformerError(f"{name}: {option} is written as TSV, and would be misread. Name it .tsv.")
+        for input_path in inputs:
+            check_output(name, input_path)
+            check_output(os.path.realpath(name) + ".partial", input_path)
+    files = [os.path.realpath(name) for name in outputs.values() if not is_stream(name)]
+    if len({*files, *(name + ".partial" for name in files)}) < 2 * len(files):
+        raise TransformerError(f"{' and '.join(outputs)} must be different files.")
+
+
 @contextlib.contextmanager
-def _after_sampling(corpus: Corpus, sample: PairSample) -> Iterator[tuple[Iterator[Pair], int]]:
-    """Fills the sample, and gives the rows and their number. A stream is kept in a temporary file meanwhile."""
-    samples = [sample]
+def _sample_and_reread(corpus: Corpus, sample: PairSample) -> Iterator[tuple[Iterator[Pair], int]]:
+    """Fill the sample, then yield a second pass and the number of rows. A stream is copied to a temporary file."""
+    samples = [sample]  # Only the first pass feeds the sample.
 
     def read() -> Table:
         table = corpus.read()
@@ -186,24 +170,37 @@ def _after_sampling(corpus: Corpus, sample: PairSample) -> Iterator[tuple[Iterat
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 count = sum(1 for row in rows.between() if copy.write(msgspec.json.encode(row) + b"\n"))
                 copy.seek(0)
-            again: Iterator[Pair] = map(msgspec.json.Decoder(Pair).decode, copy)
+            second_pass: Iterator[Pair] = map(msgspec.json.Decoder(Pair).decode, copy)
         else:
-            again, count = rows.between(), rows.count
+            second_pass, count = rows.between(), rows.count
         for warning in rows.warnings():
             note(warning)
-        yield again, count
+        yield second_pass, count
 
 
-def _kept(chunks: Iterable[FilteredChunk]) -> list[Pair]:
+def _kept_pairs(chunks: Iterable[FilteredChunk]) -> list[Pair]:
     return [pair for chunk in chunks for pair, reason in zip(*chunk, strict=True) if not reason]
 
 
-def _write(chunks: Iterable[FilteredChunk], count: int, output: str, rejected: str, report: Report) -> None:
-    with tsv_output(output) as good, tsv_output(rejected) as bad, progress("Cleaning", count) as show:
+def _write_outputs(chunks: Iterable[FilteredChunk], count: int, output: str, rejected: str, report: Report) -> None:
+    with _open_tsv(output) as kept_file, _open_tsv(rejected) as rejected_file, progress("Cleaning", count) as show:
         for pairs, reasons in chunks:
-            good.write(_kept([(pairs, reasons)]))
-            bad.write([(*pair, reason) for pair, reason in zip(pairs, reasons, strict=True) if reason])
+            kept_file.write(_kept_pairs([(pairs, reasons)]))
+            rejected_file.write([(*pair, reason) for pair, reason in zip(pairs, reasons, strict=True) if reason])
             report.add(pairs, reasons)
             show(report.counts.total())
-    if mended := good.mended + bad.mended:
-        note(f"Warning: TSV can't hold a tab or a line break, so in {plural(mended, 'pair')} they became spaces.")
+    if altered := kept_file.altered_rows + rejected_file.altered_rows:
+        note(f"Warning: TSV can't hold a tab or a line break, so in {plural(altered, 'pair')} they became spaces.")
+
+
+@contextlib.contextmanager
+def _open_tsv(name: str) -> Iterator[TsvWriter]:
+    """A file is replaced atomically, and keeps its permissions. A pipe or a device is written directly."""
+    if is_stream(name):
+        with os_errors_for(name), open(name, "wb") as stream:
+            yield TsvWriter(stream, name)
+        return
+    with atomic_writer(Path(name).resolve()) as file:
+        with contextlib.suppress(OSError):
+            shutil.copymode(name, file.name)
+        yield TsvWriter(file, name)

@@ -250,36 +250,36 @@ def _is_copy(sources: Texts, targets: Texts) -> np.ndarray:
 
 
 class CorpusCleaner:
-    """Judges each corpus once, when it is first read, and keeps a byte for each pair."""
+    """Applies --clean and --exclude for training. It filters each corpus once, and caches a byte for each pair."""
 
     def __init__(
         self,
-        cleaned: Mapping[AnyCorpus, LanguageCodes],
+        languages: Mapping[AnyCorpus, LanguageCodes],
         exclude: Sequence[str],
         columns: Sequence[str | int] | None,
         encoding: str | None,
     ) -> None:
-        """`cleaned` has the corpora that the rules apply to. `exclude` applies to all."""
-        self._cleaned, self._excluding = cleaned, (exclude, columns, encoding)
-        self._verdicts: dict[AnyCorpus, tuple[bytes, list[str]]] = {}
+        """`languages` has an entry for each corpus to be cleaned. `exclude` applies to every corpus."""
+        self._languages, self._exclude_arguments = languages, (exclude, columns, encoding)
+        self._results: dict[AnyCorpus, tuple[bytes, list[str]]] = {}
 
     def cleans(self, corpus: AnyCorpus) -> bool:
-        return corpus in self._cleaned
+        return corpus in self._languages
 
     def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
-        if not (self.cleans(corpus) or self._excluding[0]):
+        if not (self.cleans(corpus) or self._exclude_arguments[0]):
             yield from nonempty_pairs(corpus, tally)
             return
-        if corpus not in self._verdicts:
-            self._verdicts[corpus] = self._judge(corpus)
-        verdicts, remarks = self._verdicts[corpus]
-        tally.warnings += remarks
-        # A file that has changed meanwhile is refused afterwards, by its checksum.
-        for pair, verdict in zip(
-            nonempty_pairs(corpus, tally), itertools.chain(verdicts, itertools.repeat(0)), strict=False
+        if corpus not in self._results:
+            self._results[corpus] = self._filter_corpus(corpus)
+        reason_ids, warnings = self._results[corpus]
+        tally.warnings += warnings
+        # The lengths differ only if the file has changed, which its checksum reveals later.
+        for pair, reason_id in zip(
+            nonempty_pairs(corpus, tally), itertools.chain(reason_ids, itertools.repeat(0)), strict=False
         ):
-            if verdict:
-                tally.skip(REASON_MESSAGES[REASONS[verdict - 1]])
+            if reason_id:
+                tally.skip(REASON_MESSAGES[REASONS[reason_id - 1]])
             else:
                 yield pair
 
@@ -288,54 +288,57 @@ class CorpusCleaner:
 
     @functools.cached_property
     def _excluded(self) -> ExcludedTexts:
-        return ExcludedTexts(*self._excluding)
+        return ExcludedTexts(*self._exclude_arguments)
 
-    def _judge(self, corpus: AnyCorpus) -> tuple[bytes, list[str]]:
-        excluded, verdicts = self._excluded, bytearray()
-        rules = self._learn(corpus) if self.cleans(corpus) else None
+    def _filter_corpus(self, corpus: AnyCorpus) -> tuple[bytes, list[str]]:
+        """Return each pair's value in REASON_IDS, which is 0 if it is kept, and warnings for the user."""
+        excluded, reason_ids = self._excluded, bytearray()
+        filters = self._fit(corpus) if self.cleans(corpus) else None
         with progress("Cleaning", total=None) as show:
-            for _, reasons in apply_filters(nonempty_pairs(corpus, PairCounts()), rules, excluded):
-                verdicts.extend(map(REASON_IDS.__getitem__, reasons))
-                show(len(verdicts))
-        if all(verdicts):
+            for _, reasons in apply_filters(nonempty_pairs(corpus, PairCounts()), filters, excluded):
+                reason_ids.extend(map(REASON_IDS.__getitem__, reasons))
+                show(len(reason_ids))
+        if all(reason_ids):
             counts = ", ".join(
-                f"{count:,} {REASON_MESSAGES[REASONS[each - 1]]}" for each, count in Counter(verdicts).items()
+                f"{count:,} {REASON_MESSAGES[REASONS[each - 1]]}" for each, count in Counter(reason_ids).items()
             )
             raise TransformerError(f"{corpus.name}: no pair is left to train on. Skipped {counts}.")
-        remarks = rules.remarks() if rules else []
-        if rules and verdicts.count(0) < len(verdicts) / 2:
-            remarks.append(
-                f"most of the pairs were left out, in cleaning it as {rules.direction}. "
+        warnings = filters.remarks() if filters else []
+        if filters and reason_ids.count(0) < len(reason_ids) / 2:
+            warnings.append(
+                f"most of the pairs were left out when it was cleaned as {filters.direction}. "
                 "`transformer clean` shows examples."
             )
-        return bytes(verdicts), remarks
+        return bytes(reason_ids), warnings
 
-    def _learn(self, corpus: AnyCorpus) -> Filters:
-        sample, codes = PairSample(SAMPLE_PAIRS), self._cleaned[corpus]
+    def _fit(self, corpus: AnyCorpus) -> Filters:
+        sample, codes = PairSample(SAMPLE_PAIRS), self._languages[corpus]
         for _ in sample.observe(nonempty_pairs(corpus, PairCounts())):
             pass
-        rules = fit_filters(sample.pairs, codes)
-        check_languages(rules, sample.pairs, codes, corpus.name)
-        return rules
+        filters = fit_filters(sample.pairs, codes)
+        check_languages(filters, sample.pairs, codes, corpus.name)
+        return filters
 
 
 def warn_if_noisy(corpus: AnyCorpus, pairs: Iterable[Pair], tally: PairCounts) -> Iterator[Pair]:
-    """The same pairs. After the last, `tally` has a warning if a sample of them shows much noise."""
+    """Yield the pairs unchanged. At the end, add a warning to `tally` if a sample of them has much noise."""
     sample = PairSample(WARNING_SAMPLE_PAIRS)
     yield from sample.observe(pairs)
     total = sample.counts.total()
     if total < MIN_PAIRS_TO_WARN or (isinstance(corpus, Corpus) and corpus.is_demo):
         return
-    found: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     for chunk in apply_filters(sample.pairs, fit_filters(sample.pairs), ExcludedTexts()):
         for pair, reason in zip(*chunk, strict=True):
-            found[reason] += 1
-            found[reason or "duplicate"] += sample.counts[pair] - 1
-    if (share := 1 - found.pop("", 0) / total) >= NOISE_SHARE_TO_WARN:
-        kinds = [
-            f"{count / total:.0%} {REASON_MESSAGES[each]}" for each, count in found.most_common() if count > total / 100
+            counts[reason] += 1
+            counts[reason or "duplicate"] += sample.counts[pair] - 1
+    if (share := 1 - counts.pop("", 0) / total) >= NOISE_SHARE_TO_WARN:
+        shares = [
+            f"{count / total:.0%} {REASON_MESSAGES[each]}"
+            for each, count in counts.most_common()
+            if count > total / 100
         ]
         tally.warnings.append(
-            f"about {share:.0%} of the pairs look like noise ({', '.join(kinds)}). "
+            f"about {share:.0%} of the pairs look like noise ({', '.join(shares)}). "
             "--clean leaves them out, and `transformer clean` lists them."
         )

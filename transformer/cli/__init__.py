@@ -1,1 +1,1 @@
-"""The commands and their flags."""
+"""The command line: the commands and their flags."""

@@ -1,4 +1,4 @@
-"""Finds the command, and turns errors into plain lines and exit statuses."""
+"""The entry point: runs a command, and turns its errors into short messages and exit statuses."""
 
 import importlib
 import io
@@ -10,16 +10,16 @@ from collections.abc import Sequence
 from transformer import __version__
 from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.runtime import tune_process
-from transformer.terminal import escaped, note
+from transformer.terminal import escape, note
 
-# Each command's module and purpose. Its function has the command's name.
+# Each command has a module in this package and a line of help. The module has a function with the command's name.
 COMMANDS = {
     "clean": ("clean", "remove the noisy pairs from a corpus"),
     "train": ("train", "train from scratch, fine-tune, or resume a run"),
     "decode": ("decode", "translate text"),
     "evaluate": ("decode", "compute BLEU and chrF against references"),
     "score": ("decode", "compute the log-probability of given pairs"),
-    "trace": ("models", "show each stage of one sentence's way through a model"),
+    "trace": ("models", "show how a model processes one sentence, stage by stage"),
     "export": ("models", "write a model for CTranslate2 or transformers"),
     "average": ("models", "average a run's checkpoints"),
     "benchmark": ("train", "measure training and decoding speed, or compile the step for a GPU"),
@@ -28,7 +28,7 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    _open_streams()
+    _set_up_streams()
     try:
         if command in ("-h", "--help"):
             listed = "".join(f"\n  {name:11}{purpose}" for name, (_, purpose) in COMMANDS.items())
@@ -42,19 +42,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise TransformerError(f"{command!r} is not a command. Choose from {', '.join(COMMANDS)}.")
         sys.stdout.flush()
     except BrokenPipeError:
-        return 0  # The reader of stdout has what it wanted. Other files' errors come with their names.
+        return 0  # The reader of stdout, such as `head`, has finished. Other broken pipes raise TransformerError.
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except Exception as error:
-        note(f"error: {escaped(_explained(error))}")
+        note(f"error: {escape(_error_message(error))}")
         return 2
     finally:
-        _leave_streams()
+        _flush_streams()
     return 0
 
 
-def _open_streams() -> None:
-    # The number of a stream that was closed at the start would otherwise go to the next file opened.
+def _set_up_streams() -> None:
+    # If a stream was closed at startup, the next file to be opened would otherwise get its file descriptor.
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
@@ -62,8 +62,8 @@ def _open_streams() -> None:
         sys.stdout.reconfigure(encoding="utf-8", newline="\n")
 
 
-def _leave_streams() -> None:
-    """Python would complain, and change the exit status, as it flushed a broken stream at exit."""
+def _flush_streams() -> None:
+    """Redirect a broken stream to /dev/null. Otherwise Python prints an error at exit and changes the status."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
@@ -71,7 +71,8 @@ def _leave_streams() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def _explained(error: Exception) -> str:
+def _error_message(error: Exception) -> str:
+    """Describe an error that the user can fix. Any other error is a bug, and is raised again."""
     if isinstance(error, TransformerError):
         return str(error)
     if isinstance(error, OSError):

@@ -1,1 +1,1 @@
-"""From files of sentence pairs to packed batches."""
+"""Reads corpora of sentence pairs, tokenises them into a store on disk, and packs them into batches. No JAX."""

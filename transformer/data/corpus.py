@@ -1,4 +1,4 @@
-"""The corpora that training reads, and the counts of the pairs that it keeps and skips."""
+"""The corpora and validation sets that training reads, and the counts of the pairs that it keeps and skips."""
 
 import hashlib
 import os
@@ -19,21 +19,17 @@ from transformer.formats.lines import check_text, fingerprint, is_stream
 from transformer.settings import Positive, check_settings
 from transformer.terminal import excerpt
 
-Pair = tuple[str, ...]
-DEMO = "demo:"  # "demo:train" stands where a path would.
+DEMO = "demo:"  # "demo:train" and "demo:valid" can be given in place of a path.
 TASK = ("prefix", "source_language", "target_language")
-
-CHARACTERS_NAMED = 10
-
+CHARACTERS_NAMED = 10  # A message lists at most this many characters.
 SET_NAME = re.compile(r"\w[\w.-]*")
 UNNAMED_SET, HELD_OUT_SET = "valid", "held_out"
 
-
-# The corpora that training may be given: files, the demo, or pairs in memory.
+Pair = tuple[str, ...]
 
 
 class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A `[[corpus]]` table. What it leaves out is as in the run's own settings."""
+    """A corpus in files, or the demo. It is a `[[corpus]]` table, whose missing keys default to the run's settings."""
 
     train: tuple[str, ...] | str
     weight: Positive = 1.0
@@ -65,7 +61,7 @@ class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return read_pairs(self.paths, tuple(map(str, self.columns)) if self.columns else None, self.encoding)
 
     def identity(self) -> str:
-        """Changes with the contents and how they are read, but not with the files' place."""
+        """Return a fingerprint of the contents and of how they are read. Moving the files leaves it the same."""
         if self.is_demo:
             return self.name
         for path in filter(is_stream, self.paths):
@@ -83,7 +79,7 @@ class PairsInMemory:
         if isinstance(pairs, str | bytes | os.PathLike | Mapping):
             raise TransformerError("pairs takes a list of (source, target). A file is named by the setting train.")
         self.task: dict[str, str] = {}
-        self._pairs = [_checked_pair(pair, f"Pair {number}") for number, pair in enumerate(pairs, 1)]
+        self._pairs = [_validate_pair(pair, f"Pair {number}") for number, pair in enumerate(pairs, 1)]
 
     def read(self) -> Table:
         return Table(None, iter(self._pairs))
@@ -99,28 +95,27 @@ AnyCorpus = Corpus | PairsInMemory
 
 
 def task_settings(settings: object) -> dict[str, str]:
-    """Those of the prefix and the two languages that are set."""
+    """Return the prefix and the two languages, leaving out any that are not set."""
     return {name: getattr(settings, name) for name in TASK if getattr(settings, name) is not None}
 
 
-def _checked_pair(pair: Sequence[str], where: str) -> Pair:
+def _validate_pair(pair: Sequence[str], where: str) -> Pair:
     if isinstance(pair, str | Mapping | Set) or not isinstance(pair, Collection) or len(pair) != 2:
         raise TransformerError(f"{where} is not a source and a target: {repr(pair)[:200]}")
     return tuple(str(check_text(text, f"{where}'s {side}")) for side, text in zip(SIDES, pair, strict=True))
 
 
-# Counts what becomes of a corpus's pairs, so that nothing is dropped unseen.
-
-
 @dataclass
 class PairCounts:
+    """Counts what happens to a corpus's pairs, so that none is dropped silently. It is stored in the manifest."""
+
     kept: int = 0
-    skipped: dict[str, int] = field(default_factory=dict)  # By reason.
-    direction: tuple[str, ...] | None = None
+    skipped: dict[str, int] = field(default_factory=dict)  # The keys are reasons.
+    direction: tuple[str, ...] | None = None  # These are the names of the source and target columns.
     first: Pair | None = None
     warnings: list[str] = field(default_factory=list)
-    lossy: int = 0  # Pairs that were kept, but of which an imported vocabulary lacks some text.
-    lost: dict[str, int] = field(default_factory=dict)  # By character.
+    lossy: int = 0  # This counts the kept pairs with text that an imported vocabulary can't encode.
+    lost: dict[str, int] = field(default_factory=dict)  # This counts each character that can't be encoded.
 
     def skip(self, reason: str, count: int = 1) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + count
@@ -137,16 +132,16 @@ class PairCounts:
             lines.append(f"  First pair: {' → '.join(repr(text[:200]) for text in self.first)}")
         lines += [f"  Warning: {warning}" for warning in self.warnings]
         if self.lossy:
-            commonest = " ".join(character for character, _ in Counter(self.lost).most_common(CHARACTERS_NAMED))
+            most_common = " ".join(character for character, _ in Counter(self.lost).most_common(CHARACTERS_NAMED))
             lines.append(
                 f"  Warning: {self.lossy:,} of the {self.kept:,} pairs ({self.lossy / self.kept:.1%}) lose text that "
-                f"the model's vocabulary lacks. The commonest lost characters: {commonest}"
+                f"the model's vocabulary lacks. The commonest lost characters: {most_common}"
             )
         return "\n".join(lines)
 
 
 def nonempty_pairs(corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
-    """The pairs that have text on both sides."""
+    """Yield the pairs that have text on both sides, and count the others in `tally`."""
     table = corpus.read()
     tally.direction = table.names
     for source, target in table.rows:
@@ -163,11 +158,8 @@ def nonempty_pairs(corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
         raise TransformerError(f"{corpus.name}: the corpus is empty. No pair has text on both sides.{skipped}")
 
 
-# The validation sets that the setting `valid` names, in each of its forms.
-
-
 class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A `[[valid]]` table. What it leaves out is as in training."""
+    """A validation set. It is a `[[valid]]` table, whose missing keys default to the training data's settings."""
 
     files: tuple[str, ...] | str
     name: str = ""
@@ -183,38 +175,38 @@ class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def task(self) -> dict[str, str]:
-        """Its own options of decoding."""
+        """The decoding options that this set overrides."""
         return task_settings(self)
 
 
 def valid_entries(valid: Any, origin: str = "") -> Any:
-    """The setting as a list, whose tables have been checked. It may be one path, or a table of sets by name."""
+    """Turn the setting `valid` into a list, and check its tables. It may also be one path, or sets keyed by name."""
     if isinstance(valid, Mapping):
         valid = [valid] if "files" in valid else [_set_table(name, value) for name, value in valid.items()]
     if isinstance(valid, str | os.PathLike):
         return [valid]
     if not isinstance(valid, list | tuple):
         return valid
-    return [_checked_set_table(entry, origin) if isinstance(entry, Mapping) else entry for entry in valid]
+    return [_validate_set_table(entry, origin) if isinstance(entry, Mapping) else entry for entry in valid]
 
 
 def parse_valid_sets(entries: Sequence[str | ValidSet]) -> tuple[ValidSet, ...]:
-    """From tables, and from words as the flag takes them: FILE, NAME=FILE, NAME=SOURCE,TARGET and NAME.KEY=VALUE."""
+    """Parse tables, and the arguments of --valid: FILE, NAME=FILE, NAME=SOURCE,TARGET and NAME.KEY=VALUE."""
     sets: list[ValidSet] = []
     for entry in entries:
         if isinstance(entry, ValidSet):
             sets.append(entry)
             continue
         name, equals, value = entry.partition("=")
-        owner, _, key = name.rpartition(".")
+        set_name, _, key = name.rpartition(".")
         if not (equals and SET_NAME.fullmatch(name)) or os.path.exists(entry):
             last = sets.pop() if sets else ValidSet(())
             sets.append(msgspec.structs.replace(last, files=(*last.corpus.paths, entry)))
-        elif owner and (key := key.replace("-", "_")) in ("columns", "encoding", *TASK):
-            if owner not in (names := [each.name for each in sets]):
-                raise TransformerError(f"--valid {name}=… must follow {owner}=FILE.")
-            place, setting = names.index(owner), tuple(value.split(",")) if key == "columns" else value
-            sets[place] = msgspec.structs.replace(sets[place], **{key: setting})
+        elif set_name and (key := key.replace("-", "_")) in ("columns", "encoding", *TASK):
+            if set_name not in (names := [each.name for each in sets]):
+                raise TransformerError(f"--valid {name}=… must follow {set_name}=FILE.")
+            index, setting = names.index(set_name), tuple(value.split(",")) if key == "columns" else value
+            sets[index] = msgspec.structs.replace(sets[index], **{key: setting})
         else:
             sets.append(ValidSet(_set_files(value), name))
     _check_valid_sets(sets)
@@ -225,7 +217,7 @@ def _set_table(name: Any, value: Any) -> Mapping[str, Any]:
     return {"name": name} | (dict(value) if isinstance(value, Mapping) else {"files": value})
 
 
-def _checked_set_table(table: Mapping[str, Any], origin: str) -> dict[str, Any]:
+def _validate_set_table(table: Mapping[str, Any], origin: str) -> dict[str, Any]:
     where = f"{origin}: [[valid]]" if origin else "[[valid]]"
     if "files" not in table:
         raise TransformerError(f'{where}: each set needs its files, as in files = "dev.tsv".')
@@ -233,23 +225,23 @@ def _checked_set_table(table: Mapping[str, Any], origin: str) -> dict[str, Any]:
 
 
 def _set_files(value: str) -> tuple[str, ...]:
-    """A comma may also be part of a file's name, or of an address."""
-    is_one = os.path.exists(os.path.expanduser(value)) or value.count("://") == 1
-    return (value,) if is_one else tuple(value.split(","))
+    """Split SOURCE,TARGET, unless the comma is part of a file's name or of a URL."""
+    is_one_path = os.path.exists(os.path.expanduser(value)) or value.count("://") == 1
+    return (value,) if is_one_path else tuple(value.split(","))
 
 
 def _check_valid_sets(sets: Sequence[ValidSet]) -> None:
     names = [each.name or UNNAMED_SET for each in sets]
-    for place, (each, name) in enumerate(zip(sets, names, strict=True)):
+    for index, (each, name) in enumerate(zip(sets, names, strict=True)):
         paths = each.corpus.paths
         if len(paths) not in (1, 2) or not all(paths):
             raise TransformerError(
                 f"A validation set is one file of pairs or two aligned files, not {list(paths)}. "
                 "Several sets need names: --valid news=a.tsv captions=b.en,b.de"
             )
-        if place and not each.name:
+        if index and not each.name:
             raise TransformerError(f"The validation set {each.corpus.name} needs a name, since it isn't the first.")
         if not SET_NAME.fullmatch(name):
             raise TransformerError(f"A validation set can't be named {name!r}. Use letters, digits, _, - and dots.")
-        if name in names[:place]:
+        if name in names[:index]:
             raise TransformerError(f"Two validation sets are named {name}.")

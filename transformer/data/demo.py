@@ -16,7 +16,7 @@ VERBS = [
     ("draw", "drew", "画"),
     ("borrow", "borrowed", "借"),
 ]
-# Singular, plural, the measure word and the noun.
+# Each has the English singular and plural, then the Chinese measure word and noun.
 THINGS = [
     ("book", "books", "本", "书"), ("cat", "cats", "只", "猫"), ("car", "cars", "辆", "车"),
     ("map", "maps", "张", "地图"), ("chair", "chairs", "把", "椅子"), ("shirt", "shirts", "件", "衬衫"),
@@ -35,41 +35,41 @@ SIZES = {"train": 20_000, "valid": 200, "test": 500}
 
 
 def demo_pairs(split: str) -> list[tuple[str, str]]:
-    """The pairs of "train", "valid" or "test". No sentence is in two of them."""
-    chance = random.Random(0)
+    """Return the pairs of "train", "valid" or "test". No sentence is in two splits."""
+    rng = random.Random(0)
     pairs: dict[str, str] = {}
     while len(pairs) < sum(SIZES.values()):
-        pairs.update([_pair(chance)])
+        pairs.update([_random_pair(rng)])
     shuffled = list(pairs.items())
-    chance.shuffle(shuffled)
-    before = list(SIZES)[: list(SIZES).index(split)]
-    return shuffled[sum(SIZES[name] for name in before) :][: SIZES[split]]
+    rng.shuffle(shuffled)
+    earlier_splits = list(SIZES)[: list(SIZES).index(split)]
+    return shuffled[sum(SIZES[name] for name in earlier_splits) :][: SIZES[split]]
 
 
-def _pair(chance: random.Random) -> tuple[str, str]:
-    past = chance.random() < 0.5
-    subject, zh_subject = chance.choice(SUBJECTS)
-    verb, past_verb, zh_verb = chance.choice(VERBS)
-    singular, plural, measure, noun = chance.choice(THINGS)
-    number, zh_number = chance.choice(NUMBERS)
-    place, zh_place = chance.choice([*PLACES, ("", "")])
-    time, zh_time = chance.choice([*(PAST if past else FUTURE), ("", "")])
+def _random_pair(rng: random.Random) -> tuple[str, str]:
+    past = rng.random() < 0.5
+    subject, zh_subject = rng.choice(SUBJECTS)
+    verb, past_verb, zh_verb = rng.choice(VERBS)
+    singular, plural, measure, noun = rng.choice(THINGS)
+    number, zh_number = rng.choice(NUMBERS)
+    place, zh_place = rng.choice([*PLACES, ("", "")])
+    time, zh_time = rng.choice([*(PAST if past else FUTURE), ("", "")])
     things, zh_things = f"{number} {singular if number == 'one' else plural}", zh_number + measure + noun
-    helper = "did" if past else "will"
+    auxiliary = "did" if past else "will"
     will, done = ("", "了") if past else ("会", "")
 
-    match chance.choice(["statement", "negation", "question", "how many"]):
+    match rng.choice(["statement", "negation", "question", "how many"]):
         case "statement":
             english = f"{subject} {past_verb if past else 'will ' + verb} {things} {place} {time}."
             chinese = f"{zh_subject}{zh_time}{will}{zh_place}{zh_verb}{done}{zh_things}。"
         case "negation":
-            english = f"{subject} {helper} not {verb} {things} {place} {time}."
+            english = f"{subject} {auxiliary} not {verb} {things} {place} {time}."
             chinese = f"{zh_subject}{zh_time}{'没' if past else '不会'}{zh_place}{zh_verb}{zh_things}。"
         case "question":
-            english = f"{helper} {subject} {verb} {things} {place} {time}?"
+            english = f"{auxiliary} {subject} {verb} {things} {place} {time}?"
             chinese = f"{zh_subject}{zh_time}{will}{zh_place}{zh_verb}{done}{zh_things}吗？"
         case _:
-            english = f"how many {plural} {helper} {subject} {verb} {place} {time}?"
+            english = f"how many {plural} {auxiliary} {subject} {verb} {place} {time}?"
             chinese = f"{zh_subject}{zh_time}{will}{zh_place}{zh_verb}{done}几{measure}{noun}？"
     english = " ".join(english[:-1].split()) + english[-1]
     return english[0].upper() + english[1:], chinese

@@ -19,7 +19,7 @@ from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts
 from transformer.data.store import MANIFEST, Sentences, Side, TokenStore, open_store, store_checksums, write_store
 from transformer.errors import TransformerError
 from transformer.files import write_json
-from transformer.formats.base import fold_name
+from transformer.formats.base import normalize_name
 from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.terminal import progress
 from transformer.text.normalize import CorpusStatistics, Normalizer
@@ -28,22 +28,20 @@ from transformer.tokenizers.base import Tokenizer
 if TYPE_CHECKING:
     from transformer.cleaning.filters import CorpusCleaner
 
-_PLAIN = Normalizer(CorpusStatistics())
-
-LOSSY_PAIRS_EXAMINED = 1000
-
-
-# Which pairs are trained on, which are held out for validation, and which the tokenizer learns from.
+_DEFAULT_NORMALIZER = Normalizer(CorpusStatistics())
+LOSSY_PAIRS_EXAMINED = 1000  # Lost characters are counted in only this many pairs, since that is slow.
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The pairs to train on: those of the corpora, without the ones that are cleaned away or held out."""
+
     corpora: tuple[AnyCorpus, ...]
     cleaner: "CorpusCleaner"
-    held_out: frozenset[int] = frozenset()  # The keys of the sources that --valid-split has taken.
+    held_out: frozenset[int] = frozenset()  # These are the `source_key`s that --valid-split holds out.
 
     def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
-        # Where corpora have tasks of their own, one may be another in reverse.
+        # A corpus with its own task may be another corpus in reverse, so its targets are checked too.
         sides = 2 if any(each.task for each in self.corpora) else 1
         for pair in self.cleaner.pairs_of(corpus, tally):
             if self.held_out and not self.held_out.isdisjoint(map(source_key, pair[:sides])):
@@ -55,36 +53,39 @@ class Selection:
         return (pair for _, pair in self.indexed_pairs())
 
     def indexed_pairs(self) -> Iterator[tuple[int, Pair]]:
-        """Each with its corpus's place among the corpora."""
+        """Yield each pair with the index of its corpus."""
         with progress("Reading pairs", total=None) as show:
-            everything = (
-                (place, pair)
-                for place, corpus in enumerate(self.corpora)
+            all_pairs = (
+                (index, pair)
+                for index, corpus in enumerate(self.corpora)
                 for pair in self.pairs_of(corpus, PairCounts())
             )
-            for count, placed in enumerate(everything, 1):
+            for count, indexed in enumerate(all_pairs, 1):
                 if count % 4096 == 0:
                     show(count)
-                yield placed
+                yield indexed
 
 
 def source_key(source: str) -> int:
-    """The same for sources that differ only in case, spacing or typography."""
-    return int.from_bytes(hashlib.blake2b(_PLAIN(source).casefold().encode(), digest_size=8).digest())
+    """Hash a source. Sources that differ only in case, spacing or typography get the same key."""
+    return int.from_bytes(hashlib.blake2b(_DEFAULT_NORMALIZER(source).casefold().encode(), digest_size=8).digest())
 
 
 def hold_out(selection: Selection, count: int) -> list[Pair]:
-    """Take `count` pairs, or nearly: a source goes with all its pairs. The choice depends on the sources alone."""
+    """Choose up to `count` pairs for validation. Pairs with the same source are held out together.
+
+    The sources with the highest hashes are chosen, so the choice doesn't depend on a seed or on the corpus's order.
+    """
     groups: dict[int, list[Pair]] = {}
-    highest: list[int] = []
+    top_keys: list[int] = []
     total = 0
     for pair in selection.pairs():
         total, key = total + 1, source_key(pair[0])
-        if key not in groups and (len(highest) < 2 * count or key > highest[0]):
+        if key not in groups and (len(top_keys) < 2 * count or key > top_keys[0]):
             groups[key] = []
-            heapq.heappush(highest, key)
-            if len(highest) > 2 * count:
-                del groups[heapq.heappop(highest)]
+            heapq.heappush(top_keys, key)
+            if len(top_keys) > 2 * count:
+                del groups[heapq.heappop(top_keys)]
         if key in groups and len(groups[key]) <= count:
             groups[key].append(pair)
     pairs: list[Pair] = []
@@ -94,40 +95,40 @@ def hold_out(selection: Selection, count: int) -> list[Pair]:
     if count >= total:
         raise TransformerError(f"--valid-split {count} would leave none of the {total:,} pairs to train on.")
     if not pairs:
-        raise TransformerError(f"--valid-split {count} is too few: a source goes with all its pairs, and has more.")
+        raise TransformerError(
+            f"--valid-split {count} is too small. Pairs with the same source are held out together, "
+            "and each source has more pairs than that."
+        )
     return pairs
 
 
+def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[str], bool]) -> list[tuple[int, Pair]]:
+    """Draw a reservoir sample of the pairs whose two sides pass `may_fit`. Each comes with its corpus's index."""
+    rng = random.Random(seed)
+    sample: list[tuple[int, Pair]] = []
+    fitting = (indexed for indexed in selection.indexed_pairs() if all(map(may_fit, indexed[1])))
+    for seen, indexed in enumerate(fitting, 1):
+        if seen <= size:
+            sample.append(indexed)
+        elif (index := math.floor(rng.random() * seen)) < size:
+            sample[index] = indexed
+    return sample
+
+
 def in_direction_of(training: AnyCorpus, corpus: Corpus) -> Corpus:
-    """Named fields follow the training data's direction, in whatever order this file has them."""
+    """Swap a corpus's named columns if they are in the opposite order to the training data's."""
     if corpus.columns is None and (names := training.read().names):
-        own = corpus.read().names or ()
-        theirs, ours = list(map(_without_region, names)), list(map(_without_region, own))
-        if len(set(ours)) == 1:  # Two variants of one language.
-            theirs, ours = list(map(fold_name, names)), list(map(fold_name, own))
-        if ours[::-1] == theirs:
-            return msgspec.structs.replace(corpus, columns=own[::-1])
+        own_names = corpus.read().names or ()
+        training_keys, own_keys = list(map(_without_region, names)), list(map(_without_region, own_names))
+        if len(set(own_keys)) == 1:  # The sides are two variants of one language.
+            training_keys, own_keys = list(map(normalize_name, names)), list(map(normalize_name, own_names))
+        if own_keys[::-1] == training_keys:
+            return msgspec.structs.replace(corpus, columns=own_names[::-1])
     return corpus
 
 
 def _without_region(name: str) -> str:
-    return fold_name(name).partition("-")[0]
-
-
-def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[str], bool]) -> list[tuple[int, Pair]]:
-    """A uniform sample of the placed pairs whose sides may fit, in one pass that holds only the sample."""
-    chance = random.Random(seed)
-    sample: list[tuple[int, Pair]] = []
-    fitting = (placed for placed in selection.indexed_pairs() if all(map(may_fit, placed[1])))
-    for seen, placed in enumerate(fitting, 1):
-        if seen <= size:
-            sample.append(placed)
-        elif (place := math.floor(chance.random() * seen)) < size:
-            sample[place] = placed
-    return sample
-
-
-# Turns a corpus's pairs into token ids.
+    return normalize_name(name).partition("-")[0]
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class PairEncoder:
     max_length: int
 
     def __call__(self, pairs: Sequence[Pair], tally: PairCounts) -> tuple[Sentences, Sentences]:
-        """The ids of the pairs that are within the length limit."""
+        """Return the token ids of the pairs that are within the length limit."""
         sources = self.tokenizer.encode_source([self.prefix + self.normalize(source) for source, _ in pairs])
         targets = self.tokenizer.encode_target([target for _, target in pairs])
         kept_sources, kept_targets, unknown = [], [], self.tokenizer.unknown_id
@@ -166,7 +167,7 @@ class PairEncoder:
 def tokenise_corpora(
     selection: Selection, encoders: Sequence[PairEncoder], validation_sources: Iterable[str], folder: Path
 ) -> tuple[list[PairCounts], int]:
-    """Write the store, with an encoder for each corpus. Also counts the validation sources that turn up in it."""
+    """Write the token store. Return each corpus's counts, and how many validation sources are also in the store."""
     tallies = [PairCounts() for _ in selection.corpora]
     unseen = Counter(validation_sources)
     total = unseen.total()
@@ -175,7 +176,7 @@ def tokenise_corpora(
         with progress("Tokenising pairs", total=None) as show:
             for corpus, encode, tally in zip(selection.corpora, encoders, tallies, strict=True):
                 selected = selection.cleaner.warn_if_noisy(corpus, selection.pairs_of(corpus, tally), tally)
-                for pairs in chunked_by_size(selected, _characters, CHUNK_CHARACTERS):
+                for pairs in chunked_by_size(selected, _pair_characters, CHUNK_CHARACTERS):
                     for source, _ in pairs:
                         unseen.pop(source, None)
                     yield encode(pairs, tally)
@@ -187,16 +188,13 @@ def tokenise_corpora(
     return tallies, total - unseen.total()
 
 
-def _characters(pair: Pair) -> int:
+def _pair_characters(pair: Pair) -> int:
     return len(pair[0]) + len(pair[1])
-
-
-# Turns the named files into a token store in the run's folder, or finds that it is already there.
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """Written last, so that it stands only beside a whole store."""
+    """The contents of `data/manifest.json`. It is written last, so it exists only beside a complete store."""
 
     key: list[str]
     tallies: list[PairCounts]
@@ -208,8 +206,8 @@ class Manifest:
 class PreparedData:
     store: TokenStore
     shares: list[CorpusWeight]
-    report: str  # For the user: what was read, kept and skipped.
-    checksums: dict[str, int] = field(default_factory=dict)  # Of the store's files.
+    report: str  # This tells the user what was read, kept and skipped.
+    checksums: dict[str, int] = field(default_factory=dict)  # The keys are the names of the store's files.
 
 
 def write_prepared(
@@ -231,11 +229,20 @@ def write_prepared(
     return manifest
 
 
+def read_manifest(folder: Path) -> Manifest | None:
+    try:
+        return msgspec.convert(json.loads((folder / MANIFEST).read_bytes()), Manifest)
+    except (OSError, ValueError):
+        return None
+
+
 def open_prepared(folder: Path, manifest: Manifest, corpora: Sequence[AnyCorpus], vocab_size: int) -> PreparedData:
     store = open_store(folder, vocab_size)
     counted = list(zip(corpora, manifest.tallies, strict=True))
     lines = [tally.describe(corpus.name) for corpus, tally in counted]
-    lines.append(f"Tokens in a sentence: source {_lengths(store.source)}; target {_lengths(store.target)}.")
+    lines.append(
+        f"Tokens in a sentence: source {_describe_lengths(store.source)}; target {_describe_lengths(store.target)}."
+    )
     if manifest.also_in_validation:
         lines.append(
             f"Warning: {manifest.also_in_validation:,} of the validation sentences are also in the training data, "
@@ -245,12 +252,5 @@ def open_prepared(folder: Path, manifest: Manifest, corpora: Sequence[AnyCorpus]
     return PreparedData(store, weights, "\n".join(lines), manifest.checksums)
 
 
-def read_manifest(folder: Path) -> Manifest | None:
-    try:
-        return msgspec.convert(json.loads((folder / MANIFEST).read_bytes()), Manifest)
-    except (OSError, ValueError):
-        return None
-
-
-def _lengths(side: Side) -> str:
+def _describe_lengths(side: Side) -> str:
     return f"mean {np.mean(side.lengths):.1f}, longest {np.max(side.lengths)}"

@@ -12,13 +12,13 @@ from transformer.errors import os_errors_for
 
 SIDES = ("source", "target")
 STORE_FILES = tuple(f"{side}.{kind}" for side in SIDES for kind in ("tokens", "lengths"))
-Sentences = Sequence[Sequence[int]]
-
 MANIFEST = "manifest.json"
+
+Sentences = Sequence[Sequence[int]]
 
 
 class Side:
-    """The sentences of one language."""
+    """The sources or the targets: all their tokens concatenated, and the length of each sentence."""
 
     def __init__(self, tokens: np.ndarray, lengths: np.ndarray) -> None:
         self.tokens = tokens
@@ -34,10 +34,10 @@ class Side:
         return self.tokens[self._ends[index] - self.lengths[index] : self._ends[index]].tolist()
 
     def packed(self, rows: Sequence[Sequence[int]], row_length: int) -> Packed:
-        chosen = np.array([index for row in rows for index in row], np.int64)
-        lengths = self.lengths[chosen].astype(np.int64)
-        places = np.repeat(self._ends[chosen] - lengths, lengths) + positions_within(lengths)
-        return pack(self.tokens[places], lengths, [len(row) for row in rows], row_length)
+        indices = np.array([index for row in rows for index in row], np.int64)
+        lengths = self.lengths[indices].astype(np.int64)
+        offsets = np.repeat(self._ends[indices] - lengths, lengths) + positions_within(lengths)
+        return pack(self.tokens[offsets], lengths, [len(row) for row in rows], row_length)
 
 
 class TokenStore:
@@ -53,7 +53,7 @@ class TokenStore:
         return len(self.source.lengths)
 
     def batch(self, rows: Sequence[Sequence[int]], shape: RowShape, start_id: int) -> Batch:
-        """`rows` lists the pairs that each row holds."""
+        """Build a batch. `rows` lists the indices of the pairs in each row."""
         source, target = self.source.packed(rows, shape.source), self.target.packed(rows, shape.target)
         return teacher_forced(source, target, start_id)
 
@@ -65,23 +65,15 @@ def write_store(folder: Path, chunks: Iterable[tuple[Sentences, Sentences]], voc
         for chunk in chunks:
             for (tokens, lengths), sentences in zip(files, chunk, strict=True):
                 side = Side.of(sentences)
-                tokens.write(side.tokens.astype(_token_type(vocab_size)).tobytes())
+                tokens.write(side.tokens.astype(_token_dtype(vocab_size)).tobytes())
                 lengths.write(side.lengths.astype("<i4").tobytes())
 
 
 def open_store(folder: Path, vocab_size: int) -> TokenStore:
     def open_side(tokens: Path, lengths: Path) -> Side:
-        return Side(np.memmap(tokens, _token_type(vocab_size), "r"), np.memmap(lengths, "<i4", "r"))
+        return Side(np.memmap(tokens, _token_dtype(vocab_size), "r"), np.memmap(lengths, "<i4", "r"))
 
     return TokenStore(*(open_side(*_paths(folder, side)) for side in SIDES))
-
-
-def _paths(folder: Path, side: str) -> tuple[Path, Path]:
-    return folder / f"{side}.tokens", folder / f"{side}.lengths"
-
-
-def _token_type(vocab_size: int) -> str:
-    return "<u2" if vocab_size <= 2**16 else "<i4"
 
 
 def store_checksums(folder: Path) -> dict[str, int]:
@@ -93,3 +85,11 @@ def store_checksums(folder: Path) -> dict[str, int]:
                 while block := file.read(2**20):
                     checksums[name] = zlib.crc32(block, checksums[name])
     return checksums
+
+
+def _paths(folder: Path, side: str) -> tuple[Path, Path]:
+    return folder / f"{side}.tokens", folder / f"{side}.lengths"
+
+
+def _token_dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<i4"

@@ -1,1 +1,1 @@
-"""The model folder and its checkpoints."""
+"""Reads and writes a model's folder and its checkpoints."""

@@ -1,4 +1,4 @@
-"""A model's folder: `config.json` and `tokenizer/`. Its weights are in `checkpoints/`."""
+"""Reads and writes a model folder's `config.json` and `tokenizer/`. Its parameters are in `checkpoints/`."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -22,27 +22,28 @@ CONFIG = "config.json"
 
 @dataclass(frozen=True)
 class GenerationConfig:
-    """How a model expects to be decoded."""
+    """How a model expects to be decoded. It is stored in `config.json` under "usage", so its field names are fixed."""
 
-    source_habits: CorpusStatistics | None = field(default=None, kw_only=True)  # Of what it was trained on here.
-    max_source_length: int = 512  # In tokens. Longer lines are split.
+    # These are the statistics of the training sources, for normalising input. An imported model has none.
+    source_habits: CorpusStatistics | None = field(default=None, kw_only=True)
+    max_source_length: int = 512  # A line with more tokens is split.
     length_margin: int = 64  # Output is capped at twice the source's tokens, plus this.
     max_output_length: int = 1024
-    options: dict[str, Any] = field(default_factory=dict)  # Defaults for DecodeOptions.
+    options: dict[str, Any] = field(default_factory=dict)  # These are defaults for DecodeOptions.
     banned_ids: tuple[int, ...] = ()
-    renormalises: bool = False  # Beam search shares out the probability that the rules take away.
-    forces_end: bool = False  # The last place under the length cap is kept for end-of-sentence.
+    renormalises: bool = False  # Beam search renormalises the log-probabilities after the logits processors.
+    forces_end: bool = False  # The last position under the length cap is reserved for end-of-sentence.
     forced_first: tuple[int, ...] = ()  # Every output begins with these, unless a target language replaces them.
-    summarises: bool = False  # A line is one text, so a long one is cut short instead of being split.
-    prefixes: dict[str, str] = field(default_factory=dict)  # That ask for a translation, by pairs such as "en to de".
-    added_rows: tuple[int, ...] = ()  # The ids that --extend-vocabulary gave to new tokens in this run.
+    summarises: bool = False  # A line is one text, so a long one is truncated instead of being split.
+    prefixes: dict[str, str] = field(default_factory=dict)  # These are task prefixes, under keys such as "en to de".
+    added_rows: tuple[int, ...] = ()  # These are the token ids that --extend-vocabulary added in this run.
 
 
 @dataclass(frozen=True)
 class FolderConfig:
     """The contents of `config.json`."""
 
-    family: str  # "transformer", or the family that the first weights were imported from.
+    family: str  # It is "transformer", or the family that the initial parameters were imported from.
     model: ModelConfig
     tokenizer: str
     tokenizer_files: tuple[str, ...]
@@ -53,14 +54,14 @@ class FolderConfig:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """All that a model is, wherever it was read from."""
+    """Everything that defines a model, whether it was read from a run or imported."""
 
     family: str
     config: ModelConfig
     tokenizer: Tokenizer
     generation_config: GenerationConfig
     params: dict[str, Any] = field(repr=False)
-    origin: str = ""  # Says which parameters these are, for messages.
+    origin: str = ""  # This says which checkpoint the parameters came from, for messages.
 
     @property
     def banned_ids(self) -> tuple[int, ...]:
@@ -75,7 +76,7 @@ class StoredModel:
 
 
 def is_model_folder(folder: Path) -> bool:
-    """Ours, that is: a Hugging Face folder has a `config.json` too."""
+    """Whether this package wrote the folder. A Hugging Face folder has a `config.json` too."""
     return (folder / CONFIG).is_file() and "format_version" in _read_config(folder)
 
 
@@ -111,7 +112,7 @@ def read_folder(folder: Path) -> StoredModel:
 
 
 def read_training_record(folder: Path) -> dict[str, Any] | None:
-    """The record of the run that trained this model, in today's format. An averaged or saved model has none."""
+    """Read the record of the run that trained the model, in today's format. An averaged or saved model has none."""
     stored = _read_config(folder)
     if stored.get("training") and stored["format_version"] < FORMAT_VERSION:
         return migrate.migrate_record(folder, stored["training"], stored["model"])

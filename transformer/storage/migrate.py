@@ -14,8 +14,8 @@ from transformer.text.normalize import INVISIBLE_CHARACTERS, MARKS, CorpusStatis
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import RESERVED_TOKENS, BpeTokenizer
 
-SAMPLED_SOURCES, SAMPLED_SPAN = 4000, 2**20
-# Release 0.1 read other pairs from files with these suffixes than later releases do.
+SAMPLED_SOURCES, SAMPLED_SPAN = 4000, 2**20  # The sample is spread evenly over the first SAMPLED_SPAN sources.
+# Release 0.1 and later releases read different pairs from files with these suffixes.
 READ_DIFFERENTLY = (".tmx", ".po", ".pot", ".xlf", ".xliff")
 
 
@@ -28,28 +28,19 @@ def recover_statistics(folder: Path, tokenizer: Tokenizer, prefix: str) -> Corpu
     return statistics_from_vocabulary(map(tokenizer.piece, range(RESERVED_TOKENS, tokenizer.size)))
 
 
-def migrate_record(folder: Path, record: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
-    """The `training` part of `config.json`, with the fields that version 3 added."""
-    from_first_release = record.get("reading_rules", 1) == 1
-    checksums = _data_checksums(folder / "data", record["identities"]["training_data"], model)
-    if checksums is None and from_first_release and _is_read_differently(record["settings"]):
-        checksums = {}  # No data that is prepared today can match these.
-    return record | {"normalizes_sources": not from_first_release, "data_checksums": checksums}
-
-
 def _sample_sources(data: Path, vocab_size: int) -> list[list[int]]:
-    """Empty if the token store is missing or plainly damaged."""
+    """Sample the stored sources. The sample is empty if the token store is missing or clearly damaged."""
     try:
-        whole = open_store(data, vocab_size).source
+        sources = open_store(data, vocab_size).source
     except (OSError, ValueError):
         return []
-    side = Side(whole.tokens, whole.lengths[:SAMPLED_SPAN])
-    found = [side.sentence(index) for index in range(0, len(side.lengths), len(side.lengths) // SAMPLED_SOURCES + 1)]
-    return found if all(ids and min(ids) > 0 and max(ids) < vocab_size for ids in found) else []
+    side = Side(sources.tokens, sources.lengths[:SAMPLED_SPAN])
+    sample = [side.sentence(index) for index in range(0, len(side.lengths), len(side.lengths) // SAMPLED_SOURCES + 1)]
+    return sample if all(ids and min(ids) > 0 and max(ids) < vocab_size for ids in sample) else []
 
 
 def statistics_from_vocabulary(tokens: Iterable[str]) -> CorpusStatistics:
-    """The tokens show which marks the corpus had, but not how often or on which side."""
+    """Estimate the statistics from tokens, which show the corpus's punctuation but not its frequency or its side."""
     tokens = list(tokens)
     marks = {
         token: 1 for token in tokens if token in MARKS and token not in INVISIBLE_CHARACTERS and not token.isspace()
@@ -62,15 +53,24 @@ def statistics_from_vocabulary(tokens: Iterable[str]) -> CorpusStatistics:
     return CorpusStatistics(1, int(numbers > len(merged) / 50), marks)
 
 
+def migrate_record(folder: Path, record: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+    """Add the fields of version 3 to the `training` part of `config.json`."""
+    from_first_release = record.get("reading_rules", 1) == 1
+    checksums = _data_checksums(folder / "data", record["identities"]["training_data"], model)
+    if checksums is None and from_first_release and _is_read_differently(record["settings"]):
+        checksums = {}  # No data that is prepared today can match these.
+    return record | {"normalizes_sources": not from_first_release, "data_checksums": checksums}
+
+
 def _data_checksums(data: Path, fingerprints: list[str], model: dict[str, Any]) -> dict[str, int] | None:
-    """The checksums of the tokens that the run was trained on, or None if `data/` no longer tells."""
+    """Return the checksums of the tokens that the run was trained on, or None if `data/` no longer holds them."""
     try:
         manifest = json.loads((data / MANIFEST).read_bytes())
         if manifest["key"][: len(fingerprints)] != fingerprints:
             return None
         if manifest.get("checksums"):
             return manifest["checksums"]
-        # Release 0.1 stored only the files' sizes. A zeroed stretch shows as a sentence without its last token.
+        # Release 0.1 stored only the files' sizes. A zeroed region shows up as a sentence without its end token.
         has_sizes = all((data / name).stat().st_size == size for name, size in manifest["sizes"].items())
         store = open_store(data, model["vocab_size"])
         last_tokens = [side.tokens[side.lengths.cumsum() - 1] for side in (store.source, store.target)]

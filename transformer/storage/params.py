@@ -1,4 +1,13 @@
-"""Parameter trees: their checksums, and the frozen parameters that a LoRA run stores once."""
+"""Parameter trees: checksums, validation, and the frozen parameters of a run with LoRA or --freeze.
+
+Frozen parameters are stored once, in base.npz, and checkpoints hold only the trainable ones. A frozen matrix W may have
+a trainable delta, which is stored under W's name plus a suffix:
+
+    LoRA adapter            W + gain · up @ down
+    added embedding rows    W[added rows] + gain · rows
+
+The gain is a constant, stored with the frozen parameters. It lets one learning rate suit matrices of any scale.
+"""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -15,10 +24,7 @@ from transformer.model.network import Params
 
 FROZEN_FILE = "base.npz"
 DOWN, UP, ROWS, GAIN = "_down", "_up", "_rows", "_gain"
-FlatParams = dict[str, Any]  # Arrays by their names with slashes.
-
-
-# Tells one set of weights from another, and checks those that users hand in.
+FlatParams = dict[str, Any]  # The keys are parameter paths, joined with slashes.
 
 
 def checksum(tree: Any) -> int:
@@ -29,42 +35,35 @@ def checksum(tree: Any) -> int:
 
 
 def checked_params(params: Mapping[str, Any], like: dict[str, Any]) -> dict[str, Any]:
-    """A float32 copy, if they have the names and shapes of `like` and are finite."""
+    """Return a float32 copy of a user's parameters, which must be finite and have the names and shapes of `like`."""
     if not isinstance(params, Mapping) or "params" in params:
-        raise TransformerError('Give a tree of weights like `model.params`, with no "params" around it.')
-    given, expected = (flatten_dict(dict(tree), sep="/") for tree in (params, like))
-    for name in sorted(given.keys() ^ expected.keys()):
-        raise TransformerError(f"The weights lack {name}." if name in expected else f"The model has no weight {name}.")
-    copies = {name: np.array(weight, np.float32) for name, weight in given.items()}
-    for name, weight in copies.items():
-        if weight.shape != expected[name].shape:
-            raise TransformerError(f"{name} has the shape {weight.shape}, but the model's is {expected[name].shape}.")
-        if not np.isfinite(weight).all():
+        raise TransformerError('Give a tree of parameters like `model.params`, with no "params" around it.')
+    actual, expected = (flatten_dict(dict(tree), sep="/") for tree in (params, like))
+    for name in sorted(actual.keys() ^ expected.keys()):
+        raise TransformerError(f"The parameters lack {name}." if name in expected else f"Unknown parameter {name}.")
+    copies = {name: np.array(array, np.float32) for name, array in actual.items()}
+    for name, array in copies.items():
+        if array.shape != expected[name].shape:
+            raise TransformerError(f"{name} has the shape {array.shape}, but the model's is {expected[name].shape}.")
+        if not np.isfinite(array).all():
             raise TransformerError(f"{name} holds numbers that aren't finite.")
     return unflatten_dict(copies, sep="/")
 
 
-# The base: the weights that a run doesn't train. They are stored once, and its checkpoints hold only the rest.
-# A weight W of the base may have a change among those that train, under W's name and an ending:
-#     an adapter      W + gain · up @ down
-#     added rows      W[the added rows] + gain · rows
-# The gain is a fixed number, kept in the base. It lets one learning rate suit weights of any size.
+def frozen_checksum(frozen: FlatParams) -> int:
+    layout = repr([(name, frozen[name].shape) for name in sorted(frozen)])
+    return zlib.crc32(layout.encode(), checksum(frozen))
 
 
-def frozen_checksum(base: FlatParams) -> int:
-    layout = repr([(name, base[name].shape) for name in sorted(base)])
-    return zlib.crc32(layout.encode(), checksum(base))
-
-
-def write_frozen(folder: Path, base: FlatParams) -> None:
+def write_frozen(folder: Path, frozen: FlatParams) -> None:
     with atomic_writer(folder / FROZEN_FILE) as file:
-        np.savez(file, **base)
+        np.savez(file, **frozen)
 
 
 def read_frozen(folder: Path, expected_checksum: int) -> FlatParams:
     path = folder / FROZEN_FILE
 
-    def unusable(state: str) -> TransformerError:
+    def unusable_error(state: str) -> TransformerError:
         return TransformerError(
             f"{path}: the run's base weights are {state}. Its checkpoints hold only what it trained, so put the "
             "file back from a copy of the run."
@@ -72,26 +71,26 @@ def read_frozen(folder: Path, expected_checksum: int) -> FlatParams:
 
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-            base = dict(stored)
+            frozen = dict(stored)
     except FileNotFoundError as error:
-        raise unusable("missing") from error
+        raise unusable_error("missing") from error
     except Exception as error:  # zipfile and numpy raise many kinds.
         if is_out_of_memory(error) or getattr(error, "errno", None):
             raise TransformerError(f"{path}: can't be read now ({first_line(error)}).") from error
-        raise unusable("damaged") from error
-    if frozen_checksum(base) != expected_checksum:
-        raise unusable("damaged, or from another run")
-    return base
+        raise unusable_error("damaged") from error
+    if frozen_checksum(frozen) != expected_checksum:
+        raise unusable_error("damaged, or from another run")
+    return frozen
 
 
-def merge_into(base: FlatParams, trained: Params, added_rows: Sequence[int]) -> Params:
-    """The whole model's weights. Entries of `base` are replaced one at a time, so that it needn't be held twice."""
-    changes = flatten_dict(trained, sep="/")
-    for name in [name.removesuffix(GAIN) for name in base if name.endswith(GAIN)]:
-        gain = base.pop(name + GAIN)
-        if name + ROWS in changes:
-            base[name] = base[name].copy()
-            base[name][list(added_rows)] += gain * changes.pop(name + ROWS)
+def merge_into(frozen: FlatParams, trained: Params, added_rows: Sequence[int]) -> Params:
+    """Return the full model's parameters. `frozen` is updated in place, so that it is never held twice."""
+    deltas = flatten_dict(trained, sep="/")
+    for name in [name.removesuffix(GAIN) for name in frozen if name.endswith(GAIN)]:
+        gain = frozen.pop(name + GAIN)
+        if name + ROWS in deltas:
+            frozen[name] = frozen[name].copy()
+            frozen[name][list(added_rows)] += gain * deltas.pop(name + ROWS)
         else:
-            base[name] = base[name] + (gain * changes.pop(name + UP)) @ changes.pop(name + DOWN)
-    return unflatten_dict(base | changes, sep="/")
+            frozen[name] = frozen[name] + (gain * deltas.pop(name + UP)) @ deltas.pop(name + DOWN)
+    return unflatten_dict(frozen | deltas, sep="/")
