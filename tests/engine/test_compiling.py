@@ -15,14 +15,14 @@ from transformer.parallel.devices import local_devices
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
-def test_the_weights_shapes_are_those_of_a_placed_model(precision):
+def test_converted_shapes_match_the_weights_on_the_devices(precision):
     model = device_model(SHALLOW, precision=precision)
     shapes = converted_shapes(SHALLOW, model.model_def.backend)
     assert jax.tree.all(jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), shapes, model.weights))
 
 
 @pytest.mark.parametrize(("hardware", "sums", "windows"), [(AVX2, True, True), (GPU, False, True), (TPU, False, False)])
-def test_accelerators_sum_by_no_scatter_and_a_tpu_scatters_no_windows(hardware, sums, windows):
+def test_accelerators_use_no_scatter_add_and_a_tpu_uses_no_windowed_scatter(hardware, sums, windows):
     *programs, shape = lowered_programs(SHALLOW, "float32", local_devices(2), 1, np.full(40, 9), hardware)
     assert (shape.devices, shape.slots > 1) == (2, True)
     text = "".join(program.as_text() for program in programs)

@@ -46,7 +46,7 @@ def test_batch_size_and_order_change_nothing():
         for first, second in zip(together, other, strict=True):
             assert [each.ids for each in first] == [each.ids for each in second]
             assert first[0].log_prob == pytest.approx(second[0].log_prob, abs=1e-3)
-    # What the pool held before leaves no trace, so a resumed file equals an unbroken one.
+    # What the cache held before leaves no trace, so a resumed file equals an unbroken one.
     assert decoded(sources) == together
 
 
@@ -59,7 +59,7 @@ def test_few_lines_on_eight_devices(count):
 
 
 @pytest.mark.slow
-def test_beams_that_outgrow_the_pages_go_on_in_a_larger_pool():
+def test_beams_that_outgrow_the_pages_continue_in_a_larger_runner():
     sources = sentences(SHALLOW, [4] * 16)
     found = decode(engine_for(SHALLOW), sources, max_new_tokens=100, min_length=100, beam=2)
     for source, (best,) in zip(sources, found, strict=True):
@@ -70,11 +70,11 @@ def test_beams_that_outgrow_the_pages_go_on_in_a_larger_pool():
 def test_an_output_of_1000_tokens_is_decoded_once(monkeypatch):
     positions, real = [], runner.ModelRunner.finish_round
 
-    def watched(self):
+    def recording(self):
         positions.append(self.occupancy.length)
         return real(self)
 
-    monkeypatch.setattr(runner.ModelRunner, "finish_round", watched)
+    monkeypatch.setattr(runner.ModelRunner, "finish_round", recording)
     (source,) = sentences(SHALLOW, [4])
     ((best,),) = decode(engine_for(SHALLOW), [source], max_new_tokens=1000, min_length=1000)
     assert positions == sorted(set(positions))
@@ -92,7 +92,7 @@ def test_all_lengths_need_few_shapes():
 
 
 @pytest.mark.parametrize(
-    ("busy", "most", "on_a_cpu", "on_a_gpu"),
+    ("busy", "max_slots", "on_a_cpu", "on_a_gpu"),
     [
         (3, 1024, 4, 4),
         (6, 1024, 4, 16),
@@ -102,38 +102,33 @@ def test_all_lengths_need_few_shapes():
         (19, 100, 16, 25),
     ],
 )
-def test_an_accelerators_ladder_of_slots_has_no_gap(busy, most, on_a_cpu, on_a_gpu):
-    networks = (device_model(SHALLOW, hardware=hardware).model_def for hardware in (AVX2, GPU))
-    slots = [choose_shapes(network, np.full(8 * busy, 20), 8, most, concurrent=False)[0].slots for network in networks]
+def test_an_accelerators_batch_sizes_have_no_gap(busy, max_slots, on_a_cpu, on_a_gpu):
+    model_defs = (device_model(SHALLOW, hardware=hardware).model_def for hardware in (AVX2, GPU))
+    slots = [choose_shapes(each, np.full(8 * busy, 20), 8, max_slots, concurrent=False)[0].slots for each in model_defs]
     assert slots == [on_a_cpu, on_a_gpu]
 
 
 def test_an_accelerator_has_fewer_pages_for_outputs_that_will_be_at_different_stages():
-    network, mixed, alike = (
-        device_model(SHALLOW, hardware=GPU).model_def,
-        np.tile([30] * 20 + [100], 300),
-        np.full(6000, 40),
-    )
-    pools = [choose_shapes(network, lengths, 1, 1024, concurrent=False)[0] for lengths in (mixed, alike)]
-    assert [(each.slots, each.source_pages, each.target_pages) for each in pools] == [
-        (1024, 3328, 2048),
-        (1024, 3328, 3072),
-    ]
+    model_def = device_model(SHALLOW, hardware=GPU).model_def
+    mixed, alike = np.tile([30] * 20 + [100], 300), np.full(6000, 40)
+    shapes = [choose_shapes(model_def, lengths, 1, 1024, concurrent=False)[0] for lengths in (mixed, alike)]
+    sizes = [(each.slots, each.source_pages, each.target_pages) for each in shapes]
+    assert sizes == [(1024, 3328, 2048), (1024, 3328, 3072)]
 
 
 def test_running_out_of_memory_retries_smaller_and_is_remembered(monkeypatch, capfd):
     sources, engine = sentences(SHALLOW, LENGTHS), engine_for(SHALLOW)
     expected, real, fitting = best_ids(decode(engine, sources)), runner.empty_state, 4
 
-    def limited(network, search, shape):
+    def limited(model_def, search, shape):
         if shape.slots > fitting:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return real(network, search, shape)
+        return real(model_def, search, shape)
 
     monkeypatch.setattr(runner, "empty_state", limited)
     for _ in range(2):
         assert best_ids(decode(engine, sources * 2, batch_size=8)) == expected * 2
-        decode(engine, sources[:1])  # Another pool comes between.
+        decode(engine, sources[:1])  # A runner of another shape comes between.
     assert capfd.readouterr().err.count("Out of device memory") == 1
     fitting = 0
     with pytest.raises(TransformerError, match="--beam"):
@@ -161,10 +156,8 @@ def test_an_accelerators_sizes_give_the_same_beams():
 
 
 @pytest.mark.slow
-def test_an_accelerator_follows_the_rules_as_a_cpu_does():
-    sources, rules = (
-        sentences(MARIAN_LIKE, LENGTHS[:6]),
-        {"no_repeat_ngram": 2, "repetition_penalty": 1.5, "min_length": 6},
-    )
-    on_a_cpu, on_a_gpu = (decode(engine_for(MARIAN_LIKE, hardware=each), sources, **rules) for each in (AVX2, GPU))
+def test_logits_processors_work_on_an_accelerator_as_on_a_cpu():
+    sources = sentences(MARIAN_LIKE, LENGTHS[:6])
+    options = {"no_repeat_ngram": 2, "repetition_penalty": 1.5, "min_length": 6}
+    on_a_cpu, on_a_gpu = (decode(engine_for(MARIAN_LIKE, hardware=each), sources, **options) for each in (AVX2, GPU))
     assert best_ids(on_a_gpu) == best_ids(on_a_cpu)

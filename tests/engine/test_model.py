@@ -19,7 +19,7 @@ SOURCES, TARGETS = sentences(SHALLOW, [9, 30, 2, 17, 40]), sentences(SHALLOW, [1
 @pytest.mark.parametrize(
     ("hardware", "precision", "per_token"), [(AVX2, "float32", 1e-5), (VNNI, "int8", 0.05), (GPU, "bfloat16", 0.02)]
 )
-def test_scores_equal_the_plain_models_and_the_stored_weights_are_kept(hardware, precision, per_token):
+def test_scores_equal_the_plain_models_and_the_stored_params_are_unchanged(hardware, precision, per_token):
     model = device_model(SHALLOW, precision=precision, hardware=hardware)
     for source, target, score in zip(
         SOURCES, TARGETS, score_pairs(model, TokenStore.of(SOURCES, TARGETS)), strict=True
@@ -29,7 +29,7 @@ def test_scores_equal_the_plain_models_and_the_stored_weights_are_kept(hardware,
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
-def test_flax_checks_the_shapes_of_prepared_weights(precision):
+def test_flax_checks_the_shapes_of_converted_weights(precision):
     params = jax.tree.map(np.copy, random_params(SHALLOW))
     for name in ("query", "key", "value"):
         params["encoder"]["layer_0"]["self_attention"][name]["kernel"] = np.ones((8, 16), np.float32)

@@ -21,8 +21,8 @@ def device_model(config, devices=2, precision="float32", hardware=AVX2):
     return DeviceModel(config, random_params(config), precision, local_devices(devices), hardware)
 
 
-def engine_for(config, **placing):
-    return Engine(device_model(config, **placing), SpecialTokens(config.start_id, config.end_id))
+def engine_for(config, **settings):
+    return Engine(device_model(config, **settings), SpecialTokens(config.start_id, config.end_id))
 
 
 def start(engine, sources, max_new_tokens=None, **options):
@@ -34,11 +34,11 @@ def decode(engine, sources, **options):
     return list(start(engine, sources, **options))
 
 
-def best_ids(found):
-    return [best.ids for best, *_ in found]
+def best_ids(results):
+    return [best.ids for best, *_ in results]
 
 
 def uncached(config, source, output, length=48):
-    """Each position's log-probabilities, and the output's."""
+    """The plain model's log-probabilities at each position, and their sum for the output's tokens."""
     log_probs = log_softmax(logits_of(config, batch_of(config, [[source]], [[output]], length))[0], axis=-1)
     return log_probs[: len(output)], log_probs[np.arange(len(output)), output].sum()

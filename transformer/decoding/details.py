@@ -261,16 +261,16 @@ def align(model: DeviceModel, sources: Sentences, targets: Sentences) -> list[Al
 
 
 @functools.lru_cache(maxsize=8)
-def _alignment_program(network: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
+def _alignment_program(model_def: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
     def log_probs_and_links(weights: Weights, batch: Batch) -> jax.Array:
-        source, target, config = batch.source, batch.target, network.config
+        source, target, config = batch.source, batch.target, model_def.config
         live, attention_inputs = (source.segments > 0) | batch.mask, []
 
         def attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> Any:
             attention_inputs.append((queries, keys, values))  # Fused attention never exposes its weights.
-            return network.backend.attention(live)(queries, keys, values, mask, scaled)
+            return model_def.backend.attention(live)(queries, keys, values, mask, scaled)
 
-        prediction: Any = network.bind(weights, live, attention, predicts=True, rounds=True)(source, target)
+        prediction: Any = model_def.bind(weights, live, attention, for_decoding=True)(source, target)
         labels = batch.labels.reshape(-1, 1)
         candidates = prediction.candidates(1, jnp.full_like(labels, NO_TOKEN), labels)
         log_probs = (candidates.logits[:, -1] - candidates.log_normalizer).reshape(batch.labels.shape)
@@ -286,7 +286,7 @@ def _alignment_program(network: ModelDef, devices: Devices) -> Callable[[Weights
         columns = mask.visible[:, 0].argmax(axis=-1, keepdims=True) + jnp.arange(links.shape[-1])
         return jnp.concatenate([log_probs[..., None], jnp.take_along_axis(links, columns, -1, mode="clip")], -1)
 
-    return network.cached(pmap(log_probs_and_links, devices, in_axes=(None, 0)), devices, "align")
+    return model_def.cached(pmap(log_probs_and_links, devices, in_axes=(None, 0)), devices, "align")
 
 
 def average_heads(

@@ -1,4 +1,9 @@
-"""The paged KV cache."""
+"""The paged KV cache: its page tables, the arrays sent to and from a device in each round, and the block manager.
+
+A slot has only the pages that it needs. So attention's cost follows the mean length, and one compiled shape serves both
+short and long sentences. Beam search never copies the cache: a page holds the entries of all the beams, and a mask
+says which entries are each beam's ancestors.
+"""
 
 import heapq
 import math
@@ -17,63 +22,52 @@ from transformer.engine.shapes import PAGE, EncoderShape, Occupancy, RunnerShape
 from transformer.search.options import SearchOptions
 from transformer.search.state import Finished, Sentence, Slots, SlotSettings, slot_settings
 
-# Entry e of a page is position e // beams, from beam e % beams.
+# Which cache entries each beam attends to. Entry e of a page was written at position e // beams, by beam e % beams.
 Visible = Bool[Array, "pages beams entries"]
-
-Message = TypeVar("Message")
+Tree = TypeVar("Tree")
 
 LOOK_AHEAD = 48  # How far down the queue to look for sentences that fill the encoder's rows.
 
 
-# What a caller asks of the engine, and what it gets back.
-
-
-# The cached keys and values on a device, in pages.
-# A slot has just the pages that it needs. So attention costs what the sentences' mean length costs, and one
-# compiled shape serves short and long ones alike. Beams are never copied: a page holds every beam's entries, and
-# a mask says which are each beam's ancestors. Only the host's ledger decides whose a page is.
-
-
 class PageTable(NamedTuple):
-    owner: Int[Array, " pages"]  # A slot, or the number of slots for none.
+    """The inverse of a block table: it maps each page to its slot."""
+
+    owner: Int[Array, " pages"]  # A page that is in no slot has the number of slots here.
     start: Int[Array, " pages"]  # The position of the page's first entry.
 
     def distances(self, positions: Int[Array, " slots"], beams: int) -> Int[Array, "pages entries"]:
-        """Each entry's position, minus its owner's."""
+        """Each entry's position, relative to the current position of the slot that owns it."""
         return (self.start - positions[self.owner])[:, None] + jnp.arange(PAGE * beams) // beams
 
     def page_at(self, positions: Int[Array, " slots"], wanted: Bool[Array, " slots"]) -> Int[Array, " slots"]:
-        """The page that holds each wanted slot's position. For the others, an index past the end."""
+        """The page that holds each `wanted` slot's position. Other slots get an out-of-range index."""
         owns = wanted[:, None] & (self.owner == jnp.arange(len(positions))[:, None])
         holds = owns & (self.start == (positions - positions % PAGE)[:, None])
         return jnp.where(holds, jnp.arange(len(self.owner)), len(self.owner)).min(axis=1)
 
-    def owned(self, slots: int, longest: int) -> Int[Array, "slots most"]:
-        """Each slot's pages in order, and then indices past the end. No slot has more than `longest` positions."""
+    def owned(self, slots: int, max_length: int) -> Int[Array, "slots max_pages"]:
+        """The block table: each slot's pages in order, padded with an out-of-range index."""
         pages = len(self.owner)
-        unused = jnp.full((slots, min(pages_for(longest), pages)), pages)
+        unused = jnp.full((slots, min(pages_for(max_length), pages)), pages)
         return unused.at[self.owner, self.start // PAGE].set(jnp.arange(pages), mode="drop")
 
 
 def with_new_entry(visible: Visible, distances: Int[Array, "pages entries"]) -> Visible:
-    """Each beam sees its own new entry. Whatever a page's last owner left beyond that is hidden."""
+    """Let each beam see its own new entry. Later entries are stale ones from the page's last owner, and are hidden."""
     _, beams, entries = visible.shape
-    own = jnp.arange(entries) % beams == jnp.arange(beams)[:, None]
-    return jnp.where(distances[:, None] < 0, visible, (distances[:, None] == 0) & own)
+    is_own = jnp.arange(entries) % beams == jnp.arange(beams)[:, None]
+    return jnp.where(distances[:, None] < 0, visible, (distances[:, None] == 0) & is_own)
 
 
 def reorder_beams(visible: Visible, table: PageTable, parents: Int[Array, "slots beams"]) -> Visible:
-    """Each beam sees what its parent saw."""
+    """Let each beam see the entries that its parent saw."""
     return jnp.take_along_axis(visible, parents[table.owner][:, :, None], axis=1)
 
 
-# What the host and a device tell each other in a round. Each array sent has a fixed cost, so a message is one.
-
-
 class StepInputs(NamedTuple):
-    scans: Any  # The most in this round.
-    starts: Any  # For each slot: whether it begins a new sentence.
-    room: Any  # For each slot: how many output tokens its pages hold. An idle slot has none.
+    scans: Any  # The maximum number of scans in this round.
+    starts: Any  # Whether each slot begins a new sentence.
+    room: Any  # How many output tokens fit in each slot's pages. It is 0 for an idle slot.
     source_length: Any
     settings: SlotSettings
     source_table: PageTable
@@ -107,37 +101,34 @@ def idle_inputs(shape: RunnerShape, constrained: bool = False) -> StepInputs:
     )
 
 
-def pack_arrays(message: Any) -> Any:
-    """A tree of booleans and 32-bit numbers as one array of int32, on the host or on a device."""
-    leaves = jax.tree.leaves(message)
-    words = [(leaf.astype(np.int32) if leaf.dtype == bool else leaf.view(np.int32)).ravel() for leaf in leaves]
-    return np.concatenate(words) if isinstance(words[0], np.ndarray) else jnp.concatenate(words)
+def pack_arrays(tree: Any) -> Any:
+    """Pack a tree of booleans and 32-bit numbers into one int32 array, since each transfer has a fixed cost."""
+    leaves = jax.tree.leaves(tree)
+    parts = [(leaf.astype(np.int32) if leaf.dtype == bool else leaf.view(np.int32)).ravel() for leaf in leaves]
+    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else jnp.concatenate(parts)
 
 
-def unpack_arrays(words: Any, like: Message) -> Message:
+def unpack_arrays(packed: Any, like: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(like)
     parts, first = [], 0
     for leaf in leaves:
-        part = words[first : first + math.prod(leaf.shape)].reshape(leaf.shape)
+        part = packed[first : first + math.prod(leaf.shape)].reshape(leaf.shape)
         parts.append(part != 0 if leaf.dtype == bool else part.view(leaf.dtype))
         first += part.size
     return jax.tree.unflatten(structure, parts)
 
 
-# The host's account of one device: which sentence has which slot, and which pages. Nothing else hands them out.
-
-
 @dataclass(eq=False)
 class Allocation:
-    """A sentence on the device."""
+    """The pages that one sentence holds on a device."""
 
     item: RequestItem
     source_pages: list[int]
     target_pages: list[int] = field(default_factory=list)
 
 
-class Origins(NamedTuple):
-    """Where a ledger's first slots and pages were in the one that it took over from."""
+class OldIndices(NamedTuple):
+    """After a migration, the old index of each slot and page in use. The fields follow the runner's `State`."""
 
     slots: list[int]
     source_pages: list[int]
@@ -145,32 +136,35 @@ class Origins(NamedTuple):
 
 
 class PageAllocator:
-    """The lowest free ones go first, so that rounding never depends on what an empty pool held before."""
+    """Allocates the lowest free pages first, so that floating-point results don't depend on earlier requests."""
 
-    def __init__(self, table: Any, nobody: int) -> None:
-        self._table, self._nobody = table, nobody
+    def __init__(self, table: Any, no_owner: int) -> None:
+        self._table, self._no_owner = table, no_owner
         self.free = list(range(len(table.owner)))
 
-    def take(self, count: int) -> list[int]:
+    def allocate(self, count: int) -> list[int]:
         return [heapq.heappop(self.free) for _ in range(count)]
 
     def assign(self, pages: list[int], slot: int) -> None:
         for number, page in enumerate(pages):
             self._table.owner[page], self._table.start[page] = slot, number * PAGE
 
-    def give_back(self, pages: list[int]) -> None:
+    def release(self, pages: list[int]) -> None:
         for page in pages:
-            self._table.owner[page] = self._nobody
+            self._table.owner[page] = self._no_owner
             heapq.heappush(self.free, page)
 
 
 class BlockManager:
-    """A sentence is first encoded into source pages, where it is *ready* until it has a slot and is *working*."""
+    """The host's record of one device's slots and pages. Nothing else assigns them.
+
+    A sentence is first encoded into source pages. It is then `ready` until it gets a slot, and `running` after that.
+    """
 
     def __init__(self, shape: RunnerShape, constrained: bool) -> None:
         self.shape, self._constrained = shape, constrained
         self.ready: deque[Allocation] = deque()
-        self.running: dict[int, Allocation] = {}  # By slot.
+        self.running: dict[int, Allocation] = {}  # The keys are slots.
         self._inputs: Any = idle_inputs(shape, constrained)
         self._source = PageAllocator(self._inputs.source_table, shape.slots)
         self._target = PageAllocator(self._inputs.target_table, shape.slots)
@@ -181,7 +175,7 @@ class BlockManager:
 
     @property
     def idle_slots(self) -> int:
-        """Those that no ready sentence is there to take."""
+        """The slots left once every ready sentence has one. It is negative if some have to wait."""
         return self.shape.slots - len(self)
 
     @property
@@ -196,93 +190,91 @@ class BlockManager:
 
     @property
     def out_of_pages(self) -> bool:
-        """Whether every working slot has filled its pages, and there are no more."""
+        """Whether every running slot has filled its pages, and no page is free."""
         return bool(self.running) and not self._target.free and bool((self.position >= self._inputs.room).all())
 
-    def encoder_inputs(self, waiting: deque[RequestItem], most: int, encoder: EncoderShape) -> np.ndarray:
-        """Take as many waiting sentences as the encoder's rows and the free pages hold."""
+    def encoder_inputs(self, waiting: deque[RequestItem], max_sentences: int, encoder: EncoderShape) -> np.ndarray:
+        """Pack as many waiting sentences as fit in the encoder's rows and the free pages, and mark them as ready."""
         rows: list[list[list[int]]] = [[] for _ in range(encoder.rows)]
         room = [encoder.length] * encoder.rows
         page = np.full(encoder, self.shape.source_pages, np.int32)
-        passed_over: list[RequestItem] = []
-        while waiting and most and len(passed_over) < LOOK_AHEAD:
+        skipped: list[RequestItem] = []
+        while waiting and max_sentences and len(skipped) < LOOK_AHEAD:
             item = waiting.popleft()
             length = len(item.sentence.ids)
             row = next((row for row, left in enumerate(room) if left >= length), None)
             if row is None or pages_for(length) > self.free_source_pages:
-                passed_over.append(item)
+                skipped.append(item)
                 continue
-            pages = self._source.take(pages_for(length))
-            page[row, encoder.length - room[row] :][:length] = [pages[place // PAGE] for place in range(length)]
+            pages = self._source.allocate(pages_for(length))
+            page[row, encoder.length - room[row] :][:length] = [pages[index // PAGE] for index in range(length)]
             rows[row].append(item.sentence.ids)
             room[row] -= length
             self.ready.append(Allocation(item, pages))
             item.request.encoded = True
-            most -= 1
-        waiting.extendleft(reversed(passed_over))
+            max_sentences -= 1
+        waiting.extendleft(reversed(skipped))
         return np.stack([*pack_lists(rows, encoder.length), page])
 
     def step_inputs(self, scans: int) -> np.ndarray:
-        """Hand out pages, and free slots to ready sentences. Returns the message for a round of `scans` scans."""
-        self._make_room(self.shape.scan_steps)
-        # Some pages are left for the sentences under way, which would otherwise wait for the newcomers.
+        """Allocate pages, give free slots to ready sentences, and return the packed StepInputs for a round."""
+        self._reserve_pages(self.shape.scan_steps)
+        # Some pages are left for the running sentences, which would otherwise have to wait for the new ones.
         spare_pages = len(self._target.free) - len(self.running) // 4
         count = max(min(spare_pages, len(self.ready)), 0)
         self.ready = deque(sorted(self.ready, key=lambda allocation: allocation.item.request.started))
         starting = {slot: self.ready.popleft() for slot in np.flatnonzero(self._inputs.room == 0)[:count].tolist()}
         starts = np.zeros(self.shape.slots, bool)
         for slot, allocation in starting.items():
-            allocation.target_pages = self._target.take(1)
+            allocation.target_pages = self._target.allocate(1)
             allocation.item.request.started = starts[slot] = True
-        self._seat(starting)
+        self._assign_slots(starting)
         if scans > 1:
-            self._make_room(scans * self.shape.scan_steps)
+            self._reserve_pages(scans * self.shape.scan_steps)
         return pack_arrays(self._inputs._replace(scans=np.array(scans, np.int32), starts=starts))
 
     def collect(self, outputs: StepOutputs) -> int:
-        """Give the sentences that have finished to their callers, and free their slots. Returns their number."""
+        """Store the finished sentences' results in their requests, and free their slots. Returns their number."""
         running = self._inputs.room > 0
         self.position[running] = outputs.position[running]
         slots = np.flatnonzero(running & ~outputs.running)
         tokens, *numbers = (part[slots] for part in outputs.finished)
-        for slot, *found in zip(slots.tolist(), tokens, *(part.tolist() for part in numbers), strict=True):
+        for slot, *columns in zip(slots.tolist(), tokens, *(part.tolist() for part in numbers), strict=True):
             item = self.running[slot].item
-            item.request.results[item.place] = [
+            item.request.results[item.sentence_index] = [
                 Hypothesis(ids[:length].tolist(), log_prob, rank)
-                for ids, length, log_prob, rank in zip(*found, strict=True)
+                for ids, length, log_prob, rank in zip(*columns, strict=True)
                 if rank != -np.inf
             ][: item.request.options.n_best]
             self._free(slot)
         return len(slots)
 
-    def drop(self, requests: set[Request]) -> None:
-        """Free what is held for these."""
+    def abort(self, requests: set[Request]) -> None:
+        """Free the slots and pages of these requests."""
         for slot in [slot for slot, allocation in self.running.items() if allocation.item.request in requests]:
             self._free(slot)
         for allocation in list(self.ready):
             if allocation.item.request in requests:
                 self.ready.remove(allocation)
-                self._source.give_back(allocation.source_pages)
+                self._source.release(allocation.source_pages)
 
-    def take_over(self, old: "BlockManager") -> Origins:
-        """Put another ledger's sentences in the first slots and pages of this one, which is empty."""
-        origins = Origins(list(old.running), [], [])
+    def migrate_from(self, old: "BlockManager") -> OldIndices:
+        """Move another block manager's sentences into the first slots and pages of this one, which is empty."""
+        old_indices = OldIndices(list(old.running), [], [])
 
-        def moved(allocation: Allocation) -> Allocation:
-            origins.source_pages.extend(allocation.source_pages)
-            origins.target_pages.extend(allocation.target_pages)
-            source, target = (
-                self._source.take(len(allocation.source_pages)),
-                self._target.take(len(allocation.target_pages)),
-            )
+        def reallocate(allocation: Allocation) -> Allocation:
+            old_indices.source_pages.extend(allocation.source_pages)
+            old_indices.target_pages.extend(allocation.target_pages)
+            source = self._source.allocate(len(allocation.source_pages))
+            target = self._target.allocate(len(allocation.target_pages))
             return Allocation(allocation.item, source, target)
 
-        self._seat(dict(enumerate(map(moved, old.running.values()))))
-        self.position[: len(old.running)] = old.position[origins.slots]
-        self.ready.extend(map(moved, old.ready))
-        return origins
+        self._assign_slots(dict(enumerate(map(reallocate, old.running.values()))))
+        self.position[: len(old.running)] = old.position[old_indices.slots]
+        self.ready.extend(map(reallocate, old.ready))
+        return old_indices
 
-    def _seat(self, by_slot: dict[int, Allocation]) -> None:
+    def _assign_slots(self, by_slot: dict[int, Allocation]) -> None:
         if not by_slot:
             return
         self.running |= by_slot
@@ -294,24 +286,24 @@ class BlockManager:
         for slot, allocation in by_slot.items():
             self._inputs.source_length[slot] = len(allocation.item.sentence.ids)
             self._source.assign(allocation.source_pages, slot)
-            self._assign_written(slot)
+            self._assign_target_pages(slot)
 
-    def _make_room(self, steps: int) -> None:
-        """Give each working slot the pages for that many more tokens, as far as there are any."""
+    def _reserve_pages(self, steps: int) -> None:
+        """Give each running slot the pages for `steps` more tokens, until no page is free."""
         inputs = self._inputs
         needed = np.minimum(np.minimum(self.position + steps, inputs.settings.max_new_tokens), self.shape.length)
         for slot in np.flatnonzero((inputs.room > 0) & (inputs.room < needed)).tolist():
             missing = pages_for(needed[slot] - inputs.room[slot])
-            self.running[slot].target_pages += self._target.take(min(missing, len(self._target.free)))
-            self._assign_written(slot)
+            self.running[slot].target_pages += self._target.allocate(min(missing, len(self._target.free)))
+            self._assign_target_pages(slot)
 
-    def _assign_written(self, slot: int) -> None:
+    def _assign_target_pages(self, slot: int) -> None:
         pages = self.running[slot].target_pages
         self._target.assign(pages, slot)
         self._inputs.room[slot] = min(len(pages) * PAGE, self.shape.length)
 
     def _free(self, slot: int) -> None:
         allocation = self.running.pop(slot)
-        self._source.give_back(allocation.source_pages)
-        self._target.give_back(allocation.target_pages)
+        self._source.release(allocation.source_pages)
+        self._target.release(allocation.target_pages)
         self._inputs.room[slot] = self.position[slot] = 0

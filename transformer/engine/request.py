@@ -41,5 +41,5 @@ class RequestItem(NamedTuple):
     """One sentence of a request."""
 
     request: Request
-    place: int
+    sentence_index: int
     sentence: Sentence

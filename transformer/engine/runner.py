@@ -1,4 +1,7 @@
-"""The model runner."""
+"""The model runner, which holds the slots and the KV cache of all the devices.
+
+It runs two compiled programs. One encodes sources into pages, and the other runs a round of the search.
+"""
 
 import functools
 from collections import deque
@@ -11,7 +14,6 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from transformer.data.batching import Packed
-from transformer.engine import block_manager
 from transformer.engine.block_manager import (
     BlockManager,
     StepInputs,
@@ -19,7 +21,9 @@ from transformer.engine.block_manager import (
     Visible,
     idle_inputs,
     pack_arrays,
+    reorder_beams,
     unpack_arrays,
+    with_new_entry,
 )
 from transformer.engine.model import DeviceModel, ModelDef, Weights
 from transformer.engine.request import Request, RequestItem
@@ -34,15 +38,12 @@ from transformer.search.loop import DecoderFunctions, run_scans
 from transformer.search.state import SearchConfig, Slots, new_slots, where_slots
 
 Layers = list[tuple[Keys, Values]]  # The pages of each decoder layer.
-# Packed sources, as tokens, segments and positions, and then the page in which each token's keys and values go.
+# The tokens, segments and positions of packed sources, and the page for each token's keys and values.
 EncoderInputs = Int[Array, "4 rows length"]
 
 
-# The two compiled programs of decoding: one encodes sources into pages, and one runs a round of the search.
-
-
 class TargetCache(NamedTuple):
-    """The cache of what the slots have written so far."""
+    """The cache of the decoder's self-attention."""
 
     visible: Visible
     layers: Layers
@@ -57,7 +58,7 @@ class State(NamedTuple):
 
 
 def empty_state(model_def: ModelDef, search: SearchConfig, shape: RunnerShape) -> State:
-    """One device's, as numpy arrays."""
+    """The initial state of one device, as numpy arrays."""
     config = model_def.config
 
     def layers(pages: int, entries: int) -> Any:
@@ -73,7 +74,7 @@ def empty_state(model_def: ModelDef, search: SearchConfig, shape: RunnerShape) -
 def encoding_program(model_def: ModelDef, devices: Devices) -> Callable[[Weights, Layers, Any], Layers]:
     def encode(weights: Weights, source: Layers, encoder_inputs: EncoderInputs) -> Layers:
         rows, page = Packed(*encoder_inputs[:3]), encoder_inputs[3].ravel()
-        model = model_def.bind(weights, live=rows.segments > 0, rounds=True)
+        model = model_def.bind(weights, live=rows.segments > 0, for_decoding=True)
         layers = model.decoder.read_source(model.encode(rows))
         by_token = jax.tree.map(lambda heads: heads.reshape(len(page), 1, *heads.shape[2:]), layers)
         entry = rows.positions.ravel() % PAGE
@@ -87,12 +88,12 @@ def round_program(
     model_def: ModelDef, search: SearchConfig, shape: RunnerShape, devices: Devices
 ) -> Callable[[Weights, Layers, Slots, TargetCache, Any], tuple[Slots, TargetCache, Array]]:
     def run_round(
-        weights: Weights, source: Layers, slots: Slots, target: TargetCache, message: Array
+        weights: Weights, source: Layers, slots: Slots, target: TargetCache, packed: Array
     ) -> tuple[Slots, TargetCache, Array]:
-        inputs = unpack_arrays(message, like=idle_inputs(shape, search.is_constrained))
+        inputs = unpack_arrays(packed, like=idle_inputs(shape, search.is_constrained))
         slots = where_slots(inputs.starts, new_slots(search, shape.slots, shape.length), slots)
         slots = slots._replace(running=slots.running & (inputs.room > 0))
-        model = _stepper(model_def, weights, source, inputs, shape.length)
+        model = _decoder_functions(model_def, weights, source, inputs, shape.length)
         slots, target = run_scans(
             search, inputs.settings, model, slots, target, inputs.room, shape.scan_steps, inputs.scans
         )
@@ -102,83 +103,75 @@ def round_program(
     return model_def.cached(program, devices, f"round {search} {shape}")
 
 
-def _stepper(
-    model_def: ModelDef, weights: Weights, source: Layers, inputs: StepInputs, longest: int
+def _decoder_functions(
+    model_def: ModelDef, weights: Weights, source: Layers, inputs: StepInputs, max_length: int
 ) -> DecoderFunctions:
     backend, table = model_def.backend, inputs.target_table
-    before_its_end = inputs.source_table.distances(inputs.source_length, beams=1) < 0
-    # A slot has room for more output than its source is long.
-    source_pages, pages = (each.owned(len(inputs.room), longest) for each in (inputs.source_table, table))
-    source_mask = PagedMask(inputs.source_table.owner, before_its_end[:, None], owned=source_pages)
+    in_source = inputs.source_table.distances(inputs.source_length, beams=1) < 0
+    # The limit on output tokens is always above the source's length, so it bounds both tables.
+    source_pages, target_pages = (each.owned(len(inputs.room), max_length) for each in (inputs.source_table, table))
+    source_mask = PagedMask(inputs.source_table.owner, in_source[:, None], owned=source_pages)
     store = store_aligned if backend.hardware.is_tpu else backend.store
 
     def step(target: TargetCache, tokens: Array, positions: Array, live: Array) -> tuple[Prediction, TargetCache]:
-        model: Any = model_def.bind(weights, live, backend.paged_attention(live), predicts=True, rounds=True)
+        model: Any = model_def.bind(weights, live, backend.paged_attention(live), for_decoding=True)
         beams, layers = tokens.shape[1], list(target.layers)
         page, distances = table.page_at(positions, live.any(axis=1)), table.distances(positions, beams)
-        visible = block_manager.with_new_entry(target.visible, distances)
+        visible = with_new_entry(target.visible, distances)
 
-        def keep(layer: int, keys: Heads, values: Heads) -> tuple[Keys, Values]:
+        def update_cache(layer: int, keys: Heads, values: Heads) -> tuple[Keys, Values]:
             layers[layer] = store(layers[layer], page, positions % PAGE * beams, (keys, values))
             return layers[layer]
 
-        # A slot that has ended may stand just past the last position that the model has.
-        in_use = jnp.where(live.any(axis=1), positions, 0)
-        x = model.embedding(tokens, model.decoder_positions.encoding(in_use[:, None], longest))
-        target_mask = PagedMask(table.owner, visible, model.decoder_positions.bias(distances), pages)
-        caches = [functools.partial(keep, layer) for layer in range(len(layers))]
+        # A finished slot's position may be just past the end of the model's position table.
+        safe_positions = jnp.where(live.any(axis=1), positions, 0)
+        x = model.embedding(tokens, model.decoder_positions.encoding(safe_positions[:, None], max_length))
+        target_mask = PagedMask(table.owner, visible, model.decoder_positions.bias(distances), target_pages)
+        caches = [functools.partial(update_cache, layer) for layer in range(len(layers))]
         x = model.decoder(x, source, target_mask, source_mask, caches=caches)
         return model.embedding.logits(x), TargetCache(visible, layers)
 
-    def follow(target: TargetCache, parents: Array) -> TargetCache:
-        return target._replace(visible=block_manager.reorder_beams(target.visible, table, parents))
+    def reorder_cache(target: TargetCache, parents: Array) -> TargetCache:
+        return target._replace(visible=reorder_beams(target.visible, table, parents))
 
-    return DecoderFunctions(step, follow)
-
-
-# The slots and pages of all the devices, and the rounds that are run on them.
+    return DecoderFunctions(step, reorder_cache)
 
 
 class ModelRunner:
     def __init__(
         self, model: DeviceModel, search: SearchConfig, shape: RunnerShape, old: "ModelRunner | None" = None
     ) -> None:
-        """The sentences of the `old` pool go on in this one from where they are, each on the same device."""
-        self.shape, self.block_managers = (
-            shape,
-            [BlockManager(shape, search.is_constrained) for _ in range(shape.devices)],
-        )
+        """The `old` runner's sentences continue in this one from where they are, each on the same device."""
+        self.shape = shape
+        self.block_managers = [BlockManager(shape, search.is_constrained) for _ in range(shape.devices)]
         self._devices, self._weights = model.devices[: shape.devices], model.weights_on(shape.devices)
-        model_def = model.model_def.on(shape.devices)
+        model_def = model.model_def.for_devices(shape.devices)
         self._encode = encoding_program(model_def, self._devices)
         self._run_round = round_program(model_def, search, shape, self._devices)
         empty = empty_state(model_def, search, shape)
-        self.state = jax.tree.map(self._filled, empty) if old is None else self._moved(empty, old)
-        self._like_a_report = StepOutputs.of(empty.slots)
+        self.state = jax.tree.map(self._to_devices, empty) if old is None else self._migrate_state(empty, old)
+        self._output_structure = StepOutputs.of(empty.slots)
         self._outputs: jax.Array | None = None
-        # Loading and compiling leave gaps in the heap, which matter only beside a large cache.
-        self._untidy = shape.slots > MIN_SLOTS
+        # Loading and compiling leave freed memory in the heap. It is worth releasing only if the cache is large.
+        self._trim_heap = shape.slots > MIN_SLOTS
 
     def items(self) -> list[RequestItem]:
-        return [
-            allocation.item
-            for manager in self.block_managers
-            for allocation in (*manager.ready, *manager.running.values())
-        ]
+        managers = self.block_managers
+        return [allocation.item for manager in managers for allocation in (*manager.ready, *manager.running.values())]
 
     def running_requests(self) -> set[Request]:
         return {allocation.item.request for manager in self.block_managers for allocation in manager.running.values()}
 
     @property
     def occupancy(self) -> Occupancy:
-        most = Occupancy(*map(max, zip(*(manager.occupancy for manager in self.block_managers), strict=True)))
-        return most._replace(devices=self.shape.devices if any(self.block_managers[1:]) else 1)
+        peak = Occupancy(*map(max, zip(*(manager.occupancy for manager in self.block_managers), strict=True)))
+        return peak._replace(devices=self.shape.devices if any(self.block_managers[1:]) else 1)
 
     def admit(self, waiting: deque[RequestItem], encoder: EncoderShape) -> None:
-        """Encode waiting sentences, for as long as that is worth it."""
+        """Run the encoder on waiting sentences until no more are needed or fit. This is the prefill."""
         while waiting and self._worth_encoding(waiting, encoder):
             before, share = len(waiting), -(-len(waiting) // len(self.block_managers))
-            # The emptiest device chooses first, or a trickle of sentences would all queue for the same one.
+            # The emptiest device chooses first, or sentences that arrive one by one would all go to the same device.
             by_load = sorted(self.block_managers, key=len)
             encoder_inputs = {id(manager): manager.encoder_inputs(waiting, share, encoder) for manager in by_load}
             if len(waiting) == before:
@@ -192,41 +185,40 @@ class ModelRunner:
         slots, source, target = self.state
         slots, target, self._outputs = self._run_round(self._weights, source, slots, target, inputs)
         self.state = State(slots, source, target)
-        if self._untidy:
+        if self._trim_heap:
             release_freed_memory()
-            self._untidy = False
+            self._trim_heap = False
 
     def finish_round(self) -> int:
-        """Wait for the round under way, if there is one. Returns how many sentences it finished."""
+        """Wait for the current round, if there is one. Returns how many sentences it finished."""
         if self._outputs is None:
             return 0
         outputs, self._outputs = np.asarray(self._outputs), None
         by_device = zip(self.block_managers, outputs, strict=True)
-        return sum(manager.collect(unpack_arrays(outputs, self._like_a_report)) for manager, outputs in by_device)
+        return sum(manager.collect(unpack_arrays(outputs, self._output_structure)) for manager, outputs in by_device)
 
     def _worth_encoding(self, waiting: deque[RequestItem], encoder: EncoderShape) -> bool:
         """All devices encode at once, so one with a few idle slots waits until the others have room too."""
         if not waiting[0].request.encoded:
-            return True  # So that it is there to take the next free slot.
+            return True  # A new request is encoded at once, so that it can take the next free slot.
         if all(manager.idle_slots <= 0 for manager in self.block_managers):
             return False
-        full_load = all(manager.free_source_pages >= encoder.pages for manager in self.block_managers)
-        return full_load or not all(self.block_managers) or not waiting[0].request.started
+        batch_fits = all(manager.free_source_pages >= encoder.pages for manager in self.block_managers)
+        return batch_fits or not all(self.block_managers) or not waiting[0].request.started
 
-    def _moved(self, empty: State, old: "ModelRunner") -> State:
-        origins = [
-            manager.take_over(before) for manager, before in zip(self.block_managers, old.block_managers, strict=False)
+    def _migrate_state(self, empty: State, old: "ModelRunner") -> State:
+        managers = zip(self.block_managers, old.block_managers, strict=False)
+        by_device = [manager.migrate_from(old_manager) for manager, old_manager in managers]
+        parts = [
+            jax.tree.map(functools.partial(self._to_devices, old_indices=old_indices), part, old_part)
+            for part, old_part, old_indices in zip(empty, old.state, zip(*by_device, strict=True), strict=True)
         ]
-        # State's parts are in the same order as the origins'.
-        parts = zip(empty, old.state, zip(*origins, strict=True), strict=True)
-        return State(
-            *(jax.tree.map(functools.partial(self._filled, origins=each), part, before) for part, before, each in parts)
-        )
+        return State(*parts)
 
-    def _filled(self, empty: np.ndarray, old: Any = None, origins: Sequence[list[int]] = ()) -> jax.Array:
-        """An array for all the devices. Its first entries on each are the old one's at `origins`."""
+    def _to_devices(self, empty: np.ndarray, old: Any = None, old_indices: Sequence[list[int]] = ()) -> jax.Array:
+        """Copy `empty` to each device, with its first entries replaced by those of `old` at that device's indices."""
         array = np.stack([empty] * len(self._devices))
-        for new, before, places in zip(array, np.asarray(old) if origins else (), origins, strict=False):
+        for new, before, indices in zip(array, np.asarray(old) if old_indices else (), old_indices, strict=False):
             shared = tuple(slice(size) for size in np.minimum(new.shape[1:], before.shape[1:]))
-            new[(slice(len(places)), *shared)] = before[(places, *shared)]
+            new[(slice(len(indices)), *shared)] = before[(indices, *shared)]
         return shard_by_device(array, self._devices)

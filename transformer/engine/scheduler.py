@@ -57,7 +57,7 @@ class Scheduler:
     def _remove(self, requests: set[Request]) -> None:
         self._waiting = deque(item for item in self._waiting if item.request not in requests)
         for manager in () if self._runner is None else self._runner.block_managers:
-            manager.drop(requests)
+            manager.abort(requests)
 
     def _add(self, new: list[Request], concurrent: bool) -> None:
         queues: dict[Request, list[RequestItem]] = defaultdict(list)

@@ -10,26 +10,25 @@ from transformer.engine.model import ModelDef
 from transformer.kernels.hardware import Hardware
 from transformer.model.config import ModelConfig
 
-MIN_SLOTS = 4  # Unless there is only one.
-# Where the weights don't fit in a processor's caches, a few sentences do best on one device, which reads them once.
-CACHED_WEIGHTS, SMALL_BATCH = 8_000_000, 16
-SHORTEST_LENGTH = 256
-LAST_WAVES = 3
+PAGE = 16  # The number of positions in a page.
+MIN_SLOTS = 4  # This is the smallest batch, apart from a single slot.
 MANY_SLOTS = 128
-# Enough to keep an accelerator busy. More would wait in pages, which every step reads.
+MIN_OUTPUT_LENGTH = 256  # A slot can hold at least this many output tokens.
+LAST_WAVES = 3  # A wave is one sentence for each slot.
+# If the parameters don't fit in the processor's caches, a small batch is fastest on one device, which reads them once.
+MAX_CACHED_PARAMS, SMALL_BATCH = 8_000_000, 16
+# This keeps an accelerator busy. More tokens would only wait in pages, which every step reads.
 MAX_ENCODER_TOKENS = 4096
-# With nobody waiting for a slot or an answer, the host needs to hear from the devices only now and then.
+# Rounds can be this long when nothing is waiting for a slot, and no other caller is waiting for a result.
 LONG_ROUND_STEPS = 32
 # Where an idle slot costs little, it may wait this long, so that the devices seldom wait for the host or each other.
 REFILL_STEPS = 12
-# With several callers, a round is as short as it can be while the host's part in it stays small.
-SHARED_ROUND_WEIGHTS = {"int8": 240_000_000, "bfloat16": 100_000_000, "float32": 100_000_000}
-
-PAGE = 16  # Positions in a page.
+# With concurrent callers, a round ends once it has read this many parameters: enough to keep host overhead small.
+CONCURRENT_ROUND_PARAMS = {"int8": 240_000_000, "bfloat16": 100_000_000, "float32": 100_000_000}
 
 
 class Occupancy(NamedTuple):
-    """How much of a pool its sentences take up, on the device where it is most."""
+    """How much of a model runner is in use. Each size is the maximum over the devices."""
 
     devices: int
     slots: int
@@ -49,13 +48,13 @@ class EncoderShape(NamedTuple):
 
 @dataclass(frozen=True)
 class RunnerShape:
-    """The sizes of a pool, for each of its devices. Each shape is compiled once for each kind of search."""
+    """The sizes of a model runner, on each of its devices. Each shape is compiled once for each SearchConfig."""
 
     devices: int
     slots: int
     source_pages: int
     target_pages: int
-    length: int  # The most output tokens in a slot.
+    length: int  # The maximum number of output tokens in a slot.
     scan_steps: int
 
     def is_enough_for(self, wanted: "RunnerShape") -> bool:
@@ -71,22 +70,26 @@ class RunnerShape:
         return occupancy.slots <= self.slots and self.grown_for(occupancy, encoder) == self
 
     def grown_for(self, occupancy: Occupancy, encoder: EncoderShape) -> "RunnerShape":
-        """With the pages for the sentences under way, and for the encoder's next load."""
+        """A shape that is large enough for the current sentences and for the encoder's next batch."""
         return replace(
             self,
             devices=max(self.devices, occupancy.devices),
-            source_pages=_doubled_to(self.source_pages, occupancy.source_pages + encoder.pages),
-            target_pages=_doubled_to(self.target_pages, occupancy.target_pages),
-            length=_doubled_to(self.length, occupancy.length),
+            source_pages=_double_to(self.source_pages, occupancy.source_pages + encoder.pages),
+            target_pages=_double_to(self.target_pages, occupancy.target_pages),
+            length=_double_to(self.length, occupancy.length),
         )
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
 def round_steps(model_def: ModelDef, concurrent: bool, refills: bool) -> int:
-    """`refills` says that sentences are waiting for slots."""
+    """The number of decoding steps in the next round. `refills` says that sentences are waiting for slots."""
     if refills:
         return REFILL_STEPS if model_def.backend.skips_idle_rows and not concurrent else 1
-    shared = SHARED_ROUND_WEIGHTS[model_def.backend.precision] // _weights_in_a_step(model_def.config)
-    return min(shared, LONG_ROUND_STEPS) if concurrent else LONG_ROUND_STEPS
+    concurrent_steps = CONCURRENT_ROUND_PARAMS[model_def.backend.precision] // _params_per_step(model_def.config)
+    return min(concurrent_steps, LONG_ROUND_STEPS) if concurrent else LONG_ROUND_STEPS
 
 
 def default_slots(model_def: ModelDef, beam: int) -> int:
@@ -96,24 +99,24 @@ def default_slots(model_def: ModelDef, beam: int) -> int:
 def choose_shapes(
     model_def: ModelDef, lengths: np.ndarray, devices: int, max_slots: int, concurrent: bool
 ) -> tuple[RunnerShape, EncoderShape]:
-    """For sources of these lengths. `crowded` says that other callers are likely to join.
+    """Choose the shapes for sources of these lengths. `concurrent` says that other callers are likely to join.
 
-    Every size comes from a short ladder, so that few shapes are ever compiled. None depends on the options:
-    a pool grows when its outputs turn out to be long.
+    Every size is rounded to one of a few buckets, so that few shapes are ever compiled. None depends on the options:
+    a model runner grows when its outputs turn out to be long.
     """
-    hardware, heavy = model_def.backend.hardware, _weights_in_a_step(model_def.config) > CACHED_WEIGHTS
+    hardware, is_large = model_def.backend.hardware, _params_per_step(model_def.config) > MAX_CACHED_PARAMS
     longest, sizes = int(lengths.max()), hardware.sizes
-    length = power_of_two(max(2 * longest, SHORTEST_LENGTH))
+    length = power_of_two(max(2 * longest, MIN_OUTPUT_LENGTH))
     if len(lengths) == 1 and not concurrent:
         devices = slots = 1
-    elif concurrent and heavy and len(lengths) <= min(SMALL_BATCH, max_slots):
+    elif concurrent and is_large and len(lengths) <= min(SMALL_BATCH, max_slots):
         devices, slots = 1, min(power_of_two(max(len(lengths), MIN_SLOTS)), max_slots)
     elif len(lengths) <= devices and not concurrent:
         slots = 1
     else:
-        slots = _slots(hardware, lengths.sum() / longest / devices, max_slots)
-    few = slots <= (SMALL_BATCH if concurrent else MIN_SLOTS)
-    encoder_length = power_of_two(max(longest, 64 if few else 128))
+        slots = _choose_slots(hardware, lengths.sum() / longest / devices, max_slots)
+    is_small_batch = slots <= (SMALL_BATCH if concurrent else MIN_SLOTS)
+    encoder_length = power_of_two(max(longest, 64 if is_small_batch else 128))
     steps = min(sizes.scan_steps, slots) if hardware.is_cpu else sizes.scan_steps
     if slots == 1:
         pages = encoder_length // PAGE
@@ -122,11 +125,11 @@ def choose_shapes(
     tokens = power_of_two(slots * sizes.encoder_tokens_per_slot)
     tokens = tokens if hardware.is_cpu else min(tokens, MAX_ENCODER_TOKENS)
     encoder = EncoderShape(max(tokens // encoder_length, 1), encoder_length)
-    # Weighted by length, since a long sentence also stays long.
+    # The mean is weighted by length, since a long sentence also holds its pages for longer.
     typical_pages = (lengths * np.ceil(lengths / PAGE)).sum() / lengths.sum()
-    # The few sentences of a small crowd say little about the next ones.
-    pages = slots * _ladder(max(typical_pages, 4 if concurrent and few else 2))
-    # Many outputs of mixed lengths are each at another stage, and so hold the mean of one page and all their pages.
+    # A few sentences from concurrent callers say little about the next ones, so they get more room.
+    pages = slots * _round_pages(max(typical_pages, 4 if concurrent and is_small_batch else 2))
+    # In a large batch of mixed lengths, the outputs are at different stages, so the average one holds half its pages.
     staggered = not hardware.is_cpu and slots >= MANY_SLOTS and 3 * typical_pages <= 2 * pages_for(longest)
     target_pages = max((slots + pages) // 2 if staggered else pages, length // PAGE)
     # The sentences that are encoded ahead need source pages too.
@@ -134,40 +137,36 @@ def choose_shapes(
 
 
 def starting_order(lengths: np.ndarray, slots: int) -> list[int]:
-    """Roughly the input's order, which keeps the mix of lengths steady, but with no long one left till last."""
+    """Roughly the input's order, which keeps the mix of lengths steady, but with no long sentence left until last."""
     if len(lengths) == 1:
         return [0]
     latest_start = lengths.sum() / slots - 1.5 * lengths
     starts = np.where(latest_start > 0, latest_start * np.linspace(0, 1, len(lengths)), latest_start)
     order = np.argsort(starts, kind="stable").tolist()
-    # The last few waves of sentences go by falling length, so that the slots all end at about the same time.
+    # The last few waves of sentences go longest first, so that the slots all end at about the same time.
     last = sorted(order[-LAST_WAVES * slots :], key=lambda index: -lengths[index])
     return order[: -len(last)] + last
 
 
-def _slots(hardware: Hardware, busy: float, most: int) -> int:
+def _choose_slots(hardware: Hardware, busy: float, max_slots: int) -> int:
     """`busy` slots would have work until the longest sentence ends. A few more are worth their idle time."""
-    for slots in (most, most // 2, most * 3 // 8, most // 4):
+    for slots in (max_slots, max_slots // 2, max_slots * 3 // 8, max_slots // 4):
         if MIN_SLOTS < slots <= 1.25 * busy:
             return slots
     if hardware.is_cpu:
-        return min(MIN_SLOTS if busy < 8 else 16, most)
-    # An accelerator's small step takes hardly longer with more rows, so the rest of the ladder rounds up.
-    return min(MIN_SLOTS if busy <= MIN_SLOTS else max(min(power_of_two(busy), most // 4), 16), most)
+        return min(MIN_SLOTS if busy < 8 else 16, max_slots)
+    # An accelerator's small step takes hardly longer with more rows, so the number is rounded up.
+    return min(MIN_SLOTS if busy <= MIN_SLOTS else max(min(power_of_two(busy), max_slots // 4), 16), max_slots)
 
 
-def _weights_in_a_step(config: ModelConfig) -> int:
+def _params_per_step(config: ModelConfig) -> int:
     layer = 6 * config.heads * config.head_width + 2 * config.feed_forward
     return config.width * (config.decoder_layers * layer + config.vocab_size)
 
 
-def _ladder(at_least: float) -> int:
+def _round_pages(at_least: float) -> int:
     return 3 if 2 < at_least <= 3.5 else power_of_two(at_least)
 
 
-def _doubled_to(size: int, at_least: int) -> int:
+def _double_to(size: int, at_least: int) -> int:
     return size * power_of_two(at_least / size)
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
