@@ -82,9 +82,9 @@ def test_version(cli):
 def test_a_mistake_is_a_plain_line_and_status_2(cli, tmp_path, monkeypatch, command, cause):
     monkeypatch.chdir(tmp_path)
     write_lines(tmp_path / "in.txt", ["a"])
-    status, output, said = cli(*command.split())
-    assert (status, output, said.count("\n")) == (2, "", 1)
-    assert cause in said
+    status, output, stderr = cli(*command.split())
+    assert (status, output, stderr.count("\n")) == (2, "", 1)
+    assert cause in stderr
 
 
 GERMAN = [
@@ -109,8 +109,8 @@ def test_evaluate_equals_sacrebleus_command(cli, tmp_path, texts, tokenize):
 
 def bleu_of(cli, folder, outputs, *references):
     output, *paths = (write_lines(folder / str(n), lines) for n, lines in enumerate([outputs, *references]))
-    _, printed, said = cli("evaluate", "--hypotheses", output, "--reference", *paths, "--json")
-    return json.loads(printed), said
+    _, printed, stderr = cli("evaluate", "--hypotheses", output, "--reference", *paths, "--json")
+    return json.loads(printed), stderr
 
 
 def test_japanese_is_scored_by_characters(cli, tmp_path):
@@ -125,25 +125,25 @@ def test_a_blank_reference_is_absent(cli, tmp_path):
     whole = [first, "the answer that she gave to us was yes"]
     scores, _ = bleu_of(cli, tmp_path, [first, "yes"], whole, ["a dog ran over the wide road", " "])
     assert scores["bleu"] == pytest.approx(100 * np.exp(1 - 16 / 8))  # All is right, but it is half as long.
-    scores, said = bleu_of(cli, tmp_path, [first, "yes"], [first, ""])
-    assert (scores["bleu"], "left out 1 of 2 lines" in said) == (pytest.approx(100), True)
+    scores, stderr = bleu_of(cli, tmp_path, [first, "yes"], [first, ""])
+    assert (scores["bleu"], "left out 1 of 2 lines" in stderr) == (pytest.approx(100), True)
 
 
 def test_markup_does_not_earn_bleu_unseen(cli, tmp_path):
     assert "wrapped in tags" in bleu_of(cli, tmp_path, ["<p><b>xx yy</b></p>"], ["<p><b>It rains.</b></p>"])[1]
     subtitles = ROOT / "tests/formats/samples/talk.srt"
-    status, _, said = cli("evaluate", "--hypotheses", subtitles, "--reference", subtitles, "--beam", 3)
-    assert (status, "holds subtitles" in said, "not used: --beam" in said) == (2, True, True)
+    status, _, stderr = cli("evaluate", "--hypotheses", subtitles, "--reference", subtitles, "--beam", 3)
+    assert (status, "holds subtitles" in stderr, "not used: --beam" in stderr) == (2, True, True)
 
 
 def test_an_int8_model_scores_and_a_blank_pair_is_flagged(cli, run_folder, model, tmp_path):
     pairs = write_lines(tmp_path / "pairs.tsv", [f" {SOURCES[0]}\t{TARGETS[0]}", "\t", f"{SOURCES[0]}\t"])
     flags = "--model", run_folder, "--devices", 2, "--precision", "int8", "--format", "jsonl"
-    status, printed, said = cli("score", *flags, "--input", pairs)
+    status, printed, stderr = cli("score", *flags, "--input", pairs)
     right, *blank = map(json.loads, printed.splitlines())
     assert (status, right["score"]) == (0, pytest.approx(model.score(SOURCES[:1], TARGETS[:1])[0], abs=0.2))
     assert [(each["score"], each["flags"]) for each in blank] == [(None, ["empty"])] * 2
-    assert "empty on 2 (line 2, 3)" in said
+    assert "empty on 2 (line 2, 3)" in stderr
     assert np.isnan(model.score(["", SOURCES[0]], ["", " "])).all()
 
 

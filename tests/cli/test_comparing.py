@@ -59,8 +59,8 @@ def test_a_line_without_a_reference_leaves_both_systems(compare):
 
 def test_a_baseline_of_another_length_is_refused_before_the_model_is_read(cli, files):
     pairs, old = files(["a\tb", "c\td"], ["b"])
-    status, _, said = cli("evaluate", "--model", "absent", "--input", pairs, "--baseline", old)
-    assert (status, f"{old} has 1 lines" in said) == (2, True)
+    status, _, stderr = cli("evaluate", "--model", "absent", "--input", pairs, "--baseline", old)
+    assert (status, f"{old} has 1 lines" in stderr) == (2, True)
 
 
 @pytest.mark.slow

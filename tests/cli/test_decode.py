@@ -33,8 +33,8 @@ def test_auto_is_the_precision_that_suits_the_processor(
 ):
     processor(*features)
     monkeypatch.setattr(selection, "MIN_INT8_WIDTH", 1)
-    _, found, said = decode("--input", write_lines(source, SOURCES[:1]), "--format", "jsonl", "--beam", 1)
-    assert f"tokens/s in {chosen}, with XLA's kernels." in said
+    _, found, stderr = decode("--input", write_lines(source, SOURCES[:1]), "--format", "jsonl", "--beam", 1)
+    assert f"tokens/s in {chosen}, with XLA's kernels." in stderr
     (expected,) = transformer.load(run_folder, precision=chosen, devices=2).translate_detailed(SOURCES[:1], beam=1)
     assert (json.loads(found)["text"], json.loads(found)["score"]) == (expected.text, expected.score)
 
@@ -45,10 +45,10 @@ def test_none_leaves_an_optional_setting_to_the_model(decode, source):
 
 def test_text_and_json_lines_equal_the_api(decode, source, model):
     expected = model.translate_detailed(source.read_text().splitlines())
-    status, text, said = decode("--input", source)
+    status, text, stderr = decode("--input", source)
     assert (status, text) == (0, "".join(each.text + "\n" for each in expected))
-    assert "11 lines" in said
-    assert "split on 1 (line 11)" in said
+    assert "11 lines" in stderr
+    assert "split on 1 (line 11)" in stderr
     found = [json.loads(line) for line in decode("--input", source, "--format", "jsonl")[1].splitlines()]
     keys = ("text", "score", "input_tokens", "output_tokens", "flags")
     assert found == [{key: getattr(each, key) for key in keys} for each in expected]
@@ -88,9 +88,9 @@ def test_resuming_from_any_cut_equals_the_unbroken_output(decode, source, tmp_pa
     window = len(b"".join(whole.splitlines(keepends=True)[:4]))
     for cut in (0, 20, window - 1, window, window + 15, len(whole)):
         output.write_bytes(whole[:cut])
-        status, _, said = decode(*command)
+        status, _, stderr = decode(*command)
         assert (status, output.read_bytes()) == (0, whole)
-        assert ("Resuming" in said) == (cut >= window)
+        assert ("Resuming" in stderr) == (cut >= window)
 
 
 def test_resuming_refuses_changes_and_keeps_the_output(decode, source, tmp_path, run_folder):
@@ -110,9 +110,9 @@ def test_resuming_refuses_changes_and_keeps_the_output(decode, source, tmp_path,
 def test_the_output_cannot_overwrite_the_input(decode, source, tmp_path):
     before = source.read_bytes()
     (tmp_path / "link").symlink_to(source)
-    status, _, said = decode("--input", source, "--output", tmp_path / "link")
+    status, _, stderr = decode("--input", source, "--output", tmp_path / "link")
     assert (status, source.read_bytes()) == (2, before)
-    assert "also the input" in said
+    assert "also the input" in stderr
 
 
 @pytest.mark.slow
@@ -123,7 +123,7 @@ def test_a_pipe_is_answered_line_by_line_and_ctrl_c_is_quiet(run_folder, model):
             assert child.stdout.readline() == model.translate([line])[0] + "\n"
         child.send_signal(signal.SIGINT)
         assert child.wait(30) == 128 + signal.SIGINT
-        assert len(child.stderr.read().splitlines()) == 1  # Which weights were used.
+        assert len(child.stderr.read().splitlines()) == 1  # The one line says which checkpoint was used.
 
 
 @pytest.mark.slow

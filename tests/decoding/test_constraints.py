@@ -40,8 +40,8 @@ def test_the_search_writes_mask_tokens_that_the_model_never_would(model):
 
 
 def test_a_strings_sentences_are_translated_apart_unless_it_has_tags(model):
-    request = model.pipeline({"protect": True, **OPTIONS})
-    lines = request.prepare(
+    pipeline = model.pipeline({"protect": True, **OPTIONS})
+    lines = pipeline.prepare(
         ["Delete {name}? It is old.", "Delete <b>it? It</b> is old.", "Delete it? It is old.", "Gone. %s"]
     )
     assert [len(line.sentences) for line in lines] == [2, 1, 1, 1]
@@ -79,9 +79,9 @@ def test_a_term_too_long_for_the_search_is_masked_like_a_span(model):
 def test_a_term_stays_inside_its_tags(model):
     first, term, *rest = SOURCES[0].split()
     line = f"{first} <b>{term}</b> {' '.join(rest)}"
-    request = model.pipeline({"protect": True, "glossary": {term: "Zebra"}, **OPTIONS})
-    request._mask_tokens = default_mask_tokens(bool)  # This model doesn't copy brackets unless it is forced to.
-    (found,) = request.translate(request.prepare([line]))
+    pipeline = model.pipeline({"protect": True, "glossary": {term: "Zebra"}, **OPTIONS})
+    pipeline._mask_tokens = default_mask_tokens(bool)  # This model doesn't copy brackets unless it is forced to.
+    (found,) = pipeline.translate(pipeline.prepare([line]))
     assert re.search("<b>.*Zebra.*</b>", found.text) and "guessed_span" not in found.flags
 
 

@@ -36,8 +36,8 @@ def nllb(folder):
     return load(folder)
 
 
-def prepared(model, text, **options):
-    """The pieces of each sentence's source, and of what is forced."""
+def prepared_tokens(model, text, **options):
+    """For each sentence, the tokens of its source and the tokens that its output is forced to begin with."""
     (line,) = model.pipeline(options).prepare([text])
     return [
         [[model.tokenizer.piece(token) for token in ids] for ids in (each.ids, each.forced)] for each in line.sentences
@@ -64,18 +64,20 @@ def test_each_line_has_its_own_languages_and_nothing_is_compiled_for_them(nllb):
 @pytest.mark.slow
 def test_scores_are_of_labels_that_begin_with_the_language(nllb):
     languages = {"source_language": "en", "target_language": ["de", "ru", "de"]}
-    made = nllb.batch(LINES, SENTENCES[3:6], **languages)
-    assert [nllb.tokenizer.piece(token) for token in made.labels[:, 0]] == ["deu_Latn", "rus_Cyrl", "deu_Latn"]
-    logits = np.asarray(nllb.module.apply({"params": nllb.params}, made.source, made.target))
-    chosen = np.take_along_axis(logits, made.labels[..., None], -1)[..., 0] - np.logaddexp.reduce(logits, -1)
-    assert nllb.score(LINES, SENTENCES[3:6], **languages) == pytest.approx((chosen * made.mask).sum(1), abs=1e-2)
+    batch = nllb.batch(LINES, SENTENCES[3:6], **languages)
+    assert [nllb.tokenizer.piece(token) for token in batch.labels[:, 0]] == ["deu_Latn", "rus_Cyrl", "deu_Latn"]
+    logits = np.asarray(nllb.module.apply({"params": nllb.params}, batch.source, batch.target))
+    chosen = np.take_along_axis(logits, batch.labels[..., None], -1)[..., 0] - np.logaddexp.reduce(logits, -1)
+    assert nllb.score(LINES, SENTENCES[3:6], **languages) == pytest.approx((chosen * batch.mask).sum(1), abs=1e-2)
     english, french = nllb.encode([LINES[0]] * 2, source_language=["en", "fr"])
     assert english.shape == french.shape
     assert not np.allclose(english, french, atol=1e-3)
 
 
 def test_every_sentence_of_a_line_gets_both_languages_and_a_forced_start_comes_after(nllb):
-    first, second = prepared(nllb, "It is small. It is new.", split_sentences=True, forced_start="Haus", **GERMAN)
+    first, second = prepared_tokens(
+        nllb, "It is small. It is new.", split_sentences=True, forced_start="Haus", **GERMAN
+    )
     assert first[0][0] == second[0][0] == "eng_Latn"
     assert (first[1][0], "".join(first[1][1:]), second[1]) == ("deu_Latn", "▁Haus", ["deu_Latn"])
     assert nllb.translate(["42", ""], **GERMAN) == ["42", ""]
@@ -83,8 +85,8 @@ def test_every_sentence_of_a_line_gets_both_languages_and_a_forced_start_comes_a
 
 def test_the_source_language_sets_the_splitter_unless_language_does(nllb):
     text, options = "Er kam am 3. Oktober an.", {"split_sentences": True, "target_language": "en"}
-    assert len(prepared(nllb, text, source_language="deu_Latn", **options)) == 1
-    assert len(prepared(nllb, text, source_language="deu_Latn", language="en", **options)) == 2
+    assert len(prepared_tokens(nllb, text, source_language="deu_Latn", **options)) == 1
+    assert len(prepared_tokens(nllb, text, source_language="deu_Latn", language="en", **options)) == 2
 
 
 @pytest.mark.parametrize(
@@ -110,13 +112,13 @@ def test_a_stream_must_have_a_code_for_each_line(nllb, count):
         nllb.translate(iter(LINES), source_language="en", target_language=["de"] * count)
 
 
-def test_a_forced_language_is_the_models_own_target_and_src_lang_is_no_choice(tmp_path):
+def test_a_forced_language_is_the_default_target_and_src_lang_is_ignored(tmp_path):
     english = read_model(fairseq.write_folder("mbart", tmp_path)).tokenizer.language_ids["en_XX"]
     model = load(fairseq.write_folder("mbart", tmp_path, forced_bos_token_id=english))
     with pytest.raises(TransformerError, match=r"needs --source-language\."):
         model.translate(LINES)
-    assert prepared(model, "Haus", source_language="de")[0][1] == ["en_XX"]
-    assert prepared(model, "Haus", source_language="de", target_language="fr")[0][1] == ["fr_XX"]
+    assert prepared_tokens(model, "Haus", source_language="de")[0][1] == ["en_XX"]
+    assert prepared_tokens(model, "Haus", source_language="de", target_language="fr")[0][1] == ["fr_XX"]
 
 
 @pytest.mark.slow
@@ -127,8 +129,8 @@ def test_the_commands_take_the_languages(folder, nllb, cli, tmp_path, monkeypatc
     decode = ("decode", *model, "--input", pairs, "--output", output, "--beam", 1, "--max-length", 10, "--resume")
     assert (cli(*decode)[0], output.exists()) == (2, False)
     assert cli(*decode, *FLAGS)[0] == 0
-    status, _, said = cli(*decode, *FLAGS[:3], "fr")
-    assert (status, "these have changed: target language." in said) == (2, True)
+    status, _, stderr = cli(*decode, *FLAGS[:3], "fr")
+    assert (status, "these have changed: target language." in stderr) == (2, True)
     assert "Resuming after line 2" in cli(*decode, *FLAGS[:3], "deu_Latn")[2]
     assert output.read_text("utf-8").splitlines() == nllb.translate(LINES, **GERMAN, **SHORT)
 
@@ -141,21 +143,21 @@ def test_the_commands_take_the_languages(folder, nllb, cli, tmp_path, monkeypatc
 def test_evaluate_takes_bleus_tokeniser_from_the_target_language(cli, tmp_path):
     text = write_lines(tmp_path / "text.txt", LINES)
     evaluate = ("evaluate", "--hypotheses", text, "--reference", text, "--json", "--target-language")
-    status, shown, said = cli(*evaluate, "zh-TW")
-    assert (status, "tok:zh" in json.loads(shown)["signature"], said) == (0, True, "")
+    status, shown, stderr = cli(*evaluate, "zh-TW")
+    assert (status, "tok:zh" in json.loads(shown)["signature"], stderr) == (0, True, "")
     assert cli(*evaluate, "chinese")[0] == 2
 
 
-def test_a_target_language_puts_the_tag_that_could_be_typed(tmp_path):
+def test_a_target_language_equals_its_tag_in_the_prefix(tmp_path):
     madlad = load(fairseq.write_folder("madlad", tmp_path))
     text, split = "It is small. It is new.", {"split_sentences": True}
-    tagged = prepared(madlad, text, target_language="zh-TW", **split)
+    tagged = prepared_tokens(madlad, text, target_language="zh-TW", **split)
     assert [source[1] for source, _ in tagged] == ["<2zh_Hant>"] * 2
-    assert prepared(madlad, text, prefix="<2zh_Hant> ", **split) == tagged
-    assert prepared(madlad, text, prefix="<2zh_Hant> ", target_language="zh-Hant", **split) == tagged
-    assert prepared(madlad, f"<2zh_Hant> {text}", target_language="de", **split) == tagged
+    assert prepared_tokens(madlad, text, prefix="<2zh_Hant> ", **split) == tagged
+    assert prepared_tokens(madlad, text, prefix="<2zh_Hant> ", target_language="zh-Hant", **split) == tagged
+    assert prepared_tokens(madlad, f"<2zh_Hant> {text}", target_language="de", **split) == tagged
     with pytest.raises(TransformerError, match="--prefix has the tag <2fr>, but --target-language is de"):
-        prepared(madlad, text, prefix="<2fr> ", target_language="de")
+        prepared_tokens(madlad, text, prefix="<2fr> ", target_language="de")
 
     tokenizer = marian.small_model().tokenizer
     assert tokenizer.for_languages("en", "zh").encode_source([text]) == tokenizer.encode_source([f">>cmn<< {text}"])
@@ -189,8 +191,8 @@ def test_t5_gets_the_prefix_that_its_config_has_for_the_languages(tmp_path, capf
     tasks = {"translation_en_to_de": {"prefix": "to German: "}, "translation_en_to_fr": {"prefix": "to French: "}}
     edit_json(tmp_path / "config.json", task_specific_params=tasks)
     model = load(tmp_path)
-    given = [GERMAN, {"target_language": "fr-CA"}, GERMAN | {"prefix": "mine: "}, {"source_language": "en"}]
-    assert [model.resolve_options(each).prefix for each in given] == ["to German: ", "to French: ", "mine: ", ""]
+    overrides = [GERMAN, {"target_language": "fr-CA"}, GERMAN | {"prefix": "mine: "}, {"source_language": "en"}]
+    assert [model.resolve_options(each).prefix for each in overrides] == ["to German: ", "to French: ", "mine: ", ""]
     assert "Warning" not in capfd.readouterr().err
     with pytest.raises(TransformerError, match="only for en to de, en to fr"):
         model.resolve_options({"source_language": "de", "target_language": "fr"})

@@ -1,4 +1,4 @@
-"""A loaded model in a researcher's hands, on a small T5 that is imported as a downloaded one would be."""
+"""The Python API of a loaded model, on a small T5 that is imported as a downloaded one would be."""
 
 import re
 
@@ -80,7 +80,7 @@ def test_the_documented_loop_teaches_a_model_that_saves_loads_and_traces(folder,
         saved.save("runs/tuned")
 
 
-def test_the_weights_handed_in_are_copied(model):
+def test_with_params_copies_its_argument(model):
     params = jax.tree.map(np.array, model.params)
     copy, before = model.with_params(params), model.score(SOURCES, TARGETS)
     params["embedding"]["table"][:] = 0

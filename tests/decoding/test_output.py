@@ -1,4 +1,4 @@
-"""An output is whole and one decode's own, or the command fails."""
+"""An output file is complete and comes from a single decode, or else the command fails."""
 
 import os
 
@@ -32,7 +32,7 @@ def test_a_second_writer_is_refused(decode, cli, run_folder, tmp_path):
     (tmp_path / "link").symlink_to(output)
     with open_output(str(output)):
         refused = decode(tmp_path / "link"), cli("score", "--model", run_folder, "--input", pairs, "--output", output)
-    assert [(status, "another command is writing" in said) for status, _, said in refused] == [(2, True)] * 2
+    assert [(status, "another command is writing" in stderr) for status, _, stderr in refused] == [(2, True)] * 2
     assert output.read_text() == "the first one's\n"
 
 
@@ -41,9 +41,9 @@ def test_resuming_refuses_lines_that_it_did_not_write(decode, tmp_path, line, wi
     decode(output := tmp_path / "out")
     lines = output.read_text().splitlines()
     lines[line] = "something else"
-    status, _, said = decode(write_lines(output, lines), "--resume")
+    status, _, stderr = decode(write_lines(output, lines), "--resume")
     assert (status, output.read_text().splitlines()) == (2, lines)
-    assert f"lines {window} are not as this decode wrote them" in said
+    assert f"lines {window} are not as this decode wrote them" in stderr
 
 
 @pytest.mark.parametrize("meddle", [lambda path: path.write_text("foreign\n"), lambda path: path.unlink()])
@@ -53,8 +53,8 @@ def test_an_output_that_another_program_changes_is_an_error(decode, tmp_path, mo
             meddle(tmp_path / "out")
 
     monkeypatch.setattr(files.Summary, "add", add)
-    status, _, said = decode(tmp_path / "out")
-    assert (status, "another program changed or removed it" in said) == (2, True)
+    status, _, stderr = decode(tmp_path / "out")
+    assert (status, "another program changed or removed it" in stderr) == (2, True)
 
 
 def test_resuming_keeps_only_the_windows_that_were_recorded(decode, tmp_path, model):
@@ -69,8 +69,8 @@ def test_an_input_that_changes_is_an_error_and_none_of_it_is_decoded(decode, sou
     real = files.make_record
     with monkeypatch.context() as patch:
         patch.setattr(files, "make_record", lambda *arguments: write_lines(source, changed) and real(*arguments))
-        status, _, said = decode(tmp_path / "out")
-    assert (status, "changed while it was being read" in said) == (2, True)
+        status, _, stderr = decode(tmp_path / "out")
+    assert (status, "changed while it was being read" in stderr) == (2, True)
     write_lines(source, LINES)
     assert decode(tmp_path / "out", "--resume")[0] == decode(tmp_path / "whole")[0] == 0
     assert (tmp_path / "out").read_text() == (tmp_path / "whole").read_text()
@@ -90,8 +90,8 @@ def test_any_name_can_be_resumed(decode, tmp_path, name):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_a_full_disk_names_the_file(decode):
-    status, _, said = decode("/dev/full")
-    assert (status, said.splitlines()[1:]) == (2, ["error: /dev/full: No space left on device."])
+    status, _, stderr = decode("/dev/full")
+    assert (status, stderr.splitlines()[1:]) == (2, ["error: /dev/full: No space left on device."])
 
 
 def test_what_a_reader_leaves_out_is_shown(cli, run_folder, tmp_path):

@@ -19,8 +19,8 @@ def resume(cli, tmp_path, monkeypatch):
     def resume(precision, *more, model="run"):
         output = write_lines(tmp_path / f"{precision}.txt", whole(precision).splitlines()[:5])
         files = "--model", FIXTURE / model, "--input", FIXTURE / "pairs.tsv", "--output", output
-        status, _, said = cli("decode", *files, "--devices", 2, "--resume", *(more or ("--beam", 1)))
-        return status, output.read_text("utf-8"), said
+        status, _, stderr = cli("decode", *files, "--devices", 2, "--resume", *(more or ("--beam", 1)))
+        return status, output.read_text("utf-8"), stderr
 
     return resume
 
@@ -31,10 +31,10 @@ def whole(precision):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
 @pytest.mark.slow
-def test_it_goes_on_in_its_own_precision_whatever_auto_means_now(resume, precision):
-    status, text, said = resume(precision)
+def test_a_decode_resumes_in_its_own_precision_whatever_auto_means_now(resume, precision):
+    status, text, stderr = resume(precision)
     assert (status, text) == (0, whole(precision))
-    assert "Resuming after line 4" in said
+    assert "Resuming after line 4" in stderr
 
 
 def test_changes_are_still_refused(resume):
@@ -57,6 +57,6 @@ def test_a_record_that_does_not_match_keeps_the_output(resume, tmp_path, change,
     record = json.loads(path.read_text())
     change(record)
     path.write_text(json.dumps(record))
-    status, text, said = resume("float32")
+    status, text, stderr = resume("float32")
     assert (status, text.count("\n")) == (2, 5)
-    assert cause in said
+    assert cause in stderr

@@ -11,10 +11,10 @@ from tests.support.compiling import programs_made
 from tests.support.runs import SOURCES, TARGETS
 from transformer import TransformerError, Translation
 from transformer.data.store import TokenStore
-from transformer.decoding import translator as translators
 from transformer.decoding.options import resolve_options
-from transformer.decoding.results import loops
+from transformer.decoding.results import has_repetition
 from transformer.decoding.scoring import score_pairs
+from transformer.decoding.translator import Translator
 from transformer.engine.scheduler import Scheduler
 from transformer.loading import read_model
 from transformer.parallel.devices import local_devices
@@ -26,12 +26,11 @@ def test_a_trained_model_translates_unseen_sentences(model):
 
 
 def test_the_searchs_score_equals_scoring_the_pair(model):
-    ready = model
-    request = ready.pipeline({})
-    sentences = [line.sentences[0] for line in request.prepare(SOURCES[:100])]
-    # By ids, since the same text may be written in other pieces than the tokenizer's.
-    outputs = [best.ids for (best,) in request.search(sentences)]
-    forced = score_pairs(ready.device_model, TokenStore.of([sentence.ids for sentence in sentences], outputs))
+    pipeline = model.pipeline({})
+    sentences = [line.sentences[0] for line in pipeline.prepare(SOURCES[:100])]
+    # Ids are compared, since a model may write a text with other tokens than the tokenizer would choose.
+    outputs = [best.ids for (best,) in pipeline.search(sentences)]
+    forced = score_pairs(model.device_model, TokenStore.of([sentence.ids for sentence in sentences], outputs))
     assert [each.score for each in model.translate_detailed(SOURCES[:100])] == pytest.approx(forced, abs=1e-3)
 
 
@@ -115,13 +114,10 @@ def test_a_line_without_words_is_copied_and_flagged(model):
     assert numbered == model.translate(SOURCES[:1])[0] + "42."
 
 
-def test_a_run_that_knows_such_lines_only_flags_them(run_folder):
+def test_a_model_trained_on_lines_without_words_only_flags_them(run_folder):
     stored = read_model(run_folder)
-    sums = replace(
-        stored,
-        generation_config=replace(stored.generation_config, source_habits=corpus_statistics(["1 + 2", "one and two"])),
-    )
-    (found,) = translators.Translator(sums, "float32", local_devices(2)).translate_detailed(["1 + 2"])
+    sums = stored.with_generation(source_habits=corpus_statistics(["1 + 2", "one and two"]))
+    (found,) = Translator(sums, "float32", local_devices(2)).translate_detailed(["1 + 2"])
     assert "no_words" in found.flags
     assert found.output_tokens > 0
 
@@ -135,9 +131,9 @@ def test_output_that_loops_is_flagged(model):
     (looping,) = model.translate_detailed(SOURCES[:1], beam=1, forced_start="我们买猫。" * 5)
     assert looping.text.startswith("我们买猫。" * 5)
     assert "repetition" in looping.flags
-    assert all(map(loops, ([7] * 8, [1, 2] * 4, [1, 2, 3] * 3)))
-    assert not any(map(loops, ([7] * 7, [1, 2, 3, 1, 2, 3, 1, 2])))
-    assert not loops([1, 2, 3, 1, 2, 3, 4, 5, 5, 5])
+    assert all(map(has_repetition, ([7] * 8, [1, 2] * 4, [1, 2, 3] * 3)))
+    assert not any(map(has_repetition, ([7] * 7, [1, 2, 3, 1, 2, 3, 1, 2])))
+    assert not has_repetition([1, 2, 3, 1, 2, 3, 4, 5, 5, 5])
 
 
 def test_line_breaks_in_the_output_become_spaces(model):
@@ -150,7 +146,7 @@ def test_a_model_that_favours_stopping_still_writes(run_folder):
     bias[stored.config.end_id] = 50
     params = stored.params | {"embedding": stored.params["embedding"] | {"bias": bias}}
     eager = replace(stored, config=replace(stored.config, output_bias=True), params=params)
-    found = translators.Translator(eager, "float32", local_devices(2)).translate_detailed(SOURCES[:5])
+    found = Translator(eager, "float32", local_devices(2)).translate_detailed(SOURCES[:5])
     assert all(each.text.strip() and each.output_tokens == 2 for each in found)
 
 
@@ -178,7 +174,7 @@ def test_sampling_depends_on_the_seed_and_line_number_alone(model):
 
 
 def test_streaming_is_lazy(model, monkeypatch):
-    monkeypatch.setattr(translators, "WINDOW_LINES", 4)
+    monkeypatch.setattr("transformer.decoding.translator.WINDOW_LINES", 4)
     endless = model.stream(itertools.cycle(SOURCES))
     assert [each.text for each in itertools.islice(endless, 6)] == model.translate(SOURCES[:6])
 

@@ -7,19 +7,18 @@ from tests.support.hardware import GPU
 from tests.support.runs import SOURCES, write_lines
 from transformer.decoding import files, translator
 from transformer.decoding.pipeline import Pipeline
-from transformer.engine import model as device_model
 
 LINES = SOURCES[:1] * 15
 
 
 @pytest.fixture
 def windows(monkeypatch):
-    """The number of lines before each window that is decoded, and in it. There are 2 for each device."""
+    """Records each decoded window as (lines before it, lines in it). A window has 2 lines for each device."""
     found, real = [], Pipeline.prepare
 
-    def prepare(self, texts, first_number):
-        found.append((first_number, len(texts)))
-        return real(self, texts, first_number)
+    def prepare(self, texts, lines_before):
+        found.append((lines_before, len(texts)))
+        return real(self, texts, lines_before)
 
     monkeypatch.setattr(Pipeline, "prepare", prepare)
     for module in (files, translator):
@@ -29,7 +28,7 @@ def windows(monkeypatch):
 
 @pytest.mark.slow
 def test_a_sampled_file_resumes_on_another_number_of_gpus(cli, run_folder, tmp_path, monkeypatch, windows):
-    monkeypatch.setattr(device_model, "hardware_of", lambda _: GPU)
+    monkeypatch.setattr("transformer.engine.model.hardware_of", lambda _: GPU)
     source, output = write_lines(tmp_path / "in.txt", LINES), tmp_path / "out.txt"
 
     def decode(devices, keep):

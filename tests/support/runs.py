@@ -50,7 +50,7 @@ def flags(settings):
 
 
 def start(script, *arguments, devices=8, **options):
-    """By default with as many CPU devices as this process: XLA's thread count, and so its rounding, follows them."""
+    """Start a child, by default with as many CPU devices as this process, since XLA's rounding depends on them."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"} | options
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
     return subprocess.Popen([sys.executable, ROOT / script, *map(str, arguments)], env=environment, **options)
@@ -69,11 +69,12 @@ def metrics(folder):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def opened(settings):
-    """The run that `train` would start or go on with. No step is taken."""
+def open_test_run(settings):
+    """The run that `train` would start or resume. No step is taken."""
     settings["out"].mkdir(exist_ok=True)
     return open_run(RunSpec.resolve(settings), Hardware("cpu"))
 
 
-def seem_begun(folder):
+def add_fake_checkpoint(folder):
+    """Make a prepared run look as if it has begun, so that opening it again resumes it."""
     shutil.copytree(ROOT / "tests/storage/fixtures/version_1/run/checkpoints/60", folder / "checkpoints/1")

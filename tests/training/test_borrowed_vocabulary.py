@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import fairseq, marian
 from tests.support.models import random_params
-from tests.support.runs import SMALL, opened, seem_begun, write_corpus
+from tests.support.runs import SMALL, add_fake_checkpoint, open_test_run, write_corpus
 from transformer import TrainConfig, TransformerError
 from transformer.decoding.tasks import Task, stored_task
 from transformer.interop import huggingface
@@ -28,21 +28,21 @@ def imported(family, folder):
     return folder
 
 
-def test_a_student_has_its_teachers_vocabulary_and_then_stands_alone(student, tmp_path):
+def test_a_student_takes_its_teachers_vocabulary_and_resumes_without_the_teacher(student, tmp_path):
     teacher, moved, other = (tmp_path / name for name in ("teacher", "moved", "other"))
-    taught = opened(student | {"out": teacher, "train": student["valid"], "prefix": "go: "}).model
-    learnt = opened(student | {"out": other}).model
-    assert opened(student).model.tokenizer.files == learnt.tokenizer.files != taught.tokenizer.files
-    model = opened(student | {"tokenizer": teacher}).model
+    taught = open_test_run(student | {"out": teacher, "train": student["valid"], "prefix": "go: "}).model
+    learnt = open_test_run(student | {"out": other}).model
+    assert open_test_run(student).model.tokenizer.files == learnt.tokenizer.files != taught.tokenizer.files
+    model = open_test_run(student | {"tokenizer": teacher}).model
     assert (model.tokenizer.files, stored_task(model)) == (taught.tokenizer.files, Task())
-    seem_begun(student["out"])
+    add_fake_checkpoint(student["out"])
     shutil.move(teacher, moved)
     for name in (teacher, moved, None):
-        assert "Reusing" in opened(student | {"tokenizer": name}).data.report
+        assert "Reusing" in open_test_run(student | {"tokenizer": name}).data.report
     with pytest.raises(TransformerError, match=r"--tokenizer was .*teacher' and is now .*other'"):
-        opened(student | {"tokenizer": other})
+        open_test_run(student | {"tokenizer": other})
     with pytest.raises(TransformerError, match="--vocab-size can't go with the --tokenizer"):
-        opened(student | {"vocab_size": 1000})
+        open_test_run(student | {"vocab_size": 1000})
 
 
 @pytest.mark.parametrize(
@@ -66,14 +66,14 @@ def test_a_presets_vocab_size_is_no_conflict():
 
 def test_a_folder_that_is_no_model_is_refused(student, tmp_path):
     with pytest.raises(TransformerError, match=r"^--tokenizer: "):
-        opened(student | {"tokenizer": tmp_path})
+        open_test_run(student | {"tokenizer": tmp_path})
 
 
 @pytest.mark.parametrize("family", ["marian", "mt5", "bart", "nllb"])
 def test_an_imported_vocabulary_brings_its_control_tokens(student, tmp_path, family):
     teacher = read_model(folder := imported(family, tmp_path / family))
     languages = {"source_language": "en", "target_language": "de"} if family == "nllb" else {}
-    run = opened(student | {"tokenizer": folder} | languages)
+    run = open_test_run(student | {"tokenizer": folder} | languages)
     ours, theirs = run.model.config, teacher.config
     assert (ours.width, ours.start_id, ours.end_id) == (SMALL["width"], theirs.start_id, theirs.end_id)
     assert run.model.tokenizer.files == teacher.tokenizer.files
@@ -84,7 +84,7 @@ def test_an_imported_vocabulary_brings_its_control_tokens(student, tmp_path, fam
 @pytest.mark.slow
 def test_with_an_imported_vocabulary_it_exports_to_ctranslate2_alone(student, tmp_path, capfd):
     pytest.importorskip("ctranslate2")
-    model = opened(student | {"tokenizer": imported("marian", tmp_path / "marian")}).model
+    model = open_test_run(student | {"tokenizer": imported("marian", tmp_path / "marian")}).model
     model = dataclasses.replace(model, params=random_params(model.config))
     export_model(model, "ctranslate2", tmp_path / "exported")
     assert "gives the same scores" in capfd.readouterr().err

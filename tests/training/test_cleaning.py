@@ -67,11 +67,9 @@ def test_excluding_everything_is_refused(tmp_path):
 
 
 def test_a_task_within_one_language_is_not_warned_of():
-    pairs, tally = (
-        [(source, source if number % 2 else source.replace("the", "a")) for number, (source, _) in enumerate(GOOD)],
-        PairCounts(),
-    )
-    assert list(warn_if_noisy(PairsInMemory(pairs), pairs, tally)) == pairs and not tally.warnings
+    pairs = [(source, source if number % 2 else source.replace("the", "a")) for number, (source, _) in enumerate(GOOD)]
+    counts = PairCounts()
+    assert list(warn_if_noisy(PairsInMemory(pairs), pairs, counts)) == pairs and not counts.warnings
 
 
 @pytest.mark.slow

@@ -44,12 +44,12 @@ def moved(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "moved", ignore=shutil.ignore_patterns(".*"))
 
 
-def weights(folder, checkpoint="latest"):
+def read_params(folder, checkpoint="latest"):
     return flatten_dict(read_model(folder, checkpoint).params, sep="/")
 
 
 def changed(folder, initial):
-    before, after = weights(initial, "best"), weights(folder)
+    before, after = read_params(initial, "best"), read_params(folder)
     assert before.keys() == after.keys()
     return {name for name in before if before[name].tobytes() != after[name].tobytes()}
 
@@ -57,7 +57,7 @@ def changed(folder, initial):
 def test_adapters_learn_and_change_only_their_matrices_by_their_rank(unbroken, run_folder):
     lines = metrics(unbroken)
     assert lines[-1]["loss"] < 0.95 * lines[0]["loss"]
-    before, after = weights(run_folder, "best"), weights(unbroken)
+    before, after = read_params(run_folder, "best"), read_params(unbroken)
     adapted = {name for name in before if name.endswith("kernel") and "cross_attention" not in name}
     assert changed(unbroken, run_folder) == adapted
     assert {np.linalg.matrix_rank(after[name] - before[name], tol=1e-5) for name in adapted} == {2}
@@ -77,10 +77,10 @@ def test_a_moved_run_resumes_bit_for_bit_without_the_initial_model(lora, unbroke
     assert not changed(folder, unbroken)
 
 
-def test_the_average_is_of_merged_weights_and_is_an_ordinary_model(unbroken, tmp_path, cli):
+def test_the_average_is_of_merged_params_and_is_an_ordinary_model(unbroken, tmp_path, cli):
     assert cli("average", "--model", unbroken, "--output", tmp_path / "mean", "--last", 2)[0] == 0
-    first, second = weights(unbroken, 6), weights(unbroken)
-    for name, mean in weights(tmp_path / "mean").items():
+    first, second = read_params(unbroken, 6), read_params(unbroken)
+    for name, mean in read_params(tmp_path / "mean").items():
         np.testing.assert_allclose(mean, (first[name] + second[name]) / 2, atol=1e-6)
 
 
@@ -92,8 +92,8 @@ def flip_a_bit(path):
 
 def swap_for_another(path):
     with np.load(path) as stored:
-        base = dict(stored)
-    np.savez(path, **base | {"embedding/table": base["embedding/table"] + 1})
+        frozen = dict(stored)
+    np.savez(path, **frozen | {"embedding/table": frozen["embedding/table"] + 1})
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def swap_for_another(path):
         (swap_for_another, "damaged, or from another run"),
     ],
 )
-def test_a_base_that_is_not_the_runs_is_named_and_no_checkpoint_is_blamed(lora, moved, harm, state):
+def test_bad_frozen_params_are_reported_and_no_checkpoint_is_blamed(lora, moved, harm, state):
     harm(moved / "base.npz")
     for use in (lambda: transformer.load(moved), lambda: transformer.train(lora | {"out": moved, "steps": 13})):
         with pytest.raises(TransformerError, match=rf"base\.npz: the run's base weights are {state}"):
@@ -113,7 +113,7 @@ def test_a_base_that_is_not_the_runs_is_named_and_no_checkpoint_is_blamed(lora, 
     assert checkpoints.saved_steps(moved) == [6, STEPS]
 
 
-def test_a_full_disk_leaves_no_half_of_a_base(lora, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_no_partial_file_of_frozen_params(lora, tmp_path, monkeypatch):
     def fail(file, **_):
         file.write(b"PK")
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -124,9 +124,9 @@ def test_a_full_disk_leaves_no_half_of_a_base(lora, tmp_path, monkeypatch):
     assert not list(tmp_path.glob("base*"))
 
 
-def test_the_users_own_file_is_not_replaced_by_the_base(lora, tmp_path):
+def test_the_users_own_file_is_not_replaced_by_the_frozen_params(lora, tmp_path):
     (tmp_path / "base.npz").write_text("mine")
-    with pytest.raises(TransformerError, match=r"has a base\.npz that isn't from one of our runs"):
+    with pytest.raises(TransformerError, match=r"has a base\.npz that no training run wrote"):
         transformer.train(lora | {"out": tmp_path})
     assert (tmp_path / "base.npz").read_text() == "mine"
 
@@ -143,11 +143,11 @@ def test_mistakes_are_refused_before_the_corpus_is_tokenised(settings, tmp_path,
         ([*flags(settings), "--freeze", "encoder", "layer_7", "--prepare-only"], "'layer_7' matches no part"),
         ([*flags(settings), "--freeze", "encoder", "decoder", "embedding"], "leaves nothing to train"),
     ]:
-        status, _, said = cli("train", "--out", tmp_path, *arguments)
-        assert (status, cause in said, (tmp_path / "data").exists()) == (2, True, False)
+        status, _, stderr = cli("train", "--out", tmp_path, *arguments)
+        assert (status, cause in stderr, (tmp_path / "data").exists()) == (2, True, False)
 
 
-def test_a_dry_run_counts_the_weights_that_train_and_writes_nothing(lora, unbroken, tmp_path, cli):
+def test_a_dry_run_counts_the_trainable_params_and_writes_nothing(lora, unbroken, tmp_path, cli):
     status, printed, _ = cli("train", *flags(lora | {"out": tmp_path / "run"}), "--dry-run")
     count = sum(leaf.size for leaf in jax.tree.leaves(checkpoints.read_item(unbroken, STEPS, "params")))
     assert (status, f"{count:,} weights train" in printed, list(tmp_path.iterdir())) == (0, True, [])
@@ -159,7 +159,7 @@ def test_frozen_parts_of_a_lora_run_stay_bit_for_bit_and_validation_sees_the_who
     folder = transformer.train(
         settings | more | {"out": tmp_path / "run", "valid": write_corpus(tmp_path)["valid"]}
     ).folder
-    assert changed(folder, unbroken) == {name for name in weights(unbroken) if name.startswith("decoder/")}
+    assert changed(folder, unbroken) == {name for name in read_params(unbroken) if name.startswith("decoder/")}
     assert all("decoder" in name or "count" in name for name in checkpoints.read_item(folder, STEPS, "optimizer"))
     model = transformer.load(folder, precision="float32", devices=2, checkpoint="latest")
     sources, targets = zip(*demo_pairs("valid")[:37], strict=True)
@@ -168,19 +168,21 @@ def test_frozen_parts_of_a_lora_run_stay_bit_for_bit_and_validation_sees_the_who
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("more", "own"), [({"optimizer": "muon"}, None), ({}, optax.lion(1e-3))], ids=["muon", "lion"])
-def test_other_optimizers_train_adapters(lora, tmp_path, more, own):
-    lines = metrics(transformer.train(lora | more | {"out": tmp_path}, optimizer=own).folder)
+@pytest.mark.parametrize(
+    ("more", "custom"), [({"optimizer": "muon"}, None), ({}, optax.lion(1e-3))], ids=["muon", "lion"]
+)
+def test_other_optimizers_train_adapters(lora, tmp_path, more, custom):
+    lines = metrics(transformer.train(lora | more | {"out": tmp_path}, optimizer=custom).folder)
     assert lines[-1]["loss"] < 0.95 * lines[0]["loss"]
 
 
 @pytest.mark.slow
-def test_two_hosts_go_on_from_one(lora, unbroken, moved):
+def test_two_hosts_resume_a_run_of_one(lora, unbroken, moved):
     shutil.rmtree(moved / f"checkpoints/{STEPS}")
     shared = flags(lora | {"out": moved, "coordinator": f"127.0.0.1:{free_port()}", "hosts": 2})
     for child in [start("train.py", *shared, "--host-id", host, devices=2) for host in range(2)]:
-        said = child.communicate(timeout=180)
-        assert child.returncode == 0, said
-    expected = weights(unbroken)
-    for name, weight in weights(moved).items():
-        np.testing.assert_allclose(weight, expected[name], atol=1e-3)
+        stderr = child.communicate(timeout=180)
+        assert child.returncode == 0, stderr
+    expected = read_params(unbroken)
+    for name, param in read_params(moved).items():
+        np.testing.assert_allclose(param, expected[name], atol=1e-3)

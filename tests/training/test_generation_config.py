@@ -1,4 +1,4 @@
-"""What a run learns about how it is to be decoded."""
+"""The generation config that a run derives from its data."""
 
 from dataclasses import replace
 
@@ -15,11 +15,9 @@ from transformer.training.spec import RunSpec
 SUMMARISER = GenerationConfig(summarises=True, max_output_length=141, options={"min_length": 55, "no_repeat_ngram": 3})
 
 
-def learnt(generation_config, source, target, config=PAPER):
-    store, model = (
-        TokenStore.of([[3] * source], [[3] * target]),
-        StoredModel("bart", config, None, generation_config, {}),
-    )
+def fit(generation_config, source, target, config=PAPER):
+    store = TokenStore.of([[3] * source], [[3] * target])
+    model = StoredModel("bart", config, None, generation_config, {})
     return fit_generation_config(RunSpec.resolve({"out": "unused", "init_from": "model"}), store, model)[0]
 
 
@@ -33,7 +31,7 @@ def learnt(generation_config, source, target, config=PAPER):
     ],
 )
 def test_the_data_says_whether_a_model_summarises(initial, source, target, summarises):
-    assert learnt(initial, source, target).summarises == summarises
+    assert fit(initial, source, target).summarises == summarises
 
 
 @pytest.mark.parametrize(
@@ -46,21 +44,19 @@ def test_the_data_says_whether_a_model_summarises(initial, source, target, summa
         (SUMMARISER, {"source_language": "en", "target_language": "en-GB"}, 70, True),
     ],
 )
-def test_a_translation_from_a_badly_spelt_script_is_no_summary(initial, task, source, summarises):
-    generation_config = learnt(replace(initial, options=initial.options | task), source, 25)
+def test_a_translation_from_a_badly_covered_script_is_not_a_summary(initial, task, source, summarises):
+    generation_config = fit(replace(initial, options=initial.options | task), source, 25)
     assert (generation_config.summarises, "no_repeat_ngram" in generation_config.options) == (summarises, summarises)
 
 
 def test_a_summariser_may_write_what_it_was_trained_on():
-    assert learnt(SUMMARISER, 400, 20).options == {"min_length": 19, "no_repeat_ngram": 3}
-    assert learnt(SUMMARISER, 400, 180).max_output_length == 180
+    assert fit(SUMMARISER, 400, 20).options == {"min_length": 19, "no_repeat_ngram": 3}
+    assert fit(SUMMARISER, 400, 180).max_output_length == 180
 
 
 def test_the_limit_on_sources_stays_within_the_positions():
-    assert (
-        learnt(GenerationConfig(max_source_length=100), 99, 99, replace(PAPER, max_positions=100)).max_source_length
-        == 100
-    )
+    fitted = fit(GenerationConfig(max_source_length=100), 99, 99, replace(PAPER, max_positions=100))
+    assert fitted.max_source_length == 100
 
 
 def test_a_new_model_has_a_learnt_position_for_each_token_that_it_may_train_on(tmp_path):

@@ -17,7 +17,7 @@ from transformer.training.spec import OPTIMIZER_SETTINGS, RunSpec
 PAIRS = demo_pairs("train")[:100]
 SETTINGS = {name: value for name, value in SMALL.items() if name not in OPTIMIZER_SETTINGS}
 SETTINGS |= {"steps": 3, "activation": "gelu", "positions": "relative"}
-# Two states of one kind, a count and a random key: what a checkpoint must keep apart and whole.
+# Its state has two parts of the same type, a count and a random key. A checkpoint must restore them all.
 LION = optax.chain(
     optax.add_noise(1e-9, 0.5, key=0), optax.trace(0.5), optax.trace(0.9), optax.lion(1e-3, weight_decay=0)
 )
@@ -34,7 +34,7 @@ def test_the_callers_optimizer_is_used_as_it_is_and_resumes_bit_for_bit(tmp_path
     broken = transformer.train(settings | {"time_limit": 1e-9}, optimizer=LION, pairs=PAIRS).folder
     model = transformer.load(broken, devices=2)
     assert (model.config.activation, model.config.positions) == ("gelu", "relative")
-    # Lion's first step moves every weight by exactly its rate: no schedule of ours has scaled it.
+    # Lion's first step moves every parameter by exactly its learning rate, so no schedule has scaled it.
     for after, before in zip(*map(jax.tree.leaves, (model.params, initial_params(model.config, 0))), strict=True):
         np.testing.assert_allclose(np.abs(np.asarray(after) - before), 1e-3, rtol=1e-3)
 

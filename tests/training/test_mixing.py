@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import fairseq, marian
-from tests.support.runs import SMALL, opened, seem_begun, write_lines
+from tests.support.runs import SMALL, add_fake_checkpoint, open_test_run, write_lines
 from transformer import TransformerError
 from transformer.data.demo import demo_pairs
 from transformer.decoding.tasks import Task, resolve_task, stored_task
@@ -24,20 +24,20 @@ def mix(tmp_path):
             for place in range(len(tables))
         ]
         corpora = [{"train": file} | table for file, table in zip(files, tables, strict=True)]
-        base = {} if "init_from" in settings else SMALL
-        return opened(base | {"corpus": corpora, "out": tmp_path / "run"} | settings)
+        defaults = {} if "init_from" in settings else SMALL
+        return open_test_run(defaults | {"corpus": corpora, "out": tmp_path / "run"} | settings)
 
     return mix
 
 
-def firsts(run, side="source"):
+def first_ids(run, side="source"):
     """The ids of each corpus's first sentence."""
     starts = np.cumsum([0, *(share.pairs for share in run.data.shares[:-1])])
     return [getattr(run.data.store, side).sentence(start) for start in starts]
 
 
 def sources(run):
-    return list(map(run.model.tokenizer.decode, firsts(run)))
+    return list(map(run.model.tokenizer.decode, first_ids(run)))
 
 
 def prefixed(*prefixes):
@@ -47,14 +47,14 @@ def prefixed(*prefixes):
 def test_each_corpus_has_its_prefix_which_the_vocabulary_learns(mix):
     run = mix({"prefix": ">>de<< "}, {"prefix": ">>fr<< "})
     assert sources(run) == prefixed(">>de<< ", ">>fr<< ")
-    assert list(map(run.model.tokenizer.piece, firsts(run)[1][:3])) == [" >>", "fr", "<<"]
+    assert list(map(run.model.tokenizer.piece, first_ids(run)[1][:3])) == [" >>", "fr", "<<"]
     assert stored_task(run.model) == Task(">>de<< ")
     again = mix({"prefix": ">>de<< "}, {"prefix": "[Zulu] "})
     assert sources(again) == prefixed(">>de<< ", "[Zulu] ")
-    assert again.model.tokenizer.piece(firsts(again)[1][1]) == "Zulu"
+    assert again.model.tokenizer.piece(first_ids(again)[1][1]) == "Zulu"
 
 
-def test_the_run_remembers_the_untagged_corpus_wherever_it_is_listed(mix, capfd):
+def test_the_stored_task_is_the_untagged_corpus_wherever_it_is_listed(mix, capfd):
     run = mix(BACK, {}, **GERMAN)
     assert sources(run) == prefixed("<BT> ", "")
     assert stored_task(run.model) == Task("", None, "de")
@@ -74,9 +74,9 @@ def test_languages_alone_tag_a_new_model_and_choose_its_prefix_in_decoding(mix):
 
 def test_a_corpus_that_names_no_target_and_looks_like_another_is_warned_of(mix, capfd):
     mix({}, FRENCH)
-    assert "0.tsv isn't to fr" in capfd.readouterr().err
+    assert "0.tsv from a corpus with the target language fr" in capfd.readouterr().err
     mix(GERMAN, FRENCH, {"prefix": ">>de<< "}, {})
-    assert "isn't to" not in capfd.readouterr().err
+    assert "can't tell" not in capfd.readouterr().err
 
 
 def test_the_source_language_chooses_between_prefixes_for_one_target(mix):
@@ -87,7 +87,7 @@ def test_the_source_language_chooses_between_prefixes_for_one_target(mix):
 @pytest.mark.parametrize(
     ("tables", "settings", "message"),
     [
-        ((GERMAN, FRENCH), {"prefix": "go: "}, "Nothing would tell the model to write de"),
+        ((GERMAN, FRENCH), {"prefix": "go: "}, "no way to know that it must write de"),
         ((GERMAN, FRENCH), FRENCH, "--target-language would not be used"),
         (({}, {"target_language": "french"}), {}, r"1\.tsv: --target-language can't be 'french'"),
         (({"prefx": "a"},), {}, "Did you mean 'prefix'"),
@@ -100,7 +100,7 @@ def test_what_cannot_be_followed_is_refused(mix, tables, settings, message):
 
 def test_resuming_keeps_each_task_and_refuses_another(mix, tmp_path):
     before = sources(mix(FRENCH, BACK, target_language="de"))
-    seem_begun(tmp_path / "run")
+    add_fake_checkpoint(tmp_path / "run")
     for settings in (GERMAN, {"target_language": "deu"}, {}):
         run = mix({"target_language": "fra"}, BACK, **settings)
         assert "Reusing" in run.data.report
@@ -113,7 +113,7 @@ def test_resuming_keeps_each_task_and_refuses_another(mix, tmp_path):
         mix(FRENCH, BACK, **FRENCH)
 
 
-def test_the_split_has_the_remembered_task_and_its_sources_leave_every_corpus(mix, tmp_path):
+def test_the_split_has_the_stored_task_and_its_sources_leave_every_corpus(mix, tmp_path):
     assert set(mix(BACK, {}, valid_split=5).validation.pairs) < set(PAIRS[30:60])
     reverse = {"train": tmp_path / "0.tsv", "columns": (2, 1), "target_language": "en"}
     run = mix(GERMAN, BACK, FRENCH | {"train": tmp_path / "0.tsv"}, reverse, valid_split=5)
@@ -141,9 +141,9 @@ def test_nllb_gets_each_corpus_codes(mix, tmp_path):
     with pytest.raises(TransformerError, match=r"1\.tsv: This model needs --target-language"):
         mix(GERMAN, BACK, init_from=nllb, source_language="en")
     run = mix(GERMAN, {"source_language": "de"} | FRENCH, init_from=nllb, source_language="en")
-    pieces = [[run.model.tokenizer.piece(ids[0]) for ids in firsts(run, side)] for side in ("source", "target")]
-    assert pieces == [["eng_Latn", "deu_Latn"], ["deu_Latn", "fra_Latn"]]
-    assert run.model.generation_config.forced_first == (firsts(run, "target")[0][0],)
+    tokens = [[run.model.tokenizer.piece(ids[0]) for ids in first_ids(run, side)] for side in ("source", "target")]
+    assert tokens == [["eng_Latn", "deu_Latn"], ["deu_Latn", "fra_Latn"]]
+    assert run.model.generation_config.forced_first == (first_ids(run, "target")[0][0],)
 
 
 def test_t5_takes_its_own_prefixes_and_extends_for_ours(mix, tmp_path):
@@ -151,7 +151,7 @@ def test_t5_takes_its_own_prefixes_and_extends_for_ours(mix, tmp_path):
     t5 = fairseq.write_folder("mt5", tmp_path / "t5", task_specific_params=tasks)
     run = mix(GERMAN, FRENCH, {"prefix": "ж ", "target_language": "ru"}, init_from=t5, extend_vocabulary=True)
     tokenizer = run.model.tokenizer
-    assert firsts(run) == tokenizer.encode_source(prefixed("to de: ", "to fr: ", "ж "))
+    assert first_ids(run) == tokenizer.encode_source(prefixed("to de: ", "to fr: ", "ж "))
     assert sources(run)[2].startswith("ж ")
     assert resolve_task(run.model, {"target_language": "ru"}).prefix == "ж "
 
@@ -159,4 +159,4 @@ def test_t5_takes_its_own_prefixes_and_extends_for_ours(mix, tmp_path):
 def test_marian_takes_a_tag_from_a_language_or_a_prefix(mix, tmp_path):
     huggingface.write(marian.small_model(), tmp_path)
     run = mix({"target_language": "cmn"}, {"prefix": ">>cmn<< "}, {"prefix": ""}, init_from=tmp_path)
-    assert [run.model.tokenizer.piece(ids[0]) == ">>cmn<<" for ids in firsts(run)] == [True, True, False]
+    assert [run.model.tokenizer.piece(ids[0]) == ">>cmn<<" for ids in first_ids(run)] == [True, True, False]

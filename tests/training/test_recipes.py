@@ -35,8 +35,8 @@ def follow(cli, tmp_path, monkeypatch):
                 subprocess.run(line, shell=True, check=True)
                 continue
             command = script.removesuffix(".py")
-            status, output, said = cli(command, *at_toy_size(arguments, TOY[command]))
-            assert status == 0, said
+            status, output, stderr = cli(command, *at_toy_size(arguments, TOY[command]))
+            assert status == 0, stderr
             printed += output
         return printed
 

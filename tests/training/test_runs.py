@@ -62,7 +62,7 @@ def before_step(patch, number, action):
     patch.setattr(TrainState, "step", step)
 
 
-def weights(folder, step=STEPS):
+def read_params(folder, step=STEPS):
     return ravel_pytree(checkpoints.read_item(folder, step, "params"))[0]
 
 
@@ -76,7 +76,7 @@ def test_a_stopped_run_resumes_bit_for_bit(settings, stopped, unbroken):
     assert checkpoints.saved_steps(stopped) == [5, 7]
     assert transformer.train(settings | {"out": stopped}).finished
     assert checkpoints.read_record(stopped, STEPS) == checkpoints.read_record(unbroken, STEPS)
-    np.testing.assert_array_equal(weights(stopped), weights(unbroken))
+    np.testing.assert_array_equal(read_params(stopped), read_params(unbroken))
     assert losses(stopped) == losses(unbroken)
 
 
@@ -117,10 +117,10 @@ def test_a_damaged_checkpoint_is_reported_and_kept(settings, stopped, unbroken, 
         contents[middle] ^= 1
         path.write_bytes(contents[:middle] if cut else contents)
     transformer.train(settings | {"out": stopped})
-    assert "checkpoints/7 is damaged" in (said := capfd.readouterr().err)
-    assert "Resuming from step 5" in said
+    assert "checkpoints/7 is damaged" in (stderr := capfd.readouterr().err)
+    assert "Resuming from step 5" in stderr
     assert (stopped / "checkpoints/damaged-7-1").is_dir()
-    np.testing.assert_array_equal(weights(stopped), weights(unbroken))
+    np.testing.assert_array_equal(read_params(stopped), read_params(unbroken))
     assert losses(stopped) == losses(unbroken)
 
 
@@ -128,10 +128,10 @@ def test_a_damaged_checkpoint_is_reported_and_kept(settings, stopped, unbroken, 
 def test_the_command_reports_a_damaged_checkpoint_without_tracebacks(settings, stopped):
     for path in (stopped / "checkpoints/7").glob("optimizer/ocdbt*/d/*"):
         path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    said = start("train.py", *flags(settings | {"out": stopped, "time_limit": 1e-9})).communicate()[1]
-    assert "checkpoints/7 is damaged" in said
-    assert "saved step 6" in said
-    assert "Traceback" not in said
+    stderr = start("train.py", *flags(settings | {"out": stopped, "time_limit": 1e-9})).communicate()[1]
+    assert "checkpoints/7 is damaged" in stderr
+    assert "saved step 6" in stderr
+    assert "Traceback" not in stderr
 
 
 @pytest.mark.slow
@@ -144,7 +144,7 @@ def test_a_full_disk_leaves_earlier_checkpoints_whole(settings, stopped, unbroke
         transformer.train(settings | {"out": stopped})
     assert checkpoints.saved_steps(stopped) == [5, 7]
     transformer.train(settings | {"out": stopped})
-    np.testing.assert_array_equal(weights(stopped), weights(unbroken))
+    np.testing.assert_array_equal(read_params(stopped), read_params(unbroken))
 
 
 def test_another_run_in_the_folder_is_refused(settings, stopped, tmp_path):
@@ -179,7 +179,7 @@ def test_saved_on_four_devices_resumes_on_others(settings, on_four_devices, tmp_
     folder = shutil.copytree(on_four_devices, tmp_path / "run")
     shutil.rmtree(folder / f"checkpoints/{STEPS}")
     transformer.train(settings | {"out": folder, "valid": (), "devices": devices})
-    np.testing.assert_allclose(weights(folder), weights(on_four_devices), atol=1e-4)
+    np.testing.assert_allclose(read_params(folder), read_params(on_four_devices), atol=1e-4)
 
 
 def test_steps_that_are_not_finite_are_counted_and_stop_the_run(settings, tmp_path, monkeypatch):
@@ -190,7 +190,7 @@ def test_steps_that_are_not_finite_are_counted_and_stop_the_run(settings, tmp_pa
     with pytest.raises(TransformerError, match="20 steps in a row"):
         transformer.train(settings | {"out": tmp_path, "valid": (), "steps": 100})
     assert metrics(tmp_path)[-1]["skipped_steps"] == 20
-    assert all(np.isfinite(weights(tmp_path, step)).all() for step in checkpoints.saved_steps(tmp_path))
+    assert all(np.isfinite(read_params(tmp_path, step)).all() for step in checkpoints.saved_steps(tmp_path))
 
 
 @pytest.mark.slow
@@ -201,9 +201,9 @@ def test_early_stopping_and_the_best_checkpoint_survive_restarts(settings, tmp_p
     results = [transformer.train(patient) for _ in range(6)]
     assert [(result.step, result.finished) for result in results[3:]] == [(4, False), (5, True), (5, True)]
     assert checkpoints.saved_steps(tmp_path) == [2, 4, 5]
-    said = capfd.readouterr().err
-    assert "Compiling" in said
-    assert "Decoding will use step 2 (the best" in said.splitlines()[-1]
+    stderr = capfd.readouterr().err
+    assert "Compiling" in stderr
+    assert "Decoding will use step 2 (the best" in stderr.splitlines()[-1]
     transformer.load(tmp_path, devices=2)
     assert "step 2 (the best" in capfd.readouterr().err
 
@@ -225,7 +225,7 @@ def test_a_step_whose_validation_fails_is_saved_and_validated_later(settings, un
 
 @pytest.mark.parametrize("steps", [8, 100])
 @pytest.mark.slow
-def test_a_run_that_diverges_is_told_about_the_rate(settings, tmp_path, steps):
+def test_a_run_that_diverges_advises_a_lower_learning_rate(settings, tmp_path, steps):
     with pytest.raises(TransformerError, match="lower --learning-rate"):
         transformer.train(settings | {"out": tmp_path, "steps": steps, "learning_rate": 1e12, "clip_norm": 0})
 
@@ -237,7 +237,9 @@ def exhaust_devices(*_):
 def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatch):
     monkeypatch.setattr(TrainState, "step", exhaust_devices)
     monkeypatch.setattr(loop.TrainLoop, "_compile", lambda *_: 1)
-    with pytest.raises(TransformerError, match=r"--accumulate 2, --remat or --shard-optimizer"):
+    with pytest.raises(
+        TransformerError, match=r"--accumulate 2, --remat \(gradient checkpointing\) or --shard-optimizer"
+    ):
         transformer.train(settings | {"out": tmp_path, "accumulate": 1})
     with pytest.raises(TransformerError, match="only one row in a micro-batch"):
         transformer.train(settings | {"out": tmp_path, "batch_tokens": 1})
@@ -249,24 +251,24 @@ def test_a_step_that_runs_out_of_memory_is_taken_again_in_more_micro_batches(
 ):
     real, count = TrainState.step, iter(range(1, 10**6))
 
-    def step(state, feed, *rest):
-        outcome = real(state, feed, *rest)
+    def step(state, batch, *rest):
+        step_metrics = real(state, batch, *rest)
         if next(count) != 8:
-            return outcome
-        real(state, feed, 1e6)  # Nothing that a failed step leaves may be used.
+            return step_metrics
+        real(state, batch, 1e6)  # Nothing that a failed step leaves may be used.
         return type("FailsWhenRead", (), {"__array__": exhaust_devices})()
 
     monkeypatch.setattr(TrainState, "step", step)
     assert transformer.train(settings | {"out": tmp_path}).finished
-    assert "Out of memory in 1 micro-batch(es). Trying again in 2." in capfd.readouterr().err
-    np.testing.assert_allclose(weights(tmp_path), weights(unbroken), atol=1e-4)
+    assert "Out of memory with 1 micro-batch. Trying again with 2." in capfd.readouterr().err
+    np.testing.assert_allclose(read_params(tmp_path), read_params(unbroken), atol=1e-4)
     assert [line[0] for line in losses(tmp_path)] == [line[0] for line in losses(unbroken)]
 
 
 def test_preparing_needs_none_of_the_launchs_devices(settings, unbroken, tmp_path, cli):
-    status, printed, said = cli("train", *flags(settings | {"out": tmp_path, "devices": 64}), "--prepare-only")
+    status, printed, stderr = cli("train", *flags(settings | {"out": tmp_path, "devices": 64}), "--prepare-only")
     assert (status, printed, checkpoints.saved_steps(tmp_path)) == (0, "", [])
-    assert "without --prepare-only" in said
+    assert "without --prepare-only" in stderr
     for name in ("tokenizer/tokenizer.json", "data/manifest.json"):
         assert (tmp_path / name).read_bytes() == (unbroken / name).read_bytes()
 
@@ -327,7 +329,7 @@ def kill_at_seeded_moments(settings, folder, kills):
 
 @pytest.mark.slow
 def test_killed_and_terminated_runs_end_bit_for_bit(settings, tmp_path, processor):
-    processor(*REAL_FEATURES)  # As the children have.
+    processor(*REAL_FEATURES)  # The child processes use the real ones.
     long = {name: value for name, value in settings.items() if name != "valid"} | {"steps": 190}
     folder, whole = tmp_path / "killed", transformer.train(long | {"out": tmp_path / "whole"}).folder
     kill_at_seeded_moments(long, folder, kills=10)
@@ -338,7 +340,7 @@ def test_killed_and_terminated_runs_end_bit_for_bit(settings, tmp_path, processo
         assert "Run the same command to resume" in child.communicate()[1]
         assert child.returncode == 128 + signal.SIGTERM
     transformer.train(long | {"out": folder})
-    np.testing.assert_array_equal(weights(folder, long["steps"]), weights(whole, long["steps"]))
+    np.testing.assert_array_equal(read_params(folder, long["steps"]), read_params(whole, long["steps"]))
     assert losses(folder) == losses(whole)
 
 
@@ -367,13 +369,13 @@ def test_two_hosts_stop_together_resume_and_match_one(settings, on_four_devices,
     first, second = launch(settings | {"out": tmp_path}, *more)
     wait_until(lambda: last_step(tmp_path) >= 2, second)
     second.terminate()
-    said = [child.communicate(timeout=120)[1] for child in (first, second)]
-    assert [first.returncode, second.returncode] == [128 + signal.SIGTERM] * 2, said
+    stderr = [child.communicate(timeout=120)[1] for child in (first, second)]
+    assert [first.returncode, second.returncode] == [128 + signal.SIGTERM] * 2, stderr
     assert 0 < max(checkpoints.saved_steps(tmp_path)) < STEPS
     for child in launch(settings | {"out": tmp_path}, *more):
-        said = child.communicate(timeout=120)
-        assert child.returncode == 0, said
-    np.testing.assert_allclose(weights(tmp_path), weights(on_four_devices), atol=1e-4)
+        stderr = child.communicate(timeout=120)
+        assert child.returncode == 0, stderr
+    np.testing.assert_allclose(read_params(tmp_path), read_params(on_four_devices), atol=1e-4)
     assert [line["step"] for line in metrics(tmp_path) if "loss" in line] == list(range(2, STEPS + 1, 2))
 
 
@@ -384,9 +386,9 @@ def test_a_lost_host_ends_the_other(settings, tmp_path, lost):
     try:
         wait_until(lambda: last_step(tmp_path) >= 2, children[0])
         children[lost].kill()
-        said = children[1 - lost].communicate(timeout=60)[1]
+        stderr = children[1 - lost].communicate(timeout=60)[1]
         assert children[1 - lost].returncode != 0
-        assert "Traceback" not in said
+        assert "Traceback" not in stderr
     finally:
         for child in children:
             child.kill()

@@ -1,4 +1,4 @@
-"""What a run settles before its first step: its folder, its data and its plan. No step is taken here."""
+"""What a run sets up before its first step: its folder, its data and its plan. No step is taken here."""
 
 import json
 import random
@@ -9,13 +9,13 @@ import pytest
 
 from tests.support import t5
 from tests.support.hardware import AVX2, GPU
-from tests.support.runs import ROOT, SMALL, write_corpus, write_lines
+from tests.support.runs import ROOT, SMALL, add_fake_checkpoint, write_corpus, write_lines
 from transformer import TrainConfig, TransformerError, train
 from transformer.data import prepare
 from transformer.data.demo import demo_pairs
 from transformer.formats.base import Table
-from transformer.training import setup as runs
 from transformer.training.record import lock_folder
+from transformer.training.setup import draft_run, open_run
 from transformer.training.spec import RunSpec
 
 RELEASED = ROOT / "tests/storage/fixtures/version_1"
@@ -29,14 +29,14 @@ def out(tmp_path):
 
 @pytest.fixture
 def begin(tmp_path, out, capfd):
-    """Gives the run, and what was said about it."""
+    """Opens the run, and returns it with the messages that were printed."""
     data = {"train": write_corpus(tmp_path)["train"], "out": out}
 
-    def begin(base=SMALL, **settings):
-        inputs = RunSpec.resolve(base | data | settings)
+    def begin(defaults=SMALL, **settings):
+        spec = RunSpec.resolve(defaults | data | settings)
         capfd.readouterr()
         with lock_folder(out):
-            return runs.open_run(inputs, AVX2), capfd.readouterr().err
+            return open_run(spec, AVX2), capfd.readouterr().err
 
     return begin
 
@@ -46,9 +46,9 @@ def begun(begin, out):
     """Like `begin`, but the run then seems to have a checkpoint."""
 
     def begun(*arguments, **settings):
-        opened = begin(*arguments, **settings)
-        shutil.copytree(RELEASED / "run/checkpoints/60", out / "checkpoints/1")
-        return opened
+        result = begin(*arguments, **settings)
+        add_fake_checkpoint(out)
+        return result
 
     return begun
 
@@ -71,12 +71,12 @@ def test_the_users_files_are_never_replaced(begin, out, name, failure):
             begin(**failure)
     (out / "data").mkdir(parents=True)
     (out / name).write_text('{"mine": 1}')
-    with pytest.raises(TransformerError, match=f"has a {name} that isn't from one of our runs"):
+    with pytest.raises(TransformerError, match=f"has a {name} that no training run wrote"):
         begin()
     assert (out / name).read_text() == '{"mine": 1}'
 
 
-def test_a_start_that_failed_goes_on_beside_the_users_corpus(begin, out):
+def test_a_failed_start_can_be_repeated_beside_the_users_corpus(begin, out):
     (out / "data").mkdir(parents=True)
     corpus = write_corpus(out / "data")["train"]
     with pytest.raises(TransformerError, match="kept 0"):
@@ -87,14 +87,14 @@ def test_a_start_that_failed_goes_on_beside_the_users_corpus(begin, out):
         begin(train=corpus)
 
 
-def test_a_run_that_the_release_was_preparing_goes_on(begin, out):
+def test_a_run_that_an_old_release_was_preparing_continues(begin, out):
     (out / "data").mkdir(parents=True)
     for name in (".lock", "data/source.tokens", "data/source.lengths", "data/target.tokens", "data/target.lengths"):
         (out / name).touch()
     assert len(begin()[0].data.store) == 300
 
 
-def test_epochs_extend_a_finished_run_of_the_release_though_it_recorded_them_unused(begin, out):
+def test_epochs_extend_a_finished_run_of_an_old_release_though_it_recorded_them_unused(begin, out):
     shutil.copytree(RELEASED / "run", out)
     (out / "config.json").write_text((out / "config.json").read_text().replace('"epochs": 1,', '"epochs": 70,'))
     assert begin({}, config=RELEASED / "run.toml", train=RELEASED / "pairs.tsv", epochs=70)[0].plan.steps == 70
@@ -130,9 +130,9 @@ def test_epochs_that_were_asked_for_are_followed(begin, run_folder, tmp_path):
 def test_more_epochs_extend_a_run_and_the_record_holds_what_was_used(begin, begun, out):
     steps = begun(epochs=10)[0].plan.steps
     assert (begin()[0].plan.steps, recorded(out)["epochs"]) == (steps, 10)
-    extended, said = begin(epochs=20)
+    extended, stderr = begin(epochs=20)
     assert (extended.plan.steps, recorded(out)["epochs"]) == (pytest.approx(2 * steps, abs=1), 20)
-    assert "Extending" in said
+    assert "Extending" in stderr
     with pytest.raises(TransformerError, match="--epochs can extend it, but not cut it"):
         begin(epochs=10)
 
@@ -158,9 +158,9 @@ def test_a_resumed_run_takes_what_is_left_out_from_its_record(begin, begun, out)
     chosen = {"dropout": 0.15, "label_smoothing": 0.1, "learning_rate": 0.005, "max_han_piece": 4, "keep_latest": 9}
     plan = begun({}, **chosen, epochs=12)[0].plan
     for _ in range(2):  # The first start writes the record again.
-        run, said = begin({})
+        run, stderr = begin({})
         assert ({name: getattr(run.spec, name) for name in chosen}, run.plan) == (chosen, plan)
-        assert "--label-smoothing" in said and "Extending" not in said
+        assert "--label-smoothing" in stderr and "Extending" not in stderr
     with pytest.raises(TransformerError, match=r"--label-smoothing was 0\.1 and is now 0\.2"):
         begin({}, label_smoothing=0.2)
     with pytest.raises(TransformerError, match="--width was 128 and is now 512"):
@@ -169,7 +169,7 @@ def test_a_resumed_run_takes_what_is_left_out_from_its_record(begin, begun, out)
 
 def test_the_folder_alone_is_enough_to_resume(begun, out):
     first = begun(valid_split=9)[0]
-    again = runs.open_run(RunSpec.resolve({"out": out}), AVX2)
+    again = open_run(RunSpec.resolve({"out": out}), AVX2)
     assert (again.plan, again.validation.pairs, again.spec.is_demo) == (first.plan, first.validation.pairs, False)
 
 
@@ -184,7 +184,7 @@ def test_a_resumed_run_takes_its_tokens_from_its_data_folder(begin, begun, out, 
             begin()
 
 
-def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin, begun, out):
+def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_has_no_token_dropout(begin, begun, out):
     first = begun({})[0].spec
     assert begin({})[0].spec == first
     assert first.target_dropout > 0
@@ -202,7 +202,7 @@ def test_a_new_run_keeps_the_new_defaults_and_fine_tuning_hides_no_tokens(begin,
         ({"init_from": RELEASED / "run"}, None),
     ],
 )
-def test_only_a_new_tiny_model_remembers_a_length_penalty(begin, out, settings, alpha):
+def test_only_a_new_tiny_model_stores_a_length_penalty(begin, out, settings, alpha):
     begin({}, **settings)
     assert json.loads((out / "config.json").read_text())["usage"]["options"].get("alpha") == alpha
 
@@ -214,27 +214,27 @@ def test_a_preset_that_is_too_large_is_named(begin):
 
 def test_fine_tuning_says_when_it_raises_the_length_at_which_lines_are_split(begin, run_folder, tmp_path):
     long = {"train": tsv(tmp_path / "long.tsv", [(" ".join([PAIRS[0][0]] * 9), "长")]), "init_from": run_folder}
-    run, said = begin({}, **long)
+    run, stderr = begin({}, **long)
     assert run.model.generation_config.max_source_length > 32
-    assert "--max-source-length 32" in said
-    run, said = begin({}, **long, max_source_length=40)
-    assert (run.model.generation_config.max_source_length, "--max-source-length" in said) == (40, False)
+    assert "--max-source-length 32" in stderr
+    run, stderr = begin({}, **long, max_source_length=40)
+    assert (run.model.generation_config.max_source_length, "--max-source-length" in stderr) == (40, False)
 
 
 def test_text_that_an_imported_vocabulary_loses_is_counted(begin, tmp_path):
     (tmp_path / "t5").mkdir()
     pairs = [("Shut.", "Закрыт."), ("Hello {name}.", "Hallo {name}."), ("Yes.", "Ja."), ("No.", "Nein.")]
-    said = begin({}, train=tsv(tmp_path / "a.tsv", pairs), init_from=t5.write_folder(tmp_path / "t5"))[1]
-    assert "2 of the 4 pairs (50.0%) lose text" in said
-    assert "The commonest lost characters: { } З" in said
+    stderr = begin({}, train=tsv(tmp_path / "a.tsv", pairs), init_from=t5.write_folder(tmp_path / "t5"))[1]
+    assert "2 of the 4 pairs (50.0%) lose text" in stderr
+    assert "The commonest lost characters: { } З" in stderr
 
 
 @pytest.mark.parametrize(("size", "alphabet"), [(99_000, "abcdef "), (3000, "qxzjk"), (2000, "一二三四五六七")])
 def test_a_pair_that_training_skips_has_no_effect_on_the_vocabulary(begin, tmp_path, size, alphabet):
     huge = "".join(random.Random(0).choices(alphabet, k=size))
     clean = begin()[0].model.tokenizer
-    noisy, said = begin(train=tsv(tmp_path / "noisy.tsv", [*PAIRS[:100], (huge, "长"), *PAIRS[100:300]]))
-    assert "skipped 1 longer" in said
+    noisy, stderr = begin(train=tsv(tmp_path / "noisy.tsv", [*PAIRS[:100], (huge, "长"), *PAIRS[100:300]]))
+    assert "skipped 1 longer" in stderr
     assert noisy.model.tokenizer.files == clean.files
 
 
@@ -252,12 +252,12 @@ def test_long_lines_are_never_all_in_memory(begin, tmp_path, monkeypatch):
 def test_a_split_holds_out_whole_sources(begin, out, tmp_path):
     sources = list(dict.fromkeys(source for source, _ in PAIRS[:100]))
     pairs = [*((source, "一") for source in sources), *((f" {source.upper()}", "二") for source in sources[:50])]
-    run, said = begin(train=tsv(tmp_path / "a.tsv", pairs), valid_split=31, patience=2)
+    run, stderr = begin(train=tsv(tmp_path / "a.tsv", pairs), valid_split=31, patience=2)
     held_out = run.validation.pairs
     trained = map(run.model.tokenizer.decode, map(run.data.store.source.sentence, range(len(run.data.store))))
     assert (len(held_out), len(run.data.store)) == (31, len(pairs) - 31)
     assert not {source.strip().lower() for source, _ in held_out} & set(map(str.lower, trained))
-    assert "skipped 31 held out for validation" in said
+    assert "skipped 31 held out for validation" in stderr
     assert [tuple(json.loads(line).values()) for line in (out / "held_out.jsonl").open()] == held_out
     assert set(begin(train=tsv(tmp_path / "a.tsv", pairs[::-1]), valid_split=31)[0].validation.pairs) == set(held_out)
     with pytest.raises(TransformerError, match="none of the 300 pairs"):
@@ -276,12 +276,12 @@ def test_a_prepared_run_reads_no_pairs_and_takes_the_launchs_precision(
 ):
     settings = {"init_from": run_folder} if fine_tunes else SMALL
     settings = settings | {"train": write_corpus(tmp_path)["train"], "valid_split": 9, "out": out, "precision": "auto"}
-    inputs = RunSpec.resolve(settings)
-    with runs.draft_run(inputs, GPU) as unprepared:
+    spec = RunSpec.resolve(settings)
+    with draft_run(spec, GPU) as unprepared:
         expected = unprepared.plan, unprepared.model.generation_config, unprepared.validation.pairs
     assert not train(settings | {"prepare_only": True, "coordinator": "127.0.0.1:1", "hosts": 2, "host_id": 0}).finished
     monkeypatch.delattr(prepare.Selection, "pairs_of")
-    run = runs.open_run(inputs, GPU)
+    run = open_run(spec, GPU)
     assert (run.plan, run.model.generation_config, run.validation.pairs) == expected
     assert run.plan.precision == "bfloat16"
 
@@ -296,7 +296,7 @@ def test_held_out_pairs_that_were_edited_or_are_of_another_split_are_chosen_agai
 def test_a_draft_has_the_stored_plan_and_changes_nothing(begun, out, tmp_path):
     def draft(**changes):
         config = TrainConfig(**SMALL | {"train": tmp_path / "train.tsv", "out": out} | changes)
-        with runs.draft_run(RunSpec.resolve(vars(config)), GPU) as run:
+        with draft_run(RunSpec.resolve(vars(config)), GPU) as run:
             return run.plan, len(run.data.store)
 
     def contents():

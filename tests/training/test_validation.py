@@ -17,6 +17,7 @@ from transformer.training import logging, loop
 from transformer.training.setup import draft_run
 from transformer.training.spec import RunSpec
 from transformer.training.state import TrainState
+from transformer.training.validation import ValidationResult
 
 PAIRS = demo_pairs("valid")[:37]
 DRAW = logging.MetricsLogger.draw
@@ -82,7 +83,7 @@ def test_sets_that_cannot_be_followed_are_refused(valid, cause):
 
 @pytest.fixture
 def fine_tune(run_folder, tmp_path):
-    """Has the shared run's recipe and data, and so its compiled step."""
+    """These settings have the shared run's recipe and data, so they reuse its compiled step."""
     recipe = {"optimizer": "muon", "batch_tokens": 1000, "dropout": 0, "weight_decay": 0.1, "steps": 2}
     files = {name: run_folder.parent / f"{name}.tsv" for name in ("train", "valid")}
     return SMALL | recipe | files | {"init_from": run_folder, "out": tmp_path / "run", "valid_every": 1}
@@ -99,23 +100,26 @@ def test_step_0_is_the_initial_model_on_each_sets_own_task(fine_tune, model, cli
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     file = fine_tune.pop("valid")
     sets = [f"news={file}", f"asked={file}", "asked.prefix=she ", f"back={file}", "back.columns=2,1"]
-    status, _, said = cli("train", *flags(fine_tune | {"steps": 1}), "--valid", *sets)
+    status, _, stderr = cli("train", *flags(fine_tune | {"steps": 1}), "--valid", *sets)
     assert status == 0
 
     start, last = validations(fine_tune["out"])
-    assert (start["step"], start["valid_loss"], start["valid_bleu"]) == (
-        0,
-        start["valid_loss/news"],
-        start["valid_bleu/news"],
-    )
+    assert start["step"] == 0
+    assert (start["valid_loss"], start["valid_bleu"]) == (start["valid_loss/news"], start["valid_bleu/news"])
     sources, targets = zip(*PAIRS, strict=True)
     tasks = {"news": (sources, targets, ""), "asked": (sources, targets, "she "), "back": (targets, sources, "")}
-    for name, (given, wanted, prefix) in tasks.items():
-        loss = -sum(model.score(given, wanted, prefix=prefix)) / sum(map(len, model.tokenizer.encode_target(wanted)))
-        outputs = model.translate(given, beam=1, prefix=prefix)
-        bleu = sacrebleu.corpus_bleu(outputs, [wanted], tokenize="13a" if name == "back" else "zh").score
+    for name, (inputs, references, prefix) in tasks.items():
+        loss = -sum(model.score(inputs, references, prefix=prefix)) / sum(
+            map(len, model.tokenizer.encode_target(references))
+        )
+        outputs = model.translate(inputs, beam=1, prefix=prefix)
+        bleu = sacrebleu.corpus_bleu(outputs, [references], tokenize="13a" if name == "back" else "zh").score
         assert (start[f"valid_loss/{name}"], start[f"valid_bleu/{name}"]) == pytest.approx((loss, bleu), rel=1e-4)
-        (row,) = [row for row in said.partition("to the best step, 1")[2].splitlines() if row.startswith(f"  {name} ")]
+        (row,) = [
+            row
+            for row in stderr.partition("to the best checkpoint (step 1)")[2].splitlines()
+            if row.startswith(f"  {name} ")
+        ]
         assert f"{start[f'valid_bleu/{name}']:6.2f} → {last[f'valid_bleu/{name}']:6.2f}" in row
     assert checkpoints.read_record(fine_tune["out"], 1)["score"] == last["valid_bleu/news"]
     assert labels[-1] == list(tasks)
@@ -123,25 +127,24 @@ def test_step_0_is_the_initial_model_on_each_sets_own_task(fine_tune, model, cli
 
 @pytest.mark.parametrize(("later", "warns"), [((2, 19), True), ((2, 21), False), ((0.5, 20), False), ((1, 20), True)])
 @pytest.mark.slow
-def test_the_start_is_kept_through_a_restart_and_is_no_checkpoint(fine_tune, monkeypatch, capfd, later, warns):
+def test_step_0s_scores_survive_a_restart_and_are_never_the_best_checkpoint(
+    fine_tune, monkeypatch, capfd, later, warns
+):
     found = iter([(1, 20), (3, 10), later])
-    monkeypatch.setattr(loop, "validate", lambda *_: loop.Validation(*next(found), []))
+    monkeypatch.setattr(loop, "validate", lambda *_: ValidationResult(*next(found), []))
     settings = fine_tune | {"patience": 1}
     assert not transformer.train(settings | {"time_limit": 1e-9}).finished
-    assert "no checkpoint beat the start" in capfd.readouterr().err
+    assert "no checkpoint beat the initial model" in capfd.readouterr().err
     assert transformer.train(settings).step == 2
-    said = capfd.readouterr().err
-    assert ("no checkpoint beat the start" in said, "Decoding will use step 2" in said) == (warns, True)
-    assert [(line["step"], line["valid_bleu"]) for line in validations(fine_tune["out"])] == [
-        (0, 20),
-        (1, 10),
-        (2, later[1]),
-    ]
+    stderr = capfd.readouterr().err
+    assert ("no checkpoint beat the initial model" in stderr, "Decoding will use step 2" in stderr) == (warns, True)
+    logged = [(line["step"], line["valid_bleu"]) for line in validations(fine_tune["out"])]
+    assert logged == [(0, 20), (1, 10), (2, later[1])]
 
 
-def test_a_start_that_saved_nothing_is_measured_anew_and_a_saved_one_binds_the_scoring(fine_tune, monkeypatch):
+def test_step_0_is_validated_again_until_a_checkpoint_fixes_the_scoring_settings(fine_tune, monkeypatch):
     found = iter([30, 20])
-    monkeypatch.setattr(loop, "validate", lambda *_: loop.Validation(1, next(found), []))
+    monkeypatch.setattr(loop, "validate", lambda *_: ValidationResult(1, next(found), []))
     settings = fine_tune | {"valid_every": 2, "time_limit": 1e-9}
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(TrainState, "step", lambda *_: 1 / 0)
@@ -158,7 +161,7 @@ def test_a_start_that_saved_nothing_is_measured_anew_and_a_saved_one_binds_the_s
             transformer.train(settings | change)
 
 
-def test_random_weights_are_scored_but_not_decoded_and_a_split_comes_first(tmp_path, monkeypatch):
+def test_an_untrained_model_is_scored_but_not_decoded_and_a_split_comes_first(tmp_path, monkeypatch):
     monkeypatch.delattr(Translator, "translate")
     monkeypatch.setattr(loop.TrainLoop, "run", lambda *_: 1)
     data = write_corpus(tmp_path)
@@ -170,8 +173,8 @@ def test_random_weights_are_scored_but_not_decoded_and_a_split_comes_first(tmp_p
     assert 5 < line["valid_loss"] == line["valid_loss/held_out"] != line["valid_loss/dev"]
 
 
-def test_a_run_that_the_release_began_gets_no_step_0(fine_tune, monkeypatch, capfd):
-    monkeypatch.setattr(loop, "validate", lambda *_: loop.Validation(1, 20, []))
+def test_a_run_from_an_old_release_gets_no_step_0(fine_tune, monkeypatch, capfd):
+    monkeypatch.setattr(loop, "validate", lambda *_: ValidationResult(1, 20, []))
     folder = transformer.train(fine_tune | {"time_limit": 1e-9}).folder
     released = checkpoints.read_record(ROOT / "tests/storage/fixtures/version_1/run", 60)["progress"]
     progress = checkpoints.read_record(folder, 1)["progress"]

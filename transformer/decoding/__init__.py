@@ -1,1 +1,1 @@
-"""Text in, text out: the options, the searches, the engine that runs them, and whole files."""
+"""Text in, text out: the loaded model, its options, the steps around the engine, and decoding of whole files."""

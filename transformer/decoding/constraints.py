@@ -261,19 +261,19 @@ class ConstrainedPipeline(Pipeline):
         return phrase_encoder.mask_tokens[self.options.prefix]
 
     def prepare(
-        self, texts: Sequence[str], first_number: int = 0, copying: bool = True, splitting: bool = False
+        self, texts: Sequence[str], lines_before: int = 0, copying: bool = True, split: bool = False
     ) -> list[Line]:
-        lines = super().prepare(texts, first_number, copying, splitting)
+        lines = super().prepare(texts, lines_before, copying, split)
         return [
             self._plan_line(line, text, number)
-            for number, (line, text) in enumerate(zip(lines, texts, strict=True), first_number)
+            for number, (line, text) in enumerate(zip(lines, texts, strict=True), lines_before)
         ]
 
-    def assemble(self, line: Line, found: list[list[Hypothesis]]) -> Translation:
-        translation, plan = super().assemble(line, found), line.plan
+    def assemble(self, line: Line, results: list[list[Hypothesis]]) -> Translation:
+        translation, plan = super().assemble(line, results), line.plan
         if plan is None:
             return translation
-        texts = self._texts(line, [hypotheses[0] for hypotheses in found])
+        texts = self._part_texts(line, [hypotheses[0] for hypotheses in results])
         flags = {
             "guessed_span": unmask(plan.parts, plan.outputs(texts), self._patterns)[1],
             "untranslated_span": plan.hides_words,
@@ -302,18 +302,18 @@ class ConstrainedPipeline(Pipeline):
         lines = [self._prepare_masked(tag, part, number) for part in masked]
         # A forced start belongs to the first sentence alone.
         sentences = [sentence for each in lines for sentence in each.sentences]
-        sentences[1:] = [sentence._replace(forced=self._first) for sentence in sentences[1:]]
+        sentences[1:] = [sentence._replace(forced=self._start_tokens) for sentence in sentences[1:]]
         constraints = [
-            self._sentence_constraints(part, given, translations)
+            self._sentence_constraints(part, sentence, translations)
             for part, each in zip(masked, lines, strict=True)
-            for given in each.given
+            for sentence in each.model_texts
         ]
         return Line(
             [*sentences],
             tuple(dict.fromkeys(flag for each in lines for flag in each.flags)) if lines or terms else ("no_words",),
             warning=next((each.warning for each in lines if each.warning), ""),
             text=whole,
-            given=tuple(given for each in lines for given in each.given),
+            model_texts=tuple(sentence for each in lines for sentence in each.model_texts),
             plan=LinePlan(parts, [len(each.parts) for each in lines], constraints, translations, hides_words),
         )
 
@@ -322,11 +322,11 @@ class ConstrainedPipeline(Pipeline):
 
         A pair of tags must stay in one text, and each sentence needs words beside its mask tokens.
         """
-        splitting = self._translates and bool(masked.spans) and all(span.kind != "opens" for span in masked.spans)
-        if splitting:
+        split = self._translates and bool(masked.spans) and all(span.kind != "opens" for span in masked.spans)
+        if split:
             shown = re.compile("|".join(re.escape(span.mask_token.shown) for span in masked.spans))
-            splitting = all(has_words(shown.sub("", each)) for each in split_sentences(masked.text, self._language))
-        return super().prepare([tag + masked.text], number, copying=False, splitting=splitting)[0]
+            split = all(has_words(shown.sub("", each)) for each in split_sentences(masked.text, self._language))
+        return super().prepare([tag + masked.text], number, copying=False, split=split)[0]
 
     def _find_terms(self, text: str) -> list[Term]:
         return self._glossary.find(text) if self._glossary else []
@@ -342,7 +342,7 @@ class ConstrainedPipeline(Pipeline):
                 terms.setdefault(term.translation, sum(offset < term.start for offset in offsets.values()))
         return SentenceConstraints(masked.spans, tuple(offsets), terms)
 
-    def _searched(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
+    def _search_lines(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
         sentences: list[Sentence] = []
         required: dict[int, SentenceConstraints] = {}  # The keys are indices into `sentences`.
         for line in lines:
@@ -382,9 +382,9 @@ class ConstrainedPipeline(Pipeline):
     def _violations(self, required: SentenceConstraints, hypothesis: Hypothesis) -> tuple[bool, int]:
         return required.violations(self._tokenizer.decode(hypothesis.ids))
 
-    def _text(self, line: Line, texts: list[str]) -> str:
+    def _join_parts(self, line: Line, texts: list[str]) -> str:
         if line.plan is None:
-            return super()._text(line, texts)
+            return super()._join_parts(line, texts)
         return unmask(line.plan.parts, line.plan.outputs(texts), self._patterns)[0]
 
 

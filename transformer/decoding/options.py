@@ -11,7 +11,7 @@ from transformer.model.config import ModelConfig
 from transformer.search.options import MAX_LENGTH, SearchOptions
 from transformer.settings import File, LanguageCode, check_settings, flag, type_hints
 
-# Lines are decoded in windows, so that memory stays flat. A window has this many on a CPU, or for each accelerator.
+# Lines are decoded in windows, so that memory stays flat. A window has this many on a CPU, or per accelerator.
 WINDOW_LINES = 4096
 SAMPLING = ("sample", "temperature", "top_k", "top_p")  # Any of these turns sampling on.
 # What an imported model's generation_config.json calls our options.
@@ -65,46 +65,42 @@ class DecodeOptions(SearchOptions, TextOptions):
     """The keywords of `translate`. A default applies only if neither the caller nor the model sets that option."""
 
 
-def resolve_options(given: Mapping[str, Any], of_model: Mapping[str, Any]) -> DecodeOptions:
-    """The caller's settings, then the model's, then the defaults. A setting of None is as good as not given."""
+def resolve_options(overrides: Mapping[str, Any], model_options: Mapping[str, Any]) -> DecodeOptions:
+    """Apply the caller's options over the model's, over the defaults. An override of None counts as not given."""
     known = type_hints(DecodeOptions)
-    given = check_settings(
-        DecodeOptions, {name: value for name, value in given.items() if value is not None or name not in known}
-    )
-    sampling = [name for name in SAMPLING if given.get(name)]
-    if sampling and given.get("sample", True):
-        if given.get("beam", 1) > 1:
-            raise TransformerError(f"{flag(sampling[0])} is for sampling, which can't go with --beam {given['beam']}.")
-        given["sample"] = True
-    elif "beam" in given:
-        given["sample"] = False
-    inherited = {name: value for name, value in of_model.items() if name not in given}
-    options = DecodeOptions(**check_settings(DecodeOptions, inherited), **given)
+    overrides = {name: value for name, value in overrides.items() if value is not None or name not in known}
+    overrides = check_settings(DecodeOptions, overrides)
+    sampling = [name for name in SAMPLING if overrides.get(name)]
+    if sampling and overrides.get("sample", True):
+        if (beam := overrides.get("beam", 1)) > 1:
+            raise TransformerError(f"{flag(sampling[0])} is for sampling, which can't go with --beam {beam}.")
+        overrides["sample"] = True
+    elif "beam" in overrides:
+        overrides["sample"] = False
+    inherited = {name: value for name, value in model_options.items() if name not in overrides}
+    options = DecodeOptions(**check_settings(DecodeOptions, inherited), **overrides)
     if options.sample:
         options = replace(options, beam=1)
-    elif "beam" not in given:
+    elif "beam" not in overrides:
         options = replace(options, beam=max(options.beam, options.n_best))
     if options.protect_pattern:
-        if given.get("protect") is False:
+        if overrides.get("protect") is False:
             raise TransformerError("--protect-pattern can't go with --no-protect.")
         options = replace(options, protect=True)
     if options.n_best > options.beam:
         raise TransformerError(f"--n-best {options.n_best} needs a beam at least as wide, and no sampling.")
-    if options.max_length is not None and given.get("min_length", 0) > options.max_length:
+    if options.max_length is not None and overrides.get("min_length", 0) > options.max_length:
         raise TransformerError(f"--min-length {options.min_length} is above --max-length {options.max_length}.")
     return options
 
 
-# How long a model's sentences may be.
-
-
 def max_tokens(config: ModelConfig) -> int:
-    """In a source or an output of this model."""
+    """The maximum length of a source or an output for this model."""
     return min(config.max_positions or MAX_LENGTH, MAX_LENGTH)
 
 
 def check_lengths(config: ModelConfig, **settings: int | None) -> None:
-    """Refuse a setting that would take a sentence past the end of a learnt table of positions."""
+    """Refuse a setting that would take a sentence past the end of a learnt position embedding table."""
     for name, length in settings.items():
         if length and 0 < config.max_positions < length:
             raise TransformerError(

@@ -1,4 +1,4 @@
-"""One set of options applied to text: lines become the engine's sentences, and its results become lines."""
+"""Preprocessing and postprocessing for one set of options: lines become sentences, and hypotheses become text."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,15 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from transformer.decoding.options import DecodeOptions, check_lengths, max_tokens
-from transformer.decoding.results import Alternative, Decoded, NoFiniteScore, Passage, Translation, loops, one_line
+from transformer.decoding.results import (
+    Alternative,
+    Decoded,
+    NoFiniteScore,
+    Passage,
+    Translation,
+    has_repetition,
+    one_line,
+)
 from transformer.engine.engine import Engine
 from transformer.engine.request import Hypothesis
 from transformer.errors import TransformerError
@@ -28,29 +36,31 @@ from transformer.tokenizers.base import Tokenizer
 if TYPE_CHECKING:
     from transformer.decoding.constraints import LinePlan
 
-ROOM_AFTER_PREFIX = 8
-LENGTHS = ("min_length", "max_length", "max_source_length")
+MIN_TOKENS_AFTER_PREFIX = 8
+LENGTH_OPTIONS = ("min_length", "max_length", "max_source_length")
 SUMMARY_PREFIX = re.compile(r"summar|tl;?dr")
-SUMMARY_ORDER = re.compile(r"\s*summari[sz]e\b", re.IGNORECASE)  # At the start of a line.
+SUMMARY_INSTRUCTION = re.compile(r"\s*summari[sz]e\b", re.IGNORECASE)  # It is matched at the start of a line.
 
 
 class Line(NamedTuple):
-    # None for a blank line, and several for one that was split. A text is copied, and not decoded.
+    """A tokenised line."""
+
+    # A blank line has no parts, and a split line has several. A string is a part that is copied instead of decoded.
     parts: list[Sentence | str]
     flags: tuple[str, ...] = ()
-    warning: str = ""  # Only a request's first is given.
-    text: str = ""  # The user's own.
-    given: tuple[str, ...] = ()  # Each part's text as the model was given it, without the prefix or a language tag.
-    plan: "LinePlan | None" = None  # If it has spans to protect, or terms.
+    warning: str = ""  # A pipeline prints only its first warning.
+    text: str = ""  # The user's original line.
+    model_texts: tuple[str, ...] = ()  # The model's input for each part, without the prefix or a language tag.
+    plan: "LinePlan | None" = None  # It is set if the line has placeholders to protect, or glossary terms.
 
     @property
     def sentences(self) -> list[Sentence]:
         return [part for part in self.parts if isinstance(part, Sentence)]
 
-    def passages(self, found: list[list[Hypothesis]]) -> list[Passage | str]:
-        best = (hypotheses[0].ids for hypotheses in found)
-        parts = zip(self.parts, self.given, strict=True)
-        return [part if isinstance(part, str) else Passage(given, part.ids, next(best)) for part, given in parts]
+    def passages(self, results: list[list[Hypothesis]]) -> list[Passage | str]:
+        best = (hypotheses[0].ids for hypotheses in results)
+        parts = zip(self.parts, self.model_texts, strict=True)
+        return [part if isinstance(part, str) else Passage(text, part.ids, next(best)) for part, text in parts]
 
 
 class Pipeline:
@@ -62,102 +72,99 @@ class Pipeline:
         normalize: Callable[[str], str],
         options: DecodeOptions,
     ) -> None:
-        self._engine, self._tokenizer, self._generation_config, self.options = (
-            engine,
-            tokenizer,
-            generation_config,
-            options,
-        )
+        self._engine, self._tokenizer = engine, tokenizer
+        self._generation_config, self.options = generation_config, options
         config = engine.model.model_def.config
         corpus_stats = generation_config.source_habits or CorpusStatistics()
-        check_lengths(config, **{name: getattr(options, name) for name in LENGTHS})
+        check_lengths(config, **{name: getattr(options, name) for name in LENGTH_OPTIONS})
         self._max_tokens = max_tokens(config)
-        self._limit = options.max_source_length or generation_config.max_source_length
+        self._max_source_length = options.max_source_length or generation_config.max_source_length
         task = options.prefix.lower()
-        self._summarises = "translat" not in task and (
-            generation_config.summarises or bool(SUMMARY_PREFIX.search(task))
-        )
+        has_summary_prefix = bool(SUMMARY_PREFIX.search(task))
+        self._summarizes = "translat" not in task and (generation_config.summarises or has_summary_prefix)
         self._has_warned = False
         self._language = base_language(options.language)
         self._normalize = normalize
-        # Where a source without words may be a task of the model's, such as a sum, it is only flagged.
-        self._translates = tokenizer.translates(options.prefix) and not self._summarises
-        self._copies = self._translates and not corpus_stats.is_common(corpus_stats.wordless)
+        self._translates = tokenizer.translates(options.prefix) and not self._summarizes
+        # A source without words is copied, unless the model may have been trained on them, as for arithmetic.
+        self._copies_wordless = self._translates and not corpus_stats.is_common(corpus_stats.wordless)
         prefix = tokenizer.encode_source([check_text(options.prefix, "--prefix")])[0]
-        if options.prefix and len(prefix) + ROOM_AFTER_PREFIX > self._limit:
-            raise TransformerError(f"--prefix leaves no room in the {self._limit} tokens that a source may have.")
-        self._first = (tokenizer.needs_languages and tokenizer.target_start) or generation_config.forced_first
-        if options.forced_start and not self._first:
-            self._first = tokenizer.target_start  # Which the model can't now write for itself.
-        if options.max_length and options.max_length <= len(self._first):
+        if options.prefix and len(prefix) + MIN_TOKENS_AFTER_PREFIX > self._max_source_length:
+            raise TransformerError(f"--prefix leaves no room in a source of {self._max_source_length} tokens.")
+        # Every output begins with these tokens, such as a language token.
+        self._start_tokens = (tokenizer.needs_languages and tokenizer.target_start) or generation_config.forced_first
+        if options.forced_start and not self._start_tokens:
+            self._start_tokens = tokenizer.target_start  # They come before the forced text, so they are forced too.
+        if options.max_length and options.max_length <= len(self._start_tokens):
             raise TransformerError(f"--max-length {options.max_length} leaves no room after the model's first token.")
         (encoded,) = tokenizer.encode_target([check_text(options.forced_start, "--forced-start")])
         forced = encoded[len(tokenizer.target_start) : -1]
-        if len(self._first) + len(forced) >= (options.max_length or self._max_tokens):
+        if len(self._start_tokens) + len(forced) >= (options.max_length or self._max_tokens):
             raise TransformerError(f"--forced-start has {len(forced)} tokens, which leaves no room for more.")
-        self._forced = tuple(forced)
+        self._forced_start = tuple(forced)
 
     def source_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text whole, as the model is given it."""
+        """Normalise and tokenise each text, with the prefix, and without splitting it."""
         return self._encode([self._normalize(text) for text in texts])
 
     def target_ids(self, texts: Sequence[str]) -> list[list[int]]:
         return self._tokenizer.encode_target(texts)
 
     def prepare(
-        self, texts: Sequence[str], first_number: int = 0, copying: bool = True, splitting: bool = False
+        self, texts: Sequence[str], lines_before: int = 0, copying: bool = True, split: bool = False
     ) -> list[Line]:
-        """Tokenise a window. `first_number` counts the lines before it."""
+        """Tokenise a window. Line numbers, which seed sampling, start after `lines_before`."""
         normalized = [
-            self._normalize(check_text(text, f"Line {number}")) for number, text in enumerate(texts, first_number + 1)
+            self._normalize(check_text(text, f"Line {number}")) for number, text in enumerate(texts, lines_before + 1)
         ]
-        lines, splitting = [], splitting or self.options.split_sentences
-        for number, (text, source, ids) in enumerate(zip(texts, normalized, self._encode(normalized), strict=True)):
+        split = split or self.options.split_sentences
+        copies = copying and self._copies_wordless
+        lines, encoded = [], zip(texts, normalized, self._encode(normalized), strict=True)
+        for line_index, (text, source, ids) in enumerate(encoded, lines_before):
             tag, rest = self._tokenizer.split_language_tag(source)
             if not rest.replace("\ufeff", "").strip():
                 lines.append(Line([]))
                 continue
             flags = () if has_words(rest) else ("no_words",)
-            if flags and copying and self._copies and not self._forced:
-                lines.append(Line([(rest if tag else text).strip()], flags, text=text, given=(rest,)))
+            if flags and copies and not self._forced_start:
+                lines.append(Line([(rest if tag else text).strip()], flags, text=text, model_texts=(rest,)))
                 continue
-            too_long = len(ids) > self._limit
-            if too_long and self._is_one_text(rest):
-                lines.append(self._cut_short(ids, first_number + number, flags)._replace(text=text, given=(rest,)))
+            too_long = len(ids) > self._max_source_length
+            if too_long and self._must_stay_whole(rest):
+                lines.append(self._truncate(ids, line_index, flags)._replace(text=text, model_texts=(rest,)))
                 continue
-            pieces = self._split(tag, rest) if too_long or splitting else [(rest, ids)]
+            chunks = self._split_line(tag, rest) if too_long or split else [(rest, ids)]
             parts = [
-                piece
-                if copying and self._copies and not has_words(piece) and not (index == 0 and self._forced)
-                else self._sentence(piece_ids, first_number + number, index)
-                for index, (piece, piece_ids) in enumerate(pieces)
+                chunk
+                if copies and not has_words(chunk) and not (index == 0 and self._forced_start)
+                else self._make_sentence(chunk_ids, line_index, index)
+                for index, (chunk, chunk_ids) in enumerate(chunks)
             ]
-            lines.append(
-                Line(parts, ("split",) * too_long + flags, text=text, given=tuple(piece for piece, _ in pieces))
-            )
+            model_texts = tuple(chunk for chunk, _ in chunks)
+            lines.append(Line(parts, ("split",) * too_long + flags, text=text, model_texts=model_texts))
         return lines
 
     def translate(self, lines: Sequence[Line]) -> Iterator[Translation]:
-        """In order, each as soon as it and those before it are done."""
-        with contextlib.closing(self._decoded(lines)) as decoded:
+        """Yield the translations in order, each as soon as it and those before it are done."""
+        with contextlib.closing(self._decode_lines(lines)) as decoded:
             if self.options.details:
-                from transformer.decoding.details import with_details  # Its patterns would slow every start.
+                from transformer.decoding.details import with_details  # Compiling its regexes would slow every start.
 
                 yield from with_details(decoded, self._engine.model, self._tokenizer, self._translates)
             else:
                 yield from (each.translation for each in decoded)
 
-    def _decoded(self, lines: Sequence[Line]) -> Generator[Decoded, None, None]:
-        with contextlib.closing(self._searched(lines)) as results:
+    def _decode_lines(self, lines: Sequence[Line]) -> Generator[Decoded, None, None]:
+        with contextlib.closing(self._search_lines(lines)) as hypotheses:
             for line in lines:
                 if line.warning and not self._has_warned:
                     self._has_warned = True
                     note(line.warning)
-                found = list(itertools.islice(results, len(line.sentences)))
-                translation = self.assemble(line, found)
-                yield Decoded(line.text, line.passages(found), translation)
+                results = list(itertools.islice(hypotheses, len(line.sentences)))
+                translation = self.assemble(line, results)
+                yield Decoded(line.text, line.passages(results), translation)
 
-    def _searched(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
+    def _search_lines(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
         return self.search([sentence for line in lines for sentence in line.sentences])
 
     def search(self, sentences: Sequence[Sentence]) -> Generator[list[Hypothesis], None, None]:
@@ -168,53 +175,54 @@ class Pipeline:
         chunks = chunked_by_size((self.options.prefix + text for text in texts), len, CHUNK_CHARACTERS)
         return [ids for chunk in chunks for ids in self._tokenizer.encode_source(chunk)]
 
-    def _is_one_text(self, text: str) -> bool:
-        """The summaries of a text's sentences, end to end, are no summary of it."""
-        summarises = self._summarises or (not self._translates and SUMMARY_ORDER.match(text) is not None)
-        return summarises and not self.options.split_sentences
+    def _must_stay_whole(self, text: str) -> bool:
+        """A text that is to be summarised isn't split, since its sentences' summaries don't add up to its summary."""
+        summarizes = self._summarizes or (not self._translates and SUMMARY_INSTRUCTION.match(text) is not None)
+        return summarizes and not self.options.split_sentences
 
-    def _cut_short(self, ids: list[int], line_number: int, flags: tuple[str, ...]) -> Line:
+    def _truncate(self, ids: list[int], line_index: int, flags: tuple[str, ...]) -> Line:
+        limit = self._max_source_length
         warning = (
-            f"Warning: line {line_number + 1:,} has {len(ids):,} tokens, and only the first {self._limit:,} are "
+            f"Warning: line {line_index + 1:,} has {len(ids):,} tokens, and only the first {limit:,} are "
             "summarised. Every such line gets the flag too_long."
         )
-        return Line([self._sentence(ids[: self._limit - 1] + ids[-1:], line_number, 0)], ("too_long", *flags), warning)
+        return Line([self._make_sentence(ids[: limit - 1] + ids[-1:], line_index, 0)], ("too_long", *flags), warning)
 
-    def _split(self, tag: str, text: str) -> list[tuple[str, list[int]]]:
-        def fits(piece: str) -> bool:
-            return len(self._encode([tag + piece])[0]) <= self._limit
+    def _split_line(self, tag: str, text: str) -> list[tuple[str, list[int]]]:
+        def fits(chunk: str) -> bool:
+            return len(self._encode([tag + chunk])[0]) <= self._max_source_length
 
-        pieces = [piece for sentence in split_sentences(text, self._language) for piece in split_to_fit(sentence, fits)]
-        return list(zip(pieces, self._encode([tag + piece for piece in pieces]), strict=True))
+        chunks = [chunk for sentence in split_sentences(text, self._language) for chunk in split_to_fit(sentence, fits)]
+        return list(zip(chunks, self._encode([tag + chunk for chunk in chunks]), strict=True))
 
-    def _sentence(self, ids: list[int], line_number: int, part: int) -> Sentence:
-        options, generation_config = self.options, self._generation_config
-        forced = self._forced if part == 0 else ()
-        begun = self._first + forced
-        natural = min(2 * len(ids) + generation_config.length_margin, generation_config.max_output_length) + len(forced)
+    def _make_sentence(self, ids: list[int], line_index: int, part: int) -> Sentence:
+        options, config = self.options, self._generation_config
+        forced = self._forced_start if part == 0 else ()
+        output_prefix = self._start_tokens + forced
+        default_limit = min(2 * len(ids) + config.length_margin, config.max_output_length) + len(forced)
         max_new_tokens = options.max_length or min(
-            max(natural, options.min_length + 1, len(begun) + 1), self._max_tokens
+            max(default_limit, options.min_length + 1, len(output_prefix) + 1), self._max_tokens
         )
-        sentence = Sentence(ids, max_new_tokens, begun, free=len(self._first))
+        sentence = Sentence(ids, max_new_tokens, output_prefix, free=len(self._start_tokens))
         if not options.sample:
             return sentence
-        digest = hashlib.sha256(f"{options.seed} {line_number} {part}".encode()).digest()
+        digest = hashlib.sha256(f"{options.seed} {line_index} {part}".encode()).digest()
         return sentence._replace(seed=struct.unpack_from("<II", digest))
 
-    def assemble(self, line: Line, found: list[list[Hypothesis]]) -> Translation:
-        """`found` has the hypotheses for each of the line's sentences."""
+    def assemble(self, line: Line, results: list[list[Hypothesis]]) -> Translation:
+        """Build a line's translation. `results` has the hypotheses for each of its sentences."""
         if not line.parts and line.plan is None:
             return Translation()
-        if not all(hypotheses and math.isfinite(hypotheses[0].log_prob) for hypotheses in found):
-            raise NoFiniteScore("No output has a finite score: the weights are broken, or the rules ban all.")
+        if not all(hypotheses and math.isfinite(hypotheses[0].log_prob) for hypotheses in results):
+            raise NoFiniteScore("No output has a finite score: the model is broken, or the options ban every token.")
         # The nth best of a split line joins the nth best of each of its sentences.
-        alternatives = [self._joined(line, nth) for nth in (zip(*found, strict=False) if found else [()])]
+        alternatives = [self._alternative(line, nth) for nth in (zip(*results, strict=False) if results else [()])]
         sources = [sentence.ids for sentence in line.sentences]
-        outputs = [hypotheses[0].ids for hypotheses in found]
-        best = alternatives[0]
+        outputs = [hypotheses[0].ids for hypotheses in results]
+        best, pairs = alternatives[0], zip(sources, outputs, strict=True)
         flags = {
             "truncated": any(ids[-1] != self._engine.special.end for ids in outputs),
-            "repetition": any(loops(out) and not loops(ids) for ids, out in zip(sources, outputs, strict=True)),
+            "repetition": any(has_repetition(output) and not has_repetition(source) for source, output in pairs),
             "unknown_tokens": any(self._tokenizer.unknown_id in ids for ids in sources + outputs),
             "lost_span": self._translates and not self.options.protect and loses_placeholder(line.text, best.text),
         }
@@ -227,18 +235,17 @@ class Pipeline:
             n_best=alternatives if self.options.n_best > 1 else [],
         )
 
-    def _joined(self, line: Line, chosen: Sequence[Hypothesis]) -> Alternative:
+    def _alternative(self, line: Line, hypotheses: Sequence[Hypothesis]) -> Alternative:
         return Alternative(
-            one_line(self._text(line, self._texts(line, chosen))),
-            score=math.fsum(hypothesis.log_prob for hypothesis in chosen),
-            ranking_score=math.fsum(hypothesis.rank for hypothesis in chosen),
-            output_tokens=sum(len(hypothesis.ids) for hypothesis in chosen),
+            one_line(self._join_parts(line, self._part_texts(line, hypotheses))),
+            score=math.fsum(hypothesis.log_prob for hypothesis in hypotheses),
+            ranking_score=math.fsum(hypothesis.rank for hypothesis in hypotheses),
+            output_tokens=sum(len(hypothesis.ids) for hypothesis in hypotheses),
         )
 
-    def _texts(self, line: Line, chosen: Sequence[Hypothesis]) -> list[str]:
-        """For each of the line's parts."""
-        decoded = (self._tokenizer.decode(hypothesis.ids) for hypothesis in chosen)
+    def _part_texts(self, line: Line, hypotheses: Sequence[Hypothesis]) -> list[str]:
+        decoded = (self._tokenizer.decode(hypothesis.ids) for hypothesis in hypotheses)
         return [part if isinstance(part, str) else next(decoded) for part in line.parts]
 
-    def _text(self, line: Line, texts: list[str]) -> str:
+    def _join_parts(self, line: Line, texts: list[str]) -> str:
         return texts[0] if len(texts) == 1 else join_sentences(texts)

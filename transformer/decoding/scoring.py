@@ -26,51 +26,44 @@ from transformer.terminal import note
 if TYPE_CHECKING:
     from transformer.decoding.translator import Translator
 
-
-SHORTEST_ROW = 64
-
-
-# Runs a program over packed pairs, and gives each pair its own part of the result.
+MIN_ROW_LENGTH = 64
 
 
 def forward_pairs(
     model: DeviceModel,
     pairs: TokenStore,
     program: Callable[[Weights, Batch], jax.Array],
-    shortest_row: int = SHORTEST_ROW,
+    min_row_length: int = MIN_ROW_LENGTH,
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Each pair's index, and what the program gave for its target's tokens."""
+    """Run a program over packed pairs. Yields each pair's index, and the program's output for its target tokens."""
     if not len(pairs):
         return
     devices = len(model.devices)
-    length = power_of_two(max(pairs.source.lengths.max(), pairs.target.lengths.max(), shortest_row))
+    length = power_of_two(max(pairs.source.lengths.max(), pairs.target.lengths.max(), min_row_length))
     shape = RowShape(length, length)
 
-    def run(rows: list[list[int]], each: int) -> np.ndarray:
-        batch = pairs.batch(rows + [[]] * (each * devices - len(rows)), shape, model.model_def.config.start_id)
-        by_device = jax.tree.map(lambda leaf: leaf.reshape(devices, each, length), batch)
+    def run(rows: list[list[int]], device_rows: int) -> np.ndarray:
+        batch = pairs.batch(rows + [[]] * (device_rows * devices - len(rows)), shape, model.model_def.config.start_id)
+        by_device = jax.tree.map(lambda leaf: leaf.reshape(devices, device_rows, length), batch)
         return np.concatenate(np.asarray(program(model.weights, by_device)))
 
     waiting = iter(rows_of(pairs, np.arange(len(pairs)), shape))
-    each = max(model.scoring_tokens // length, 1)  # Rows for each device.
-    while rows := list(itertools.islice(waiting, each * devices)):
+    device_rows = max(model.scoring_tokens // length, 1)
+    while rows := list(itertools.islice(waiting, device_rows * devices)):
         try:
-            results = run(rows, each)
+            results = run(rows, device_rows)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            if each == 1:
+            if device_rows == 1:
                 longest = max(pairs.source.lengths.max(), pairs.target.lengths.max())
                 raise TransformerError(f"A line of {longest:,} tokens doesn't fit in the device's memory.") from error
-            waiting, each = itertools.chain(rows, waiting), each // 2
-            model.scoring_tokens = each * length
+            waiting, device_rows = itertools.chain(rows, waiting), device_rows // 2
+            model.scoring_tokens = device_rows * length
             note(f"Out of device memory. Going on with {model.scoring_tokens:,} tokens at a time.")
             continue
         for row, result in zip(rows, results, strict=False):
             yield from zip(row, np.split(result, np.cumsum(pairs.target.lengths[row])), strict=False)
-
-
-# The log-probability that a model gives to each of some pairs.
 
 
 def score_pairs(model: DeviceModel, pairs: TokenStore) -> np.ndarray:
@@ -82,9 +75,9 @@ def score_pairs(model: DeviceModel, pairs: TokenStore) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=8)
-def scoring_program(network: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
+def scoring_program(model_def: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
     def token_log_probs(weights: Weights, batch: Batch) -> jax.Array:
-        logits = network.bind(weights)(batch.source, batch.target)
+        logits = model_def.bind(weights)(batch.source, batch.target)
         return jnp.take_along_axis(logits, batch.labels[..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
 
     return pmap(token_log_probs, devices, in_axes=(None, 0))
@@ -94,48 +87,49 @@ def score_file(
     paths: Sequence[str],
     read: Callable[[], Table],
     output: str,
-    form: str,
+    output_format: str,
     task: Mapping[str, Any],
     load: Callable[[], "Translator"],
 ) -> None:
-    """Files are read through before the model is loaded, so that their faults are found at once."""
+    """Input files are read to their end before the model is loaded, so that their errors are reported at once."""
     for path in paths:
         check_output(output, path)
     pairs = InputRows(paths, read)
-    results = _scores(load(), pairs.between(), task)
+    results = _score_lines(load(), pairs.between(), task)
     flags, number = FlagCounts(), 0
-    with open_output(output) as opened:
-        opened.cut(0)
+    with open_output(output) as file:
+        file.cut(0)
         for number, result in enumerate(results, 1):
             plain = "nan" if result["score"] is None else f"{result['score']:.6f}"
-            opened.write((json.dumps(result) if form == "jsonl" else plain).encode() + b"\n")
+            file.write((json.dumps(result) if output_format == "jsonl" else plain).encode() + b"\n")
             flags.add(number, result["flags"])
     note("\n".join([*pairs.warnings(), f"{number:,} pair{'s' * (number != 1)}. {flags}"]))
 
 
-def _scores(model: "Translator", pairs: Iterable[tuple[str, ...]], task: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    pass
-
+def _score_lines(
+    model: "Translator", pairs: Iterable[tuple[str, ...]], task: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """The pipeline is built before the first result is asked for, so that a bad option leaves the output untouched."""
     tokenizer, pipeline = model.tokenizer, model.pipeline(task)
 
-    def results() -> Iterator[dict[str, Any]]:
+    def generate() -> Iterator[dict[str, Any]]:
         for window in chunked(pairs, WINDOW_LINES):
             sources = pipeline.source_ids([source for source, _ in window])
             targets = pipeline.target_ids([target for _, target in window])
-            found = [
-                _unscored(pair, source, target, tokenizer.unknown_id, max_tokens(model.config))
+            results = [
+                _result_without_score(pair, source, target, tokenizer.unknown_id, max_tokens(model.config))
                 for pair, source, target in zip(window, sources, targets, strict=True)
             ]
-            fit = [place for place, result in enumerate(found) if not {"empty", "too_long"} & set(result["flags"])]
-            store = TokenStore.of([sources[place] for place in fit], [targets[place] for place in fit])
-            for place, score in zip(fit, score_pairs(model.scoring_model, store).tolist(), strict=True):
-                found[place]["score"] = score
-            yield from found
+            valid = [index for index, result in enumerate(results) if not {"empty", "too_long"} & set(result["flags"])]
+            store = TokenStore.of([sources[index] for index in valid], [targets[index] for index in valid])
+            for index, score in zip(valid, score_pairs(model.scoring_model, store).tolist(), strict=True):
+                results[index]["score"] = score
+            yield from results
 
-    return results()
+    return generate()
 
 
-def _unscored(
+def _result_without_score(
     pair: tuple[str, ...], source: list[int], target: list[int], unknown: int | None, limit: int
 ) -> dict[str, Any]:
     flags = {
@@ -147,17 +141,14 @@ def _unscored(
     return {"score": None, "input_tokens": len(source), "output_tokens": len(target), "flags": raised}
 
 
-# The encoder's output for each of some sentences.
-
-
 def encode_sources(model: DeviceModel, sources: Sentences) -> list[np.ndarray]:
-    """A (tokens, width) array for each."""
-    # Paired with itself, a source lies in the same places on both sides.
-    found = forward_pairs(model, TokenStore.of(sources, sources), _program(model.model_def, model.devices))
-    states = {index: vectors.copy() for index, vectors in found}
+    """The encoder's output for each source, as a (tokens, width) array."""
+    # `forward_pairs` splits its output by target. So each source is also given as the target, which packs the same.
+    outputs = forward_pairs(model, TokenStore.of(sources, sources), _encoder_program(model.model_def, model.devices))
+    states = {index: vectors.copy() for index, vectors in outputs}
     return [states[index] for index in range(len(sources))]
 
 
 @functools.lru_cache(maxsize=8)
-def _program(network: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
-    return pmap(lambda weights, batch: network.bind(weights).encode(batch.source), devices, in_axes=(None, 0))
+def _encoder_program(model_def: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
+    return pmap(lambda weights, batch: model_def.bind(weights).encode(batch.source), devices, in_axes=(None, 0))

@@ -10,7 +10,7 @@ from transformer.text.languages import model_language_code, same_language, valid
 from transformer.tokenizers.base import SOURCE_FLAG, TARGET_FLAG, Tokenizer
 
 LANGUAGES = ("source_language", "target_language")
-ANY_LANGUAGE = "*"  # In `Usage.prefixes`, the source of a corpus that named only its target.
+ANY_LANGUAGE = "*"  # In `GenerationConfig.prefixes`, it is the source of a corpus that named only its target.
 
 
 class Task(NamedTuple):
@@ -25,50 +25,46 @@ class Task(NamedTuple):
 
 
 def stored_task(model: StoredModel) -> Task:
-    """What a run remembers, or an imported model forces. A tokenizer's src_lang is only a default, so it isn't read."""
+    """The task that a run stored, or that an imported model forces. A tokenizer's src_lang is only a default."""
     options, forced = model.generation_config.options, model.generation_config.forced_first
     target = options.get("target_language") or (model.tokenizer.language_of(forced[0]) if forced else None)
     return Task(options.get("prefix", ""), options.get("source_language"), target)
 
 
 def with_task(task: Task, model: StoredModel) -> GenerationConfig:
-    """The model's usage, with this as its own task."""
-    options = {
-        name: value for name, value in (model.generation_config.options | task._asdict()).items() if value is not None
-    }
-    forced = (
-        task.tokenizer(model).target_start if model.tokenizer.needs_languages else model.generation_config.forced_first
-    )
-    return replace(model.generation_config, options=options, forced_first=forced)
+    """The model's generation config, with `task` as its stored task."""
+    generation = model.generation_config
+    options = {name: value for name, value in (generation.options | task._asdict()).items() if value is not None}
+    forced = task.tokenizer(model).target_start if model.tokenizer.needs_languages else generation.forced_first
+    return replace(generation, options=options, forced_first=forced)
 
 
-def resolve_task(model: StoredModel, given: Mapping[str, Any], learning: bool = False) -> Task:
-    """The caller's settings, then the model's. A model that is `learning` may be given a language that is new to it."""
-    tokenizer, own = model.tokenizer, stored_task(model)
-    prefix, source, target = (given.get(name) for name in Task._fields)
-    source = _code(source, tokenizer.languages if tokenizer.needs_languages else (), SOURCE_FLAG)
-    target = _code(target, tokenizer.languages, TARGET_FLAG)
-    task = Task(own.prefix if prefix is None else prefix, source or own.source_language, target or own.target_language)
+def resolve_task(model: StoredModel, overrides: Mapping[str, Any], training: bool = False) -> Task:
+    """Apply the caller's settings over the stored task. In `training`, a language may be new to the model."""
+    tokenizer, generation, stored = model.tokenizer, model.generation_config, stored_task(model)
+    prefix, source, target = (overrides.get(name) for name in Task._fields)
+    source = _resolve_code(source, tokenizer.languages if tokenizer.needs_languages else (), SOURCE_FLAG)
+    target = _resolve_code(target, tokenizer.languages, TARGET_FLAG)
+    languages = source or stored.source_language, target or stored.target_language
+    task = Task(stored.prefix if prefix is None else prefix, *languages)
     if tokenizer.needs_languages:
         return task
     if tokenizer.languages:
-        return _with_one_tag(task, tokenizer, gave_prefix=prefix is not None, gave_target=target is not None)
-    if target is None and task.prefix != own.prefix:
+        return _reconcile_tags(task, tokenizer, gave_prefix=prefix is not None, gave_target=target is not None)
+    if target is None and task.prefix != stored.prefix:
         return task._replace(target_language=None)  # Another prefix may well ask for another language.
     if prefix is not None:
         return task
-    if target is not None and not same_language(target, own.target_language):
-        return _for_another_target(
-            task, own, model.generation_config, learning, any_source=source is None and not learning
-        )
-    if source and own.source_language and not same_language(source, own.source_language):
-        return _with_pairs_prefix(task, own, model.generation_config, any_source=False) or task
+    if target is not None and not same_language(target, stored.target_language):
+        return _switch_target(task, stored, generation, training, any_source=source is None and not training)
+    if source and stored.source_language and not same_language(source, stored.source_language):
+        return _find_prefix(task, stored, generation, any_source=False) or task
     return task
 
 
-def check_complete(task: Task, model: StoredModel, writes: bool = True) -> None:
-    """Only the source's language is needed where no target is written or read."""
-    needed = {SOURCE_FLAG: task.source_language} | ({TARGET_FLAG: task.target_language} if writes else {})
+def check_complete(task: Task, model: StoredModel, needs_target: bool = True) -> None:
+    """Refuse a task that lacks a language that the model needs."""
+    needed = {SOURCE_FLAG: task.source_language} | ({TARGET_FLAG: task.target_language} if needs_target else {})
     if model.tokenizer.needs_languages and (missing := [name for name, code in needed.items() if not code]):
         raise TransformerError(
             f"This model needs {' and '.join(missing)}. Give a plain code, such as de, "
@@ -76,27 +72,26 @@ def check_complete(task: Task, model: StoredModel, writes: bool = True) -> None:
         )
 
 
-def ignores_target_language(given: Mapping[str, Any], task: Task, model: StoredModel) -> bool:
+def ignores_target_language(overrides: Mapping[str, Any], task: Task, model: StoredModel) -> bool:
     """Whether the caller may wrongly expect the target's language to choose what the model writes."""
-    target, own = given.get("target_language"), stored_task(model)
-    if target is None or model.tokenizer.languages or given.get("prefix") is not None:
+    target, stored = overrides.get("target_language"), stored_task(model)
+    if target is None or model.tokenizer.languages or overrides.get("prefix") is not None:
         return False
-    return (
-        not same_language(target, own.target_language) and task.prefix not in model.generation_config.prefixes.values()
-    )
+    known_prefixes = model.generation_config.prefixes.values()
+    return not same_language(target, stored.target_language) and task.prefix not in known_prefixes
 
 
-def _code(code: str | None, own: tuple[str, ...], setting: str) -> str | None:
+def _resolve_code(code: str | None, model_codes: tuple[str, ...], setting: str) -> str | None:
     if code is None:
         return None
-    if own:
-        return model_language_code(code, own, setting)
+    if model_codes:
+        return model_language_code(code, model_codes, setting)
     validate_language(code, setting)
     return code
 
 
-def _with_one_tag(task: Task, tokenizer: Tokenizer, gave_prefix: bool, gave_target: bool) -> Task:
-    """A prefix may hold a tag too. What the caller gave wins over what the run remembers."""
+def _reconcile_tags(task: Task, tokenizer: Tokenizer, gave_prefix: bool, gave_target: bool) -> Task:
+    """Both the prefix and the target language may set a language tag. The caller's wins over the stored one."""
     tag, rest = tokenizer.split_language_tag(task.prefix)
     if not tag:
         return task
@@ -107,18 +102,18 @@ def _with_one_tag(task: Task, tokenizer: Tokenizer, gave_prefix: bool, gave_targ
     return task._replace(prefix=rest)
 
 
-def _chooses_by_prefix(own: Task, generation_config: GenerationConfig) -> bool:
-    """T5's config has a prefix for each pair that it was taught, and so has a run on corpora in several languages."""
-    return bool(generation_config.prefixes) and (
-        "prefix" not in generation_config.options or own.prefix in generation_config.prefixes.values()
+def _uses_language_prefixes(stored: Task, generation: GenerationConfig) -> bool:
+    """T5's config has a prefix for each language pair, and so does a run on corpora in several languages."""
+    return bool(generation.prefixes) and (
+        "prefix" not in generation.options or stored.prefix in generation.prefixes.values()
     )
 
 
-def _with_pairs_prefix(task: Task, own: Task, generation_config: GenerationConfig, any_source: bool) -> Task | None:
-    """With `any_source`, the source's language is only remembered, and gives way if no pair has it."""
-    if not _chooses_by_prefix(own, generation_config):
+def _find_prefix(task: Task, stored: Task, generation: GenerationConfig, any_source: bool) -> Task | None:
+    """Look up the prefix for the task's languages. With `any_source`, another source language will also do."""
+    if not _uses_language_prefixes(stored, generation):
         return None
-    pairs = [(*pair.split(" to "), prefix) for pair, prefix in generation_config.prefixes.items()]
+    pairs = [(*pair.split(" to "), prefix) for pair, prefix in generation.prefixes.items()]
     sources = [(source, prefix) for source, target, prefix in pairs if same_language(target, task.target_language)]
     for source, prefix in sources:
         if source == ANY_LANGUAGE or same_language(source, task.source_language or source):
@@ -126,20 +121,18 @@ def _with_pairs_prefix(task: Task, own: Task, generation_config: GenerationConfi
     return Task(sources[0][1], sources[0][0], task.target_language) if sources and any_source else None
 
 
-def _for_another_target(
-    task: Task, own: Task, generation_config: GenerationConfig, learning: bool, any_source: bool
-) -> Task:
-    """For a model without language tokens."""
-    if found := _with_pairs_prefix(task, own, generation_config, any_source):
+def _switch_target(task: Task, stored: Task, generation: GenerationConfig, training: bool, any_source: bool) -> Task:
+    """Change the target language of a model that has no language tokens, or refuse to."""
+    if found := _find_prefix(task, stored, generation, any_source):
         return found
-    if _chooses_by_prefix(own, generation_config) and not learning:
+    if _uses_language_prefixes(stored, generation) and not training:
         raise TransformerError(
-            f"This model is told its languages by a prefix, and its config has one only for "
-            f"{', '.join(generation_config.prefixes)}. Give --prefix, or other languages."
+            "This model selects its languages with a prefix, and its config has prefixes only for "
+            f"{', '.join(generation.prefixes)}. Give --prefix, or other languages."
         )
-    if own.target_language and not learning:
+    if stored.target_language and not training:
         raise TransformerError(
-            f"{TARGET_FLAG} can't be {task.target_language}: the run was trained to write {own.target_language}, "
-            "and has no token for another language. If a prefix chooses one, give --prefix too."
+            f"{TARGET_FLAG} can't be {task.target_language}: the run was trained to write {stored.target_language}, "
+            "and has no token for another language. If a prefix selects one, give --prefix too."
         )
     return task

@@ -1,1 +1,1 @@
-"""Settings, loss, optimizer, step and loop."""
+"""Training and fine-tuning. `train.py` is the entry point: `setup.py` opens the run, and `loop.py` runs `step.py`."""

@@ -1,4 +1,4 @@
-"""The model that a run begins with."""
+"""The model that a run begins with: a new one, with a trained or reused tokenizer, or the one to fine-tune."""
 
 from collections import Counter
 from dataclasses import replace
@@ -30,21 +30,17 @@ from transformer.training.spec import RunSpec
 from transformer.training.tasks import has_corpus_tasks, with_tasks
 
 STATISTICS_SAMPLE = 50_000
-# A vocabulary is learnt again if more than this share of its text was in pairs that then prove too long.
-MAX_WASTED = 0.01
-
-# How far new rows lie from the old rows' mean, as a share of how far those do. At 0 they couldn't be told apart.
-SPREAD = 0.5
+# A tokenizer is trained again if more than this share of its text was in pairs that then prove too long.
+MAX_SKIPPED_SHARE = 0.01
+# New embeddings get this share of the old ones' standard deviation. At 0, the new tokens couldn't be told apart.
+NEW_ROW_STD = 0.5
 ROWS_SAMPLED = 20_000
-
-
-# The model that a run begins with: a new one, whose vocabulary is learnt or borrowed, or the one to fine-tune.
 
 
 class InitialModel(NamedTuple):
     model: StoredModel
     tasks: list[Task]  # One for each corpus.
-    checksum: int | None = None  # Of the parameters that are fine-tuned, before any vocabulary is added.
+    checksum: int | None = None  # The checksum of the parameters to fine-tune, before any tokens are added.
 
 
 def initial_model(spec: RunSpec, selection: Selection, earlier: InitialModel | None = None) -> InitialModel:
@@ -63,7 +59,7 @@ def initial_model(spec: RunSpec, selection: Selection, earlier: InitialModel | N
         statistics = reusable.generation_config.source_habits
     else:
         statistics = model.generation_config.source_habits or CorpusStatistics()
-        statistics += _statistics(_sample(spec, selection, STATISTICS_SAMPLE))
+        statistics += _statistics(_sample_pairs(spec, selection, STATISTICS_SAMPLE))
     model = model.with_generation(source_habits=statistics, added_rows=())
     model = replace(model, config=replace(model.config, dropout=spec.dropout))
     if spec.extend_vocabulary:
@@ -73,19 +69,18 @@ def initial_model(spec: RunSpec, selection: Selection, earlier: InitialModel | N
 
 def _from_scratch(spec: RunSpec, selection: Selection, earlier: StoredModel | None) -> InitialModel:
     # The tokenizer is trained on text with the corpora's prefixes. To work those out, a byte-level tokenizer is enough.
-    start = (
-        _with_tokenizer_of(spec, spec.tokenizer)
-        if spec.tokenizer
-        else _untrained(spec, train_bpe([], RESERVED_TOKENS + 2))
-    )
+    if spec.tokenizer:
+        start = _with_tokenizer_of(spec, spec.tokenizer)
+    else:
+        start = _untrained(spec, train_bpe([], RESERVED_TOKENS + 2))
     model, tasks = with_tasks(spec, selection.corpora, start)
     if earlier:
         tokenizer = model.tokenizer if spec.tokenizer else earlier.tokenizer
         statistics = earlier.generation_config.source_habits
     elif spec.tokenizer:
-        tokenizer, statistics = model.tokenizer, _statistics(_sample(spec, selection, STATISTICS_SAMPLE))
+        tokenizer, statistics = model.tokenizer, _statistics(_sample_pairs(spec, selection, STATISTICS_SAMPLE))
     else:
-        sample = _sample(spec, selection, spec.tokenizer_sample)
+        sample = _sample_pairs(spec, selection, spec.tokenizer_sample)
         normalize = Normalizer(statistics := _statistics(sample))
         prefixes = [task.prefix if has_corpus_tasks(selection.corpora) else "" for task in tasks]
         pairs: list[Pair] = [(prefixes[index] + normalize(source), target) for index, (source, target) in sample]
@@ -99,29 +94,24 @@ def _untrained(spec: RunSpec, tokenizer: Tokenizer) -> StoredModel:
     head_width = sizes["width"] // sizes["heads"]
     sizes["max_positions"] = spec.max_length if spec.positions == "learnt" else 0
     model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=spec.dropout, **sizes)
-    return StoredModel(
-        TRANSFORMER.name,
-        model,
-        tokenizer,
-        GenerationConfig(options=dict(DECODING.get(spec.preset or "", {}))),
-        params={},
-    )
+    generation_config = GenerationConfig(options=dict(DECODING.get(spec.preset or "", {})))
+    return StoredModel(TRANSFORMER.name, model, tokenizer, generation_config, params={})
 
 
 def _with_tokenizer_of(spec: RunSpec, name: str) -> StoredModel:
     """A new model with another's vocabulary, which includes the ids that pad, start and end a sentence."""
-    lender = read_tokenizer_model(name)
-    model, theirs = _untrained(spec, lender.tokenizer), lender.config
-    ours = replace(model.config, pad_id=theirs.pad_id, start_id=theirs.start_id, end_id=theirs.end_id)
-    if max(ours.pad_id, ours.start_id, ours.end_id) >= ours.vocab_size:
-        raise TransformerError(f"--tokenizer {name}: its tokenizer lacks the token that pads, starts or ends a text.")
-    in_no_target = {ours.pad_id, ours.start_id} - {ours.end_id, *lender.tokenizer.target_start}
-    banned = () if isinstance(lender.tokenizer, BpeTokenizer) else tuple(sorted(in_no_target))
-    return replace(model, config=ours, generation_config=replace(model.generation_config, banned_ids=banned))
+    other = read_tokenizer_model(name)
+    model, ids = _untrained(spec, other.tokenizer), other.config
+    config = replace(model.config, pad_id=ids.pad_id, start_id=ids.start_id, end_id=ids.end_id)
+    if max(config.pad_id, config.start_id, config.end_id) >= config.vocab_size:
+        raise TransformerError(f"--tokenizer {name}: its tokenizer lacks a padding, start or end token.")
+    never_in_targets = {config.pad_id, config.start_id} - {config.end_id, *other.tokenizer.target_start}
+    banned = () if isinstance(other.tokenizer, BpeTokenizer) else tuple(sorted(never_in_targets))
+    return replace(model, config=config, generation_config=replace(model.generation_config, banned_ids=banned))
 
 
 def read_tokenizer_model(name: str) -> StoredModel:
-    """The model that --tokenizer names. Its weights aren't read, and a run needn't have any yet."""
+    """The model that --tokenizer names. Its parameters aren't read, and a run needn't have any yet."""
     folder = Path(name).expanduser()
     try:
         return read_folder(folder) if is_model_folder(folder) else import_model(name)
@@ -132,12 +122,12 @@ def read_tokenizer_model(name: str) -> StoredModel:
 def check_architecture(spec: RunSpec, model: ModelConfig, name: str) -> None:
     # A preset's vocab_size says nothing of a vocabulary that came from elsewhere.
     for setting in (*ARCHITECTURE, *{"vocab_size"} & spec.overrides):
-        asked, fixed = getattr(spec, setting), getattr(model, setting)
-        if asked not in (None, fixed) and not (setting == "vocab_size" and asked > fixed):
-            raise TransformerError(f"{flag(setting)} can't be {asked}: in {name} it is {fixed}.")
+        requested, fixed = getattr(spec, setting), getattr(model, setting)
+        if requested not in (None, fixed) and not (setting == "vocab_size" and requested > fixed):
+            raise TransformerError(f"{flag(setting)} can't be {requested}: in {name} it is {fixed}.")
 
 
-def _sample(spec: RunSpec, selection: Selection, size: int) -> list[tuple[int, Pair]]:
+def _sample_pairs(spec: RunSpec, selection: Selection, size: int) -> list[tuple[int, Pair]]:
     limit = spec.max_length
 
     def may_fit(text: str) -> bool:
@@ -151,28 +141,26 @@ def _statistics(sample: list[tuple[int, Pair]]) -> CorpusStatistics:
 
 
 def _train_tokenizer(spec: RunSpec, pairs: list[Pair]) -> Tokenizer:
-    def learn(pairs: list[Pair]) -> Tokenizer:
+    def train(pairs: list[Pair]) -> Tokenizer:
         return train_bpe([text for pair in pairs for text in pair], spec.vocab_size or 0, spec.max_han_piece)
 
     def fits(text: str) -> bool:
-        is_short = len(text.encode()) + 2 <= spec.max_length  # No piece is less than a byte.
+        is_short = len(text.encode()) + 2 <= spec.max_length  # A token is at least one byte.
         return is_short or len(tokenizer.encode_source([text])[0]) <= spec.max_length
 
     def characters(pairs: list[Pair]) -> int:
         return sum(len(text) for pair in pairs for text in pair)
 
-    tokenizer = learn(pairs)
-    kept = [pair for pair in pairs if all(map(fits, pair))]
-    return learn(kept) if kept and characters(kept) < (1 - MAX_WASTED) * characters(pairs) else tokenizer
-
-
-# --extend-vocabulary: gives a model the characters that its corpus has and it lacks.
+    tokenizer = train(pairs)
+    fitting = [pair for pair in pairs if all(map(fits, pair))]
+    skipped_much = characters(fitting) < (1 - MAX_SKIPPED_SHARE) * characters(pairs)
+    return train(fitting) if fitting and skipped_much else tokenizer
 
 
 def _extend_vocabulary(
     model: StoredModel, spec: RunSpec, selection: Selection, tasks: list[Task], earlier: StoredModel | None
 ) -> StoredModel:
-    """`earlier` is from a start with the same data and initial model. It saves reading the corpus again."""
+    """Add the characters that the corpus has and the model lacks. `earlier` is a past start's model, to reuse."""
     if earlier and stored_task(earlier).prefix == stored_task(model).prefix and _is_extension(earlier, model.tokenizer):
         tokenizer = earlier.tokenizer
     else:
@@ -183,7 +171,7 @@ def _extend_vocabulary(
 
 
 def _is_extension(earlier: StoredModel, tokenizer: Tokenizer) -> bool:
-    """The same weights may have come with another tokenizer."""
+    """The same parameters may have come with another tokenizer."""
     old = range(earlier.tokenizer.size - len(earlier.generation_config.added_rows))
     return list(map(earlier.tokenizer.piece, old)) == list(map(tokenizer.piece, range(tokenizer.size)))
 
@@ -192,31 +180,29 @@ def _extended_tokenizer(tokenizer: Tokenizer, selection: Selection, prefixes: li
     extension = create_extension(tokenizer)
     if extension is None:
         return tokenizer
-    marks: Counter[str] = Counter()
-    for pairs in chunked_by_size(selection.indexed_pairs(), lambda placed: sum(map(len, placed[1])), CHUNK_CHARACTERS):
+    punctuation: Counter[str] = Counter()
+    for pairs in chunked_by_size(selection.indexed_pairs(), lambda each: sum(map(len, each[1])), CHUNK_CHARACTERS):
         targets = [target for _, (_, target) in pairs]
-        extension.read([prefixes[place] + source for place, (source, _) in pairs], targets)
-        marks += extend.count_punctuation(targets)
-    larger = extension.tokenizer()
-    if not (lost := extend.lost_punctuation(larger, marks)):
-        return larger
+        extension.read([prefixes[index] + source for index, (source, _) in pairs], targets)
+        punctuation += extend.count_punctuation(targets)
+    extended = extension.tokenizer()
+    if not (lost := extend.lost_punctuation(extended, punctuation)):
+        return extended
     if not extend.can_decode_full_width(tokenizer):
-        note_once(f"Warning: the tokenizer turns {' '.join(lost)} into ASCII, so the model will write those.")
-        return larger
-    note_once(
-        f"The tokenizer turns {' '.join(lost)} into ASCII. Beside Chinese or Japanese, decoding widens them again."
-    )
-    return extend.with_full_width_decoder(larger, lost)
+        note_once(f"Warning: the tokenizer turns {' '.join(lost)} into ASCII, so the model will write the ASCII forms.")
+        return extended
+    note_once(f"The tokenizer turns {' '.join(lost)} into ASCII. Decoding restores them next to Chinese or Japanese.")
+    return extend.with_full_width_decoder(extended, lost)
 
 
 def _with_tokenizer(model: StoredModel, tokenizer: Tokenizer, seed: int) -> StoredModel:
-    """The model, with a first embedding for each token that the extended tokenizer has beyond its own."""
+    """The model with an extended tokenizer, and an initial embedding for each added token."""
     added = range(model.tokenizer.size, tokenizer.size)
     if not added:
-        note_once("The vocabulary lacks no character of the training data, so no token was added.")
+        note_once("The vocabulary already has every character of the training data, so no token was added.")
         return replace(model, tokenizer=tokenizer)
-    commonest = " ".join(repr(tokenizer.piece(token))[1:-1] for token in added[:CHARACTERS_NAMED])
-    note_once(f"Added {len(added):,} tokens to the vocabulary. The commonest: {commonest}")
+    examples = " ".join(repr(tokenizer.piece(token))[1:-1] for token in added[:CHARACTERS_NAMED])
+    note_once(f"Added {len(added):,} tokens to the vocabulary. The most frequent: {examples}")
     random = np.random.default_rng([seed, added.start])
     embedding = {
         name: _with_new_rows(weight, added, random) for name, weight in sorted(model.params["embedding"].items())
@@ -237,7 +223,7 @@ def _with_new_rows(weight: Any, added: range, random: np.random.Generator) -> np
     weight = np.asarray(weight)
     old = weight[: added.start : added.start // ROWS_SAMPLED + 1].astype(np.float64)
     if weight.ndim == 1:
-        new = np.full(len(added), np.median(old))  # The bias. A few of its numbers may be huge, to ban a token.
+        new = np.full(len(added), np.median(old))  # This is the bias, which may have huge values that ban tokens.
     else:
-        new = old.mean(0) + SPREAD * old.std(0) * random.standard_normal((len(added), weight.shape[1]))
+        new = old.mean(0) + NEW_ROW_STD * old.std(0) * random.standard_normal((len(added), weight.shape[1]))
     return np.concatenate([weight[: added.start], new.astype(weight.dtype), weight[added.stop :]])

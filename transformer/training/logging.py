@@ -18,11 +18,9 @@ from transformer.model.config import ModelConfig
 from transformer.terminal import note
 from transformer.training.record import ValidationScores
 
-# Counts of the work in a step, and the rates that follow from them.
-
 
 class Work(NamedTuple):
-    """Real tokens only, and the places that rows had for them."""
+    """The work in one or more steps. Only `places`, the size of the padded rows in tokens, counts padding."""
 
     source_tokens: int = 0
     target_tokens: int = 0
@@ -37,9 +35,10 @@ def step_work(
     places: int,
     passes: tuple[float, float, float] = (3, 3, 3),
 ) -> Work:
-    """From the lengths of the step's sentences. A multiply-add is 2 FLOPs.
+    """Count a step's work from the lengths of its sentences. A multiply-add is 2 FLOPs.
 
-    The encoder, the decoder and the output layer each cost so many `passes`: unless frozen, one forward and two back.
+    `passes` multiplies the forward FLOPs of the encoder, the decoder and the output layer. It is 3 for a part that is
+    fully trained, since the backward pass costs twice as much as the forward pass.
     """
     sources, targets = sources.astype(np.float64), targets.astype(np.float64)
     inner = config.heads * config.head_width
@@ -53,7 +52,7 @@ def step_work(
 
 
 class ThroughputMeter:
-    """Rates since the last reset."""
+    """Measures throughput since the last reset."""
 
     def __init__(self) -> None:
         self.reset()
@@ -67,7 +66,7 @@ class ThroughputMeter:
     def exclude(self, seconds: float) -> None:
         self._since += seconds
 
-    def rates(self) -> dict[str, float]:
+    def throughput(self) -> dict[str, float]:
         work, seconds = self._work, time.perf_counter() - self._since
         return {
             "tokens_per_second": work.target_tokens / seconds,
@@ -76,22 +75,19 @@ class ThroughputMeter:
         }
 
 
-# The run's logs: `metrics.jsonl`, TensorBoard events, and a picture of the curves.
-
-
 class MetricsLogger:
-    def __init__(self, folder: Path, resumed_step: int, sets: Sequence[str]) -> None:
+    def __init__(self, folder: Path, resumed_step: int, set_names: Sequence[str]) -> None:
         """Lines past `resumed_step` are dropped, since those steps are about to be run again.
 
-        `sets` are the names of the validation sets, of which the first may be empty.
+        `set_names` names the validation sets. The first name may be empty.
         """
-        self._folder, self._sets = folder, sets
+        self._folder, self._set_names = folder, set_names
         self._path = folder / "metrics.jsonl"
-        self._lines = [line for line in _read(self._path) if line["step"] <= resumed_step]
+        self._lines = [line for line in _read_metrics(self._path) if line["step"] <= resumed_step]
         write_atomically(self._path, "".join(json.dumps(line) + "\n" for line in self._lines).encode())
         self._events = None
         if all(map(importlib.util.find_spec, ("tensorboardX", "matplotlib"))):
-            self._events = _Events(folder / "tensorboard", resumed_step + 1)
+            self._events = _TensorBoardWriter(folder / "tensorboard", resumed_step + 1)
         else:
             note('For TensorBoard events and curves.png, install the plots extra: pip install ".[plots]"')
 
@@ -104,9 +100,9 @@ class MetricsLogger:
         if self._events:
             self._events.add(step, finite)
 
-    def write_validation(self, step: int, measures: Sequence[ValidationScores]) -> None:
-        values = {"valid_loss": measures[0].loss, "valid_bleu": measures[0].bleu}
-        for name, (loss, bleu) in zip(self._sets, measures, strict=True):
+    def write_validation(self, step: int, scores: Sequence[ValidationScores]) -> None:
+        values = {"valid_loss": scores[0].loss, "valid_bleu": scores[0].bleu}
+        for name, (loss, bleu) in zip(self._set_names, scores, strict=True):
             if name:
                 values |= {f"valid_loss/{name}": loss, f"valid_bleu/{name}": bleu}
         self.write(step, **values)
@@ -118,19 +114,14 @@ class MetricsLogger:
 
         figure = Figure(figsize=(10, 3.8))
         panels = {
-            "Loss for each token": self._curves("valid_loss") | {"loss": "training, smoothed labels"},
+            "Loss per token": self._curves("valid_loss") | {"loss": "training, smoothed labels"},
             "BLEU, greedy": self._curves("valid_bleu"),
         }
         for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
             for name, label in curves.items():
                 lines = [line for line in self._lines if line.get(name) is not None]
                 marker = "" if name == "loss" else "o"
-                axes.plot(
-                    [line["step"] for line in lines],
-                    [line[name] for line in lines],
-                    marker=marker,
-                    label=label,
-                )
+                axes.plot([line["step"] for line in lines], [line[name] for line in lines], marker=marker, label=label)
             axes.set(title=title, xlabel="step")
             if curves:
                 axes.legend()
@@ -140,23 +131,24 @@ class MetricsLogger:
         write_atomically(self._folder / "curves.png", picture.getvalue())
 
     def _curves(self, field: str) -> dict[str, str]:
-        """The label of each validation set's `field`."""
-        return {(f"{field}/{name}" if place else field): name or "validation" for place, name in enumerate(self._sets)}
+        """Map the key of each validation set's `field` in the metrics to the label of its curve."""
+        names = enumerate(self._set_names)
+        return {(f"{field}/{name}" if index else field): name or "validation" for index, name in names}
 
     def close(self) -> None:
         if self._events:
             self._events.close()
 
 
-class _Events:
-    """SummaryWriter writes in a thread, which a full disk would end with a traceback, leaving the run to hang."""
+class _TensorBoardWriter:
+    """Writes events directly. SummaryWriter uses a thread, which dies on a full disk and leaves the run hanging."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboardX.event_file_writer import EventsWriter
 
         folder.mkdir(exist_ok=True)
         self._folder, self._writer = folder, EventsWriter(str(folder / "events"), f".{time.time_ns()}")
-        self._write(first_step, session_log={"status": "START"})  # Hides the later steps of earlier starts.
+        self._write(first_step, session_log={"status": "START"})  # TensorBoard then hides older events past it.
 
     def add(self, step: int, values: dict[str, float]) -> None:
         self._write(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in values.items()]})
@@ -173,7 +165,7 @@ class _Events:
             self._writer.flush()
 
 
-def _read(path: Path) -> list[dict[str, Any]]:
+def _read_metrics(path: Path) -> list[dict[str, Any]]:
     lines = []
     for text in path.read_bytes().splitlines() if path.exists() else []:
         with contextlib.suppress(ValueError):  # A kill may have cut the last line short.

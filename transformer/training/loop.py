@@ -32,51 +32,46 @@ from transformer.training.record import Progress, ValidationScores
 from transformer.training.setup import Run
 from transformer.training.state import TrainState, memory_limit
 from transformer.training.step import StepBatch, StepMetrics
-from transformer.training.validation import Validation, score_table, validate, validation_loss
+from transformer.training.validation import ValidationResult, score_table, validate, validation_loss
 
-# A request is a number, so that the step can carry it to other hosts: 0 for none, a signal's, or this.
+# A stop reason is a number, so that the step can send it to the other hosts: 0 for none, a signal's number, or this.
 TIME_LIMIT = 1
-
+MEMORY_FLAGS = "--remat (gradient checkpointing) or --shard-optimizer (ZeRO-1)"
 MAX_SKIPPED_IN_A_ROW = 20
 PROFILE_AFTER, PROFILE_STEPS = 2, 3
 
 
-# Requests to stop: SIGTERM, Ctrl-C and the time limit.
-
-
 @contextlib.contextmanager
-def stop_requests(deadline: float) -> Iterator[Callable[[], int]]:
-    """Yields a function that gives the current request. Signals wait for it instead of ending the process."""
+def defer_stop_signals(deadline: float) -> Iterator[Callable[[], int]]:
+    """Keep SIGTERM and Ctrl-C from ending the process. Yields a function that returns the current stop reason."""
     received = 0
 
-    def remember(number: int, _: Any) -> None:
+    def handle(number: int, _: Any) -> None:
         nonlocal received
         received = number
 
     catchable = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, remember) for number in catchable}
+    previous_handlers = {number: signal.signal(number, handle) for number in catchable}
     try:
         yield lambda: received or (TIME_LIMIT if time.monotonic() >= deadline else 0)
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-# Prepares each step's batch while the devices work on the one before.
 
 
 class PreparedStep(NamedTuple):
     step: int
     feed: StepBatch
     work: Work
-    position: Position  # After this step.
+    position: Position  # The position in the data after this step.
 
 
 def prepared_steps(
     state: TrainState, data: PreparedData, plan: Plan, seed: int, accumulate: int, done: int, position: Position
 ) -> Generator[PreparedStep, None, None]:
+    """Yield the batches after step `done`. A thread prepares each while the devices work on the one before."""
     store, shape = data.store, plan.row_shape
-    cost = flop_multipliers(state.settings.trainable, state.settings.model)
+    multipliers = flop_multipliers(state.settings.trainable, state.settings.model)
 
     def prepare(numbered: tuple[int, list[tuple[Any, Position]]]) -> PreparedStep:
         step, batch = numbered
@@ -84,19 +79,17 @@ def prepared_steps(
         seeds = np.random.default_rng([seed, step, 0, 1]).integers(2**32, size=len(rows), dtype=np.uint32)
         feed = state.put_batch(store, rows, shape, seeds, accumulate)
         pairs = np.concatenate(rows)
-        places = feed.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
+        padded_tokens = feed.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
         lengths = store.source.lengths[pairs], store.target.lengths[pairs]
-        return PreparedStep(step, feed, step_work(state.settings.model, *lengths, places, cost), batch[-1][1])
+        work = step_work(state.settings.model, *lengths, padded_tokens, multipliers)
+        return PreparedStep(step, feed, work, batch[-1][1])
 
     batches = chunked(training_rows(store, data.shares, shape, seed, position), plan.rows)
     return prefetched(zip(range(done + 1, plan.steps + 1), batches, strict=False), prepare)
 
 
-# The training loop: step, log, validate, save.
-
-
 class StepOutOfMemory(Exception):
-    """The weights and state went with the step, which was given them to overwrite."""
+    """The training state is lost, since its buffers were donated to the step that failed."""
 
     def __init__(self, accumulate: int, at_start: list[ValidationScores]) -> None:
         self.accumulate, self.at_start = accumulate, at_start
@@ -104,20 +97,20 @@ class StepOutOfMemory(Exception):
 
 class TrainLoop:
     def __init__(
-        self, run: Run, state: TrainState, progress: Progress, writer: CheckpointWriter, log: MetricsLogger | None
+        self, run: Run, state: TrainState, progress: Progress, writer: CheckpointWriter, logger: MetricsLogger | None
     ) -> None:
-        """Only the leading host has a log."""
-        self._run, self._state, self._progress, self._writer, self._log = run, state, progress, writer, log
+        """Only the main host has a logger."""
+        self._run, self._state, self._progress, self._writer, self._logger = run, state, progress, writer, logger
         self._meter = ThroughputMeter()
-        self._under_way: deque[tuple[PreparedStep, StepMetrics]] = deque()
+        self._in_flight: deque[tuple[PreparedStep, StepMetrics]] = deque()
         self._agreed_stop = 0
         self._accumulate = 0
 
     def out_of_patience(self) -> bool:
         return self._progress.validations_since_best() >= (self._run.spec.patience or math.inf)
 
-    def catch_up(self) -> None:
-        """Make the validation of step 0, or the one that failed at the step from which the run goes on."""
+    def validate_pending(self) -> None:
+        """Validate step 0 of a new run, or the step that a run resumes from, if its validation failed."""
         if self._run.validations and not self._progress.step and not self._progress.at_start:
             self._validate_start()
         if self._progress.owes_validation:
@@ -125,35 +118,38 @@ class TrainLoop:
             if hosts.is_main_host():
                 update_record(self._run.folder, self._progress.step, record)
 
-    def run(self, accumulate: int | None, requested_stop: Callable[[], int]) -> int:
-        """Train to the end, or to a request to stop, which it returns. By default, in as few micro-batches as fit."""
+    def run(self, accumulate: int | None, stop_reason: Callable[[], int]) -> int:
+        """Train until the run ends or is stopped, and return the stop reason."""
         run, progress = self._run, self._progress
         spec, plan, first = run.spec, run.plan, progress.step
         if first == plan.steps:
             return 0
         self._accumulate = self._compile(accumulate)
         batches = prepared_steps(self._state, run.data, plan, spec.seed, self._accumulate, first, progress.position)
-        bar = terminal.progress("Training", plan.steps, first) if self._log else contextlib.nullcontext(lambda *_: None)
-        with contextlib.closing(batches), bar as show, contextlib.ExitStack() as profiling:
-            for fed in batches:
-                if spec.profile and fed.step - first == PROFILE_AFTER + 1:
+        no_bar = contextlib.nullcontext(lambda *_: None)
+        bar = terminal.progress("Training", plan.steps, first) if self._logger else no_bar
+        with contextlib.closing(batches), bar as show_progress, contextlib.ExitStack() as profiling:
+            for prepared in batches:
+                step = prepared.step
+                if spec.profile and step - first == PROFILE_AFTER + 1:
                     profiling.enter_context(jax.profiler.trace(spec.profile))
-                with self._stepping():
-                    self._under_way.append((fed, self._state.step(fed.feed, self._rate(fed.step), requested_stop())))
-                if fed.step == first + 1:
-                    self._meter.reset()  # Compiling isn't training.
-                # The steps' scratch space moves about in the heap at first, and then less and less.
-                if (fed.step - first).bit_count() == 1:
+                with self._catch_out_of_memory():
+                    metrics = self._state.step(prepared.feed, self._schedule_factor(step), stop_reason())
+                self._in_flight.append((prepared, metrics))
+                if step == first + 1:
+                    self._meter.reset()  # The first step's time is mostly compilation.
+                # The steps' scratch memory moves about in the heap at first, so it is released at steps 1, 2, 4, 8…
+                if (step - first).bit_count() == 1:
                     release_freed_memory()
                 # One step stays queued, so that the devices never wait for the host.
-                self._settle(show, leave=1)
-                if spec.profile and fed.step - first == PROFILE_AFTER + PROFILE_STEPS:
-                    self._settle(show)
+                self._finish_steps(show_progress, leave_queued=1)
+                if spec.profile and step - first == PROFILE_AFTER + PROFILE_STEPS:
+                    self._finish_steps(show_progress)
                     profiling.close()
-                stop = self._agreed_stop if jax.process_count() > 1 else requested_stop()
-                validates = run.validation is not None and (fed.step % plan.valid_every == 0 or fed.step == plan.steps)
-                if stop or validates or fed.step % (spec.save_every or plan.valid_every) == 0 or fed.step == plan.steps:
-                    self._settle(show)
+                stop = self._agreed_stop if jax.process_count() > 1 else stop_reason()
+                validates = run.validation is not None and (step % plan.valid_every == 0 or step == plan.steps)
+                if stop or validates or step % (spec.save_every or plan.valid_every) == 0 or step == plan.steps:
+                    self._finish_steps(show_progress)
                     self._checkpoint(validates)
                 if stop or self.out_of_patience():
                     return stop
@@ -161,21 +157,21 @@ class TrainLoop:
         return 0
 
     def _compile(self, accumulate: int | None) -> int:
-        """Gives the number of micro-batches."""
-        hosts.note_once("Compiling the training step, which can take minutes. Estimates leave that time out.")
+        """Return the number of micro-batches: `accumulate`, or else the smallest number that fits in memory."""
+        hosts.note_once("Compiling the training step. This can take minutes, which the time estimates don't include.")
         plan, limit = self._run.plan, memory_limit(self._state.devices)
         fit = self._state.fit(plan.rows, plan.row_shape, limit, accumulate)
         hosts.note_once(
-            f"A step runs in {fit.accumulate} micro-batch(es), and needs {fit.bytes / 2**20:,.0f} MiB of the "
-            f"{limit / 2**20:,.0f} that each device can give it."
+            f"A step runs in {describe_micro_batches(fit.accumulate)}, and needs {fit.bytes / 2**20:,.0f} MiB of the "
+            f"{limit / 2**20:,.0f} MiB available on each device."
         )
         if not fit.fits:
-            hosts.note_once("Warning: that is unlikely to fit. See --accumulate, --remat and --shard-optimizer.")
+            hosts.note_once(f"Warning: that is unlikely to fit. Try a higher --accumulate, {MEMORY_FLAGS}.")
         return fit.accumulate
 
     @contextlib.contextmanager
-    def _stepping(self) -> Iterator[None]:
-        """A step's failure shows either as it is queued, or when its outcome is read."""
+    def _catch_out_of_memory(self) -> Iterator[None]:
+        """JAX reports a step's failure either when the step is dispatched, or when its metrics are read."""
         try:
             yield
         except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
@@ -183,40 +179,40 @@ class TrainLoop:
                 raise StepOutOfMemory(self._accumulate, self._progress.at_start) from error
             raise
 
-    def _rate(self, step: int) -> float:
+    def _schedule_factor(self, step: int) -> float:
         return schedule_factor(self._run.spec.schedule, step, self._run.plan.warmup_steps, self._run.plan.steps)
 
-    def _settle(self, show: Callable[..., None], leave: int = 0) -> None:
-        """Wait for steps that are under way, and account for them."""
+    def _finish_steps(self, show_progress: Callable[..., None], leave_queued: int = 0) -> None:
+        """Wait for the dispatched steps, add them to the run's progress, and log them."""
         progress, plan = self._progress, self._run.plan
-        while len(self._under_way) > leave:
-            fed, outcome = self._under_way.popleft()
-            with self._stepping():
-                totals, norm, skipped, stop = jax.device_get(outcome)
-            progress.step, progress.position = fed.step, fed.position
+        while len(self._in_flight) > leave_queued:
+            prepared, metrics = self._in_flight.popleft()
+            with self._catch_out_of_memory():
+                totals, norm, skipped, stop = jax.device_get(metrics)
+            progress.step, progress.position = prepared.step, prepared.position
             self._agreed_stop = max(self._agreed_stop, int(stop))
-            self._meter.add(fed.work)
+            self._meter.add(prepared.work)
             progress.skipped += int(skipped)
             progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
             if not skipped:
                 progress.loss += float(totals.loss)
                 progress.cross_entropy += float(totals.cross_entropy)
                 progress.tokens += float(totals.tokens)
-            tokens, rates = progress.tokens or math.nan, self._meter.rates()
-            show(fed.step, f"loss {progress.loss / tokens:.3f}, {rates['tokens_per_second']:,.0f} tokens/s")
+            tokens, throughput = progress.tokens or math.nan, self._meter.throughput()
+            speed = f"{throughput['tokens_per_second']:,.0f} tokens/s"
+            show_progress(prepared.step, f"loss {progress.loss / tokens:.3f}, {speed}")
             diverged = progress.skipped_in_a_row >= min(MAX_SKIPPED_IN_A_ROW, math.ceil(plan.steps / 2))
-            if fed.step % self._run.spec.log_every == 0 or fed.step == plan.steps or diverged:
-                self._write(
+            if prepared.step % self._run.spec.log_every == 0 or prepared.step == plan.steps or diverged:
+                # The learning rate of a custom optimizer is unknown.
+                peak_rate = math.nan if self._run.spec.custom_optimizer else plan.learning_rate
+                self._log_metrics(
                     loss=progress.loss / tokens,
                     cross_entropy=progress.cross_entropy / tokens,
-                    # Only the user's own optimizer knows its rate.
-                    learning_rate=math.nan
-                    if self._run.spec.custom_optimizer
-                    else plan.learning_rate * self._rate(fed.step),
+                    learning_rate=peak_rate * self._schedule_factor(prepared.step),
                     gradient_norm=float(norm),
-                    epoch=fed.step / plan.steps_in_epoch,
+                    epoch=prepared.step / plan.steps_in_epoch,
                     skipped_steps=progress.skipped,
-                    **rates,
+                    **throughput,
                 )
                 progress.loss = progress.cross_entropy = progress.tokens = 0.0
                 self._meter.reset()
@@ -227,17 +223,16 @@ class TrainLoop:
         started = time.perf_counter()
         params = self._state.params()
         items = {"params": params, "optimizer": self._state.optimizer_state()}
-        # An optimizer of the user's may hold infinity on purpose, as the best loss so far.
-        if not all(
-            np.isfinite(leaf).all() for leaf in jax.tree.leaves(params if self._run.spec.custom_optimizer else items)
-        ):
-            raise _diverged("The weights are no longer finite, and weren't saved")
+        # A custom optimizer's state may hold infinity on purpose, as the best loss so far.
+        must_be_finite = params if self._run.spec.custom_optimizer else items
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(must_be_finite)):
+            raise _diverged("The parameters are no longer finite, and weren't saved")
         try:
             record = self._validate(params) if validates else {}
         except NoFiniteScore as error:
             raise _diverged("The model's scores on the validation data are no longer finite") from error
         except Exception:
-            # Hosts save together, and the others may not have failed.
+            # With several hosts, nothing is saved, since hosts save together and the others may not have failed.
             if jax.process_count() == 1:
                 self._progress.owes_validation = True
                 self._save(items, {})
@@ -245,8 +240,8 @@ class TrainLoop:
                 terminal.note(f"Validation failed, but step {self._progress.step} is saved.")
             raise
         self._save(items, record)
-        if self._log:
-            self._log.draw()
+        if self._logger:
+            self._logger.draw()
         release_freed_memory()
         self._meter.exclude(time.perf_counter() - started)
 
@@ -256,50 +251,54 @@ class TrainLoop:
 
     def _validate_start(self) -> None:
         try:
-            # Random weights would write nonsense up to the length cap, which is slow, and has no BLEU.
-            self._progress.at_start = self._measure(self._state.params(), decodes=self._progress.fine_tunes)
+            # An untrained model would write nonsense up to the length limit, which is slow, and scores no BLEU.
+            self._progress.at_start = self._evaluate(self._state.params(), decodes=self._progress.fine_tunes)
         except NoFiniteScore as error:
             raise TransformerError("The initial model's scores on the validation data aren't finite.") from error
-        if self._log:
-            self._log.draw()
+        if self._logger:
+            self._logger.draw()
         release_freed_memory()
 
     def _validate(self, params: Any) -> dict[str, Any]:
-        progress, measures = self._progress, self._measure(params)
-        score = measures[0].bleu if self._run.spec.best_by == "bleu" else -measures[0].loss
+        progress, scores = self._progress, self._evaluate(params)
+        score = scores[0].bleu if self._run.spec.best_by == "bleu" else -scores[0].loss
         progress.scores.append((progress.step, score))
         progress.owes_validation = False
         if progress.best_steps(1) == [progress.step]:
-            progress.at_best = measures
-        return {"score": score, "summary": _summary(measures[0])}
+            progress.at_best = scores
+        return {"score": score, "summary": _describe_scores(scores[0])}
 
-    def _measure(self, params: Any, decodes: bool = True) -> list[ValidationScores]:
-        """Of each validation set. They are also logged and printed."""
+    def _evaluate(self, params: Any, decodes: bool = True) -> list[ValidationScores]:
+        """Score each validation set, and log and print the results."""
         run, progress = self._run, self._progress
         model = Translator(replace(run.model, params=self._state.merged(params)), run.plan.precision, self._state.local)
-        found = [
-            validate(model, data, run.spec.bleu_lines) if decodes else Validation(validation_loss(model, data), 0.0, [])
-            for data in run.validations
-        ]
-        # Hosts that rounded differently could disagree about when to stop.
-        measures = [ValidationScores(*hosts.from_main_host([each.loss, each.bleu])) for each in found]
-        if self._log:
-            self._log.write_validation(progress.step, measures)
-        said = _summary(measures[0]) if decodes else f"validation loss {measures[0].loss:.3f}, with random weights"
+        if decodes:
+            results = [validate(model, data, run.spec.bleu_lines) for data in run.validations]
+        else:
+            results = [ValidationResult(validation_loss(model, data), 0.0, []) for data in run.validations]
+        # All hosts use the main host's scores. Otherwise, rounding could make them disagree about when to stop.
+        scores = [ValidationScores(*hosts.from_main_host([each.loss, each.bleu])) for each in results]
+        if self._logger:
+            self._logger.write_validation(progress.step, scores)
+        message = _describe_scores(scores[0]) if decodes else f"validation loss {scores[0].loss:.3f} (untrained model)"
         start = progress.at_start if progress.fine_tunes else []
-        if start or len(measures) > 1:
-            said += score_table(run, measures, start)
-        said += "".join(f"\n  {source[:200]!r} → {output[:200]!r}" for source, output in found[0].samples)
-        hosts.note_once(f"Step {progress.step}: {said}")
-        return measures
+        if start or len(scores) > 1:
+            message += score_table(run, scores, start)
+        message += "".join(f"\n  {source[:200]!r} → {output[:200]!r}" for source, output in results[0].samples)
+        hosts.note_once(f"Step {progress.step}: {message}")
+        return scores
 
-    def _write(self, **values: float) -> None:
-        if self._log:
-            self._log.write(self._progress.step, **values)
+    def _log_metrics(self, **values: float) -> None:
+        if self._logger:
+            self._logger.write(self._progress.step, **values)
 
 
-def _summary(measure: ValidationScores) -> str:
-    return f"validation loss {measure.loss:.3f}, BLEU {measure.bleu:.2f}"
+def describe_micro_batches(count: int) -> str:
+    return "1 micro-batch" if count == 1 else f"{count} micro-batches"
+
+
+def _describe_scores(scores: ValidationScores) -> str:
+    return f"validation loss {scores.loss:.3f}, BLEU {scores.bleu:.2f}"
 
 
 def _diverged(what: str) -> TransformerError:

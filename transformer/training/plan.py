@@ -1,4 +1,4 @@
-"""What a run settles at its first start."""
+"""The values that a run derives from its data at its first start: its length, batch size and generation config."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,13 +23,13 @@ from transformer.tokenizers.base import Tokenizer
 from transformer.training.spec import RunSpec
 
 MIN_STEPS = 400
-LORA_RATE = 2e-3  # For every family, since an adapter's gain follows the size of its matrix.
-MAX_PARAMETERS_FOR_A_TOKEN = 50  # Good runs on small corpora have fewer than 10.
+LORA_LEARNING_RATE = 2e-3  # It suits every family, since an adapter is scaled by the size of its matrix.
+MAX_PARAMS_PER_TOKEN = 50  # Good runs on small corpora have fewer than 10.
 TARGETS_SAMPLED = 1_000_000
-MANY_UNKNOWN = 0.01  # As a share of the targets.
+MAX_UNKNOWN_SHARE = 0.01  # The share of targets with <unk> at which the user is warned.
 
 # Summaries have under this share of their sources' tokens. So may translations from a script that the vocabulary
-# spells badly, so a model becomes a summariser only if its sources are also longer than sentences are.
+# covers badly, so a model becomes a summariser only if its sources are also as long as documents.
 SUMMARY_SHARE, DOCUMENT_TOKENS = 0.5, 100
 SUMMARY_OPTIONS = ("min_length", "no_repeat_ngram", "alpha")
 
@@ -41,7 +41,7 @@ class Plan:
     learning_rate: float
     valid_every: int
     precision: str
-    rows: int  # In a step.
+    rows: int  # The global batch size, in rows of packed sentences.
     row_shape: RowShape
     steps_in_epoch: float
 
@@ -52,13 +52,14 @@ def make_plan(spec: RunSpec, data: PreparedData, family: Family, hardware: Hardw
     epoch_pairs = sum(math.ceil(share.pairs * share.weight) for share in data.shares)
     row_tokens = data.store.target.lengths.mean() * epoch_pairs / epoch_rows
     wanted = min(spec.batch_tokens / row_tokens, epoch_rows)
-    multiple = 4 if wanted > 16 else 1  # Divides among devices with less padding.
+    multiple = 4 if wanted > 16 else 1  # A multiple of 4 divides among devices with less padding.
     rows = multiple * max(round(wanted / multiple), 1)
     steps = total_steps(spec, epoch_rows / rows)
+    default_rate = LORA_LEARNING_RATE if spec.lora_rank else family.fine_tuning_learning_rate
     return Plan(
         steps=steps,
         warmup_steps=steps // 10 if spec.warmup_steps is None else spec.warmup_steps,
-        learning_rate=spec.learning_rate or (LORA_RATE if spec.lora_rank else family.fine_tuning_learning_rate),
+        learning_rate=spec.learning_rate or default_rate,
         valid_every=spec.valid_every or min(math.ceil(steps / 5), 2000),
         precision=training_precision(spec.precision, hardware),
         rows=rows,
@@ -68,7 +69,7 @@ def make_plan(spec: RunSpec, data: PreparedData, family: Family, hardware: Hardw
 
 
 def total_steps(spec: RunSpec, steps_in_epoch: float) -> int:
-    """A length that the user set is followed exactly. Only a preset's length is held within bounds."""
+    """A length that the user set is followed exactly. Only a preset's length is clamped."""
     steps = max(math.ceil(round(spec.epochs * steps_in_epoch, 6)), 1)
     if "epochs" in spec.overrides:
         return spec.steps or min(steps, spec.override("max_steps") or steps)
@@ -87,8 +88,8 @@ def plan_warnings(spec: RunSpec, plan: Plan, model: ModelConfig, store: TokenSto
     if spec.columns and all(isinstance(each, Corpus) and len(each.paths) == 2 for each in corpora):
         warnings.append("--columns is not used: of two aligned files, the first is the source.")
     if plan.warmup_steps >= plan.steps:
-        warnings.append(f"the run ends within its {plan.warmup_steps:,} steps of warm-up. See --warmup-steps.")
-    if not spec.init_from and spec.preset != "demo" and size > MAX_PARAMETERS_FOR_A_TOKEN * tokens:
+        warnings.append(f"the run ends during its {plan.warmup_steps:,} warm-up steps. See --warmup-steps.")
+    if not spec.init_from and spec.preset != "demo" and size > MAX_PARAMS_PER_TOKEN * tokens:
         smaller = "more data" if spec.preset == "tiny" else "--preset tiny"
         warnings.append(
             f"the preset {spec.preset} is too large for the data: {size:,} parameters for {tokens:,} target tokens, "
@@ -103,15 +104,12 @@ def unknown_token_warnings(spec: RunSpec, tokenizer: Tokenizer, store: TokenStor
     lengths = store.target.lengths[:TARGETS_SAMPLED]
     is_unknown = store.target.tokens[: lengths.sum()] == tokenizer.unknown_id
     share = np.logical_or.reduceat(is_unknown, np.cumsum(lengths) - lengths).mean()
-    if share < MANY_UNKNOWN:
+    if share < MAX_UNKNOWN_SHARE:
         return []
     remedy = "--extend-vocabulary adds the characters that it lacks."
     if spec.tokenizer:
-        remedy = "Without --tokenizer, it gets a vocabulary that spells any text."
+        remedy = "Without --tokenizer, the run trains a vocabulary that can encode any text."
     return [f"Warning: {share:.0%} of the targets have <unk>, so the model can't learn to write them. {remedy}"]
-
-
-# How a run's model is to be decoded, as learnt from its data.
 
 
 def fit_generation_config(spec: RunSpec, store: TokenStore, model: StoredModel) -> tuple[GenerationConfig, list[str]]:
@@ -129,7 +127,7 @@ def fit_generation_config(spec: RunSpec, store: TokenStore, model: StoredModel) 
     if spec.init_from and not spec.max_source_length and fitted.max_source_length > initial.max_source_length:
         notes.append(
             f"Warning: decoding will split only lines of over {fitted.max_source_length} tokens, where the initial "
-            f"model's limit was {initial.max_source_length}. If this run is too short to teach it such lines, give "
+            f"model's limit was {initial.max_source_length}. If this run is too short to learn such lines, give "
             f"--max-source-length {initial.max_source_length}, here or in decoding."
         )
     return fitted, notes
@@ -140,14 +138,14 @@ def _adapt_to_task(model: StoredModel, sources: np.ndarray, targets: np.ndarray)
     config, task = model.generation_config, stored_task(model)
     shortens = targets.sum() < SUMMARY_SHARE * sources.sum() and "translat" not in task.prefix.lower()
     languages = task.source_language, task.target_language
-    has_documents, crosses = np.median(sources) >= DOCUMENT_TOKENS, all(languages) and not same_language(*languages)
-    if shortens and config.summarises and (has_documents or not crosses):
+    has_documents = np.median(sources) >= DOCUMENT_TOKENS
+    changes_language = all(languages) and not same_language(*languages)
+    if shortens and config.summarises and (has_documents or not changes_language):
         min_length = min(config.options.get("min_length", 1), int(targets.min()) - 1)
         return replace(config, options=config.options | {"min_length": min_length}), []
     if shortens and has_documents:
-        return replace(config, summarises=True), [
-            "The targets look like summaries, so decoding won't split long lines."
-        ]
+        message = "The targets look like summaries, so decoding won't split long lines."
+        return replace(config, summarises=True), [message]
     if not config.summarises:
         return config, []
     options = TRANSFORMERS_SEARCH_DEFAULTS | {

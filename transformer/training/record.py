@@ -1,4 +1,7 @@
-"""What a run's folder records."""
+"""What a run's folder records: the run's settings and plan, its progress, and the pairs that it holds out.
+
+Users may keep their own files in the folder. So a run *claims* a name before it writes it, and replaces no other file.
+"""
 
 import contextlib
 import json
@@ -36,18 +39,15 @@ from transformer.training.plan import Plan
 from transformer.training.spec import RunSpec
 from transformer.training.tasks import has_corpus_tasks
 
-LOCK = ".lock"
-CLAIMS = ".made.json"  # Lists the names that runs have begun to write.
+LOCK_FILE = ".lock"
+CLAIMS_FILE = ".made.json"  # It lists the names that runs have claimed.
 PREPARED_DATA = tuple(f"data/{name}" for name in (*STORE_FILES, MANIFEST))
 MODEL_AND_LOGS = (CONFIG, "tokenizer", "checkpoints", "metrics.jsonl", "curves.png")
 HELD_OUT = "held_out.jsonl"
 
 
-# How far a run has come: all that a checkpoint holds besides arrays.
-
-
 class ValidationScores(NamedTuple):
-    """Of one validation set."""
+    """The scores on one validation set."""
 
     loss: float
     bleu: float
@@ -55,20 +55,22 @@ class ValidationScores(NamedTuple):
 
 @dataclass
 class Progress:
+    """How far a run has come. A checkpoint stores it beside the arrays."""
+
     step: int = 0
     position: Position = field(default_factory=Position)
     skipped: int = 0
     skipped_in_a_row: int = 0
-    # Sums since the last line of the log.
+    # These three are sums over the steps since the last line of the log.
     loss: float = 0.0
     cross_entropy: float = 0.0
     tokens: float = 0.0
     scores: list[tuple[int, float]] = field(default_factory=list)  # Each validation's step and score, after step 0.
-    # Of each set. Step 0 has no checkpoint, so it is never the best, and patience doesn't count it.
+    # These have an entry for each set. Step 0 has no checkpoint, so it is never the best, and patience ignores it.
     at_start: list[ValidationScores] = field(default_factory=list)
     at_best: list[ValidationScores] = field(default_factory=list)
     fine_tunes: bool = False  # A resumed run may no longer be given its --init-from.
-    owes_validation: bool = False  # This step's failed.
+    owes_validation: bool = False  # This step's validation failed, and must be run on resuming.
 
     def best_steps(self, count: int) -> list[int]:
         return [step for step, _ in sorted(self.scores, key=lambda scored: scored[::-1], reverse=True)[:count]]
@@ -78,21 +80,15 @@ class Progress:
         return len(scores) - 1 - scores.index(max(scores)) if scores else 0
 
 
-# What `--clean` and `--exclude` mean for a run.
-
-
-# What is recorded of a run: the `training` part of its `config.json`.
-
-
 @dataclass(frozen=True)
 class Fingerprints:
-    """Checksums of what a run is made from."""
+    """Checksums of a run's inputs."""
 
     training_data: list[str]
     validation_data: str | None
     tokenizer: str = ""
     more_validation: list[str] = field(default_factory=list)  # The first set's own task, and all of the other sets.
-    tasks: list[str] = field(default_factory=list)  # As given for each corpus, if any has one of its own.
+    tasks: list[str] = field(default_factory=list)  # Each corpus's task as given, if any has its own.
     excluded: list[str] = field(default_factory=list)
     cleaned_as: list[LanguageCodes] = field(default_factory=list)  # With --clean, the languages named for each corpus.
 
@@ -107,7 +103,7 @@ def data_fingerprints(spec: RunSpec) -> Fingerprints:
             more_validation.append(f"{each.name} {each.corpus.identity()} {each.task}")
         elif each.task:
             more_validation.append(str(each.task))
-    # A corpus with its own prefix may well be in other languages than the run.
+    # A corpus with its own prefix may be in other languages than the run.
     tasks = [each.task if "prefix" in each.task else spec.task | each.task for each in spec.corpora]
     return Fingerprints(
         [corpus.identity() for corpus in spec.corpora],
@@ -126,7 +122,7 @@ class RunRecord:
     settings: dict[str, Any]  # From `RunSpec.to_json`.
     plan: Plan
     identities: Fingerprints
-    data_checksums: dict[str, int] | None  # Of the files in `data/`. A migrated run may not know them.
+    data_checksums: dict[str, int] | None  # They cover the files in `data/`. A migrated run may lack them.
     normalizes_sources: bool = True  # Whether the sources in `data/` were normalised before they were tokenised.
     initial_weights: int | None = None  # The checksum of the parameters that were fine-tuned.
     held_out: int | None = None  # The checksum of the pairs that --valid-split took.
@@ -158,15 +154,12 @@ def write_stored_run(folder: Path, model: StoredModel, record: RunRecord, held_o
     write_folder(folder, model, msgspec.to_builtins(record))
 
 
-# The pairs that --valid-split takes. Choosing them means reading the whole corpus, so later starts read them back.
-
-
 def held_out_checksum(pairs: list[Pair]) -> int:
     return zlib.crc32(_as_json_lines(pairs))
 
 
 def read_held_out(folder: Path, checksum: int | None) -> list[Pair]:
-    """There are none if the file has been removed or edited."""
+    """Read back the pairs of --valid-split, to save reading the corpus. A removed or edited file gives none."""
     path = folder / HELD_OUT
     contents = path.read_bytes() if path.is_file() else b""
     if zlib.crc32(contents) != checksum:
@@ -178,20 +171,17 @@ def _as_json_lines(pairs: list[Pair]) -> bytes:
     return msgspec.json.Encoder().encode_lines([{"source": source, "target": target} for source, target in pairs])
 
 
-# Users may keep their own files in a run's folder. Only what a run made is ever replaced.
-
-
 def check_usable(folder: Path) -> None:
     _check_free(folder, (*MODEL_AND_LOGS, *PREPARED_DATA))
-    if (folder / LOCK).exists() and (folder / LOCK).stat().st_size:  # Locking would empty it.
-        raise _not_ours(folder, LOCK)
+    if (folder / LOCK_FILE).exists() and (folder / LOCK_FILE).stat().st_size:  # Locking would empty it.
+        raise _foreign_file_error(folder, LOCK_FILE)
 
 
 @contextlib.contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     check_usable(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / LOCK, thread_local=False)
+    lock = filelock.FileLock(folder / LOCK_FILE, thread_local=False)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout as error:
@@ -203,14 +193,14 @@ def lock_folder(folder: Path) -> Iterator[None]:
 
 
 def claim(folder: Path, names: Sequence[str]) -> None:
-    """Call it just before writing them, so that a start that fails sooner leaves no claim on the names."""
+    """Call this just before writing the files, so that a start that fails earlier leaves no claim on their names."""
     _check_free(folder, names)
     if not (claimed := _claimed(folder)).issuperset(names):
-        write_json(folder / CLAIMS, sorted(claimed.union(names)))
+        write_json(folder / CLAIMS_FILE, sorted(claimed.union(names)))
 
 
 def discard(folder: Path, name: str) -> None:
-    """Remove a file that an earlier start made, and this one has no use for."""
+    """Remove a file that this start doesn't need, but only if an earlier start claimed it."""
     if name in _claimed(folder):
         (folder / name).unlink(missing_ok=True)
 
@@ -219,27 +209,27 @@ def _check_free(folder: Path, names: Sequence[str]) -> None:
     claimed = _claimed(folder)
     for name in names:
         if os.path.lexists(folder / name) and name not in claimed:
-            raise _not_ours(folder, name)
+            raise _foreign_file_error(folder, name)
     # A run's data may have been deleted, and the user's put in its place.
     if _is_json(folder / "data" / MANIFEST) and not read_manifest(folder / "data"):
-        raise _not_ours(folder, f"data/{MANIFEST}")
+        raise _foreign_file_error(folder, f"data/{MANIFEST}")
     if (folder / CONFIG).exists() and not is_model_folder(folder):
-        raise _not_ours(folder, CONFIG)
+        raise _foreign_file_error(folder, CONFIG)
 
 
 def _claimed(folder: Path) -> set[str]:
-    # A copy of a folder may lack its hidden files.
-    if not _is_json(folder / CLAIMS):
+    # A copy of a folder may lack its hidden files. The claims are then inferred from what the folder holds.
+    if not _is_json(folder / CLAIMS_FILE):
         if not is_model_folder(folder):
-            was_preparing = all((folder / name).exists() for name in (LOCK, *PREPARED_DATA[:-1]))
+            was_preparing = all((folder / name).exists() for name in (LOCK_FILE, *PREPARED_DATA[:-1]))
             return set(PREPARED_DATA) if was_preparing else set()
         settings = (json.loads((folder / CONFIG).read_bytes()).get("training") or {}).get("settings", {})
-        asked = {
+        optional = {
             HELD_OUT: settings.get("valid_split"),
             FROZEN_FILE: settings.get("lora_rank") or settings.get("freeze"),
         }
-        return {*MODEL_AND_LOGS, *PREPARED_DATA, *filter(asked.get, asked)}
-    return set(json.loads((folder / CLAIMS).read_bytes()))
+        return {*MODEL_AND_LOGS, *PREPARED_DATA, *filter(optional.get, optional)}
+    return set(json.loads((folder / CLAIMS_FILE).read_bytes()))
 
 
 def _is_json(path: Path) -> bool:
@@ -250,7 +240,5 @@ def _is_json(path: Path) -> bool:
     return True
 
 
-def _not_ours(folder: Path, name: str) -> TransformerError:
-    return TransformerError(
-        f"{folder}: has a {name} that isn't from one of our runs. Move it, or choose another --out."
-    )
+def _foreign_file_error(folder: Path, name: str) -> TransformerError:
+    return TransformerError(f"{folder}: has a {name} that no training run wrote. Move it, or choose another --out.")

@@ -66,7 +66,7 @@ from transformer.training.validation import (
     ValidationText,
     pairs_of_trained_tasks,
     read_validation,
-    validation_set,
+    tokenize_validation,
 )
 
 # A tokenizer that an earlier start trained is reused only if these are unchanged.
@@ -154,8 +154,8 @@ def resume_run(requested: RunSpec, stored: StoredRun, workdir: Path) -> Run:
     model, record = stored
     spec = requested.resuming(record.settings)
     # The run keeps its own tokenizer, and the languages in which it was cleaned.
-    kept = record.identities
-    fingerprints = replace(data_fingerprints(spec), tokenizer=kept.tokenizer, cleaned_as=kept.cleaned_as)
+    original = record.identities
+    fingerprints = replace(data_fingerprints(spec), tokenizer=original.tokenizer, cleaned_as=original.cleaned_as)
     check_same_run(spec, fingerprints, stored)
     record, notes = update_record(spec, fingerprints, record)
     splits = _read_splits(spec, fingerprints, read_held_out(spec.folder, record.held_out))
@@ -180,7 +180,7 @@ class Tokenization:
         normalize = model.tokenizer.normalizer(self._statistics) if self._statistics else str
         task, limit = stored_task(model), min(spec.max_length, max_tokens(model.config))
         self._encoder = PairEncoder(task.tokenizer(model), normalize, task.prefix, limit)
-        self.validations = [validation_set(text, model, self._encoder, spec) for text in splits.validation]
+        self.validations = [tokenize_validation(text, model, self._encoder, spec) for text in splits.validation]
 
     def prepare(self) -> PreparedData:
         """The training data of a new run."""

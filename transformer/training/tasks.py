@@ -1,4 +1,7 @@
-"""The prefix and the languages of a run, and of each corpus in a mix."""
+"""The task of a run, and of each corpus in a mix. A task is a prefix and two languages.
+
+The model stores one task, which validation and decoding use by default. It is fixed when the run begins.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -22,46 +25,43 @@ from transformer.text.languages import parse_language, same_language
 from transformer.tokenizers.bpe import BpeTokenizer
 from transformer.training.spec import RunSpec
 
-TAG = ">>{}<< "
-
-
-# A run's languages: settled when it begins, and the same ever after.
+LANGUAGE_TAG = ">>{}<< "
 
 
 def check_same_languages(spec: RunSpec, model: StoredModel, settings: dict[str, Any]) -> None:
-    """The run's may be left out, and any may be spelt otherwise. So a corpus's prefix is compared here too."""
+    """Refuse to resume with other languages or corpus prefixes. Language codes are compared by their meaning."""
     before = stored_task(model)
-    now = resolve_task(model, {name: getattr(spec, name) for name in LANGUAGES}, learning=True)
+    now = resolve_task(model, {name: getattr(spec, name) for name in LANGUAGES}, training=True)
     tables = settings["corpus"]
     for name in LANGUAGES:
-        # The run remembers a corpus's own language, in place of the one that the other corpora share.
+        # The stored task may have one corpus's own language. The shared language is then only in the settings.
         is_shared = any(table.get(name) for table in tables) and settings.get(name)
         old, new = settings[name] if is_shared else getattr(before, name), getattr(now, name)
-        if getattr(spec, name) not in (None, settings.get(name)) and not _means_the_same(name, old, new, model):
+        if getattr(spec, name) not in (None, settings.get(name)) and not _is_equivalent(name, old, new, model):
             raise TransformerError(
                 f"{spec.out} holds a different run: {flag(name)} was {old!r} and is now {new!r}. "
                 "Leave it out, or choose another --out."
             )
     for corpus, table in zip(spec.corpus, tables, strict=True):
         for name in TASK:
-            if not _means_the_same(name, old := table.get(name), new := getattr(corpus, name), model):
+            if not _is_equivalent(name, old := table.get(name), new := getattr(corpus, name), model):
                 raise TransformerError(
                     f"{spec.out} holds a different run: the {name} of the [[corpus]] {corpus.name} was {old!r} and "
                     f"is now {new!r}. Put it back, or choose another --out."
                 )
 
 
-def _means_the_same(name: str, old: str | None, new: str | None, model: StoredModel) -> bool:
+def _is_equivalent(name: str, old: str | None, new: str | None, model: StoredModel) -> bool:
     if name not in LANGUAGES or None in (old, new) or old == new:
         return old == new
-    old, new = (getattr(resolve_task(model, {name: code}, learning=True), name) for code in (old, new))
+    old, new = (getattr(resolve_task(model, {name: code}, training=True), name) for code in (old, new))
     # Two of a model's own codes may be for one language.
     return old == new if old in model.tokenizer.languages else same_language(old, new)
 
 
 def check_direction(corpus: AnyCorpus, task: Task, model: StoredModel) -> None:
     if "prefix" in corpus.task and not model.tokenizer.needs_languages:
-        task = Task(**corpus.task)  # Its prefix may well ask for the other direction.
+        task = Task(**corpus.task)  # Its prefix may ask for the other direction.
     if not (names := reversed_columns(corpus, task)):
         return
     read = f"{corpus.name}: is read from {names[0]} to {names[1]}"
@@ -78,29 +78,26 @@ def check_direction(corpus: AnyCorpus, task: Task, model: StoredModel) -> None:
 
 def reversed_columns(corpus: AnyCorpus, task: Task) -> Sequence[str]:
     """The columns that are about to be read, if they are named for the task's languages in the other order."""
-    source, target = _language(task.source_language), _language(task.target_language)
+    source, target = _base_language(task.source_language), _base_language(task.target_language)
     if source == target or not (names := corpus.read().names):
         return ()
-    first, second = map(_language, names)
+    first, second = map(_base_language, names)
     are_languages = first and second and first != second
     return names if are_languages and source in (None, second) and target in (None, first) else ()
 
 
 def describe_languages(task: Task) -> list[str]:
-    return [f"Languages: {words}."] if (words := languages_in_words(task)) else []
+    return [f"Languages: {words}."] if (words := _language_pair(task)) else []
 
 
-def languages_in_words(task: Task) -> str:
+def _language_pair(task: Task) -> str:
     sides = ("from", task.source_language), ("to", task.target_language)
     return " ".join(f"{side} {code}" for side, code in sides if code)
 
 
-def _language(code: str | None) -> str | None:
+def _base_language(code: str | None) -> str | None:
     known = parse_language(code) if code else None
     return known.language if known else None
-
-
-# Corpora that have a prefix or languages of their own: the task of each, and which of them the run remembers.
 
 
 def has_corpus_tasks(corpora: Sequence[AnyCorpus]) -> bool:
@@ -108,82 +105,80 @@ def has_corpus_tasks(corpora: Sequence[AnyCorpus]) -> bool:
 
 
 def main_corpus(corpora: Sequence[AnyCorpus]) -> AnyCorpus:
-    """The one whose task the run remembers. Back-translations have a prefix of their own, wherever they are listed."""
+    """The corpus whose task is stored. One without its own task is preferred, so tagged back-translations aren't."""
     return next((corpus for corpus in corpora if not corpus.task), corpora[0])
 
 
 def with_tasks(spec: RunSpec, corpora: Sequence[AnyCorpus], model: StoredModel) -> tuple[StoredModel, list[Task]]:
-    """The model, remembering the task that it is to be trained for, and the task of each corpus."""
-    shared = resolve_task(model, spec.task, learning=True)
+    """Return the model with its stored task set, and the task of each corpus."""
+    shared = resolve_task(model, spec.task, training=True)
     if not has_corpus_tasks(corpora):
         check_complete(shared, model)
         return replace(model, generation_config=with_task(shared, model)), [shared] * len(corpora)
 
     generation_config = with_task(shared, model)
     if not shared.prefix and spec.prefix is None:
-        generation_config.options.pop(
-            "prefix"
-        )  # Nobody chose it, so a corpus's languages may still choose one of T5's.
-    tasks = [_task_of(corpus, shared, replace(model, generation_config=generation_config)) for corpus in corpora]
+        # No prefix was given, so a corpus's languages may still select one of T5's.
+        generation_config.options.pop("prefix")
+    tasks = [_corpus_task(corpus, shared, replace(model, generation_config=generation_config)) for corpus in corpora]
     if isinstance(model.tokenizer, BpeTokenizer) and spec.prefix is None:
-        tasks = _tagged(corpora, tasks)
-    _check_told_apart(corpora, tasks, model)
-    place = corpora.index(main_corpus(corpora))
-    if not (tasks[place].target_language or model.tokenizer.languages):
-        tasks[place] = tasks[place]._replace(target_language=spec.target_language)
-    generation_config = with_task(tasks[place], model)
+        tasks = _add_language_tags(corpora, tasks)
+    _check_distinguishable(corpora, tasks, model)
+    main = corpora.index(main_corpus(corpora))
+    if not (tasks[main].target_language or model.tokenizer.languages):
+        tasks[main] = tasks[main]._replace(target_language=spec.target_language)
+    generation_config = with_task(tasks[main], model)
     if not model.tokenizer.languages:
-        generation_config = replace(
-            generation_config, prefixes=_prefixes(tasks, tasks[place], generation_config.prefixes)
-        )
+        prefixes = _prefix_table(tasks, tasks[main], generation_config.prefixes)
+        generation_config = replace(generation_config, prefixes=prefixes)
     return replace(model, generation_config=generation_config), tasks
 
 
 def task_tokens(task: Task, model: StoredModel) -> tuple[int, ...]:
-    """All that the model is told of a task."""
+    """The tokens by which the model can recognise a task."""
     tokenizer = task.tokenizer(model)
     return *tokenizer.encode_source([task.prefix])[0], *tokenizer.target_start
 
 
 def describe_mix(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model: StoredModel) -> list[str]:
-    lines = [f"{corpus.name}: is trained with {_in_words(task)}." for corpus, task in zip(corpora, tasks, strict=True)]
-    lines.append(f"Unless told otherwise, validation and decoding use {_in_words(stored_task(model))}.")
-    # A corpus that names no target may be in any language, so this can't be refused.
-    named = {task_tokens(task, model): task.target_language for task in tasks if task.target_language}
+    lines = [f"{corpus.name}: uses {_describe_task(task)}." for corpus, task in zip(corpora, tasks, strict=True)]
+    lines.append(f"By default, validation and decoding use {_describe_task(stored_task(model))}.")
+    # A corpus that names no target may be in any language, so this is only a warning.
+    target_by_tokens = {task_tokens(task, model): task.target_language for task in tasks if task.target_language}
     for corpus, task in zip(corpora, tasks, strict=True):
         is_unnamed = not task.target_language and "prefix" not in corpus.task
-        if is_unnamed and (language := named.get(task_tokens(task, model))):
+        if is_unnamed and (language := target_by_tokens.get(task_tokens(task, model))):
             lines.append(
-                f"Warning: nothing tells the model that {corpus.name} isn't to {language}. "
+                f"Warning: the model can't tell {corpus.name} from a corpus with the target language {language}. "
                 "If it has another target language, give its [[corpus]] a target_language."
             )
     return lines
 
 
-def _task_of(corpus: AnyCorpus, shared: Task, model: StoredModel) -> Task:
+def _corpus_task(corpus: AnyCorpus, shared: Task, model: StoredModel) -> Task:
     try:
-        task = resolve_task(model, corpus.task, learning=True) if corpus.task else shared
+        task = resolve_task(model, corpus.task, training=True) if corpus.task else shared
         check_complete(task, model)
     except TransformerError as error:
         raise TransformerError(f"The [[corpus]] {corpus.name}: {error}") from error
     return task
 
 
-def _tagged(corpora: Sequence[AnyCorpus], tasks: list[Task]) -> list[Task]:
-    """Our vocabularies have no language tokens, so where there are several targets, a prefix must name each."""
+def _add_language_tags(corpora: Sequence[AnyCorpus], tasks: list[Task]) -> list[Task]:
+    """A vocabulary that we train has no language tokens, so with several target languages, a prefix names each."""
     codes = [task.target_language for task in tasks if task.target_language]
     spellings = {code: next(first for first in codes if same_language(first, code)) for code in codes}
     if len(set(spellings.values())) < 2:
         return tasks
     return [
-        task._replace(prefix=TAG.format(spellings[task.target_language]))
+        task._replace(prefix=LANGUAGE_TAG.format(spellings[task.target_language]))
         if task.target_language and not task.prefix and "prefix" not in corpus.task
         else task
         for corpus, task in zip(corpora, tasks, strict=True)
     ]
 
 
-def _check_told_apart(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model: StoredModel) -> None:
+def _check_distinguishable(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model: StoredModel) -> None:
     def differ(first: str | None, second: str | None) -> bool:
         return bool(first and second) and not same_language(first, second)
 
@@ -194,22 +189,22 @@ def _check_told_apart(corpora: Sequence[AnyCorpus], tasks: Sequence[Task], model
             and task_tokens(task, model) == task_tokens(other, model)
         ):
             raise TransformerError(
-                f"Nothing would tell the model to write {task.target_language} for {corpus.name}, but "
+                f"The model has no way to know that it must write {task.target_language} for {corpus.name}, but "
                 f"{other.target_language} for {other_corpus.name}. Give each [[corpus]] a prefix of its own."
             )
 
 
-def _prefixes(tasks: Sequence[Task], main: Task, known: dict[str, str]) -> dict[str, str]:
-    """So that decoding can be asked for languages. Of two prefixes for a pair, the longer marks back-translations."""
-    taught: dict[str, str] = {}
+def _prefix_table(tasks: Sequence[Task], main: Task, known: dict[str, str]) -> dict[str, str]:
+    """Map each language pair to its prefix. Of two, the longer is taken to mark back-translations, and is left out."""
+    trained: dict[str, str] = {}
     for task in sorted(tasks, key=lambda task: (task != main, len(task.prefix))):
         if task.target_language:
-            taught.setdefault(f"{task.source_language or ANY_LANGUAGE} to {task.target_language}", task.prefix)
-    if len(taught) < 2 and not known:
+            trained.setdefault(f"{task.source_language or ANY_LANGUAGE} to {task.target_language}", task.prefix)
+    if len(trained) < 2 and not known:
         return {}
-    return taught | {pair: prefix for pair, prefix in known.items() if pair not in taught}
+    return trained | {pair: prefix for pair, prefix in known.items() if pair not in trained}
 
 
-def _in_words(task: Task) -> str:
+def _describe_task(task: Task) -> str:
     prefix = f"the prefix {task.prefix!r}" if task.prefix else "no prefix"
-    return ", ".join(filter(None, (prefix, languages_in_words(task))))
+    return ", ".join(filter(None, (prefix, _language_pair(task))))

@@ -1,4 +1,4 @@
-"""Validation: its data, and the loss and BLEU on it."""
+"""The validation sets, and the loss, BLEU and sample translations on them."""
 
 import math
 from collections.abc import Sequence
@@ -29,16 +29,13 @@ if TYPE_CHECKING:
 SAMPLES = 3
 
 
-# The pairs that a run is validated on: those that --valid-split holds out, and then the sets that --valid names.
-
-
 @dataclass(frozen=True)
 class ValidationText:
-    name: str  # Empty for a first set that was given none.
+    name: str  # It is empty if the first set was given no name.
     origin: str
     pairs: list[Pair]
-    task: dict[str, str] = field(default_factory=dict)  # Its own options of decoding.
-    tally: PairCounts = field(default_factory=PairCounts)
+    task: dict[str, str] = field(default_factory=dict)  # The set's own prefix and languages.
+    pair_counts: PairCounts = field(default_factory=PairCounts)
 
 
 @dataclass(frozen=True)
@@ -54,14 +51,15 @@ class ValidationSet:
 
 
 def read_validation(spec: RunSpec, held_out: list[Pair], folder: Path) -> list[ValidationText]:
-    bleu_metric([], spec.bleu_tokenize)  # So that a tokeniser that can't be used is found before any work.
+    """Read the pairs that --valid-split held out, and then the sets that --valid names."""
+    bleu_metric([], spec.bleu_tokenize)  # This refuses an unusable BLEU tokeniser before any work is done.
     texts = []
     if held_out:
         name = HELD_OUT_SET if spec.valid_sets else ""
         texts.append(ValidationText(name, str(folder / record.HELD_OUT), held_out))
     for each in spec.valid_sets:
-        tally = PairCounts()
-        # Another task may well be the other direction.
+        pair_counts = PairCounts()
+        # A set with its own task may go in the other direction on purpose.
         corpus = each.corpus if each.task else in_direction_of(main_corpus(spec.corpora), each.corpus)
         origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
         if names := reversed_columns(corpus, Task(**each.task)):
@@ -69,19 +67,20 @@ def read_validation(spec: RunSpec, held_out: list[Pair], folder: Path) -> list[V
                 f"The validation set {origin}: is read from {names[0]} to {names[1]}, but its languages go the other "
                 f"way. Give it the columns {names[1]},{names[0]}."
             )
-        texts.append(ValidationText(each.name, origin, list(nonempty_pairs(corpus, tally)), each.task, tally))
+        pairs = list(nonempty_pairs(corpus, pair_counts))
+        texts.append(ValidationText(each.name, origin, pairs, each.task, pair_counts))
     return texts
 
 
 def pairs_of_trained_tasks(texts: list[ValidationText], model: StoredModel, mix: list[Task]) -> list[Pair]:
-    """The pairs whose sources shouldn't be trained on. A set for another task may well share them."""
+    """The pairs whose sources shouldn't be trained on. A set for an untrained task may share its sources."""
     trained = {task_tokens(task, model) for task in mix}
-    chosen = [text for text in texts if not text.task or task_tokens(resolve_task(model, text.task), model) in trained]
-    return [pair for text in chosen for pair in text.pairs]
+    sets = [text for text in texts if not text.task or task_tokens(resolve_task(model, text.task), model) in trained]
+    return [pair for text in sets for pair in text.pairs]
 
 
-def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder, spec: RunSpec) -> ValidationSet:
-    """`encode` is for the task that the run remembers."""
+def tokenize_validation(text: ValidationText, model: StoredModel, encode: PairEncoder, spec: RunSpec) -> ValidationSet:
+    """`encode` is set up for the run's stored task."""
     task = stored_task(model)
     if text.task:
         try:
@@ -89,65 +88,63 @@ def validation_set(text: ValidationText, model: StoredModel, encode: PairEncoder
         except TransformerError as error:
             raise TransformerError(f"The validation set {text.origin}: {error}") from error
         encode = replace(encode, tokenizer=task.tokenizer(model), prefix=task.prefix)
-    store = TokenStore.of(*encode(text.pairs, text.tally))
+    store = TokenStore.of(*encode(text.pairs, text.pair_counts))
     if not len(store):
-        raise TransformerError(text.tally.counts(text.origin))
+        raise TransformerError(text.pair_counts.counts(text.origin))
     references = [target for _, target in text.pairs[: spec.bleu_lines]]
     bleu = bleu_metric([references], spec.bleu_tokenize, task.target_language)
-    return ValidationSet(text, store, bleu, text.tally.describe(text.origin))
+    return ValidationSet(text, store, bleu, text.pair_counts.describe(text.origin))
 
 
-# Loss, BLEU and a few sample translations, on data that isn't trained on.
-
-
-class Validation(NamedTuple):
+class ValidationResult(NamedTuple):
     loss: float
     bleu: float
     samples: list[tuple[str, str]]
 
 
-def validate(model: Translator, data: ValidationSet, bleu_lines: int) -> Validation:
+def validate(model: Translator, data: ValidationSet, bleu_lines: int) -> ValidationResult:
     loss = validation_loss(model, data)
     sources, references = zip(*data.pairs[:bleu_lines], strict=True)
     outputs = model.translate(sources, beam=1, **data.text.task)
     bleu = data.bleu.corpus_score(outputs, [references]).score
-    return Validation(loss, bleu, list(zip(sources, outputs, strict=True))[:SAMPLES])
+    return ValidationResult(loss, bleu, list(zip(sources, outputs, strict=True))[:SAMPLES])
 
 
 def validation_loss(model: Translator, data: ValidationSet) -> float:
-    """Cross-entropy for each token, without smoothing."""
+    """The mean cross-entropy per token, without label smoothing."""
     loss = -score_pairs(model.device_model, data.store).sum() / data.store.target.lengths.sum()
     if not math.isfinite(loss):
         raise NoFiniteScore
     return float(loss)
 
 
-def score_table(run: "Run", measures: Sequence[ValidationScores], start: Sequence[ValidationScores]) -> str:
+def score_table(run: "Run", scores: Sequence[ValidationScores], start: Sequence[ValidationScores]) -> str:
     """A row for each set, with its change since the `start`, if there is one."""
     names = [data.text.name or UNNAMED_SET for data in run.validations]
     rows = []
-    for place, (name, now) in enumerate(zip(names, measures, strict=True)):
-        loss, bleu = f"{now.loss:6.3f}", f"{now.bleu:6.2f}"
+    for index, (name, current) in enumerate(zip(names, scores, strict=True)):
+        loss, bleu = f"{current.loss:6.3f}", f"{current.bleu:6.2f}"
         if start:
-            then = start[place]
-            loss = f"{then.loss:6.3f} → {loss} ({now.loss - then.loss:+.3f})"
-            bleu = f"{then.bleu:6.2f} → {bleu} ({now.bleu - then.bleu:+.2f})"
+            initial = start[index]
+            loss = f"{initial.loss:6.3f} → {loss} ({current.loss - initial.loss:+.3f})"
+            bleu = f"{initial.bleu:6.2f} → {bleu} ({current.bleu - initial.bleu:+.2f})"
         rows.append(f"\n  {name:{max(map(len, names))}}  loss {loss}  BLEU {bleu}")
     return "".join(rows)
 
 
 def closing_summary(run: "Run", progress: Progress) -> list[str]:
-    """How the best checkpoint compares with the start. A run that an earlier release began has no start."""
+    """How the best checkpoint compares with the start. Runs from old releases have no scores at step 0."""
     start, best = progress.at_start, progress.at_best
     if not (start and best):
         return []
-    lines = [f"Validation, from step 0 to the best step, {progress.best_steps(1)[0]}:{score_table(run, best, start)}"]
+    best_step = progress.best_steps(1)[0]
+    lines = [f"Validation scores from step 0 to the best checkpoint (step {best_step}):{score_table(run, best, start)}"]
     by_bleu = run.spec.best_by == "bleu" and best[0].bleu != start[0].bleu  # The loss settles a tie.
-    gained = best[0].bleu > start[0].bleu if by_bleu else best[0].loss < start[0].loss
-    if progress.fine_tunes and not gained:
+    improved = best[0].bleu > start[0].bleu if by_bleu else best[0].loss < start[0].loss
+    if progress.fine_tunes and not improved:
         name = run.validations[0].text.name or "the validation data"
         lines.append(
-            f"Warning: no checkpoint beat the start. By its {'BLEU' if by_bleu else 'loss'} on {name}, the model that "
-            "the run began with is at least as good. Check the data and its direction, or try a lower --learning-rate."
+            f"Warning: no checkpoint beat the initial model's {'BLEU' if by_bleu else 'loss'} on {name}. "
+            "Check the data and its direction, or try a lower --learning-rate."
         )
     return lines
