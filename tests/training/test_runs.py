@@ -217,7 +217,7 @@ def test_a_step_whose_validation_fails_is_saved_and_validated_later(settings, un
         patch.setattr(loop, "validate", exhaust)
         transformer.train(settings | {"out": tmp_path, "bleu_tokenize": "char"})
     assert checkpoints.saved_steps(tmp_path) == [5]
-    transformer.train(settings | {"out": tmp_path})
+    transformer.train(settings | {"out": tmp_path, "bleu_tokenize": "zh"})  # No score has fixed the setting yet.
     assert losses(tmp_path) == losses(unbroken)
     with pytest.raises(TransformerError, match="--bleu-tokenize was"):
         transformer.train(settings | {"out": tmp_path, "bleu_tokenize": "char"})
@@ -296,7 +296,7 @@ def test_data_is_described_reused_and_redone(settings, tmp_path, monkeypatch, ca
 
     first = report()
     assert "read 53 pairs, kept 51; skipped 1 with an empty side; skipped 1 longer than 256" in first
-    assert "1 of 37 validation sentences" in first
+    assert "1 of the validation sentences" in first
     assert "Reusing" not in first
     assert "Reusing" in report()
     corpora.pop()
