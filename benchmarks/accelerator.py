@@ -115,11 +115,11 @@ def compare_training(
 
 
 def compare_decoding(workload: "Workload", count: int, with_peer: bool) -> dict[str, Any]:
-    from transformer.benchmark.workload import seeded_pairs
+    from transformer.benchmark.workload import synthetic_pairs
 
     found = {"our_decoding": in_own_process("accelerator.our_decoding", workload, count)}
     if with_peer:
-        pairs = seeded_pairs(workload.model, count)
+        pairs = synthetic_pairs(workload.model, count)
         found["transformers_decoding"] = in_own_process("accelerator.transformers_decoding", workload.model, *pairs)
     for decoder, speeds in found.items():
         print(workload.name, decoder, *(f"beam {beam}: {shown(speeds[f'beam {beam}'])} tokens/s." for beam in (1, 4)))

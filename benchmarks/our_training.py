@@ -62,7 +62,7 @@ class Trainer:
         self.state = TrainState(StepSettings(model, kernels, rates), devices, params)
         compiling_seconds, fit = timed(lambda: self.state.fit(plan.rows, plan.row_shape, memory_limit(devices)))
         self.batches = prepared_steps(self.state, prepared, plan, 0, fit.accumulate, 0, Position())
-        first_seconds, _ = timed(lambda: jax.device_get(self.state.step(next(self.batches).feed, 1.0)))
+        first_seconds, _ = timed(lambda: jax.device_get(self.state.step(next(self.batches).batch, 1.0)))
         self.steps_in_a_pass = steps
         self.facts = {
             "precision": kernels.precision,
@@ -77,7 +77,7 @@ class Trainer:
     def take_steps(self) -> list[Step]:
         """As in the training loop, one step is queued behind the one being waited for."""
         batches = itertools.islice(self.batches, self.steps_in_a_pass)
-        queued = ((fed.work, self.state.step(fed.feed, 1.0)) for fed in batches)
+        queued = ((fed.work, self.state.step(fed.batch, 1.0)) for fed in batches)
         steps, started = [], time.perf_counter()
         for (work, outcome), _ in itertools.pairwise(itertools.chain(queued, [None])):
             jax.block_until_ready(outcome)

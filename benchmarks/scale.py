@@ -18,7 +18,7 @@ from training import find_corpus
 
 from transformer.cleaning.filters import CorpusCleaner
 from transformer.data.corpus import Corpus
-from transformer.data.prepare import PairEncoder, Selection, tokenise_corpora
+from transformer.data.prepare import PairEncoder, Selection, tokenize_corpora
 from transformer.tokenizers.bpe import train_bpe
 
 ROOT = Path(__file__).parents[1]
@@ -63,7 +63,7 @@ def tokenising_seconds(rows: list[tuple[str, ...]], corpus: Path) -> float:
     """Only the pass that reads the corpus and writes its tokens, with a vocabulary that is learnt from `rows`."""
     encode = PairEncoder(train_bpe([text for row in rows for text in row], 8000), str, "", 256)
     selection = Selection((Corpus(str(corpus)),), CorpusCleaner({}, (), None, None))
-    return timed(lambda: tokenise_corpora(selection, [encode], (), corpus.parent / "tokens"))[0]
+    return timed(lambda: tokenize_corpora(selection, [encode], (), corpus.parent / "tokens"))[0]
 
 
 def clean(data: Path, pairs: tuple[int, ...] = (500_000, 5_000_000), json: Path | None = None) -> None:

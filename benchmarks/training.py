@@ -13,7 +13,7 @@ from workers import Worker, in_own_process
 
 from transformer.cleaning.filters import CorpusCleaner
 from transformer.data.corpus import Corpus
-from transformer.data.prepare import PairEncoder, Selection, tokenise_corpora
+from transformer.data.prepare import PairEncoder, Selection, tokenize_corpora
 from transformer.errors import TransformerError
 from transformer.model.config import ModelConfig
 from transformer.tokenizers.bpe import train_bpe
@@ -60,7 +60,7 @@ def peer_modes(precision: str, compiled: bool) -> dict[str, dict[str, bool]]:
 def tokenise(corpus: Corpus, vocab_size: int, folder: Path) -> None:
     selection = Selection((corpus,), CorpusCleaner({}, (), None, None))
     tokenizer = train_bpe([text for pair in selection.pairs() for text in pair], vocab_size)
-    tokenise_corpora(selection, [PairEncoder(tokenizer, str, "", 256)], [], folder)
+    tokenize_corpora(selection, [PairEncoder(tokenizer, str, "", 256)], [], folder)
 
 
 def compare(size: str, ours: dict[str, Worker], peers: dict[str, Worker], rounds: int, peak: dict) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from sacrebleu.metrics import BLEU, CHRF
 
 from transformer.errors import TransformerError, first_line
 from transformer.formats.base import Table
-from transformer.formats.detect import aligned, is_table, read_column, read_pairs
+from transformer.formats.detect import is_table, read_column, read_pairs, zip_aligned
 from transformer.terminal import note
 from transformer.text.languages import detect_writing_system, parse_language, script_writing_system
 
@@ -49,19 +49,19 @@ def read_test_set(
     paths = [path, *references]
     if references:
         tables = [read_side(path, source), *(read_side(name, target) for name in references)]
-        rows = list(aligned(paths, [(text for (text,) in table.rows) for table in tables]))
+        rows = list(zip_aligned(paths, [(text for (text,) in table.rows) for table in tables]))
     else:
         tables = [read_pairs([path], columns, encoding)]
         rows = list(tables[0].rows)
     outputs = None
     if baseline is not None:
         paths, tables = [*paths, baseline], [*tables, read_side(baseline, source if holds_output else target)]
-        with_baseline = aligned(
+        with_baseline = zip_aligned(
             [path, baseline], [("".join(row) for row in rows), (text for (text,) in tables[-1].rows)]
         )
         outputs = [output for _, output in with_baseline]
     for name, table in zip(paths, tables, strict=True):
-        for message in table.remarks(name):
+        for message in table.notes(name):
             note(message)
     referenced = [index for index, row in enumerate(rows) if any(map(str.strip, row[1:]))]
     if not referenced:
@@ -112,7 +112,7 @@ def corpus_scores(outputs: Sequence[str], references: References, bleu: BLEU, co
     return scores
 
 
-def compared_scores(
+def compare_systems(
     outputs: Sequence[str], baseline: Sequence[str], references: References, bleu: BLEU, confidence: bool
 ) -> dict[str, Any]:
     """Score both systems, with p-values for their differences from the paired bootstrap test (Koehn, 2004)."""

@@ -54,7 +54,7 @@ class Output:
         # Unlike a pipe or a device, a regular file can be truncated and resumed.
         self.is_file = name != STDOUT and stat.S_ISREG(os.fstat(file.fileno()).st_mode)
 
-    def cut(self, size: int) -> None:
+    def truncate(self, size: int) -> None:
         """Truncate the file to `size` bytes. Writing continues from there."""
         if self.is_file:
             self._file.truncate(size)
@@ -72,7 +72,7 @@ class Output:
         if self._expected_size is not None:
             self._expected_size += len(line)
 
-    def confirm(self) -> None:
+    def verify(self) -> None:
         """Check that the file holds what was written, since other programs may ignore the lock."""
         if self._expected_size is None:
             return
@@ -101,7 +101,7 @@ def check_output(name: str, input_path: str) -> None:
 
 @contextlib.contextmanager
 def open_output(name: str) -> Iterator[Output]:
-    """Open and lock the output. A file keeps its contents until `cut` is called, so an early error loses nothing."""
+    """Open and lock the output. A file keeps its contents until it is truncated, so an early error loses nothing."""
     if name in (STDOUT, "/dev/stdout"):
         yield Output(sys.stdout.buffer, STDOUT)
         return
@@ -111,7 +111,7 @@ def open_output(name: str) -> Iterator[Output]:
         if output.is_file:
             _lock(file, name)
         yield output
-        output.confirm()
+        output.verify()
     finally:
         with os_errors_for(name):
             file.close()

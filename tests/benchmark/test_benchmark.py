@@ -13,7 +13,7 @@ from tests.support.models import PAPER
 from transformer.benchmark import timing
 from transformer.benchmark.compiled import GPUS, explain_missing_tools
 from transformer.benchmark.settings import Target
-from transformer.benchmark.workload import preset_workload, seeded_pairs
+from transformer.benchmark.workload import preset_workload, synthetic_pairs
 from transformer.errors import TransformerError
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.selection import decoding_backend, training_backend
@@ -66,7 +66,7 @@ def test_base_is_the_papers_model_on_sentences_like_wmts():
     base = preset_workload("base", 25_000)
     assert (base.model, base.optimizer) == (ModelConfig(), "adam")
     assert preset_workload("big", 1).model == replace(base.model, width=1024, feed_forward=4096, heads=16, dropout=0.3)
-    assert 26 < np.mean([len(target) for target in seeded_pairs(base.model, 2000)[1]]) < 30
+    assert 26 < np.mean([len(target) for target in synthetic_pairs(base.model, 2000)[1]]) < 30
 
 
 def test_a_missing_tool_names_the_extra_and_other_failures_stay_as_they_are():

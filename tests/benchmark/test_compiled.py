@@ -27,7 +27,7 @@ from transformer.benchmark.compiled import (
     parse_kernels,
     select_devices,
 )
-from transformer.benchmark.workload import Workload, planned_training, preset_workload, seeded_pairs
+from transformer.benchmark.workload import Workload, plan_training, preset_workload, synthetic_pairs
 from transformer.interop.families.t5 import read_config
 from transformer.parallel.devices import local_devices, pmap
 from transformer.training.step import lowered_step
@@ -67,7 +67,7 @@ def all_reduces(hlo):
 
 
 def source_lengths(count):
-    return np.array([len(source) for source in seeded_pairs(PAPER, 4096 * count)[0]])
+    return np.array([len(source) for source in synthetic_pairs(PAPER, 4096 * count)[0]])
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def for_tpu(monkeypatch):
 )
 def test_training_compiles_for_an_h100(name, count):
     model, devices = WORKLOADS[name].model, select_devices("h100", count)
-    training = planned_training(WORKLOADS[name], devices)
+    training = plan_training(WORKLOADS[name], devices)
     compiled = compile_step(training.settings, training.plan, training.data, devices, "h100")
     step, hlo = compiled.step, compiled.hlo
     assert (step.precision, step.micro_batches, step.fits) == ("bfloat16", 1, True)
@@ -133,7 +133,7 @@ def test_the_lowering_below_is_for_a_tpu(for_tpu):
 )
 def test_training_lowers_for_a_tpu(for_tpu, name, count):
     devices = local_devices(count)
-    training = planned_training(WORKLOADS[name], devices)
+    training = plan_training(WORKLOADS[name], devices)
     text = lowered_step(training.settings, devices, training.plan.rows, training.plan.row_shape, 1).as_text()
     assert "stablehlo.custom_call" not in text  # There is no cuDNN call and no native CPU kernel.
     assert count == 1 or "stablehlo.all_reduce" in text

@@ -61,7 +61,7 @@ def test_a_task_within_one_language_keeps_its_copies_and_its_long_answers():
 def test_a_language_that_cannot_be_identified_is_checked_by_its_script():
     pairs = [*GOOD, (RUSSIAN[0], GOOD[0][1])]
     assert reasons_for(pairs, ("mi", None)) == [""] * len(GOOD) + ["wrong_script"]
-    assert "mi can't be identified" in fit_filters(pairs, ("mi", None)).remarks()[0]
+    assert "mi can't be identified" in fit_filters(pairs, ("mi", None)).notes()[0]
 
 
 def test_a_transliteration_is_checked_by_its_script():

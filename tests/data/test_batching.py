@@ -13,7 +13,7 @@ from transformer.data.batching import (
     RowShape,
     choose_row_shape,
     epoch_order,
-    rows_of,
+    pack_into_rows,
     training_rows,
 )
 from transformer.data.demo import demo_pairs
@@ -28,7 +28,7 @@ def store_of(lengths):
 @given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 12)), min_size=1, max_size=60))
 def test_packing_keeps_each_pair_whole_and_once(lengths):
     store, shape = store_of(lengths), RowShape(20, 12)
-    rows = rows_of(store, np.arange(len(lengths)), shape)
+    rows = pack_into_rows(store, np.arange(len(lengths)), shape)
     assert sorted(itertools.chain(*rows)) == list(range(len(lengths)))
     batch = store.batch(rows, shape, start_id=1)
     for index, row in enumerate(rows):
@@ -46,7 +46,7 @@ def test_rows_are_nearly_full():
     targets = rng.gamma(6, 2.5, 4000).astype(int) + 2
     store = store_of(list(zip((targets * rng.uniform(1, 1.5, 4000)).astype(int), targets, strict=True)))
     shape = choose_row_shape(store)
-    rows = rows_of(store, np.arange(4000), shape)
+    rows = pack_into_rows(store, np.arange(4000), shape)
     assert (len(store.source.tokens) + len(store.target.tokens)) / (len(rows) * sum(shape)) > 0.94
 
 

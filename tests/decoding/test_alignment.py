@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.support.compiling import programs_made
-from tests.support.engines import device_model, uncached
+from tests.support.engines import device_model, uncached_log_probs
 from tests.support.hardware import AVX2, GPU
 from tests.support.models import SHALLOW, T5_LIKE, batch_of, random_params, sentences
 from transformer.decoding.details import align, average_heads
@@ -22,7 +22,7 @@ def test_each_tokens_log_probability_is_the_plain_models(config, hardware, preci
     sources, targets = pairs(config)
     found = align(device_model(config, precision=precision, hardware=hardware), sources, targets)
     for source, target, (log_probs, links) in zip(sources, targets, found, strict=True):
-        expected = uncached(config, source, target)[0][np.arange(len(target)), target]
+        expected = uncached_log_probs(config, source, target)[0][np.arange(len(target)), target]
         np.testing.assert_allclose(log_probs, expected, atol=tolerance)
         assert links.shape == (len(target), len(source))
         np.testing.assert_allclose(links.sum(axis=1), 1, atol=1e-4)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.engines import LENGTHS, best_ids, decode, device_model, engine_for, uncached
+from tests.support.engines import LENGTHS, best_ids, decode, device_model, engine_for, uncached_log_probs
 from tests.support.hardware import AVX2, BFLOAT16_AND_VNNI, GPU, TPU
 from tests.support.models import BART_LIKE, PAPER, SHALLOW, T5_LIKE, sentences
 from transformer import TransformerError
@@ -21,7 +21,7 @@ MARIAN_LIKE = replace(SHALLOW, attention_bias=True, output_bias=True, vocab_size
 def test_cached_greedy_equals_uncached(config, hardware):
     sources = sentences(config, LENGTHS)
     for source, (best,) in zip(sources, decode(engine_for(config, hardware=hardware), sources), strict=True):
-        log_probs, forced = uncached(config, source, best.ids)
+        log_probs, forced = uncached_log_probs(config, source, best.ids)
         assert best.ids == log_probs.argmax(axis=-1).tolist()
         assert best.log_prob == pytest.approx(forced, abs=1e-3)
 
@@ -34,7 +34,7 @@ def test_every_beams_score_equals_the_forced_score(hardware):
     for source, hypotheses in zip(sources, found, strict=True):
         assert len({tuple(each.ids) for each in hypotheses}) == 3
         for each in hypotheses:
-            assert each.log_prob == pytest.approx(uncached(T5_LIKE, source, each.ids)[1], abs=1e-3)
+            assert each.log_prob == pytest.approx(uncached_log_probs(T5_LIKE, source, each.ids)[1], abs=1e-3)
 
 
 @pytest.mark.slow
@@ -64,7 +64,7 @@ def test_beams_that_outgrow_the_pages_continue_in_a_larger_runner():
     found = decode(engine_for(SHALLOW), sources, max_new_tokens=100, min_length=100, beam=2)
     for source, (best,) in zip(sources, found, strict=True):
         assert len(best.ids) == 100
-        assert best.log_prob == pytest.approx(uncached(SHALLOW, source, best.ids, 100)[1], abs=2e-3)
+        assert best.log_prob == pytest.approx(uncached_log_probs(SHALLOW, source, best.ids, 100)[1], abs=2e-3)
 
 
 def test_an_output_of_1000_tokens_is_decoded_once(monkeypatch):
@@ -79,7 +79,7 @@ def test_an_output_of_1000_tokens_is_decoded_once(monkeypatch):
     ((best,),) = decode(engine_for(SHALLOW), [source], max_new_tokens=1000, min_length=1000)
     assert positions == sorted(set(positions))
     assert len(best.ids) == 1000
-    assert best.log_prob == pytest.approx(uncached(SHALLOW, source, best.ids, 1000)[1], rel=1e-5)
+    assert best.log_prob == pytest.approx(uncached_log_probs(SHALLOW, source, best.ids, 1000)[1], rel=1e-5)
 
 
 def test_all_lengths_need_few_shapes():
@@ -146,7 +146,9 @@ def test_running_out_of_memory_retries_smaller_and_is_remembered(monkeypatch, ca
 def test_lower_precisions_score_their_output_nearly_as_float32_does(hardware, precision, per_token):
     sources, engine = sentences(PAPER, LENGTHS), engine_for(PAPER, precision=precision, hardware=hardware)
     for source, (best,) in zip(sources, decode(engine, sources), strict=True):
-        assert best.log_prob == pytest.approx(uncached(PAPER, source, best.ids)[1], abs=per_token * len(best.ids))
+        assert best.log_prob == pytest.approx(
+            uncached_log_probs(PAPER, source, best.ids)[1], abs=per_token * len(best.ids)
+        )
 
 
 def test_an_accelerators_sizes_give_the_same_beams():

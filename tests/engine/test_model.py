@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from flax.errors import ScopeParamShapeError
 
-from tests.support.engines import device_model, uncached
+from tests.support.engines import device_model, uncached_log_probs
 from tests.support.hardware import AVX2, GPU, VNNI
 from tests.support.models import SHALLOW, random_params, sentences
 from transformer import TransformerError
@@ -24,7 +24,7 @@ def test_scores_equal_the_plain_models_and_the_stored_params_are_unchanged(hardw
     for source, target, score in zip(
         SOURCES, TARGETS, score_pairs(model, TokenStore.of(SOURCES, TARGETS)), strict=True
     ):
-        assert score == pytest.approx(uncached(SHALLOW, source, target)[1], abs=per_token * len(target))
+        assert score == pytest.approx(uncached_log_probs(SHALLOW, source, target)[1], abs=per_token * len(target))
     jax.tree.map(np.testing.assert_array_equal, model.params(), random_params(SHALLOW))
 
 

@@ -84,7 +84,7 @@ def test_a_checkpoint_that_one_host_cannot_read_stops_all_and_is_kept(results):
 
 
 def test_accelerators_that_choose_different_kernels_are_refused(results):
-    assert all("chose differently" in host["other kernels"] for host in results)
+    assert all("chose different kernels" in host["other kernels"] for host in results)
 
 
 def test_a_compilation_cache_is_used_only_if_it_is_shared(results):

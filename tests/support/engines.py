@@ -38,7 +38,7 @@ def best_ids(results):
     return [best.ids for best, *_ in results]
 
 
-def uncached(config, source, output, length=48):
+def uncached_log_probs(config, source, output, length=48):
     """The plain model's log-probabilities at each position, and their sum for the output's tokens."""
     log_probs = log_softmax(logits_of(config, batch_of(config, [[source]], [[output]], length))[0], axis=-1)
     return log_probs[: len(output)], log_probs[np.arange(len(output)), output].sum()

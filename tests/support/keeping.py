@@ -5,7 +5,7 @@ import io
 from transformer.decoding.files import decode_entries, read_entries
 from transformer.decoding.results import Translation
 from transformer.decoding.translator import Translator
-from transformer.formats.detect import format_of
+from transformer.formats.detect import detect_format
 from transformer.streams import chunked
 
 
@@ -25,14 +25,14 @@ class FakePipeline:
             yield Translation(self._translations.get(line, f"«{line}»"), flags=flags)
 
 
-def kept_bytes(path, column=None, encoding=None, told=None, language=None, remarks=None):
+def keep_format_output(path, column=None, encoding=None, translations=None, language=None, notes=None):
     """The output of --keep-format for a file. `told` maps lines to translations, and `remarks` gets the warnings."""
-    input_format = format_of(str(path), column, encoding)
+    input_format = detect_format(str(path), column, encoding)
     rows = read_entries(input_format)
     input_format.target_language = language
-    decoded = decode_entries(Translator, FakePipeline(told or {}), chunked(rows.between(), 3))
+    decoded = decode_entries(Translator, FakePipeline(translations or {}), chunked(rows.between(), 3))
     written = b"".join(row.output for row in decoded)
     input_format.assemble(io.BytesIO(written), output := io.BytesIO(), 0)
-    if remarks is not None:
-        remarks += rows.warnings()
+    if notes is not None:
+        notes += rows.warnings()
     return output.getvalue()

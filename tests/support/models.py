@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from transformer.data.batching import pack_lists, teacher_forced
+from transformer.data.batching import pack_lists, teacher_forcing_batch
 from transformer.model.config import ModelConfig
 from transformer.model.network import Transformer, param_shapes
 
@@ -51,7 +51,7 @@ def sentences(config, lengths, seed=0):
 
 
 def batch_of(config, source_rows, target_rows, length=24):
-    return teacher_forced(pack_lists(source_rows, length), pack_lists(target_rows, length), config.start_id)
+    return teacher_forcing_batch(pack_lists(source_rows, length), pack_lists(target_rows, length), config.start_id)
 
 
 @functools.partial(jax.jit, static_argnums=0)

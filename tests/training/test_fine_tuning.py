@@ -108,7 +108,7 @@ def swap_for_another(path):
 def test_bad_frozen_params_are_reported_and_no_checkpoint_is_blamed(lora, moved, harm, state):
     harm(moved / "base.npz")
     for use in (lambda: transformer.load(moved), lambda: transformer.train(lora | {"out": moved, "steps": 13})):
-        with pytest.raises(TransformerError, match=rf"base\.npz: the run's base weights are {state}"):
+        with pytest.raises(TransformerError, match=rf"base\.npz: the run's frozen parameters are {state}"):
             use()
     assert checkpoints.saved_steps(moved) == [6, STEPS]
 
@@ -150,7 +150,7 @@ def test_mistakes_are_refused_before_the_corpus_is_tokenised(settings, tmp_path,
 def test_a_dry_run_counts_the_trainable_params_and_writes_nothing(lora, unbroken, tmp_path, cli):
     status, printed, _ = cli("train", *flags(lora | {"out": tmp_path / "run"}), "--dry-run")
     count = sum(leaf.size for leaf in jax.tree.leaves(checkpoints.read_item(unbroken, STEPS, "params")))
-    assert (status, f"{count:,} weights train" in printed, list(tmp_path.iterdir())) == (0, True, [])
+    assert (status, f"{count:,} are trainable" in printed, list(tmp_path.iterdir())) == (0, True, [])
 
 
 @pytest.mark.slow

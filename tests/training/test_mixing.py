@@ -32,7 +32,7 @@ def mix(tmp_path):
 
 def first_ids(run, side="source"):
     """The ids of each corpus's first sentence."""
-    starts = np.cumsum([0, *(share.pairs for share in run.data.shares[:-1])])
+    starts = np.cumsum([0, *(share.pairs for share in run.data.corpus_weights[:-1])])
     return [getattr(run.data.store, side).sentence(start) for start in starts]
 
 
@@ -117,7 +117,7 @@ def test_the_split_has_the_stored_task_and_its_sources_leave_every_corpus(mix, t
     assert set(mix(BACK, {}, valid_split=5).validation.pairs) < set(PAIRS[30:60])
     reverse = {"train": tmp_path / "0.tsv", "columns": (2, 1), "target_language": "en"}
     run = mix(GERMAN, BACK, FRENCH | {"train": tmp_path / "0.tsv"}, reverse, valid_split=5)
-    assert [share.pairs for share in run.data.shares] == [25, 30, 25, 25]
+    assert [share.pairs for share in run.data.corpus_weights] == [25, 30, 25, 25]
     source = run.model.tokenizer.decode(run.validation.store.source.sentence(0))
     assert source == ">>de<< " + run.validation.pairs[0][0]
 
@@ -125,7 +125,7 @@ def test_the_split_has_the_stored_task_and_its_sources_leave_every_corpus(mix, t
 def test_a_named_set_takes_a_corpus_language_and_is_checked_for_overlap(mix, tmp_path):
     run = mix(GERMAN, FRENCH, valid={"french": {"files": tmp_path / "1.tsv"} | FRENCH})
     assert run.model.tokenizer.decode(run.validation.store.source.sentence(0)) == ">>fr<< " + PAIRS[30][0]
-    assert "30 of the validation sentences are also in" in run.data.report
+    assert "holds 30 of the validation sentences" in run.data.report
 
 
 def test_a_corpus_is_held_to_its_own_direction(mix, tmp_path):

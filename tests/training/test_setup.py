@@ -226,7 +226,7 @@ def test_text_that_an_imported_vocabulary_loses_is_counted(begin, tmp_path):
     pairs = [("Shut.", "Закрыт."), ("Hello {name}.", "Hallo {name}."), ("Yes.", "Ja."), ("No.", "Nein.")]
     stderr = begin({}, train=tsv(tmp_path / "a.tsv", pairs), init_from=t5.write_folder(tmp_path / "t5"))[1]
     assert "2 of the 4 pairs (50.0%) lose text" in stderr
-    assert "The commonest lost characters: { } З" in stderr
+    assert "The most common lost characters: { } З" in stderr
 
 
 @pytest.mark.parametrize(("size", "alphabet"), [(99_000, "abcdef "), (3000, "qxzjk"), (2000, "一二三四五六七")])

@@ -164,10 +164,12 @@ def describe_step(
 
 def _mean_work(settings: StepSettings, plan: Plan, data: PreparedData) -> tuple[float, float]:
     """Return the mean target tokens and FLOPs of a step."""
-    order = epoch_order(data.shares, seed=0, epoch=0)
+    order = epoch_order(data.corpus_weights, seed=0, epoch=0)
     pairs = order[:MAX_PAIRS_COUNTED]
     lengths = data.store.source.lengths[pairs], data.store.target.lengths[pairs]
-    work = step_work(settings.model, *lengths, places=0, passes=flop_multipliers(settings.trainable, settings.model))
+    work = step_work(
+        settings.model, *lengths, padded_tokens=0, multipliers=flop_multipliers(settings.trainable, settings.model)
+    )
     steps = plan.steps_in_epoch * len(pairs) / len(order)
     return work.target_tokens / steps, work.flops / steps
 

@@ -8,7 +8,7 @@ from typing import Any
 from transformer.benchmark.compiled import Bound, CompiledStep, Step, compile_step, select_devices
 from transformer.benchmark.settings import STANDARD_OUTPUT, BenchmarkSettings, DryRunSettings
 from transformer.benchmark.timing import Speed, peak_memory, time_decoding, time_training
-from transformer.benchmark.workload import Workload, model_workload, planned_training, preset_workload
+from transformer.benchmark.workload import Workload, model_workload, plan_training, preset_workload
 from transformer.errors import TransformerError, os_errors_for
 from transformer.kernels.hardware import hardware_of
 from transformer.parallel.devices import Devices
@@ -77,7 +77,7 @@ def _select_workload(settings: BenchmarkSettings, on_cpu: bool) -> Workload:
 
 
 def _compile_for_target(workload: Workload, devices: Devices, settings: BenchmarkSettings) -> Results:
-    training = planned_training(workload, devices)
+    training = plan_training(workload, devices)
     compiled = compile_step(training.settings, training.plan, training.data, devices, settings.target)
     if settings.hlo:
         _write(settings.hlo, compiled.hlo)
@@ -112,7 +112,7 @@ def _write(path: str, text: str) -> None:
 
 def _step_rows(step: Step) -> dict[str, str]:
     verdict = "It fits." if step.fits else "It does not fit."
-    trained = "" if step.trained_parameters == step.parameters else f"; {step.trained_parameters:,} weights train"
+    trained = "" if step.trained_parameters == step.parameters else f"; {step.trained_parameters:,} are trainable"
     return {
         "Parameters": f"{step.parameters:,}{trained}",
         "Devices": f"{step.devices} × {step.device}, in {step.precision}",

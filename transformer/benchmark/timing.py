@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from transformer.benchmark.compiled import Step, describe_step
-from transformer.benchmark.workload import Workload, planned_training, seeded_pairs
+from transformer.benchmark.workload import Workload, plan_training, synthetic_pairs
 from transformer.data.batching import Position
 from transformer.decoding.options import DecodeOptions
 from transformer.engine.engine import Engine
@@ -76,14 +76,14 @@ class TimedTraining:
 
 def time_training(workload: Workload, devices: Devices, steps: int, profile: Path | None = None) -> TimedTraining:
     """Time up to `steps` steps after a warm-up step, fed as in `train`. `profile` is a folder for a profiler trace."""
-    training = planned_training(workload, devices, 1 + steps)
+    training = plan_training(workload, devices, 1 + steps)
     settings, plan, data = training.settings, training.plan, training.data
     state = TrainState(settings, devices, initial_params(workload.model, seed=0))
     note("Compiling and timing training.")
     started, limit = time.perf_counter(), memory_limit(devices)
     step = describe_step(settings, plan, data, devices, state.fit(plan.rows, plan.row_shape, limit), limit)
     with contextlib.closing(prepared_steps(state, data, plan, 0, step.micro_batches, 0, Position())) as batches:
-        first = jax.device_get(state.step(next(batches).feed, 1.0))
+        first = jax.device_get(state.step(next(batches).batch, 1.0))
         first_seconds = time.perf_counter() - started
         with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
             passes = within_time_budget(_time_steps(state, batches))
@@ -95,7 +95,7 @@ def time_training(workload: Workload, devices: Devices, steps: int, profile: Pat
 
 def _time_steps(state: TrainState, batches: Iterator[PreparedStep]) -> Iterator[Pass]:
     """As in the training loop, the next step is queued before the current one is awaited."""
-    queued = ((batch.work, state.step(batch.feed, 1.0)) for batch in batches)
+    queued = ((batch.work, state.step(batch.batch, 1.0)) for batch in batches)
     started, waiting = time.perf_counter(), next(queued, None)
     while waiting:
         (work, outcome), waiting = waiting, next(queued, None)
@@ -113,7 +113,7 @@ def time_decoding(workload: Workload, devices: Devices, count: int) -> dict[int,
     config = workload.model
     model = DeviceModel(config, initial_params(config, seed=0), workload.precision, devices)
     engine = Engine(model, SpecialTokens(config.start_id, config.end_id, banned=(config.end_id,)))
-    sentences = [Sentence(source, len(target)) for source, target in zip(*seeded_pairs(config, count), strict=True)]
+    sentences = [Sentence(source, len(target)) for source, target in zip(*synthetic_pairs(config, count), strict=True)]
     sources = np.array([len(sentence.ids) for sentence in sentences])
     peak = matmul_peak(model.model_def.backend, devices)
 

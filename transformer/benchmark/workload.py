@@ -58,7 +58,7 @@ def model_workload(name: str, batch_tokens: int) -> Workload:
     return Workload(name, model.config, batch_tokens, FINE_TUNING["optimizer"], family=model.family)
 
 
-def seeded_pairs(config: ModelConfig, count: int) -> tuple[list[list[int]], list[list[int]]]:
+def synthetic_pairs(config: ModelConfig, count: int) -> tuple[list[list[int]], list[list[int]]]:
     """Draw random token ids with lengths like WMT's: a mean of about 28, a long tail, and similar on both sides."""
     rng = np.random.default_rng(0)
     lengths = rng.lognormal(3.2, 0.5, count)
@@ -72,10 +72,10 @@ def seeded_pairs(config: ModelConfig, count: int) -> tuple[list[list[int]], list
 
 def training_pairs(workload: Workload) -> tuple[list[list[int]], list[list[int]]]:
     """Draw enough pairs for more than one step, since a step never has more rows than the corpus fills."""
-    return seeded_pairs(workload.model, max(MIN_PAIRS, workload.batch_tokens // 16))
+    return synthetic_pairs(workload.model, max(MIN_PAIRS, workload.batch_tokens // 16))
 
 
-def planned_training(workload: Workload, devices: Devices, steps: int = 1) -> PlannedTraining:
+def plan_training(workload: Workload, devices: Devices, steps: int = 1) -> PlannedTraining:
     store = TokenStore.of(*training_pairs(workload))
     data = PreparedData(store, [CorpusWeight(len(store), 1)], report="")
     spec = RunSpec.resolve(

@@ -118,7 +118,7 @@ def clean_file(
             raise TransformerError(f"{name}: the corpus is empty. No pair has text on both sides.")
         filters = fit_filters(sample.pairs, codes)
         check_languages(filters, sample.pairs, codes, name)
-        for warning in filters.remarks():
+        for warning in filters.notes():
             note(f"Warning: {warning}")
         # A blank row is not counted as a pair.
         chunks = apply_filters((pair for pair in pairs if pair[0].strip() or pair[1].strip()), filters, excluded)

@@ -171,18 +171,18 @@ class Filters:
             "length": self.ratio.is_implausible(sources.lengths, targets.lengths),
         }
 
-    def remarks(self) -> list[str]:
+    def notes(self) -> list[str]:
         """Return warnings that say which checks are off, and why."""
-        remarks = []
+        notes = []
         for side, language in (("source", self.source), ("target", self.target)):
             if language.script and language.log_probs is None:
                 cause = f"{language.code} can't be identified" if language.code else "no known language dominates"
-                remarks.append(f"only the script of the {side}s is checked, since {cause}.")
+                notes.append(f"only the script of the {side}s is checked, since {cause}.")
         if self.allows_copies:
-            remarks.append("both sides are in one language, so a target that copies its source is kept.")
+            notes.append("both sides are in one language, so a target that copies its source is kept.")
         if math.isinf(self.ratio.deviation):
-            remarks.append("lengths are not checked, since a source's length says little about its target's.")
-        return remarks
+            notes.append("lengths are not checked, since a source's length says little about its target's.")
+        return notes
 
 
 def fit_filters(sample: Sequence[Pair], codes: LanguageCodes = (None, None)) -> Filters:
@@ -303,7 +303,7 @@ class CorpusCleaner:
                 f"{count:,} {REASON_MESSAGES[REASONS[each - 1]]}" for each, count in Counter(reason_ids).items()
             )
             raise TransformerError(f"{corpus.name}: no pair is left to train on. Skipped {counts}.")
-        warnings = filters.remarks() if filters else []
+        warnings = filters.notes() if filters else []
         if filters and reason_ids.count(0) < len(reason_ids) / 2:
             warnings.append(
                 f"most of the pairs were left out when it was cleaned as {filters.direction}. "

@@ -10,7 +10,7 @@ import regex
 from transformer.errors import TransformerError
 from transformer.formats.base import select_fields, text_fields
 from transformer.formats.delimited import read_tsv, split_csv
-from transformer.formats.detect import reader_for, records_of
+from transformer.formats.detect import read_records, reader_for
 from transformer.formats.json import read_json
 from transformer.formats.lines import InputFile, is_stream
 from transformer.formats.parquet import read_parquet
@@ -186,7 +186,7 @@ def _is_utf8(path: str) -> bool:
         return False
     try:
         # UTF-16 would have NUL bytes.
-        return not any("\0" in chunk for chunk in InputFile(path).pieces(CHUNK_CHARACTERS))
+        return not any("\0" in chunk for chunk in InputFile(path).read_chunks(CHUNK_CHARACTERS))
     except TransformerError:
         return False
 
@@ -202,7 +202,7 @@ def _read_texts(file: InputFile, columns: Sequence[str] | None) -> Iterator[str]
         for _, cells in rows:
             yield from (separator.join(cells), *cells)  # A file of one column may leave its commas unquoted.
     elif reader in (read_json, read_parquet):
-        for where, record in records_of(file):
+        for where, record in read_records(file):
             if names := text_fields(record):
                 yield from next(select_fields(iter([(where, record)]), file.name, names, len(names)).rows)
     elif reader is not None:

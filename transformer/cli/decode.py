@@ -74,7 +74,7 @@ def decode(arguments: Sequence[str]) -> None:
 
 def evaluate(arguments: Sequence[str]) -> None:
     settings = parse(EvaluateFlags, "evaluate", arguments, _default_or_models)
-    from transformer.evaluation import bleu_metric, compared_scores, corpus_scores, format_scores, read_test_set
+    from transformer.evaluation import bleu_metric, compare_systems, corpus_scores, format_scores, read_test_set
 
     flags, options = EvaluateFlags(**settings), _decode_options(settings)
     has_output = bool(flags.hypotheses and flags.reference and not (flags.model or flags.input))
@@ -98,7 +98,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     if baseline is None:
         scores = corpus_scores(outputs, references, bleu, flags.confidence)
     else:
-        scores = compared_scores(outputs, baseline, references, bleu, flags.confidence)
+        scores = compare_systems(outputs, baseline, references, bleu, flags.confidence)
     if model:
         scores["precision"] = model.precision
     print(json.dumps(scores) if flags.json else format_scores(scores))

@@ -94,7 +94,7 @@ def pack_lists(rows: Sequence[Sequence[Sequence[int]]], row_length: int) -> Pack
     return pack(tokens, lengths, [len(row) for row in rows], row_length)
 
 
-def teacher_forced(source: Packed, target: Packed, start_id: int) -> Batch:
+def teacher_forcing_batch(source: Packed, target: Packed, start_id: int) -> Batch:
     """Shift the target right by one to make the decoder's input, so that each position predicts the next token."""
     shifted = np.where(target.positions == 0, start_id, np.roll(target.tokens, 1, axis=-1))
     return Batch(source, target._replace(tokens=shifted.astype(np.int32)), target.tokens, target.segments > 0)
@@ -153,7 +153,7 @@ def assign_rows(source_lengths: np.ndarray, target_lengths: np.ndarray, shape: R
     return rows
 
 
-def rows_of(store: "TokenStore", pairs: np.ndarray, shape: RowShape) -> list[list[int]]:
+def pack_into_rows(store: "TokenStore", pairs: np.ndarray, shape: RowShape) -> list[list[int]]:
     """Assign these pairs to rows, and return the indices in the store of the pairs in each row."""
     rows = assign_rows(store.source.lengths[pairs], store.target.lengths[pairs], shape)
     indices = pairs.tolist()
@@ -178,7 +178,7 @@ def rows_in_epoch(store: "TokenStore", weights: Sequence[CorpusWeight], shape: R
     """Estimate the number of rows in an epoch by packing one block."""
     order = epoch_order(weights, seed=0, epoch=0)
     block = order[:BLOCK_PAIRS]
-    return math.ceil(len(rows_of(store, block, shape)) * len(order) / len(block))
+    return math.ceil(len(pack_into_rows(store, block, shape)) * len(order) / len(block))
 
 
 def training_rows(
@@ -189,7 +189,7 @@ def training_rows(
     for epoch in itertools.count(first_epoch):
         order = epoch_order(weights, seed, epoch)
         for block in range(first_block, math.ceil(len(order) / BLOCK_PAIRS)):
-            rows = rows_of(store, order[block * BLOCK_PAIRS :][:BLOCK_PAIRS], shape)
+            rows = pack_into_rows(store, order[block * BLOCK_PAIRS :][:BLOCK_PAIRS], shape)
             # Packing sorts by length, which batches must not inherit.
             shuffled = np.random.default_rng([seed, epoch, block + 1]).permutation(len(rows)).tolist()
             for row in range(first_row, len(rows)):

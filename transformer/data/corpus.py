@@ -21,7 +21,7 @@ from transformer.terminal import excerpt
 
 DEMO = "demo:"  # "demo:train" and "demo:valid" can be given in place of a path.
 TASK = ("prefix", "source_language", "target_language")
-CHARACTERS_NAMED = 10  # A message lists at most this many characters.
+MAX_CHARACTERS_LISTED = 10  # A message lists at most this many characters.
 SET_NAME = re.compile(r"\w[\w.-]*")
 UNNAMED_SET, HELD_OUT_SET = "valid", "held_out"
 
@@ -132,10 +132,10 @@ class PairCounts:
             lines.append(f"  First pair: {' → '.join(repr(text[:200]) for text in self.first)}")
         lines += [f"  Warning: {warning}" for warning in self.warnings]
         if self.lossy:
-            most_common = " ".join(character for character, _ in Counter(self.lost).most_common(CHARACTERS_NAMED))
+            most_common = " ".join(character for character, _ in Counter(self.lost).most_common(MAX_CHARACTERS_LISTED))
             lines.append(
                 f"  Warning: {self.lossy:,} of the {self.kept:,} pairs ({self.lossy / self.kept:.1%}) lose text that "
-                f"the model's vocabulary lacks. The commonest lost characters: {most_common}"
+                f"the model's vocabulary lacks. The most common lost characters: {most_common}"
             )
         return "\n".join(lines)
 
@@ -179,7 +179,7 @@ class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return task_settings(self)
 
 
-def valid_entries(valid: Any, origin: str = "") -> Any:
+def normalize_valid_setting(valid: Any, origin: str = "") -> Any:
     """Turn the setting `valid` into a list, and check its tables. It may also be one path, or sets keyed by name."""
     if isinstance(valid, Mapping):
         valid = [valid] if "files" in valid else [_set_table(name, value) for name, value in valid.items()]

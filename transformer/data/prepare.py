@@ -115,7 +115,7 @@ def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[
     return sample
 
 
-def in_direction_of(training: AnyCorpus, corpus: Corpus) -> Corpus:
+def match_direction(training: AnyCorpus, corpus: Corpus) -> Corpus:
     """Swap a corpus's named columns if they are in the opposite order to the training data's."""
     if corpus.columns is None and (names := training.read().names):
         own_names = corpus.read().names or ()
@@ -164,7 +164,7 @@ class PairEncoder:
                     tally.lost[character] = tally.lost.get(character, 0) + count
 
 
-def tokenise_corpora(
+def tokenize_corpora(
     selection: Selection, encoders: Sequence[PairEncoder], validation_sources: Iterable[str], folder: Path
 ) -> tuple[list[PairCounts], int]:
     """Write the token store. Return each corpus's counts, and how many validation sources are also in the store."""
@@ -205,7 +205,7 @@ class Manifest:
 @dataclass(frozen=True)
 class PreparedData:
     store: TokenStore
-    shares: list[CorpusWeight]
+    corpus_weights: list[CorpusWeight]
     report: str  # This tells the user what was read, kept and skipped.
     checksums: dict[str, int] = field(default_factory=dict)  # The keys are the names of the store's files.
 
@@ -220,7 +220,7 @@ def write_prepared(
 ) -> Manifest:
     """Tokenise the corpora into `folder`. `fingerprints` and `encoders` have one entry for each corpus."""
     (folder / MANIFEST).unlink(missing_ok=True)
-    tallies, overlap = tokenise_corpora(selection, encoders, (source for source, _ in validation), folder)
+    tallies, overlap = tokenize_corpora(selection, encoders, (source for source, _ in validation), folder)
     for corpus, fingerprint in zip(selection.corpora, fingerprints, strict=True):
         if corpus.identity() != fingerprint:
             raise TransformerError(f"{corpus.name}: changed while it was being read.")
@@ -245,7 +245,7 @@ def open_prepared(folder: Path, manifest: Manifest, corpora: Sequence[AnyCorpus]
     )
     if manifest.also_in_validation:
         lines.append(
-            f"Warning: {manifest.also_in_validation:,} of the validation sentences are also in the training data, "
+            f"Warning: the training data also holds {manifest.also_in_validation:,} of the validation sentences, "
             "so validation scores will be too high."
         )
     weights = [CorpusWeight(tally.kept, corpus.weight) for corpus, tally in counted]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from transformer.data.batching import Batch, Packed, RowShape, pack, positions_within, teacher_forced
+from transformer.data.batching import Batch, Packed, RowShape, pack, positions_within, teacher_forcing_batch
 from transformer.errors import os_errors_for
 
 SIDES = ("source", "target")
@@ -55,7 +55,7 @@ class TokenStore:
     def batch(self, rows: Sequence[Sequence[int]], shape: RowShape, start_id: int) -> Batch:
         """Build a batch. `rows` lists the indices of the pairs in each row."""
         source, target = self.source.packed(rows, shape.source), self.target.packed(rows, shape.target)
-        return teacher_forced(source, target, start_id)
+        return teacher_forcing_batch(source, target, start_id)
 
 
 def write_store(folder: Path, chunks: Iterable[tuple[Sentences, Sentences]], vocab_size: int) -> None:

@@ -64,8 +64,8 @@ def read_glossary(path: str, columns: Sequence[str] | None = None, encoding: str
         entries = glossary_entries(table.rows, display_name(path))
     except TransformerError as error:
         raise TransformerError(str(error).replace("--columns", "--glossary-columns")) from error
-    for remark in table.remarks(display_name(path)):
-        note(remark.replace("--columns", "--glossary-columns"))
+    for message in table.notes(display_name(path)):
+        note(message.replace("--columns", "--glossary-columns"))
     if not entries:
         raise TransformerError(f"{display_name(path)}: holds no term with a translation.")
     return entries
@@ -261,9 +261,9 @@ class ConstrainedPipeline(Pipeline):
         return phrase_encoder.mask_tokens[self.options.prefix]
 
     def prepare(
-        self, texts: Sequence[str], lines_before: int = 0, copying: bool = True, split: bool = False
+        self, texts: Sequence[str], lines_before: int = 0, allow_copy: bool = True, split: bool = False
     ) -> list[Line]:
-        lines = super().prepare(texts, lines_before, copying, split)
+        lines = super().prepare(texts, lines_before, allow_copy, split)
         return [
             self._plan_line(line, text, number)
             for number, (line, text) in enumerate(zip(lines, texts, strict=True), lines_before)
@@ -326,7 +326,7 @@ class ConstrainedPipeline(Pipeline):
         if split:
             shown = re.compile("|".join(re.escape(span.mask_token.shown) for span in masked.spans))
             split = all(has_words(shown.sub("", each)) for each in split_sentences(masked.text, self._language))
-        return super().prepare([tag + masked.text], number, copying=False, split=split)[0]
+        return super().prepare([tag + masked.text], number, allow_copy=False, split=split)[0]
 
     def _find_terms(self, text: str) -> list[Term]:
         return self._glossary.find(text) if self._glossary else []

@@ -32,7 +32,7 @@ from transformer.decoding.resume import (
 from transformer.errors import TransformerError
 from transformer.files import STDOUT, check_output, open_output
 from transformer.formats.base import Entry, Format
-from transformer.formats.detect import InputRows, check_suffix, format_of, is_table, read_column, suggests_a_format
+from transformer.formats.detect import InputRows, check_suffix, detect_format, is_table, read_column, suggests_a_format
 from transformer.formats.lines import STDIN, canonical_encoding, fingerprint, is_stream
 from transformer.settings import File
 from transformer.streams import chunked, chunked_with_timeout
@@ -129,7 +129,7 @@ class DecodedRow(NamedTuple):
 
 class _EntryTable(NamedTuple):
     rows: Iterator[NumberedEntry]
-    remarks: Callable[[str], list[str]]
+    notes: Callable[[str], list[str]]
 
 
 class _Input(NamedTuple):
@@ -169,7 +169,7 @@ def decode_file(
         check_unchanged(Path(files.output), previous, record)
     if draft and previous and destination.is_finished:
         draft.check_finished(previous)
-        return note(f"{files.output}: is whole already.")
+        return note(f"{files.output}: is already complete.")
 
     if source.format:
         source.format.target_language = pipeline.options.target_language
@@ -208,9 +208,9 @@ def _open_input(files: FileOptions, encoding: str | None) -> _Input:
 
 
 def _writable_format(files: FileOptions, encoding: str | None) -> Format:
-    input_format = format_of(files.input, files.columns, encoding)
+    input_format = detect_format(files.input, files.columns, encoding)
     check_suffix(input_format, files.output)
-    if files.shard and not input_format.has_shards:
+    if files.shard and not input_format.shardable:
         raise TransformerError(f"--shard can't go with --keep-format for {input_format.name}, which is written whole.")
     if not input_format.is_text and not can_be_replaced(files.output):
         raise TransformerError(f"--keep-format needs a file for --output, to write {input_format.name}.")
@@ -245,7 +245,9 @@ def _print_hints(files: FileOptions, input_format: Format | None) -> None:
 
 
 def _find_destination(files: FileOptions, input_format: Format | None) -> _Destination:
-    draft = Draft(files.output) if input_format and not input_format.grows and can_be_replaced(files.output) else None
+    draft = (
+        Draft(files.output) if input_format and not input_format.appendable and can_be_replaced(files.output) else None
+    )
     is_finished = bool(files.resume and draft and draft.was_finished())
     path = draft.path if draft and not is_finished else Path(files.output)
     previous = read_record(path) if files.resume and has_content(path) else None
@@ -282,7 +284,7 @@ def _write_output(
                 summary.add(row.line_number, row.translation)
             show_progress(output.rows, summary.speed())
         if source.format and draft and record:
-            file.confirm()
+            file.verify()
             assemble = functools.partial(_assemble, source.format, source.start, record)
             draft.finish(assemble, record if files.resume else None)
     return summary
@@ -317,7 +319,7 @@ def _format_line(translation: Translation, output_format: str) -> bytes:
 
 def read_entries(input_format: Format) -> InputRows[NumberedEntry]:
     def read() -> _EntryTable:
-        return _EntryTable(_number_entries(input_format.entries()), lambda _: input_format.remarks())
+        return _EntryTable(_number_entries(input_format.entries()), lambda _: input_format.notes())
 
     return InputRows([input_format.file.path], read, contents=lambda row: row.entry.original)
 

@@ -111,14 +111,14 @@ class Pipeline:
         return self._tokenizer.encode_target(texts)
 
     def prepare(
-        self, texts: Sequence[str], lines_before: int = 0, copying: bool = True, split: bool = False
+        self, texts: Sequence[str], lines_before: int = 0, allow_copy: bool = True, split: bool = False
     ) -> list[Line]:
         """Tokenise a window. Line numbers, which seed sampling, start after `lines_before`."""
         normalized = [
             self._normalize(check_text(text, f"Line {number}")) for number, text in enumerate(texts, lines_before + 1)
         ]
         split = split or self.options.split_sentences
-        copies = copying and self._copies_wordless
+        copies = allow_copy and self._copies_wordless
         lines, encoded = [], zip(texts, normalized, self._encode(normalized), strict=True)
         for line_index, (text, source, ids) in enumerate(encoded, lines_before):
             tag, rest = self._tokenizer.split_language_tag(source)

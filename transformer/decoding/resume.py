@@ -129,7 +129,7 @@ class ResumableOutput:
             self._write_record()
         elif output.is_file:
             record_path(path).unlink(missing_ok=True)
-        output.cut(self._size)
+        output.truncate(self._size)
 
     def write(self, row: bytes) -> None:
         self._output.write(row)
@@ -138,7 +138,7 @@ class ResumableOutput:
         if self._record and self.rows % self._block_rows == 0:
             self._blocks.append(Block(self._checksum, self._size))
             self._checksum = 0
-            self._output.confirm()
+            self._output.verify()
             self._write_record()
 
     def _write_record(self) -> None:

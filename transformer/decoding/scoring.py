@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from transformer.data.batching import Batch, RowShape, power_of_two, rows_of
+from transformer.data.batching import Batch, RowShape, pack_into_rows, power_of_two
 from transformer.data.store import Sentences, TokenStore
 from transformer.decoding.files import FlagCounts
 from transformer.decoding.options import WINDOW_LINES, max_tokens
@@ -47,7 +47,7 @@ def forward_pairs(
         by_device = jax.tree.map(lambda leaf: leaf.reshape(devices, device_rows, length), batch)
         return np.concatenate(np.asarray(program(model.weights, by_device)))
 
-    waiting = iter(rows_of(pairs, np.arange(len(pairs)), shape))
+    waiting = iter(pack_into_rows(pairs, np.arange(len(pairs)), shape))
     device_rows = max(model.scoring_tokens // length, 1)
     while rows := list(itertools.islice(waiting, device_rows * devices)):
         try:
@@ -98,7 +98,7 @@ def score_file(
     results = _score_lines(load(), pairs.between(), task)
     flags, number = FlagCounts(), 0
     with open_output(output) as file:
-        file.cut(0)
+        file.truncate(0)
         for number, result in enumerate(results, 1):
             plain = "nan" if result["score"] is None else f"{result['score']:.6f}"
             file.write((json.dumps(result) if output_format == "jsonl" else plain).encode() + b"\n")

@@ -30,7 +30,7 @@ from transformer.parallel.devices import Devices
 from transformer.search.state import SpecialTokens
 from transformer.settings import check_settings, flag
 from transformer.storage.folder import StoredModel
-from transformer.storage.params import checked_params
+from transformer.storage.params import validate_params
 from transformer.streams import chunked, prefetched
 from transformer.terminal import note
 from transformer.text.languages import parse_language
@@ -154,7 +154,7 @@ class Translator:
 
     def with_params(self, params: Mapping[str, Any]) -> "Translator":
         """Return a new model with these parameters. They must be finite, with the names and shapes of `params`."""
-        changed = replace(self._stored, params=checked_params(params, like=self.device_model.lazy_params()))
+        changed = replace(self._stored, params=validate_params(params, like=self.device_model.lazy_params()))
         return Translator(changed, self._requested_precision, self.device_model.devices)
 
     def save(self, folder: str | os.PathLike[str]) -> None:

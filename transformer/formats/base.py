@@ -43,7 +43,7 @@ class Table:
     warnings: Callable[[], list[str]] = field(default=list)
     """Returns sentences about what may have been misread or was left out."""
 
-    def remarks(self, name: str) -> list[str]:
+    def notes(self, name: str) -> list[str]:
         """Return the skip counts and the warnings as lines to print. `name` is the name of the file."""
         skipped = [f"{name}: skipped {count:,} {reason}." for reason, count in self.skipped.items()]
         return [f"Warning: {warning}" for warning in (*skipped, *self.warnings())]
@@ -83,10 +83,10 @@ class Format:
     read: ClassVar["staticmethod[[InputFile, Sequence[str] | None, int], Table] | None"] = None
     """The reader, or None if the file is read as plain lines."""
     writable: ClassVar[bool] = True
-    grows: ClassVar[bool] = False
+    appendable: ClassVar[bool] = False
     """Whether the output is a valid file after every entry, so that it can be appended to or streamed."""
     has_columns: ClassVar[bool] = True
-    has_shards: ClassVar[bool] = False
+    shardable: ClassVar[bool] = False
     """Whether --shard can split the file."""
     is_text: ClassVar[bool] = True
 
@@ -102,7 +102,7 @@ class Format:
         """Return the caller's decoding options, plus any that the format needs."""
         return overrides
 
-    def remarks(self) -> list[str]:
+    def notes(self) -> list[str]:
         """Return the lines to print after the entries have been read."""
         if not (table := self._first_table):
             return []
@@ -216,8 +216,8 @@ class RecordingFile(InputFile):
 
     raw_lines: deque[str] = field(default_factory=deque)
 
-    def pieces(self, size: int) -> Iterator[str]:
-        for chunk in super().pieces(size):
+    def read_chunks(self, size: int) -> Iterator[str]:
+        for chunk in super().read_chunks(size):
             self.raw_lines.append(chunk)
             yield chunk
 
@@ -243,7 +243,7 @@ class AddedColumns:
 
 
 def read_text(file: InputFile) -> str:
-    return "".join(file.pieces(MAX_LINE_CHARACTERS))
+    return "".join(file.read_chunks(MAX_LINE_CHARACTERS))
 
 
 def unchanged_entry(line: int, original: str) -> Entry:

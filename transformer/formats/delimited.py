@@ -195,7 +195,7 @@ class _CellSelector:
 
 
 class Csv(Format):
-    name, suffixes, grows, has_shards = "CSV", (".csv",), True, True
+    name, suffixes, appendable, shardable = "CSV", (".csv",), True, True
     read = staticmethod(read_csv)
     _formula = re.compile(FORMULA)
 

@@ -23,7 +23,7 @@ FORMATS = {
     suffix: kind for kind in (Csv, Tsv, JsonLines, Parquet, Po, Srt, WebVtt, Tmx, Xliff) for suffix in kind.suffixes
 }
 WRITABLE = {suffix: kind for suffix, kind in FORMATS.items() if kind.writable}
-JSON = JsonLines.suffixes
+JSON_SUFFIXES = JsonLines.suffixes
 SPREADSHEETS = (".xlsx", ".xls", ".ods")
 
 # A sentence may hold a tab, so a file without a table's suffix is a table only if this share of its lines are pairs.
@@ -44,7 +44,7 @@ def is_table(path: str) -> bool:
     return reader_for(InputFile(path)) is not None
 
 
-def records_of(file: InputFile) -> Iterator[Record]:
+def read_records(file: InputFile) -> Iterator[Record]:
     return parquet_records(file) if file.suffix in Parquet.suffixes else json_records(file)
 
 
@@ -61,12 +61,12 @@ def read_pairs(paths: Sequence[str], columns: Sequence[str] | None = None, encod
     """Read two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise."""
     files = [InputFile(path, encoding) for path in paths]
     if len(files) == 2:
-        return Table(None, aligned(paths, _read_sides(files)))
+        return Table(None, zip_aligned(paths, _read_sides(files)))
     (file,) = files
     return (reader_for(file) or read_tsv)(file, columns, 2)
 
 
-def aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tuple[str, ...]]:
+def zip_aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tuple[str, ...]]:
     """Zip the lines of several files. Their lengths must agree, except for blank lines at the end."""
     counts = [0] * len(files)
     uneven = False
@@ -81,11 +81,11 @@ def aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tu
         raise TransformerError(f"The files aren't aligned: {found}.")
 
 
-def format_of(path: str, column: str | None, encoding: str | None) -> Format:
+def detect_format(path: str, column: str | None, encoding: str | None) -> Format:
     """Return the Format that writes this input back, for --keep-format."""
     file = InputFile(path, canonical_encoding(encoding) or None)  # utf-8-sig would hide the BOM.
     format_class: type[Format] | None = WRITABLE.get(file.suffix)
-    if file.suffix in JSON and not is_stream(path):
+    if file.suffix in JSON_SUFFIXES and not is_stream(path):
         format_class = json_format(file, column)
     elif format_class is None and reader_for(file) is None and column:
         format_class = Tsv
@@ -94,7 +94,7 @@ def format_of(path: str, column: str | None, encoding: str | None) -> Format:
             f"{file.name}: --keep-format detects the format from the input's suffix, and takes {', '.join(WRITABLE)}. "
             "Plain lines don't need it."
         )
-    if is_stream(path) and not format_class.grows:
+    if is_stream(path) and not format_class.appendable:
         raise TransformerError(f"--keep-format needs a file for --input, to keep {format_class.name}.")
     return format_class(file, column)
 
@@ -112,7 +112,7 @@ def check_suffix(file_format: Format, output: str) -> None:
 def suggests_a_format(output: str, output_format: str) -> bool:
     """Whether the output's suffix names a format that it will not have without --keep-format."""
     suffix = Path(output).suffix.lower()
-    return suffix in WRITABLE and not (output_format == "jsonl" and suffix in JSON)
+    return suffix in WRITABLE and not (output_format == "jsonl" and suffix in JSON_SUFFIXES)
 
 
 class InputPass(Protocol[Row]):
@@ -122,7 +122,7 @@ class InputPass(Protocol[Row]):
     def rows(self) -> Iterator[Row]: ...
 
     @property
-    def remarks(self) -> Callable[[str], list[str]]: ...
+    def notes(self) -> Callable[[str], list[str]]: ...
 
 
 class InputRows(Generic[Row]):
@@ -152,7 +152,7 @@ class InputRows(Generic[Row]):
 
     def warnings(self) -> list[str]:
         """Return the lines to print. For a stream, they are complete only after its rows have been read."""
-        return self._first_pass.remarks(self._name) if self._first_pass else []
+        return self._first_pass.notes(self._name) if self._first_pass else []
 
     def _read_stream(self) -> Iterator[Row]:
         self._first_pass = self._read()
@@ -185,9 +185,9 @@ def _read_sides(files: Sequence[InputFile]) -> list[Iterator[str]]:
 def _side_texts(file: InputFile) -> Iterator[str]:
     if _is_plain_text(file):
         return file.lines()
-    if file.suffix not in (*JSON, *Parquet.suffixes):
+    if file.suffix not in (*JSON_SUFFIXES, *Parquet.suffixes):
         raise _table_as_side_error(file)
-    records, lookahead = itertools.tee(records_of(file))
+    records, lookahead = itertools.tee(read_records(file))
     first = next((record for _, record in itertools.islice(lookahead, HEAD_ROWS) if record), {})
     if len(text_fields(first)) > 1:
         raise _table_as_side_error(file)
@@ -196,7 +196,7 @@ def _side_texts(file: InputFile) -> Iterator[str]:
 
 def _is_plain_text(file: InputFile) -> bool:
     """Plain text may have a format's suffix by chance, as when .po stands for a language."""
-    if file.suffix in JSON:
+    if file.suffix in JSON_SUFFIXES:
         return not file.opening().startswith(("{", "["))
     if file.suffix in Po.suffixes:
         return not file.opening().startswith(("#", "msgid", "msgctxt"))

@@ -97,7 +97,7 @@ def _array_items(file: InputFile) -> Iterator[Any]:
 
 
 def _chunks_without_bom(file: InputFile) -> Iterator[str]:
-    chunks = file.pieces(PARSER_CHUNK_CHARACTERS)
+    chunks = file.read_chunks(PARSER_CHUNK_CHARACTERS)
     first = next(chunks, "").removeprefix(BOM)
     return filter(None, itertools.chain([first], chunks))
 
@@ -143,7 +143,7 @@ class _JsonObjects(Format):
 
 
 class JsonLines(_JsonObjects):
-    name, suffixes, grows, has_shards = "JSON Lines", (".jsonl", ".ndjson", ".json"), True, True
+    name, suffixes, appendable, shardable = "JSON Lines", (".jsonl", ".ndjson", ".json"), True, True
 
     def entries(self) -> Iterator[Entry]:
         file = RecordingFile(self.file.path, self.file.encoding)

@@ -87,7 +87,7 @@ class InputFile:
             else:
                 yield file
 
-    def pieces(self, size: int) -> Iterator[str]:
+    def read_chunks(self, size: int) -> Iterator[str]:
         """Yield the raw text in chunks, each of which ends with an LF or after `size` characters."""
         _check_encoding(self.encoding)
         number = 1
@@ -107,7 +107,7 @@ class InputFile:
 
     def nonblank_lines(self) -> Iterator[str]:
         """Yield the stripped lines that have text, for detecting a format. Very long lines come in several parts."""
-        return filter(None, (chunk.removeprefix(BOM).strip() for chunk in self.pieces(MAX_LINE_CHARACTERS)))
+        return filter(None, (chunk.removeprefix(BOM).strip() for chunk in self.read_chunks(MAX_LINE_CHARACTERS)))
 
     def opening(self) -> str:
         """Return the start of the first line with text, or "" for a stream, which can be read only once."""
@@ -116,12 +116,12 @@ class InputFile:
     def _split_lines(self) -> Iterator[str]:
         """Only LF and CRLF end a line, as in `wc -l`. Corpora have stray CRs, which must not shift their alignment."""
         number, line = 0, ""
-        for number, raw_line in enumerate(self.pieces(MAX_LINE_CHARACTERS + len(BOM + "\r\n")), 1):
+        for number, raw_line in enumerate(self.read_chunks(MAX_LINE_CHARACTERS + len(BOM + "\r\n")), 1):
             line = raw_line.rstrip("\r\n").removeprefix(BOM) if number == 1 else raw_line.rstrip("\r\n")
             if number == 1 and "\r" in line and not raw_line.endswith("\n"):
                 raise cr_only_error(self.name)
             if len(line) > MAX_LINE_CHARACTERS:
-                raise too_long(f"{self.name}, line {number}")
+                raise too_long_error(f"{self.name}, line {number}")
             yield line
         if number == 1 and "\r" in line:  # An editor may have added a final LF to a file of CR lines.
             raise cr_only_error(self.name)
@@ -169,7 +169,7 @@ def check_text(text: object, where: str) -> str:
     if not isinstance(text, str):
         raise TransformerError(f"{where} is {type(text).__name__}, not text.")
     if len(text) > MAX_LINE_CHARACTERS:
-        raise too_long(where)
+        raise too_long_error(where)
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -177,7 +177,7 @@ def check_text(text: object, where: str) -> str:
     return text
 
 
-def too_long(where: str) -> TransformerError:
+def too_long_error(where: str) -> TransformerError:
     return TransformerError(f"{where}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
 
 

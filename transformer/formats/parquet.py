@@ -37,7 +37,7 @@ def parquet_records(file: InputFile) -> Iterator[Record]:
 
 
 class Parquet(Format):
-    name, suffixes, has_shards, is_text = "Parquet", (".parquet",), True, False
+    name, suffixes, shardable, is_text = "Parquet", (".parquet",), True, False
     read = staticmethod(read_parquet)
 
     def entries(self) -> Iterator[Entry]:

@@ -217,14 +217,14 @@ class Po(Format):
         if column not in (None, "msgid"):
             raise TransformerError("--keep-format translates a gettext file's msgid. Leave out --columns.")
         super().__init__(file if file.encoding else InputFile(file.path, _declared_encoding(file)), None)
-        self._remarks: list[str] = []
+        self._notes: list[str] = []
 
     def entries(self) -> Iterator[Entry]:
         document = read_text(self.file)
         return entries_from_edits(document, sorted(self._edits(document, _parse(self.file)), key=lambda edit: edit[:2]))
 
-    def remarks(self) -> list[str]:
-        return self._remarks
+    def notes(self) -> list[str]:
+        return self._notes
 
     def _edits(self, document: str, catalog: polib.POFile) -> Iterator[Edit]:
         messages = [message for message in catalog if message.msgid and not message.obsolete]
@@ -243,10 +243,8 @@ class Po(Format):
                 write = functools.partial(_write_message, head, match["all"], forms, newline)
                 yield Edit(start, match.end(), texts, write)
                 filled += 1
-        self._remarks = [f"Warning: {self.file.name}: {warning}" for warning in header.warnings() if filled]
-        self._remarks.append(
-            f"{self.file.name}: filled {filled:,} of {len(messages):,} messages, and marked them fuzzy."
-        )
+        self._notes = [f"Warning: {self.file.name}: {warning}" for warning in header.warnings() if filled]
+        self._notes.append(f"{self.file.name}: filled {filled:,} of {len(messages):,} messages, and marked them fuzzy.")
         if filled or self.file.encoding:
             yield _header_edit(document, header, newline)
 

@@ -26,7 +26,7 @@ from etils import epath
 from transformer.errors import TransformerError, first_line, is_out_of_memory, os_errors_for
 from transformer.files import check_unused, new_folder, write_json
 from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
-from transformer.storage.params import FlatParams, checksum, merge_into, read_frozen
+from transformer.storage.params import FlatParams, checksum, merge_params, read_frozen
 from transformer.terminal import note
 
 Result = TypeVar("Result")
@@ -58,16 +58,16 @@ def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
 
     def read() -> StoredModel:
         steps = _candidate_steps(folder, checkpoint)
-        step, params = first_intact(folder, steps, lambda step: _read_full_params(folder, step, model))
+        step, params = read_first_intact(folder, steps, lambda step: _read_full_params(folder, step, model))
         return replace(model, params=params, origin=_describe_step(folder, step, checkpoint, len(steps)))
 
     return _retry_if_pruned(read)
 
 
-def best_origin(folder: Path) -> str:
+def describe_best_checkpoint(folder: Path) -> str:
     """Describe the checkpoint that `read_run` takes by default."""
     steps = _steps_best_first(folder)
-    return first_intact(folder, steps, lambda step: _describe_step(folder, step, "best", len(steps)))[1]
+    return read_first_intact(folder, steps, lambda step: _describe_step(folder, step, "best", len(steps)))[1]
 
 
 def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[int]:
@@ -140,13 +140,13 @@ def read_item(folder: Path, step: int, item: str) -> dict[str, Any]:
     return _read_with_retry(folder, step, read)
 
 
-def frozen_params_of(folder: Path, step: int) -> FlatParams:
+def read_frozen_params(folder: Path, step: int) -> FlatParams:
     """Read the frozen parameters that the checkpoint leaves out, if there are any."""
     expected = read_record(folder, step).get("base")
     return {} if expected is None else read_frozen(folder, expected)
 
 
-def first_intact(folder: Path, steps: Iterable[int], read: Callable[[int], Result]) -> tuple[int, Result]:
+def read_first_intact(folder: Path, steps: Iterable[int], read: Callable[[int], Result]) -> tuple[int, Result]:
     """Read the first of these checkpoints that isn't damaged."""
     for step in steps:
         try:
@@ -281,7 +281,7 @@ def _describe_step(folder: Path, step: int, checkpoint: str | int, candidates: i
 
 def _read_full_params(folder: Path, step: int, model: StoredModel) -> dict[str, Any]:
     trained = read_item(folder, step, "params")
-    return merge_into(frozen_params_of(folder, step), trained, model.generation_config.added_rows)
+    return merge_params(read_frozen_params(folder, step), trained, model.generation_config.added_rows)
 
 
 def _retry_if_pruned(read: Callable[[], Result]) -> Result:

@@ -34,7 +34,7 @@ def checksum(tree: Any) -> int:
     return total
 
 
-def checked_params(params: Mapping[str, Any], like: dict[str, Any]) -> dict[str, Any]:
+def validate_params(params: Mapping[str, Any], like: dict[str, Any]) -> dict[str, Any]:
     """Return a float32 copy of a user's parameters, which must be finite and have the names and shapes of `like`."""
     if not isinstance(params, Mapping) or "params" in params:
         raise TransformerError('Give a tree of parameters like `model.params`, with no "params" around it.')
@@ -65,7 +65,7 @@ def read_frozen(folder: Path, expected_checksum: int) -> FlatParams:
 
     def unusable_error(state: str) -> TransformerError:
         return TransformerError(
-            f"{path}: the run's base weights are {state}. Its checkpoints hold only what it trained, so put the "
+            f"{path}: the run's frozen parameters are {state}. Its checkpoints hold only what it trained, so put the "
             "file back from a copy of the run."
         )
 
@@ -83,7 +83,7 @@ def read_frozen(folder: Path, expected_checksum: int) -> FlatParams:
     return frozen
 
 
-def merge_into(frozen: FlatParams, trained: Params, added_rows: Sequence[int]) -> Params:
+def merge_params(frozen: FlatParams, trained: Params, added_rows: Sequence[int]) -> Params:
     """Return the full model's parameters. `frozen` is updated in place, so that it is never held twice."""
     deltas = flatten_dict(trained, sep="/")
     for name in [name.removesuffix(GAIN) for name in frozen if name.endswith(GAIN)]:

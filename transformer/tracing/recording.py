@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from transformer.data.batching import Batch, pack_lists, power_of_two, teacher_forced
+from transformer.data.batching import Batch, pack_lists, power_of_two, teacher_forcing_batch
 from transformer.decoding.pipeline import Line
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
@@ -74,7 +74,7 @@ def trace(
     ready = _in_float32(model, checkpoint)
     task = {"prefix": prefix, "source_language": source_language, "target_language": target_language}
     stored, request = ready.stored(), ready.pipeline({"beam": 1, **task})
-    (line,) = request.prepare([text], copying=False)
+    (line,) = request.prepare([text], allow_copy=False)
     sentence = _single_sentence(line, min(MAX_SOURCE_TOKENS, stored.generation_config.max_source_length))
     (hypotheses,) = request.search([sentence._replace(max_new_tokens=min(sentence.max_new_tokens, MAX_OUTPUT_TOKENS))])
     translation, source, output = request.assemble(line, [hypotheses]), sentence.ids, hypotheses[0].ids
@@ -143,7 +143,9 @@ def _single_sentence(line: Line, limit: int) -> Sentence:
 def _record(stored: StoredModel, source: list[int], output: list[int]) -> tuple[np.ndarray, np.ndarray, Intermediates]:
     """The decoder is causal, so one teacher-forced pass over the whole output reproduces every step of decoding."""
     length = power_of_two(max(len(source), len(output), 32))
-    batch = teacher_forced(pack_lists([[source]], length), pack_lists([[output]], length), stored.config.start_id)
+    batch = teacher_forcing_batch(
+        pack_lists([[source]], length), pack_lists([[output]], length), stored.config.start_id
+    )
 
     # By default, accelerators round the operands of a float32 matmul to fewer bits.
     with jax.default_matmul_precision("highest"):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from transformer.data.corpus import CHARACTERS_NAMED, Pair
+from transformer.data.corpus import MAX_CHARACTERS_LISTED, Pair
 from transformer.data.prepare import Selection, sample_pairs
 from transformer.decoding.tasks import Task, stored_task
 from transformer.errors import TransformerError
@@ -201,7 +201,7 @@ def _with_tokenizer(model: StoredModel, tokenizer: Tokenizer, seed: int) -> Stor
     if not added:
         note_once("The vocabulary already has every character of the training data, so no token was added.")
         return replace(model, tokenizer=tokenizer)
-    examples = " ".join(repr(tokenizer.piece(token))[1:-1] for token in added[:CHARACTERS_NAMED])
+    examples = " ".join(repr(tokenizer.piece(token))[1:-1] for token in added[:MAX_CHARACTERS_LISTED])
     note_once(f"Added {len(added):,} tokens to the vocabulary. The most frequent: {examples}")
     random = np.random.default_rng([seed, added.start])
     embedding = {

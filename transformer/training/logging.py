@@ -20,11 +20,11 @@ from transformer.training.record import ValidationScores
 
 
 class Work(NamedTuple):
-    """The work in one or more steps. Only `places`, the size of the padded rows in tokens, counts padding."""
+    """The work in one or more steps. Only `padded_tokens` counts padding."""
 
     source_tokens: int = 0
     target_tokens: int = 0
-    places: int = 0
+    padded_tokens: int = 0
     flops: float = 0.0
 
 
@@ -32,12 +32,12 @@ def step_work(
     config: ModelConfig,
     sources: np.ndarray,
     targets: np.ndarray,
-    places: int,
-    passes: tuple[float, float, float] = (3, 3, 3),
+    padded_tokens: int,
+    multipliers: tuple[float, float, float] = (3, 3, 3),
 ) -> Work:
     """Count a step's work from the lengths of its sentences. A multiply-add is 2 FLOPs.
 
-    `passes` multiplies the forward FLOPs of the encoder, the decoder and the output layer. It is 3 for a part that is
+    `multipliers` scale the forward FLOPs of the encoder, the decoder and the output layer. Each is 3 for a part that is
     fully trained, since the backward pass costs twice as much as the forward pass.
     """
     sources, targets = sources.astype(np.float64), targets.astype(np.float64)
@@ -48,7 +48,7 @@ def step_work(
     decoder = targets * (6 * projection + feed_forward + inner * (targets + 2 * sources)) + sources * 2 * projection
     output = targets * config.width * config.vocab_size
     forward = config.encoder_layers * encoder.sum(), config.decoder_layers * decoder.sum(), output.sum()
-    return Work(int(sources.sum()), int(targets.sum()), places, 2 * float(np.dot(passes, forward)))
+    return Work(int(sources.sum()), int(targets.sum()), padded_tokens, 2 * float(np.dot(multipliers, forward)))
 
 
 class ThroughputMeter:
@@ -70,7 +70,7 @@ class ThroughputMeter:
         work, seconds = self._work, time.perf_counter() - self._since
         return {
             "tokens_per_second": work.target_tokens / seconds,
-            "padding_share": 1 - (work.source_tokens + work.target_tokens) / work.places,
+            "padding_share": 1 - (work.source_tokens + work.target_tokens) / work.padded_tokens,
             "model_flops_per_second": work.flops / seconds,
         }
 

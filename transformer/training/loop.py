@@ -61,7 +61,7 @@ def defer_stop_signals(deadline: float) -> Iterator[Callable[[], int]]:
 
 class PreparedStep(NamedTuple):
     step: int
-    feed: StepBatch
+    batch: StepBatch
     work: Work
     position: Position  # The position in the data after this step.
 
@@ -74,17 +74,17 @@ def prepared_steps(
     multipliers = flop_multipliers(state.settings.trainable, state.settings.model)
 
     def prepare(numbered: tuple[int, list[tuple[Any, Position]]]) -> PreparedStep:
-        step, batch = numbered
-        rows = [row for row, _ in batch]
+        step, positioned = numbered
+        rows = [row for row, _ in positioned]
         seeds = np.random.default_rng([seed, step, 0, 1]).integers(2**32, size=len(rows), dtype=np.uint32)
-        feed = state.put_batch(store, rows, shape, seeds, accumulate)
+        batch = state.put_batch(store, rows, shape, seeds, accumulate)
         pairs = np.concatenate(rows)
-        padded_tokens = feed.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
+        padded_tokens = batch.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
         lengths = store.source.lengths[pairs], store.target.lengths[pairs]
         work = step_work(state.settings.model, *lengths, padded_tokens, multipliers)
-        return PreparedStep(step, feed, work, batch[-1][1])
+        return PreparedStep(step, batch, work, positioned[-1][1])
 
-    batches = chunked(training_rows(store, data.shares, shape, seed, position), plan.rows)
+    batches = chunked(training_rows(store, data.corpus_weights, shape, seed, position), plan.rows)
     return prefetched(zip(range(done + 1, plan.steps + 1), batches, strict=False), prepare)
 
 
@@ -134,7 +134,7 @@ class TrainLoop:
                 if spec.profile and step - first == PROFILE_AFTER + 1:
                     profiling.enter_context(jax.profiler.trace(spec.profile))
                 with self._catch_out_of_memory():
-                    metrics = self._state.step(prepared.feed, self._schedule_factor(step), stop_reason())
+                    metrics = self._state.step(prepared.batch, self._schedule_factor(step), stop_reason())
                 self._in_flight.append((prepared, metrics))
                 if step == first + 1:
                     self._meter.reset()  # The first step's time is mostly compilation.

@@ -48,8 +48,8 @@ class Plan:
 
 def make_plan(spec: RunSpec, data: PreparedData, family: Family, hardware: Hardware) -> Plan:
     shape = choose_row_shape(data.store)
-    epoch_rows = rows_in_epoch(data.store, data.shares, shape)
-    epoch_pairs = sum(math.ceil(share.pairs * share.weight) for share in data.shares)
+    epoch_rows = rows_in_epoch(data.store, data.corpus_weights, shape)
+    epoch_pairs = sum(math.ceil(share.pairs * share.weight) for share in data.corpus_weights)
     row_tokens = data.store.target.lengths.mean() * epoch_pairs / epoch_rows
     wanted = min(spec.batch_tokens / row_tokens, epoch_rows)
     multiple = 4 if wanted > 16 else 1  # A multiple of 4 divides among devices with less padding.

@@ -90,7 +90,7 @@ def check_same_tokens(spec: RunSpec, record: RunRecord, data: PreparedData) -> s
     """Check data that had to be prepared again. Returns a message for the user."""
     if record.data_checksums is None:
         # Without checksums, the number of rows that the data packs into is the only evidence.
-        rows = rows_in_epoch(data.store, data.shares, record.plan.row_shape)
+        rows = rows_in_epoch(data.store, data.corpus_weights, record.plan.row_shape)
         is_same = rows == round(record.plan.steps_in_epoch * record.plan.rows)
         outcome = "It has the same size as before, but the run stored no checksum to compare it with."
     else:

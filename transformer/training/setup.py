@@ -327,7 +327,7 @@ def check_same_backend(backend: XlaBackend) -> XlaBackend:
     chosen = sorted(set(hosts.from_all_hosts(f"{backend.precision} with {backend.description}")))
     if len(chosen) > 1 and not backend.hardware.is_cpu:
         raise TransformerError(
-            f"The hosts' checks chose differently: {', and '.join(chosen)}. Give them the same software, or the "
+            f"The hosts chose different kernels: {', and '.join(chosen)}. Give them the same software, or the "
             "same choice with TRANSFORMER_KERNELS=off or --precision float32."
         )
     return backend

@@ -16,9 +16,9 @@ from transformer.data.corpus import (
     Corpus,
     PairsInMemory,
     ValidSet,
+    normalize_valid_setting,
     parse_valid_sets,
     task_settings,
-    valid_entries,
 )
 from transformer.errors import TransformerError
 from transformer.settings import check_settings, flag
@@ -183,7 +183,7 @@ def _checked(settings: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
     """Accept hyphens in names, and a single value in place of a list."""
     named = {name.replace("-", "_"): value for name, value in settings.items()}
     lists = {name: [named[name]] for name in ("train", "exclude", "freeze") if isinstance(named.get(name), str | Path)}
-    valid = {"valid": valid_entries(named["valid"], origin)} if "valid" in named else {}
+    valid = {"valid": normalize_valid_setting(named["valid"], origin)} if "valid" in named else {}
     return check_settings(TrainSettings, named | lists | valid, origin)
 
 

@@ -25,7 +25,7 @@ from transformer.parallel.devices import (
     replicate_read_only,
     shard_by_device,
 )
-from transformer.storage.params import FlatParams, merge_into
+from transformer.storage.params import FlatParams, merge_params
 from transformer.training import step
 from transformer.training.lora import count_trained
 from transformer.training.optimizer import make_optimizer, state_names
@@ -140,7 +140,7 @@ class TrainState:
 
     def merged(self, params: Params) -> Params:
         """Return the whole model's parameters: these trainable ones, merged with the frozen ones."""
-        return merge_into(dict(self.frozen), params, self.settings.trainable.added_rows)
+        return merge_params(dict(self.frozen), params, self.settings.trainable.added_rows)
 
     def optimizer_state(self) -> dict[str, Any]:
         """Copy the state to the host in unsharded shapes, so that a run can resume on any number of devices."""

@@ -23,7 +23,7 @@ from transformer.model.network import count_params, initial_params, param_shapes
 from transformer.parallel import hosts
 from transformer.parallel.devices import Devices, configure
 from transformer.storage import checkpoints
-from transformer.storage.checkpoints import best_origin, frozen_params_of
+from transformer.storage.checkpoints import describe_best_checkpoint, read_frozen_params
 from transformer.storage.params import FROZEN_FILE, FlatParams, frozen_checksum, write_frozen
 from transformer.terminal import plural
 from transformer.training.logging import MetricsLogger
@@ -188,7 +188,7 @@ def _report_end(run: Run, result: _LoopResult) -> TrainResult:
         hosts.note_once(f"Skipped {plural(progress.skipped, 'step')} whose loss or gradient wasn't finite.")
     for line in closing_summary(run, progress):
         hosts.note_once(line)
-    best = f"Decoding will use {best_origin(folder)}." if checkpoints.saved_steps(folder) else ""
+    best = f"Decoding will use {describe_best_checkpoint(folder)}." if checkpoints.saved_steps(folder) else ""
     if finished:
         early = f" early, after {spec.patience} validations without a new best," if out_of_patience else ""
         hosts.note_once(f"Finished{early} at step {progress.step}. The model is in {folder}. {best}")
@@ -213,7 +213,7 @@ def _restore(run: Run, devices: Devices) -> tuple[TrainState, Progress]:
     def read_latest() -> tuple[int, list[Any]] | None:
         if not (steps := checkpoints.saved_steps(folder)):
             return None
-        step, arrays = checkpoints.first_intact(folder, steps[::-1], read)
+        step, arrays = checkpoints.read_first_intact(folder, steps[::-1], read)
         checkpoints.rename_later_checkpoints(folder, step)
         return step, arrays
 
@@ -225,7 +225,7 @@ def _restore(run: Run, devices: Devices) -> tuple[TrainState, Progress]:
         hosts.on_main_host(lambda: _store_frozen(folder, frozen))
         progress = Progress(fine_tunes=bool(run.spec.init_from))
         return TrainState(step_settings(run, devices), devices, params, frozen=frozen), progress
-    arrays = hosts.main_host_first(lambda: [*(latest[1] if latest else read(step)), frozen_params_of(folder, step)])
+    arrays = hosts.main_host_first(lambda: [*(latest[1] if latest else read(step)), read_frozen_params(folder, step)])
     progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)
     return TrainState(step_settings(run, devices), devices, *arrays), progress
 

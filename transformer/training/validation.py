@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from sacrebleu.metrics import BLEU
 
 from transformer.data.corpus import HELD_OUT_SET, UNNAMED_SET, Pair, PairCounts, nonempty_pairs
-from transformer.data.prepare import PairEncoder, in_direction_of
+from transformer.data.prepare import PairEncoder, match_direction
 from transformer.data.store import TokenStore
 from transformer.decoding.results import NoFiniteScore
 from transformer.decoding.scoring import score_pairs
@@ -60,7 +60,7 @@ def read_validation(spec: RunSpec, held_out: list[Pair], folder: Path) -> list[V
     for each in spec.valid_sets:
         pair_counts = PairCounts()
         # A set with its own task may go in the other direction on purpose.
-        corpus = each.corpus if each.task else in_direction_of(main_corpus(spec.corpora), each.corpus)
+        corpus = each.corpus if each.task else match_direction(main_corpus(spec.corpora), each.corpus)
         origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
         if names := reversed_columns(corpus, Task(**each.task)):
             raise TransformerError(

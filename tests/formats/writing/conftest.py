@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.keeping import kept_bytes
+from tests.support.keeping import keep_format_output
 
 
 @pytest.fixture
@@ -9,6 +9,6 @@ def keep(tmp_path):
 
     def keep(name, text, column=None, encoding=None, stored_as=None, **more):
         (tmp_path / name).write_bytes(text.encode(stored_as or encoding or "utf-8"))
-        return kept_bytes(tmp_path / name, column, encoding, **more).decode()
+        return keep_format_output(tmp_path / name, column, encoding, **more).decode()
 
     return keep

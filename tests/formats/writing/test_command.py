@@ -94,7 +94,7 @@ def test_a_whole_file_is_replaced_only_at_the_end_and_leaves_nothing_beside_it(d
 def test_resuming_leaves_a_finished_file_alone(decode, tmp_path):
     decode("json", "--resume")
     status, _, stderr = decode("json", "--resume")
-    assert (status, "whole already" in stderr) == (0, True)
+    assert (status, "already complete" in stderr) == (0, True)
     (tmp_path / "out.json").write_text("corrected")
     assert (decode("json", "--resume")[0], (tmp_path / "out.json").read_text()) == (2, "corrected")
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.keeping import kept_bytes
+from tests.support.keeping import keep_format_output
 from transformer.errors import TransformerError
 
 
@@ -47,16 +47,16 @@ def test_a_header_alone_and_an_empty_file(keep):
 
 @pytest.mark.parametrize(("name", "column"), [("a.tsv", None), ("a.txt", "1")])
 def test_uneven_rows_without_a_header_are_padded(keep, name, column):
-    remarks = []
-    found = keep(name, '"Hi\tx\nYes\ty\tnote\nNo\n', column, told={"No": "a\tb"}, remarks=remarks)
+    notes = []
+    found = keep(name, '"Hi\tx\nYes\ty\tnote\nNo\n', column, translations={"No": "a\tb"}, notes=notes)
     assert found == '"Hi\tx\t\t«"Hi»\t\nYes\ty\tnote\t«Yes»\t\nNo\t\t\ta b\t\n'
-    assert "1 row wider than the first" in remarks[0]
+    assert "1 row wider than the first" in notes[0]
 
 
 @pytest.mark.parametrize("formula", ["=1+1", "+1", "-A1", "@SUM(A1)", "＝1"])
 @pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.tsv", "\t")])
 def test_a_formula_stays_text(keep, name, separator, formula):
-    assert keep(name, f"a{separator}=2\n", told={"a": formula}).split(separator)[1:] == [
+    assert keep(name, f"a{separator}=2\n", translations={"a": formula}).split(separator)[1:] == [
         "=2",
         f"'{formula}",
         "formula\n",
@@ -64,13 +64,16 @@ def test_a_formula_stays_text(keep, name, separator, formula):
 
 
 def test_formulas_behind_white_space_or_quotes_stay_text(keep):
-    assert keep("a.csv", '"\ta",1\n" b",2\n', told={"b": "=1"}) == '"\ta",1,\'\t«a»,formula\n" b",2,\' =1,formula\n'
-    assert keep("a.tsv", "a\n", told={"a": '"=1"'}) == 'a\t\'"=1"\tformula\n'
+    assert (
+        keep("a.csv", '"\ta",1\n" b",2\n', translations={"b": "=1"})
+        == '"\ta",1,\'\t«a»,formula\n" b",2,\' =1,formula\n'
+    )
+    assert keep("a.tsv", "a\n", translations={"a": '"=1"'}) == 'a\t\'"=1"\tformula\n'
 
 
 def test_compression_and_errors_are_as_in_reading(keep, tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"en,id\nYes,1\n"))
-    assert kept_bytes(tmp_path / "a.csv.gz", "en").decode() == "en,id,translation,flags\nYes,1,«Yes»,\n"
+    assert keep_format_output(tmp_path / "a.csv.gz", "en").decode() == "en,id,translation,flags\nYes,1,«Yes»,\n"
     with pytest.raises(TransformerError, match="line 3: has 3 columns, but the first row has 2"):
         keep("a.csv", "en,id\na,1\nb,c,2\n", "en")
     with pytest.raises(TransformerError, match="end in CR alone"):
@@ -84,7 +87,7 @@ def test_any_cells_survive_a_round_trip(tmp_path_factory, rows):
     csv.writer(table, quoting=csv.QUOTE_ALL).writerows([["id", "en"], *rows])
     path = tmp_path_factory.getbasetemp() / "any.csv"
     path.write_bytes(table.getvalue().encode())
-    _, *found = csv.reader(io.StringIO(kept_bytes(path, "en").decode(), newline=""))
+    _, *found = csv.reader(io.StringIO(keep_format_output(path, "en").decode(), newline=""))
     assert [row[:2] for row in found] == rows
     expected = [text if (name + text).strip() else "" for name, text in rows]
     assert [row[2].replace("«", "").replace("»", "") for row in found] == expected

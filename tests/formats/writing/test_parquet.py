@@ -5,7 +5,7 @@ import io
 import pyarrow as arrow
 from pyarrow import parquet
 
-from tests.support.keeping import kept_bytes
+from tests.support.keeping import keep_format_output
 from transformer.formats import parquet as parquet_format
 
 
@@ -19,7 +19,7 @@ def test_types_nulls_metadata_and_compression_stay(tmp_path, monkeypatch):
         "Flags": [[b"x"], [], None],
     }
     parquet.write_table(arrow.table(columns, metadata={"by": "me"}), tmp_path / "a.parquet", compression="zstd")
-    output = parquet.ParquetFile(io.BytesIO(kept_bytes(tmp_path / "a.parquet", "en")))
+    output = parquet.ParquetFile(io.BytesIO(keep_format_output(tmp_path / "a.parquet", "en")))
     found, source = output.read(), parquet.read_table(tmp_path / "a.parquet")
     assert found.select(list(columns)).schema.equals(source.schema, check_metadata=True)
     assert found.to_pydict() == source.to_pydict() | {
@@ -31,5 +31,5 @@ def test_types_nulls_metadata_and_compression_stay(tmp_path, monkeypatch):
 
 def test_no_rows_give_no_rows(tmp_path):
     parquet.write_table(arrow.table({"en": arrow.array([], arrow.string())}), tmp_path / "a.parquet")
-    found = parquet.read_table(io.BytesIO(kept_bytes(tmp_path / "a.parquet")))
+    found = parquet.read_table(io.BytesIO(keep_format_output(tmp_path / "a.parquet")))
     assert found.to_pydict() == {"en": [], "translation": [], "flags": []}

@@ -51,10 +51,10 @@ def test_only_empty_messages_change(keep, end):
         '#, fuzzy\n#| msgid "Was"\nmsgid "\\n One\\nTwo\\n"\nmsgstr ""\n"\\n"\n" «One»\\n"\n"«Two»\\n"\n'
         '#, fuzzy\nmsgid "Last"\nmsgstr "«Last»"\n\n'
     )
-    remarks = []
-    found = keep("de.po", (header() + before + UNTOUCHED).replace("\n", end), remarks=remarks)
+    notes = []
+    found = keep("de.po", (header() + before + UNTOUCHED).replace("\n", end), notes=notes)
     assert found == (header() + after + UNTOUCHED).replace("\n", end)
-    assert "filled 3 of 4 messages" in remarks[0]
+    assert "filled 3 of 4 messages" in notes[0]
     assert keep("de.po", found) == found
 
 
@@ -82,12 +82,12 @@ def test_existing_plural_forms_stay(keep):
     ("language", "named", "forms"), [("zho_Hans", "zh", 1), ("ru", "ru", 3), ("de-AT", "de_AT", 2), (None, "", 2)]
 )
 def test_a_template_gets_a_charset_and_its_languages_rule(keep, tmp_path, language, named, forms):
-    template, remarks = header("nplurals=INTEGER; plural=EXPRESSION;", "CHARSET", language="") + PLURAL, []
-    found = keep("a.pot", template, language=language, remarks=remarks)
+    template, notes = header("nplurals=INTEGER; plural=EXPRESSION;", "CHARSET", language="") + PLURAL, []
+    found = keep("a.pot", template, language=language, notes=notes)
     program = compile_catalog(found, tmp_path)
     assert (program.charset(), program.info()["language"], found.count("msgstr[")) == ("UTF-8", named, forms)
     assert program.ngettext("%d file", "%d files", 5) == "«%d files»"
-    assert ("has no rule for plurals" in remarks[0]) == (language is None)
+    assert ("has no rule for plurals" in notes[0]) == (language is None)
 
 
 def test_a_catalogue_without_a_header_gets_one(keep, tmp_path):
@@ -102,8 +102,8 @@ def test_the_headers_charset_is_read_and_then_says_utf_8(keep):
 
 
 def test_another_target_than_the_headers_is_pointed_out(keep):
-    keep("a.po", header() + PLURAL, language="fr", remarks=(remarks := []))
-    assert "language is de, but the target is fr" in remarks[0]
+    keep("a.po", header() + PLURAL, language="fr", notes=(notes := []))
+    assert "language is de, but the target is fr" in notes[0]
 
 
 def test_errors_name_their_cause(keep):

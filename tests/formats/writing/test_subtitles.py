@@ -45,7 +45,7 @@ def test_a_cues_text(keep, text, expected):
     ],
 )
 def test_wrapping(keep, translation, expected):
-    assert keep("a.srt", f"{TIMES}\na\nb\n", told={"a b": translation}) == f"{TIMES}\n{expected}\n"
+    assert keep("a.srt", f"{TIMES}\na\nb\n", translations={"a b": translation}) == f"{TIMES}\n{expected}\n"
 
 
 def test_numbers_coordinates_a_bom_and_line_endings_stay(keep):
@@ -59,7 +59,9 @@ def test_webvtt_keeps_its_blocks_and_settings_and_gains_notes(keep):
         "%sintro\n00:01.000 --> 00:02.000 align:start line:0\n<v Anna>%s\n<v.loud Tom><c.red>%s</c></v>\n\n"
         "NOTE later\n\n00:02.000 --> 00:03.000\n \n%s\n"
     )
-    found = keep("a.vtt", cues % ("", "An odd one", "Yes", "a <i>b</i>"), told={"a <i>b</i>": "<i>x</i> & <y &amp;"})
+    found = keep(
+        "a.vtt", cues % ("", "An odd one", "Yes", "a <i>b</i>"), translations={"a <i>b</i>": "<i>x</i> & <y &amp;"}
+    )
     note = "NOTE transformer flags: odd truncated\n\n"
     assert found == cues % (note, "«An odd one»", "«Yes»", "<i>x</i> &amp; &lt;y &amp;")
 

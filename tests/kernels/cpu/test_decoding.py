@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.engines import LENGTHS, decode, device_model, uncached
+from tests.support.engines import LENGTHS, decode, device_model, uncached_log_probs
 from tests.support.hardware import AVX2
 from tests.support.models import BART_LIKE, SHALLOW, T5_LIKE, random_params, sentences
 from transformer.decoding.options import DecodeOptions
@@ -105,11 +105,13 @@ def test_beams_that_outgrow_the_pages_continue_in_a_larger_cache(best_instructio
     assert len(pages) > 1
     for source, (best,) in zip(sources, found, strict=True):
         assert len(best.ids) == 100
-        assert best.log_prob == pytest.approx(uncached(SHALLOW, source, best.ids, 100)[1], abs=2e-3)
+        assert best.log_prob == pytest.approx(uncached_log_probs(SHALLOW, source, best.ids, 100)[1], abs=2e-3)
 
 
 def test_int8_scores_its_output_nearly_as_float32_does(instructions):
     sources = sentences(SHALLOW, LENGTHS)
     found = decode(engine_of(native(SHALLOW, instructions, "int8")), sources)
     for source, (best,) in zip(sources, found, strict=True):
-        assert best.log_prob == pytest.approx(uncached(SHALLOW, source, best.ids)[1], abs=0.05 * len(best.ids))
+        assert best.log_prob == pytest.approx(
+            uncached_log_probs(SHALLOW, source, best.ids)[1], abs=0.05 * len(best.ids)
+        )
