@@ -6,7 +6,7 @@ KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,matmul candidates atten
 # The compiler as users have it, which the other tests trade for time.
 OPTIMIZING := JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS=
 
-.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers test-large test-compile test-compile-small test-gpu check format bench
+.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers test-large test-compile test-compile-small test-gpu check format bench docs
 
 demo: .venv/installed
 	$(BIN)/python train.py --out runs/demo
@@ -58,6 +58,10 @@ bench: .venv/installed-peers
 	$(BIN)/python benchmarks/decoding.py --data $(DATA)/newstest2014 --json runs/bench/decoding.json
 	$(BIN)/python benchmarks/training.py --data $(DATA)/multi30k --json runs/bench/training.json
 	$(BIN)/python benchmarks/accelerator.py --small --json runs/bench/accelerator.json
+
+# MkDocs refuses a config file inside its docs folder, unless it reads the file from standard input.
+docs: .venv/installed-docs
+	$(BIN)/mkdocs build --strict --config-file - < docs/mkdocs.yml
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .
