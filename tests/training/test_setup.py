@@ -173,6 +173,19 @@ def test_the_folder_alone_is_enough_to_resume(begun, out):
     assert (again.plan, again.validation.pairs, again.spec.is_demo) == (first.plan, first.validation.pairs, False)
 
 
+def test_the_demo_never_replaces_a_prepared_run(begin, out):
+    begin()
+    before = recorded(out)
+    with pytest.raises(TransformerError, match=r"no checkpoint yet.*whole command"):
+        train({"out": out})
+    assert recorded(out) == before
+
+
+def test_validation_data_need_not_be_named_again(begin, begun):
+    held_out = begun(valid_split=9)[0].validation.pairs
+    assert begin()[0].validation.pairs == held_out
+
+
 def test_a_resumed_run_takes_its_tokens_from_its_data_folder(begin, begun, out, monkeypatch):
     tokens = begun()[0].data.store.source.tokens.tolist()
     # This stands for a later release that reads the same file differently.

@@ -46,7 +46,7 @@ def dry_run(spec: RunSpec, settings: DryRunSettings) -> str:
         raise TransformerError("Give either --dry-run or --prepare-only, not both.")
     if spec.coordinator:
         raise TransformerError(
-            "A dry run joins no other host, so leave out --coordinator. With --target, --devices counts all the cards."
+            "A dry run joins no other host, so leave out --coordinator. With --target, --devices counts all the GPUs."
         )
     devices = select_devices(settings.target, spec.devices)
     with draft_run(spec, hardware_of(devices[0])) as run:
@@ -135,7 +135,7 @@ def _bound_rows(bound: Bound) -> dict[str, str]:
         "Traffic": f"{_format_bytes(bound.traffic_bytes)} in a step, on each device",
         "Minimum step time": f"{_format_seconds(bound.least_step_seconds)}. This is a bound, not a forecast: "
         f"the longer of {_format_seconds(bound.arithmetic_seconds)} of arithmetic and "
-        f"{_format_seconds(bound.traffic_seconds)} of traffic, each at the card's peak.",
+        f"{_format_seconds(bound.traffic_seconds)} of traffic, each at the GPU's peak.",
     }
 
 

@@ -11,7 +11,7 @@ Positions = Literal["sinusoidal", "sinusoidal_halves", "sinusoidal_fairseq", "le
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The defaults are the paper's base model."""
+    """A model's architecture. The defaults are the paper's base model."""
 
     vocab_size: int = 37_000
     width: int = 512  # d_model

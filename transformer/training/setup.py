@@ -142,6 +142,11 @@ def start_run(spec: RunSpec, hardware: Hardware, workdir: Path) -> Run:
 def continue_prepared(spec: RunSpec, stored: StoredRun, hardware: Hardware, workdir: Path) -> Run:
     """Start a run that was prepared but has no checkpoint. Any setting may change, and what still fits is reused."""
     record, fingerprints = stored.record, data_fingerprints(spec)
+    if spec.is_demo and fingerprints.training_data != record.identities.training_data:
+        raise TransformerError(
+            f"{spec.out} holds a run that has no checkpoint yet, so --out alone can't resume it. "
+            "Repeat the run's whole command."
+        )
     same_split = replace(record.identities, tokenizer="") == fingerprints
     splits = _read_splits(spec, fingerprints, read_held_out(spec.folder, record.held_out) if same_split else [])
     earlier = InitialModel(stored.model, record.tasks, record.initial_weights)

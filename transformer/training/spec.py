@@ -38,7 +38,6 @@ OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "muon_rate", "weight_decay",
 # An optax optimizer has its own schedule, so its updates are scaled only if the user sets one of these.
 CUSTOM_OPTIMIZER_DEFAULTS = {"schedule": "constant", "warmup_steps": 0}
 
-DATA = ("train", "corpus", "valid", "valid_split", "columns", "encoding", "exclude")
 LENGTH = ("steps", "epochs", "max_steps")
 # These belong to one start of a run, so a resumed run doesn't take them from its folder.
 PER_START = (*HardwareSettings.__annotations__, "out", "config", "prepare_only", "patience", "time_limit", "profile")
@@ -126,7 +125,9 @@ class RunSpec(TrainSettings):
         """
         if self.override("preset") not in (None, stored["preset"]):
             return self  # Another preset sets all its values, and they must be compared with the stored ones.
-        not_stored = {*self.overrides, *PER_START, *LENGTH, "max_source_length", *(() if self.is_demo else DATA)}
+        not_stored = {*self.overrides, *PER_START, *LENGTH, "max_source_length"}
+        if not self.is_demo:
+            not_stored |= {"train", "corpus"}  # Training data in one form replaces the stored data in the other.
         if stored["optimizer"] == CUSTOM_OPTIMIZER:
             not_stored.add("optimizer")
         inherited = {name: value for name, value in stored.items() if name not in not_stored}

@@ -107,7 +107,7 @@ def validate(model: Translator, data: ValidationSet, bleu_lines: int) -> Validat
     sources, references = zip(*data.pairs[:bleu_lines], strict=True)
     outputs = model.translate(sources, beam=1, **data.text.task)
     bleu = data.bleu.corpus_score(outputs, [references]).score
-    return ValidationResult(loss, bleu, list(zip(sources, outputs, strict=True))[:SAMPLES])
+    return ValidationResult(loss, bleu, list(dict(zip(sources, outputs, strict=True)).items())[:SAMPLES])
 
 
 def validation_loss(model: Translator, data: ValidationSet) -> float:
