@@ -14,8 +14,8 @@ from transformer.data.batching import CorpusWeight, Position
 from transformer.data.prepare import PreparedData
 from transformer.data.store import open_store
 from transformer.interop.families import TRANSFORMER
+from transformer.kernels.backend_selection import checked_backend, training_backend
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.selection import checked_backend, training_backend
 from transformer.model.config import ModelConfig
 from transformer.model.network import initial_params
 from transformer.parallel.devices import local_devices

@@ -21,7 +21,7 @@ from hypothesis import settings
 
 import transformer
 from tests.support.runs import SMALL, write_corpus
-from transformer.kernels import hardware, selection
+from transformer.kernels import backend_selection, hardware
 from transformer.parallel import devices
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -31,7 +31,7 @@ gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 # No result may depend on the processor at hand. Child processes are given their precision.
 hardware.cpu_features = frozenset
 with contextlib.redirect_stderr(io.StringIO()):  # It is said once, and no test should be the one to hear it.
-    selection.warn_no_native_kernels(selection.OTHER_PROCESSOR)
+    backend_selection.warn_no_native_kernels(backend_selection.OTHER_PROCESSOR)
 # A shell ignores SIGINT for background jobs, and our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

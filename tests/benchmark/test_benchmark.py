@@ -15,8 +15,8 @@ from transformer.benchmark.compiled import GPUS, explain_missing_tools
 from transformer.benchmark.settings import Target
 from transformer.benchmark.workload import preset_workload, synthetic_pairs
 from transformer.errors import TransformerError
+from transformer.kernels.backend_selection import decoding_backend, training_backend
 from transformer.kernels.hardware import Hardware
-from transformer.kernels.selection import decoding_backend, training_backend
 from transformer.model.config import ModelConfig
 from transformer.parallel.devices import local_devices
 

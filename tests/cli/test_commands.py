@@ -8,6 +8,8 @@ import pytest
 
 import transformer
 from tests.support.runs import ROOT, SOURCES, TARGETS, write_lines
+from transformer.cli.decode import DecodeFlags
+from transformer.cli.flags import parse
 from transformer.cli.main import COMMANDS
 from transformer.storage.checkpoints import read_item
 
@@ -27,6 +29,12 @@ def test_help_groups_the_flags_and_gives_each_presets_default(cli, capfd, monkey
     group = capfd.readouterr().out.split("\nOptimisation:\n")[1].split("\n\n")[0]
     (line,) = (line for line in group.splitlines() if "--label-smoothing X" in line)
     assert line.endswith("(default: 0.2 for tiny; 0.1 for demo, small, base, big, --init-from)")
+
+
+def test_values_may_follow_an_equals_sign_or_begin_with_a_dash():
+    arguments = ["--model=m", "--protect_pattern=a", r"-\d+", "--prefix", "->", "--alpha", "-1e-1"]
+    expected = {"model": "m", "protect_pattern": ("a", r"-\d+"), "prefix": "->", "alpha": -0.1}
+    assert parse(DecodeFlags, "decode", [*arguments, "--forced-start=--x"]) == expected | {"forced_start": "--x"}
 
 
 def test_help_needs_no_jax():

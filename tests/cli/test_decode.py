@@ -8,7 +8,7 @@ import pytest
 import transformer
 from tests.support.runs import SOURCES, start, wait_until, write_lines
 from transformer.decoding import files
-from transformer.kernels import selection
+from transformer.kernels import backend_selection
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_auto_is_the_precision_that_suits_the_processor(
     decode, run_folder, source, processor, monkeypatch, features, chosen
 ):
     processor(*features)
-    monkeypatch.setattr(selection, "MIN_INT8_WIDTH", 1)
+    monkeypatch.setattr(backend_selection, "MIN_INT8_WIDTH", 1)
     _, found, stderr = decode("--input", write_lines(source, SOURCES[:1]), "--format", "jsonl", "--beam", 1)
     assert f"tokens/s in {chosen}, with XLA's kernels." in stderr
     (expected,) = transformer.load(run_folder, precision=chosen, devices=2).translate_detailed(SOURCES[:1], beam=1)

@@ -8,7 +8,7 @@ from tests.support.runs import SOURCES, write_lines
 from transformer import Translation
 from transformer.decoding.details import with_details
 from transformer.decoding.results import Decoded, Passage
-from transformer.engine.model import DeviceModel
+from transformer.engine.device_model import DeviceModel
 from transformer.parallel.devices import local_devices
 
 NEW_FIELDS = {"tokens", "omitted", "unknown_characters"}

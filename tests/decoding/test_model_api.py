@@ -12,7 +12,7 @@ import transformer
 from tests.support import t5
 from tests.support.runs import ROOT
 from transformer import TransformerError
-from transformer.interop import huggingface
+from transformer.interop import huggingface_export
 from transformer.loading import read_model
 
 SOURCES, TARGETS = ["A cat.", "Where is the old station?"], ["Eine Katze.", "Wo?"]
@@ -47,7 +47,7 @@ def test_logits_states_and_scores_equal_t5s_equations(model):
 
 
 def test_it_is_exported_under_the_names_that_it_came_with(folder, tmp_path):
-    huggingface.write(read_model(folder), tmp_path)
+    huggingface_export.write(read_model(folder), tmp_path)
     written = load_file(tmp_path / "model.safetensors")
     for name, tensor in t5.random_tensors().items():
         np.testing.assert_array_equal(written[name], tensor)
@@ -119,7 +119,7 @@ def test_mistakes_are_refused(model, mistake, cause):
 
 def test_auto_scores_and_encodes_in_float32_though_it_decodes_in_int8(model, folder, processor, monkeypatch):
     processor("avx512_vnni")
-    monkeypatch.setattr("transformer.kernels.selection.MIN_INT8_WIDTH", 0)
+    monkeypatch.setattr("transformer.kernels.backend_selection.MIN_INT8_WIDTH", 0)
     auto = transformer.load(folder, devices=2)
     for each in (auto, auto.with_params(auto.params)):
         assert each.precision == "int8"

@@ -28,7 +28,7 @@ def windows(monkeypatch):
 
 @pytest.mark.slow
 def test_a_sampled_file_resumes_on_another_number_of_gpus(cli, run_folder, tmp_path, monkeypatch, windows):
-    monkeypatch.setattr("transformer.engine.model.hardware_of", lambda _: GPU)
+    monkeypatch.setattr("transformer.engine.device_model.hardware_of", lambda _: GPU)
     source, output = write_lines(tmp_path / "in.txt", LINES), tmp_path / "out.txt"
 
     def decode(devices, keep):

@@ -10,7 +10,7 @@ from tests.support.engines import device_model
 from tests.support.hardware import AVX2, GPU, TPU
 from tests.support.lowering import lowered_programs
 from tests.support.models import SHALLOW
-from transformer.engine.model import converted_shapes
+from transformer.engine.device_model import converted_shapes
 from transformer.parallel.devices import local_devices
 
 

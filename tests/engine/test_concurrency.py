@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.engines import LENGTHS, best_ids, decode, engine_for, start
 from tests.support.models import SHALLOW, sentences
+from transformer import TransformerError
 from transformer.decoding.options import DecodeOptions
 from transformer.engine.engine import QueueFull
 from transformer.engine.runner import ModelRunner
@@ -159,6 +160,11 @@ def test_a_full_queue_refuses_requests_until_there_is_room():
     with pytest.raises(QueueFull, match="limit is 20"):
         add(engine, SOURCES[:1])
     assert drain(engine) == [first]
+    with pytest.raises(TransformerError, match="A request has 40 sentences"):
+        add(engine, SOURCES * 2)
+    with pytest.raises(AttributeError):
+        engine.add_request([], {"beam": 1})
+    assert not engine.has_unfinished_requests()
     engine.abort_request(add(engine, SOURCES))
     last = add(engine, SOURCES)
     assert (drain(engine), outputs_of(last)) == ([last], expected())

@@ -10,7 +10,7 @@ from transformer import TransformerError
 from transformer.data.store import TokenStore
 from transformer.decoding import scoring
 from transformer.decoding.scoring import score_pairs
-from transformer.engine.model import DeviceModel
+from transformer.engine.device_model import DeviceModel
 from transformer.parallel.devices import local_devices
 
 SOURCES, TARGETS = sentences(SHALLOW, [9, 30, 2, 17, 40]), sentences(SHALLOW, [12, 25, 1, 40, 8], seed=1)

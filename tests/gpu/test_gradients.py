@@ -8,8 +8,8 @@ from jax.flatten_util import ravel_pytree
 
 from tests.support.gpu import FAMILIES, on_cpu, params_of
 from tests.support.models import batch_of, sentences
+from transformer.kernels.backend_selection import training_backend
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.selection import training_backend
 from transformer.model.network import Transformer
 from transformer.parallel.devices import local_devices
 from transformer.training.loss import summed_loss

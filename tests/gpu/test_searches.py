@@ -7,8 +7,8 @@ from scipy.special import log_softmax
 from tests.support.engines import decode
 from tests.support.gpu import FAMILIES, on_cpu, params_of
 from tests.support.models import batch_of, logits_of, sentences
+from transformer.engine.device_model import DeviceModel
 from transformer.engine.engine import Engine
-from transformer.engine.model import DeviceModel
 from transformer.parallel.devices import local_devices
 from transformer.search.state import SpecialTokens
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.marian import small_model
-from transformer.interop import huggingface
+from transformer.interop import huggingface_export
 
 
 @pytest.fixture(scope="session")
@@ -12,5 +12,5 @@ def stored():
 @pytest.fixture
 def folder(stored, tmp_path):
     (tmp_path / "marian").mkdir()
-    huggingface.write(stored, tmp_path / "marian")
+    huggingface_export.write(stored, tmp_path / "marian")
     return tmp_path / "marian"

@@ -22,7 +22,7 @@ from tests.support.tokenizer_files import SENTENCES
 from transformer import TransformerError
 from transformer.decoding.results import one_line
 from transformer.decoding.translator import Translator
-from transformer.interop import ctranslate2, huggingface
+from transformer.interop import ctranslate2, huggingface_export
 from transformer.interop.export import export_model
 from transformer.loading import read_model
 from transformer.parallel.devices import local_devices
@@ -147,7 +147,7 @@ def test_a_runs_languages_are_checked_and_named(folders, tmp_path, capfd):
 def test_an_export_to_transformers_that_loses_the_first_token_fails(folders, tmp_path, monkeypatch):
     export_model(read_model(folders["bart"]), "huggingface", tmp_path / "whole")
     export_model(read_model(folders["nllb"]), "huggingface", tmp_path / "with_none_of_its_own")
-    monkeypatch.setattr(huggingface, "generation_settings", lambda *_: {})
+    monkeypatch.setattr(huggingface_export, "generation_settings", lambda *_: {})
     with pytest.raises(TransformerError, match="doesn't begin with '<s>'"):
         export_model(read_model(folders["bart"]), "huggingface", tmp_path / "out")
 

@@ -14,7 +14,7 @@ from tests.support.fairseq import POSITIONS
 from tests.support.marian import edit_json
 from tests.support.runs import SOURCES, write_lines
 from transformer import TransformerError
-from transformer.interop import huggingface
+from transformer.interop import huggingface_export
 from transformer.loading import read_model
 
 LONG = " ".join(SOURCES[:30])
@@ -41,7 +41,7 @@ def test_an_export_reads_back_the_same(family, tmp_path):
     model = read_model(fairseq.write_folder(family, tmp_path / "in", max_position_embeddings=1024))
     assert model.family == {"madlad": "t5"}.get(family, family)
     (tmp_path / "out").mkdir()
-    huggingface.write(model, tmp_path / "out")
+    huggingface_export.write(model, tmp_path / "out")
     again = read_model(tmp_path / "out")
     assert (again.family, again.config, again.generation_config) == (
         model.family,
@@ -53,7 +53,9 @@ def test_an_export_reads_back_the_same(family, tmp_path):
 
 def test_a_bart_that_translates_still_does_after_an_export(bart_folder, tmp_path):
     model = read_model(bart_folder)
-    huggingface.write(replace(model, generation_config=replace(model.generation_config, summarises=False)), tmp_path)
+    huggingface_export.write(
+        replace(model, generation_config=replace(model.generation_config, summarises=False)), tmp_path
+    )
     assert not read_model(tmp_path).generation_config.summarises
 
 

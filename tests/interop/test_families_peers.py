@@ -12,7 +12,7 @@ from tests.support.models import batch_of, logits_of
 from tests.support.runs import SOURCES
 from tests.support.tokenizer_files import SENTENCES
 from transformer.decoding.results import one_line
-from transformer.interop import huggingface
+from transformer.interop import huggingface_export
 from transformer.loading import read_model
 
 pytestmark = pytest.mark.peers
@@ -97,7 +97,7 @@ def test_transformers_reads_an_export_as_the_same_model(family, peers, tmp_path)
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     peer = peers(family)
-    huggingface.write(read_model(peer.published), tmp_path)
+    huggingface_export.write(read_model(peer.published), tmp_path)
     again, loading_info = AutoModelForSeq2SeqLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(loading_info.values())
     assert type(again) is type(peer.model)

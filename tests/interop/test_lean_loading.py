@@ -23,7 +23,7 @@ from tests.support.hardware import REAL_FEATURES, REAL_INSTRUCTION_SETS
 from tests.support.runs import SOURCES
 from transformer import TransformerError
 from transformer.decoding.resume import make_record
-from transformer.interop import huggingface
+from transformer.interop import huggingface_export
 from transformer.kernels.cpu.library import COMPILERS
 from transformer.loading import read_model
 from transformer.model.network import param_shapes
@@ -52,7 +52,7 @@ def large(stored, tmp_path_factory):
     sizes = {"width": 512, "head_width": 256, "feed_forward": 768, "encoder_layers": 5, "decoder_layers": 5}
     config, random = replace(stored.config, **sizes), np.random.default_rng(0)
     params = jax.tree.map(lambda leaf: random.random(leaf.shape, np.float32), param_shapes(config))
-    huggingface.write(replace(stored, config=config, params=params), folder)
+    huggingface_export.write(replace(stored, config=config, params=params), folder)
     yield cache, folder, params
     shutil.rmtree(cache)
 
@@ -88,7 +88,7 @@ def test_loading_makes_no_second_copy(cached, processor, monkeypatch, native, pr
     if native and not (REAL_INSTRUCTION_SETS and any(map(shutil.which, COMPILERS))):
         pytest.skip("Native kernels need AVX2 and a C++ compiler.")
     processor(*REAL_FEATURES if native else ())
-    monkeypatch.setattr("transformer.engine.model.MAX_THREADS", 2)
+    monkeypatch.setattr("transformer.engine.device_model.MAX_THREADS", 2)
     folder, _ = cached
 
     def begin_to_decode_a_file(name):
@@ -122,7 +122,7 @@ def saved(request, folder, tmp_path, monkeypatch):
 def auto_is_int8(monkeypatch):
     """In this case `score` reads the float32 weights again, as `params` and `save` do."""
     monkeypatch.setattr(
-        "transformer.kernels.selection.decoding_precision", lambda asked, *_: asked.replace("auto", "int8")
+        "transformer.kernels.backend_selection.decoding_precision", lambda asked, *_: asked.replace("auto", "int8")
     )
 
 

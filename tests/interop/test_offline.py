@@ -15,7 +15,7 @@ from tests.support.marian import edit_json
 from tests.support.models import batch_of, logits_of, sentences
 from tests.support.runs import SOURCES, write_corpus
 from transformer import TransformerError
-from transformer.interop import export, huggingface
+from transformer.interop import export, huggingface_export
 from transformer.loading import read_model
 from transformer.tokenizers.families import T5Tokenizer
 
@@ -138,17 +138,17 @@ def test_what_the_target_cannot_express_is_named(stored, run_folder, tmp_path):
 
 
 def test_an_export_that_scores_differently_fails(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface, "PACKAGES", ("json",))
-    monkeypatch.setattr(huggingface, "score", lambda *_: [-1.0] * len(export.CHECK_PAIRS))
+    monkeypatch.setattr(huggingface_export, "PACKAGES", ("json",))
+    monkeypatch.setattr(huggingface_export, "score", lambda *_: [-1.0] * len(export.CHECK_PAIRS))
     with pytest.raises(TransformerError, match="failed its check"):
         export.export_model(stored, "huggingface", tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 
 def test_an_export_that_writes_other_text_fails(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface, "PACKAGES", ("json",))
+    monkeypatch.setattr(huggingface_export, "PACKAGES", ("json",))
     monkeypatch.setattr(export, "_check_scores", lambda *_: 0.0)
-    monkeypatch.setattr(huggingface, "decode", lambda *_: [[stored.config.pad_id]] * len(export.CHECK_PAIRS))
+    monkeypatch.setattr(huggingface_export, "decode", lambda *_: [[stored.config.pad_id]] * len(export.CHECK_PAIRS))
     with pytest.raises(TransformerError, match="other text, with '<pad>'"):
         export.export_model(stored, "huggingface", tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -14,7 +14,7 @@ from tests.support.models import batch_of, logits_of
 from tests.support.runs import SMALL, SOURCES, write_corpus, write_lines
 from transformer import TransformerError
 from transformer.interop import ctranslate2 as to_ctranslate2
-from transformer.interop import huggingface
+from transformer.interop import huggingface_export
 from transformer.interop.export import export_model
 from transformer.loading import read_model
 from transformer.tokenizers.families import import_tokenizer
@@ -92,7 +92,7 @@ def tuned_marian(marian, shared):
 def opus(tuned_marian, tmp_path_factory):
     """Like the published models: it translates, but its likeliest token is the banned `<pad>`."""
     folder, model = tmp_path_factory.mktemp("opus"), read_model(tuned_marian)
-    huggingface.write(with_bias(model, model.config.pad_id, 12), folder)
+    huggingface_export.write(with_bias(model, model.config.pad_id, 12), folder)
     return folder
 
 

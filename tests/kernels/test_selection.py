@@ -5,8 +5,8 @@ import pytest
 
 from tests.support.hardware import AVX2, BFLOAT16_AND_VNNI, GPU, OLD_GPU, TPU, VNNI
 from transformer.kernels import matmul
+from transformer.kernels.backend_selection import checked_backend, decoding_precision, training_precision
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.selection import checked_backend, decoding_precision, training_precision
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 from tests.support.hardware import AVX2
 from tests.support.models import batch_of, logits_of, random_params
 from transformer.decoding.options import DecodeOptions
+from transformer.engine.device_model import DeviceModel
 from transformer.engine.engine import Engine
-from transformer.engine.model import DeviceModel
 from transformer.parallel.devices import local_devices
 from transformer.search.state import Sentence, SpecialTokens
 

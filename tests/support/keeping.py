@@ -6,7 +6,7 @@ from transformer.decoding.files import decode_entries, read_entries
 from transformer.decoding.results import Translation
 from transformer.decoding.translator import Translator
 from transformer.formats.detect import detect_format
-from transformer.streams import chunked
+from transformer.iterators import chunked
 
 
 class FakePipeline:

@@ -7,12 +7,12 @@ import numpy as np
 
 from transformer.decoding.options import DecodeOptions
 from transformer.engine.block_manager import idle_inputs, pack_arrays
-from transformer.engine.model import ModelDef, converted_shapes
+from transformer.engine.device_model import ModelDef, converted_shapes
 from transformer.engine.runner import empty_state, encoding_program, round_program
 from transformer.engine.shapes import RunnerShape, choose_shapes, default_slots
 from transformer.kernels.backend import XlaBackend
+from transformer.kernels.backend_selection import decoding_precision
 from transformer.kernels.hardware import Hardware, hardware_of
-from transformer.kernels.selection import decoding_precision
 from transformer.model.config import ModelConfig
 from transformer.parallel.devices import Devices
 from transformer.search.state import SearchConfig, SpecialTokens

@@ -10,7 +10,7 @@ from tests.support.models import random_params
 from tests.support.runs import SMALL, add_fake_checkpoint, open_test_run, write_corpus
 from transformer import TrainConfig, TransformerError
 from transformer.decoding.tasks import Task, stored_task
-from transformer.interop import huggingface
+from transformer.interop import huggingface_export
 from transformer.interop.export import export_model
 from transformer.loading import read_model
 
@@ -24,7 +24,7 @@ def imported(family, folder):
     if family != "marian":
         return fairseq.write_folder(family, folder)
     folder.mkdir()
-    huggingface.write(marian.small_model(), folder)
+    huggingface_export.write(marian.small_model(), folder)
     return folder
 
 
@@ -41,7 +41,7 @@ def test_a_student_takes_its_teachers_vocabulary_and_resumes_without_the_teacher
         assert "Reusing" in open_test_run(student | {"tokenizer": name}).data.report
     with pytest.raises(TransformerError, match=r"--tokenizer was .*teacher' and is now .*other'"):
         open_test_run(student | {"tokenizer": other})
-    with pytest.raises(TransformerError, match="--vocab-size can't go with the --tokenizer"):
+    with pytest.raises(TransformerError, match="--tokenizer can't go with --vocab-size"):
         open_test_run(student | {"vocab_size": 1000})
 
 

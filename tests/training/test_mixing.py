@@ -8,7 +8,7 @@ from tests.support.runs import SMALL, add_fake_checkpoint, open_test_run, write_
 from transformer import TransformerError
 from transformer.data.demo import demo_pairs
 from transformer.decoding.tasks import Task, resolve_task, stored_task
-from transformer.interop import huggingface
+from transformer.interop import huggingface_export
 
 PAIRS = list(dict(demo_pairs("train")[:200]).items())
 GERMAN, FRENCH, BACK = {"target_language": "de"}, {"target_language": "fr"}, {"prefix": "<BT> "}
@@ -157,6 +157,6 @@ def test_t5_takes_its_own_prefixes_and_extends_for_ours(mix, tmp_path):
 
 
 def test_marian_takes_a_tag_from_a_language_or_a_prefix(mix, tmp_path):
-    huggingface.write(marian.small_model(), tmp_path)
+    huggingface_export.write(marian.small_model(), tmp_path)
     run = mix({"target_language": "cmn"}, {"prefix": ">>cmn<< "}, {"prefix": ""}, init_from=tmp_path)
     assert [run.model.tokenizer.piece(ids[0]) == ">>cmn<<" for ids in first_ids(run)] == [True, True, False]

@@ -173,6 +173,31 @@ def test_the_folder_alone_is_enough_to_resume(begun, out):
     assert (again.plan, again.validation.pairs, again.spec.is_demo) == (first.plan, first.validation.pairs, False)
 
 
+def resumed(out, **settings):
+    return setup.open_run(RunSpec.resolve({"out": out} | settings), AVX2)
+
+
+def test_with_the_folder_alone_no_setting_comes_from_the_demo(begun, out):
+    begun({}, epochs=1000, max_steps=4, valid_split=9, patience=2, optimizer="adam")
+    run = resumed(out, max_steps=1000, shard_optimizer=True)
+    assert (run.plan.steps, run.spec.patience, recorded(out)["epochs"]) == (1000, 2, 1000)
+    assert resumed(out, patience=None).spec.patience is None
+
+
+def test_settings_are_checked_together_with_the_stored_ones(begun, out):
+    begun(optimizer="muon")
+    with pytest.raises(TransformerError, match="Muon uses whole matrices"):
+        resumed(out, shard_optimizer=True)
+    with pytest.raises(TransformerError, match="--patience needs --valid"):
+        resumed(out, patience=1)
+
+
+def test_the_same_file_may_be_named_as_a_corpus_table(begun, out, tmp_path):
+    plan = begun()[0].plan
+    assert resumed(out, corpus=[{"train": tmp_path / "train.tsv"}]).plan == plan
+    assert resumed(out, train=tmp_path / "train.tsv").plan == plan
+
+
 def test_the_demo_never_replaces_a_prepared_run(begin, out):
     begin()
     before = recorded(out)
@@ -191,6 +216,11 @@ def test_a_resumed_run_takes_its_tokens_from_its_data_folder(begin, begun, out, 
     # This stands for a later release that reads the same file differently.
     monkeypatch.setattr("transformer.data.corpus.read_pairs", lambda *_: Table(None, iter(PAIRS[300:600])))
     assert begin()[0].data.store.source.tokens.tolist() == tokens
+    stored = (out / "data/source.tokens").read_bytes()
+    (out / "data/manifest.json").unlink()
+    with pytest.raises(TransformerError, match="--init-from"):
+        begin()
+    assert (out / "data/source.tokens").read_bytes() == stored
     shutil.rmtree(out / "data")
     for _ in range(2):  # What the first try has prepared must not pass for the run's own data.
         with pytest.raises(TransformerError, match=r"reads the training files differently.*--init-from"):

@@ -14,7 +14,7 @@ from tests.support.runs import flags, metrics, start, write_lines
 from tests.support.slurm import free_port
 from transformer import TrainConfig, TransformerError
 from transformer.data import prepare
-from transformer.interop import huggingface
+from transformer.interop import huggingface_export
 from transformer.loading import read_model
 from transformer.storage import checkpoints
 from transformer.storage.checkpoints import write_model
@@ -40,7 +40,7 @@ def open_in(settings, out):
 @pytest.mark.parametrize("family", ["t5", "marian", "m2m100"])
 def test_old_rows_stay_and_new_ones_start_among_them(settings, tmp_path, family):
     if family == "marian":
-        huggingface.write(marian.small_model(), tmp_path)
+        huggingface_export.write(marian.small_model(), tmp_path)
         settings = settings | {"init_from": tmp_path}
     elif family == "m2m100":
         fairseq.write_folder(family, tmp_path)
@@ -117,7 +117,7 @@ def test_the_messages_with_and_without_the_flag(settings, run_folder, tmp_path, 
 @pytest.mark.parametrize("target", ["huggingface", "ctranslate2"])
 def test_an_extended_model_is_exported(settings, tmp_path, cli, family, target):
     if family == "marian":
-        huggingface.write(marian.small_model(), tmp_path)
+        huggingface_export.write(marian.small_model(), tmp_path)
         settings = settings | {"init_from": tmp_path}
     model = open_in(settings, tmp_path / "run").model
     write_model(tmp_path / "model", model, "extended")

@@ -16,8 +16,8 @@ from transformer.benchmark.compiled import Step, describe_step
 from transformer.benchmark.workload import Workload, plan_training, synthetic_pairs
 from transformer.data.batching import Position
 from transformer.decoding.options import DecodeOptions
+from transformer.engine.device_model import DeviceModel
 from transformer.engine.engine import Engine
-from transformer.engine.model import DeviceModel
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.decoding import NativeBackend
 from transformer.kernels.cpu.training import NativeTrainingBackend

@@ -9,8 +9,8 @@ from transformer.data.batching import CorpusWeight
 from transformer.data.prepare import PreparedData
 from transformer.data.store import TokenStore
 from transformer.interop.families import FAMILIES, TRANSFORMER
+from transformer.kernels.backend_selection import training_backend
 from transformer.kernels.hardware import hardware_of
-from transformer.kernels.selection import training_backend
 from transformer.model.config import ModelConfig
 from transformer.parallel.devices import Devices
 from transformer.training.config import ARCHITECTURE, FINE_TUNING

@@ -15,7 +15,7 @@ from transformer.cleaning.langid import LanguageFilter, fit_language
 from transformer.cleaning.matching import CHUNK_CHARACTERS, ExcludedTexts, KeySet, Texts, hash_keys
 from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, nonempty_pairs
 from transformer.errors import TransformerError
-from transformer.streams import chunked_by_size
+from transformer.iterators import chunked_by_size
 from transformer.terminal import progress
 
 SAMPLE_PAIRS = 20_000

@@ -14,7 +14,7 @@ from transformer.formats.detect import read_records, reader_for
 from transformer.formats.json import read_json
 from transformer.formats.lines import InputFile, is_stream
 from transformer.formats.parquet import read_parquet
-from transformer.streams import chunked_by_size
+from transformer.iterators import chunked_by_size
 
 # These are ISO 15924 codes. Kana count as Han, since Japanese mixes them. Zzzz stands for all the other scripts.
 SCRIPTS = (

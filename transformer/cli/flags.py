@@ -90,9 +90,8 @@ def parse(
     declared: Any, command: str, arguments: Sequence[str], default_of: Callable[[Field[Any]], str] = describe_default
 ) -> dict[str, Any]:
     """The settings that the arguments give, converted and checked. A setting whose flag is absent is left out."""
-    arguments = [re.sub(r"^--\w[\w-]*(?==|$)", lambda name: name[0].replace("_", "-"), each) for each in arguments]
     parser = _Parser(declared, command, default_of)
-    found, unknown = parser.parse_known_args(arguments)
+    found, unknown = parser.parse_known_args([word for each in arguments for word in _normalize(each)])
     if unknown and not unknown[0].startswith("--"):
         raise TransformerError(f"unexpected argument {unknown[0]!r}. See --help.")
     if unknown:
@@ -100,6 +99,14 @@ def parse(
         close = difflib.get_close_matches(name, map(flag, parser.flags), n=1)
         raise TransformerError(f"unknown flag {name}. " + (f"Did you mean {close[0]}?" if close else "See --help."))
     return check_settings(declared, vars(found), spell=flag)
+
+
+def _normalize(argument: str) -> list[str]:
+    """Accept underscores in a flag's name, and more values after `--flag=value`."""
+    if not (found := re.fullmatch(r"(--\w[\w-]*)(?:=(.*))?", argument, re.DOTALL)):
+        return [argument]
+    name, value = found[1].replace("_", "-"), found[2]
+    return [name] if value is None else [f"{name}={value}"] if value.startswith("-") else [name, value]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -112,6 +119,8 @@ class _Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
+        # No flag but -h has a single dash, so a word such as "->" is a value, as negative numbers are.
+        self._negative_number_matcher = re.compile("-[^-]")
         self._declared, self._default_of = declared, default_of
         self.flags: dict[str, argparse.Action] = {}
         groups: dict[str, Any] = {}

@@ -19,9 +19,9 @@ COMMANDS = {
     "decode": ("decode", "translate text"),
     "evaluate": ("decode", "compute BLEU and chrF against references"),
     "score": ("decode", "compute the log-probability of given pairs"),
-    "trace": ("models", "show how a model processes one sentence, stage by stage"),
-    "export": ("models", "write a model for CTranslate2 or transformers"),
-    "average": ("models", "average a run's checkpoints"),
+    "trace": ("model_commands", "show how a model processes one sentence, stage by stage"),
+    "export": ("model_commands", "write a model for CTranslate2 or transformers"),
+    "average": ("model_commands", "average a run's checkpoints"),
     "benchmark": ("train", "measure training and decoding speed, or compile the step for a GPU"),
 }
 

@@ -15,7 +15,8 @@ from transformer.training.spec import SETTINGS, RunSpec
 class TrainFlags(TrainSettings, DryRunSettings):
     """Train a Transformer from scratch, fine-tune one, or resume the run in --out.
 
-    Flags override the --config file, which overrides the preset. A resumed run keeps the settings that you leave out.
+    Flags override the --config file, which overrides the preset. A resumed run keeps the settings that you leave out,
+    except those for devices, memory and hosts.
     """
 
 

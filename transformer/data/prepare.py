@@ -20,7 +20,7 @@ from transformer.data.store import MANIFEST, Sentences, Side, TokenStore, open_s
 from transformer.errors import TransformerError
 from transformer.files import write_json
 from transformer.formats.base import normalize_name
-from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
+from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
 from transformer.terminal import progress
 from transformer.text.normalize import CorpusStatistics, Normalizer
 from transformer.tokenizers.base import Tokenizer

@@ -22,12 +22,12 @@ from transformer.data.batching import Batch, power_of_two
 from transformer.data.store import Sentences, TokenStore
 from transformer.decoding.results import Decoded, Passage, Span, Token, Translation
 from transformer.decoding.scoring import forward_pairs
-from transformer.engine.model import DeviceModel, ModelDef, Weights
+from transformer.engine.device_model import DeviceModel, ModelDef, Weights
+from transformer.iterators import chunked
 from transformer.kernels.logits import NO_TOKEN
 from transformer.model.attention import Heads, dot_product_attention
 from transformer.model.masks import Mask, same_sentence
 from transformer.parallel.devices import Devices, pmap
-from transformer.streams import chunked
 from transformer.text.checks import is_untranslated, numbers_differ
 from transformer.text.languages import HAN_OR_KANA
 from transformer.tokenizers.base import Tokenizer

@@ -34,8 +34,8 @@ from transformer.files import STDOUT, check_output, open_output
 from transformer.formats.base import Entry, Format
 from transformer.formats.detect import InputRows, check_suffix, detect_format, is_table, read_column, suggests_a_format
 from transformer.formats.lines import STDIN, canonical_encoding, fingerprint, is_stream
+from transformer.iterators import chunked, chunked_with_timeout
 from transformer.settings import File
-from transformer.streams import chunked, chunked_with_timeout
 from transformer.terminal import note, progress
 
 if TYPE_CHECKING:

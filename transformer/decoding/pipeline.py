@@ -23,9 +23,9 @@ from transformer.engine.engine import Engine
 from transformer.engine.request import Hypothesis
 from transformer.errors import TransformerError
 from transformer.formats.lines import check_text
+from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
 from transformer.search.state import Sentence
 from transformer.storage.folder import GenerationConfig
-from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.terminal import note
 from transformer.text.languages import join_sentences
 from transformer.text.normalize import CorpusStatistics, has_words

@@ -14,13 +14,13 @@ from transformer.data.batching import Batch, RowShape, pack_into_rows, power_of_
 from transformer.data.store import Sentences, TokenStore
 from transformer.decoding.files import FlagCounts
 from transformer.decoding.options import WINDOW_LINES, max_tokens
-from transformer.engine.model import DeviceModel, ModelDef, Weights
+from transformer.engine.device_model import DeviceModel, ModelDef, Weights
 from transformer.errors import TransformerError, is_out_of_memory
 from transformer.files import check_output, open_output
 from transformer.formats.base import Table
 from transformer.formats.detect import InputRows
+from transformer.iterators import chunked
 from transformer.parallel.devices import Devices, pmap
-from transformer.streams import chunked
 from transformer.terminal import note
 
 if TYPE_CHECKING:

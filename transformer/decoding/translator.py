@@ -21,17 +21,17 @@ from transformer.decoding.pipeline import Line, Pipeline
 from transformer.decoding.results import Translation
 from transformer.decoding.scoring import encode_sources, score_pairs
 from transformer.decoding.tasks import LANGUAGES, Task, check_complete, ignores_target_language, resolve_task, with_task
+from transformer.engine.device_model import DeviceModel
 from transformer.engine.engine import Engine
-from transformer.engine.model import DeviceModel
 from transformer.errors import TransformerError
 from transformer.formats.lines import check_text
+from transformer.iterators import chunked, prefetched
 from transformer.model.network import Params, Transformer
 from transformer.parallel.devices import Devices
 from transformer.search.state import SpecialTokens
 from transformer.settings import check_settings, flag
 from transformer.storage.folder import StoredModel
 from transformer.storage.params import validate_params
-from transformer.streams import chunked, prefetched
 from transformer.terminal import note
 from transformer.text.languages import parse_language
 from transformer.text.normalize import CorpusStatistics

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import NamedTuple
 
-from transformer.engine.model import DeviceModel
+from transformer.engine.device_model import DeviceModel
 from transformer.engine.request import Hypothesis, Request
 from transformer.engine.scheduler import Scheduler
 from transformer.engine.shapes import SMALL_BATCH, default_slots
@@ -53,16 +53,18 @@ class Engine:
         self, sentences: Sequence[Sentence], options: SearchOptions, word_edges: bytes | None = None
     ) -> Request:
         """Queue the sentences, or raise QueueFull. With `word_edges`, the search follows their constraints."""
+        if len(sentences) > self.max_queued:
+            raise TransformerError(f"A request has {len(sentences):,} sentences, and the limit is {self.max_queued:,}.")
         with self._changed:
             queued = sum(len(each.sentences) - len(each.results) for each in self._unreported if each.unfinished)
             if queued + len(sentences) > self.max_queued:
                 raise QueueFull(f"The queue holds {queued:,} sentences, and its limit is {self.max_queued:,}.")
-            self._unreported.append(request := Request(sentences, options))
-            self._enqueue(request, word_edges)
+            self._enqueue(request := Request(sentences, options), word_edges)
+            self._unreported.append(request)
         return request
 
     def abort_request(self, request: Request) -> None:
-        """The next step frees its slots and pages."""
+        """No more work is done for it, and other requests get its slots and pages."""
         # No lock is taken, since the garbage collector may bring a thread here at any moment by closing `generate`.
         request.aborted = True
 

@@ -25,7 +25,7 @@ from transformer.engine.block_manager import (
     unpack_arrays,
     with_new_entry,
 )
-from transformer.engine.model import DeviceModel, ModelDef, Weights
+from transformer.engine.device_model import DeviceModel, ModelDef, Weights
 from transformer.engine.request import Request, RequestItem
 from transformer.engine.shapes import MIN_SLOTS, PAGE, EncoderShape, Occupancy, RunnerShape
 from transformer.kernels.accelerator.decoding import store_aligned
@@ -204,7 +204,8 @@ class ModelRunner:
         if all(manager.idle_slots <= 0 for manager in self.block_managers):
             return False
         batch_fits = all(manager.free_source_pages >= encoder.pages for manager in self.block_managers)
-        return batch_fits or not all(self.block_managers) or not waiting[0].request.started
+        some_device_is_empty = any(len(manager) == 0 for manager in self.block_managers)
+        return batch_fits or some_device_is_empty or not waiting[0].request.started
 
     def _migrate_state(self, empty: State, old: "ModelRunner") -> State:
         managers = zip(self.block_managers, old.block_managers, strict=False)

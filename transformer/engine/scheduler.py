@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from transformer.engine.model import DeviceModel
+from transformer.engine.device_model import DeviceModel
 from transformer.engine.request import Request, RequestItem
 from transformer.engine.runner import ModelRunner
 from transformer.engine.shapes import EncoderShape, RunnerShape, choose_shapes, pages_for, round_steps, starting_order
 from transformer.search.state import SearchConfig
 
-STARVATION_STEPS = 64  # A request is starved if it has no slot, and no sentence has finished for this many tokens.
+STARVATION_TOKENS = 64  # A request is starved if it has no slot, and no sentence has finished for this many tokens.
 
 
 class Scheduler:
@@ -43,6 +43,7 @@ class Scheduler:
             self._add(new, concurrent)
         runner = self._grow_if_full()
         runner.admit(self._waiting, self._encoder)
+        # A negative count means that more sentences are encoded than there are slots.
         refills = self._waiting or any(manager.idle_slots < 0 for manager in runner.block_managers)
         scans = max(round_steps(self._model.model_def, concurrent, bool(refills)) // runner.shape.scan_steps, 1)
         runner.start_round(scans)
@@ -50,7 +51,7 @@ class Scheduler:
 
     def starved_requests(self) -> list[Request]:
         """The requests that can't start because long outputs hold every slot."""
-        if self._steps_without_result <= STARVATION_STEPS:
+        if self._steps_without_result <= STARVATION_TOKENS:
             return []
         return [request for request in self._requests if not request.started]
 

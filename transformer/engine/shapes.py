@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from transformer.data.batching import power_of_two
-from transformer.engine.model import ModelDef
+from transformer.engine.device_model import ModelDef
 from transformer.kernels.hardware import Hardware
 from transformer.model.config import ModelConfig
 

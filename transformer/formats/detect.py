@@ -17,7 +17,7 @@ from transformer.formats.parquet import Parquet, parquet_records
 from transformer.formats.po import Po
 from transformer.formats.subtitles import Srt, WebVtt
 from transformer.formats.translation_memory import Tmx, Xliff
-from transformer.streams import chunked
+from transformer.iterators import chunked
 
 FORMATS = {
     suffix: kind for kind in (Csv, Tsv, JsonLines, Parquet, Po, Srt, WebVtt, Tmx, Xliff) for suffix in kind.suffixes

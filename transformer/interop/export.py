@@ -15,14 +15,14 @@ from transformer.data.store import Sentences, TokenStore
 from transformer.decoding.tasks import stored_task, with_task
 from transformer.errors import TransformerError
 from transformer.files import check_unused, new_folder
-from transformer.interop import ctranslate2, huggingface
+from transformer.interop import ctranslate2, huggingface_export
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer
 from transformer.storage.folder import StoredModel
 from transformer.terminal import note
 
 # Each of these modules has `write`, `score`, `decode`, PACKAGES and BANS_IN_WEIGHTS.
-TOOLKITS: dict[str, Any] = {"ctranslate2": ctranslate2, "huggingface": huggingface}
+TOOLKITS: dict[str, Any] = {"ctranslate2": ctranslate2, "huggingface": huggingface_export}
 
 CHECK_PAIRS = [
     ("The house is small.", "Das Haus ist klein."),

@@ -58,8 +58,11 @@ def migrate_record(folder: Path, record: dict[str, Any], model: dict[str, Any]) 
     from_first_release = record.get("reading_rules", 1) == 1
     checksums = _data_checksums(folder / "data", record["identities"]["training_data"], model)
     if checksums is None and from_first_release and _is_read_differently(record["settings"]):
-        checksums = {}  # No data that is prepared today can match these.
-    return record | {"normalizes_sources": not from_first_release, "data_checksums": checksums}
+        checksums = {}  # None would let the run go on with new data of the same size. No data matches this.
+    settings = record["settings"]
+    if not settings["init_from"]:
+        settings = {name: model[name] for name in ("activation", "positions")} | settings  # Release 0.1 had no choice.
+    return record | {"settings": settings, "normalizes_sources": not from_first_release, "data_checksums": checksums}
 
 
 def _data_checksums(data: Path, fingerprints: list[str], model: dict[str, Any]) -> dict[str, int] | None:

@@ -12,7 +12,7 @@ from transformer.text.languages import count_han
 from transformer.text.normalize import CorpusStatistics, Normalizer
 from transformer.tokenizers.base import Tokenizer
 
-PAD_ID, START_ID, END_ID = 0, 1, 2
+END_ID = 2  # Padding is 0, and the start token is 1.
 # No text can produce these, because the pre-tokenizer separates letters from digits and punctuation.
 CONTROL_TOKENS = ("<pad>", "<s>", "</s>")
 BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))

@@ -13,21 +13,21 @@ from transformer.decoding.tasks import Task, stored_task
 from transformer.errors import TransformerError
 from transformer.interop.families import TRANSFORMER
 from transformer.interop.importer import import_model
+from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
 from transformer.loading import read_model
 from transformer.model.config import ModelConfig
 from transformer.parallel.hosts import note_once
 from transformer.settings import flag
 from transformer.storage.folder import GenerationConfig, StoredModel, is_model_folder, read_folder
 from transformer.storage.params import checksum
-from transformer.streams import CHUNK_CHARACTERS, chunked_by_size
 from transformer.text.normalize import CorpusStatistics, Normalizer, corpus_statistics
 from transformer.tokenizers import extend
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import MAX_TOKEN_LENGTH, RESERVED_TOKENS, BpeTokenizer, train_bpe
 from transformer.tokenizers.extend import create_extension
 from transformer.training.config import ARCHITECTURE, DECODING
+from transformer.training.languages import has_corpus_tasks, with_tasks
 from transformer.training.spec import RunSpec
-from transformer.training.tasks import has_corpus_tasks, with_tasks
 
 STATISTICS_SAMPLE = 50_000
 # A tokenizer is trained again if more than this share of its text was in pairs that then prove too long.

@@ -20,10 +20,10 @@ from transformer.data.prepare import PreparedData
 from transformer.decoding.results import NoFiniteScore
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError, is_out_of_memory
+from transformer.iterators import chunked, prefetched
 from transformer.parallel import hosts
 from transformer.runtime import release_freed_memory
 from transformer.storage.checkpoints import CheckpointWriter, update_record
-from transformer.streams import chunked, prefetched
 from transformer.training.logging import MetricsLogger, ThroughputMeter, Work, step_work
 from transformer.training.lora import flop_multipliers
 from transformer.training.optimizer import schedule_factor

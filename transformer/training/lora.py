@@ -29,7 +29,7 @@ from transformer.model.linear import Linear
 from transformer.model.network import Params, Transformer, count_params, param_shapes
 from transformer.storage.params import DOWN, GAIN, ROWS, UP, FlatParams
 
-# Relative to its size, a matrix's output or an added row moves by up to about this many learning rates in an Adam step.
+# An Adam step changes a matrix's output, or an added row, by at most about RELATIVE_GAIN × learning rate × its size.
 RELATIVE_GAIN = 16
 
 # The Flax collection of the adapters and added rows. Each module finds its own there, even inside `nn.remat`.
@@ -44,10 +44,6 @@ class Trainable:
     lora_rank: int | None = None
     freeze: tuple[str, ...] = ()
     added_rows: tuple[int, ...] = ()  # Rows of the embedding that train even if the rest of it is frozen.
-
-    @property
-    def has_frozen_params(self) -> bool:
-        return bool(self.lora_rank or self.freeze)
 
 
 FULL_TRAINING = Trainable()

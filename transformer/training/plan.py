@@ -13,8 +13,8 @@ from transformer.decoding.options import max_tokens
 from transformer.decoding.tasks import stored_task
 from transformer.interop.families.family import Family
 from transformer.interop.generation import TRANSFORMERS_SEARCH_DEFAULTS
+from transformer.kernels.backend_selection import training_precision
 from transformer.kernels.hardware import Hardware
-from transformer.kernels.selection import training_precision
 from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, param_shapes
 from transformer.storage.folder import GenerationConfig, StoredModel

@@ -35,9 +35,9 @@ from transformer.storage.folder import (
 )
 from transformer.storage.params import FROZEN_FILE
 from transformer.training.config import TrainSettings
+from transformer.training.languages import has_corpus_tasks
 from transformer.training.plan import Plan
 from transformer.training.spec import RunSpec
-from transformer.training.tasks import has_corpus_tasks
 
 LOCK_FILE = ".lock"
 CLAIMS_FILE = ".made.json"  # It lists the names that runs have claimed.

@@ -19,11 +19,11 @@ from transformer.storage.checkpoints import DamagedCheckpoint, read_record, save
 from transformer.storage.params import checksum
 from transformer.training.config import ARCHITECTURE, TOKENIZER_TRAINING
 from transformer.training.initial_model import check_architecture, read_tokenizer_model
+from transformer.training.languages import check_same_languages
 from transformer.training.optimizer import schedule_factor
 from transformer.training.plan import total_steps
 from transformer.training.record import Fingerprints, Progress, RunRecord, StoredRun
 from transformer.training.spec import LENGTH, PER_START, RunSpec
-from transformer.training.tasks import check_same_languages
 
 # Files and models are compared by their contents, and languages by their meaning.
 COMPARED_OTHERWISE = (
@@ -39,7 +39,7 @@ COMPARED_OTHERWISE = (
 )
 # These don't change what a step computes.
 MAY_CHANGE = (
-    *(*PER_START, *LENGTH, "preset", "max_source_length"),
+    *(*PER_START, *LENGTH, "preset", "patience", "max_source_length"),
     *("valid_every", "save_every", "keep_latest", "keep_best", "log_every"),
 )
 # These may change only while the run has no validation score that later scores must be compared with.
@@ -120,17 +120,13 @@ def _changed_settings(spec: RunSpec, record: RunRecord) -> list[str]:
     before, now = record.settings, spec.to_json()
     ignored = {*COMPARED_OTHERWISE, *MAY_CHANGE, *(() if _has_scores(spec.folder) else SCORING)}
     ignored |= {name for name in ARCHITECTURE if before[name] is None}  # These are compared with the model itself.
-    differences = []
-    if before["tokenizer"]:
-        ignored |= set(TOKENIZER_TRAINING)
-        for name in filter(spec.override, TOKENIZER_TRAINING):
-            differences.append(f"{flag(name)} can't go with the --tokenizer that it began with")
+    ignored |= set(TOKENIZER_TRAINING) if before["tokenizer"] else set()
     changed = [name for name in now if name not in ignored and before[name] != now[name]]
-    if not _same_tokenizer(spec.tokenizer, before["tokenizer"], record):
+    if not _is_the_runs_tokenizer(spec.tokenizer, before["tokenizer"], record):
         changed.insert(0, "tokenizer")
     if not _same_initial_model(spec.init_from, before["init_from"], record):
         changed.insert(0, "init_from")
-    return differences + [f"{flag(name)} was {before[name]!r} and is now {now[name]!r}" for name in changed]
+    return [f"{flag(name)} was {before[name]!r} and is now {now[name]!r}" for name in changed]
 
 
 def _has_scores(folder: Path) -> bool:
@@ -173,7 +169,7 @@ def _same_pairs(corpus: AnyCorpus | None, settings: dict[str, Any], fingerprint:
     return all(old == new for old, new in both)
 
 
-def _same_tokenizer(name: str | None, before: str | None, record: RunRecord) -> bool:
+def _is_the_runs_tokenizer(name: str | None, before: str | None, record: RunRecord) -> bool:
     """The run has its own copy of the tokenizer, so the model is read again only if it has another name."""
     if name is None or _same_path(name, before):
         return True

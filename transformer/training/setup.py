@@ -25,14 +25,14 @@ from transformer.data.prepare import (
     source_key,
     write_prepared,
 )
-from transformer.data.store import store_checksums
+from transformer.data.store import MANIFEST, STORE_FILES, store_checksums
 from transformer.decoding.options import check_lengths, max_tokens
 from transformer.decoding.tasks import Task, stored_task
 from transformer.errors import TransformerError
 from transformer.interop.families import FAMILIES
 from transformer.kernels.backend import XlaBackend
+from transformer.kernels.backend_selection import training_backend
 from transformer.kernels.hardware import Hardware, hardware_of
-from transformer.kernels.selection import training_backend
 from transformer.parallel import hosts
 from transformer.parallel.devices import Devices, configure, local_devices
 from transformer.settings import flag
@@ -41,6 +41,13 @@ from transformer.storage.folder import StoredModel
 from transformer.terminal import excerpts
 from transformer.training.config import TOKENIZER_TRAINING
 from transformer.training.initial_model import InitialModel, initial_model
+from transformer.training.languages import (
+    check_direction,
+    describe_languages,
+    describe_mix,
+    has_corpus_tasks,
+    main_corpus,
+)
 from transformer.training.lora import Trainable, partition_shapes
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.plan import Plan, fit_generation_config, make_plan, plan_warnings, unknown_token_warnings
@@ -60,7 +67,6 @@ from transformer.training.record import (
 from transformer.training.resume import check_same_run, check_same_tokens, update_record
 from transformer.training.spec import SETTINGS, RunSpec
 from transformer.training.step import StepSettings, TokenDropout
-from transformer.training.tasks import check_direction, describe_languages, describe_mix, has_corpus_tasks, main_corpus
 from transformer.training.validation import (
     ValidationSet,
     ValidationText,
@@ -114,6 +120,7 @@ def open_run(spec: RunSpec, hardware: Hardware, workdir: Path | None = None) -> 
     stored, workdir = read_stored_run(spec.folder), workdir or spec.folder
     if stored and saved_steps(spec.folder):
         return resume_run(spec, stored, workdir)
+    spec.check()
     if spec.valid and spec.is_demo:
         raise TransformerError("--valid needs --train.")
     return continue_prepared(spec, stored, hardware, workdir) if stored else start_run(spec, hardware, workdir)
@@ -150,7 +157,9 @@ def continue_prepared(spec: RunSpec, stored: StoredRun, hardware: Hardware, work
     same_split = replace(record.identities, tokenizer="") == fingerprints
     splits = _read_splits(spec, fingerprints, read_held_out(spec.folder, record.held_out) if same_split else [])
     earlier = InitialModel(stored.model, record.tasks, record.initial_weights)
-    initial = initial_model(spec, splits.training, earlier if _same_tokenizer(spec, fingerprints, record) else None)
+    initial = initial_model(
+        spec, splits.training, earlier if _can_reuse_tokenizer(spec, fingerprints, record) else None
+    )
     return _plan_run(spec, splits, initial, hardware, workdir)
 
 
@@ -158,6 +167,7 @@ def resume_run(requested: RunSpec, stored: StoredRun, workdir: Path) -> Run:
     """Go on from a checkpoint, with the settings in the run's record and the tokens in its `data/` folder."""
     model, record = stored
     spec = requested.resuming(record.settings)
+    spec.check()
     # The run keeps its own tokenizer, and the languages in which it was cleaned.
     original = record.identities
     fingerprints = replace(data_fingerprints(spec), tokenizer=original.tokenizer, cleaned_as=original.cleaned_as)
@@ -192,15 +202,22 @@ class Tokenization:
         manifest = read_manifest(self._folder)
         if manifest and manifest.key == [self._key()] and manifest.checksums == store_checksums(self._folder):
             return self._reuse(manifest)
-        return self._open(self._write())
+        return self._open(self._write(self._folder), self._folder)
 
     def restore(self, record: RunRecord) -> PreparedData:
         """The training data of a resumed run, which must be exactly the tokens that it began with."""
         manifest, checksums = read_manifest(self._folder), store_checksums(self._folder)
         if manifest and checksums == record.data_checksums:
             return replace(self._reuse(manifest), checksums=checksums)
-        data = self._open(self._write())
-        return replace(data, report=f"{check_same_tokens(self.spec, record, data)}\n{data.report}")
+        # The old files are replaced only by the same tokens, since this release may be unable to make them again.
+        with tempfile.TemporaryDirectory(dir=self.workdir, prefix=".data-", ignore_cleanup_errors=True) as name:
+            manifest = self._write(scratch := Path(name))
+            outcome = check_same_tokens(self.spec, record, self._open(manifest, scratch))
+            self._folder.mkdir(exist_ok=True)
+            for file in (*STORE_FILES, MANIFEST):
+                shutil.move(scratch / file, self._folder / file)
+        data = self._open(manifest, self._folder)
+        return replace(data, report=f"{outcome}\n{data.report}")
 
     def _key(self) -> str:
         """A hash of all that decides what is in the `data/` folder."""
@@ -209,22 +226,20 @@ class Tokenization:
         parts += [stored_task(self._model), self._mix, self._statistics, held_out_checksum(splits.held_out)]
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
 
-    def _write(self) -> Manifest:
+    def _write(self, folder: Path) -> Manifest:
         model, splits = self._model, self.splits
         if hosts.is_main_host():
             claim(self.workdir, PREPARED_DATA)
         tasks = self._mix or [stored_task(model)] * len(self.spec.corpora)
         encoders = [replace(self._encoder, tokenizer=task.tokenizer(model), prefix=task.prefix) for task in tasks]
         unseen = pairs_of_trained_tasks(splits.validation, model, self._mix)
-        return write_prepared(
-            self._folder, self._key(), splits.training, splits.fingerprints.training_data, encoders, unseen
-        )
+        return write_prepared(folder, self._key(), splits.training, splits.fingerprints.training_data, encoders, unseen)
 
-    def _open(self, manifest: Manifest) -> PreparedData:
-        return open_prepared(self._folder, manifest, self.spec.corpora, self._encoder.tokenizer.size)
+    def _open(self, manifest: Manifest, folder: Path) -> PreparedData:
+        return open_prepared(folder, manifest, self.spec.corpora, self._encoder.tokenizer.size)
 
     def _reuse(self, manifest: Manifest) -> PreparedData:
-        data = self._open(manifest)
+        data = self._open(manifest, self._folder)
         return replace(data, report=f"Reusing the prepared data in {self.spec.folder / 'data'}.\n{data.report}")
 
 
@@ -241,7 +256,7 @@ def _read_splits(spec: RunSpec, fingerprints: Fingerprints, held_out: list[Pair]
     return Splits(fingerprints, selection, held_out, read_validation(spec, held_out, spec.folder))
 
 
-def _same_tokenizer(spec: RunSpec, now: Fingerprints, record: RunRecord) -> bool:
+def _can_reuse_tokenizer(spec: RunSpec, now: Fingerprints, record: RunRecord) -> bool:
     validation = {name: getattr(now, name) for name in ("validation_data", "more_validation", "tokenizer")}
     same_text = record.normalizes_sources and replace(record.identities, **validation) == now
     return same_text and all(record.settings[name] == getattr(spec, name) for name in TOKENIZER_INPUTS)

@@ -40,7 +40,7 @@ CUSTOM_OPTIMIZER_DEFAULTS = {"schedule": "constant", "warmup_steps": 0}
 
 LENGTH = ("steps", "epochs", "max_steps")
 # These belong to one start of a run, so a resumed run doesn't take them from its folder.
-PER_START = (*HardwareSettings.__annotations__, "out", "config", "prepare_only", "patience", "time_limit", "profile")
+PER_START = (*HardwareSettings.__annotations__, "out", "config", "prepare_only", "time_limit", "profile")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,10 +71,16 @@ class RunSpec(TrainSettings):
             pairs=None if pairs is None else PairsInMemory(pairs),
             custom_optimizer=optimizer,
         )
-        _check_data(spec)
-        _check_model(spec)
         _check_launch(spec)
+        # A run that is resumed may take more settings from its folder, so it is checked once it has them.
+        if not (spec.folder / "config.json").exists():
+            spec.check()
         return spec
+
+    def check(self) -> None:
+        """Refuse settings that contradict each other."""
+        _check_data(self)
+        _check_model(self)
 
     @property
     def folder(self) -> Path:
@@ -125,7 +131,7 @@ class RunSpec(TrainSettings):
         """
         if self.override("preset") not in (None, stored["preset"]):
             return self  # Another preset sets all its values, and they must be compared with the stored ones.
-        not_stored = {*self.overrides, *PER_START, *LENGTH, "max_source_length"}
+        not_stored = {*self.overrides, *PER_START, "steps", "max_source_length"}
         if not self.is_demo:
             not_stored |= {"train", "corpus"}  # Training data in one form replaces the stored data in the other.
         if stored["optimizer"] == CUSTOM_OPTIMIZER:
@@ -270,6 +276,8 @@ def _check_model(spec: RunSpec) -> None:
             raise TransformerError("--extend-vocabulary needs --init-from: a new vocabulary can encode any text.")
     if spec.width and spec.heads and spec.width % spec.heads:
         raise TransformerError(f"heads ({spec.heads}) must divide width ({spec.width}).")
+    if spec.shard_optimizer and spec.optimizer == "muon":
+        raise TransformerError("--shard-optimizer needs --optimizer adam or adamw: Muon uses whole matrices.")
 
 
 def _check_launch(spec: RunSpec) -> None:
@@ -277,8 +285,6 @@ def _check_launch(spec: RunSpec) -> None:
         raise TransformerError("Name the run's folder with --out.")
     if "://" in spec.out:
         raise TransformerError("--out must be a local or mounted folder.")
-    if spec.shard_optimizer and spec.optimizer == "muon":
-        raise TransformerError("--shard-optimizer needs --optimizer adam or adamw: Muon uses whole matrices.")
     has_rank = spec.hosts is not None and spec.host_id is not None and spec.host_id < spec.hosts
     if spec.coordinator not in (None, "auto") and not has_rank:
         raise TransformerError("--coordinator HOST:PORT needs --hosts N, and --host-id from 0 to N - 1.")

@@ -49,9 +49,8 @@ class StepSettings:
     shard_optimizer: bool = False
     frozen_rows: tuple[int, ...] = ()  # Of the embedding table.
     trainable: Trainable = FULL_TRAINING
-    default_learning_rate: float | None = (
-        None  # The family's. With it, added rows take longer steps than the other weights.
-    )
+    # The family's usual learning rate for fine-tuning. If it is set, added embedding rows get larger updates.
+    default_learning_rate: float | None = None
     token_dropout: TokenDropout = NO_TOKEN_DROPOUT
 
 

@@ -19,9 +19,9 @@ from transformer.errors import TransformerError
 from transformer.evaluation import bleu_metric
 from transformer.storage.folder import StoredModel
 from transformer.training import record
+from transformer.training.languages import main_corpus, reversed_columns, task_tokens
 from transformer.training.record import Progress, ValidationScores
 from transformer.training.spec import RunSpec
-from transformer.training.tasks import main_corpus, reversed_columns, task_tokens
 
 if TYPE_CHECKING:
     from transformer.training.setup import Run

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from tests.support.hardware import AVX2, GPU, OLD_GPU, TPU
 from tests.support.models import PAPER, T5_LIKE, batch_of, random_params, sentences
 from transformer.data.batching import RowShape
-from transformer.kernels import selection
+from transformer.kernels import backend_selection
 from transformer.kernels.accelerator import training
 from transformer.kernels.accelerator.training import AcceleratorTrainingBackend, normalize
 from transformer.kernels.backend import XlaBackend
@@ -97,7 +97,7 @@ def test_the_check_passes_correct_attention_and_notices_an_ignored_mask(without_
 
 
 def test_where_cudnn_fails_a_note_says_so(capfd):
-    assert not selection._cudnn_is_usable.__wrapped__(8, False, jax.devices()[0])
+    assert not backend_selection._cudnn_is_usable.__wrapped__(8, False, jax.devices()[0])
     assert "cuDNN's attention fails its check" in capfd.readouterr().err
 
 
@@ -107,7 +107,7 @@ def test_which_backend_trains(monkeypatch):
 
     def backend_for(hardware, precision, depth=64):
         device = Card(platform=hardware.platform)
-        return selection.training_backend(precision, hardware, replace(PAPER, head_width=depth), (device,))
+        return backend_selection.training_backend(precision, hardware, replace(PAPER, head_width=depth), (device,))
 
     assert backend_for(GPU, "bfloat16") == AcceleratorTrainingBackend(GPU, "bfloat16", fuses_attention=True)
     assert backend_for(GPU, "bfloat16", depth=12) == AcceleratorTrainingBackend(GPU, "bfloat16")

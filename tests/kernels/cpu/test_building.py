@@ -11,7 +11,7 @@ import pytest
 import transformer
 from tests.support.hardware import REAL_FEATURES
 from tests.support.runs import ROOT, SOURCES
-from transformer.kernels import selection
+from transformer.kernels import backend_selection
 from transformer.kernels.cpu import decoding, library, self_test
 from transformer.kernels.hardware import KERNELS_VARIABLE, Hardware
 
@@ -130,10 +130,10 @@ def test_flags_that_change_the_instruction_set_are_refused(machine, monkeypatch)
 @pytest.mark.parametrize(("native", "x64", "reason"), [(None, False, "AVX2"), ("avx2", True, "64-bit")])
 def test_where_they_cannot_run_a_note_says_why(monkeypatch, native, x64, reason):
     notes = []
-    monkeypatch.setattr(selection, "warn_no_native_kernels", notes.append)
+    monkeypatch.setattr(backend_selection, "warn_no_native_kernels", notes.append)
     with jax.enable_x64(x64):
-        assert selection._native_library(Hardware("cpu", native=native)) is None
-    assert selection._native_library(Hardware("gpu")) is None
+        assert backend_selection._native_library(Hardware("cpu", native=native)) is None
+    assert backend_selection._native_library(Hardware("gpu")) is None
     assert len(notes) == 1 and reason in notes[0]
 
 

@@ -10,8 +10,8 @@ from tests.support.hardware import AVX2
 from tests.support.models import BART_LIKE, SHALLOW, T5_LIKE, random_params, sentences
 from transformer.decoding.options import DecodeOptions
 from transformer.engine import runner
+from transformer.engine.device_model import DeviceModel
 from transformer.engine.engine import Engine
-from transformer.engine.model import DeviceModel
 from transformer.kernels.cpu.decoding import NativeBackend
 from transformer.kernels.hardware import Hardware
 from transformer.parallel.devices import local_devices
@@ -83,7 +83,7 @@ def test_eight_devices(best_instructions):
 
 @pytest.mark.slow
 def test_more_cores_than_devices(best_instructions, monkeypatch):
-    monkeypatch.setattr("transformer.engine.model.cpu_count", lambda: 6)
+    monkeypatch.setattr("transformer.engine.device_model.cpu_count", lambda: 6)
     config = replace(SHALLOW, vocab_size=4000)  # Enough for the output layer to be divided.
     hardware = Hardware("cpu", native=best_instructions)
     model = DeviceModel(config, random_params(config), "float32", local_devices(2), hardware)

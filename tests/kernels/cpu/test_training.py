@@ -13,7 +13,7 @@ from tests.support.hardware import REAL_INSTRUCTION_SETS
 from tests.support.models import PAPER, T5_LIKE, random_params, sentences
 from transformer.data.batching import RowShape
 from transformer.data.store import Side, TokenStore
-from transformer.kernels import selection
+from transformer.kernels import backend_selection
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu import self_test
 from transformer.kernels.cpu.library import INSTRUCTION_SETS, KernelsUnavailable, Library
@@ -160,15 +160,17 @@ def test_a_step_on_two_devices_in_micro_batches_with_remat_is_the_plain_step(con
 def test_which_backend_trains(monkeypatch):
     def backend_for(precision, instructions, depth=8):
         hardware = Hardware("cpu", native=instructions)
-        return selection.training_backend(precision, hardware, replace(PAPER, head_width=depth), local_devices(4))
+        return backend_selection.training_backend(
+            precision, hardware, replace(PAPER, head_width=depth), local_devices(4)
+        )
 
-    monkeypatch.setattr(selection, "cpu_count", lambda: 32)
-    monkeypatch.setattr(selection, "working_library", Library)
+    monkeypatch.setattr(backend_selection, "cpu_count", lambda: 32)
+    monkeypatch.setattr(backend_selection, "working_library", Library)
     assert backend_for("bfloat16", "bf16").library == Library("bf16", threads=8)
     assert backend_for("float32", "avx2").native_attention
     assert not backend_for("float32", "avx2", depth=12).native_attention
     assert type(backend_for("bfloat16", "avx2")) is type(backend_for("float32", None)) is XlaBackend
-    monkeypatch.setattr(selection, "working_library", lambda _: None)
+    monkeypatch.setattr(backend_selection, "working_library", lambda _: None)
     assert type(backend_for("float32", "avx2")) is XlaBackend
 
 

@@ -42,7 +42,7 @@ def check_same_languages(spec: RunSpec, model: StoredModel, settings: dict[str, 
                 f"{spec.out} holds a different run: {flag(name)} was {old!r} and is now {new!r}. "
                 "Leave it out, or choose another --out."
             )
-    for corpus, table in zip(spec.corpus, tables, strict=True):
+    for corpus, table in zip(spec.corpora, tables or [{}], strict=True):
         for name in TASK:
             if not _is_equivalent(name, old := table.get(name), new := getattr(corpus, name), model):
                 raise TransformerError(

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from transformer.streams import prefetched
+from transformer.iterators import prefetched
 
 
 def test_prefetching_gives_the_items_and_then_the_error():
@@ -47,7 +47,7 @@ def test_closing_does_not_wait_for_an_item():
 def test_exiting_waits_for_the_work_of_a_stream_that_was_left_open():
     program = """
 import atexit, threading, time
-from transformer.streams import prefetched
+from transformer.iterators import prefetched
 
 begun, ended = threading.Event(), []
 atexit.register(lambda: print(ended))
@@ -88,7 +88,7 @@ def test_the_thread_is_never_the_last_to_hold_the_work():
 
 
 def test_closing_lets_the_thread_end(monkeypatch):
-    monkeypatch.setattr("transformer.streams.JOIN_TIMEOUT_SECONDS", 60)
+    monkeypatch.setattr("transformer.iterators.JOIN_TIMEOUT_SECONDS", 60)
     results = prefetched(range(9), lambda _: threading.current_thread())
     thread = next(results)
     results.close()

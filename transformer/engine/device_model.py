@@ -18,10 +18,10 @@ from jaxtyping import Array
 
 from transformer.kernels.accelerator import decoding
 from transformer.kernels.backend import XlaBackend
+from transformer.kernels.backend_selection import decoding_backend
 from transformer.kernels.cpu.decoding import NativeBackend
 from transformer.kernels.cpu.library import load_library
 from transformer.kernels.hardware import Hardware, hardware_of
-from transformer.kernels.selection import decoding_backend
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer, param_shapes
 from transformer.model.operations import Operations
