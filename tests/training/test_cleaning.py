@@ -77,7 +77,7 @@ def test_a_run_resumes_only_with_the_same_cleaning(train, tmp_path):
     assert train("--steps", 2, "--clean", "--exclude", "test.zh", "--target-language", "zh")[0] == 0
     before = stored(tmp_path / "run")
     assert "--clean was True and is now False" in train("--steps", 3, "--no-clean", "--exclude", "test.zh")[2]
-    assert "the text of --exclude has changed" in train("--steps", 3, "--clean")[2]
+    assert "the text of --exclude has changed" in train("--steps", 3, "--clean", "--exclude", "noisy.tsv")[2]
     (tmp_path / "test.zh").rename(tmp_path / "moved.zh")
     assert "Reusing the prepared data" in train("--steps", 3, "--clean", "--exclude", "moved.zh")[2]
     shutil.rmtree(tmp_path / "run/data")

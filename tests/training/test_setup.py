@@ -174,7 +174,7 @@ def test_the_folder_alone_is_enough_to_resume(begun, out):
 
 
 def resumed(out, **settings):
-    return setup.open_run(RunSpec.resolve({"out": out} | settings), AVX2)
+    return open_run(RunSpec.resolve({"out": out} | settings), AVX2)
 
 
 def test_with_the_folder_alone_no_setting_comes_from_the_demo(begun, out):

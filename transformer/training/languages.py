@@ -44,7 +44,7 @@ def check_same_languages(spec: RunSpec, model: StoredModel, settings: dict[str, 
             )
     for corpus, table in zip(spec.corpora, tables or [{}], strict=True):
         for name in TASK:
-            if not _is_equivalent(name, old := table.get(name), new := getattr(corpus, name), model):
+            if not _is_equivalent(name, old := table.get(name), new := corpus.task.get(name), model):
                 raise TransformerError(
                     f"{spec.out} holds a different run: the {name} of the [[corpus]] {corpus.name} was {old!r} and "
                     f"is now {new!r}. Put it back, or choose another --out."
