@@ -163,7 +163,7 @@ def test_a_resumed_run_takes_what_is_left_out_from_its_record(begin, begun, out)
         assert "--label-smoothing" in stderr and "Extending" not in stderr
     with pytest.raises(TransformerError, match=r"--label-smoothing was 0\.1 and is now 0\.2"):
         begin({}, label_smoothing=0.2)
-    with pytest.raises(TransformerError, match="--width was 128 and is now 512"):
+    with pytest.raises(TransformerError, match=r"different run: --preset was 'tiny' and is now 'base'\. To resume"):
         begin({}, preset="base")
 
 
@@ -196,6 +196,11 @@ def test_the_same_file_may_be_named_as_a_corpus_table(begun, out, tmp_path):
     plan = begun()[0].plan
     assert resumed(out, corpus=[{"train": tmp_path / "train.tsv"}]).plan == plan
     assert resumed(out, train=tmp_path / "train.tsv").plan == plan
+
+
+def test_a_default_that_the_plan_chose_may_be_named(begun, out, run_folder):
+    plan = begun({}, init_from=run_folder, lora_rank=2)[0].plan
+    assert resumed(out, lora_rank=2, learning_rate=plan.learning_rate, warmup_steps=plan.warmup_steps).plan == plan
 
 
 def test_the_demo_never_replaces_a_prepared_run(begin, out):

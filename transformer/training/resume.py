@@ -121,7 +121,11 @@ def _changed_settings(spec: RunSpec, record: RunRecord) -> list[str]:
     ignored = {*COMPARED_OTHERWISE, *MAY_CHANGE, *(() if _has_scores(spec.folder) else SCORING)}
     ignored |= {name for name in ARCHITECTURE if before[name] is None}  # These are compared with the model itself.
     ignored |= set(TOKENIZER_TRAINING) if before["tokenizer"] else set()
+    # The plan holds the values of those that were left to their defaults.
+    ignored |= {name for name in ("learning_rate", "warmup_steps") if now[name] == getattr(record.plan, name)}
     changed = [name for name in now if name not in ignored and before[name] != now[name]]
+    if changed and now["preset"] != before["preset"]:
+        changed = ["preset", *(name for name in changed if name in spec.overrides)]
     if not _is_the_runs_tokenizer(spec.tokenizer, before["tokenizer"], record):
         changed.insert(0, "tokenizer")
     if not _same_initial_model(spec.init_from, before["init_from"], record):

@@ -24,6 +24,7 @@ from transformer.errors import TransformerError
 from transformer.settings import check_settings, flag
 from transformer.training.config import (
     ARCHITECTURE,
+    PRESETS,
     TOKENIZER_TRAINING,
     HardwareSettings,
     TrainSettings,
@@ -129,9 +130,9 @@ class RunSpec(TrainSettings):
 
         So a run is not affected when a later release changes a default.
         """
-        if self.override("preset") not in (None, stored["preset"]):
-            return self  # Another preset sets all its values, and they must be compared with the stored ones.
         not_stored = {*self.overrides, *PER_START, "steps", "max_source_length"}
+        if self.override("preset") not in (None, stored["preset"]):
+            not_stored |= {name for values in PRESETS.values() for name in values}  # Another preset sets these too.
         if not self.is_demo:
             not_stored |= {"train", "corpus"}  # Training data in one form replaces the stored data in the other.
         if stored["optimizer"] == CUSTOM_OPTIMIZER:
