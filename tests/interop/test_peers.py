@@ -164,7 +164,8 @@ def test_marian_writes_the_same_in_ctranslate2(opus, tmp_path):
 
 
 def test_an_export_that_would_write_padding_fails(opus, tmp_path, monkeypatch):
-    monkeypatch.setattr(to_ctranslate2, "banned_ids", lambda _: ())
+    build = to_ctranslate2._build_spec
+    monkeypatch.setattr(to_ctranslate2, "_build_spec", lambda config, params, _, int8: build(config, params, (), int8))
     monkeypatch.setattr(to_ctranslate2, "BANS_IN_WEIGHTS", False)
     with pytest.raises(TransformerError, match="other text, with '<pad>'"):
         export_model(read_model(opus), "ctranslate2", tmp_path / "out")
