@@ -13,7 +13,7 @@ from tests.support.runs import write_lines
 from tests.support.tokenizer_files import SENTENCES
 from transformer import TransformerError
 from transformer.decoding import files
-from transformer.decoding.tasks import Task, resolve_task, with_task
+from transformer.decoding.tasks import Prompt, resolve_prompt, with_prompt
 from transformer.loading import read_model
 
 LINES = SENTENCES[:3]
@@ -166,20 +166,21 @@ def test_a_target_language_equals_its_tag_in_the_prefix(tmp_path):
 def test_a_tag_that_is_given_replaces_the_runs_own(tmp_path):
     madlad = read_model(fairseq.write_folder("madlad", tmp_path))
     by_prefix, by_language = (
-        replace(madlad, generation_config=with_task(task, madlad)) for task in (Task("<2de> "), Task("", "en", "de"))
+        replace(madlad, generation_config=with_prompt(prompt, madlad))
+        for prompt in (Prompt("<2de> "), Prompt("", "en", "de"))
     )
-    assert resolve_task(by_prefix, {"target_language": "fr"}) == Task("", None, "fr")
-    assert resolve_task(by_language, {"prefix": "<2fr> "}) == Task("<2fr> ", "en", None)
+    assert resolve_prompt(by_prefix, {"target_language": "fr"}) == Prompt("", None, "fr")
+    assert resolve_prompt(by_language, {"prefix": "<2fr> "}) == Prompt("<2fr> ", "en", None)
 
 
 def test_another_prefix_is_not_taken_to_ask_for_the_runs_language(tmp_path):
     """`evaluate` and a further run would score German with BLEU's tokeniser for Chinese."""
     t5.write_folder(tmp_path)
-    model, chinese = read_model(tmp_path), Task("to Chinese: ", "en", "zh")
-    run = replace(model, generation_config=with_task(chinese, model))
-    assert resolve_task(run, {}) == resolve_task(run, {"prefix": chinese.prefix}) == chinese
-    assert resolve_task(run, {"prefix": "to German: "}) == Task("to German: ", "en", None)
-    assert resolve_task(run, {"prefix": "politely: ", "target_language": "zh"}).target_language == "zh"
+    model, chinese = read_model(tmp_path), Prompt("to Chinese: ", "en", "zh")
+    run = replace(model, generation_config=with_prompt(chinese, model))
+    assert resolve_prompt(run, {}) == resolve_prompt(run, {"prefix": chinese.prefix}) == chinese
+    assert resolve_prompt(run, {"prefix": "to German: "}) == Prompt("to German: ", "en", None)
+    assert resolve_prompt(run, {"prefix": "politely: ", "target_language": "zh"}).target_language == "zh"
 
 
 def test_t5_gets_the_prefix_that_its_config_has_for_the_languages(tmp_path, capfd):
@@ -188,8 +189,8 @@ def test_t5_gets_the_prefix_that_its_config_has_for_the_languages(tmp_path, capf
     assert plain.resolve_options(GERMAN).prefix == plain.resolve_options(GERMAN).prefix == ""
     assert capfd.readouterr().err.count("--target-language doesn't change what it writes") == 1
 
-    tasks = {"translation_en_to_de": {"prefix": "to German: "}, "translation_en_to_fr": {"prefix": "to French: "}}
-    edit_json(tmp_path / "config.json", task_specific_params=tasks)
+    prompts = {"translation_en_to_de": {"prefix": "to German: "}, "translation_en_to_fr": {"prefix": "to French: "}}
+    edit_json(tmp_path / "config.json", task_specific_params=prompts)
     model = load(tmp_path)
     overrides = [GERMAN, {"target_language": "fr-CA"}, GERMAN | {"prefix": "mine: "}, {"source_language": "en"}]
     assert [model.resolve_options(each).prefix for each in overrides] == ["to German: ", "to French: ", "mine: ", ""]

@@ -7,7 +7,7 @@ import pytest
 import transformer
 from tests.support import fairseq
 from tests.support.tokenizer_files import KINDS, SENTENCES
-from transformer.decoding.tasks import Task, with_task
+from transformer.decoding.tasks import Prompt, with_prompt
 from transformer.interop import huggingface_export
 from transformer.loading import read_model
 
@@ -76,6 +76,6 @@ def test_each_line_is_scored_and_decoded_in_its_languages_as_in_transformers(fam
 @pytest.mark.parametrize("family", CODES)
 def test_an_exported_tokenizer_has_the_runs_languages(family, tmp_path):
     model, (_, german, french) = read_model(fairseq.write_folder(family, tmp_path / "in")), CODES[family]
-    huggingface_export.write(replace(model, generation_config=with_task(Task("", french, german), model)), tmp_path)
+    huggingface_export.write(replace(model, generation_config=with_prompt(Prompt("", french, german), model)), tmp_path)
     found, ours = their_tokenizer(tmp_path)(SENTENCES, text_target=SENTENCES), model.tokenizer.for_languages("fr", "de")
     assert (found["input_ids"], found["labels"]) == (ours.encode_source(SENTENCES), ours.encode_target(SENTENCES))

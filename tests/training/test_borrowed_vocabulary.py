@@ -9,7 +9,7 @@ from tests.support import fairseq, marian
 from tests.support.models import random_params
 from tests.support.runs import SMALL, add_fake_checkpoint, open_test_run, write_corpus
 from transformer import TrainConfig, TransformerError
-from transformer.decoding.tasks import Task, stored_task
+from transformer.decoding.tasks import Prompt, stored_prompt
 from transformer.interop import huggingface_export
 from transformer.interop.export import export_model
 from transformer.loading import read_model
@@ -34,7 +34,7 @@ def test_a_student_takes_its_teachers_vocabulary_and_resumes_without_the_teacher
     learnt = open_test_run(student | {"out": other}).model
     assert open_test_run(student).model.tokenizer.files == learnt.tokenizer.files != taught.tokenizer.files
     model = open_test_run(student | {"tokenizer": teacher}).model
-    assert (model.tokenizer.files, stored_task(model)) == (taught.tokenizer.files, Task())
+    assert (model.tokenizer.files, stored_prompt(model)) == (taught.tokenizer.files, Prompt())
     add_fake_checkpoint(student["out"])
     shutil.move(teacher, moved)
     for name in (teacher, moved, None):

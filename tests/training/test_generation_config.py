@@ -35,7 +35,7 @@ def test_the_data_says_whether_a_model_summarises(initial, source, target, summa
 
 
 @pytest.mark.parametrize(
-    ("initial", "task", "source", "summarises"),
+    ("initial", "prompt", "source", "summarises"),
     [
         (GenerationConfig(), {"prefix": "translate Russian to English: "}, 120, False),
         (SUMMARISER, {"prefix": "Translate: "}, 120, False),
@@ -44,8 +44,8 @@ def test_the_data_says_whether_a_model_summarises(initial, source, target, summa
         (SUMMARISER, {"source_language": "en", "target_language": "en-GB"}, 70, True),
     ],
 )
-def test_a_translation_from_a_badly_covered_script_is_not_a_summary(initial, task, source, summarises):
-    generation_config = fit(replace(initial, options=initial.options | task), source, 25)
+def test_a_translation_from_a_badly_covered_script_is_not_a_summary(initial, prompt, source, summarises):
+    generation_config = fit(replace(initial, options=initial.options | prompt), source, 25)
     assert (generation_config.summarises, "no_repeat_ngram" in generation_config.options) == (summarises, summarises)
 
 

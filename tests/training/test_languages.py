@@ -6,7 +6,7 @@ import transformer
 from tests.support import fairseq
 from tests.support.runs import SMALL, SOURCES, TARGETS, open_test_run, write_corpus, write_lines
 from transformer import TransformerError
-from transformer.decoding.tasks import resolve_task
+from transformer.decoding.tasks import resolve_prompt
 
 CHINESE = {"source_language": "en", "target_language": "zh-CN"}
 
@@ -56,9 +56,9 @@ def test_a_new_model_uses_its_languages_for_bleu_and_refuses_another_target(tmp_
         open_test_run(settings | {"target_language": "german"})
     run = open_test_run(settings | {"source_language": "de", "target_language": "ja"})
     assert run.validation.bleu.tokenizer_signature == "char"
-    assert resolve_task(run.model, {"target_language": "jpn_Jpan"}).source_language == "de"
+    assert resolve_prompt(run.model, {"target_language": "jpn_Jpan"}).source_language == "de"
     with pytest.raises(TransformerError, match="trained to write ja"):
-        resolve_task(run.model, {"target_language": "fr"})
+        resolve_prompt(run.model, {"target_language": "fr"})
 
 
 def test_a_corpus_whose_named_columns_go_the_other_way_is_refused(settings, tmp_path):

@@ -7,7 +7,7 @@ from tests.support import fairseq, marian
 from tests.support.runs import SMALL, add_fake_checkpoint, open_test_run, write_lines
 from transformer import TransformerError
 from transformer.data.demo import demo_pairs
-from transformer.decoding.tasks import Task, resolve_task, stored_task
+from transformer.decoding.tasks import Prompt, resolve_prompt, stored_prompt
 from transformer.interop import huggingface_export
 
 PAIRS = list(dict(demo_pairs("train")[:200]).items())
@@ -48,7 +48,7 @@ def test_each_corpus_has_its_prefix_which_the_vocabulary_learns(mix):
     run = mix({"prefix": ">>de<< "}, {"prefix": ">>fr<< "})
     assert sources(run) == prefixed(">>de<< ", ">>fr<< ")
     assert list(map(run.model.tokenizer.piece, first_ids(run)[1][:3])) == [" >>", "fr", "<<"]
-    assert stored_task(run.model) == Task(">>de<< ")
+    assert stored_prompt(run.model) == Prompt(">>de<< ")
     again = mix({"prefix": ">>de<< "}, {"prefix": "[Zulu] "})
     assert sources(again) == prefixed(">>de<< ", "[Zulu] ")
     assert again.model.tokenizer.piece(first_ids(again)[1][1]) == "Zulu"
@@ -57,7 +57,7 @@ def test_each_corpus_has_its_prefix_which_the_vocabulary_learns(mix):
 def test_the_stored_task_is_the_untagged_corpus_wherever_it_is_listed(mix, capfd):
     run = mix(BACK, {}, **GERMAN)
     assert sources(run) == prefixed("<BT> ", "")
-    assert stored_task(run.model) == Task("", None, "de")
+    assert stored_prompt(run.model) == Prompt("", None, "de")
     assert "validation and decoding use no prefix, to de." in capfd.readouterr().err
 
 
@@ -65,11 +65,11 @@ def test_languages_alone_tag_a_new_model_and_choose_its_prefix_in_decoding(mix):
     back = {"source_language": "de", "target_language": "en"}
     run = mix(GERMAN, FRENCH | {"prefix": ">>fr<< <BT> "}, FRENCH, back, source_language="en")
     assert sources(run) == prefixed(">>de<< ", ">>fr<< <BT> ", ">>fr<< ", ">>en<< ")
-    assert resolve_task(run.model, {}) == Task(">>de<< ", "en", "de")
-    assert resolve_task(run.model, {"target_language": "fra"}).prefix == ">>fr<< "
-    assert resolve_task(run.model, {"target_language": "en"}) == Task(">>en<< ", "de", "en")
+    assert resolve_prompt(run.model, {}) == Prompt(">>de<< ", "en", "de")
+    assert resolve_prompt(run.model, {"target_language": "fra"}).prefix == ">>fr<< "
+    assert resolve_prompt(run.model, {"target_language": "en"}) == Prompt(">>en<< ", "de", "en")
     with pytest.raises(TransformerError, match="only for en to de, en to fr, de to en"):
-        resolve_task(run.model, {"target_language": "it"})
+        resolve_prompt(run.model, {"target_language": "it"})
 
 
 def test_a_corpus_that_names_no_target_and_looks_like_another_is_warned_of(mix, capfd):
@@ -81,7 +81,7 @@ def test_a_corpus_that_names_no_target_and_looks_like_another_is_warned_of(mix, 
 
 def test_the_source_language_chooses_between_prefixes_for_one_target(mix):
     run = mix({"prefix": "A ", "source_language": "en"} | GERMAN, {"prefix": "B ", "source_language": "fr"} | GERMAN)
-    assert [resolve_task(run.model, {"source_language": code}).prefix for code in ("en", "fr")] == ["A ", "B "]
+    assert [resolve_prompt(run.model, {"source_language": code}).prefix for code in ("en", "fr")] == ["A ", "B "]
 
 
 @pytest.mark.parametrize(
@@ -147,13 +147,13 @@ def test_nllb_gets_each_corpus_codes(mix, tmp_path):
 
 
 def test_t5_takes_its_own_prefixes_and_extends_for_ours(mix, tmp_path):
-    tasks = {f"translation_en_to_{code}": {"prefix": f"to {code}: "} for code in ("de", "fr")}
-    t5 = fairseq.write_folder("mt5", tmp_path / "t5", task_specific_params=tasks)
+    prompts = {f"translation_en_to_{code}": {"prefix": f"to {code}: "} for code in ("de", "fr")}
+    t5 = fairseq.write_folder("mt5", tmp_path / "t5", task_specific_params=prompts)
     run = mix(GERMAN, FRENCH, {"prefix": "ж ", "target_language": "ru"}, init_from=t5, extend_vocabulary=True)
     tokenizer = run.model.tokenizer
     assert first_ids(run) == tokenizer.encode_source(prefixed("to de: ", "to fr: ", "ж "))
     assert sources(run)[2].startswith("ж ")
-    assert resolve_task(run.model, {"target_language": "ru"}).prefix == "ж "
+    assert resolve_prompt(run.model, {"target_language": "ru"}).prefix == "ж "
 
 
 def test_marian_takes_a_tag_from_a_language_or_a_prefix(mix, tmp_path):

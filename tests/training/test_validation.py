@@ -25,7 +25,7 @@ DRAW = logging.MetricsLogger.draw
 
 def sets_of(**settings):
     sets = RunSpec.resolve({"out": "x", "train": "t.tsv", **settings}).valid_sets
-    return [(each.name, each.corpus.paths, each.columns, each.task) for each in sets]
+    return [(each.name, each.corpus.paths, each.columns, each.prompt) for each in sets]
 
 
 @pytest.mark.parametrize(
@@ -107,8 +107,8 @@ def test_step_0_is_the_initial_model_on_each_sets_own_task(fine_tune, model, cli
     assert start["step"] == 0
     assert (start["valid_loss"], start["valid_bleu"]) == (start["valid_loss/news"], start["valid_bleu/news"])
     sources, targets = zip(*PAIRS, strict=True)
-    tasks = {"news": (sources, targets, ""), "asked": (sources, targets, "she "), "back": (targets, sources, "")}
-    for name, (inputs, references, prefix) in tasks.items():
+    prompts = {"news": (sources, targets, ""), "asked": (sources, targets, "she "), "back": (targets, sources, "")}
+    for name, (inputs, references, prefix) in prompts.items():
         loss = -sum(model.score(inputs, references, prefix=prefix)) / sum(
             map(len, model.tokenizer.encode_target(references))
         )
@@ -122,7 +122,7 @@ def test_step_0_is_the_initial_model_on_each_sets_own_task(fine_tune, model, cli
         ]
         assert f"{start[f'valid_bleu/{name}']:6.2f} → {last[f'valid_bleu/{name}']:6.2f}" in row
     assert checkpoints.read_record(fine_tune["out"], 1)["score"] == last["valid_bleu/news"]
-    assert labels[-1] == list(tasks)
+    assert labels[-1] == list(prompts)
 
 
 @pytest.mark.parametrize(("later", "warns"), [((2, 19), True), ((2, 21), False), ((0.5, 20), False), ((1, 20), True)])

@@ -34,10 +34,10 @@ Ids = list[list[int]]
 
 
 class PairScorer:
-    def __init__(self, model: Translator, task: Mapping[str, Any]) -> None:
+    def __init__(self, model: Translator, prompt: Mapping[str, Any]) -> None:
         # The language flags also serve the other filters, so they are passed on only to a model that uses them.
         uses_languages = model.tokenizer.languages or model.generation_config.prefixes
-        self._model, self._request = model, model.pipeline(task if uses_languages else {"prefix": task["prefix"]})
+        self._model, self._request = model, model.pipeline(prompt if uses_languages else {"prefix": prompt["prefix"]})
 
     def tokenize(self, pairs: Sequence[Pair]) -> tuple[Ids, Ids]:
         """Tokenize the pairs and truncate them to the model's limit, which leaves enough to judge by."""

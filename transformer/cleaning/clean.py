@@ -98,18 +98,18 @@ def clean_file(
     output: str,
     rejected: str | None,
     exclude: Sequence[str],
-    task: Mapping[str, Any],
+    prompt: Mapping[str, Any],
     load: Callable[[], "Translator"] | None,
 ) -> Report:
-    """Clean a corpus. `task` holds the languages and a model's prefix, and `load` loads the model, if there is one."""
+    """Clean a corpus. `prompt` holds the languages and a model's prefix, and `load` loads the model, if any."""
     name, inputs = " and ".join(map(display_name, corpus.paths)), [*corpus.paths, *exclude]
     _check_outputs({"--output": output} | ({} if rejected is None else {"--rejected": rejected}), inputs)
     if inputs.count(STDIN) > 1:
         raise TransformerError("Standard input (-) can be used for only one file.")
     for setting in LANGUAGE_SETTINGS:
-        if task[setting] is not None:
-            validate_language(task[setting], flag(setting))
-    codes = task["source_language"], task["target_language"]
+        if prompt[setting] is not None:
+            validate_language(prompt[setting], flag(setting))
+    codes = prompt["source_language"], prompt["target_language"]
     excluded = ExcludedTexts(exclude, corpus.columns, corpus.encoding)
 
     sample = PairSample(SAMPLE_PAIRS)
@@ -127,7 +127,7 @@ def clean_file(
             from transformer.cleaning.alignment import MISALIGNED, PairScorer, flag_misaligned
 
             plausible = _kept_pairs(apply_filters(sample.pairs, filters, ExcludedTexts()))
-            chunks = flag_misaligned(chunks, PairScorer(load(), task), plausible)
+            chunks = flag_misaligned(chunks, PairScorer(load(), prompt), plausible)
             reasons.append(MISALIGNED)
         report = Report(filters, reasons)
         _write_outputs(chunks, count, output, rejected or os.devnull, report)

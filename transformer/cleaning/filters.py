@@ -146,7 +146,7 @@ class Filters:
     source: LanguageFilter
     target: LanguageFilter
     ratio: LengthRatio
-    allows_copies: bool  # In a monolingual task, such as grammar correction, the source may be the right answer.
+    allows_copies: bool  # In a monolingual prompt, such as grammar correction, the source may be the right answer.
 
     @property
     def direction(self) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from transformer.cleaning.clean import clean_file
-from transformer.cli.flags import InputFlags, ModelFlags, TaskFlags, parse
+from transformer.cli.flags import InputFlags, ModelFlags, PromptFlags, parse
 from transformer.data.corpus import Corpus
 from transformer.errors import TransformerError
 from transformer.settings import File, LanguageCode, ModelName, flag
@@ -16,7 +16,7 @@ NEED_A_MODEL = ("model", "prefix", "checkpoint", "precision", "devices")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CleanFlags(InputFlags, ModelFlags, TaskFlags):
+class CleanFlags(InputFlags, ModelFlags, PromptFlags):
     """Remove duplicates, copied sources, wrong languages, implausible lengths and, with a model, misaligned pairs."""
 
     input: tuple[File, ...]
@@ -54,5 +54,5 @@ def clean(arguments: Sequence[str]) -> None:
         raise TransformerError(f"{flag(unused[0])} needs a model: give --model and its name.")
     corpus = Corpus(flags.input, columns=flags.columns, encoding=flags.encoding)
     load = flags.load if flags.model else None
-    report = clean_file(corpus, flags.output, flags.rejected, flags.exclude, flags.task, load)
+    report = clean_file(corpus, flags.output, flags.rejected, flags.exclude, flags.prompt, load)
     print(json.dumps(report.as_json(), ensure_ascii=False) if flags.json else report.as_table())

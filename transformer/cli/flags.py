@@ -60,19 +60,19 @@ class InputFlags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskFlags:
+class PromptFlags:
     """Prefix and languages"""
 
     prefix: str | None = None
-    """Text to put before each source, such as T5's task. The default is the prefix that the run was trained with."""
+    """Text to put before each source, such as T5's "summarize: ". The default is the run's own prefix."""
     source_language: LanguageCode | None = None
     """The model's own code, or a plain one such as de. NLLB, M2M100 and mBART need it. The default is the run's."""
     target_language: LanguageCode | None = None
     """The language of the output. It also puts MADLAD's or Marian's language tag before each source."""
 
     @property
-    def task(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(TaskFlags)}
+    def prompt(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(PromptFlags)}
 
 
 def describe_default(field: Field[Any]) -> str:

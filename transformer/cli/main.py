@@ -17,7 +17,7 @@ COMMANDS = {
     "clean": ("clean", "remove the noisy pairs from a corpus"),
     "train": ("train", "train from scratch, fine-tune, or resume a run"),
     "decode": ("decode", "translate text"),
-    "evaluate": ("decode", "compute BLEU and chrF against references"),
+    "evaluate": ("evaluate", "compute BLEU and chrF against references"),
     "score": ("decode", "compute the log-probability of given pairs"),
     "trace": ("model_commands", "show how a model processes one sentence, stage by stage"),
     "export": ("model_commands", "write a model for CTranslate2 or transformers"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from transformer.cli.flags import CheckpointFlags, TaskFlags, parse
+from transformer.cli.flags import CheckpointFlags, PromptFlags, parse
 from transformer.errors import TransformerError
 from transformer.settings import Count, File, Folder
 from transformer.terminal import note
@@ -38,7 +38,7 @@ class ExportFlags(CheckpointFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TraceFlags(CheckpointFlags, TaskFlags):
+class TraceFlags(CheckpointFlags, PromptFlags):
     """Decode one sentence greedily, and show what each stage of the model did."""
 
     text: str
@@ -73,7 +73,7 @@ def trace(arguments: Sequence[str]) -> None:
     flags = TraceFlags(**parse(TraceFlags, "trace", arguments))
     from transformer.tracing import recording, render
 
-    traced = recording.trace(flags.model, flags.text, checkpoint=flags.checkpoint, **flags.task)
+    traced = recording.trace(flags.model, flags.text, checkpoint=flags.checkpoint, **flags.prompt)
     if flags.output:
         Path(flags.output).write_text(render.render_page(traced), encoding="utf-8")
         note(f"Wrote {flags.output}.")

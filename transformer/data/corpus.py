@@ -20,7 +20,7 @@ from transformer.settings import Positive, check_settings
 from transformer.terminal import excerpt
 
 DEMO = "demo:"  # "demo:train" and "demo:valid" can be given in place of a path.
-TASK = ("prefix", "source_language", "target_language")
+PROMPT_SETTINGS = ("prefix", "source_language", "target_language")
 MAX_CHARACTERS_LISTED = 10  # A message lists at most this many characters.
 SET_NAME = re.compile(r"\w[\w.-]*")
 UNNAMED_SET, HELD_OUT_SET = "valid", "held_out"
@@ -40,8 +40,8 @@ class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     target_language: str | None = None
 
     @property
-    def task(self) -> dict[str, str]:
-        return task_settings(self)
+    def prompt(self) -> dict[str, str]:
+        return prompt_settings(self)
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -78,7 +78,7 @@ class PairsInMemory:
     def __init__(self, pairs: Iterable[Sequence[str]]) -> None:
         if isinstance(pairs, str | bytes | os.PathLike | Mapping):
             raise TransformerError("pairs takes a list of (source, target). A file is named by the setting train.")
-        self.task: dict[str, str] = {}
+        self.prompt: dict[str, str] = {}
         self._pairs = [_validate_pair(pair, f"Pair {number}") for number, pair in enumerate(pairs, 1)]
 
     def read(self) -> Table:
@@ -94,9 +94,9 @@ class PairsInMemory:
 AnyCorpus = Corpus | PairsInMemory
 
 
-def task_settings(settings: object) -> dict[str, str]:
+def prompt_settings(settings: object) -> dict[str, str]:
     """Return the prefix and the two languages, leaving out any that are not set."""
-    return {name: getattr(settings, name) for name in TASK if getattr(settings, name) is not None}
+    return {name: getattr(settings, name) for name in PROMPT_SETTINGS if getattr(settings, name) is not None}
 
 
 def _validate_pair(pair: Sequence[str], where: str) -> Pair:
@@ -174,9 +174,9 @@ class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return Corpus(self.files, 1.0, self.columns, self.encoding)
 
     @property
-    def task(self) -> dict[str, str]:
+    def prompt(self) -> dict[str, str]:
         """The decoding options that this set overrides."""
-        return task_settings(self)
+        return prompt_settings(self)
 
 
 def normalize_valid_setting(valid: Any, origin: str = "") -> Any:
@@ -202,7 +202,7 @@ def parse_valid_sets(entries: Sequence[str | ValidSet]) -> tuple[ValidSet, ...]:
         if not (equals and SET_NAME.fullmatch(name)) or os.path.exists(entry):
             last = sets.pop() if sets else ValidSet(())
             sets.append(msgspec.structs.replace(last, files=(*last.corpus.paths, entry)))
-        elif set_name and (key := key.replace("-", "_")) in ("columns", "encoding", *TASK):
+        elif set_name and (key := key.replace("-", "_")) in ("columns", "encoding", *PROMPT_SETTINGS):
             if set_name not in (names := [each.name for each in sets]):
                 raise TransformerError(f"--valid {name}=… must follow {set_name}=FILE.")
             index, setting = names.index(set_name), tuple(value.split(",")) if key == "columns" else value

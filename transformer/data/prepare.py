@@ -41,8 +41,8 @@ class Selection:
     held_out: frozenset[int] = frozenset()  # These are the `source_key`s that --valid-split holds out.
 
     def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
-        # A corpus with its own task may be another corpus in reverse, so its targets are checked too.
-        sides = 2 if any(each.task for each in self.corpora) else 1
+        # A corpus with its own prompt may be another corpus in reverse, so its targets are checked too.
+        sides = 2 if any(each.prompt for each in self.corpora) else 1
         for pair in self.cleaner.pairs_of(corpus, tally):
             if self.held_out and not self.held_out.isdisjoint(map(source_key, pair[:sides])):
                 tally.skip("held out for validation")

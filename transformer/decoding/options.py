@@ -27,6 +27,7 @@ GENERATION_NAMES = {
     "top_p": "top_p",
 }
 SourceLength = Annotated[int, Meta(ge=2, le=MAX_LENGTH)]
+Task = Literal["translate", "summarize", "generate"]
 Precision = Literal["auto", "float32", "bfloat16", "int8"]
 
 
@@ -34,6 +35,9 @@ Precision = Literal["auto", "float32", "bfloat16", "int8"]
 class TextOptions:
     """Sentences, placeholders and glossaries"""
 
+    task: Task | None = None
+    """translate splits text into sentences and keeps its placeholders and layout. summarize reads each record whole.
+    generate passes text in and out exactly as it is. The default is inferred from the model and its prefix."""
     prefix: str = ""
     """Text to put before each source, such as T5's task. The default is the prefix that the run was trained with."""
     source_language: LanguageCode | None = None

@@ -88,14 +88,14 @@ def score_file(
     read: Callable[[], Table],
     output: str,
     output_format: str,
-    task: Mapping[str, Any],
+    prompt: Mapping[str, Any],
     load: Callable[[], "Translator"],
 ) -> None:
     """Input files are read to their end before the model is loaded, so that their errors are reported at once."""
     for path in paths:
         check_output(output, path)
     pairs = InputRows(paths, read)
-    results = _score_lines(load(), pairs.between(), task)
+    results = _score_lines(load(), pairs.between(), prompt)
     flags, number = FlagCounts(), 0
     with open_output(output) as file:
         file.truncate(0)
@@ -107,10 +107,10 @@ def score_file(
 
 
 def _score_lines(
-    model: "Translator", pairs: Iterable[tuple[str, ...]], task: Mapping[str, Any]
+    model: "Translator", pairs: Iterable[tuple[str, ...]], prompt: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """The pipeline is built before the first result is asked for, so that a bad option leaves the output untouched."""
-    tokenizer, pipeline = model.tokenizer, model.pipeline(task)
+    tokenizer, pipeline = model.tokenizer, model.pipeline(prompt)
 
     def generate() -> Iterator[dict[str, Any]]:
         for window in chunked(pairs, WINDOW_LINES):

@@ -20,7 +20,14 @@ from transformer.decoding.options import GENERATION_NAMES, WINDOW_LINES, DecodeO
 from transformer.decoding.pipeline import Line, Pipeline
 from transformer.decoding.results import Translation
 from transformer.decoding.scoring import encode_sources, score_pairs
-from transformer.decoding.tasks import LANGUAGES, Task, check_complete, ignores_target_language, resolve_task, with_task
+from transformer.decoding.tasks import (
+    LANGUAGES,
+    Prompt,
+    check_complete,
+    ignores_target_language,
+    resolve_prompt,
+    with_prompt,
+)
 from transformer.engine.device_model import DeviceModel
 from transformer.engine.engine import Engine
 from transformer.errors import TransformerError
@@ -106,7 +113,7 @@ class Translator:
     ) -> list[float]:
         """Return log p(target | source) for each pair. A pair with a blank side gets nan, since it would score best."""
         sources, targets = _texts(sources, "Line"), _texts(targets, "Target")
-        store = self._tokenize_pairs(sources, targets, _task(prefix, source_language, target_language))
+        store = self._tokenize_pairs(sources, targets, _prompt(prefix, source_language, target_language))
         pairs = zip(sources, targets, score_pairs(self.scoring_model, store).tolist(), strict=True)
         return [score if source.strip() and target.strip() else math.nan for source, target, score in pairs]
 
@@ -122,8 +129,8 @@ class Translator:
 
         The tokens include any language token, the prefix and end-of-sentence.
         """
-        texts, task = _texts(lines, "Line"), _task(prefix, source_language, target_language)
-        runs = _runs(self._with_pipelines(texts, task, len(texts), needs_target=False))
+        texts, prompt = _texts(lines, "Line"), _prompt(prefix, source_language, target_language)
+        runs = _runs(self._with_pipelines(texts, prompt, len(texts), needs_target=False))
         sources = [ids for pipeline, run in runs for ids in pipeline.source_ids(run)]
         return encode_sources(self.scoring_model, self._within_limit(sources, "Line"))
 
@@ -137,8 +144,8 @@ class Translator:
         target_language: Codes = None,
     ) -> Batch:
         """Tokenise pairs into a batch for `module`. Rows are padded to a power of two, so that few shapes compile."""
-        task = _task(prefix, source_language, target_language)
-        pairs = self._tokenize_pairs(_texts(sources, "Line"), _texts(targets, "Target"), task)
+        prompt = _prompt(prefix, source_language, target_language)
+        pairs = self._tokenize_pairs(_texts(sources, "Line"), _texts(targets, "Target"), prompt)
         if not len(pairs):
             raise TransformerError("A batch needs at least one pair.")
         lengths = (power_of_two(max(side.lengths.max(), SHORTEST_BATCH)) for side in (pairs.source, pairs.target))
@@ -188,17 +195,17 @@ class Translator:
         if isinstance(overrides.get("glossary"), Mapping):
             overrides = {**overrides, "glossary": None}
         options = resolve_options(overrides, self.generation_config.options)
-        task = resolve_task(self._stored, overrides)
-        if ignores_target_language(overrides, task, self._stored) and not self._warned_of_language:
+        prompt = resolve_prompt(self._stored, overrides)
+        if ignores_target_language(overrides, prompt, self._stored) and not self._warned_of_language:
             self._warned_of_language = True
             note(
                 "Warning: this model has no language tokens, so --target-language doesn't change what it writes. "
                 "If it takes an instruction, give --prefix."
             )
-        language = parse_language(task.source_language) if task.source_language else None
+        language = parse_language(prompt.source_language) if prompt.source_language else None
         if language and overrides.get("language") is None:
             options = replace(options, language=language.language)
-        return replace(options, **task._asdict())
+        return replace(options, **prompt._asdict())
 
     def pipeline(self, overrides: Mapping[str, Any], needs_target: bool = True) -> Pipeline:
         """The steps before and after the engine, for these options."""
@@ -206,9 +213,9 @@ class Translator:
         # The options hold the glossary's checksum, so that a file is resumed only with the same glossary.
         overrides = {**overrides, "glossary": glossary and glossary.identity, "glossary_columns": None}
         options, model = self.resolve_options(overrides), self._stored
-        task = Task(options.prefix, options.source_language, options.target_language)
-        check_complete(task, model, needs_target)
-        arguments = self.engine, task.tokenizer(model), with_task(task, model), self._normalize, options
+        prompt = Prompt(options.prefix, options.source_language, options.target_language)
+        check_complete(prompt, model, needs_target)
+        arguments = self.engine, prompt.tokenizer(model), with_prompt(prompt, model), self._normalize, options
         if options.protect or glossary:
             return ConstrainedPipeline(*arguments, phrase_encoder=self._phrase_encoder, glossary=glossary)
         return Pipeline(*arguments)
@@ -260,12 +267,12 @@ class Translator:
                 pipeline_of_line(number, codes)
         return ((pipeline_of_line(number, codes), text) for number, text, codes in _with_codes(texts, by_line))
 
-    def _tokenize_pairs(self, sources: list[str], targets: list[str], task: Mapping[str, Any]) -> TokenStore:
+    def _tokenize_pairs(self, sources: list[str], targets: list[str], prompt: Mapping[str, Any]) -> TokenStore:
         if len(sources) != len(targets):
             raise TransformerError(f"There are {len(sources):,} sources, but {len(targets):,} targets.")
         source_ids: list[list[int]] = []
         target_ids: list[list[int]] = []
-        for pipeline, run in _runs(self._with_pipelines(sources, task, len(sources))):
+        for pipeline, run in _runs(self._with_pipelines(sources, prompt, len(sources))):
             source_ids += pipeline.source_ids(run)
             target_ids += pipeline.target_ids(targets[len(target_ids) : len(source_ids)])
         return TokenStore.of(self._within_limit(source_ids, "Line"), self._within_limit(target_ids, "Target"))
@@ -311,7 +318,7 @@ def _is_list(codes: Any) -> bool:
     return isinstance(codes, Iterable) and not isinstance(codes, str | bytes | Mapping | Set)
 
 
-def _task(prefix: str | None, source_language: Codes, target_language: Codes) -> dict[str, Any]:
+def _prompt(prefix: str | None, source_language: Codes, target_language: Codes) -> dict[str, Any]:
     return {"prefix": prefix, "source_language": source_language, "target_language": target_language}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from transformer.data.batching import Batch, RowShape
 from transformer.data.store import Sentences, TokenStore
-from transformer.decoding.tasks import stored_task, with_task
+from transformer.decoding.tasks import stored_prompt, with_prompt
 from transformer.errors import TransformerError
 from transformer.files import check_unused, new_folder
 from transformer.interop import ctranslate2, huggingface_export
@@ -65,22 +65,24 @@ def export_model(model: StoredModel, to: str, output: Path, quantization: str | 
 
 def _with_languages(model: StoredModel) -> tuple[StoredModel, Sequence[int]]:
     """Return the model set to its stored languages, or to any two, and the tokens that its outputs must begin with."""
-    task, tokenizer = stored_task(model), model.tokenizer
+    prompt, tokenizer = stored_prompt(model), model.tokenizer
     if tokenizer.needs_languages:
-        task = task._replace(
-            source_language=task.source_language or tokenizer.languages[0],
-            target_language=task.target_language or tokenizer.languages[-1],
+        prompt = prompt._replace(
+            source_language=prompt.source_language or tokenizer.languages[0],
+            target_language=prompt.target_language or tokenizer.languages[-1],
         )
-    return replace(model, tokenizer=task.tokenizer(model)), with_task(task, model).forced_first
+    return replace(model, tokenizer=prompt.tokenizer(model)), with_prompt(prompt, model).forced_first
 
 
 def _print_prefix_note(model: StoredModel) -> None:
-    task = stored_task(model)
+    prompt = stored_prompt(model)
     tag = (
-        model.tokenizer.language_tag(task.target_language) if task.target_language and model.tokenizer.languages else ""
+        model.tokenizer.language_tag(prompt.target_language)
+        if prompt.target_language and model.tokenizer.languages
+        else ""
     )
-    if tag or task.prefix:
-        note(f"The other toolkit won't add the run's prefix. Put {tag + task.prefix!r} before each source.")
+    if tag or prompt.prefix:
+        note(f"The other toolkit won't add the run's prefix. Put {tag + prompt.prefix!r} before each source.")
 
 
 def _check(model: StoredModel, toolkit: Any, folder: Path, forced_first: Sequence[int]) -> str:

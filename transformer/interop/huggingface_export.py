@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 
 from transformer.data.store import Sentences
-from transformer.decoding.tasks import stored_task
+from transformer.decoding.tasks import stored_prompt
 from transformer.errors import TransformerError
 from transformer.files import write_json
 from transformer.interop.families import FAMILIES
@@ -58,9 +58,9 @@ def write(model: StoredModel, folder: Path) -> None:
 
 def _write_languages(model: StoredModel, folder: Path) -> None:
     """Otherwise transformers' tokenizer would mark every source as English, whatever the run was trained on."""
-    task = stored_task(model)
-    if model.tokenizer.needs_languages and task.source_language:
-        languages = {"src_lang": task.source_language, "tgt_lang": task.target_language}
+    prompt = stored_prompt(model)
+    if model.tokenizer.needs_languages and prompt.source_language:
+        languages = {"src_lang": prompt.source_language, "tgt_lang": prompt.target_language}
         write_json(folder / TOKENIZER_CONFIG_FILE, read_tokenizer_config(model.tokenizer.files) | languages)
 
 

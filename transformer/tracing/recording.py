@@ -72,8 +72,8 @@ def trace(
 ) -> Trace:
     """Decode `text` greedily in float32, and record what every layer did. `model` is a loaded model or a name."""
     ready = _in_float32(model, checkpoint)
-    task = {"prefix": prefix, "source_language": source_language, "target_language": target_language}
-    stored, request = ready.stored(), ready.pipeline({"beam": 1, **task})
+    prompt = {"prefix": prefix, "source_language": source_language, "target_language": target_language}
+    stored, request = ready.stored(), ready.pipeline({"beam": 1, **prompt})
     (line,) = request.prepare([text], allow_copy=False)
     sentence = _single_sentence(line, min(MAX_SOURCE_TOKENS, stored.generation_config.max_source_length))
     (hypotheses,) = request.search([sentence._replace(max_new_tokens=min(sentence.max_new_tokens, MAX_OUTPUT_TOKENS))])

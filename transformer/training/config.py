@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from transformer.data.corpus import Corpus, ValidSet
-from transformer.decoding.options import SourceLength
+from transformer.decoding.options import SourceLength, Task
 from transformer.model.config import Activation, Positions
 from transformer.settings import (
     NO_FLAG,
@@ -67,6 +67,10 @@ class DataSettings:
     """Remove duplicates, copied sources, wrong languages and implausible lengths, as `transformer clean` does."""
     exclude: tuple[File, ...] = ()
     """Test sets, as pairs or as lines of either side. Training pairs that share a text with them are removed."""
+    task: Task | None = None
+    """What the model is trained to do. It is stored with the run. The default is inferred from the data."""
+    source_template: Annotated[str, "TEMPLATE"] | None = None
+    """Build each source from several fields of a record, as in '{instruction}\\n\\n{input}'."""
     prefix: str | None = None
     """Text to put before each source. It is stored with the run, and decoding uses it too."""
     source_language: LanguageCode | None = None

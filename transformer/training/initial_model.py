@@ -9,7 +9,7 @@ import numpy as np
 
 from transformer.data.corpus import MAX_CHARACTERS_LISTED, Pair
 from transformer.data.prepare import Selection, sample_pairs
-from transformer.decoding.tasks import Task, stored_task
+from transformer.decoding.tasks import Prompt, stored_prompt
 from transformer.errors import TransformerError
 from transformer.interop.families import TRANSFORMER
 from transformer.interop.importer import import_model
@@ -26,7 +26,7 @@ from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import MAX_TOKEN_LENGTH, RESERVED_TOKENS, BpeTokenizer, train_bpe
 from transformer.tokenizers.extend import create_extension
 from transformer.training.config import ARCHITECTURE, DECODING
-from transformer.training.languages import has_corpus_tasks, with_tasks
+from transformer.training.languages import has_corpus_prompts, with_prompts
 from transformer.training.spec import RunSpec
 
 STATISTICS_SAMPLE = 50_000
@@ -39,7 +39,7 @@ ROWS_SAMPLED = 20_000
 
 class InitialModel(NamedTuple):
     model: StoredModel
-    tasks: list[Task]  # One for each corpus.
+    prompts: list[Prompt]  # One for each corpus.
     checksum: int | None = None  # The checksum of the parameters to fine-tune, before any tokens are added.
 
 
@@ -51,7 +51,7 @@ def initial_model(spec: RunSpec, selection: Selection, earlier: InitialModel | N
     """
     if not spec.init_from:
         return _from_scratch(spec, selection, earlier.model if earlier else None)
-    model, tasks = with_tasks(spec, selection.corpora, read_model(spec.init_from))
+    model, prompts = with_prompts(spec, selection.corpora, read_model(spec.init_from))
     check_architecture(spec, model.config, spec.init_from)
     initial_checksum = checksum(model.params)
     reusable = earlier.model if earlier and earlier.checksum == initial_checksum else None
@@ -63,8 +63,8 @@ def initial_model(spec: RunSpec, selection: Selection, earlier: InitialModel | N
     model = model.with_generation(source_habits=statistics, added_rows=())
     model = replace(model, config=replace(model.config, dropout=spec.dropout))
     if spec.extend_vocabulary:
-        model = _extend_vocabulary(model, spec, selection, tasks, reusable)
-    return InitialModel(model, tasks, initial_checksum)
+        model = _extend_vocabulary(model, spec, selection, prompts, reusable)
+    return InitialModel(model, prompts, initial_checksum)
 
 
 def _from_scratch(spec: RunSpec, selection: Selection, earlier: StoredModel | None) -> InitialModel:
@@ -73,7 +73,7 @@ def _from_scratch(spec: RunSpec, selection: Selection, earlier: StoredModel | No
         start = _with_tokenizer_of(spec, spec.tokenizer)
     else:
         start = _untrained(spec, train_bpe([], RESERVED_TOKENS + 2))
-    model, tasks = with_tasks(spec, selection.corpora, start)
+    model, prompts = with_prompts(spec, selection.corpora, start)
     if earlier:
         tokenizer = model.tokenizer if spec.tokenizer else earlier.tokenizer
         statistics = earlier.generation_config.source_habits
@@ -82,11 +82,11 @@ def _from_scratch(spec: RunSpec, selection: Selection, earlier: StoredModel | No
     else:
         sample = _sample_pairs(spec, selection, spec.tokenizer_sample)
         normalize = Normalizer(statistics := _statistics(sample))
-        prefixes = [task.prefix if has_corpus_tasks(selection.corpora) else "" for task in tasks]
+        prefixes = [prompt.prefix if has_corpus_prompts(selection.corpora) else "" for prompt in prompts]
         pairs: list[Pair] = [(prefixes[index] + normalize(source), target) for index, (source, target) in sample]
         tokenizer = _train_tokenizer(spec, pairs)
     model = replace(model, config=replace(model.config, vocab_size=tokenizer.size), tokenizer=tokenizer)
-    return InitialModel(model.with_generation(source_habits=statistics), tasks)
+    return InitialModel(model.with_generation(source_habits=statistics), prompts)
 
 
 def _untrained(spec: RunSpec, tokenizer: Tokenizer) -> StoredModel:
@@ -158,13 +158,17 @@ def _train_tokenizer(spec: RunSpec, pairs: list[Pair]) -> Tokenizer:
 
 
 def _extend_vocabulary(
-    model: StoredModel, spec: RunSpec, selection: Selection, tasks: list[Task], earlier: StoredModel | None
+    model: StoredModel, spec: RunSpec, selection: Selection, prompts: list[Prompt], earlier: StoredModel | None
 ) -> StoredModel:
     """Add the characters that the corpus has and the model lacks. `earlier` is a past start's model, to reuse."""
-    if earlier and stored_task(earlier).prefix == stored_task(model).prefix and _is_extension(earlier, model.tokenizer):
+    if (
+        earlier
+        and stored_prompt(earlier).prefix == stored_prompt(model).prefix
+        and _is_extension(earlier, model.tokenizer)
+    ):
         tokenizer = earlier.tokenizer
     else:
-        tokenizer = _extended_tokenizer(model.tokenizer, selection, [task.prefix for task in tasks])
+        tokenizer = _extended_tokenizer(model.tokenizer, selection, [prompt.prefix for prompt in prompts])
     model = _with_tokenizer(model, tokenizer, spec.seed)
     check_architecture(spec, model.config, "the extended model")
     return model

@@ -10,7 +10,7 @@ from transformer.data.corpus import Corpus
 from transformer.data.prepare import PreparedData
 from transformer.data.store import TokenStore
 from transformer.decoding.options import max_tokens
-from transformer.decoding.tasks import stored_task
+from transformer.decoding.tasks import stored_prompt
 from transformer.interop.families.family import Family
 from transformer.interop.generation import TRANSFORMERS_SEARCH_DEFAULTS
 from transformer.kernels.backend_selection import training_precision
@@ -135,9 +135,9 @@ def fit_generation_config(spec: RunSpec, store: TokenStore, model: StoredModel) 
 
 def _adapt_to_task(model: StoredModel, sources: np.ndarray, targets: np.ndarray) -> tuple[GenerationConfig, list[str]]:
     """Fine-tuning may turn a model into a summariser, or a summariser into something else."""
-    config, task = model.generation_config, stored_task(model)
-    shortens = targets.sum() < SUMMARY_SHARE * sources.sum() and "translat" not in task.prefix.lower()
-    languages = task.source_language, task.target_language
+    config, prompt = model.generation_config, stored_prompt(model)
+    shortens = targets.sum() < SUMMARY_SHARE * sources.sum() and "translat" not in prompt.prefix.lower()
+    languages = prompt.source_language, prompt.target_language
     has_documents = np.median(sources) >= DOCUMENT_TOKENS
     changes_language = all(languages) and not same_language(*languages)
     if shortens and config.summarises and (has_documents or not changes_language):

@@ -20,7 +20,7 @@ from transformer.data.batching import Position
 from transformer.data.corpus import Pair
 from transformer.data.prepare import read_manifest
 from transformer.data.store import MANIFEST, STORE_FILES
-from transformer.decoding.tasks import Task
+from transformer.decoding.tasks import Prompt
 from transformer.errors import TransformerError
 from transformer.files import write_atomically, write_json
 from transformer.formats.lines import fingerprint, is_stream
@@ -35,7 +35,7 @@ from transformer.storage.folder import (
 )
 from transformer.storage.params import FROZEN_FILE
 from transformer.training.config import TrainSettings
-from transformer.training.languages import has_corpus_tasks
+from transformer.training.languages import has_corpus_prompts
 from transformer.training.plan import Plan
 from transformer.training.spec import RunSpec
 
@@ -87,8 +87,8 @@ class Fingerprints:
     training_data: list[str]
     validation_data: str | None
     tokenizer: str = ""
-    more_validation: list[str] = field(default_factory=list)  # The first set's own task, and all of the other sets.
-    tasks: list[str] = field(default_factory=list)  # Each corpus's task as given, if any has its own.
+    more_validation: list[str] = field(default_factory=list)  # The first set's own prompt, and all of the other sets.
+    tasks: list[str] = field(default_factory=list)  # Each corpus's prompt as given, if any has its own.
     excluded: list[str] = field(default_factory=list)
     cleaned_as: list[LanguageCodes] = field(default_factory=list)  # With --clean, the languages named for each corpus.
 
@@ -100,18 +100,18 @@ def data_fingerprints(spec: RunSpec) -> Fingerprints:
     more_validation = []
     for index, each in enumerate(spec.valid_sets):
         if index or split:
-            more_validation.append(f"{each.name} {each.corpus.identity()} {each.task}")
-        elif each.task:
-            more_validation.append(str(each.task))
+            more_validation.append(f"{each.name} {each.corpus.identity()} {each.prompt}")
+        elif each.prompt:
+            more_validation.append(str(each.prompt))
     # A corpus with its own prefix may be in other languages than the run.
-    tasks = [each.task if "prefix" in each.task else spec.task | each.task for each in spec.corpora]
+    prompts = [each.prompt if "prefix" in each.prompt else spec.prompt | each.prompt for each in spec.corpora]
     return Fingerprints(
         [corpus.identity() for corpus in spec.corpora],
         spec.first_valid_corpus.identity() if spec.first_valid_corpus else split,
         more_validation=more_validation,
-        tasks=[f"{spec.task} {corpus.task}" for corpus in spec.corpora] if has_corpus_tasks(spec.corpora) else [],
+        tasks=[f"{spec.prompt} {corpus.prompt}" for corpus in spec.corpora] if has_corpus_prompts(spec.corpora) else [],
         excluded=sorted(set(map(fingerprint, spec.exclude))),
-        cleaned_as=[(task.get("source_language"), task.get("target_language")) for task in tasks if spec.clean],
+        cleaned_as=[(prompt.get("source_language"), prompt.get("target_language")) for prompt in prompts if spec.clean],
     )
 
 
@@ -126,7 +126,7 @@ class RunRecord:
     normalizes_sources: bool = True  # Whether the sources in `data/` were normalised before they were tokenised.
     initial_weights: int | None = None  # The checksum of the parameters that were fine-tuned.
     held_out: int | None = None  # The checksum of the pairs that --valid-split took.
-    tasks: list[Task] = field(default_factory=list)  # Each corpus's resolved task, if any corpus sets its own.
+    tasks: list[Prompt] = field(default_factory=list)  # Each corpus's resolved prompt, if any corpus sets its own.
 
 
 class StoredRun(NamedTuple):

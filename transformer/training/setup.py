@@ -27,7 +27,7 @@ from transformer.data.prepare import (
 )
 from transformer.data.store import MANIFEST, STORE_FILES, store_checksums
 from transformer.decoding.options import check_lengths, max_tokens
-from transformer.decoding.tasks import Task, stored_task
+from transformer.decoding.tasks import Prompt, stored_prompt
 from transformer.errors import TransformerError
 from transformer.interop.families import FAMILIES
 from transformer.kernels.backend import XlaBackend
@@ -45,7 +45,7 @@ from transformer.training.languages import (
     check_direction,
     describe_languages,
     describe_mix,
-    has_corpus_tasks,
+    has_corpus_prompts,
     main_corpus,
 )
 from transformer.training.lora import Trainable, partition_shapes
@@ -70,7 +70,7 @@ from transformer.training.step import StepSettings, TokenDropout
 from transformer.training.validation import (
     ValidationSet,
     ValidationText,
-    pairs_of_trained_tasks,
+    pairs_of_trained_prompts,
     read_validation,
     tokenize_validation,
 )
@@ -185,16 +185,16 @@ class Tokenization:
     """Tokenises a run's validation sets, and its training data unless the `data/` folder already holds that."""
 
     def __init__(
-        self, spec: RunSpec, splits: Splits, model: StoredModel, mix: list[Task], normalizes: bool, workdir: Path
+        self, spec: RunSpec, splits: Splits, model: StoredModel, mix: list[Prompt], normalizes: bool, workdir: Path
     ) -> None:
-        """`mix` has each corpus's task, or is empty if all corpora share the model's."""
+        """`mix` has each corpus's prompt, or is empty if all corpora share the model's."""
         self.spec, self.splits, self.workdir = spec, splits, workdir
         self._model, self._mix, self._folder = model, mix, workdir / "data"
         check_lengths(model.config, max_length=spec.override("max_length"), max_source_length=spec.max_source_length)
         self._statistics = model.generation_config.source_habits if normalizes else None
         normalize = model.tokenizer.normalizer(self._statistics) if self._statistics else str
-        task, limit = stored_task(model), min(spec.max_length, max_tokens(model.config))
-        self._encoder = PairEncoder(task.tokenizer(model), normalize, task.prefix, limit)
+        prompt, limit = stored_prompt(model), min(spec.max_length, max_tokens(model.config))
+        self._encoder = PairEncoder(prompt.tokenizer(model), normalize, prompt.prefix, limit)
         self.validations = [tokenize_validation(text, model, self._encoder, spec) for text in splits.validation]
 
     def prepare(self) -> PreparedData:
@@ -223,16 +223,18 @@ class Tokenization:
         """A hash of all that decides what is in the `data/` folder."""
         encoder, splits = self._encoder, self.splits
         parts = [replace(splits.fingerprints, tokenizer=encoder.tokenizer.identity()), encoder.max_length]
-        parts += [stored_task(self._model), self._mix, self._statistics, held_out_checksum(splits.held_out)]
+        parts += [stored_prompt(self._model), self._mix, self._statistics, held_out_checksum(splits.held_out)]
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
 
     def _write(self, folder: Path) -> Manifest:
         model, splits = self._model, self.splits
         if hosts.is_main_host():
             claim(self.workdir, PREPARED_DATA)
-        tasks = self._mix or [stored_task(model)] * len(self.spec.corpora)
-        encoders = [replace(self._encoder, tokenizer=task.tokenizer(model), prefix=task.prefix) for task in tasks]
-        unseen = pairs_of_trained_tasks(splits.validation, model, self._mix)
+        prompts = self._mix or [stored_prompt(model)] * len(self.spec.corpora)
+        encoders = [
+            replace(self._encoder, tokenizer=prompt.tokenizer(model), prefix=prompt.prefix) for prompt in prompts
+        ]
+        unseen = pairs_of_trained_prompts(splits.validation, model, self._mix)
         return write_prepared(folder, self._key(), splits.training, splits.fingerprints.training_data, encoders, unseen)
 
     def _open(self, manifest: Manifest, folder: Path) -> PreparedData:
@@ -249,8 +251,8 @@ def _read_splits(spec: RunSpec, fingerprints: Fingerprints, held_out: list[Pair]
     selection = Selection(spec.corpora, CorpusCleaner(languages, spec.exclude, spec.columns, spec.encoding))
     held_out = held_out or []
     if spec.valid_split and not held_out:
-        # A validation set has one task, so it comes from the corpora of that task. Its sources leave every corpus.
-        main = tuple(corpus for corpus in spec.corpora if corpus.task == main_corpus(spec.corpora).task)
+        # A validation set has one prompt, so it comes from the corpora of that prompt. Its sources leave every corpus.
+        main = tuple(corpus for corpus in spec.corpora if corpus.prompt == main_corpus(spec.corpora).prompt)
         held_out = hold_out(replace(selection, corpora=main), spec.valid_split)
     selection = replace(selection, held_out=frozenset(source_key(source) for source, _ in held_out))
     return Splits(fingerprints, selection, held_out, read_validation(spec, held_out, spec.folder))
@@ -263,12 +265,12 @@ def _can_reuse_tokenizer(spec: RunSpec, now: Fingerprints, record: RunRecord) ->
 
 
 def _plan_run(spec: RunSpec, splits: Splits, initial: InitialModel, hardware: Hardware, workdir: Path) -> Run:
-    model, mix = initial.model, initial.tasks if has_corpus_tasks(spec.corpora) else []
+    model, mix = initial.model, initial.prompts if has_corpus_prompts(spec.corpora) else []
     # Mistakes are refused before the corpus is tokenised, which can take long.
     if spec.freeze:
         partition_shapes(_trainable(spec, model), model.config)
-    for corpus, task in zip(spec.corpora, initial.tasks, strict=True):
-        check_direction(corpus, task, model)
+    for corpus, prompt in zip(spec.corpora, initial.prompts, strict=True):
+        check_direction(corpus, prompt, model)
 
     tokenization = Tokenization(spec, splits, model, mix, normalizes=True, workdir=workdir)
     data = tokenization.prepare()
@@ -295,8 +297,10 @@ def _store_run(
         model = model.with_generation(max_source_length=spec.max_source_length)
     if hosts.is_main_host():
         write_stored_run(tokenization.workdir, model, record, tokenization.splits.held_out)
-    tasks = describe_mix(spec.corpora, record.tasks, model) if record.tasks else describe_languages(stored_task(model))
-    hosts.note_once("\n".join([*tasks, data.report, *(each.report for each in validations), *notes]))
+    prompts = (
+        describe_mix(spec.corpora, record.tasks, model) if record.tasks else describe_languages(stored_prompt(model))
+    )
+    hosts.note_once("\n".join([*prompts, data.report, *(each.report for each in validations), *notes]))
     return Run(spec, model, record.plan, data, validations)
 
 

@@ -18,7 +18,7 @@ from transformer.data.corpus import (
     ValidSet,
     normalize_valid_setting,
     parse_valid_sets,
-    task_settings,
+    prompt_settings,
 )
 from transformer.errors import TransformerError
 from transformer.settings import check_settings, flag
@@ -92,8 +92,8 @@ class RunSpec(TrainSettings):
         return not (self.train or self.corpus or self.pairs)
 
     @property
-    def task(self) -> dict[str, str]:
-        return task_settings(self)
+    def prompt(self) -> dict[str, str]:
+        return prompt_settings(self)
 
     @property
     def corpora(self) -> tuple[AnyCorpus, ...]:
@@ -250,8 +250,8 @@ def _check_data(spec: RunSpec) -> None:
             )
         if corpus.columns is not None and len({str(name).casefold() for name in corpus.columns}) != 2:
             raise TransformerError("--columns takes two different columns: the source's and the target's.")
-    for name in spec.task:
-        if spec.corpus and all(name in each.task for each in spec.corpus):
+    for name in spec.prompt:
+        if spec.corpus and all(name in each.prompt for each in spec.corpus):
             raise TransformerError(
                 f"{flag(name)} would not be used, since every [[corpus]] has its own. Leave it out: "
                 "the run stores that of the first."

@@ -13,13 +13,13 @@ from transformer.data.prepare import PairEncoder, match_direction
 from transformer.data.store import TokenStore
 from transformer.decoding.results import NoFiniteScore
 from transformer.decoding.scoring import score_pairs
-from transformer.decoding.tasks import Task, resolve_task, stored_task
+from transformer.decoding.tasks import Prompt, resolve_prompt, stored_prompt
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
 from transformer.evaluation import bleu_metric
 from transformer.storage.folder import StoredModel
 from transformer.training import record
-from transformer.training.languages import main_corpus, reversed_columns, task_tokens
+from transformer.training.languages import main_corpus, prompt_tokens, reversed_columns
 from transformer.training.record import Progress, ValidationScores
 from transformer.training.spec import RunSpec
 
@@ -34,7 +34,7 @@ class ValidationText:
     name: str  # It is empty if the first set was given no name.
     origin: str
     pairs: list[Pair]
-    task: dict[str, str] = field(default_factory=dict)  # The set's own prefix and languages.
+    prompt: dict[str, str] = field(default_factory=dict)  # The set's own prefix and languages.
     pair_counts: PairCounts = field(default_factory=PairCounts)
 
 
@@ -59,40 +59,42 @@ def read_validation(spec: RunSpec, held_out: list[Pair], folder: Path) -> list[V
         texts.append(ValidationText(name, str(folder / record.HELD_OUT), held_out))
     for each in spec.valid_sets:
         pair_counts = PairCounts()
-        # A set with its own task may go in the other direction on purpose.
-        corpus = each.corpus if each.task else match_direction(main_corpus(spec.corpora), each.corpus)
+        # A set with its own prompt may go in the other direction on purpose.
+        corpus = each.corpus if each.prompt else match_direction(main_corpus(spec.corpora), each.corpus)
         origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
-        if names := reversed_columns(corpus, Task(**each.task)):
+        if names := reversed_columns(corpus, Prompt(**each.prompt)):
             raise TransformerError(
                 f"The validation set {origin}: is read from {names[0]} to {names[1]}, but its languages go the other "
                 f"way. Give it the columns {names[1]},{names[0]}."
             )
         pairs = list(nonempty_pairs(corpus, pair_counts))
-        texts.append(ValidationText(each.name, origin, pairs, each.task, pair_counts))
+        texts.append(ValidationText(each.name, origin, pairs, each.prompt, pair_counts))
     return texts
 
 
-def pairs_of_trained_tasks(texts: list[ValidationText], model: StoredModel, mix: list[Task]) -> list[Pair]:
-    """The pairs whose sources shouldn't be trained on. A set for an untrained task may share its sources."""
-    trained = {task_tokens(task, model) for task in mix}
-    sets = [text for text in texts if not text.task or task_tokens(resolve_task(model, text.task), model) in trained]
+def pairs_of_trained_prompts(texts: list[ValidationText], model: StoredModel, mix: list[Prompt]) -> list[Pair]:
+    """The pairs whose sources shouldn't be trained on. A set for an untrained prompt may share its sources."""
+    trained = {prompt_tokens(prompt, model) for prompt in mix}
+    sets = [
+        text for text in texts if not text.prompt or prompt_tokens(resolve_prompt(model, text.prompt), model) in trained
+    ]
     return [pair for text in sets for pair in text.pairs]
 
 
 def tokenize_validation(text: ValidationText, model: StoredModel, encode: PairEncoder, spec: RunSpec) -> ValidationSet:
-    """`encode` is set up for the run's stored task."""
-    task = stored_task(model)
-    if text.task:
+    """`encode` is set up for the run's stored prompt."""
+    prompt = stored_prompt(model)
+    if text.prompt:
         try:
-            task = resolve_task(model, text.task)
+            prompt = resolve_prompt(model, text.prompt)
         except TransformerError as error:
             raise TransformerError(f"The validation set {text.origin}: {error}") from error
-        encode = replace(encode, tokenizer=task.tokenizer(model), prefix=task.prefix)
+        encode = replace(encode, tokenizer=prompt.tokenizer(model), prefix=prompt.prefix)
     store = TokenStore.of(*encode(text.pairs, text.pair_counts))
     if not len(store):
         raise TransformerError(text.pair_counts.counts(text.origin))
     references = [target for _, target in text.pairs[: spec.bleu_lines]]
-    bleu = bleu_metric([references], spec.bleu_tokenize, task.target_language)
+    bleu = bleu_metric([references], spec.bleu_tokenize, prompt.target_language)
     return ValidationSet(text, store, bleu, text.pair_counts.describe(text.origin))
 
 
@@ -105,7 +107,7 @@ class ValidationResult(NamedTuple):
 def validate(model: Translator, data: ValidationSet, bleu_lines: int) -> ValidationResult:
     loss = validation_loss(model, data)
     sources, references = zip(*data.pairs[:bleu_lines], strict=True)
-    outputs = model.translate(sources, beam=1, **data.text.task)
+    outputs = model.translate(sources, beam=1, **data.text.prompt)
     bleu = data.bleu.corpus_score(outputs, [references]).score
     return ValidationResult(loss, bleu, list(dict(zip(sources, outputs, strict=True)).items())[:SAMPLES])
 
