@@ -1,6 +1,7 @@
 """Prints messages and progress bars, and quotes users' text in them. All go to stderr, since stdout is for results."""
 
 import contextlib
+import re
 import sys
 import time
 import unicodedata
@@ -11,6 +12,9 @@ from transformer.errors import first_line
 
 PLAIN_PROGRESS_SECONDS = 30
 INVISIBLE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # Controls, formatting marks, surrogates and line breaks.
+
+URL_CREDENTIALS = re.compile(r"(?<=://)[^/?]*@")
+URL_QUERY = re.compile(r"(://[^?#]*)[?#].*", re.DOTALL)
 
 MAX_EXCERPT_CHARACTERS = 80
 MAX_EXCERPTS = 10
@@ -83,8 +87,13 @@ def excerpts(texts: Sequence[str]) -> str:
 
 
 def error_excerpt(error: BaseException) -> str:
-    """Escape the first line of a library's error, since it may quote the user's file."""
-    return escape(first_line(error))
+    """Escape the first line of a library's error, since it may quote the user's file or URL."""
+    return escape(without_secrets(first_line(error)))
+
+
+def without_secrets(text: str) -> str:
+    """Remove a URL's user name and password, and everything from its query on, since these may hold a key."""
+    return URL_QUERY.sub(r"\1", URL_CREDENTIALS.sub("", text))
 
 
 def format_duration(seconds: float) -> str:

@@ -57,7 +57,13 @@ def read_column(path: str, column: str | None = None, encoding: str | None = Non
     return (reader or read_tsv)(file, [column] if column else None, 1)
 
 
-def read_pairs(paths: Sequence[str], columns: Sequence[str] | None = None, encoding: str | None = None) -> Table:
+def read_pairs(
+    paths: Sequence[str],
+    columns: Sequence[str] | None = None,
+    encoding: str | None = None,
+    source_template: str | None = None,
+    task: str | None = None,
+) -> Table:
     """Read two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise."""
     files = [InputFile(path, encoding) for path in paths]
     if len(files) == 2:

@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from transformer.errors import TransformerError
 from transformer.files import COMPRESSIONS
-from transformer.terminal import error_excerpt, escape, excerpts
+from transformer.terminal import error_excerpt, escape, excerpts, without_secrets
 
 STDIN = "-"
 BOM = "\ufeff"
@@ -136,7 +136,8 @@ def read_lines(path: str, encoding: str | None = None) -> Iterator[str]:
 
 
 def display_name(path: str) -> str:
-    return "standard input" if path == STDIN else escape(path)
+    """Return the name to print or to store. It never has a URL's query or password."""
+    return "standard input" if path == STDIN else escape(without_secrets(path))
 
 
 def is_stream(path: str) -> bool:
@@ -308,4 +309,4 @@ def _remote_errors(url: str) -> Iterator[None]:
             problem = "no such file." if status == 404 else f"its server answers with status {status}."
         else:
             problem = f"can't be read: {error_excerpt(cause)}"
-        raise TransformerError(f"{escape(url)}: {problem}") from error
+        raise TransformerError(f"{display_name(url)}: {problem}") from error
