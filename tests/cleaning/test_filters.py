@@ -9,10 +9,11 @@ from transformer.cleaning import filters
 from transformer.cleaning.filters import PairSample, apply_filters, fit_filters
 from transformer.cleaning.langid import load_identifier
 from transformer.cleaning.matching import ExcludedTexts, KeySet
+from transformer.errors import TransformerError
 
 
-def reasons_for(pairs, codes=(None, None), sample=None):
-    fitted = fit_filters(sample or pairs, codes)
+def reasons_for(pairs, codes=(None, None), sample=None, skip=()):
+    fitted = fit_filters(sample or pairs, codes, skip)
     return [reason for _, reasons in apply_filters(pairs, fitted, ExcludedTexts()) for reason in reasons]
 
 
@@ -21,6 +22,23 @@ def test_each_kind_gets_its_reason_even_when_half_is_noise(count, monkeypatch):
     monkeypatch.setattr(filters, "CHUNK_CHARACTERS", 9000)
     expected = [""] * len(GOOD) + [reason for reason, pairs in noise(count).items() for _ in pairs]
     assert reasons_for(noisy_pairs(count)) == expected
+
+
+@pytest.mark.parametrize("rule", filters.RULES)
+def test_a_skipped_rule_rejects_nothing_and_leaves_the_others_alone(rule):
+    pairs = [*noisy_pairs(4), ("Hello.", " ")]
+    changes = zip(reasons_for(pairs), reasons_for(pairs, skip=[rule]), strict=True)
+    assert {before for before, after in changes if before != after} == {rule}
+    assert rule not in reasons_for(pairs, skip=[rule])
+
+
+def test_skipping_every_rule_keeps_every_pair():
+    assert set(reasons_for(noisy_pairs(4), skip=filters.RULES)) == {""}
+
+
+def test_an_unknown_rule_is_refused_with_the_known_ones():
+    with pytest.raises(TransformerError, match=r"no rule 'language'.*wrong_language"):
+        fit_filters(GOOD, skip=["language"])
 
 
 def test_unusual_but_good_pairs_are_kept():

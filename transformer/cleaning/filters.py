@@ -6,8 +6,9 @@ import itertools
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -35,6 +36,9 @@ ALWAYS_PLAUSIBLE_FACTOR = 1.6
 
 # A rejected pair gets the first of these reasons that applies.
 REASONS = ("empty", "excluded", "copy", "swapped", "wrong_script", "wrong_language", "length", "duplicate")
+# These are the rules that can be skipped. The others apply only when they are asked for.
+Rule = Literal["empty", "copy", "swapped", "wrong_script", "wrong_language", "length", "duplicate"]
+RULES: tuple[str, ...] = get_args(Rule)
 # Each message is written to follow a count.
 REASON_MESSAGES = {
     "empty": "with no visible text on a side",
@@ -147,6 +151,12 @@ class Filters:
     target: LanguageFilter
     ratio: LengthRatio
     allows_copies: bool  # In a monolingual prompt, such as grammar correction, the source may be the right answer.
+    skip: frozenset[str] = frozenset()
+
+    @property
+    def reasons(self) -> list[str]:
+        """The reasons that a pair can get, in the order in which they apply."""
+        return [reason for reason in REASONS if reason not in self.skip]
 
     @property
     def direction(self) -> str:
@@ -175,18 +185,20 @@ class Filters:
         """Return warnings that say which checks are off, and why."""
         notes = []
         for side, language in (("source", self.source), ("target", self.target)):
-            if language.script and language.log_probs is None:
+            if language.script and language.log_probs is None and "wrong_language" not in self.skip:
                 cause = f"{language.code} can't be identified" if language.code else "no known language dominates"
                 notes.append(f"only the script of the {side}s is checked, since {cause}.")
-        if self.allows_copies:
+        if self.allows_copies and "copy" not in self.skip:
             notes.append("both sides are in one language, so a target that copies its source is kept.")
-        if math.isinf(self.ratio.deviation):
+        if math.isinf(self.ratio.deviation) and "length" not in self.skip:
             notes.append("lengths are not checked, since a source's length says little about its target's.")
         return notes
 
 
-def fit_filters(sample: Sequence[Pair], codes: LanguageCodes = (None, None)) -> Filters:
-    """Fit each filter to the pairs that the earlier filters accept."""
+def fit_filters(sample: Sequence[Pair], codes: LanguageCodes = (None, None), skip: Collection[str] = ()) -> Filters:
+    """Fit each filter to the pairs that the earlier filters accept. The rules in `skip` will reject nothing."""
+    if unknown := [rule for rule in skip if rule not in RULES]:
+        raise TransformerError(f"--skip has no rule {unknown[0]!r}. The rules are {', '.join(RULES)}.")
     sources, targets = _split_sides(sample)
     differing = np.flatnonzero(~_is_copy(sources, targets))
     if len(differing):
@@ -200,11 +212,13 @@ def fit_filters(sample: Sequence[Pair], codes: LanguageCodes = (None, None)) -> 
     one_language = bool(len(differing)) and source.same_language(target)
     if one_language and lengths_are_unrelated(sources.lengths[usable], targets.lengths[usable]):
         ratio = replace(ratio, deviation=math.inf)
-    return Filters(source, target, ratio, allows_copies=one_language)
+    return Filters(source, target, ratio, allows_copies=one_language, skip=frozenset(skip))
 
 
 def check_languages(filters: Filters, sample: Sequence[Pair], codes: LanguageCodes, name: str) -> None:
     """Raise an error if a language that the user named would reject nearly every pair."""
+    if filters.skip >= {"wrong_script", "wrong_language"}:
+        return
     sides = zip(("source", "target"), (filters.source, filters.target), _split_sides(sample), codes, strict=True)
     for side, language, texts, code in sides:
         if code and language.accepts(texts).sum() < MIN_NAMED_LANGUAGE_SHARE * texts.has_letters.sum():
@@ -226,7 +240,7 @@ def apply_filters(pairs: Iterable[Pair], filters: Filters | None, excluded: Excl
             keys = hash_keys(zip(sources.without_spaces, targets.without_spaces, strict=True))
             rejected["duplicate"] = ~seen.add(keys)
         reasons = np.full(len(chunk), "", object)
-        for reason in reversed(REASONS):
+        for reason in reversed(filters.reasons if filters else REASONS):
             if reason in rejected:
                 reasons[rejected[reason]] = reason
         yield chunk, reasons.tolist()
