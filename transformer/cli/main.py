@@ -1,14 +1,18 @@
 """The entry point: runs a command, and turns its errors into short messages and exit statuses."""
 
+import contextlib
 import importlib
 import io
 import os
 import signal
+import socket
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
 from transformer import __version__
 from transformer.errors import TransformerError, first_line, is_out_of_memory
+from transformer.files import remove_temporary_files
 from transformer.runtime import tune_process
 from transformer.terminal import escape, note
 
@@ -24,6 +28,8 @@ COMMANDS = {
     "average": ("model_commands", "average a run's checkpoints"),
     "benchmark": ("train", "measure training and decoding speed, or compile the step for a GPU"),
 }
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]  # Windows has no SIGHUP.
+STOP_GRACE_SECONDS = 5
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,7 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"transformer {__version__}")
         elif command in COMMANDS:
             tune_process()
-            getattr(importlib.import_module(f"transformer.cli.{COMMANDS[command][0]}"), command)(rest)
+            with _exit_on_stop_signals():
+                getattr(importlib.import_module(f"transformer.cli.{COMMANDS[command][0]}"), command)(rest)
         else:
             raise TransformerError(f"{command!r} is not a command. Choose from {', '.join(COMMANDS)}.")
         sys.stdout.flush()
@@ -51,6 +58,50 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         _flush_streams()
     return 0
+
+
+@contextlib.contextmanager
+def _exit_on_stop_signals() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into SystemExit, so that the command removes its temporary files as it ends.
+
+    Python runs a handler only when the main thread returns from native code, which it may never do while it waits for
+    another host. So a second thread hears of the signal too, and ends a command that takes too long to stop.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    is_stopping, has_ended = False, threading.Event()
+
+    def stop(number: int, _: object) -> None:
+        nonlocal is_stopping
+        if not is_stopping:  # A repeated signal would interrupt the clean-up.
+            is_stopping = True
+            raise SystemExit(128 + number)
+
+    def watch() -> None:
+        with receiver:
+            for (number,) in iter(lambda: receiver.recv(1), b""):
+                # Training has a handler of its own, and may take as long as it needs to save.
+                if signal.getsignal(number) is stop and not has_ended.wait(STOP_GRACE_SECONDS):
+                    remove_temporary_files()
+                    os._exit(128 + number)
+
+    # A signal that is ignored, as SIGHUP is under nohup, stays so.
+    numbers = [number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    receiver, sender = socket.socketpair()
+    sender.setblocking(False)
+    threading.Thread(target=watch, daemon=True).start()
+    previous_wakeup = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
+    try:
+        for number in numbers:
+            signal.signal(number, stop)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        has_ended.set()
+        signal.set_wakeup_fd(previous_wakeup)
+        sender.close()
 
 
 def _set_up_streams() -> None:

@@ -2,13 +2,13 @@
 
 A hidden JSON file beside the output, the *record*, holds the decode's settings and the checksums of the rows that it
 has written. Only a decode with the same settings may continue the output, and only after rows that still match.
+The record of a finished output also holds the checksum of the whole file, so that resuming leaves it alone.
 """
 
 import contextlib
 import hashlib
 import json
 import os
-import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
+import platformdirs
 
 from transformer.decoding.options import DecodeOptions
 from transformer.errors import TransformerError
-from transformer.files import STDOUT, Output, atomic_writer, write_json
+from transformer.files import STDOUT, Output, atomic_writer, draft_path, prune_cache, sidecar_path, write_json
 from transformer.formats.lines import canonical_encoding, fingerprint, is_stream
 
 if TYPE_CHECKING:
@@ -30,15 +31,18 @@ Record = dict[str, Any]
 VERSION = 2
 # --keep-format is recorded as a value of "format", not as a new field, so that earlier releases refuse to resume it.
 KEEP_FORMAT = "kept"
-MAX_NAME_BYTES = 255 - len("..resume.json.partial")
+MAX_CACHED_RECORD_BYTES = 2**22
 
 
 def record_path(output: Path) -> Path:
     """Symbolic links are followed, so that an output has one record whichever name is used for it."""
-    output = output.resolve()
-    encoded = os.fsencode(output.name)
-    name = output.name if len(encoded) <= MAX_NAME_BYTES else hashlib.sha256(encoded).hexdigest()
-    return output.with_name(f".{name}.resume.json")
+    return sidecar_path(output.resolve(), "resume.json")
+
+
+def _cached_record_path(output: Path) -> Path:
+    """Where the record of a finished document goes, unless --resume asks for one beside it."""
+    name = hashlib.sha256(os.fsencode(output.resolve())).hexdigest()
+    return platformdirs.user_cache_path("transformer") / "records" / name
 
 
 def make_record(input_settings: dict[str, Any], model: "Translator", options: DecodeOptions) -> Record:
@@ -52,13 +56,13 @@ def make_record(input_settings: dict[str, Any], model: "Translator", options: De
 
 
 def write_record(output: Path, record: Record) -> None:
-    write_json(record_path(output), record)
+    write_json(record_path(output), record, like=output)
 
 
 def read_record(output: Path) -> Record:
     path = record_path(output)
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads((path if path.exists() else _cached_record_path(output)).read_bytes())
         params, tokenizer, config, generation_config = record["model"]
         record["model"] = [params, tokenizer, dict(config), dict(generation_config)]
         record["encoding"] = canonical_encoding(record["encoding"])
@@ -124,27 +128,48 @@ class ResumableOutput:
         self._blocks = _reusable_blocks(path, block_rows, window_rows, previous) if previous else []
         self._size = self._blocks[-1].end if self._blocks else 0
         self.rows, self._checksum = len(self._blocks) * block_rows, 0
-        # The record is replaced before the file is cut, so that an old record never describes new rows.
+        self._was_finished = bool(previous and "whole" in previous)
+        if previous and self._was_finished and previous["whole"] == _checksum_of(path):
+            self.rows = previous["rows"]
+            return
+        if previous:
+            output.start_at(self._size)  # The rows of an unfinished window stay while they are decoded again.
+        else:
+            # The record is replaced before the file is cut, so that an old record never describes new rows.
+            if self._record:
+                self._write_record()
+            elif output.is_file:
+                record_path(path).unlink(missing_ok=True)
+            output.truncate(0)
         if self._record:
-            self._write_record()
-        elif output.is_file:
-            record_path(path).unlink(missing_ok=True)
-        output.truncate(self._size)
+            output.on_complete = lambda: self._write_record(rows=self.rows, whole=_checksum_of(path))
 
     def write(self, row: bytes) -> None:
-        self._output.write(row)
+        if self._was_finished and self._output.would_overwrite(row):  # Someone has edited the finished output.
+            raise _edited_error(self._path, f"line {self.rows + 1:,} is not as this decode wrote it")
         self.rows, self._checksum = self.rows + 1, zlib.crc32(row, self._checksum)
         self._size += len(row)
         if self._record and self.rows % self._block_rows == 0:
+            # A block is recorded before its last row is written, so that a kill leaves no whole block unrecorded.
             self._blocks.append(Block(self._checksum, self._size))
             self._checksum = 0
-            self._output.verify()
+            self._output.sync()
             self._write_record()
+        self._output.write(row)
 
-    def _write_record(self) -> None:
+    def _write_record(self, **finished: Any) -> None:
         assert self._record
         ends = {"ends": [block.end for block in self._blocks]} if self._record["format"] == KEEP_FORMAT else {}
-        write_record(self._path, self._record | {"windows": [block.checksum for block in self._blocks], **ends})
+        checksums = [block.checksum for block in self._blocks]
+        write_record(self._path, self._record | {"windows": checksums, **ends, **finished})
+
+
+def _checksum_of(path: Path) -> str:
+    return fingerprint(str(path.resolve()))
+
+
+def _edited_error(path: Path, reason: str) -> TransformerError:
+    return TransformerError(f"{path}: can't be resumed, since {reason}. Leave out --resume to start again.")
 
 
 def _reusable_blocks(path: Path, block_rows: int, window_rows: int, previous: Record) -> list[Block]:
@@ -155,10 +180,8 @@ def _reusable_blocks(path: Path, block_rows: int, window_rows: int, previous: Re
     blocks = blocks[: len(checksums)]
     for index, block in enumerate(blocks):
         if block.checksum != checksums[index]:
-            raise TransformerError(
-                f"{path}: can't be resumed, since lines {index * block_rows + 1:,} to {(index + 1) * block_rows:,} "
-                "are not as this decode wrote them. Leave out --resume to start again."
-            )
+            lines = f"lines {index * block_rows + 1:,} to {(index + 1) * block_rows:,}"
+            raise _edited_error(path, f"{lines} are not as this decode wrote them")
     return blocks[: len(blocks) - len(blocks) % (window_rows // block_rows)]
 
 
@@ -193,28 +216,31 @@ class Draft:
 
     def __init__(self, output: str) -> None:
         self._output = Path(output).resolve()
-        self.path = self._output.with_name(f".{self._output.name}.draft")
+        self.path = draft_path(self._output)
 
     def was_finished(self) -> bool:
         return not self.path.exists() and has_content(self._output)
 
     def check_finished(self, record: Record) -> None:
-        if record.get("whole") != fingerprint(str(self._output)):
-            raise TransformerError(
-                f"{self._output}: can't be resumed, since it is not as this decode wrote it. "
-                "Leave out --resume to start again."
-            )
+        if record.get("whole") != _checksum_of(self._output):
+            raise _edited_error(self._output, "it is not as this decode wrote it")
 
     def finish(self, assemble: Callable[[IO[bytes], IO[bytes]], None], record: Record | None) -> None:
-        """Write the output. If a `record` is given, it is left beside the output to tell --resume that it is done."""
+        """Write the output. If a `record` is given, it is left beside the output to tell --resume that it is done.
+
+        Otherwise the draft's record goes to the user's cache, since a document's folder is often published as it is.
+        """
         with self.path.open("rb") as draft, atomic_writer(self._output) as output:
             assemble(draft, output)
-            with contextlib.suppress(OSError):
-                shutil.copymode(self._output, output.name)
+        finished = {"whole": _checksum_of(self._output)}
         if record:
-            write_record(self._output, record | {"whole": fingerprint(str(self._output))})
-        else:
-            record_path(self._output).unlink(missing_ok=True)
+            return write_record(self._output, record | finished)
+        record_path(self._output).unlink(missing_ok=True)
+        cached = _cached_record_path(self._output)
+        with contextlib.suppress(OSError, TransformerError):  # The output is whole without it.
+            cached.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_json(cached, read_record(self.path) | finished, like=self._output)
+            prune_cache(cached.parent, MAX_CACHED_RECORD_BYTES)
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)

@@ -11,7 +11,6 @@ import math
 import os
 import pickle
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,6 +24,7 @@ import platformdirs
 from jax.experimental import serialize_executable
 
 from transformer import _IMPORT_TIME
+from transformer.files import prune_cache, write_atomically
 
 MAX_JAX_CACHE_BYTES = 2**30
 MAX_EXECUTABLE_CACHE_BYTES = 2**28
@@ -151,16 +151,5 @@ def _write_executable(path: Path, compiled: Any) -> None:
     with contextlib.suppress(Exception):  # A failure only makes the next start slower.
         contents = pickle.dumps(serialize_executable.serialize(compiled))
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(contents).digest() + contents)
-        os.replace(file.name, path)
-        _prune(path.parent)
-
-
-def _prune(folder: Path) -> None:
-    """Delete the least recently used executables that exceed the size limit."""
-    total = 0
-    for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime):
-        total += path.stat().st_size
-        if total > MAX_EXECUTABLE_CACHE_BYTES:
-            path.unlink()
+        write_atomically(path, hashlib.sha256(contents).digest() + contents)
+        prune_cache(path.parent, MAX_EXECUTABLE_CACHE_BYTES)
