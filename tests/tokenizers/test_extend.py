@@ -74,3 +74,17 @@ def test_marks_are_widened_only_beside_chinese():
     assert wide.encode_target(texts) == narrow.encode_target(texts)
     assert list(map(wide.decode, wide.encode_target(texts))) == texts
     assert [extend.can_decode_full_width(original(kind)) for kind in ("t5", "spiece", "marian")] == [True, False, False]
+
+
+@pytest.mark.parametrize("kind", ["t5", "spiece"])
+def test_a_t5_gains_a_line_break_that_survives_encoding_and_storing(kind):
+    texts = ["the house\nthe cat\n\nЖук\n", "\nthe\nhouse"]
+    old = original(kind)
+    new = make_tokenizer("t5", extended(old, [], texts).files, "stored")
+    assert (old.loses_line_breaks(), new.loses_line_breaks()) == (True, False)
+    assert list(map(new.decode, new.encode_target(texts))) == texts
+    assert new.encode_source(["the house"]) == old.encode_source(["the house"])
+    assert new.piece(new.size - 1) == "\n" and new.size - 1 in new.blank_ids()
+    assert extended(new, [], texts) is new
+    later = extended(new, [], ["the\nщ"])
+    assert later.decode(later.encode_target(["the\nщ"])[0]) == "the\nщ" and later.piece(new.size - 1) == "\n"

@@ -55,3 +55,16 @@ def test_a_published_t5_writes_chinese_marks(name, tmp_path):
     assert list(map(ours.decode, ours.encode_target(targets))) == targets
     assert_alike(ours, in_transformers(ours, "t5", tmp_path), sources, targets)
     assert T5Tokenizer.from_pretrained(tmp_path)(targets)["input_ids"] == ours.encode_target(targets)
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.parametrize("marks", ["", "，"])
+def test_a_published_t5_writes_line_breaks(name, marks, tmp_path):
+    targets = ["Tips:\n1. Sleep.\n\n2. Eat well.\n", *["你好，汤姆\n好"] * len(marks)]
+    sources = ["List two tips. \r\n  Be brief. <extra_id_0>\n"] * len(targets)
+    ours = extended(import_model(name).tokenizer, sources, targets)
+    ours = extend.with_full_width_decoder(ours, marks) if marks else ours
+    assert list(map(ours.decode, ours.encode_target(targets))) == targets
+    assert_alike(ours, in_transformers(ours, "t5", tmp_path), sources, targets)
+    again = original("t5", {name: contents for name, contents in ours.files.items() if name != COLLECTED_TOKENS_FILE})
+    assert again.encode_target(targets) == ours.encode_target(targets)

@@ -61,7 +61,7 @@ def test_control_tokens_are_text_in_input_and_blank_in_output(name):
     tokenizer = imported(name).for_languages("en", "de")
     assert tokenizer.decode(tokenizer.encode_target([CONTROL_TEXT])[0]) == CONTROL_TEXT
     assert tokenizer.size == size(name)
-    assert tokenizer.blank_ids() == [token for token in range(size(name)) if not tokenizer.decode([token])]
+    assert tokenizer.blank_ids() == [token for token in range(size(name)) if not tokenizer.decode([token]).strip()]
 
 
 def test_no_merge_makes_a_control_token():

@@ -98,6 +98,11 @@ def resolve_options(overrides: Mapping[str, Any], model_options: Mapping[str, An
     return options
 
 
+def with_task(options: DecodeOptions, task: Task) -> DecodeOptions:
+    """Set the task, and the options that depend on it unless the caller or the model has set them."""
+    return replace(options, task=task)
+
+
 def max_tokens(config: ModelConfig) -> int:
     """The maximum length of a source or an output for this model."""
     return min(config.max_positions or MAX_LENGTH, MAX_LENGTH)

@@ -16,7 +16,14 @@ import numpy as np
 from transformer.data.batching import Batch, RowShape, power_of_two
 from transformer.data.store import TokenStore
 from transformer.decoding.constraints import ConstrainedPipeline, GlossaryCache, PhraseEncoder
-from transformer.decoding.options import GENERATION_NAMES, WINDOW_LINES, DecodeOptions, max_tokens, resolve_options
+from transformer.decoding.options import (
+    GENERATION_NAMES,
+    WINDOW_LINES,
+    DecodeOptions,
+    max_tokens,
+    resolve_options,
+    with_task,
+)
 from transformer.decoding.pipeline import Line, Pipeline
 from transformer.decoding.results import Translation
 from transformer.decoding.scoring import encode_sources, score_pairs
@@ -25,6 +32,7 @@ from transformer.decoding.tasks import (
     Prompt,
     check_complete,
     ignores_target_language,
+    infer_task,
     resolve_prompt,
     with_prompt,
 )
@@ -196,6 +204,7 @@ class Translator:
             overrides = {**overrides, "glossary": None}
         options = resolve_options(overrides, self.generation_config.options)
         prompt = resolve_prompt(self._stored, overrides)
+        options = with_task(options, overrides.get("task") or infer_task(self._stored, prompt))
         if ignores_target_language(overrides, prompt, self._stored) and not self._warned_of_language:
             self._warned_of_language = True
             note(

@@ -79,6 +79,10 @@ class Tokenizer(ABC):
         """Whether a model with this tokenizer is being asked to translate, as far as its prefix tells."""
         return True
 
+    def loses_line_breaks(self) -> bool:
+        """Whether a line break in a target becomes a space or `<unk>`, as it does in SentencePiece's vocabularies."""
+        return "\n" not in self.decode(self.encode_target(["a\nb"])[0])
+
     def split_language_tag(self, text: str) -> tuple[str, str]:
         """Split a text into its leading language tag, which each of its sentences needs, and the rest."""
         return "", text

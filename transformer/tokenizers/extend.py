@@ -1,7 +1,7 @@
-"""Extends an imported vocabulary with the characters and the full-width punctuation that it lacks.
+"""Extends an imported vocabulary with the characters, the line break and the full-width punctuation that it lacks.
 
 New characters become ordinary pieces. As added tokens, each would end a word, and a space would follow it in the
-output.
+output. Only the line break is an added token, since the normalizer would turn a piece for it into a space.
 """
 
 import functools
@@ -31,6 +31,7 @@ from transformer.tokenizers.huggingface import (
     TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
     AddedToken,
+    Definition,
     FastTokenizer,
     read_tokenizer_config,
     with_added_tokens,
@@ -80,6 +81,8 @@ def create_extension(tokenizer: Tokenizer) -> Extension | None:
         return _SentencePieceExtension(tokenizer, "source.spm", "target.spm")
     if isinstance(tokenizer, M2m100Tokenizer):
         return _M2m100Extension(tokenizer)
+    if isinstance(tokenizer, T5Tokenizer) and tokenizer.unknown_id is not None:
+        return _T5Extension(tokenizer)
     if isinstance(tokenizer, FastTokenizer) and tokenizer.unknown_id is not None:
         return _DefinitionExtension(tokenizer)
     return None
@@ -109,20 +112,58 @@ class _DefinitionExtension(Extension):
         return "".join(word for word, _ in splitter.pre_tokenize_str(text)) if splitter else text
 
     def _extend_files(self, pieces: Sequence[str]) -> Files:
-        old = self._tokenizer
-        definition = msgspec.json.decode(old.files[TOKENIZER_FILE])
-        vocabulary = definition["model"]["vocab"]
-        # The library numbers added tokens after the vocabulary. They must join it first, or their ids would shift.
-        if isinstance(vocabulary, list):
-            score = min(score for _, score in vocabulary) - UNKNOWN_PENALTY
-            vocabulary += [[old.piece(token), NEVER_CHOSEN_SCORE] for token in range(len(vocabulary), old.size)]
-            vocabulary += [[piece, score] for piece in pieces]
-        else:
-            vocabulary |= {old.piece(token): token for token in sorted(set(range(old.size)) - set(vocabulary.values()))}
-            vocabulary |= {piece: token for token, piece in enumerate(pieces, old.size)}
-        # The SentencePiece model is dropped, since any tool that read it would get the old ids.
-        stale = (T5_SENTENCEPIECE_FILE, FAIRSEQ_SENTENCEPIECE_FILE)
-        return with_definition({name: file for name, file in old.files.items() if name not in stale}, definition)
+        definition = msgspec.json.decode(self._tokenizer.files[TOKENIZER_FILE])
+        _append_pieces(definition, self._tokenizer, pieces)
+        return with_definition(_without_sentencepiece(self._tokenizer.files), definition)
+
+
+def _append_pieces(definition: Definition, old: Tokenizer, pieces: Sequence[str]) -> None:
+    vocabulary = definition["model"]["vocab"]
+    # The library numbers added tokens after the vocabulary. They must join it first, or their ids would shift.
+    if isinstance(vocabulary, list):
+        score = min(score for _, score in vocabulary) - UNKNOWN_PENALTY
+        vocabulary += [[old.piece(token), NEVER_CHOSEN_SCORE] for token in range(len(vocabulary), old.size)]
+        vocabulary += [[piece, score] for piece in pieces]
+    else:
+        vocabulary |= {old.piece(token): token for token in sorted(set(range(old.size)) - set(vocabulary.values()))}
+        vocabulary |= {piece: token for token, piece in enumerate(pieces, old.size)}
+
+
+def _without_sentencepiece(files: Files) -> Files:
+    """Any tool that read the SentencePiece model would get the old ids."""
+    stale = (T5_SENTENCEPIECE_FILE, FAIRSEQ_SENTENCEPIECE_FILE)
+    return {name: file for name, file in files.items() if name not in stale}
+
+
+class _T5Extension(_DefinitionExtension):
+    """Also adds a token for the line break. Only T5's files can describe its decoding to transformers."""
+
+    _has_line_breaks = False
+
+    def read(self, sources: Sequence[str], targets: Sequence[str]) -> None:
+        super().read(sources, targets)
+        self._has_line_breaks |= any("\n" in text.strip() for text in (*sources, *targets))
+
+    def tokenizer(self) -> Tokenizer:
+        extended = super().tokenizer()
+        return _with_line_break(extended) if self._has_line_breaks and extended.loses_line_breaks() else extended
+
+    def _normalize(self, text: str) -> str:
+        return super()._normalize(text.replace("\n", " "))
+
+
+def _with_line_break(tokenizer: Tokenizer) -> Tokenizer:
+    definition = msgspec.json.decode(tokenizer.files[TOKENIZER_FILE])
+    token = asdict(AddedToken(tokenizer.size, "\n"))
+    _append_pieces(definition, tokenizer, [])
+    definition["added_tokens"].append(token)
+    files = dict(tokenizer.files)
+    if listed := (settings := read_tokenizer_config(files)).get("added_tokens_decoder"):
+        listed[str(tokenizer.size)] = {name: value for name, value in token.items() if name != "id"}
+        files[TOKENIZER_CONFIG_FILE] = json.dumps(settings).encode()
+    # The word after a line break is encoded with a space before it, like any word.
+    files = _with_replacements(files, definition, tokenizer.end_id, {"\n ": "\n"})
+    return T5Tokenizer(with_added_tokens(_without_sentencepiece(files)))
 
 
 class _SentencePieceExtension(Extension):
@@ -233,22 +274,21 @@ def with_full_width_decoder(tokenizer: Tokenizer, marks: Sequence[str]) -> Token
     ASCII marks, and only the decoder changes.
     """
     definition = msgspec.json.decode(tokenizer.files[TOKENIZER_FILE])
-    replacements = [
-        {"type": "Replace", "pattern": {"Regex": _beside_letter_pattern(ASCII_MARKS[wide])}, "content": wide}
-        for wide in marks
-    ]
-    definition["decoder"] = {"type": "Sequence", "decoders": [definition["decoder"], {"type": "Fuse"}, *replacements]}
+    replacements = {_beside_letter_pattern(ASCII_MARKS[wide]): wide for wide in marks}
+    return T5Tokenizer(_with_replacements(tokenizer.files, definition, tokenizer.end_id, replacements))
+
+
+def _with_replacements(files: Files, definition: Definition, end_id: int, replacements: dict[str, str]) -> Files:
+    """Return a T5's files with a decoder that also replaces the matches of these regular expressions."""
+    steps = [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in replacements.items()]
+    definition["decoder"] = {"type": "Sequence", "decoders": [definition["decoder"], {"type": "Fuse"}, *steps]}
 
     # transformers' T5Tokenizer would use its own decoder. PreTrainedTokenizerFast follows the file, so the file must
     # also have everything else that T5Tokenizer would supply.
-    definition |= {"post_processor": eos_post_processor(tokenizer.end_id), "pre_tokenizer": T5_PRE_TOKENIZER}
-    settings = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"} | read_tokenizer_config(
-        tokenizer.files
-    )
+    definition |= {"post_processor": eos_post_processor(end_id), "pre_tokenizer": T5_PRE_TOKENIZER}
+    settings = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"} | read_tokenizer_config(files)
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-    return T5Tokenizer(
-        with_definition(tokenizer.files, definition) | {TOKENIZER_CONFIG_FILE: json.dumps(settings).encode()}
-    )
+    return with_definition(files, definition) | {TOKENIZER_CONFIG_FILE: json.dumps(settings).encode()}
 
 
 def _beside_letter_pattern(mark: str) -> str:

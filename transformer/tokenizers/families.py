@@ -106,6 +106,7 @@ class T5Tokenizer(FastTokenizer, WithLanguageTags):
         super().__init__(files)
         tags = (MADLAD_LANGUAGE_TAG.fullmatch(piece.lstrip("▁")) for piece in self._pieces.values() if "<2" in piece)
         self.languages = tuple(dict.fromkeys(tag[1] for tag in tags if tag))
+        self._has_line_break = any(token.content == "\n" for token in self.added)
 
     @classmethod
     def complete_files(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
@@ -132,7 +133,7 @@ class T5Tokenizer(FastTokenizer, WithLanguageTags):
 
     def encode_target(self, texts: Sequence[str]) -> list[list[int]]:
         # SentencePiece, which the model was trained with, drops spaces at the ends. Some of these files don't.
-        return super().encode_target([text.strip() for text in texts])
+        return super().encode_target([text.strip(" ") if self._has_line_break else text.strip() for text in texts])
 
     def translates(self, prefix: str) -> bool:
         return bool(self.languages) or "translat" in prefix.lower()

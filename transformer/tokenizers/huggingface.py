@@ -152,7 +152,7 @@ class FastTokenizer(ImportedTokenizer):
         return self._encode(texts, self.target_start)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([token for token in ids if token not in self._skipped_ids]).strip()
+        return self._tokenizer.decode([token for token in ids if token not in self._skipped_ids]).strip(" ")
 
     def piece(self, token: int) -> str:
         return self._pieces.get(token) or f"<unused {token}>"
@@ -164,7 +164,7 @@ class FastTokenizer(ImportedTokenizer):
             for token, piece in self._pieces.items()
             if not piece.strip(self.space_marks).strip() or BYTE_TOKEN.fullmatch(piece)
         ]
-        return sorted(self._skipped_ids.union(token for token in likely if not self.decode([token])))
+        return sorted(self._skipped_ids.union(token for token in likely if not self.decode([token]).strip()))
 
     def _collected_tokens(self) -> AddedTokensById:
         return {token.id: asdict(token) for token in self.added}
