@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 import transformer
-from tests.support.runs import metrics
+from tests.support.runs import ROOT, SMALL, add_fake_checkpoint, metrics
+from tests.support.tasks import GERMAN, PARAGRAPHS, QUESTIONS, read_pairs_of
 from transformer import TransformerError
+from transformer.data.tasks import has_two_languages
 from transformer.formats.base import Table
-from transformer.storage.folder import FORMAT_VERSION
+from transformer.storage.folder import FORMAT_VERSION, read_folder
 
 FIXTURES = Path(__file__).parent / "fixtures"
 VERSIONS = [FIXTURES / f"version_{version}" for version in range(1, FORMAT_VERSION + 1)]
@@ -91,3 +93,57 @@ def test_a_resumed_run_is_stored_in_todays_format_and_refuses_freeze(tmp_path):
         transformer.train(settings | {"freeze": "encoder"})
     transformer.train(settings | {"prepare_only": True})
     assert json.loads((run / "config.json").read_text())["format_version"] == FORMAT_VERSION
+
+
+@pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
+@pytest.mark.parametrize("name", ["run", "adamw", "with_data"])
+def test_a_stored_run_has_a_task(fixture, name):
+    options = read_folder(fixture / name).generation_config.options
+    assert (options["task"], "split_sentences" in options) == ("translate", False)
+
+
+def without_task(folder, pairs, **settings):
+    """Prepare a run, and remove from it what earlier releases didn't store."""
+    transformer.train(SMALL | settings | {"out": folder, "prepare_only": True, "task": "translate"}, pairs=pairs)
+    config = json.loads((folder / "config.json").read_text())
+    for name in ("task", "split_sentences"):
+        config["usage"]["options"].pop(name, None)
+    del config["training"]["corpus_tasks"], config["training"]["source_limit"], config["training"]["settings"]["task"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("pairs", "settings", "with_data", "without_data"),
+    [
+        (GERMAN, {}, {"task": "translate"}, "generate"),
+        (GERMAN, {"valid_split": 3}, {"task": "translate"}, "translate"),
+        (GERMAN, {"source_language": "en", "target_language": "de"}, {"task": "translate"}, "translate"),
+        (PARAGRAPHS, {"prefix": "Translate: "}, {"task": "translate", "split_sentences": False}, "translate"),
+        (QUESTIONS, {}, {"task": "generate"}, "generate"),
+        (read_pairs_of(ROOT / "tests/small/long.jsonl"), {"max_length": 999}, {"task": "summarize"}, "generate"),
+    ],
+)
+def test_an_earlier_run_gets_its_task_from_what_it_stored(tmp_path, pairs, settings, with_data, without_data):
+    options = read_folder(without_task(tmp_path, pairs, **settings)).generation_config.options
+    assert {name: options[name] for name in ("task", "split_sentences") if name in options} == with_data
+    shutil.rmtree(tmp_path / "data")
+    assert read_folder(tmp_path).generation_config.options["task"] == without_data
+
+
+def test_a_vocabulary_shows_two_languages_of_one_script():
+    english = "with their which there should through about people would children working before where these young"
+    english += " looking something night house water walking while other three school thought"
+    german = "nicht einem einer werden durch zwischen Kinder während sich auch nach haben wurde gegen schon zwei"
+    german += " Straße Menschen können müssen vielleicht natürlich Mädchen spielt sitzt steht trägt wieder"
+    one, two = ([f" {word}" for word in words.split()] for words in (english, f"{english} {german}"))
+    assert (has_two_languages(one), has_two_languages(two)) == (False, True)
+
+
+def test_a_task_that_was_only_guessed_is_corrected_on_resuming(tmp_path):
+    add_fake_checkpoint(without_task(tmp_path, GERMAN))
+    tokens = (tmp_path / "data/source.tokens").read_bytes()
+    transformer.train({"out": tmp_path, "prepare_only": True, "task": "generate"}, pairs=GERMAN)
+    generation_config = read_folder(tmp_path).generation_config
+    assert (generation_config.options["task"], generation_config.source_habits.sources) == ("generate", len(GERMAN))
+    assert (tmp_path / "data/source.tokens").read_bytes() == tokens

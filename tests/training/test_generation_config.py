@@ -15,47 +15,31 @@ from transformer.training.spec import RunSpec
 SUMMARISER = GenerationConfig(summarises=True, max_output_length=141, options={"min_length": 55, "no_repeat_ngram": 3})
 
 
-def fit(generation_config, source, target, config=PAPER):
+def fit(generation_config, source, target, task="summarize", config=PAPER, limit=512):
     store = TokenStore.of([[3] * source], [[3] * target])
+    generation_config = replace(generation_config, options=generation_config.options | {"task": task})
     model = StoredModel("bart", config, None, generation_config, {})
-    return fit_generation_config(RunSpec.resolve({"out": "unused", "init_from": "model"}), store, model)[0]
+    return fit_generation_config(RunSpec.resolve({"out": "unused", "init_from": "model"}), store, model, limit)[0]
 
 
-@pytest.mark.parametrize(
-    ("initial", "source", "target", "summarises"),
-    [
-        (SUMMARISER, 60, 20, True),
-        (SUMMARISER, 60, 50, False),
-        (GenerationConfig(), 60, 20, False),
-        (GenerationConfig(), 300, 40, True),
-    ],
-)
-def test_the_data_says_whether_a_model_summarises(initial, source, target, summarises):
-    assert fit(initial, source, target).summarises == summarises
+@pytest.mark.parametrize("task", ["translate", "summarize", "generate"])
+def test_only_a_summariser_keeps_the_settings_for_summaries(task):
+    fitted = fit(SUMMARISER, 60, 20, task)
+    assert fitted.summarises == ("no_repeat_ngram" in fitted.options) == (task == "summarize")
+    assert fit(GenerationConfig(), 60, 20, task).summarises == (task == "summarize")
 
 
-@pytest.mark.parametrize(
-    ("initial", "prompt", "source", "summarises"),
-    [
-        (GenerationConfig(), {"prefix": "translate Russian to English: "}, 120, False),
-        (SUMMARISER, {"prefix": "Translate: "}, 120, False),
-        (SUMMARISER, {"source_language": "ru", "target_language": "en"}, 70, False),
-        (SUMMARISER, {"source_language": "ru", "target_language": "en"}, 700, True),
-        (SUMMARISER, {"source_language": "en", "target_language": "en-GB"}, 70, True),
-    ],
-)
-def test_a_translation_from_a_badly_covered_script_is_not_a_summary(initial, prompt, source, summarises):
-    generation_config = fit(replace(initial, options=initial.options | prompt), source, 25)
-    assert (generation_config.summarises, "no_repeat_ngram" in generation_config.options) == (summarises, summarises)
+def test_decoding_cuts_a_document_only_where_training_did():
+    assert [fit(SUMMARISER, source, 20, limit=100).max_source_length for source in (99, 100)] == [512, 100]
 
 
 def test_a_summariser_may_write_what_it_was_trained_on():
-    assert fit(SUMMARISER, 400, 20).options == {"min_length": 19, "no_repeat_ngram": 3}
+    assert fit(SUMMARISER, 400, 20).options == {"min_length": 19, "no_repeat_ngram": 3, "task": "summarize"}
     assert fit(SUMMARISER, 400, 180).max_output_length == 180
 
 
 def test_the_limit_on_sources_stays_within_the_positions():
-    fitted = fit(GenerationConfig(max_source_length=100), 99, 99, replace(PAPER, max_positions=100))
+    fitted = fit(GenerationConfig(max_source_length=100), 99, 99, "translate", replace(PAPER, max_positions=100))
     assert fitted.max_source_length == 100
 
 

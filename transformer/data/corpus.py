@@ -15,7 +15,7 @@ from transformer.data.store import SIDES
 from transformer.errors import TransformerError
 from transformer.formats.base import Table
 from transformer.formats.detect import read_pairs
-from transformer.formats.lines import check_text, fingerprint, is_stream
+from transformer.formats.lines import check_text, display_name, fingerprint, is_stream
 from transformer.settings import Positive, check_settings
 from transformer.terminal import excerpt
 
@@ -28,8 +28,8 @@ UNNAMED_SET, HELD_OUT_SET = "valid", "held_out"
 Pair = tuple[str, ...]
 
 
-class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A corpus in files, or the demo. It is a `[[corpus]]` table, whose missing keys default to the run's settings."""
+class CorpusTable(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A `[[corpus]]` table, whose missing keys default to the run's settings."""
 
     train: tuple[str, ...] | str
     weight: Positive = 1.0
@@ -43,13 +43,23 @@ class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def prompt(self) -> dict[str, str]:
         return prompt_settings(self)
 
+
+class Corpus(CorpusTable, frozen=True):
+    """A corpus in files, or the demo, with all that decides how it is read."""
+
+    source_template: str | None = None
+    task: str | None = None
+
+    def for_task(self, task: str | None) -> "Corpus":
+        return msgspec.structs.replace(self, task=task)
+
     @property
     def paths(self) -> tuple[str, ...]:
         return (self.train,) if isinstance(self.train, str) else self.train
 
     @property
     def name(self) -> str:
-        return " and ".join(self.paths)
+        return " and ".join(map(display_name, self.paths))
 
     @property
     def is_demo(self) -> bool:
@@ -58,7 +68,8 @@ class Corpus(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def read(self) -> Table:
         if self.is_demo:
             return Table(None, iter(demo_pairs(self.name.removeprefix(DEMO))))
-        return read_pairs(self.paths, tuple(map(str, self.columns)) if self.columns else None, self.encoding)
+        columns = tuple(map(str, self.columns)) if self.columns else None
+        return read_pairs(self.paths, columns, self.encoding, self.source_template, self.task)
 
     def identity(self) -> str:
         """Return a fingerprint of the contents and of how they are read. Moving the files leaves it the same."""
@@ -81,6 +92,9 @@ class PairsInMemory:
         self.prompt: dict[str, str] = {}
         self._pairs = [_validate_pair(pair, f"Pair {number}") for number, pair in enumerate(pairs, 1)]
 
+    def for_task(self, _: str | None) -> "PairsInMemory":
+        return self
+
     def read(self) -> Table:
         return Table(None, iter(self._pairs))
 
@@ -92,6 +106,11 @@ class PairsInMemory:
 
 
 AnyCorpus = Corpus | PairsInMemory
+
+
+def main_corpus(corpora: Sequence[AnyCorpus]) -> AnyCorpus:
+    """The corpus whose prompt is stored. It is one without its own prompt, and so not tagged back-translations."""
+    return next((corpus for corpus in corpora if not corpus.prompt), corpora[0])
 
 
 def prompt_settings(settings: object) -> dict[str, str]:
@@ -114,6 +133,7 @@ class PairCounts:
     direction: tuple[str, ...] | None = None  # These are the names of the source and target columns.
     first: Pair | None = None
     warnings: list[str] = field(default_factory=list)
+    cut: int = 0  # This counts the kept pairs whose source was cut at the length limit.
     lossy: int = 0  # This counts the kept pairs with text that an imported vocabulary can't encode.
     lost: dict[str, int] = field(default_factory=dict)  # This counts each character that can't be encoded.
 
@@ -236,7 +256,7 @@ def _check_valid_sets(sets: Sequence[ValidSet]) -> None:
         paths = each.corpus.paths
         if len(paths) not in (1, 2) or not all(paths):
             raise TransformerError(
-                f"A validation set is one file of pairs or two aligned files, not {list(paths)}. "
+                f"A validation set is one file of pairs or two aligned files, not {list(map(display_name, paths))}. "
                 "Several sets need names: --valid news=a.tsv captions=b.en,b.de"
             )
         if index and not each.name:

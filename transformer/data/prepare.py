@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_NORMALIZER = Normalizer(CorpusStatistics())
 LOSSY_PAIRS_EXAMINED = 1000  # Lost characters are counted in only this many pairs, since that is slow.
+MAX_LONG_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -102,12 +103,11 @@ def hold_out(selection: Selection, count: int) -> list[Pair]:
     return pairs
 
 
-def sample_pairs(selection: Selection, size: int, seed: int, may_fit: Callable[[str], bool]) -> list[tuple[int, Pair]]:
-    """Draw a reservoir sample of the pairs whose two sides pass `may_fit`. Each comes with its corpus's index."""
+def sample_pairs(pairs: Iterable[tuple[int, Pair]], size: int, seed: int) -> list[tuple[int, Pair]]:
+    """Draw a reservoir sample of the pairs, each of which comes with its corpus's index."""
     rng = random.Random(seed)
     sample: list[tuple[int, Pair]] = []
-    fitting = (indexed for indexed in selection.indexed_pairs() if all(map(may_fit, indexed[1])))
-    for seen, indexed in enumerate(fitting, 1):
+    for seen, indexed in enumerate(pairs, 1):
         if seen <= size:
             sample.append(indexed)
         elif (index := math.floor(rng.random() * seen)) < size:
@@ -137,16 +137,23 @@ class PairEncoder:
     normalize: Callable[[str], str]
     prefix: str
     max_length: int
+    max_source_length: int | None = None  # Documents and prompts have this limit of their own.
+    cuts_sources: bool = False  # Whether a source over that limit is cut, as in decoding, instead of being skipped.
 
     def __call__(self, pairs: Sequence[Pair], tally: PairCounts) -> tuple[Sentences, Sentences]:
-        """Return the token ids of the pairs that are within the length limit."""
+        """Return the token ids of the pairs that are within the length limits."""
         sources = self.tokenizer.encode_source([self.prefix + self.normalize(source) for source, _ in pairs])
         targets = self.tokenizer.encode_target([target for _, target in pairs])
         kept_sources, kept_targets, unknown = [], [], self.tokenizer.unknown_id
+        limit = self.max_source_length or self.max_length
         for pair, source, target in zip(pairs, sources, targets, strict=True):
-            if max(len(source), len(target)) > self.max_length:
-                tally.skip(f"longer than {self.max_length} tokens (--max-length)")
+            is_long = len(source) > limit
+            if len(target) > self.max_length or (is_long and not self.cuts_sources):
+                tally.skip(self._skip_reasons[len(target) <= self.max_length])
                 continue
+            if is_long:
+                del source[limit - 1 : -1]  # The last token is end-of-sentence.
+                tally.cut += 1
             kept_sources.append(source)
             kept_targets.append(target)
             if unknown is not None and (unknown in source or unknown in target):
@@ -155,6 +162,26 @@ class PairEncoder:
                     self._count_lost(pair, tally)
         tally.kept += len(kept_sources)
         return kept_sources, kept_targets
+
+    def warn_of_lengths(self, tally: PairCounts) -> None:
+        """Call this after the last pair. A few overlong pairs are normal only among sentences."""
+        skipped = sum(tally.skipped.get(reason, 0) for reason in set(self._skip_reasons))
+        total = tally.kept + skipped
+        if tally.cut:
+            tally.warnings.append(
+                f"{tally.cut:,} of the {total:,} sources were cut to {self.max_source_length:,} tokens, as they "
+                "will be in decoding (--max-source-length)."
+            )
+        if skipped > (0 if self.max_source_length else MAX_LONG_SHARE * total):
+            tally.warnings.append(f"{skipped:,} of the {total:,} pairs were skipped because they are too long.")
+
+    @property
+    def _skip_reasons(self) -> tuple[str, str]:
+        """The reason for skipping a long target, and that for a long source."""
+        too_long = f"longer than {self.max_length} tokens (--max-length)"
+        if self.max_source_length in (None, self.max_length):
+            return too_long, too_long
+        return f"with a target {too_long}", f"with a source over {self.max_source_length} tokens (--max-source-length)"
 
     def _count_lost(self, pair: Pair, tally: PairCounts) -> None:
         for text, encode in zip(pair, (self.tokenizer.encode_source, self.tokenizer.encode_target), strict=True):
@@ -183,6 +210,7 @@ def tokenize_corpora(
                     show(sum(each.kept for each in tallies))
                 if not tally.kept:
                     raise TransformerError(tally.counts(corpus.name))
+                encode.warn_of_lengths(tally)
 
     write_store(folder, chunks(), encoders[0].tokenizer.size)
     return tallies, total - unseen.total()

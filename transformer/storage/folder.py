@@ -24,7 +24,8 @@ CONFIG = "config.json"
 class GenerationConfig:
     """How a model expects to be decoded. It is stored in `config.json` under "usage", so its field names are fixed."""
 
-    # These are the statistics of the training sources, for normalising input. An imported model has none.
+    # These are the statistics of the training sources, for normalising input. They are None if the sources weren't
+    # normalised, as for the task `generate` and for an imported model.
     source_habits: CorpusStatistics | None = field(default=None, kw_only=True)
     max_source_length: int = 512  # A line with more tokens is split.
     length_margin: int = 64  # Output is capped at twice the source's tokens, plus this.
@@ -37,6 +38,7 @@ class GenerationConfig:
     summarises: bool = False  # A line is one text, so a long one is truncated instead of being split.
     prefixes: dict[str, str] = field(default_factory=dict)  # These are task prefixes, under keys such as "en to de".
     added_rows: tuple[int, ...] = ()  # These are the token ids that --extend-vocabulary added in this run.
+    source_template: str | None = None  # The run built its sources from records' fields with this template.
 
 
 @dataclass(frozen=True)
@@ -104,10 +106,7 @@ def read_folder(folder: Path) -> StoredModel:
         tokenizer = make_tokenizer(config.tokenizer, files, str(folder))
     except (OSError, ValueError) as error:
         raise TransformerError(f"{folder}: its {CONFIG} or tokenizer is damaged: {first_line(error)}") from error
-    generation_config = config.usage
-    if config.format_version < FORMAT_VERSION and not generation_config.source_habits:
-        statistics = migrate.recover_statistics(folder, tokenizer, generation_config.options.get("prefix", ""))
-        generation_config = replace(generation_config, source_habits=statistics)
+    generation_config = migrate.migrate_generation_config(folder, config, tokenizer)
     return StoredModel(config.family, config.model, tokenizer, generation_config, {})
 
 

@@ -6,37 +6,90 @@ release 0.1 could read, so each step below looks at the fields that a folder has
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from transformer.data.corpus import Pair
 from transformer.data.store import MANIFEST, Side, open_store, store_checksums
+from transformer.data.tasks import SAMPLE_PAIRS, are_paragraphs, has_two_languages, task_of_pairs, task_of_prefix
+from transformer.text.languages import same_language
 from transformer.text.normalize import INVISIBLE_CHARACTERS, MARKS, CorpusStatistics, corpus_statistics
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import RESERVED_TOKENS, BpeTokenizer
+
+if TYPE_CHECKING:
+    from transformer.storage.folder import FolderConfig, GenerationConfig
 
 SAMPLED_SOURCES, SAMPLED_SPAN = 4000, 2**20  # The sample is spread evenly over the first SAMPLED_SPAN sources.
 # Release 0.1 and later releases read different pairs from files with these suffixes.
 READ_DIFFERENTLY = (".tmx", ".po", ".pot", ".xlf", ".xliff")
 
 
-def recover_statistics(folder: Path, tokenizer: Tokenizer, prefix: str) -> CorpusStatistics | None:
-    """Release 0.1 stored no statistics of the sources. Estimate them from `data/`, or else from the vocabulary."""
-    if not isinstance(tokenizer, BpeTokenizer):
-        return None
-    if sources := _sample_sources(folder / "data", tokenizer.size):
-        return corpus_statistics(tokenizer.decode(ids).removeprefix(prefix) for ids in sources)
-    return statistics_from_vocabulary(map(tokenizer.piece, range(RESERVED_TOKENS, tokenizer.size)))
+def migrate_generation_config(folder: Path, config: "FolderConfig", tokenizer: Tokenizer) -> "GenerationConfig":
+    """Add the task, and the statistics that release 0.1 lacked. A saved copy of an imported model needs neither."""
+    usage, is_ours = config.usage, isinstance(tokenizer, BpeTokenizer)
+    if "task" in usage.options or not (config.training or config.family == "transformer"):
+        return usage
+    usage = replace(usage, options=usage.options | _recover_task(folder, usage, tokenizer))
+    # Release 0.1 trained on sources as they were, so a model that doesn't translate gets them as they are.
+    if is_ours and not usage.source_habits and usage.options["task"] != "generate":
+        usage = replace(usage, source_habits=_recover_statistics(folder, usage, tokenizer))
+    return usage
 
 
-def _sample_sources(data: Path, vocab_size: int) -> list[list[int]]:
-    """Sample the stored sources. The sample is empty if the token store is missing or clearly damaged."""
+def _recover_task(folder: Path, usage: "GenerationConfig", tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return the options that a new run would store, from the best evidence that the folder still has."""
+    options = usage.options
+    languages = options.get("source_language"), options.get("target_language")
+    pairs = _sample_pairs(folder, usage, tokenizer, SAMPLE_PAIRS) or _held_out_pairs(folder)
+    if asked := task_of_prefix(options.get("prefix", "")) or (usage.summarises and "summarize"):
+        task = asked
+    elif pairs:
+        task = task_of_pairs(pairs, languages).task
+    elif all(languages):
+        task = "generate" if same_language(*languages) else "translate"
+    elif isinstance(tokenizer, BpeTokenizer):
+        task = "translate" if has_two_languages(_learnt_pieces(tokenizer)) else "generate"
+    else:
+        task = "translate" if tokenizer.languages or tokenizer.kind == "marian" else "generate"
+    has_paragraphs = task == "translate" and are_paragraphs([source for source, _ in pairs], languages[0])
+    return {"task": task} | ({"split_sentences": False} if has_paragraphs else {})
+
+
+def _recover_statistics(folder: Path, usage: "GenerationConfig", tokenizer: Tokenizer) -> CorpusStatistics:
+    """Estimate the statistics of the sources from `data/`, or else from the vocabulary."""
+    if pairs := _sample_pairs(folder, usage, tokenizer, SAMPLED_SOURCES):
+        return corpus_statistics(source for source, _ in pairs)
+    return statistics_from_vocabulary(_learnt_pieces(tokenizer))
+
+
+def _learnt_pieces(tokenizer: Tokenizer) -> list[str]:
+    return list(map(tokenizer.piece, range(RESERVED_TOKENS, tokenizer.size)))
+
+
+def _sample_pairs(folder: Path, usage: "GenerationConfig", tokenizer: Tokenizer, size: int) -> list[Pair]:
+    """Sample the stored pairs. The sample is empty if the token store is missing or clearly damaged."""
     try:
-        sources = open_store(data, vocab_size).source
+        store = open_store(folder / "data", tokenizer.size)
     except (OSError, ValueError):
         return []
-    side = Side(sources.tokens, sources.lengths[:SAMPLED_SPAN])
-    sample = [side.sentence(index) for index in range(0, len(side.lengths), len(side.lengths) // SAMPLED_SOURCES + 1)]
-    return sample if all(ids and min(ids) > 0 and max(ids) < vocab_size for ids in sample) else []
+    count = min(len(store.source.lengths), len(store.target.lengths), SAMPLED_SPAN)
+    sides = [Side(side.tokens, side.lengths[:count]) for side in (store.source, store.target)]
+    sample = [[side.sentence(index) for side in sides] for index in range(0, count, count // size + 1)]
+    if not all(ids and ids[-1] == tokenizer.end_id and max(ids) < tokenizer.size for pair in sample for ids in pair):
+        return []
+    prefix = usage.options.get("prefix", "")
+    pairs = [(tokenizer.decode(source).removeprefix(prefix), tokenizer.decode(target)) for source, target in sample]
+    return [pair for pair in pairs if all(pair)]
+
+
+def _held_out_pairs(folder: Path) -> list[Pair]:
+    try:
+        records = map(json.loads, (folder / "held_out.jsonl").read_bytes().splitlines()[:SAMPLE_PAIRS])
+        return [(record["source"], record["target"]) for record in records]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
 
 
 def statistics_from_vocabulary(tokens: Iterable[str]) -> CorpusStatistics:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from transformer.data.corpus import Corpus, ValidSet
+from transformer.data.corpus import CorpusTable, ValidSet
 from transformer.decoding.options import SourceLength, Task
 from transformer.model.config import Activation, Positions
 from transformer.settings import (
@@ -57,7 +57,7 @@ class DataSettings:
     checkpoint. NAME.prefix=TEXT sets a set's prefix; .columns, .encoding and the two languages work in the same way."""
     valid_split: Count | None = None
     """Hold out this many training pairs as the first validation set. They share no source with the other pairs."""
-    corpus: Annotated[tuple[Corpus, ...], NO_FLAG] = ()
+    corpus: Annotated[tuple[CorpusTable, ...], NO_FLAG] = ()
     """Several corpora, as [[corpus]] tables in the TOML file."""
     columns: Annotated[tuple[str | int, ...] | None, "COLUMN"] = None
     """The source column and the target column, as names, language tags, or numbers from 1."""
@@ -68,9 +68,10 @@ class DataSettings:
     exclude: tuple[File, ...] = ()
     """Test sets, as pairs or as lines of either side. Training pairs that share a text with them are removed."""
     task: Task | None = None
-    """What the model is trained to do. It is stored with the run. The default is inferred from the data."""
+    """What the model is trained to do, which decides how text is read in training and in decoding. It is stored with
+    the run. The default is inferred from the prefix, the languages, the data and the initial model."""
     source_template: Annotated[str, "TEMPLATE"] | None = None
-    """Build each source from several fields of a record, as in '{instruction}\\n\\n{input}'."""
+    """Build each source from several fields of a record, as in '{instruction}\\n\\n{input}'. The run stores it."""
     prefix: str | None = None
     """Text to put before each source. It is stored with the run, and decoding uses it too."""
     source_language: LanguageCode | None = None
@@ -78,9 +79,11 @@ class DataSettings:
     target_language: LanguageCode | None = None
     """The language of the targets. It also chooses BLEU's tokeniser."""
     max_length: Annotated[int, Meta(ge=2, le=2048)] = 256
-    """Skip pairs with more tokens than this on either side."""
+    """Skip pairs with more tokens than this on either side. Unless you set it, only translation limits its sources by
+    it: other tasks read them up to --max-source-length. A summariser's source is cut instead of being skipped."""
     max_source_length: SourceLength | None = None
-    """Decoding splits lines with more tokens than this. The default is about the longest training source."""
+    """The most tokens that the model reads at once. For translation, the default is about the longest training source.
+    For other tasks it is the initial model's limit, and at least 512."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The model that a run begins with: a new one, with a trained or reused tokenizer, or the one to fine-tune."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from transformer.errors import TransformerError
 from transformer.interop.families import TRANSFORMER
 from transformer.interop.importer import import_model
 from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
-from transformer.loading import read_model
 from transformer.model.config import ModelConfig
 from transformer.parallel.hosts import note_once
 from transformer.settings import flag
@@ -30,6 +30,7 @@ from transformer.training.languages import has_corpus_prompts, with_prompts
 from transformer.training.spec import RunSpec
 
 STATISTICS_SAMPLE = 50_000
+SOURCE_CHARACTERS_SAMPLED = 1000  # Whole documents would fill the memory.
 # A tokenizer is trained again if more than this share of its text was in pairs that then prove too long.
 MAX_SKIPPED_SHARE = 0.01
 # New embeddings get this share of the old ones' standard deviation. At 0, the new tokens couldn't be told apart.
@@ -43,23 +44,24 @@ class InitialModel(NamedTuple):
     checksum: int | None = None  # The checksum of the parameters to fine-tune, before any tokens are added.
 
 
-def initial_model(spec: RunSpec, selection: Selection, earlier: InitialModel | None = None) -> InitialModel:
-    """Build the model to train from scratch, or load the one to fine-tune.
+def initial_model(
+    spec: RunSpec, selection: Selection, pretrained: StoredModel | None, earlier: InitialModel | None = None
+) -> InitialModel:
+    """Build the model to train from scratch, or adapt the `pretrained` one, which --init-from names.
 
     `earlier` is from a start with the same data and tokenizer settings. Its tokenizer and its corpus statistics are
     reused, which saves reading the corpus again.
     """
-    if not spec.init_from:
+    if pretrained is None:
         return _from_scratch(spec, selection, earlier.model if earlier else None)
-    model, prompts = with_prompts(spec, selection.corpora, read_model(spec.init_from))
-    check_architecture(spec, model.config, spec.init_from)
+    model, prompts = with_prompts(spec, selection.corpora, pretrained)
+    check_architecture(spec, model.config, str(spec.init_from))
     initial_checksum = checksum(model.params)
     reusable = earlier.model if earlier and earlier.checksum == initial_checksum else None
     if reusable:
         statistics = reusable.generation_config.source_habits
-    else:
-        statistics = model.generation_config.source_habits or CorpusStatistics()
-        statistics += _statistics(_sample_pairs(spec, selection, STATISTICS_SAMPLE))
+    elif statistics := _statistics(spec, _sample_pairs(spec, selection, STATISTICS_SAMPLE)):
+        statistics += model.generation_config.source_habits or CorpusStatistics()
     model = model.with_generation(source_habits=statistics, added_rows=())
     model = replace(model, config=replace(model.config, dropout=spec.dropout))
     if spec.extend_vocabulary:
@@ -78,10 +80,11 @@ def _from_scratch(spec: RunSpec, selection: Selection, earlier: StoredModel | No
         tokenizer = model.tokenizer if spec.tokenizer else earlier.tokenizer
         statistics = earlier.generation_config.source_habits
     elif spec.tokenizer:
-        tokenizer, statistics = model.tokenizer, _statistics(_sample_pairs(spec, selection, STATISTICS_SAMPLE))
+        tokenizer, statistics = model.tokenizer, _statistics(spec, _sample_pairs(spec, selection, STATISTICS_SAMPLE))
     else:
         sample = _sample_pairs(spec, selection, spec.tokenizer_sample)
-        normalize = Normalizer(statistics := _statistics(sample))
+        statistics = _statistics(spec, sample)
+        normalize = Normalizer(statistics) if statistics else str
         prefixes = [prompt.prefix if has_corpus_prompts(selection.corpora) else "" for prompt in prompts]
         pairs: list[Pair] = [(prefixes[index] + normalize(source), target) for index, (source, target) in sample]
         tokenizer = _train_tokenizer(spec, pairs)
@@ -133,26 +136,38 @@ def _sample_pairs(spec: RunSpec, selection: Selection, size: int) -> list[tuple[
     def may_fit(text: str) -> bool:
         return len(text) <= limit or (len(text) <= MAX_TOKEN_LENGTH * limit and len(text.split()) <= limit)
 
-    return sample_pairs(selection, size, spec.seed, may_fit)
+    def fitting() -> Iterator[tuple[int, Pair]]:
+        for index, (source, target) in selection.indexed_pairs():
+            if spec.corpus_tasks[index] == "translate":
+                if may_fit(source) and may_fit(target):
+                    yield index, (source, target)
+            elif may_fit(target):
+                yield index, (source[:SOURCE_CHARACTERS_SAMPLED], target)
+
+    return sample_pairs(fitting(), size, spec.seed)
 
 
-def _statistics(sample: list[tuple[int, Pair]]) -> CorpusStatistics:
+def _statistics(spec: RunSpec, sample: list[tuple[int, Pair]]) -> CorpusStatistics | None:
+    """A model for the task `generate` has none, so that its sources aren't normalised."""
+    if spec.run_task == "generate":
+        return None
     return corpus_statistics(source for _, (source, _) in sample[:: len(sample) // STATISTICS_SAMPLE + 1])
 
 
 def _train_tokenizer(spec: RunSpec, pairs: list[Pair]) -> Tokenizer:
-    def train(pairs: list[Pair]) -> Tokenizer:
+    def train(pairs: Sequence[Pair]) -> Tokenizer:
         return train_bpe([text for pair in pairs for text in pair], spec.vocab_size or 0, spec.max_han_piece)
 
     def fits(text: str) -> bool:
         is_short = len(text.encode()) + 2 <= spec.max_length  # A token is at least one byte.
         return is_short or len(tokenizer.encode_source([text])[0]) <= spec.max_length
 
-    def characters(pairs: list[Pair]) -> int:
+    def characters(pairs: Sequence[Pair]) -> int:
         return sum(len(text) for pair in pairs for text in pair)
 
     tokenizer = train(pairs)
-    fitting = [pair for pair in pairs if all(map(fits, pair))]
+    limits_sources = set(spec.corpus_tasks) == {"translate"}
+    fitting = [(source, target) for source, target in pairs if fits(target) and (not limits_sources or fits(source))]
     skipped_much = characters(fitting) < (1 - MAX_SKIPPED_SHARE) * characters(pairs)
     return train(fitting) if fitting and skipped_much else tokenizer
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from transformer.data.corpus import PROMPT_SETTINGS, AnyCorpus
+from transformer.data.corpus import PROMPT_SETTINGS, AnyCorpus, main_corpus
 from transformer.decoding.tasks import (
     ANY_LANGUAGE,
     LANGUAGES,
@@ -102,11 +102,6 @@ def _base_language(code: str | None) -> str | None:
 
 def has_corpus_prompts(corpora: Sequence[AnyCorpus]) -> bool:
     return any(corpus.prompt for corpus in corpora)
-
-
-def main_corpus(corpora: Sequence[AnyCorpus]) -> AnyCorpus:
-    """The corpus whose prompt is stored. It is one without its own prompt, and so not tagged back-translations."""
-    return next((corpus for corpus in corpora if not corpus.prompt), corpora[0])
 
 
 def with_prompts(spec: RunSpec, corpora: Sequence[AnyCorpus], model: StoredModel) -> tuple[StoredModel, list[Prompt]]:

@@ -10,7 +10,6 @@ from transformer.data.corpus import Corpus
 from transformer.data.prepare import PreparedData
 from transformer.data.store import TokenStore
 from transformer.decoding.options import max_tokens
-from transformer.decoding.tasks import stored_prompt
 from transformer.interop.families.family import Family
 from transformer.interop.generation import TRANSFORMERS_SEARCH_DEFAULTS
 from transformer.kernels.backend_selection import training_precision
@@ -18,7 +17,6 @@ from transformer.kernels.hardware import Hardware
 from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, param_shapes
 from transformer.storage.folder import GenerationConfig, StoredModel
-from transformer.text.languages import same_language
 from transformer.tokenizers.base import Tokenizer
 from transformer.training.spec import RunSpec
 
@@ -27,10 +25,6 @@ LORA_LEARNING_RATE = 2e-3  # It suits every family, since an adapter is scaled b
 MAX_PARAMS_PER_TOKEN = 50  # Good runs on small corpora have fewer than 10.
 TARGETS_SAMPLED = 1_000_000
 MAX_UNKNOWN_SHARE = 0.01  # The share of targets with <unk> at which the user is warned.
-
-# Summaries have under this share of their sources' tokens. So may translations from a script that the vocabulary
-# covers badly, so a model becomes a summariser only if its sources are also as long as documents.
-SUMMARY_SHARE, DOCUMENT_TOKENS = 0.5, 100
 SUMMARY_OPTIONS = ("min_length", "no_repeat_ngram", "alpha")
 
 
@@ -112,47 +106,49 @@ def unknown_token_warnings(spec: RunSpec, tokenizer: Tokenizer, store: TokenStor
     return [f"Warning: {share:.0%} of the targets have <unk>, so the model can't learn to write them. {remedy}"]
 
 
-def fit_generation_config(spec: RunSpec, store: TokenStore, model: StoredModel) -> tuple[GenerationConfig, list[str]]:
+def fit_generation_config(
+    spec: RunSpec, store: TokenStore, model: StoredModel, source_limit: int
+) -> tuple[GenerationConfig, list[str]]:
     """Set decoding's length limits from the training data. Also returns messages for the user."""
     sources, targets = store.source.lengths, store.target.lengths
-    initial, notes = _adapt_to_task(model, sources, targets)
+    initial, notes = _adapt_to_task(model, targets)
     if not spec.init_from:
         initial = replace(initial, max_source_length=32, length_margin=16, max_output_length=2048)
+    max_source_length = max(round_up(sources.max(), 16), initial.max_source_length)
+    translates = initial.options["task"] == "translate"
+    if not translates:
+        # If training cut its sources, decoding cuts them at the same place.
+        was_cut = initial.summarises and sources.max() == source_limit
+        max_source_length = source_limit if was_cut else max(source_limit, model.generation_config.max_source_length)
     fitted = replace(
         initial,
-        max_source_length=min(max(round_up(sources.max(), 16), initial.max_source_length), max_tokens(model.config)),
+        max_source_length=min(max_source_length, max_tokens(model.config)),
         length_margin=max(int(np.quantile(targets - 2 * sources, 0.999, method="higher")) + 8, initial.length_margin),
         max_output_length=max(int(targets.max()), initial.max_output_length),
     )
-    if spec.init_from and not spec.max_source_length and fitted.max_source_length > initial.max_source_length:
+    was_raised = fitted.max_source_length > initial.max_source_length and not spec.max_source_length
+    if spec.init_from and translates and was_raised:
         notes.append(
-            f"Warning: decoding will split only lines of over {fitted.max_source_length} tokens, where the initial "
+            f"Warning: decoding will read up to {fitted.max_source_length} tokens at once, where the initial "
             f"model's limit was {initial.max_source_length}. If this run is too short to learn such lines, give "
             f"--max-source-length {initial.max_source_length}, here or in decoding."
         )
     return fitted, notes
 
 
-def _adapt_to_task(model: StoredModel, sources: np.ndarray, targets: np.ndarray) -> tuple[GenerationConfig, list[str]]:
+def _adapt_to_task(model: StoredModel, targets: np.ndarray) -> tuple[GenerationConfig, list[str]]:
     """Fine-tuning may turn a model into a summariser, or a summariser into something else."""
-    config, prompt = model.generation_config, stored_prompt(model)
-    shortens = targets.sum() < SUMMARY_SHARE * sources.sum() and "translat" not in prompt.prefix.lower()
-    languages = prompt.source_language, prompt.target_language
-    has_documents = np.median(sources) >= DOCUMENT_TOKENS
-    changes_language = all(languages) and not same_language(*languages)
-    if shortens and config.summarises and (has_documents or not changes_language):
+    config = model.generation_config
+    summarises = config.options["task"] == "summarize"
+    if not config.summarises:
+        return replace(config, summarises=summarises), []
+    if summarises:
         min_length = min(config.options.get("min_length", 1), int(targets.min()) - 1)
         return replace(config, options=config.options | {"min_length": min_length}), []
-    if shortens and has_documents:
-        message = "The targets look like summaries, so decoding won't split long lines."
-        return replace(config, summarises=True), [message]
-    if not config.summarises:
-        return config, []
     options = TRANSFORMERS_SEARCH_DEFAULTS | {
         name: value for name, value in config.options.items() if name not in SUMMARY_OPTIONS
     }
     longest, margin = max_tokens(model.config), GenerationConfig.length_margin
     return replace(config, summarises=False, options=options, max_output_length=longest, length_margin=margin), [
-        "The targets don't look like summaries, so decoding will split long lines, and won't use the initial model's "
-        "settings for the length of a summary or against repetition."
+        "Decoding won't use the initial model's settings for the length of a summary or against repetition."
     ]

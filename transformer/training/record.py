@@ -20,6 +20,7 @@ from transformer.data.batching import Position
 from transformer.data.corpus import Pair
 from transformer.data.prepare import read_manifest
 from transformer.data.store import MANIFEST, STORE_FILES
+from transformer.decoding.options import Task
 from transformer.decoding.tasks import Prompt
 from transformer.errors import TransformerError
 from transformer.files import write_atomically, write_json
@@ -127,6 +128,8 @@ class RunRecord:
     initial_weights: int | None = None  # The checksum of the parameters that were fine-tuned.
     held_out: int | None = None  # The checksum of the pairs that --valid-split took.
     tasks: list[Prompt] = field(default_factory=list)  # Each corpus's resolved prompt, if any corpus sets its own.
+    corpus_tasks: tuple[Task, ...] = ()  # A run that began without them goes on reading its files as it did.
+    source_limit: int | None = None  # Sources were read up to this many tokens, except for translation.
 
 
 class StoredRun(NamedTuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from transformer.loading import read_model
 from transformer.settings import flag
 from transformer.storage.checkpoints import DamagedCheckpoint, read_record, saved_steps
 from transformer.storage.params import checksum
-from transformer.training.config import ARCHITECTURE, TOKENIZER_TRAINING
+from transformer.terminal import excerpts
+from transformer.training.config import ARCHITECTURE, TOKENIZER_TRAINING, TrainSettings, preset_values
 from transformer.training.initial_model import check_architecture, read_tokenizer_model
 from transformer.training.languages import check_same_languages
 from transformer.training.optimizer import schedule_factor
@@ -35,6 +37,7 @@ COMPARED_OTHERWISE = (
     "exclude",
     "init_from",
     "tokenizer",
+    "task",
     *LANGUAGES,
 )
 # These don't change what a step computes.
@@ -86,6 +89,19 @@ def update_record(spec: RunSpec, fingerprints: Fingerprints, record: RunRecord) 
     return replace(record, settings=settings, plan=plan, identities=fingerprints), notes
 
 
+def describe_inherited(requested: RunSpec, spec: RunSpec) -> list[str]:
+    """Name the settings that the user once chose and has now left out. The preset's own values need no mention."""
+    defaults = vars(TrainSettings(**preset_values(spec.preset or "tiny", fine_tuning=bool(spec.init_from))))
+    values, shown = spec.to_json(), []
+    for name, value in values.items():
+        if getattr(spec, name) in (getattr(requested, name), defaults[name]):
+            continue
+        words = value if isinstance(value, list) else [value]
+        is_plain = not any(isinstance(word, dict) or word is True for word in words)
+        shown.append(shlex.join([flag(name), *(map(str, words) if is_plain else ())]).replace("--corpus", "[[corpus]]"))
+    return [f"Resuming with the run's own settings: {excerpts(shown)}."] if shown else []
+
+
 def check_same_tokens(spec: RunSpec, record: RunRecord, data: PreparedData) -> str:
     """Check data that had to be prepared again. Returns a message for the user."""
     if record.data_checksums is None:
@@ -126,6 +142,9 @@ def _changed_settings(spec: RunSpec, record: RunRecord) -> list[str]:
     changed = [name for name in now if name not in ignored and before[name] != now[name]]
     if changed and now["preset"] != before["preset"]:
         changed = ["preset", *(name for name in changed if name in spec.overrides)]
+    if spec.task and (other := set(record.corpus_tasks) - {spec.task}):
+        before = before | {"task": min(other)}
+        changed.insert(0, "task")
     if not _is_the_runs_tokenizer(spec.tokenizer, before["tokenizer"], record):
         changed.insert(0, "tokenizer")
     if not _same_initial_model(spec.init_from, before["init_from"], record):

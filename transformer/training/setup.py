@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import jax
 import msgspec
 
 from transformer.cleaning.filters import CorpusCleaner
-from transformer.data.corpus import Pair
+from transformer.data.corpus import Pair, main_corpus
 from transformer.data.prepare import (
     Manifest,
     PairEncoder,
@@ -26,19 +27,19 @@ from transformer.data.prepare import (
     write_prepared,
 )
 from transformer.data.store import MANIFEST, STORE_FILES, store_checksums
-from transformer.decoding.options import check_lengths, max_tokens
+from transformer.decoding.options import Task, check_lengths, max_tokens
 from transformer.decoding.tasks import Prompt, stored_prompt
 from transformer.errors import TransformerError
 from transformer.interop.families import FAMILIES
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.backend_selection import training_backend
 from transformer.kernels.hardware import Hardware, hardware_of
+from transformer.loading import read_model
 from transformer.parallel import hosts
 from transformer.parallel.devices import Devices, configure, local_devices
-from transformer.settings import flag
 from transformer.storage.checkpoints import saved_steps
 from transformer.storage.folder import StoredModel
-from transformer.terminal import excerpts
+from transformer.text.normalize import CorpusStatistics
 from transformer.training.config import TOKENIZER_TRAINING
 from transformer.training.initial_model import InitialModel, initial_model
 from transformer.training.languages import (
@@ -46,7 +47,6 @@ from transformer.training.languages import (
     describe_languages,
     describe_mix,
     has_corpus_prompts,
-    main_corpus,
 )
 from transformer.training.lora import Trainable, partition_shapes
 from transformer.training.optimizer import OptimizerSettings
@@ -64,9 +64,10 @@ from transformer.training.record import (
     read_stored_run,
     write_stored_run,
 )
-from transformer.training.resume import check_same_run, check_same_tokens, update_record
-from transformer.training.spec import SETTINGS, RunSpec
+from transformer.training.resume import check_same_run, check_same_tokens, describe_inherited, update_record
+from transformer.training.spec import RunSpec
 from transformer.training.step import StepSettings, TokenDropout
+from transformer.training.tasks import RunTasks, describe_task, infer_tasks, source_limit, with_task
 from transformer.training.validation import (
     ValidationSet,
     ValidationText,
@@ -142,8 +143,10 @@ def draft_run(spec: RunSpec, hardware: Hardware) -> Iterator[Run]:
 
 
 def start_run(spec: RunSpec, hardware: Hardware, workdir: Path) -> Run:
-    splits = _read_splits(spec, data_fingerprints(spec))
-    return _plan_run(spec, splits, initial_model(spec, splits.training), hardware, workdir)
+    fingerprints = data_fingerprints(spec)
+    spec, pretrained, tasks = _with_tasks(spec)
+    splits = _read_splits(spec, fingerprints)
+    return _plan_run(spec, splits, initial_model(spec, splits.training, pretrained), tasks, hardware, workdir)
 
 
 def continue_prepared(spec: RunSpec, stored: StoredRun, hardware: Hardware, workdir: Path) -> Run:
@@ -154,48 +157,78 @@ def continue_prepared(spec: RunSpec, stored: StoredRun, hardware: Hardware, work
             f"{spec.out} holds a run that has no checkpoint yet, so --out alone can't resume it. "
             "Repeat the run's whole command."
         )
-    same_split = replace(record.identities, tokenizer="") == fingerprints
+    spec, pretrained, tasks = _with_tasks(spec)
+    reads_alike = (spec.corpus_tasks, spec.source_template) == (record.corpus_tasks, record.settings["source_template"])
+    same_split = reads_alike and replace(record.identities, tokenizer="") == fingerprints
     splits = _read_splits(spec, fingerprints, read_held_out(spec.folder, record.held_out) if same_split else [])
     earlier = InitialModel(stored.model, record.tasks, record.initial_weights)
-    initial = initial_model(
-        spec, splits.training, earlier if _can_reuse_tokenizer(spec, fingerprints, record) else None
-    )
-    return _plan_run(spec, splits, initial, hardware, workdir)
+    reusable = earlier if reads_alike and _can_reuse_tokenizer(spec, fingerprints, record) else None
+    return _plan_run(spec, splits, initial_model(spec, splits.training, pretrained, reusable), tasks, hardware, workdir)
 
 
 def resume_run(requested: RunSpec, stored: StoredRun, workdir: Path) -> Run:
     """Go on from a checkpoint, with the settings in the run's record and the tokens in its `data/` folder."""
     model, record = stored
-    spec = requested.resuming(record.settings)
+    spec = replace(requested.resuming(record.settings), corpus_tasks=record.corpus_tasks)
     spec.check()
     # The run keeps its own tokenizer, and the languages in which it was cleaned.
     original = record.identities
     fingerprints = replace(data_fingerprints(spec), tokenizer=original.tokenizer, cleaned_as=original.cleaned_as)
     check_same_run(spec, fingerprints, stored)
     record, notes = update_record(spec, fingerprints, record)
+    if spec.task and not record.corpus_tasks:  # The run's task was only guessed, so it may be corrected.
+        options = model.generation_config.options | {"task": spec.task}
+        model = model.with_generation(options=options, summarises=spec.task == "summarize")
     splits = _read_splits(spec, fingerprints, read_held_out(spec.folder, record.held_out))
-    tokenization = Tokenization(spec, splits, model, record.tasks, record.normalizes_sources, workdir)
+    statistics = model.generation_config.source_habits if record.normalizes_sources else None
+    tokenization = Tokenization(spec, splits, model, record.tasks, statistics, record.source_limit, workdir)
     data = tokenization.restore(record)
-    if inherited := [flag(name) for name in SETTINGS if getattr(spec, name) != getattr(requested, name)]:
-        notes.insert(0, f"These settings are taken from the run's config.json: {excerpts(inherited)}.")
+    notes = [describe_task(model), *describe_inherited(requested, spec), *notes]
     return _store_run(tokenization, model, replace(record, data_checksums=data.checksums), data, notes)
+
+
+def _with_tasks(spec: RunSpec) -> tuple[RunSpec, StoredModel | None, RunTasks]:
+    """Infer the tasks, on which the reading of the data depends. Also returns the model that --init-from names."""
+    pretrained = read_model(spec.init_from) if spec.init_from else None
+    tasks = infer_tasks(spec, pretrained)
+    return replace(spec, corpus_tasks=tasks.of_corpora), pretrained, tasks
 
 
 class Tokenization:
     """Tokenises a run's validation sets, and its training data unless the `data/` folder already holds that."""
 
     def __init__(
-        self, spec: RunSpec, splits: Splits, model: StoredModel, mix: list[Prompt], normalizes: bool, workdir: Path
+        self,
+        spec: RunSpec,
+        splits: Splits,
+        model: StoredModel,
+        mix: list[Prompt],
+        statistics: CorpusStatistics | None,
+        source_limit: int | None,
+        workdir: Path,
     ) -> None:
-        """`mix` has each corpus's prompt, or is empty if all corpora share the model's."""
+        """`mix` has each corpus's prompt, or is empty if all corpora share the model's.
+
+        Sources are normalised only if there are `statistics`.
+        """
         self.spec, self.splits, self.workdir = spec, splits, workdir
         self._model, self._mix, self._folder = model, mix, workdir / "data"
+        self._statistics, self._source_limit = statistics, source_limit
         check_lengths(model.config, max_length=spec.override("max_length"), max_source_length=spec.max_source_length)
-        self._statistics = model.generation_config.source_habits if normalizes else None
+        self.validations = [
+            tokenize_validation(text, model, self._encoder(stored_prompt(model), text.task), spec)
+            for text in splits.validation
+        ]
+
+    def _encoder(self, prompt: Prompt, task: Task | None) -> PairEncoder:
+        model = self._model
         normalize = model.tokenizer.normalizer(self._statistics) if self._statistics else str
-        prompt, limit = stored_prompt(model), min(spec.max_length, max_tokens(model.config))
-        self._encoder = PairEncoder(prompt.tokenizer(model), normalize, prompt.prefix, limit)
-        self.validations = [tokenize_validation(text, model, self._encoder, spec) for text in splits.validation]
+        limits = (
+            min(self.spec.max_length, max_tokens(model.config)),
+            None if task == "translate" else self._source_limit,
+        )
+        # A prompt is never cut, since its end may hold the question.
+        return PairEncoder(prompt.tokenizer(model), normalize, prompt.prefix, *limits, cuts_sources=task == "summarize")
 
     def prepare(self) -> PreparedData:
         """The training data of a new run."""
@@ -221,9 +254,10 @@ class Tokenization:
 
     def _key(self) -> str:
         """A hash of all that decides what is in the `data/` folder."""
-        encoder, splits = self._encoder, self.splits
-        parts = [replace(splits.fingerprints, tokenizer=encoder.tokenizer.identity()), encoder.max_length]
-        parts += [stored_prompt(self._model), self._mix, self._statistics, held_out_checksum(splits.held_out)]
+        spec, model, splits = self.spec, self._model, self.splits
+        parts = [replace(splits.fingerprints, tokenizer=model.tokenizer.identity()), spec.max_length]
+        parts += [max_tokens(model.config), self._source_limit, spec.corpus_tasks, spec.source_template]
+        parts += [stored_prompt(model), self._mix, self._statistics, held_out_checksum(splits.held_out)]
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
 
     def _write(self, folder: Path) -> Manifest:
@@ -231,14 +265,12 @@ class Tokenization:
         if hosts.is_main_host():
             claim(self.workdir, PREPARED_DATA)
         prompts = self._mix or [stored_prompt(model)] * len(self.spec.corpora)
-        encoders = [
-            replace(self._encoder, tokenizer=prompt.tokenizer(model), prefix=prompt.prefix) for prompt in prompts
-        ]
+        encoders = list(itertools.starmap(self._encoder, itertools.zip_longest(prompts, self.spec.corpus_tasks)))
         unseen = pairs_of_trained_prompts(splits.validation, model, self._mix)
         return write_prepared(folder, self._key(), splits.training, splits.fingerprints.training_data, encoders, unseen)
 
     def _open(self, manifest: Manifest, folder: Path) -> PreparedData:
-        return open_prepared(folder, manifest, self.spec.corpora, self._encoder.tokenizer.size)
+        return open_prepared(folder, manifest, self.spec.corpora, self._model.tokenizer.size)
 
     def _reuse(self, manifest: Manifest) -> PreparedData:
         data = self._open(manifest, self._folder)
@@ -260,26 +292,32 @@ def _read_splits(spec: RunSpec, fingerprints: Fingerprints, held_out: list[Pair]
 
 def _can_reuse_tokenizer(spec: RunSpec, now: Fingerprints, record: RunRecord) -> bool:
     validation = {name: getattr(now, name) for name in ("validation_data", "more_validation", "tokenizer")}
-    same_text = record.normalizes_sources and replace(record.identities, **validation) == now
+    same_text = replace(record.identities, **validation) == now
     return same_text and all(record.settings[name] == getattr(spec, name) for name in TOKENIZER_INPUTS)
 
 
-def _plan_run(spec: RunSpec, splits: Splits, initial: InitialModel, hardware: Hardware, workdir: Path) -> Run:
-    model, mix = initial.model, initial.prompts if has_corpus_prompts(spec.corpora) else []
+def _plan_run(
+    spec: RunSpec, splits: Splits, initial: InitialModel, tasks: RunTasks, hardware: Hardware, workdir: Path
+) -> Run:
+    model = with_task(initial.model, spec, tasks.sample)
+    mix = initial.prompts if has_corpus_prompts(spec.corpora) else []
     # Mistakes are refused before the corpus is tokenised, which can take long.
     if spec.freeze:
         partition_shapes(_trainable(spec, model), model.config)
     for corpus, prompt in zip(spec.corpora, initial.prompts, strict=True):
         check_direction(corpus, prompt, model)
 
-    tokenization = Tokenization(spec, splits, model, mix, normalizes=True, workdir=workdir)
+    limit = source_limit(spec, model)
+    tokenization = Tokenization(spec, splits, model, mix, model.generation_config.source_habits, limit, workdir)
     data = tokenization.prepare()
     plan = make_plan(spec, data, FAMILIES[model.family], hardware)
-    generation_config, notes = fit_generation_config(spec, data.store, model)
+    generation_config, notes = fit_generation_config(spec, data.store, model, limit)
+    notes.insert(0, describe_task(model, tasks.reason))
     notes += plan_warnings(spec, plan, model.config, data.store)
     notes += unknown_token_warnings(spec, model.tokenizer, data.store)
     fingerprints = replace(splits.fingerprints, tokenizer=model.tokenizer.identity())
     record = RunRecord(spec.to_json(), plan, fingerprints, data.checksums, initial_weights=initial.checksum, tasks=mix)
+    record = replace(record, corpus_tasks=spec.corpus_tasks, source_limit=limit)
     model = replace(model, generation_config=generation_config)
     return _store_run(tokenization, model, record, data, notes)
 

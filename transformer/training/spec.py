@@ -1,11 +1,12 @@
 """RunSpec: a run's settings, resolved once from the preset, the TOML file and the flags."""
 
 import functools
+import itertools
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field, FrozenInstanceError, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -14,12 +15,16 @@ from transformer.data.corpus import (
     HELD_OUT_SET,
     AnyCorpus,
     Corpus,
+    CorpusTable,
     PairsInMemory,
     ValidSet,
+    main_corpus,
     normalize_valid_setting,
     parse_valid_sets,
     prompt_settings,
 )
+from transformer.data.tasks import task_of_prefix
+from transformer.decoding.options import Task
 from transformer.errors import TransformerError
 from transformer.settings import check_settings, flag
 from transformer.training.config import (
@@ -30,8 +35,6 @@ from transformer.training.config import (
     TrainSettings,
     preset_values,
 )
-
-Files = TypeVar("Files", Corpus, ValidSet)
 
 SETTINGS = {each.name: each for each in fields(TrainSettings)}
 CUSTOM_OPTIMIZER = "the caller's own"  # The run's folder stores this in place of an optimizer's name.
@@ -50,6 +53,8 @@ class RunSpec(TrainSettings):
 
     overrides: frozenset[str] = frozenset()
     """The names of the settings that the user set, in the TOML file or directly."""
+    corpus_tasks: tuple[Task, ...] = field(default=(), compare=False)
+    """Each corpus's task, once it has been inferred. Runs that began before tasks were stored have none."""
     pairs: PairsInMemory | None = field(default=None, compare=False)
     custom_optimizer: Any = field(default=None, compare=False)
 
@@ -99,19 +104,37 @@ class RunSpec(TrainSettings):
     def corpora(self) -> tuple[AnyCorpus, ...]:
         if self.pairs:
             return (self.pairs,)
-        return tuple(map(self._with_reading_defaults, self.corpus or [Corpus(self.train or DEMO + "train")]))
+        tables = self.corpus or [CorpusTable(self.train or DEMO + "train")]
+        tasks = itertools.chain(self.corpus_tasks, itertools.repeat(None))
+        return tuple(map(self._to_read, tables, tasks))
+
+    @property
+    def run_task(self) -> Task | None:
+        """The task that the run stores, which is that of the corpora whose prompt it stores."""
+        tasks = dict(zip(self.corpora, self.corpus_tasks, strict=False))
+        return tasks.get(main_corpus(self.corpora))
+
+    def task_of(self, valid: ValidSet) -> Task | None:
+        """A validation set with its own prefix may be for another task than the run's."""
+        return self.run_task and (task_of_prefix(valid.prefix or "") or self.run_task)
 
     @property
     def valid_sets(self) -> tuple[ValidSet, ...]:
         """The sets that `valid` names. The pairs that `valid_split` holds out are not among them."""
         if self.is_demo and not (self.valid or self.valid_split):
             return (ValidSet(DEMO + "valid"),)
-        return tuple(map(self._with_reading_defaults, parse_valid_sets(self.valid)))
+        return tuple(
+            msgspec.structs.replace(each, columns=each.columns or self.columns, encoding=each.encoding or self.encoding)
+            for each in parse_valid_sets(self.valid)
+        )
+
+    def valid_corpus(self, valid: ValidSet) -> Corpus:
+        return self._to_read(valid.corpus, self.task_of(valid))
 
     @property
     def first_valid_corpus(self) -> Corpus | None:
         """The files of the set that chooses the best checkpoint, unless that set is held out by `valid_split`."""
-        return self.valid_sets[0].corpus if self.valid_sets and not self.valid_split else None
+        return self.valid_corpus(self.valid_sets[0]) if self.valid_sets and not self.valid_split else None
 
     def override(self, name: str) -> Any:
         """The setting's value if the user set it, and otherwise None."""
@@ -140,9 +163,11 @@ class RunSpec(TrainSettings):
         inherited = {name: value for name, value in stored.items() if name not in not_stored}
         return replace(self, **check_settings(TrainSettings, inherited, f"{self.out}/config.json"))
 
-    def _with_reading_defaults(self, files: Files) -> Files:
-        columns, encoding = files.columns or self.columns, files.encoding or self.encoding
-        return msgspec.structs.replace(files, columns=columns, encoding=encoding)
+    def _to_read(self, table: CorpusTable, task: Task | None) -> Corpus:
+        keys = msgspec.structs.asdict(table)
+        keys |= {"columns": table.columns or self.columns, "encoding": table.encoding or self.encoding}
+        keys |= {"source_template": self.source_template, "task": task}
+        return Corpus(**keys)
 
 
 class _FieldsThatWereSet:
@@ -238,8 +263,12 @@ def _check_data(spec: RunSpec) -> None:
     if spec.pairs and (spec.train or spec.corpus):
         raise TransformerError("Give either pairs or the files to train on, not both.")
     if spec.pairs and not spec.valid:
-        for name in filter(spec.override, ("columns", "encoding", *(() if spec.valid_split else ("patience",)))):
+        for name in filter(
+            spec.override, ("columns", "encoding", "source_template", *(() if spec.valid_split else ("patience",)))
+        ):
             raise TransformerError(f"With pairs, {name} needs valid.")
+    if spec.source_template is not None and spec.is_demo:
+        raise TransformerError("--source-template needs --train.")
     if spec.patience and not (spec.valid_sets or spec.valid_split):
         raise TransformerError("--patience needs --valid or --valid-split.")
     for corpus in (*spec.corpora, *(each.corpus for each in spec.valid_sets)):

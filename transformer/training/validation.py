@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sacrebleu.metrics import BLEU
 
-from transformer.data.corpus import HELD_OUT_SET, UNNAMED_SET, Pair, PairCounts, nonempty_pairs
+from transformer.data.corpus import HELD_OUT_SET, UNNAMED_SET, Pair, PairCounts, main_corpus, nonempty_pairs
 from transformer.data.prepare import PairEncoder, match_direction
 from transformer.data.store import TokenStore
+from transformer.decoding.options import Task
 from transformer.decoding.results import NoFiniteScore
 from transformer.decoding.scoring import score_pairs
 from transformer.decoding.tasks import Prompt, resolve_prompt, stored_prompt
@@ -19,7 +20,7 @@ from transformer.errors import TransformerError
 from transformer.evaluation import bleu_metric
 from transformer.storage.folder import StoredModel
 from transformer.training import record
-from transformer.training.languages import main_corpus, prompt_tokens, reversed_columns
+from transformer.training.languages import prompt_tokens, reversed_columns
 from transformer.training.record import Progress, ValidationScores
 from transformer.training.spec import RunSpec
 
@@ -34,6 +35,7 @@ class ValidationText:
     name: str  # It is empty if the first set was given no name.
     origin: str
     pairs: list[Pair]
+    task: Task | None
     prompt: dict[str, str] = field(default_factory=dict)  # The set's own prefix and languages.
     pair_counts: PairCounts = field(default_factory=PairCounts)
 
@@ -56,11 +58,12 @@ def read_validation(spec: RunSpec, held_out: list[Pair], folder: Path) -> list[V
     texts = []
     if held_out:
         name = HELD_OUT_SET if spec.valid_sets else ""
-        texts.append(ValidationText(name, str(folder / record.HELD_OUT), held_out))
+        texts.append(ValidationText(name, str(folder / record.HELD_OUT), held_out, spec.run_task))
     for each in spec.valid_sets:
         pair_counts = PairCounts()
         # A set with its own prompt may go in the other direction on purpose.
-        corpus = each.corpus if each.prompt else match_direction(main_corpus(spec.corpora), each.corpus)
+        corpus = spec.valid_corpus(each)
+        corpus = corpus if each.prompt else match_direction(main_corpus(spec.corpora), corpus)
         origin = f"{each.name} ({each.corpus.name})" if each.name else each.corpus.name
         if names := reversed_columns(corpus, Prompt(**each.prompt)):
             raise TransformerError(
@@ -68,7 +71,7 @@ def read_validation(spec: RunSpec, held_out: list[Pair], folder: Path) -> list[V
                 f"way. Give it the columns {names[1]},{names[0]}."
             )
         pairs = list(nonempty_pairs(corpus, pair_counts))
-        texts.append(ValidationText(each.name, origin, pairs, each.prompt, pair_counts))
+        texts.append(ValidationText(each.name, origin, pairs, spec.task_of(each), each.prompt, pair_counts))
     return texts
 
 
@@ -93,6 +96,7 @@ def tokenize_validation(text: ValidationText, model: StoredModel, encode: PairEn
     store = TokenStore.of(*encode(text.pairs, text.pair_counts))
     if not len(store):
         raise TransformerError(text.pair_counts.counts(text.origin))
+    encode.warn_of_lengths(text.pair_counts)
     references = [target for _, target in text.pairs[: spec.bleu_lines]]
     bleu = bleu_metric([references], spec.bleu_tokenize, prompt.target_language)
     return ValidationSet(text, store, bleu, text.pair_counts.describe(text.origin))
