@@ -1,10 +1,11 @@
-"""Plants noise of each kind in Tatoeba and Multi30k, and counts what `transformer clean` catches and keeps."""
+"""Plants noise of each kind in real corpora, and counts what `transformer clean` catches and keeps."""
 
 import random
 import re
 import subprocess
 import sys
 import tempfile
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -17,7 +18,7 @@ from harness import write_results
 from transformer.data.corpus import Pair
 from transformer.formats.detect import read_pairs
 
-Name = Literal["tatoeba", "multi30k", "tokenized"]
+Name = Literal["tatoeba", "multi30k", "tokenized", "kyoto"]
 FILES = {
     "tatoeba": (["tatoeba_en_zh/train.tsv.gz"], ["tatoeba_en_zh/test.tsv"]),
     "multi30k": (["multi30k/train.en.gz", "multi30k/train.de.gz"], ["multi30k/test2016.en", "multi30k/test2016.de"]),
@@ -26,20 +27,38 @@ FILES = {
         ["multi30k/tokenized/train.en.gz", "multi30k/tokenized/train.de.gz"],
         ["multi30k/tokenized/test2016.en", "multi30k/tokenized/test2016.de"],
     ),
+    "kyoto": (["kyoto/train"], ["kyoto/test.jsonl"]),
 }
 # For each side, the wrong languages in its own script and in others.
 WRONG = {
     "en": (("de", "fr", "es", "nl"), ("zh", "ru")),
     "de": (("en", "fr", "es", "nl"), ("zh", "ru")),
     "zh": (("ja",), ("en", "de", "ru")),
+    "ja": (("zh",), ("en", "de", "ru")),
 }
-SIDES = {"tatoeba": ("en", "zh"), "multi30k": ("en", "de"), "tokenized": ("en", "de")}
+SIDES = {"tatoeba": ("en", "zh"), "multi30k": ("en", "de"), "tokenized": ("en", "de"), "kyoto": ("ja", "en")}
 LOCALES = Path("/usr/share/locale")
 
 
 def read(data: Path, names: list[str]) -> list[Pair]:
+    if (data / names[0]).is_dir():
+        return [pair for shard in sorted((data / names[0]).iterdir()) for pair in read(shard.parent, [shard.name])]
     rows = read_pairs([str(data / name) for name in names]).rows
-    return [tuple(text.replace("\t", " ") for text in row) for row in rows if all(map(str.strip, row))]
+    return [tuple(re.sub(r"[\t\r\n]", " ", text) for text in row) for row in rows if all(map(str.strip, row))]
+
+
+def redundant(pairs: list[Pair], test: list[Pair]) -> set[Pair]:
+    """The corpus's own copies, near-duplicates and test sentences, which it is right to reject."""
+
+    def key(text: str) -> str:
+        return re.sub(r"\W", "", unicodedata.normalize("NFKC", text).casefold())
+
+    test_keys, firsts, found = {key(text) for pair in test for text in pair}, {}, set()
+    for pair in pairs:
+        keys = key(pair[0]), key(pair[1])
+        if keys[0] == keys[1] or test_keys.intersection(keys) or firsts.setdefault(keys, pair) != pair:
+            found.add(pair)
+    return found
 
 
 def sentences(data: Path, locales: Path) -> dict[str, list[str]]:
@@ -105,14 +124,14 @@ def write_pairs(path: Path, pairs: Iterable[Pair]) -> None:
 
 def rates(
     data: Path,
-    corpora: tuple[Name, ...] = ("tatoeba", "multi30k"),
+    corpora: tuple[Name, ...] = ("tatoeba", "multi30k", "kyoto"),
     share: float = 1 / 3,
     model: Path | None = None,
     locales: Path = LOCALES,
     seed: int = 0,
     json: Path | None = None,
 ) -> None:
-    """`data` holds tatoeba_en_zh/ and multi30k/. With a `model` for one corpus, misaligned pairs are planted too."""
+    """`data` holds tatoeba_en_zh/, multi30k/ and kyoto/. With a `model`, misaligned pairs are planted too."""
     results = {}
     for name in corpora:
         rows = planted(data, name, share, model is not None, locales, seed)
@@ -124,8 +143,10 @@ def rates(
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             left = Counter(read_pairs([str(kept)]).rows)
         outcomes = defaultdict(list)
+        uncounted = redundant([pair for pair, kind in rows if kind == "good"], read(data, FILES[name][1]))
         for pair, kind in rows:
-            outcomes[kind].append((left[pair] > 0) == (kind == "good"))
+            if kind != "good" or pair not in uncounted:
+                outcomes[kind].append((left[pair] > 0) == (kind == "good"))
             left[pair] -= 1
         results[name] = {kind: sum(right) / len(right) for kind, right in outcomes.items()}
         print(f"{name}: {len(rows):,} pairs, {share:.0%} noise")

@@ -13,6 +13,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from transformer.cleaning.langid import LanguageFilter, fit_language
+from transformer.cleaning.lengths import LengthRatio, fit_length_ratio, lengths_are_unrelated
 from transformer.cleaning.matching import CHUNK_CHARACTERS, ExcludedTexts, KeySet, Texts, hash_keys
 from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, nonempty_pairs
 from transformer.errors import TransformerError
@@ -23,16 +24,6 @@ SAMPLE_PAIRS = 20_000
 MAX_SAMPLE_CHARACTERS = 2**23  # This keeps the sample small when the pairs are whole documents.
 # If less of a side is in the language that the user named, the name is probably a mistake.
 MIN_NAMED_LANGUAGE_SHARE = 0.05
-
-MIN_PAIRS_TO_FIT = 50  # The length ratio isn't fitted to fewer pairs.
-# The limit in standard deviations is interpolated from the share of noise on that side of the mean.
-NOISE_SHARES, DEVIATIONS = (0.02, 0.15), (3.2, 2.7)
-NOISE_DISTANCE = 3.0  # The means of the noise are at least this many standard deviations from the good pairs' mean.
-LENGTH_SMOOTHING = 4  # This is added to both lengths, since one word changes the ratio of very short texts a lot.
-REFERENCE_LENGTH = 40
-UNRELATED_SPREAD = 0.55  # This is an interquartile range of log ratios. Translations have about half of it.
-# A ratio within this factor of the usual one always passes. Otherwise a very regular corpus would reject too much.
-ALWAYS_PLAUSIBLE_FACTOR = 1.6
 
 # A rejected pair gets the first of these reasons that applies.
 REASONS = ("empty", "excluded", "copy", "swapped", "wrong_script", "wrong_language", "length", "duplicate")
@@ -90,62 +81,6 @@ class PairSample:
 
 
 @dataclass(frozen=True)
-class LengthRatio:
-    """The distribution of log(target length / source length). The defaults allow a ratio of about 3 to 1."""
-
-    mean: float = 0.0
-    deviation: float = 0.34  # The standard deviation for texts of REFERENCE_LENGTH.
-    below: float = DEVIATIONS[0]  # The limits on either side of the mean, in standard deviations.
-    above: float = DEVIATIONS[0]
-    is_fitted: bool = False
-
-    @property
-    def usual(self) -> float:
-        return math.exp(self.mean)
-
-    def is_implausible(self, sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        distances = _log_ratios(sources, targets) - self.mean
-        limits = np.where(distances < 0, self.below, self.above) * self.deviation * _deviation_scale(sources, targets)
-        return abs(distances) > np.maximum(limits, math.log(ALWAYS_PLAUSIBLE_FACTOR))
-
-
-def fit_length_ratio(sources: np.ndarray, targets: np.ndarray) -> LengthRatio:
-    """Fit a mixture of three Gaussians by EM: good pairs, and noise on each side. Noise would widen a single one."""
-    if len(sources) < MIN_PAIRS_TO_FIT:
-        return LengthRatio()
-    ratios, scales = _log_ratios(sources, targets), _deviation_scale(sources, targets)
-    ordered, half = np.sort(ratios), len(ratios) // 2
-    start = (ordered[half:] - ordered[:-half]).argmin()  # The densest half of the ratios starts here.
-    means = ordered[start + half // 2] + np.array([-1.0, 0.0, 1.0])
-    deviations, shares = np.array([0.3, 0.2, 0.3]), np.array([0.1, 0.8, 0.1])
-    for _ in range(40):
-        distances = (ratios - means[:, None]) / scales
-        weights = (shares / deviations)[:, None] * np.exp(-0.5 * (distances / deviations[:, None]) ** 2)
-        weights += np.array([[1e-9], [1e-30], [1e-9]])  # A pair that fits no component counts as noise.
-        weights /= weights.sum(0)
-        shares, means = weights.mean(1), weights @ ratios / weights.sum(1)
-        deviations = np.sqrt((weights * distances**2).sum(1) / weights.sum(1)).clip(0.02)
-        gap = NOISE_DISTANCE * deviations[1]
-        means[0], means[2] = min(means[0], means[1] - gap), max(means[2], means[1] + gap)
-    below, _, above = np.interp(shares, NOISE_SHARES, DEVIATIONS).tolist()
-    return LengthRatio(float(means[1]), float(deviations[1]), below, above, is_fitted=True)
-
-
-def lengths_are_unrelated(sources: np.ndarray, targets: np.ndarray) -> bool:
-    """Whether a source's length says little about its target's, as with questions and answers."""
-    return len(sources) > 0 and np.ptp(np.quantile(_log_ratios(sources, targets), [0.25, 0.75])) > UNRELATED_SPREAD
-
-
-def _log_ratios(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return np.log((targets + LENGTH_SMOOTHING) / (sources + LENGTH_SMOOTHING))
-
-
-def _deviation_scale(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Short texts vary more. The longer side sets the scale, so that a truncated side gets no extra tolerance."""
-    return (REFERENCE_LENGTH / np.clip(np.maximum(sources, targets), 1, 2 * REFERENCE_LENGTH)) ** 0.25
-
-
-@dataclass(frozen=True)
 class Filters:
     source: LanguageFilter
     target: LanguageFilter
@@ -178,14 +113,14 @@ class Filters:
             "swapped": swapped,
             "wrong_script": scripts[0] | scripts[1],
             "wrong_language": languages[0] | languages[1],
-            "length": self.ratio.is_implausible(sources.lengths, targets.lengths),
+            "length": self.ratio.is_implausible(sources, targets),
         }
 
     def notes(self) -> list[str]:
         """Return warnings that say which checks are off, and why."""
         notes = []
         for side, language in (("source", self.source), ("target", self.target)):
-            if language.script and language.log_probs is None and "wrong_language" not in self.skip:
+            if language.script and not language.checks_language and "wrong_language" not in self.skip:
                 cause = f"{language.code} can't be identified" if language.code else "no known language dominates"
                 notes.append(f"only the script of the {side}s is checked, since {cause}.")
         if self.allows_copies and "copy" not in self.skip:
@@ -208,7 +143,7 @@ def fit_filters(sample: Sequence[Pair], codes: LanguageCodes = (None, None), ski
     # If half of the corpus is swapped, both sides might otherwise get the same language.
     target = fit_language(_select(targets, np.flatnonzero(usable)) if usable.any() else targets, codes[1])
     usable &= ~target.rejects(targets)
-    ratio = fit_length_ratio(sources.lengths[usable], targets.lengths[usable])
+    ratio = fit_length_ratio(sources, targets, usable)
     one_language = bool(len(differing)) and source.same_language(target)
     if one_language and lengths_are_unrelated(sources.lengths[usable], targets.lengths[usable]):
         ratio = replace(ratio, deviation=math.inf)

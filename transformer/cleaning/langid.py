@@ -2,15 +2,18 @@
 
 It uses py3langid's naive Bayes model, whose features are byte n-grams. An automaton finds one feature at each byte. The
 library steps through one text at a time, so we run the automaton with numpy, on thousands of texts at once.
+Chinese and Japanese are told apart by their characters instead.
 """
 
 import functools
 import itertools
+import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import regex
 
 from transformer.cleaning.matching import SCRIPTS, Texts, covering_script
 from transformer.text.languages import parse_language, script_writing_system
@@ -32,10 +35,25 @@ MIN_SCRIPT_SHARE = 0.15  # This share of a text's letters must be in the script.
 MIN_LANGUAGE_SHARE = 0.4  # Below this share, a side is mixed, or in a language that the identifier lacks.
 # Neighbouring features overlap, so naive Bayes is overconfident, especially on long texts.
 TEMPERATURE = 0.17
-MIN_PRIOR = 1e-3
+MIN_PRIOR, MIN_PRIOR_BYTES = 1e-3, 30
 MIN_LOG_ODDS = 1.0  # Another language must be likelier by this many nats for a text to be rejected.
+# A short text needs these log odds, divided by a power of its number of ordinary words. A text that doesn't end like
+# a sentence needs more, since it is often a title or a term.
+SENTENCE_LOG_ODDS, PHRASE_LOG_ODDS, WORDS_POWER = 8.0, 48.0, 1.5
+MIN_LOG_ODDS_WITHOUT_NAMES = -4.0  # Below this, the ordinary words are clearly in the right language.
+# A name has a capital that doesn't begin the text. Placeholders, paths and identifiers count as names too.
+NAME = regex.compile(r"(?<!\S)(?:\p{P}*\p{Lu}(?<=^\W*.))?+[^\s\p{Lu}\d%_/<=@{]*+\S++")
+WORD = regex.compile(r"[\p{L}\p{M}]+(?:[-'’]\p{L}+)*")
+SENTENCE_END = regex.compile(r"(?r)\p{Sentence_Terminal}\W{0,3}$")
 HALF_WEIGHT_FEATURES = 20_000  # With this many features in the sample, its frequencies get half of CORPUS_WEIGHT.
 CORPUS_WEIGHT = 0.25
+
+# Japanese also uses these characters, but seldom in a text without kana.
+CHINESE_FUNCTION_WORDS = "我他的了是不在有這很那也就把被到要得個為或此該請並於"
+MIN_HAN_EVIDENCE = 2  # One character that a language never uses reaches this, and so do two that it seldom uses.
+HIRAGANA, KATAKANA, HAN = range(0x3041, 0x3097), range(0x30A1, 0x30FB), range(0x4E00, 0xA000)
+# These national character sets put the common characters first. The rare ones start at the given bytes.
+FIRST_RARE_CHARACTERS = {"cp932": b"\x98\x80", "gb2312": b"\xd8", "big5": b"\xc6\x80"}
 
 
 @dataclass(frozen=True)
@@ -116,22 +134,34 @@ class LanguageFilter:
     log_probs: np.ndarray | None = None  # For each feature, mixed from the identifier's model and the corpus.
     log_odds: np.ndarray | None = None  # The prior log odds of each other language against this one.
 
+    @property
+    def checks_language(self) -> bool:
+        return self.log_probs is not None
+
     def wrong_script(self, texts: Texts) -> np.ndarray:
         if self.script is None:
             return np.zeros(len(texts.texts), bool)
         return texts.letters[:, SCRIPTS.index(self.script)] < MIN_SCRIPT_SHARE * texts.letters.sum(1)
 
     def wrong_language(self, texts: Texts) -> np.ndarray:
-        """A short text gives little evidence, so it is kept unless the language that it fits is common here."""
-        if self.log_probs is None or self.log_odds is None:
+        if not self.checks_language:
             return np.zeros(len(texts.texts), bool)
-        features = load_identifier().features(texts.texts, self.script == "Latn")
-        evidence = load_identifier().scores(features) - features.sum_rows(self.log_probs)[:, None]
-        is_wrong = texts.has_letters & ((evidence / _temperatures(features) + self.log_odds).max(1) > MIN_LOG_ODDS)
-        if script_writing_system(self.script or "") == "spaced":
-            # A single word may be a name or a loanword in any language.
-            is_wrong[is_wrong] = [len(text.split(None, 1)) > 1 for text in itertools.compress(texts.texts, is_wrong)]
+        odds = self._foreign_log_odds(texts.texts)
+        is_wrong = texts.has_letters & (odds > MIN_LOG_ODDS)
+        if is_wrong.any() and script_writing_system(self.script or "") == "spaced":
+            # Few texts get this far, so a closer look at their words costs little.
+            suspects = list(itertools.compress(texts.texts, is_wrong))
+            without_names = [NAME.sub("", _preprocess(text[:MAX_BYTES])) for text in suspects]
+            is_clear = odds[is_wrong] > list(map(_required_log_odds, suspects, without_names))
+            is_wrong[is_wrong] = is_clear & (self._foreign_log_odds(without_names) > MIN_LOG_ODDS_WITHOUT_NAMES)
         return is_wrong
+
+    def _foreign_log_odds(self, texts: Sequence[str]) -> np.ndarray:
+        """For each text, return the log odds of the likeliest other language against this one."""
+        assert self.log_probs is not None
+        features = load_identifier().features(texts, self.script == "Latn")
+        evidence = load_identifier().scores(features) - features.sum_rows(self.log_probs)[:, None]
+        return (evidence / _temperatures(features) + self.log_odds).max(1)
 
     def rejects(self, texts: Texts) -> np.ndarray:
         return self.wrong_script(texts) | self.wrong_language(texts)
@@ -142,6 +172,45 @@ class LanguageFilter:
     def same_language(self, other: "LanguageFilter") -> bool:
         one, another = (related_languages(code) or code for code in (self.code, other.code))
         return self.code is not None and (one, self.script) == (another, other.script)
+
+
+def _required_log_odds(text: str, without_names: str) -> float:
+    """The fewer ordinary words a text has, the stronger the evidence against it must be."""
+    if len(text.split(None, 1)) < 2:
+        return math.inf  # A single word may be a name or a loanword in any language.
+    one_word = SENTENCE_LOG_ODDS if SENTENCE_END.search(text) else PHRASE_LOG_ODDS
+    return one_word / max(len(WORD.findall(without_names)), 1) ** WORDS_POWER
+
+
+class HanFilter(LanguageFilter):
+    """Tells Chinese from Japanese by their characters. The identifier takes all Japanese without kana for Chinese."""
+
+    @property
+    def checks_language(self) -> bool:
+        return True
+
+    def wrong_language(self, texts: Texts) -> np.ndarray:
+        evidence = texts.sum_weights(_japanese_evidence())
+        return (-evidence if related_languages(self.code) == ("ja",) else evidence) >= MIN_HAN_EVIDENCE
+
+
+@functools.cache
+def _japanese_evidence() -> np.ndarray:
+    """Return a weight for each code point: positive if it suggests Japanese, and negative if it suggests Chinese."""
+    weights = np.zeros(HAN.stop + 1, np.int8)
+    weights[HIRAGANA], weights[KATAKANA] = 2, 1  # Katakana may be a name that a Chinese text quotes.
+    japanese, simplified, traditional = map(_han_levels, FIRST_RARE_CHARACTERS)
+    chinese = np.maximum(simplified, traditional)
+    # Only a character that is common in one language counts. Rare ones occur in the names of both.
+    weights[HAN] = np.where((chinese == 2) | ((chinese == 0) & (japanese == 2)), japanese - chinese, 0)
+    weights[list(map(ord, CHINESE_FUNCTION_WORDS))] -= 1
+    return weights
+
+
+def _han_levels(charset: str) -> np.ndarray:
+    """For each Han character, return 2 if it is common in this character set, 1 if it is rare, and 0 if absent."""
+    encoded = (chr(code).encode(charset, "ignore") for code in HAN)
+    return np.array([bool(each) + (b"" < each < FIRST_RARE_CHARACTERS[charset]) for each in encoded])
 
 
 def related_languages(code: str | None) -> tuple[str, ...]:
@@ -159,6 +228,9 @@ def fit_language(texts: Texts, code: str | None = None) -> LanguageFilter:
     in_script = texts.has_letters & ~LanguageFilter(code, script).wrong_script(texts)
     if not in_script.any() or _is_transliterated(code):
         return LanguageFilter(code, script)
+    if script == "Hani":
+        code = code or ("ja" if np.sign(texts.sum_weights(_japanese_evidence())).sum() > 0 else "zh")
+        return (HanFilter if {"ja", "zh"} & set(related_languages(code)) else LanguageFilter)(code, script)
     model = load_identifier()
     features = model.features([texts.texts[index] for index in np.flatnonzero(in_script).tolist()], script == "Latn")
     posteriors = _posteriors(model.scores(features) / _temperatures(features))
@@ -180,9 +252,9 @@ def fit_language(texts: Texts, code: str | None = None) -> LanguageFilter:
     counts = features.counts(posteriors[:, is_related].sum(1) > 0.5, len(general))[:-1]
     weight = CORPUS_WEIGHT * counts.sum() / (counts.sum() + HALF_WEIGHT_FEATURES)
     mixed = (1 - weight) * np.exp(general[:-1]) + weight * counts / max(counts.sum(), 1)
-    log_odds = np.where(
-        is_related, -np.inf, np.log(np.clip(shares / max(shares[is_related].sum(), MIN_PRIOR), MIN_PRIOR, 1))
-    )
+    # Short texts are often misidentified, so only long ones show which other languages really occur.
+    found = posteriors[features.sizes >= MIN_PRIOR_BYTES].sum(0)
+    log_odds = np.where(is_related, -np.inf, np.log(np.clip(found / (found[is_related].sum() + 1), MIN_PRIOR, 1)))
     return LanguageFilter(code, script, np.append(np.log(mixed), 0).astype(np.float32), log_odds.astype(np.float32))
 
 

@@ -22,9 +22,10 @@ SCRIPTS = (
     *("Taml", "Telu", "Knda", "Mlym", "Sinh", "Thai", "Laoo", "Tibt", "Mymr", "Khmr", "Hang", "Hani", "Zzzz"),
 )
 # A character's kind is one of these, or else the index of its script in SCRIPTS.
-DIGIT, PUNCTUATION, SPACE, END = range(len(SCRIPTS), len(SCRIPTS) + 4)
+KANA, DIGIT, PUNCTUATION, FULL_STOP, SPACE, END = range(len(SCRIPTS), len(SCRIPTS) + 6)
 # One character of these scripts counts as this many alphabetic letters in a text's length.
 WIDTHS = {"Hani": 3, "Hang": 2, "Ethi": 2}
+KANA_WIDTH = 1.5
 ASCII_PUNCTUATION = {
     **dict.fromkeys("‘’‚`´", "'"),
     **dict.fromkeys("“”„«»", '"'),
@@ -33,7 +34,7 @@ ASCII_PUNCTUATION = {
 }
 CHUNK_CHARACTERS = 2**19  # This much text is filtered at once.
 
-_KIND_WIDTHS = np.array([*(WIDTHS.get(script, 1) for script in SCRIPTS), 1, 1, 0, 0])
+_KIND_WIDTHS = np.array([*(WIDTHS.get(script, 1) for script in SCRIPTS), KANA_WIDTH, 1, 1, 1, 0, 0], np.float32)
 _UNSEEN = 255
 # These tables are indexed by code point. They are filled on demand, since all of Unicode would take seconds.
 _kinds = np.full(0x110000, _UNSEEN, np.uint8)
@@ -57,11 +58,14 @@ class Texts:
             _normalized_codes[code], _kinds[code] = _classify_character(chr(code))
         self._codes, self._kinds = _normalized_codes.take(codes), _kinds.take(codes)
 
-        sizes = np.diff(np.flatnonzero(self._kinds == END), prepend=-1)
+        ends = np.flatnonzero(self._kinds == END)
+        sizes = np.diff(ends, prepend=-1)
+        self._starts = ends + 1 - sizes
         cells = np.repeat(np.arange(len(texts)) * (END + 1), sizes) + self._kinds
-        widths = np.bincount(cells, minlength=len(texts) * (END + 1)).reshape(-1, END + 1) * _KIND_WIDTHS
-        self.letters = widths[:, :DIGIT]  # (texts, scripts)
-        self.lengths = widths.sum(1)
+        counts = np.bincount(cells, minlength=len(texts) * (END + 1)).reshape(-1, END + 1).astype(np.float32)
+        self.lengths = np.einsum("tk,k->t", counts, _KIND_WIDTHS)
+        counts[:, SCRIPTS.index("Hani")] += counts[:, KANA]
+        self.letters = counts[:, :KANA] * _KIND_WIDTHS[:KANA]  # (texts, scripts)
         self.has_letters = self.letters.any(1)
 
     @functools.cached_property
@@ -72,7 +76,41 @@ class Texts:
     @functools.cached_property
     def alphanumeric(self) -> list[str]:
         """Each text with only its letters and digits."""
-        return self._select((self._kinds != SPACE) & (self._kinds != PUNCTUATION))
+        return self._select((self._kinds <= DIGIT) | (self._kinds == END))
+
+    @functools.cached_property
+    def sentence_ends(self) -> np.ndarray:
+        """The number of sentence ends in each text. A stop inside a word, a number or an ellipsis is not one."""
+        stops = np.flatnonzero(self._kinds == FULL_STOP)
+        stops = stops[~np.isin(self._kinds[stops + 1], (SCRIPTS.index("Latn"), DIGIT, FULL_STOP))]
+        return np.diff(stops.searchsorted(self._starts), append=len(stops))
+
+    @functools.cached_property
+    def lengths_without_asides(self) -> np.ndarray:
+        """Each text's length without what stands in parentheses. An unclosed parenthesis hides nothing."""
+        lengths = self.lengths.copy()
+        marks, owners, opens = self._parentheses
+        closed = np.flatnonzero(opens[:-1] & ~opens[1:] & (owners[:-1] == owners[1:]))
+        if len(closed):
+            bounds = np.stack([marks[closed], marks[closed + 1] + 1], 1).ravel()
+            np.subtract.at(lengths, owners[closed], np.add.reduceat(_KIND_WIDTHS.take(self._kinds), bounds)[::2])
+        return lengths
+
+    @property
+    def open_parentheses(self) -> np.ndarray:
+        """The number of parentheses in each text that are never closed."""
+        _, owners, opens = self._parentheses
+        return np.bincount(owners, np.where(opens, 1, -1), len(self.texts)).clip(0)
+
+    @functools.cached_property
+    def _parentheses(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each parenthesis: its position, the index of its text, and whether it opens."""
+        marks = np.flatnonzero((self._codes == ord("(")) | (self._codes == ord(")")))
+        return marks, self._starts.searchsorted(marks, "right") - 1, self._codes[marks] == ord("(")
+
+    def sum_weights(self, weights: np.ndarray) -> np.ndarray:
+        """For each text, sum its characters' weights. They are indexed by code point, and the last is the default."""
+        return np.add.reduceat(weights.take(self._codes, mode="clip"), self._starts, dtype=np.int32)
 
     def _select(self, mask: np.ndarray) -> list[str]:
         return self._codes[mask].tobytes().decode("utf-32-le").split("\n")[:-1]
@@ -94,7 +132,9 @@ def _classify_character(character: str) -> tuple[int, int]:
     elif normalized.isspace() or category in ("Cc", "Cf"):
         kind = SPACE
     elif category[0] in "LM" and (letter := _script_pattern().match(normalized)):
-        kind = SCRIPTS.index(letter.lastgroup)
+        kind = KANA if letter.lastgroup == "Kana" else SCRIPTS.index(letter.lastgroup)
+    elif regex.match(r"\p{Sentence_Terminal}", normalized):
+        kind = FULL_STOP
     else:
         kind = DIGIT if category[0] in "NL" or category == "Mn" else PUNCTUATION
     return ord(normalized), kind
@@ -102,8 +142,8 @@ def _classify_character(character: str) -> tuple[int, int]:
 
 @functools.cache
 def _script_pattern() -> regex.Pattern:
-    patterns = {script: rf"\p{{Script={script}}}" for script in SCRIPTS}
-    patterns |= {"Hani": r"[\p{Han}\p{Hiragana}\p{Katakana}ー]", "Zzzz": r"[^\p{Common}\p{Inherited}]"}
+    patterns = {script: rf"\p{{Script={script}}}" for script in SCRIPTS[:-1]}
+    patterns |= {"Kana": r"[\p{Hiragana}\p{Katakana}ー]", "Zzzz": r"[^\p{Common}\p{Inherited}]"}
     return regex.compile("|".join(f"(?P<{script}>{pattern})" for script, pattern in patterns.items()))
 
 
