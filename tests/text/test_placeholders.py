@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.spans import OTHERS, UNNUMBERED, check_kept, texts
 from transformer import TransformerError
-from transformer.text.masking import MaskedText, hides_a_word, mask, unmask
+from transformer.text.masking import MaskedText, hides_a_word, mask
 from transformer.text.placeholders import (
     MaskToken,
     Placeholder,
@@ -17,6 +17,7 @@ from transformer.text.placeholders import (
     loses_placeholder,
     probe_mask_tokens,
 )
+from transformer.text.unmasking import unmask
 from transformer.tokenizers.bpe import train_bpe
 
 

@@ -16,14 +16,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, Field, dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
-from transformer.decoding.options import Precision
+from transformer.decoding.options import DecodeOptions, Precision
 from transformer.errors import TransformerError
 from transformer.settings import NO_FLAG, Count, Encoding, LanguageCode, ModelName, check_settings, flag, type_hints
+from transformer.terminal import note
 
 if TYPE_CHECKING:
     from transformer.decoding.translator import Translator
 
 METAVARS = {int: "N", float: "X", str: "TEXT"}
+TASK_OPTIONS = ("task", "prefix", "source_language", "target_language")  # These decide the task.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,12 @@ class ModelFlags(CheckpointFlags):
     def load(self, precision: Any = None) -> "Translator":
         from transformer.loading import load
 
-        return load(self.model, precision=precision or self.precision, devices=self.devices, checkpoint=self.checkpoint)
+        model = load(
+            self.model, precision=precision or self.precision, devices=self.devices, checkpoint=self.checkpoint
+        )
+        if isinstance(self, DecodeOptions):
+            note(model.describe_task({name: getattr(self, name) for name in TASK_OPTIONS}))
+        return model
 
 
 @dataclass(frozen=True, kw_only=True)

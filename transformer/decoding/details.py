@@ -35,7 +35,6 @@ from transformer.tokenizers.base import Tokenizer
 CHUNK_LINES = 512  # This is enough to fill the batches, and few enough that a file's output keeps coming.
 OPENING_TOKENS = 6  # A truncated text is located among its source's tokens by this many of its first tokens.
 
-REPLACEMENT_CHARACTER = "\ufffd"  # Tokenizers decode an incomplete character as this.
 # Matching takes quadratic time, so it looks only this many characters past a difference, trying each in turn.
 MATCH_WINDOWS = (32, 128, 512, 2048)
 SURE_MATCH = 8  # This many equal characters in a row are assumed not to be a coincidence.
@@ -78,7 +77,7 @@ def with_details(
 class _DetailsBuilder:
     def __init__(self, tokenizer: Tokenizer, translates: bool) -> None:
         self._tokenizer, self._translates = tokenizer, translates
-        self._token_text = functools.cache(functools.partial(_token_text, tokenizer))
+        self._token_text = functools.cache(lambda token: tokenizer.decode_output([token]))
         self._piece = functools.cache(tokenizer.readable_piece)
         self._leading_tokens = len(tokenizer.encode_source([""])[0]) - 1  # For example, a language token.
 
@@ -130,29 +129,27 @@ class _DetailsBuilder:
         return [self._token_text(token) if index >= start else "" for index, token in enumerate(source)]
 
     def _output_texts(self, passage: Passage) -> list[str]:
-        return ["" if token == self._tokenizer.unknown_id else self._token_text(token) for token in passage.output]
+        return list(map(self._token_text, passage.output))
 
     def _unknown_characters(self, line: Decoded, sources: list[list[Span | None]]) -> list[str]:
-        unknown, found = self._tokenizer.unknown_id, []
-        for passage, spans in zip(_passages(line), sources, strict=True):
-            if unknown not in passage.source:
-                continue
-            characters = list(dict.fromkeys(unicodedata.normalize("NFC", passage.text)))
-            encoded = zip(characters, self._tokenizer.encode_source(characters), strict=True)
-            # Marian's vocabulary can lack a piece although it has each of its characters.
-            unknowns = (span for token, span in zip(passage.source, spans, strict=True) if token == unknown and span)
-            found += [each for each, ids in encoded if unknown in ids] or [
-                each for start, end in unknowns for each in line.text[start:end]
-            ]
-        return list(dict.fromkeys(found))
+        if "unknown_tokens" not in line.translation.flags:
+            return []
+        tokenizer = self._tokenizer
+        characters = [each for each in dict.fromkeys(unicodedata.normalize("NFC", line.text)) if not each.isspace()]
+        encoded = zip(characters, tokenizer.encode_source(characters), strict=True)
+        # Marian's vocabulary can lack a piece although it has each of its characters.
+        in_pieces = (
+            each
+            for passage, spans in zip(_passages(line), sources, strict=True)
+            for token, span in zip(passage.source, spans, strict=True)
+            if token == tokenizer.unknown_id and span
+            for each in line.text[slice(*span)]
+        )
+        return [each for each, ids in encoded if tokenizer.lacks(ids)] or list(dict.fromkeys(in_pieces))
 
 
 def _passages(line: Decoded) -> list[Passage]:
     return [part for part in line.parts if isinstance(part, Passage)]
-
-
-def _token_text(tokenizer: Tokenizer, token: int) -> str:
-    return REPLACEMENT_CHARACTER if token == tokenizer.unknown_id else tokenizer.decode([token])
 
 
 def _locate_tokens(

@@ -46,14 +46,14 @@ class TextOptions:
     """The language of the output. It also puts MADLAD's or Marian's language tag before each source."""
     forced_start: str = ""
     """Text with which every output must begin."""
-    split_sentences: bool = False
-    """Translate each sentence of a line separately. Overlong lines are split anyway, unless they are summarised."""
+    split_sentences: bool | None = None
+    """Translate each sentence separately. It is on for translation, unless the run was trained on whole paragraphs."""
     max_source_length: SourceLength | None = None
-    """Split lines with more tokens than this, or truncate them for a summariser. The default is the model's limit."""
+    """Translation splits a text with more tokens, and other tasks truncate it. The default is the model's limit."""
     language: LanguageCode = "en"
     """The language for the sentence splitter, such as de or pt-BR. --source-language changes its default."""
-    protect: bool = False
-    """Keep placeholders, tags, addresses, inline code and escapes exactly as they are."""
+    protect: bool | None = None
+    """Keep placeholders, tags, addresses, code, and what the vocabulary lacks. It is on for translation."""
     protect_pattern: tuple[Annotated[str, "REGEX"], ...] = ()
     """Regular expressions for more text to keep. They turn --protect on."""
     glossary: File | None = None
@@ -100,7 +100,8 @@ def resolve_options(overrides: Mapping[str, Any], model_options: Mapping[str, An
 
 def with_task(options: DecodeOptions, task: Task) -> DecodeOptions:
     """Set the task, and the options that depend on it unless the caller or the model has set them."""
-    return replace(options, task=task)
+    unset = [name for name in ("split_sentences", "protect") if getattr(options, name) is None]
+    return replace(options, task=task, **dict.fromkeys(unset, task == "translate"))  # type: ignore[arg-type]
 
 
 def max_tokens(config: ModelConfig) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import itertools
 import math
-import re
 import struct
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,7 +16,6 @@ from transformer.decoding.results import (
     Passage,
     Translation,
     has_repetition,
-    one_line,
 )
 from transformer.engine.engine import Engine
 from transformer.engine.request import Hypothesis
@@ -34,12 +32,10 @@ from transformer.text.sentences import base_language, split_sentences, split_to_
 from transformer.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
-    from transformer.decoding.constraints import LinePlan
+    from transformer.decoding.segmenting import LinePlan
 
 MIN_TOKENS_AFTER_PREFIX = 8
 LENGTH_OPTIONS = ("min_length", "max_length", "max_source_length")
-SUMMARY_PREFIX = re.compile(r"summar|tl;?dr")
-SUMMARY_INSTRUCTION = re.compile(r"\s*summari[sz]e\b", re.IGNORECASE)  # It is matched at the start of a line.
 
 
 class Line(NamedTuple):
@@ -51,7 +47,7 @@ class Line(NamedTuple):
     warning: str = ""  # A pipeline prints only its first warning.
     text: str = ""  # The user's original line.
     model_texts: tuple[str, ...] = ()  # The model's input for each part, without the prefix or a language tag.
-    plan: "LinePlan | None" = None  # It is set if the line has placeholders to protect, or glossary terms.
+    plan: "LinePlan | None" = None  # It is set if the line has several segments, or something to keep.
 
     @property
     def sentences(self) -> list[Sentence]:
@@ -64,6 +60,8 @@ class Line(NamedTuple):
 
 
 class Pipeline:
+    """It gives the model each line whole, if it fits. `SegmentingPipeline` adds what a translation needs."""
+
     def __init__(
         self,
         engine: Engine,
@@ -79,13 +77,10 @@ class Pipeline:
         check_lengths(config, **{name: getattr(options, name) for name in LENGTH_OPTIONS})
         self._max_tokens = max_tokens(config)
         self._max_source_length = options.max_source_length or generation_config.max_source_length
-        task = options.prefix.lower()
-        has_summary_prefix = bool(SUMMARY_PREFIX.search(task))
-        self._summarizes = "translat" not in task and (generation_config.summarises or has_summary_prefix)
         self._has_warned = False
         self._language = base_language(options.language)
-        self._normalize = normalize
-        self._translates = tokenizer.translates(options.prefix) and not self._summarizes
+        self._normalize = str if options.task == "generate" else normalize
+        self._translates = options.task == "translate"
         # A source without words is copied, unless the model may have been trained on them, as for arithmetic.
         self._copies_wordless = self._translates and not corpus_stats.is_common(corpus_stats.wordless)
         prefix = tokenizer.encode_source([check_text(options.prefix, "--prefix")])[0]
@@ -110,39 +105,36 @@ class Pipeline:
     def target_ids(self, texts: Sequence[str]) -> list[list[int]]:
         return self._tokenizer.encode_target(texts)
 
-    def prepare(
-        self, texts: Sequence[str], lines_before: int = 0, allow_copy: bool = True, split: bool = False
-    ) -> list[Line]:
+    def prepare(self, texts: Sequence[str], lines_before: int = 0, allow_copy: bool = True) -> list[Line]:
         """Tokenise a window. Line numbers, which seed sampling, start after `lines_before`."""
-        normalized = [
+        sources = [
             self._normalize(check_text(text, f"Line {number}")) for number, text in enumerate(texts, lines_before + 1)
         ]
-        split = split or self.options.split_sentences
+        encoded = enumerate(zip(texts, sources, self._encode(sources), strict=True), lines_before)
+        return [self._prepare_line(text, source, ids, index, allow_copy) for index, (text, source, ids) in encoded]
+
+    def _prepare_line(self, text: str, source: str, ids: list[int], index: int, allow_copy: bool) -> Line:
+        """`source` is the normalised text, and `ids` are its tokens."""
+        tag, rest = self._tokenizer.split_language_tag(source)
+        if is_blank(rest):
+            return Line([])
         copies = allow_copy and self._copies_wordless
-        lines, encoded = [], zip(texts, normalized, self._encode(normalized), strict=True)
-        for line_index, (text, source, ids) in enumerate(encoded, lines_before):
-            tag, rest = self._tokenizer.split_language_tag(source)
-            if not rest.replace("\ufeff", "").strip():
-                lines.append(Line([]))
-                continue
-            flags = () if has_words(rest) else ("no_words",)
-            if flags and copies and not self._forced_start:
-                lines.append(Line([(rest if tag else text).strip()], flags, text=text, model_texts=(rest,)))
-                continue
-            too_long = len(ids) > self._max_source_length
-            if too_long and self._must_stay_whole(rest):
-                lines.append(self._truncate(ids, line_index, flags)._replace(text=text, model_texts=(rest,)))
-                continue
-            chunks = self._split_line(tag, rest) if too_long or split else [(rest, ids)]
-            parts = [
-                chunk
-                if copies and not has_words(chunk) and not (index == 0 and self._forced_start)
-                else self._make_sentence(chunk_ids, line_index, index)
-                for index, (chunk, chunk_ids) in enumerate(chunks)
-            ]
-            model_texts = tuple(chunk for chunk, _ in chunks)
-            lines.append(Line(parts, ("split",) * too_long + flags, text=text, model_texts=model_texts))
-        return lines
+        flags = ("no_words",) if self._translates and not has_words(rest) else ()
+        if flags and copies and not self._forced_start:
+            return Line([(rest if tag else text).strip()], flags, text=text, model_texts=(rest,))
+        if len(ids) <= self._max_source_length:
+            return Line([self._make_sentence(ids, index, 0)], flags, text=text, model_texts=(rest,))
+        # The answers for a text's parts add up only to a translation, and not to a summary or an answer.
+        if not (self._translates or self.options.split_sentences):
+            return self._truncate(ids, index)._replace(text=text, model_texts=(rest,))
+        chunks = self._split_line(tag, rest)
+        parts = [
+            chunk
+            if copies and not has_words(chunk) and not (part == 0 and self._forced_start)
+            else self._make_sentence(chunk_ids, index, part)
+            for part, (chunk, chunk_ids) in enumerate(chunks)
+        ]
+        return Line(parts, ("split", *flags), text=text, model_texts=tuple(chunk for chunk, _ in chunks))
 
     def translate(self, lines: Sequence[Line]) -> Iterator[Translation]:
         """Yield the translations in order, each as soon as it and those before it are done."""
@@ -175,18 +167,13 @@ class Pipeline:
         chunks = chunked_by_size((self.options.prefix + text for text in texts), len, CHUNK_CHARACTERS)
         return [ids for chunk in chunks for ids in self._tokenizer.encode_source(chunk)]
 
-    def _must_stay_whole(self, text: str) -> bool:
-        """A text that is to be summarised isn't split, since its sentences' summaries don't add up to its summary."""
-        summarizes = self._summarizes or (not self._translates and SUMMARY_INSTRUCTION.match(text) is not None)
-        return summarizes and not self.options.split_sentences
-
-    def _truncate(self, ids: list[int], line_index: int, flags: tuple[str, ...]) -> Line:
+    def _truncate(self, ids: list[int], line_index: int) -> Line:
         limit = self._max_source_length
         warning = (
             f"Warning: line {line_index + 1:,} has {len(ids):,} tokens, and only the first {limit:,} are "
-            "summarised. Every such line gets the flag too_long."
+            "read. Every such line gets the flag too_long."
         )
-        return Line([self._make_sentence(ids[: limit - 1] + ids[-1:], line_index, 0)], ("too_long", *flags), warning)
+        return Line([self._make_sentence(ids[: limit - 1] + ids[-1:], line_index, 0)], ("too_long",), warning)
 
     def _split_line(self, tag: str, text: str) -> list[tuple[str, list[int]]]:
         def fits(chunk: str) -> bool:
@@ -231,21 +218,25 @@ class Pipeline:
             best.score,
             input_tokens=sum(map(len, sources)),
             output_tokens=best.output_tokens,
-            flags=[*line.flags, *(name for name, raised in flags.items() if raised)],
+            flags=[*line.flags, *(name for name, raised in flags.items() if raised and name not in line.flags)],
             n_best=alternatives if self.options.n_best > 1 else [],
         )
 
     def _alternative(self, line: Line, hypotheses: Sequence[Hypothesis]) -> Alternative:
         return Alternative(
-            one_line(self._join_parts(line, self._part_texts(line, hypotheses))),
+            self._join_parts(line, self._part_texts(line, hypotheses)),
             score=math.fsum(hypothesis.log_prob for hypothesis in hypotheses),
             ranking_score=math.fsum(hypothesis.rank for hypothesis in hypotheses),
             output_tokens=sum(len(hypothesis.ids) for hypothesis in hypotheses),
         )
 
     def _part_texts(self, line: Line, hypotheses: Sequence[Hypothesis]) -> list[str]:
-        decoded = (self._tokenizer.decode(hypothesis.ids) for hypothesis in hypotheses)
+        decoded = (self._tokenizer.decode_output(hypothesis.ids) for hypothesis in hypotheses)
         return [part if isinstance(part, str) else next(decoded) for part in line.parts]
 
     def _join_parts(self, line: Line, texts: list[str]) -> str:
         return texts[0] if len(texts) == 1 else join_sentences(texts)
+
+
+def is_blank(text: str) -> bool:
+    return not text.replace("\ufeff", "").strip()

@@ -1,6 +1,7 @@
 """Translator: the loaded model. The commands, the Python API and validation all decode through it."""
 
 import functools
+import io
 import itertools
 import math
 import os
@@ -15,7 +16,7 @@ import numpy as np
 
 from transformer.data.batching import Batch, RowShape, power_of_two
 from transformer.data.store import TokenStore
-from transformer.decoding.constraints import ConstrainedPipeline, GlossaryCache, PhraseEncoder
+from transformer.decoding.constraints import GlossaryCache, PhraseEncoder
 from transformer.decoding.options import (
     GENERATION_NAMES,
     WINDOW_LINES,
@@ -27,6 +28,7 @@ from transformer.decoding.options import (
 from transformer.decoding.pipeline import Line, Pipeline
 from transformer.decoding.results import Translation
 from transformer.decoding.scoring import encode_sources, score_pairs
+from transformer.decoding.segmenting import SegmentingPipeline
 from transformer.decoding.tasks import (
     LANGUAGES,
     Prompt,
@@ -103,8 +105,14 @@ class Translator:
 
     def stream(self, lines: Iterable[str], **options: Any) -> Iterator[Translation]:
         """Like `translate_detailed`, but lazy: it reads a few thousand lines at a time, so memory stays flat."""
-        texts = _without_line_ends(lines, "translate([text])")
-        paired = self._with_pipelines(texts, options, len(lines) if isinstance(lines, Sized) else None)
+        _check_lines(lines, "translate([text])")
+        with_ends = self._with_pipelines(lines, options, len(lines) if isinstance(lines, Sized) else None)
+        # A prompt may be meant to end with a line break, unless it is a line of a file.
+        is_file = isinstance(lines, io.IOBase)
+        paired = (
+            (pipeline, text if pipeline.options.task == "generate" and not is_file else _without_line_end(text))
+            for pipeline, text in with_ends
+        )
         size = WINDOW_LINES * self.window_multiple
         windows = zip(itertools.count(0, size), chunked(paired, size), strict=False)
         decoded = self.decode_windows(windows, lambda window: (window[0], _runs(window[1])))
@@ -216,6 +224,11 @@ class Translator:
             options = replace(options, language=language.language)
         return replace(options, **prompt._asdict())
 
+    def describe_task(self, overrides: Mapping[str, Any]) -> str:
+        if task := overrides.get("task"):
+            return f"Task: {task}."
+        return f"Task: {infer_task(self._stored, resolve_prompt(self._stored, overrides))}. --task chooses another."
+
     def pipeline(self, overrides: Mapping[str, Any], needs_target: bool = True) -> Pipeline:
         """The steps before and after the engine, for these options."""
         glossary = self._glossaries.get(overrides)
@@ -225,8 +238,8 @@ class Translator:
         prompt = Prompt(options.prefix, options.source_language, options.target_language)
         check_complete(prompt, model, needs_target)
         arguments = self.engine, prompt.tokenizer(model), with_prompt(prompt, model), self._normalize, options
-        if options.protect or glossary:
-            return ConstrainedPipeline(*arguments, phrase_encoder=self._phrase_encoder, glossary=glossary)
+        if options.task == "translate" or options.split_sentences or options.protect or glossary:
+            return SegmentingPipeline(*arguments, phrase_encoder=self._phrase_encoder, glossary=glossary)
         return Pipeline(*arguments)
 
     @staticmethod
@@ -331,12 +344,20 @@ def _prompt(prefix: str | None, source_language: Codes, target_language: Codes) 
     return {"prefix": prefix, "source_language": source_language, "target_language": target_language}
 
 
-def _without_line_ends(lines: Iterable[str], example: str = "[text]") -> Iterator[str]:
-    if isinstance(lines, str | bytes | os.PathLike):
+def _check_lines(lines: Iterable[str], example: str = "[text]") -> None:
+    if isinstance(lines, Mapping):
+        raise TransformerError("Give a list of lines, and not a dict. For its values, give list(texts.values()).")
+    if isinstance(lines, str | bytes | os.PathLike) or not isinstance(lines, Iterable):
         raise TransformerError(f"Give a list of lines, even for one: {example}.")
-    # The lines of an open file come with their line ends.
-    return (text.rstrip("\r\n") if isinstance(text, str) else text for text in lines)
+    if hasattr(lines, "columns") and hasattr(lines, "shape"):
+        raise TransformerError("Give one column of the table, such as table['text'], and not the whole table.")
+
+
+def _without_line_end(text: str) -> str:
+    """The lines of an open file come with their line ends. In a text of several lines, the last end is layout."""
+    return line if isinstance(text, str) and "\n" not in (line := text.rstrip("\r\n")) else text
 
 
 def _texts(lines: Iterable[str], what: str) -> list[str]:
-    return [check_text(text, f"{what} {number}") for number, text in enumerate(_without_line_ends(lines), 1)]
+    _check_lines(lines)
+    return [check_text(_without_line_end(text), f"{what} {number}") for number, text in enumerate(lines, 1)]

@@ -163,8 +163,13 @@ def join_sentences(sentences: Iterable[str]) -> str:
     """Join with spaces, except after Chinese and Japanese."""
     joined = ""
     for sentence in filter(None, map(str.strip, sentences)):
-        joined += sentence if not joined or _UNSPACED_END.search(joined[-8:]) else " " + sentence
+        joined += sentence if not joined or ends_unspaced(joined) else " " + sentence
     return joined
+
+
+def ends_unspaced(text: str) -> bool:
+    """Whether the text ends in Chinese or Japanese, so that no space should follow it."""
+    return _UNSPACED_END.search(text[-8:]) is not None
 
 
 def is_letter(character: str) -> bool:

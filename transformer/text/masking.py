@@ -1,18 +1,16 @@
-"""Replaces a text's placeholders with mask tokens before decoding, and restores them in its translation.
+"""Replaces a text's placeholders with mask tokens before decoding. `unmasking.py` restores them.
 
-`mask` turns "Hello, {name}!" into "Hello, XY!", and `unmask` turns "Hallo, XY!" into "Hallo, {name}!". If the model
-loses a mask token or breaks their order, the positions are guessed from the source. A span is a placeholder in a text.
+`mask` turns "Hello, {name}!" into "Hello, XY!". A span is a placeholder in a text.
 """
 
-import bisect
 import itertools
 import unicodedata
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import regex
 
-from transformer.text.languages import LETTER, UNSPACED, joins_words
+from transformer.text.languages import LETTER, joins_words
 from transformer.text.normalize import has_words
 from transformer.text.placeholders import (
     NO_MASK_TOKEN,
@@ -20,19 +18,15 @@ from transformer.text.placeholders import (
     MaskToken,
     MaskTokens,
     Placeholder,
-    count_placeholders,
-    find_placeholders,
 )
 
 # These count as opening tags even if they are never closed. Other unclosed tags, such as <img>, count as words.
 STYLE_TAGS = frozenset(["a", "b", "i", "u", "s", "em", "strong", "span", "font", "small", "sub", "sup"])
+# No model places more spans than this in one sentence, and the work for them grows with their square.
+MAX_SPANS = 48
 _TO_ASCII_BRACKETS = str.maketrans("【】〔〕", "[][]")
 _WORD = regex.compile(r"\p{L}{3}")  # One or two letters next to a span are a unit or a suffix, as in %dpx.
 _FIRST_LETTERS, _LAST_LETTERS = regex.compile(f"{LETTER}*"), regex.compile(f"{LETTER}*", regex.REVERSE)
-
-_MARKUP = regex.compile(r"[`<>${}%@&\\]")
-_BETWEEN_WORDS = regex.compile(rf"^|(?<=\s)|(?=[{UNSPACED}])|(?<=\S)(?=\p{{P}}*$)")
-_AFTER_WORDS = regex.compile(rf"(?<=[^\s\p{{P}}])(?=\p{{P}}*(?:\s|$))|(?<=[{UNSPACED}])")
 
 
 class MaskedSpan(NamedTuple):
@@ -78,28 +72,30 @@ class _SplitText(NamedTuple):
         del self.texts[first + 1 : last + 1]
 
 
-class _Layout(NamedTuple):
-    """A translation split where its spans go. `texts[n]` comes before `spans[n]`, and one more text follows."""
-
-    texts: list[str]
-    spans: list[MaskedSpan]
-    is_guessed: bool = False
+class SentenceGap(str):
+    """The white space between two sentences. Whether the translation needs any depends on its script."""
 
 
-def mask(text: str, spans: Sequence[Placeholder], mask_tokens: MaskTokens) -> list[str | MaskedText]:
-    """Split the text into parts, in order: masked texts to translate, and plain strings to copy."""
-    closed = STYLE_TAGS.union(span.name for span in spans if span.kind == "closes")
+def mask(
+    text: str, spans: Sequence[Placeholder], mask_tokens: MaskTokens, closed_tags: Collection[str] = ()
+) -> list[str | MaskedText]:
+    """Split the text into parts, in order: masked texts to translate, and plain strings to copy.
+
+    `closed_tags` names the tags that are closed later, if the text is part of a longer one.
+    """
+    closed = STYLE_TAGS.union(closed_tags, (span.name for span in spans if span.kind == "closes"))
     parts: list[str | MaskedText] = []
     texts, inner, start = [], [], 0
     for span in (*spans, Placeholder(len(text), len(text), "", "break")):
         texts.append(text[start : span.start])
         start = span.end
-        if span.kind != "break":
+        if span.kind not in ("break", "gap"):
             inner.append(span._replace(kind="word") if span.kind == "opens" and span.name not in closed else span)
             continue
-        parts += [*_mask_segment(_SplitText(texts, inner), mask_tokens), span.text]
+        parts += _mask_segment(_SplitText(texts, inner), mask_tokens)
+        parts.append(SentenceGap(span.text) if span.kind == "gap" else span.text)
         texts, inner = [], []
-    return [part for part in parts if part]
+    return [part for part in parts if part or isinstance(part, SentenceGap)]
 
 
 def hides_a_word(text: str, spans: Sequence[Placeholder]) -> bool:
@@ -114,6 +110,12 @@ def hides_a_word(text: str, spans: Sequence[Placeholder]) -> bool:
 
 def _mask_segment(split: _SplitText, mask_tokens: MaskTokens) -> list[str | MaskedText]:
     """Mask the text between two breaks."""
+    if cuts := _forced_cuts(split):
+        parts: list[str | MaskedText] = []
+        for first, last in itertools.pairwise([-1, *cuts, len(split.spans)]):
+            between = _SplitText(split.texts[first + 1 : last + 1], split.spans[first + 1 : last])
+            parts += [*_mask_segment(between, mask_tokens), *(span.text for span in split.spans[last : last + 1])]
+        return parts
     if not _is_well_nested(split.spans):
         # The tags can't be paired, so the only safe choice is to keep every span in its order.
         tags = "opens", "closes"
@@ -126,6 +128,21 @@ def _mask_segment(split: _SplitText, mask_tokens: MaskTokens) -> list[str | Mask
         return [str(split)]
     before, after = _strip_outer_spans(split)
     return [before, _insert_mask_tokens(split, mask_tokens), after]
+
+
+def _forced_cuts(split: _SplitText) -> list[int]:
+    """Return the spans that must act as breaks."""
+    texts, spans = split
+    if len(spans) > MAX_SPANS:
+        tags = [index for index, span in enumerate(spans) if span.kind in ("opens", "closes")]
+        return tags or list(range(MAX_SPANS, len(spans), MAX_SPANS + 1))
+    # A tag at the edge may have its partner in another sentence. Without it, the other tags can still be paired.
+    depths = list(itertools.accumulate({"opens": 1, "closes": -1}.get(span.kind, 0) for span in spans))
+    if spans and spans[0].kind == "opens" and not texts[0].strip() and min(depths) > 0:
+        return [0]
+    if spans and spans[-1].kind == "closes" and not texts[-1].strip() and depths[-1] < min([0, *depths[:-1]]):
+        return [len(spans) - 1]
+    return []
 
 
 def _is_well_nested(spans: Sequence[Placeholder]) -> bool:
@@ -257,145 +274,3 @@ def _order_constraints(spans: Sequence[Placeholder]) -> Iterator[tuple[frozenset
         if any(each.in_order for each in spans[index : pairs.get(index, index) + 1]):
             after, last_in_order = after + last_in_order, [index]
         yield frozenset(after), inside
-
-
-def unmask(
-    parts: Sequence[str | MaskedText], outputs: Sequence[str], patterns: Sequence[regex.Pattern[str]] | None
-) -> tuple[str, bool]:
-    """Build a line from the outputs for its masked parts. Also return whether any span's position was guessed.
-
-    The line has exactly the source's spans: markup that the model added is removed, and the source is returned if that
-    isn't enough. `patterns` is None if only glossary terms were masked, and spans aren't being protected.
-    """
-    masked = [part for part in parts if isinstance(part, MaskedText)]
-    layouts = [_place_spans(part, output) for part, output in zip(masked, outputs, strict=True)]
-
-    def join_parts(texts: Iterable[str]) -> str:
-        remaining = iter(texts)
-        return "".join(part if isinstance(part, str) else next(remaining) for part in parts)
-
-    is_guessed = any(layout.is_guessed or _has_stray_mark(layout) for layout in layouts)
-    if patterns is None:
-        return join_parts(map(_render, layouts)), is_guessed
-
-    def remove_spans(text: str) -> str:
-        for span in reversed(find_placeholders(text, patterns)):
-            text = f"{text[: span.start]} {text[span.end :]}"
-        return text
-
-    source = join_parts(part.source for part in masked)
-    builtin_counts, all_counts = count_placeholders(source), count_placeholders(source, patterns)
-    for clean in (None, lambda text: remove_spans(_MARKUP.sub(" ", text))):
-        text = join_parts(_render(layout, clean) for layout in layouts)
-        # A user's pattern may depend on words of the source, so it needn't match the translation.
-        if count_placeholders(text) == builtin_counts and not (
-            patterns and count_placeholders(text, patterns) - all_counts
-        ):
-            return text, clean is not None or is_guessed
-    return source, True
-
-
-def has_mask_tokens(spans: Sequence[MaskedSpan], expected: Collection[int], output: str) -> bool:
-    """Whether the output has the mask token of each `expected` span exactly once, in a valid order and nesting."""
-    return _meets_constraints(spans, expected, *_split_at_mask_tokens(spans, output))
-
-
-def _has_stray_mark(layout: _Layout) -> bool:
-    """Whether a mark from inside a word, such as the &apos; of a contraction, is no longer inside one."""
-    return any(
-        span.kind == "mark"
-        and span.in_a_word
-        and span.text[0] != "<"
-        and not joins_words(before.rstrip(), after.lstrip())
-        for span, before, after in zip(layout.spans, layout.texts, layout.texts[1:], strict=False)
-    )
-
-
-def _place_spans(masked: MaskedText, output: str) -> _Layout:
-    """Place the spans at their mask tokens if those are all valid, and otherwise by their positions in the source."""
-    texts, indices = _split_at_mask_tokens(masked.spans, output)
-    if _meets_constraints(masked.spans, range(len(masked.spans)), texts, indices):
-        return _Layout(texts, [masked.spans[index] for index in indices])
-    return _guess_layout(masked.spans, " ".join(" ".join(texts).split()))
-
-
-def _render(layout: _Layout, clean: Callable[[str], str] | None = None) -> str:
-    """Join the texts and the spans. `clean` removes model output that would damage a span, and spaces then pad it."""
-    texts = [clean(text) for text in layout.texts] if clean else list(layout.texts)
-    for index, span in enumerate(layout.spans):
-        before, after = texts[index : index + 2]
-        if clean and span.kind == "word":
-            before, after = before.rstrip() + " ", " " + after.lstrip()
-        if not after and [each.kind for each in layout.spans[index : index + 2]] == ["word", "word"]:
-            after = " "  # Otherwise two values would merge.
-        texts[index : index + 2] = _fix_spaces(span, before, after)
-    return (
-        "".join(text + span.text for text, span in zip(texts, layout.spans, strict=False)).lstrip() + texts[-1].rstrip()
-    )
-
-
-def _fix_spaces(span: MaskedSpan, before: str, after: str) -> tuple[str, str]:
-    """Fix the spaces around a span. A tag is spaced as in the source, whatever spaces its mask token had."""
-    had_space = before[-1:].isspace() or after[:1].isspace() or (joins_words(before, after) and not span.in_a_word)
-    space_before, space_after = span.spaces
-    match span.kind:
-        case "opens":
-            return before.rstrip() + " " * (had_space and before != ""), " " * space_after + after.lstrip()
-        case "closes":
-            ends_a_word = (space_after and after[:1].isspace()) or (had_space and after.lstrip()[:1].isalnum())
-            return before.rstrip() + " " * space_before, " " * ends_a_word + after.lstrip()
-        case "mark":
-            return before.rstrip() + " " * space_before, " " * space_after + after.lstrip()
-    if not space_after and after[:3].rstrip() in (" .", " ,"):
-        after = after[1:]
-    # A space may be all that ends a placeholder, as after %1 or a URL.
-    return before + " " * joins_words(before, "a"), " " * joins_words("a", after) + after
-
-
-def _split_at_mask_tokens(spans: Sequence[MaskedSpan], output: str) -> tuple[list[str], list[int]]:
-    """Split the output at its mask tokens. Return the texts between them, and the span index of each mask token."""
-    indices = {span.mask_token.written: index for index, span in enumerate(spans) if span.mask_token != NO_MASK_TOKEN}
-    if not indices:
-        return [output], []
-    # A name may gain a one-letter suffix: Tom matches in "Toms", but not in "Tomate".
-    patterns = (
-        regex.escape(written) + r"(?!\p{Ll}{2})" * written[-1].islower()
-        for written in sorted(indices, key=len, reverse=True)
-    )
-    parts = regex.split(f"({'|'.join(patterns)})", output)
-    return parts[::2], [indices[mask_token] for mask_token in parts[1::2]]
-
-
-def _meets_constraints(
-    spans: Sequence[MaskedSpan], expected: Collection[int], texts: list[str], indices: list[int]
-) -> bool:
-    if sorted(indices) != sorted(expected):
-        return False
-    # Spans in other sentences are assumed to be placed correctly.
-    elsewhere = set(range(len(spans))).difference(expected)
-    seen: set[int] = set()
-    opened: set[int] = set()
-    for position, index in enumerate(indices):
-        span = spans[index]
-        if not span.after - elsewhere <= seen or span.inside - elsewhere != opened:
-            return False
-        seen.add(index)
-        if span.kind == "opens":
-            opened.add(index)
-        elif span.kind == "closes":
-            opened.discard(max(span.inside))
-            if position and indices[position - 1] == max(span.inside) and not texts[position].strip():
-                return False
-    return True
-
-
-def _guess_layout(spans: Sequence[MaskedSpan], text: str) -> _Layout:
-    """Put each span at the word boundary nearest to its relative position in the source."""
-    starts, ends = ([cut.start() for cut in cuts.finditer(text)] or [0] for cuts in (_BETWEEN_WORDS, _AFTER_WORDS))
-    cuts = [0]
-    for span in spans:
-        choices = ends if span.kind == "closes" else starts
-        offset = span.position * len(text)
-        later = bisect.bisect(choices, offset)
-        cuts.append(max(min(choices[max(later - 1, 0) : later + 1], key=lambda cut: abs(cut - offset)), cuts[-1]))
-    return _Layout([text[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)], list(spans), True)

@@ -6,7 +6,7 @@ token in its place: short text such as XY, which it is likely to copy. `masking.
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import regex
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from transformer.tokenizers.base import Tokenizer
 
 # A "word" acts as a word of the sentence, like %s. "opens" and "closes" are paired tags. A "break", like <br>,
-# separates texts that are translated apart. A "mark" is anything else, such as an HTML entity.
-Kind = Literal["word", "opens", "closes", "break", "mark"]
+# separates texts that are translated apart, and so does the "gap" between two sentences. A "mark" is anything else,
+# such as an HTML entity.
+Kind = Literal["word", "opens", "closes", "break", "gap", "mark"]
+BLANK = "\ufffc"  # It overwrites a span, so that nothing else is found inside it.
 
 _URL_CHARACTER = r"""[^\s<>"`\\()“”‘’«»\p{Han}\p{Hiragana}\p{Katakana}\u3000-\u303f\uff00-\uffef]"""
 _FORMAT = (
@@ -36,7 +38,9 @@ MAX_BRACE_DEPTH = 16
 _BRACES = r"\{(?:[^{}]++|" * (MAX_BRACE_DEPTH - 1) + r"\{[^{}]*+\}" + r")*+\}" * (MAX_BRACE_DEPTH - 1)
 # At each position, the first pattern that matches wins.
 _PATTERNS = {
-    "code": r"(?<!`)(?:``(?!`)(?:[^`]++|`(?!`))++``|(?P<ticks>`++)[^`]++(?P=ticks))",
+    # Backticks also serve as apostrophes and opening quotes, as in: don`t move `a' to `b'.
+    "code": r"(?<!`)(?!(?<=[A-Za-z])`[a-z]{1,2}\b[^`]|`++[^`']*+'(?!\w)[^`]*\s`++[^\s`])"
+    r"(?:``(?!`)(?:[^`]++|`(?!`))++``|(?P<ticks>`++)[^`]++(?P=ticks))",
     "verbatim": r"(?i:<(?P<element>code|kbd|samp|pre|script|style)(?=[\s>])(?:(?!<(?P=element)).)*?</(?P=element)>)",
     # The last alternative is a subtitle's timestamp.
     "comment": r"<!--(?:(?!<!--).)*?-->|<!(?i:doctype)[^<>]*+>|<\d++:[\d:.]++>",
@@ -58,7 +62,8 @@ _PATTERNS = {
 }
 _MAY_HAVE_PLACEHOLDER = regex.compile(r"[`<${%@&\\]|://|www\.")  # This cheap test rules out most lines.
 _UNNUMBERED_BRACES = regex.compile(r"\{(?:[:!][^{}]*)?\}")
-_ICU_CHOICE = regex.compile(r"\{\s*\w+\s*,\s*(?:plural|select|selectordinal)\s*,")
+_CHOICE = regex.compile(r"[$#%]?\{\s*[\w.]+\s*,\s*(?P<type>plural|select|selectordinal|choice)\s*,")
+_BRACE = regex.compile(r"[{}]")
 _BLOCK_TAGS = regex.compile(
     r"br|hr|p|div|li|[ou]l|d[ldt]|h[1-6]|t[dhr]|table|thead|tbody|caption|blockquote|section|article|header|footer"
     r"|html|head|body|title|option",
@@ -119,9 +124,29 @@ def loses_placeholder(source: str, output: str) -> bool:
     return any(output.count(span) != source.count(span) for span in count_placeholders(source))
 
 
-def has_icu_choice(text: str) -> bool:
-    """Whether the text has an ICU `plural` or `select` argument, which contains messages of its own."""
-    return _ICU_CHOICE.search(text) is not None
+def blank_out(text: str, spans: Iterable[Placeholder], blank: str = BLANK) -> str:
+    """Overwrite the spans. Offsets stay the same."""
+    parts, end = [], 0
+    for span in sorted(spans):
+        parts += [text[end : span.start], blank * (span.end - span.start)]
+        end = span.end
+    return "".join(parts) + text[end:]
+
+
+def has_choice(placeholder: str) -> bool:
+    """Whether the placeholder chooses among messages of its own, as ICU's `plural` and `select` do."""
+    return _CHOICE.match(placeholder) is not None
+
+
+def split_icu_argument(placeholder: str) -> list[str]:
+    """Split a `plural` or `select` into its syntax and its messages, which alternate. Java's `choice` gives nothing."""
+    cuts, depth = [0], 0
+    for brace in _BRACE.finditer(placeholder):
+        depth += 1 if brace[0] == "{" else -1
+        if (brace[0], depth) in (("{", 2), ("}", 1)):
+            cuts.append(brace.end() if depth == 2 else brace.start())
+    parts = [placeholder[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
+    return parts if len(parts) > 1 and _CHOICE.match(placeholder)["type"] != "choice" else []
 
 
 @functools.cache

@@ -14,6 +14,15 @@ _MARKS = re.escape(_OPENING + _OTHER_MARKS)
 _ENCLOSING = re.compile(rf"([{_MARKS}]\b[ !#-'*-Z^-z]{{1,14}}[{_MARKS}])|[{_MARKS}]|(?<!\w)['’]|['’](?!\w)")
 _QUOTED_QUESTION_OR_EXCLAMATION = re.compile(rf"[?!？！][{_MARKS}'’]+\s*$")
 
+TERMINATORS = ".?!。．？！｡‼⁇⁈⁉؟۔।॥։።፧။។"
+# A false split damages two sentences, so these cases overrule sentencex, which cuts at nearly every full stop.
+ABBREVIATIONS = frozenset(["Ms", "Mx", "Ft", "Cllr", "Atty", "Amb", "Vol", "Abs", "approx", "inkl"])
+MAX_ABBREVIATION_LETTERS = 4  # Before a small letter, a word this short is taken for an abbreviation.
+CONTEXT = 40  # This many characters on each side of a cut are enough to judge it.
+_BEFORE_CUT = re.compile(r"(\w*)(\W*)$")
+_AFTER_CUT = re.compile(r"\W*(\w)")
+_MISSING_SPACE = re.compile(r"(?<![^ ])[a-z]{2,}[.?!][A-Z][a-z]* ")  # This is a typing mistake, unlike System.Text.
+
 
 def base_language(code: str) -> str:
     """Reduce de-DE, DE or deu to de. Given the longer codes, sentencex would silently use English rules."""
@@ -23,13 +32,35 @@ def base_language(code: str) -> str:
 
 
 def split_sentences(text: str, language: str) -> list[str]:
-    starts = sorted({0, *_sentence_starts(text, language), *_starts_in_quotations(text, language)})
-    sentences = (text[start:end].strip() for start, end in itertools.pairwise([*starts, len(text)]))
-    return list(filter(None, sentences))
+    cuts = [0, *sentence_starts(text, language), len(text)]
+    return list(filter(None, (text[start:end].strip() for start, end in itertools.pairwise(cuts))))
 
 
-def _sentence_starts(text: str, language: str) -> list[int]:
-    """Return the offset of each sentence but the first. Cutting at offsets loses no text, whatever sentencex does."""
+def sentence_starts(text: str, language: str) -> list[int]:
+    """Return the offset of each sentence but the first."""
+    starts = sorted({*_candidate_starts(text, language), *_starts_in_quotations(text, language)})
+    has_capitals = not text.lstrip()[:1].islower()
+    ends = [*starts[1:], len(text)]
+    return [start for start, end in zip(starts, ends, strict=False) if _is_start(text, start, end, has_capitals)]
+
+
+def _is_start(text: str, start: int, end: int, has_capitals: bool) -> bool:
+    before, after = _BEFORE_CUT.search(text[max(start - CONTEXT, 0) : start]), _AFTER_CUT.match(text, start, end)
+    if not before or not after:
+        return False
+    word, marks = before.groups()
+    if marks.isascii() and marks and not any(map(str.isspace, marks)) and after[1].isascii() and word.isascii():
+        return _MISSING_SPACE.match(text, start - len(before[0])) is not None
+    if marks.strip() == "." and word in ABBREVIATIONS:
+        return False
+    if not after[1].islower():
+        return True
+    is_short = word != "" and len(word) <= MAX_ABBREVIATION_LETTERS and (has_capitals or not word.islower())
+    return not (is_short and marks.strip().startswith(".")) and not _QUOTED_QUESTION_OR_EXCLAMATION.search(marks)
+
+
+def _candidate_starts(text: str, language: str) -> list[int]:
+    """Return sentencex's cuts as offsets. Cutting at offsets loses no text, whatever sentencex does."""
     import sentencex
 
     starts, offset = [], 0
@@ -44,7 +75,7 @@ def _sentence_starts(text: str, language: str) -> list[int]:
 def _starts_in_quotations(text: str, language: str) -> Iterator[int]:
     """sentencex never splits inside quotes or brackets, so run it again with those marks blanked out."""
     unquoted = _ENCLOSING.sub(lambda match: match[1] or " ", text)
-    for start in _sentence_starts(unquoted, language) if unquoted != text else ():
+    for start in _candidate_starts(unquoted, language) if unquoted != text else ():
         # The sentence continues in a case such as: "Stop!" Tom said.
         if text[start].islower() or _QUOTED_QUESTION_OR_EXCLAMATION.search(text[max(start - 8, 0) : start]):
             continue

@@ -14,6 +14,7 @@ from transformer.text.languages import model_language_code
 from transformer.text.normalize import CorpusStatistics
 
 SOURCE_FLAG, TARGET_FLAG = "--source-language", "--target-language"
+REPLACEMENT_CHARACTER = "\ufffd"
 
 
 class Tokenizer(ABC):
@@ -42,6 +43,22 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text, without special tokens such as end-of-sentence and `<unk>`."""
+
+    def decode_output(self, ids: Sequence[int]) -> str:
+        """Like `decode`, but U+FFFD marks each `<unk>`, so that a reader sees that something is missing."""
+        return self._decode_with_unknown(ids) if self.unknown_id in ids else self.decode(ids)
+
+    def _decode_with_unknown(self, ids: Sequence[int]) -> str:
+        raise NotImplementedError
+
+    @property
+    def fallback_ids(self) -> frozenset[int]:
+        """The tokens for characters that have no token of their own."""
+        return frozenset([] if self.unknown_id is None else [self.unknown_id])
+
+    def lacks(self, ids: Sequence[int]) -> bool:
+        """Whether the ids stand for some text that a model can't read."""
+        return self.unknown_id in ids
 
     @abstractmethod
     def piece(self, token: int) -> str:
@@ -74,10 +91,6 @@ class Tokenizer(ABC):
     def normalizer(self, corpus_stats: CorpusStatistics) -> Callable[[str], str]:
         """Return the function to apply to a source before encoding. Imported tokenizers do their own normalisation."""
         return str
-
-    def translates(self, prefix: str) -> bool:
-        """Whether a model with this tokenizer is being asked to translate, as far as its prefix tells."""
-        return True
 
     def loses_line_breaks(self) -> bool:
         """Whether a line break in a target becomes a space or `<unk>`, as it does in SentencePiece's vocabularies."""

@@ -1,5 +1,6 @@
 """The joint byte-pair encoding for models trained from scratch (paper §5.1). It is lossless for any text."""
 
+import functools
 import json
 import math
 from collections import Counter
@@ -17,6 +18,8 @@ END_ID = 2  # Padding is 0, and the start token is 1.
 CONTROL_TOKENS = ("<pad>", "<s>", "</s>")
 BYTE_TOKENS = tuple(f"<0x{byte:02X}>" for byte in range(256))
 RESERVED_TOKENS = len(CONTROL_TOKENS) + len(BYTE_TOKENS)
+SIGN_BYTES = (0xE2, 0xF0)  # In UTF-8, nearly all signs and emoji begin with one of these.
+_BYTE_IDS = frozenset(range(len(CONTROL_TOKENS), RESERVED_TOKENS))
 PRE_TOKENIZER_PATTERN = r" ?\p{Han}+| ?[\p{L}\p{M}&&\P{Han}]+| ?\p{N}| ?[^\s\p{L}\p{M}\p{N}]+|\s+(?!\S)|\s+"
 # Like the number of distinct words, the useful number of merges grows with the square root of the corpus's size.
 MERGES_PER_ROOT_CHARACTER = 6
@@ -38,6 +41,20 @@ class BpeTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in ids if token >= len(CONTROL_TOKENS)])
 
+    @property
+    def fallback_ids(self) -> frozenset[int]:
+        return _BYTE_IDS
+
+    def lacks(self, ids: Sequence[int]) -> bool:
+        return not _BYTE_IDS.isdisjoint(ids) and not self._untrained_bytes.isdisjoint(ids)
+
+    @functools.cached_property
+    def _untrained_bytes(self) -> frozenset[int]:
+        """If the corpus had more characters than the alphabet has room for, the model has learnt to read bytes."""
+        alphabet = sum(len(piece) == 1 for piece in self._tokenizer.get_vocab())
+        is_full = alphabet >= _alphabet_room(self.size)
+        return frozenset(len(CONTROL_TOKENS) + byte for byte in SIGN_BYTES) if is_full else _BYTE_IDS
+
     def piece(self, token: int) -> str:
         return self._tokenizer.id_to_token(token) or ""
 
@@ -55,8 +72,7 @@ def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> 
     for text in texts:
         characters.update(text)
     room = vocab_size - RESERVED_TOKENS
-    # A quarter of the vocabulary is left for merges. Characters that don't fit are encoded as bytes.
-    alphabet = [character for character, _ in characters.most_common(room * 3 // 4)]
+    alphabet = [character for character, _ in characters.most_common(_alphabet_room(vocab_size))]
     merges = int(MERGES_PER_ROOT_CHARACTER * math.sqrt(characters.total()))
     learner = _build_tokenizer(models.BPE())
     trainer = trainers.BpeTrainer(
@@ -81,6 +97,11 @@ def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> 
         byte_fallback=True,
     )
     return BpeTokenizer({"tokenizer.json": _build_tokenizer(model).to_str().encode()})
+
+
+def _alphabet_room(vocab_size: int) -> int:
+    """A quarter of the vocabulary is left for merges. Characters that don't fit are encoded as bytes."""
+    return (vocab_size - RESERVED_TOKENS) * 3 // 4
 
 
 def _build_tokenizer(model: models.Model) -> tokenizers.Tokenizer:

@@ -135,9 +135,6 @@ class T5Tokenizer(FastTokenizer, WithLanguageTags):
         # SentencePiece, which the model was trained with, drops spaces at the ends. Some of these files don't.
         return super().encode_target([text.strip(" ") if self._has_line_break else text.strip() for text in texts])
 
-    def translates(self, prefix: str) -> bool:
-        return bool(self.languages) or "translat" in prefix.lower()
-
     def split_language_tag(self, text: str) -> tuple[str, str]:
         return super().split_language_tag(text) if self.languages else ("", text)
 

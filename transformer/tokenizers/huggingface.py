@@ -13,8 +13,9 @@ from typing import Any, ClassVar
 
 import msgspec
 import tokenizers
+from tokenizers import decoders
 
-from transformer.tokenizers.base import Tokenizer
+from transformer.tokenizers.base import REPLACEMENT_CHARACTER, Tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
 COLLECTED_TOKENS_FILE = "gathered_tokens.json"
@@ -153,6 +154,11 @@ class FastTokenizer(ImportedTokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in ids if token not in self._skipped_ids]).strip(" ")
+
+    def _decode_with_unknown(self, ids: Sequence[int]) -> str:
+        visible = {token: self._pieces.get(token) for token in ids if token not in self._skipped_ids}
+        pieces = [REPLACEMENT_CHARACTER if token == self.unknown_id else visible.get(token) for token in ids]
+        return (self._tokenizer.decoder or decoders.Fuse()).decode(list(filter(None, pieces))).strip(" ")
 
     def piece(self, token: int) -> str:
         return self._pieces.get(token) or f"<unused {token}>"

@@ -14,6 +14,7 @@ from typing import Any
 from tokenizers import processors
 
 from transformer.errors import TransformerError, import_extra
+from transformer.tokenizers.base import REPLACEMENT_CHARACTER
 from transformer.tokenizers.huggingface import BYTE_TOKEN, AddedToken, Definition, ImportedTokenizer
 
 FAIRSEQ_CONTROL_TOKENS = ("<s>", "<pad>", "</s>", "<unk>")  # The first ids of BART, NLLB, M2M100 and mBART.
@@ -122,7 +123,13 @@ class SentencePieceTokenizer(ImportedTokenizer):
         self.end_id, self.unknown_id = ids["</s>"], ids["<unk>"]
 
     def decode(self, ids: Sequence[int]) -> str:
-        pieces = [piece for piece in map(self.piece, ids) if piece in self._visible_pieces]
+        return self._join([piece for piece in map(self.piece, ids) if piece in self._visible_pieces])
+
+    def _decode_with_unknown(self, ids: Sequence[int]) -> str:
+        visible = (token for token in ids if token == self.unknown_id or self.piece(token) in self._visible_pieces)
+        return self._join([REPLACEMENT_CHARACTER if each == self.unknown_id else self.piece(each) for each in visible])
+
+    def _join(self, pieces: list[str]) -> str:
         # Pieces that this SentencePiece model doesn't know are returned with their "▁" still in them.
         return self._target.decode_pieces(pieces).replace("▁", " ").strip()
 
