@@ -1,25 +1,46 @@
-"""Reads a test set, and computes BLEU and chrF with sacreBLEU."""
+"""Reads a test set, and computes BLEU and chrF with sacreBLEU, ROUGE with rouge-score, and exact match."""
 
 import itertools
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+import regex
 from sacrebleu.metrics import BLEU, CHRF
 
 from transformer.errors import TransformerError, first_line
 from transformer.formats.base import Table
 from transformer.formats.detect import is_table, read_column, read_pairs, zip_aligned
+from transformer.formats.lines import display_name
 from transformer.terminal import note
-from transformer.text.languages import detect_writing_system, parse_language, script_writing_system
+from transformer.text.languages import LETTER, UNSPACED, detect_writing_system, parse_language, script_writing_system
 
-BOOTSTRAP_SAMPLES = 1000
+# Every task keeps BLEU and chrF, so that runs can be compared whatever their tasks.
+DEFAULT_METRICS = {
+    "translate": ("bleu", "chrf"),
+    "summarize": ("rouge", "bleu", "chrf"),
+    "generate": ("rouge", "exact", "bleu", "chrf"),
+}
+SCORE_TITLES = {
+    "bleu": "BLEU",
+    "chrf": "chrF",
+    "rouge1": "ROUGE-1",
+    "rouge2": "ROUGE-2",
+    "rougeL": "ROUGE-L",
+    "exact": "exact match",
+}
+SIGNATURE_KEYS = {"bleu": "signature", "chrf": "chrf_signature"}
+BOOTSTRAP_SAMPLES, BOOTSTRAP_SEED = 1000, 12345  # These are sacreBLEU's.
 BLEU_TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}  # The keys are writing systems.
 SUBTITLE_TIMES = re.compile(r"\s*[\d:.,]+ --> [\d:.,]+")
 WRAPPED_IN_TAGS = re.compile(r"\s*<[A-Za-z].*>\s*")
 
 # There is one list of lines for each reference translation, with None where that reference lacks the line.
 References = Sequence[Sequence[str | None]]
+# It takes an output and its references, and returns named scores from 0 to 1.
+LineMetric = Callable[[str, Sequence[str]], dict[str, float]]
 
 
 class EvaluationSet(NamedTuple):
@@ -61,16 +82,16 @@ def read_test_set(
         )
         outputs = [output for _, output in with_baseline]
     for name, table in zip(paths, tables, strict=True):
-        for message in table.notes(name):
+        for message in table.notes(display_name(name)):
             note(message)
     referenced = [index for index, row in enumerate(rows) if any(map(str.strip, row[1:]))]
     if not referenced:
-        raise TransformerError(f"{path}: has no lines with a reference to evaluate.")
+        raise TransformerError(f"{display_name(path)}: has no lines with a reference to evaluate.")
     if unreferenced := sum(1 for row in rows if row[0].strip() and not any(map(str.strip, row[1:]))):
         note(f"Warning: left out {unreferenced:,} of {len(rows):,} lines, whose references are all blank.")
     lines, *translations = zip(*(rows[index] for index in referenced), strict=True)
     for name, texts in zip(references or [path], translations, strict=True):
-        _check_for_markup(name, texts)
+        _check_for_markup(display_name(name), texts)
     present = [[text if text.strip() else None for text in each] for each in translations]
     return EvaluationSet(list(lines), present, None if outputs is None else [outputs[index] for index in referenced])
 
@@ -99,51 +120,133 @@ def bleu_metric(references: References, tokenize: str = "auto", language: str | 
         raise TransformerError(f"sacreBLEU's {tokenize} tokeniser can't be used: {first_line(error)}") from error
 
 
-def corpus_scores(outputs: Sequence[str], references: References, bleu: BLEU, confidence: bool) -> dict[str, Any]:
+def compute_scores(
+    metrics: Iterable[str],
+    outputs: Sequence[str],
+    references: References,
+    bleu: BLEU,
+    confidence: bool = False,
+    baseline: Sequence[str] | None = None,
+) -> dict[str, Any]:
+    """With a baseline, score it too, and add p-values from the paired bootstrap test (Koehn, 2004)."""
     scores: dict[str, Any] = {}
-    for name, metric in (("bleu", bleu), ("chrf", CHRF())):
-        samples = BOOTSTRAP_SAMPLES if confidence else 1
-        result = metric.corpus_score(outputs, references, samples)  # type: ignore[arg-type]
-        scores[name] = result.score
-        scores["signature" if name == "bleu" else "chrf_signature"] = str(metric.get_signature())
-        if confidence:
-            # sacreBLEU offers these two numbers only as private fields, or rounded in a string.
-            scores[f"{name}_confidence"] = {"mean": float(result._mean), "plus_minus": float(result._ci)}  # noqa: SLF001
+    for name in metrics:
+        if name in LINE_METRICS:
+            scores |= _mean_scores(LINE_METRICS[name], outputs, references, confidence, baseline)
+        elif baseline is None:
+            scores |= _corpus_score(name, bleu if name == "bleu" else CHRF(), outputs, references, confidence)
+        else:
+            scores |= _paired_scores(
+                name, bleu if name == "bleu" else CHRF(), outputs, references, confidence, baseline
+            )
     return scores
 
 
-def compare_systems(
-    outputs: Sequence[str], baseline: Sequence[str], references: References, bleu: BLEU, confidence: bool
+def _corpus_score(
+    name: str, metric: BLEU | CHRF, outputs: Sequence[str], references: References, confidence: bool
 ) -> dict[str, Any]:
-    """Score both systems, with p-values for their differences from the paired bootstrap test (Koehn, 2004)."""
+    result = metric.corpus_score(outputs, references, BOOTSTRAP_SAMPLES if confidence else 1)  # type: ignore[arg-type]
+    scores = {name: result.score, SIGNATURE_KEYS[name]: str(metric.get_signature())}
+    if confidence:
+        # sacreBLEU offers these two numbers only as private fields, or rounded in a string.
+        scores[f"{name}_confidence"] = _interval(result._mean, result._ci)  # noqa: SLF001
+    return scores
+
+
+def _paired_scores(
+    name: str,
+    metric: BLEU | CHRF,
+    outputs: Sequence[str],
+    references: References,
+    confidence: bool,
+    baseline: Sequence[str],
+) -> dict[str, Any]:
     from sacrebleu.significance import PairedTest  # It imports multiprocessing, which nothing else needs.
 
-    scores: dict[str, Any] = {}
     systems = [("baseline", baseline), ("system", outputs)]
-    for name, metric in (("bleu", bleu), ("chrf", CHRF())):
-        test = PairedTest(systems, {name: metric}, references, "bs", BOOTSTRAP_SAMPLES)  # type: ignore[arg-type]
-        signatures, results = test()
-        ((title, signature),) = signatures.items()
-        baseline_result, system_result = cast("list[Any]", results[title])
-        for key, result in ((name, system_result), (f"baseline_{name}", baseline_result)):
-            scores[key] = result.score
-            if confidence:
-                scores[f"{key}_confidence"] = {"mean": float(result.mean), "plus_minus": float(result.ci)}
-        scores["signature" if name == "bleu" else "chrf_signature"] = str(signature)
-        # sacreBLEU counts only samples with a strictly larger difference, so identical systems would get its lowest p.
-        scores[f"{name}_p_value"] = 1.0 if system_result.score == baseline_result.score else system_result.p_value
+    signatures, results = PairedTest(systems, {name: metric}, references, "bs", BOOTSTRAP_SAMPLES)()  # type: ignore[arg-type]
+    ((title, signature),) = signatures.items()
+    baseline_result, system_result = cast("list[Any]", results[title])
+    scores: dict[str, Any] = {}
+    for key, result in ((name, system_result), (f"baseline_{name}", baseline_result)):
+        scores[key] = result.score
+        if confidence:
+            scores[f"{key}_confidence"] = _interval(result.mean, result.ci)
+    # sacreBLEU counts only samples with a strictly larger difference, so identical systems would get its lowest p.
+    p_value = 1.0 if system_result.score == baseline_result.score else system_result.p_value
+    return scores | {SIGNATURE_KEYS[name]: str(signature), f"{name}_p_value": p_value}
+
+
+def _mean_scores(
+    metric: LineMetric, outputs: Sequence[str], references: References, confidence: bool, baseline: Sequence[str] | None
+) -> dict[str, Any]:
+    """Average a metric over the lines. Intervals and p-values are found as sacreBLEU finds those of BLEU."""
+    from sacrebleu.significance import estimate_ci
+
+    by_line = [[text for text in texts if text is not None] for texts in zip(*references, strict=True)]
+    values: dict[str, list[float]] = {}
+    for label, texts in (("", outputs), ("baseline_", baseline or ())):
+        for line_scores in map(metric, texts, by_line):
+            for name, score in line_scores.items():
+                values.setdefault(label + name, []).append(100 * score)
+    table = np.array(list(values.values()))
+    scores: dict[str, Any] = dict(zip(values, table.mean(1).tolist(), strict=True))
+    if not confidence and baseline is None:
+        return scores
+    random = np.random.default_rng(BOOTSTRAP_SEED)
+    means = [table[:, random.choice(len(outputs), len(outputs))].mean(1) for _ in range(BOOTSTRAP_SAMPLES)]
+    samples = dict(zip(values, np.transpose(means), strict=True))
+    for key in values:
+        if confidence:
+            scores[f"{key}_confidence"] = _interval(*estimate_ci(samples[key]))
+        if (other := f"baseline_{key}") in values:
+            difference, differences = abs(scores[key] - scores[other]), abs(samples[key] - samples[other])
+            larger = np.sum(differences - differences.mean() > difference)
+            scores[f"{key}_p_value"] = float(larger + 1) / (BOOTSTRAP_SAMPLES + 1) if difference else 1.0
     return scores
+
+
+def _interval(mean: float, plus_minus: float) -> dict[str, float]:
+    return {"mean": float(mean), "plus_minus": float(plus_minus)}
+
+
+class RougeTokenizer:
+    """rouge-score's own tokeniser drops all but ASCII letters and digits. On ASCII text, this one is the same."""
+
+    # In a script without spaces, each character is a token, together with its marks.
+    _TOKEN = regex.compile(rf"[[{UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|(?!\p{{M}}){LETTER}+", regex.V1)
+
+    def tokenize(self, text: str) -> list[str]:
+        return self._TOKEN.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+def _rouge(output: str, references: Sequence[str]) -> dict[str, float]:
+    """The F1 of each kind of ROUGE, against the reference that suits it best."""
+    from rouge_score.rouge_scorer import RougeScorer  # It imports nltk, which is slow.
+
+    scores = RougeScorer(["rouge1", "rouge2", "rougeL"], tokenizer=RougeTokenizer()).score_multi(references, output)
+    return {name: score.fmeasure for name, score in scores.items()}
+
+
+def _exact_match(output: str, references: Sequence[str]) -> dict[str, float]:
+    found, *expected = (
+        unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip()) for text in (output, *references)
+    )
+    return {"exact": found in expected}
+
+
+LINE_METRICS: dict[str, LineMetric] = {"rouge": _rouge, "exact": _exact_match}
 
 
 def format_scores(scores: dict[str, Any]) -> str:
-
     def with_interval(key: str) -> str:
         interval = scores.get(f"{key}_confidence")
         return f"{scores[key]:.2f}" + (f" ± {interval['plus_minus']:.2f}" if interval else "")
 
     lines = []
-    for name, key, signature in (("BLEU", "bleu", "signature"), ("chrF", "chrf", "chrf_signature")):
+    for key in filter(SCORE_TITLES.get, scores):
         p_value = scores.get(f"{key}_p_value")
         baseline = "" if p_value is None else f"  baseline {with_interval(f'baseline_{key}')}  p = {p_value:.3f}"
-        lines.append(f"{name} {with_interval(key)}{baseline}  {scores[signature]}")
+        signature = f"  {scores[SIGNATURE_KEYS[key]]}" if key in SIGNATURE_KEYS else ""
+        lines.append(f"{SCORE_TITLES[key]} {with_interval(key)}{baseline}{signature}")
     return "\n".join(lines)
