@@ -1,8 +1,10 @@
 """Runs as one of two Slurm tasks. Starting is slow, so it injects every fault in turn and prints the results."""
 
+import contextlib
 import errno
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -14,8 +16,8 @@ from transformer.kernels.accelerator.training import AcceleratorTrainingBackend
 from transformer.kernels.hardware import Hardware
 from transformer.parallel import hosts
 from transformer.storage import checkpoints
-from transformer.training import state
-from transformer.training.setup import check_same_backend
+from transformer.training import loop, state
+from transformer.training.launch import check_same_backend
 from transformer.training.state import TrainState
 
 settings, scratch, host = json.loads(sys.argv[1]), Path(sys.argv[2]), int(os.environ["SLURM_PROCID"])
@@ -24,7 +26,7 @@ settings, scratch, host = json.loads(sys.argv[1]), Path(sys.argv[2]), int(os.env
 def try_training(out, **changes):
     try:
         return transformer.train(settings | {"out": scratch / out} | changes).step
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return f"{type(error).__name__}: {error}"
 
 
@@ -43,6 +45,12 @@ def read_item_on_the_main_host_only(*arguments, real=checkpoints.read_item):
     return real(*arguments)
 
 
+def signal_in_validation(*_):
+    if host:
+        signal.raise_signal(signal.SIGHUP)
+    return loop.ValidationResult(1.0, 1.0, [])
+
+
 results = {}
 with mock.patch.object(hosts, "SHARED_FOLDER_TIMEOUT", 0.2):
     results["unshared"] = try_training(f"disk{host}")
@@ -50,6 +58,15 @@ results["gpus"] = jax.config.values["jax_cuda_visible_devices"]
 with mock.patch.object(Path, "rename", side_effect=OSError(errno.ENOTSUP, "Operation not supported")):
     results["no renaming"] = try_training("bucket")
 results["missing data"] = try_training("run", **({"train": "absent.tsv"} if host else {}))
+other_pairs = Path(settings["train"]).with_name("valid.tsv")
+for name, change in {"data": {"train": other_pairs}, "settings": {"seed": 7, "learning_rate": 0.5}}.items():
+    results[f"other {name}"] = try_training("disagreeing", **(change if host else {}))
+# A preset's epochs are raised to 400 steps, and the same number is followed exactly if it is given.
+results["other plan"] = try_training("planned", steps=None, **({"epochs": 1} if host else {}))
+with mock.patch("transformer.training.setup.read_manifest", return_value=None) if host else contextlib.nullcontext():
+    results["unseen data"] = try_training("unseen")
+with mock.patch.object(loop, "validate", signal_in_validation):
+    results["signal"] = try_training("validated", valid=other_pairs), checkpoints.saved_steps(scratch / "validated")
 with mock.patch.object(TrainState, "fit", side_effect=ValueError("a bug")):
     results["bug"] = try_training("run")
 reset = "UNKNOWN: Gloo all-reduce failed: [pair.cc:538] Read error [127.0.0.1]:10673: Connection reset by peer"

@@ -64,6 +64,23 @@ def test_another_hosts_mistake_stops_the_main_host(results):
     assert results[1]["missing data"].startswith("TransformerError: absent.tsv")
 
 
+def test_hosts_that_disagree_all_refuse_and_name_the_difference(results, scratch):
+    for host in results:
+        assert "Host 1 disagrees with the first host: the training data differs" in host["other data"]
+        assert "--learning-rate is 0.5 instead of 0.01" in host["other settings"]
+        assert "--seed is 7 instead of 0" in host["other settings"]
+        assert "the plan's steps is" in host["other plan"]
+    assert {path.name for path in (scratch / "disagreeing").iterdir()} <= {".lock"}
+
+
+def test_only_the_first_host_writes_the_prepared_data(results):
+    assert all("doesn't hold the data that this host expects" in host["unseen data"] for host in results)
+
+
+def test_a_signal_to_one_host_in_a_validation_stops_all_with_the_step_saved(results):
+    assert [host["signal"] for host in results] == [["SystemExit: 129", [1]]] * 2
+
+
 def test_only_a_broken_connection_is_blamed_on_a_lost_host(results):
     assert all(host["lost"].startswith("TransformerError: Lost another host") for host in results)
     assert [host["bug"] for host in results] == ["ValueError: a bug"] * 2

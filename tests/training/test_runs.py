@@ -223,6 +223,44 @@ def test_a_step_whose_validation_fails_is_saved_and_validated_later(settings, un
         transformer.train(settings | {"out": tmp_path, "bleu_tokenize": "char"})
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["SIGTERM", "SIGHUP"])
+def test_a_signal_ends_a_validation_whose_step_is_already_saved(settings, stopped, unbroken, monkeypatch, number):
+    def validate(*_):
+        assert checkpoints.saved_steps(stopped)[-1] == 10
+        signal.raise_signal(number)
+        pytest.fail("The validation went on.")
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=str(128 + number)):
+        patch.setattr(loop, "validate", validate)
+        transformer.train(settings | {"out": stopped})
+    assert "score" not in checkpoints.read_record(stopped, 10)
+    if number == signal.SIGTERM:
+        transformer.train(settings | {"out": stopped})
+        assert losses(stopped) == losses(unbroken)
+        assert checkpoints.saved_steps(stopped) == checkpoints.saved_steps(unbroken)
+
+
+def test_a_hangup_saves_the_step_unless_nohup_ignores_it(settings, stopped, monkeypatch, capfd):
+    before_step(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGHUP))
+    with pytest.raises(SystemExit, match="129"):
+        transformer.train(settings | {"out": stopped})
+    assert "Stopped by SIGHUP, and saved step 8" in capfd.readouterr().err
+    before_step(monkeypatch, 1, lambda: signal.raise_signal(signal.SIGHUP))
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert transformer.train(settings | {"out": stopped, "time_limit": 1e-9}).step == 9
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def test_a_validation_that_was_logged_but_not_stored_is_logged_once(settings, stopped, unbroken, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(loop, "update_record", lambda *_: 1 / 0)
+        transformer.train(settings | {"out": stopped})
+    transformer.train(settings | {"out": stopped, "time_limit": 1e-9})
+    assert losses(stopped) == [line for line in losses(unbroken) if line[0] <= 11]
+
+
 @pytest.mark.parametrize("steps", [8, 100])
 @pytest.mark.slow
 def test_a_run_that_diverges_advises_a_lower_learning_rate(settings, tmp_path, steps):

@@ -160,7 +160,7 @@ def test_a_resumed_run_takes_what_is_left_out_from_its_record(begin, begun, out)
     for _ in range(2):  # The first start writes the record again.
         run, stderr = begin({})
         assert ({name: getattr(run.spec, name) for name in chosen}, run.plan) == (chosen, plan)
-        assert "--label-smoothing" in stderr and "Extending" not in stderr
+        assert "--label-smoothing 0.1" in stderr and "--width" not in stderr and "Extending" not in stderr
     with pytest.raises(TransformerError, match=r"--label-smoothing was 0\.1 and is now 0\.2"):
         begin({}, label_smoothing=0.2)
     with pytest.raises(TransformerError, match=r"different run: --preset was 'tiny' and is now 'base'\. To resume"):
@@ -304,12 +304,39 @@ def test_a_split_holds_out_whole_sources(begin, out, tmp_path):
     held_out = run.validation.pairs
     trained = map(run.model.tokenizer.decode, map(run.data.store.source.sentence, range(len(run.data.store))))
     assert (len(held_out), len(run.data.store)) == (31, len(pairs) - 31)
-    assert not {source.strip().lower() for source, _ in held_out} & set(map(str.lower, trained))
+    assert not {source.strip().lower() for source, _ in held_out} & {source.strip().lower() for source in trained}
     assert "skipped 31 held out for validation" in stderr
     assert [tuple(json.loads(line).values()) for line in (out / "held_out.jsonl").open()] == held_out
     assert set(begin(train=tsv(tmp_path / "a.tsv", pairs[::-1]), valid_split=31)[0].validation.pairs) == set(held_out)
     with pytest.raises(TransformerError, match="none of the 300 pairs"):
         begin(valid_split=300)
+
+
+def test_a_split_of_translations_shares_neither_side_and_loses_no_pair(begin, tmp_path):
+    sources, targets = (list(dict.fromkeys(side)) for side in zip(*PAIRS[:200], strict=True))
+    # Each group is a chain: two sources share a target, and the second of them has another target too.
+    links = [(3 * group + a, 3 * group + b) for group in range(50) for a, b in ((0, 0), (1, 0), (1, 1), (2, 2))]
+    pairs = [(sources[a], targets[b]) for a, b in links]
+    run = begin(train=tsv(tmp_path / "a.tsv", pairs), valid_split=40)[0]
+    store, held_out = run.data.store, run.validation.pairs
+    trained = {
+        run.model.tokenizer.decode(side.sentence(index))
+        for side in (store.source, store.target)
+        for index in range(len(store))
+    }
+    assert (len(held_out), len(store)) == (40, 160)
+    assert trained.isdisjoint(text for pair in held_out for text in pair)
+    assert set(begin(train=tsv(tmp_path / "a.tsv", pairs[::-1]), valid_split=40)[0].validation.pairs) == set(held_out)
+
+
+def test_a_resumed_run_has_the_held_out_pairs_that_it_began_with_or_is_refused(begin, begun, out, monkeypatch):
+    chosen = begun(valid_split=9)[0].validation.pairs
+    (out / "held_out.jsonl").unlink()
+    assert begin()[0].validation.pairs == chosen
+    (out / "held_out.jsonl").unlink()
+    monkeypatch.setattr("transformer.training.setup.hold_out", lambda *_: PAIRS[:9])
+    with pytest.raises(TransformerError, match=r"held_out\.jsonl is missing or was edited.*--init-from"):
+        begin()
 
 
 def test_validation_follows_the_direction_whatever_the_regions(begin, tmp_path):

@@ -203,3 +203,18 @@ def test_a_set_has_its_own_languages(tmp_path):
     assert sets("en") == ([["eng_Latn", "zho_Hans"], ["zho_Hans", "eng_Latn"]], ["zh", "13a"])
     with pytest.raises(TransformerError, match=r"validation set back .*eng_Latn"):
         sets("eng_Latm")
+
+
+@pytest.mark.parametrize(
+    ("settings", "best_by"), [({"task": "summarize"}, "rougeL"), ({"best_by": "exact"}, "exact"), ({}, "bleu")]
+)
+def test_the_task_or_best_by_chooses_the_metric(fine_tune, capfd, settings, best_by):
+    folder = transformer.train(fine_tune | settings | {"steps": 1}).folder
+    last = validations(folder)[-1]
+    assert checkpoints.read_record(folder, 1)["score"] == last[f"valid_{best_by}"]
+    assert ("ROUGE-L" in capfd.readouterr().err) == ("valid_rouge2" in last) == (best_by != "bleu")
+    if best_by == "exact":
+        outputs = transformer.load(folder, precision="float32", devices=2).translate([a for a, _ in PAIRS], beam=1)
+        correct = sum(output == target for output, (_, target) in zip(outputs, PAIRS, strict=True))
+        assert last["valid_exact"] == pytest.approx(100 * correct / len(PAIRS))
+        assert last["valid_exact"] <= last["valid_rougeL"] <= last["valid_rouge1"] <= 100

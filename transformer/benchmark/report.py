@@ -14,7 +14,8 @@ from transformer.kernels.hardware import hardware_of
 from transformer.parallel.devices import Devices
 from transformer.storage.checkpoints import saved_steps
 from transformer.terminal import format_duration
-from transformer.training.setup import draft_run, step_settings
+from transformer.training.launch import step_settings
+from transformer.training.setup import draft_run
 from transformer.training.spec import RunSpec
 
 STEPS = 10

@@ -134,6 +134,7 @@ class PairCounts:
     first: Pair | None = None
     warnings: list[str] = field(default_factory=list)
     cut: int = 0  # This counts the kept pairs whose source was cut at the length limit.
+    multiline: int = 0  # This counts the kept pairs whose target has a line break.
     lossy: int = 0  # This counts the kept pairs with text that an imported vocabulary can't encode.
     lost: dict[str, int] = field(default_factory=dict)  # This counts each character that can't be encoded.
 

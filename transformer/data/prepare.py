@@ -1,7 +1,5 @@
 """Selects the pairs to train on, and tokenises them into the run's `data/` folder."""
 
-import hashlib
-import heapq
 import json
 import math
 import random
@@ -16,19 +14,19 @@ import numpy as np
 
 from transformer.data.batching import CorpusWeight
 from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts
+from transformer.data.split import text_key
 from transformer.data.store import MANIFEST, Sentences, Side, TokenStore, open_store, store_checksums, write_store
 from transformer.errors import TransformerError
 from transformer.files import write_json
 from transformer.formats.base import normalize_name
 from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
 from transformer.terminal import progress
-from transformer.text.normalize import CorpusStatistics, Normalizer
 from transformer.tokenizers.base import Tokenizer
+from transformer.tokenizers.families import T5Tokenizer
 
 if TYPE_CHECKING:
     from transformer.cleaning.filters import CorpusCleaner
 
-_DEFAULT_NORMALIZER = Normalizer(CorpusStatistics())
 LOSSY_PAIRS_EXAMINED = 1000  # Lost characters are counted in only this many pairs, since that is slow.
 MAX_LONG_SHARE = 0.01
 
@@ -39,13 +37,14 @@ class Selection:
 
     corpora: tuple[AnyCorpus, ...]
     cleaner: "CorpusCleaner"
-    held_out: frozenset[int] = frozenset()  # These are the `source_key`s that --valid-split holds out.
+    held_out: frozenset[int] = frozenset()  # These are the `text_key`s that --valid-split holds out.
+    both_sides: bool = False  # Whether they are kept out of the targets too.
 
     def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
         # A corpus with its own prompt may be another corpus in reverse, so its targets are checked too.
-        sides = 2 if any(each.prompt for each in self.corpora) else 1
+        sides = 2 if self.both_sides or any(each.prompt for each in self.corpora) else 1
         for pair in self.cleaner.pairs_of(corpus, tally):
-            if self.held_out and not self.held_out.isdisjoint(map(source_key, pair[:sides])):
+            if self.held_out and not self.held_out.isdisjoint(map(text_key, pair[:sides])):
                 tally.skip("held out for validation")
             else:
                 yield pair
@@ -65,42 +64,6 @@ class Selection:
                 if count % 4096 == 0:
                     show(count)
                 yield indexed
-
-
-def source_key(source: str) -> int:
-    """Hash a source. Sources that differ only in case, spacing or typography get the same key."""
-    return int.from_bytes(hashlib.blake2b(_DEFAULT_NORMALIZER(source).casefold().encode(), digest_size=8).digest())
-
-
-def hold_out(selection: Selection, count: int) -> list[Pair]:
-    """Choose up to `count` pairs for validation. Pairs with the same source are held out together.
-
-    The sources with the highest hashes are chosen, so the choice doesn't depend on a seed or on the corpus's order.
-    """
-    groups: dict[int, list[Pair]] = {}
-    top_keys: list[int] = []
-    total = 0
-    for pair in selection.pairs():
-        total, key = total + 1, source_key(pair[0])
-        if key not in groups and (len(top_keys) < 2 * count or key > top_keys[0]):
-            groups[key] = []
-            heapq.heappush(top_keys, key)
-            if len(top_keys) > 2 * count:
-                del groups[heapq.heappop(top_keys)]
-        if key in groups and len(groups[key]) <= count:
-            groups[key].append(pair)
-    pairs: list[Pair] = []
-    for key in sorted(groups, reverse=True):
-        if len(pairs) + len(groups[key]) <= count:
-            pairs += groups[key]
-    if count >= total:
-        raise TransformerError(f"--valid-split {count} would leave none of the {total:,} pairs to train on.")
-    if not pairs:
-        raise TransformerError(
-            f"--valid-split {count} is too small. Pairs with the same source are held out together, "
-            "and each source has more pairs than that."
-        )
-    return pairs
 
 
 def sample_pairs(pairs: Iterable[tuple[int, Pair]], size: int, seed: int) -> list[tuple[int, Pair]]:
@@ -156,6 +119,7 @@ class PairEncoder:
                 tally.cut += 1
             kept_sources.append(source)
             kept_targets.append(target)
+            tally.multiline += "\n" in pair[1].strip()
             if unknown is not None and (unknown in source or unknown in target):
                 tally.lossy += 1
                 if tally.lossy <= LOSSY_PAIRS_EXAMINED:
@@ -163,7 +127,7 @@ class PairEncoder:
         tally.kept += len(kept_sources)
         return kept_sources, kept_targets
 
-    def warn_of_lengths(self, tally: PairCounts) -> None:
+    def add_warnings(self, tally: PairCounts) -> None:
         """Call this after the last pair. A few overlong pairs are normal only among sentences."""
         skipped = sum(tally.skipped.get(reason, 0) for reason in set(self._skip_reasons))
         total = tally.kept + skipped
@@ -171,6 +135,12 @@ class PairEncoder:
             tally.warnings.append(
                 f"{tally.cut:,} of the {total:,} sources were cut to {self.max_source_length:,} tokens, as they "
                 "will be in decoding (--max-source-length)."
+            )
+        if tally.multiline and self.tokenizer.loses_line_breaks():
+            remedy = " --extend-vocabulary adds a token for them." if isinstance(self.tokenizer, T5Tokenizer) else ""
+            tally.warnings.append(
+                f"{tally.multiline:,} of the {tally.kept:,} targets lose their line breaks (\\n), which the model's "
+                f"vocabulary lacks.{remedy}"
             )
         if skipped > (0 if self.max_source_length else MAX_LONG_SHARE * total):
             tally.warnings.append(f"{skipped:,} of the {total:,} pairs were skipped because they are too long.")
@@ -210,7 +180,7 @@ def tokenize_corpora(
                     show(sum(each.kept for each in tallies))
                 if not tally.kept:
                     raise TransformerError(tally.counts(corpus.name))
-                encode.warn_of_lengths(tally)
+                encode.add_warnings(tally)
 
     write_store(folder, chunks(), encoders[0].tokenizer.size)
     return tallies, total - unseen.total()

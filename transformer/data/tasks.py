@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 
 SAMPLE_PAIRS = 500
 EXAMINED_CHARACTERS = 200  # The start of a text is enough to show its language.
-SUMMARY_COLUMN = re.compile(r"summary|highlights|abstract|headline|tl;?dr", re.IGNORECASE)
+# These match the names of the source's column and the target's, joined by an arrow.
+PROMPT_COLUMNS = re.compile(
+    r"\binstruction\b.*→|^user→assistant$|^question→answer$|^prompt→(completion|response)$", re.IGNORECASE
+)
+SUMMARY_COLUMN = re.compile(r"→.*(summary|highlights|abstract|headline|tl;?dr)", re.IGNORECASE)
 
 # An instruction begins with its verb. These are matched at the start of a prefix, in lower case.
 _POLITE = r"\W*(?:(?:task|instruction): *)?(?:(?:can|could) you )?(?:please,? |请)?"
@@ -63,13 +67,15 @@ def task_of_prefix(prefix: str) -> "Task | None":
 def task_of_pairs(
     pairs: Sequence[Pair],
     languages: tuple[str | None, str | None] = (None, None),
-    target_column: str = "",
+    columns: Sequence[str] = (),
     initial_task: "Task | None" = None,
 ) -> InferredTask:
     """`languages` are those that the user named, and `initial_task` is that of the model to fine-tune.
 
     In doubt the task is `generate`, which leaves text as it is.
     """
+    if are_prompts(columns):
+        return InferredTask("generate", "the sources are instructions or questions")
     sources, targets = (list(map(_length, side)) for side in zip(*pairs, strict=True))
     source_length, target_length = statistics.median(sources), statistics.median(targets)
     ratio = target_length / source_length
@@ -77,7 +83,7 @@ def task_of_pairs(
     changes_language = are_named and not same_language(*languages)
     if ratio < SUMMARY_SHARE:
         has_documents = source_length >= DOCUMENT_LENGTH or (initial_task == "summarize" and not changes_language)
-        if SUMMARY_COLUMN.search(target_column) or (has_documents and target_length > LABEL_LENGTH):
+        if SUMMARY_COLUMN.search("→".join(columns)) or (has_documents and target_length > LABEL_LENGTH):
             return InferredTask("summarize", "the targets look like summaries")
     if changes_language:
         return InferredTask("translate", "the two languages differ")
@@ -86,6 +92,10 @@ def task_of_pairs(
     if not are_named and _languages_differ(pairs, sources, targets):
         return InferredTask("translate", "the two sides are in different languages")
     return InferredTask("generate", "the two sides are not in different languages")
+
+
+def are_prompts(columns: Sequence[str]) -> bool:
+    return PROMPT_COLUMNS.search("→".join(columns)) is not None
 
 
 def are_paragraphs(sources: Sequence[str], language: str | None) -> bool:

@@ -25,7 +25,7 @@ from transformer.errors import TransformerError, first_line
 from transformer.parallel import slurm
 from transformer.terminal import note
 
-MESSAGE_BYTES = 2048
+MESSAGE_BYTES = 2048  # Messages are padded to a multiple of this, so that few shapes are compiled.
 SHARED_FOLDER_TIMEOUT = 3.0  # A network file system may take seconds to show what another node has created.
 # XLA's errors have no specific types, so a lost host is recognised by the messages of Gloo, NCCL and the coordinator.
 LOST_HOST = re.compile(
@@ -82,11 +82,12 @@ def note_once(message: str) -> None:
 
 
 def from_all_hosts(value: Any) -> list[Any]:
-    """Gather one JSON value from each host, in the hosts' order. Each must fit in MESSAGE_BYTES."""
+    """Gather one JSON value from each host, in the hosts' order."""
     if jax.process_count() == 1:
         return [value]
     text = json.dumps([jax.process_index(), value], ensure_ascii=False).encode(errors="surrogatepass")
-    gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(MESSAGE_BYTES), np.uint8))
+    blocks = multihost_utils.process_allgather(np.int32(len(text) // MESSAGE_BYTES + 1)).max()
+    gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(blocks * MESSAGE_BYTES), np.uint8))
     by_host = dict(json.loads(message.tobytes()) for message in gathered)
     return [by_host[host] for host in range(jax.process_count())]
 
@@ -97,16 +98,16 @@ def from_main_host(value: Any) -> Any:
 
 def on_main_host(work: Callable[[], Any]) -> Any:
     """Run `work` on the main host. The other hosts wait for it, and get None."""
-    return _run_on_all_hosts(work if is_main_host() else lambda: None)
+    return on_all_hosts(work if is_main_host() else lambda: None)
 
 
 def main_host_first(work: Callable[[], Any]) -> Any:
     """Run `work` on the main host, and then on the others, which can reuse the files that it made."""
     main_result = on_main_host(work)
-    return _run_on_all_hosts((lambda: main_result) if is_main_host() else work)
+    return on_all_hosts((lambda: main_result) if is_main_host() else work)
 
 
-def _run_on_all_hosts(work: Callable[[], Any]) -> Any:
+def on_all_hosts(work: Callable[[], Any]) -> Any:
     """Wait until `work` has ended on every host. If it fails on one, all of them raise an error."""
     if jax.process_count() == 1:
         return work()

@@ -211,6 +211,13 @@ class CheckpointWriter:
                 step, args=ocp.args.Composite(record=ocp.args.JsonSave(stored_record), **trees), force=True
             )
 
+    def prune(self, keep: Sequence[int]) -> None:
+        """Delete the old checkpoints that are not in `keep`, as the next save would."""
+        with self._reporting_failure():
+            for step in sorted(self._manager.all_steps())[: -self._policy.latest]:
+                if step not in keep:
+                    self._manager.delete(step)
+
     def wait(self) -> None:
         with self._reporting_failure():
             self._manager.wait_until_finished()

@@ -56,7 +56,8 @@ class DataSettings:
     """Validation data in the same forms, or named sets: news=a.tsv captions=b.en,b.de. The first set chooses the best
     checkpoint. NAME.prefix=TEXT sets a set's prefix; .columns, .encoding and the two languages work in the same way."""
     valid_split: Count | None = None
-    """Hold out this many training pairs as the first validation set. They share no source with the other pairs."""
+    """Hold out this many training pairs as the first validation set. They share no source with the other pairs, and
+    in translation no target either."""
     corpus: Annotated[tuple[CorpusTable, ...], NO_FLAG] = ()
     """Several corpora, as [[corpus]] tables in the TOML file."""
     columns: Annotated[tuple[str | int, ...] | None, "COLUMN"] = None
@@ -96,8 +97,9 @@ class FineTuningSettings:
     """Train only LoRA adapters of this rank, and freeze the model. 16 is usual."""
     freeze: tuple[Annotated[str, "PART"], ...] = ()
     """Parts that are not trained, such as encoder, embedding, cross_attention or 'decoder/layer_[0-2]'."""
-    extend_vocabulary: bool = False
-    """Add tokens for the characters that the training data has and the model's vocabulary lacks."""
+    extend_vocabulary: bool | None = None
+    """Add tokens for the characters that the training data has and the model's vocabulary lacks. By default, only a
+    line break is added to a T5, if the targets have some and the task is not translate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,11 +181,12 @@ class CheckpointSettings:
     valid_every: Count | None = None
     """Validate and save after every N steps. The default is a fifth of the run, and at most 2,000."""
     bleu_lines: Count = 3000
-    """Compute validation BLEU on the greedy output for this many lines."""
+    """Decode this many validation lines greedily, for BLEU, ROUGE and exact match."""
     bleu_tokenize: BleuTokenizer = "auto"
     """sacreBLEU's tokeniser. auto is zh for Chinese, char for other scripts without spaces, and otherwise 13a."""
-    best_by: Literal["bleu", "loss"] = "bleu"
-    """The validation metric that chooses the best checkpoint."""
+    best_by: Literal["auto", "bleu", "rouge", "exact", "loss"] = "auto"
+    """The validation metric that chooses the best checkpoint. rouge is ROUGE-L, and exact is exact match. auto is bleu
+    for translation, and otherwise rouge."""
     patience: Count | None = None
     """Early stopping: stop after this many validations in a row without a new best checkpoint."""
     time_limit: Annotated[Positive, "MINUTES"] | None = None

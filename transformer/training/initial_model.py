@@ -20,11 +20,13 @@ from transformer.parallel.hosts import note_once
 from transformer.settings import flag
 from transformer.storage.folder import GenerationConfig, StoredModel, is_model_folder, read_folder
 from transformer.storage.params import checksum
+from transformer.terminal import plural
 from transformer.text.normalize import CorpusStatistics, Normalizer, corpus_statistics
 from transformer.tokenizers import extend
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import MAX_TOKEN_LENGTH, RESERVED_TOKENS, BpeTokenizer, train_bpe
 from transformer.tokenizers.extend import create_extension
+from transformer.tokenizers.families import T5Tokenizer
 from transformer.training.config import ARCHITECTURE, DECODING
 from transformer.training.languages import has_corpus_prompts, with_prompts
 from transformer.training.spec import RunSpec
@@ -189,6 +191,17 @@ def _extend_vocabulary(
     return model
 
 
+def with_line_break(model: StoredModel, seed: int) -> StoredModel:
+    """Add a token for the line break and nothing else, if the tokenizer lacks one and can be given one."""
+    if not (isinstance(model.tokenizer, T5Tokenizer) and (extension := create_extension(model.tokenizer))):
+        return model
+    extension.read([], ["a\nb"])
+    if (tokenizer := extension.tokenizer()) is model.tokenizer:
+        return model
+    note_once("The targets have line breaks, which the model's vocabulary lacks. --no-extend-vocabulary drops them.")
+    return _with_tokenizer(model, tokenizer, seed)
+
+
 def _is_extension(earlier: StoredModel, tokenizer: Tokenizer) -> bool:
     """The same parameters may have come with another tokenizer."""
     old = range(earlier.tokenizer.size - len(earlier.generation_config.added_rows))
@@ -221,7 +234,7 @@ def _with_tokenizer(model: StoredModel, tokenizer: Tokenizer, seed: int) -> Stor
         note_once("The vocabulary already has every character of the training data, so no token was added.")
         return replace(model, tokenizer=tokenizer)
     examples = " ".join(repr(tokenizer.piece(token))[1:-1] for token in added[:MAX_CHARACTERS_LISTED])
-    note_once(f"Added {len(added):,} tokens to the vocabulary. The most frequent: {examples}")
+    note_once(f"Added {plural(len(added), 'token')} to the vocabulary. The most frequent: {examples}")
     random = np.random.default_rng([seed, added.start])
     embedding = {
         name: _with_new_rows(weight, added, random) for name, weight in sorted(model.params["embedding"].items())

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from transformer.errors import os_errors_for
+from transformer.evaluation import SCORE_TITLES
 from transformer.files import write_atomically
 from transformer.model.config import ModelConfig
 from transformer.terminal import note
@@ -76,15 +77,14 @@ class ThroughputMeter:
 
 
 class MetricsLogger:
-    def __init__(self, folder: Path, resumed_step: int, set_names: Sequence[str]) -> None:
+    def __init__(self, folder: Path, resumed_step: int, set_names: Sequence[str], metric: str = "bleu") -> None:
         """Lines past `resumed_step` are dropped, since those steps are about to be run again.
 
-        `set_names` names the validation sets. The first name may be empty.
+        `set_names` names the validation sets. The first name may be empty. `metric` is the score to draw.
         """
-        self._folder, self._set_names = folder, set_names
+        self._folder, self._set_names, self._metric = folder, set_names, metric
         self._path = folder / "metrics.jsonl"
-        self._lines = [line for line in _read_metrics(self._path) if line["step"] <= resumed_step]
-        write_atomically(self._path, "".join(json.dumps(line) + "\n" for line in self._lines).encode())
+        self._rewrite([line for line in _read_metrics(self._path) if line["step"] <= resumed_step])
         self._events = None
         if all(map(importlib.util.find_spec, ("tensorboardX", "matplotlib"))):
             self._events = _TensorBoardWriter(folder / "tensorboard", resumed_step + 1)
@@ -101,11 +101,18 @@ class MetricsLogger:
             self._events.add(step, finite)
 
     def write_validation(self, step: int, scores: Sequence[ValidationScores]) -> None:
-        values = {"valid_loss": scores[0].loss, "valid_bleu": scores[0].bleu}
-        for name, (loss, bleu) in zip(self._set_names, scores, strict=True):
-            if name:
-                values |= {f"valid_loss/{name}": loss, f"valid_bleu/{name}": bleu}
-        self.write(step, **values)
+        # A run that was killed just after it logged this step's scores validates that step again.
+        if self._lines and self._lines[-1]["step"] == step and "valid_loss" in self._lines[-1]:
+            self._rewrite(self._lines[:-1])
+        named = [(f"/{name}", each) for name, each in zip(self._set_names, scores, strict=True) if name]
+        sets = [("", scores[0]), *named]
+        self.write(
+            step, **{f"valid_{key}{name}": value for name, each in sets for key, value in each.measured().items()}
+        )
+
+    def _rewrite(self, lines: list[dict[str, Any]]) -> None:
+        self._lines = lines
+        write_atomically(self._path, "".join(json.dumps(line) + "\n" for line in lines).encode())
 
     def draw(self) -> None:
         if not self._events:
@@ -115,7 +122,7 @@ class MetricsLogger:
         figure = Figure(figsize=(10, 3.8))
         panels = {
             "Loss per token": self._curves("valid_loss") | {"loss": "training, smoothed labels"},
-            "BLEU, greedy": self._curves("valid_bleu"),
+            f"{SCORE_TITLES[self._metric]}, greedy": self._curves(f"valid_{self._metric}"),
         }
         for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
             for name, label in curves.items():

@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import signal
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -32,31 +30,12 @@ from transformer.training.record import Progress, ValidationScores
 from transformer.training.setup import Run
 from transformer.training.state import TrainState, memory_limit
 from transformer.training.step import StepBatch, StepMetrics
-from transformer.training.validation import ValidationResult, score_table, validate, validation_loss
+from transformer.training.stopping import StopRequests
+from transformer.training.validation import ValidationResult, describe_scores, score_table, untrained_result, validate
 
-# A stop reason is a number, so that the step can send it to the other hosts: 0 for none, a signal's number, or this.
-TIME_LIMIT = 1
 MEMORY_FLAGS = "--remat (gradient checkpointing) or --shard-optimizer (ZeRO-1)"
 MAX_SKIPPED_IN_A_ROW = 20
 PROFILE_AFTER, PROFILE_STEPS = 2, 3
-
-
-@contextlib.contextmanager
-def defer_stop_signals(deadline: float) -> Iterator[Callable[[], int]]:
-    """Keep SIGTERM and Ctrl-C from ending the process. Yields a function that returns the current stop reason."""
-    received = 0
-
-    def handle(number: int, _: Any) -> None:
-        nonlocal received
-        received = number
-
-    catchable = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    previous_handlers = {number: signal.signal(number, handle) for number in catchable}
-    try:
-        yield lambda: received or (TIME_LIMIT if time.monotonic() >= deadline else 0)
-    finally:
-        for number, handler in previous_handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 class PreparedStep(NamedTuple):
@@ -97,11 +76,17 @@ class StepOutOfMemory(Exception):
 
 class TrainLoop:
     def __init__(
-        self, run: Run, state: TrainState, progress: Progress, writer: CheckpointWriter, logger: MetricsLogger | None
+        self,
+        run: Run,
+        state: TrainState,
+        progress: Progress,
+        writer: CheckpointWriter,
+        logger: MetricsLogger | None,
+        stop: StopRequests,
     ) -> None:
         """Only the main host has a logger."""
         self._run, self._state, self._progress, self._writer, self._logger = run, state, progress, writer, logger
-        self._meter = ThroughputMeter()
+        self._stop, self._meter = stop, ThroughputMeter()
         self._in_flight: deque[tuple[PreparedStep, StepMetrics]] = deque()
         self._agreed_stop = 0
         self._accumulate = 0
@@ -110,15 +95,15 @@ class TrainLoop:
         return self._progress.validations_since_best() >= (self._run.spec.patience or math.inf)
 
     def validate_pending(self) -> None:
-        """Validate step 0 of a new run, or the step that a run resumes from, if its validation failed."""
+        """Validate step 0 of a new run, or the step that a run resumes from, if its validation didn't end."""
         if self._run.validations and not self._progress.step and not self._progress.at_start:
             self._validate_start()
         if self._progress.owes_validation:
-            record = self._validate(self._state.params()) | {"progress": msgspec.to_builtins(self._progress)}
-            if hosts.is_main_host():
-                update_record(self._run.folder, self._progress.step, record)
+            self._validate_saved(self._state.params())
+            if self._logger:
+                self._logger.draw()
 
-    def run(self, accumulate: int | None, stop_reason: Callable[[], int]) -> int:
+    def run(self, accumulate: int | None) -> int:
         """Train until the run ends or is stopped, and return the stop reason."""
         run, progress = self._run, self._progress
         spec, plan, first = run.spec, run.plan, progress.step
@@ -134,7 +119,7 @@ class TrainLoop:
                 if spec.profile and step - first == PROFILE_AFTER + 1:
                     profiling.enter_context(jax.profiler.trace(spec.profile))
                 with self._catch_out_of_memory():
-                    metrics = self._state.step(prepared.batch, self._schedule_factor(step), stop_reason())
+                    metrics = self._state.step(prepared.batch, self._schedule_factor(step), self._stop.reason())
                 self._in_flight.append((prepared, metrics))
                 if step == first + 1:
                     self._meter.reset()  # The first step's time is mostly compilation.
@@ -146,7 +131,7 @@ class TrainLoop:
                 if spec.profile and step - first == PROFILE_AFTER + PROFILE_STEPS:
                     self._finish_steps(show_progress)
                     profiling.close()
-                stop = self._agreed_stop if jax.process_count() > 1 else stop_reason()
+                stop = self._agreed_stop if jax.process_count() > 1 else self._stop.reason()
                 validates = run.validation is not None and (step % plan.valid_every == 0 or step == plan.steps)
                 if stop or validates or step % (spec.save_every or plan.valid_every) == 0 or step == plan.steps:
                     self._finish_steps(show_progress)
@@ -227,31 +212,22 @@ class TrainLoop:
         must_be_finite = params if self._run.spec.custom_optimizer else items
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(must_be_finite)):
             raise _diverged("The parameters are no longer finite, and weren't saved")
-        try:
-            record = self._validate(params) if validates else {}
-        except NoFiniteScore as error:
-            raise _diverged("The model's scores on the validation data are no longer finite") from error
-        except Exception:
-            # With several hosts, nothing is saved, since hosts save together and the others may not have failed.
-            if jax.process_count() == 1:
-                self._progress.owes_validation = True
-                self._save(items, {})
-                self._writer.wait()
-                terminal.note(f"Validation failed, but step {self._progress.step} is saved.")
-            raise
-        self._save(items, record)
+        # The step is saved first, since a validation may take longer than a scheduler waits after its SIGTERM.
+        self._progress.owes_validation = validates
+        self._writer.save(self._progress.step, items, {"progress": msgspec.to_builtins(self._progress)}, self._best())
+        if validates:
+            self._writer.wait()
+            self._validate_saved(params)
         if self._logger:
             self._logger.draw()
         release_freed_memory()
         self._meter.exclude(time.perf_counter() - started)
 
-    def _save(self, items: dict[str, Any], record: dict[str, Any]) -> None:
-        record = record | {"progress": msgspec.to_builtins(self._progress)}
-        self._writer.save(self._progress.step, items, record, self._progress.best_steps(self._run.spec.keep_best))
+    def _best(self) -> list[int]:
+        return self._progress.best_steps(self._run.spec.keep_best)
 
     def _validate_start(self) -> None:
         try:
-            # An untrained model would write nonsense up to the length limit, which is slow, and scores no BLEU.
             self._progress.at_start = self._evaluate(self._state.params(), decodes=self._progress.fine_tunes)
         except NoFiniteScore as error:
             raise TransformerError("The initial model's scores on the validation data aren't finite.") from error
@@ -259,28 +235,43 @@ class TrainLoop:
             self._logger.draw()
         release_freed_memory()
 
-    def _validate(self, params: Any) -> dict[str, Any]:
-        progress, scores = self._progress, self._evaluate(params)
-        score = scores[0].bleu if self._run.spec.best_by == "bleu" else -scores[0].loss
-        progress.scores.append((progress.step, score))
+    def _validate_saved(self, params: Any) -> None:
+        """Validate the step that was saved last, and add the scores to its checkpoint."""
+        progress, best_by = self._progress, self._run.spec.best_by
+        try:
+            scores = self._evaluate(params)
+        except NoFiniteScore as error:
+            raise _diverged("The model's scores on the validation data are no longer finite") from error
+        except Exception:
+            terminal.note(f"Validation failed, but step {progress.step} is saved.")
+            raise
+        progress.scores.append((progress.step, scores[0].rank(best_by)))
         progress.owes_validation = False
         if progress.best_steps(1) == [progress.step]:
             progress.at_best = scores
-        return {"score": score, "summary": _describe_scores(scores[0])}
+        record = {"score": scores[0].rank(best_by), "summary": describe_scores(scores[0], best_by)}
+        record["progress"] = msgspec.to_builtins(progress)
+        if hosts.is_main_host():
+            update_record(self._run.folder, progress.step, record)
+        self._writer.prune(self._best())
 
     def _evaluate(self, params: Any, decodes: bool = True) -> list[ValidationScores]:
         """Score each validation set, and log and print the results."""
-        run, progress = self._run, self._progress
-        model = Translator(replace(run.model, params=self._state.merged(params)), run.plan.precision, self._state.local)
-        if decodes:
-            results = [validate(model, data, run.spec.bleu_lines) for data in run.validations]
-        else:
-            results = [ValidationResult(validation_loss(model, data), 0.0, []) for data in run.validations]
+        run, progress, merged = self._run, self._progress, self._state.merged(params)
+
+        def measure() -> list[ValidationResult]:
+            model = Translator(replace(run.model, params=merged), run.plan.precision, self._state.local)
+            if decodes:
+                return [validate(model, data, run.spec.bleu_lines) for data in run.validations]
+            return [untrained_result(model, data) for data in run.validations]
+
+        results = self._stop.interruptible(measure)
         # All hosts use the main host's scores. Otherwise, rounding could make them disagree about when to stop.
-        scores = [ValidationScores(*hosts.from_main_host([each.loss, each.bleu])) for each in results]
+        scores = [ValidationScores(*each) for each in hosts.from_main_host([each.scores for each in results])]
         if self._logger:
             self._logger.write_validation(progress.step, scores)
-        message = _describe_scores(scores[0]) if decodes else f"validation loss {scores[0].loss:.3f} (untrained model)"
+        untrained = f"validation loss {scores[0].loss:.3f} (untrained model)"
+        message = describe_scores(scores[0], run.spec.best_by) if decodes else untrained
         start = progress.at_start if progress.fine_tunes else []
         if start or len(scores) > 1:
             message += score_table(run, scores, start)
@@ -295,10 +286,6 @@ class TrainLoop:
 
 def describe_micro_batches(count: int) -> str:
     return "1 micro-batch" if count == 1 else f"{count} micro-batches"
-
-
-def _describe_scores(scores: ValidationScores) -> str:
-    return f"validation loss {scores.loss:.3f}, BLEU {scores.bleu:.2f}"
 
 
 def _diverged(what: str) -> TransformerError:

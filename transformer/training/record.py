@@ -52,6 +52,22 @@ class ValidationScores(NamedTuple):
 
     loss: float
     bleu: float
+    # A translation run has these only if one of them chooses its best checkpoint.
+    rouge1: float | None = None
+    rouge2: float | None = None
+    rougeL: float | None = None
+    exact: float | None = None
+
+    def measured(self) -> dict[str, float]:
+        return {name: value for name, value in self._asdict().items() if value is not None}
+
+    def rank(self, best_by: str) -> float:
+        """The score by which --best-by compares checkpoints. Higher is better."""
+        return -self.loss if best_by == "loss" else self.measured()[score_name(best_by)]
+
+
+def score_name(best_by: str) -> str:
+    return "rougeL" if best_by == "rouge" else best_by
 
 
 @dataclass
@@ -71,7 +87,7 @@ class Progress:
     at_start: list[ValidationScores] = field(default_factory=list)
     at_best: list[ValidationScores] = field(default_factory=list)
     fine_tunes: bool = False  # A resumed run may no longer be given its --init-from.
-    owes_validation: bool = False  # This step's validation failed, and must be run on resuming.
+    owes_validation: bool = False  # A step is saved before it is validated. If that didn't end, resuming does it.
 
     def best_steps(self, count: int) -> list[int]:
         return [step for step, _ in sorted(self.scores, key=lambda scored: scored[::-1], reverse=True)[:count]]
@@ -130,6 +146,7 @@ class RunRecord:
     tasks: list[Prompt] = field(default_factory=list)  # Each corpus's resolved prompt, if any corpus sets its own.
     corpus_tasks: tuple[Task, ...] = ()  # A run that began without them goes on reading its files as it did.
     source_limit: int | None = None  # Sources were read up to this many tokens, except for translation.
+    secret_urls: tuple[str, ...] = ()  # These settings are stored without their URLs' queries and passwords.
 
 
 class StoredRun(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from transformer.data.batching import rows_in_epoch
-from transformer.data.corpus import AnyCorpus, Corpus
+from transformer.data.corpus import AnyCorpus, Corpus, Pair
 from transformer.data.prepare import PreparedData
 from transformer.decoding.tasks import LANGUAGES
 from transformer.errors import TransformerError
@@ -19,12 +19,12 @@ from transformer.settings import flag
 from transformer.storage.checkpoints import DamagedCheckpoint, read_record, saved_steps
 from transformer.storage.params import checksum
 from transformer.terminal import excerpts
-from transformer.training.config import ARCHITECTURE, TOKENIZER_TRAINING, TrainSettings, preset_values
+from transformer.training.config import ARCHITECTURE, TOKENIZER_TRAINING, preset_values
 from transformer.training.initial_model import check_architecture, read_tokenizer_model
 from transformer.training.languages import check_same_languages
 from transformer.training.optimizer import schedule_factor
 from transformer.training.plan import total_steps
-from transformer.training.record import Fingerprints, Progress, RunRecord, StoredRun
+from transformer.training.record import HELD_OUT, Fingerprints, Progress, RunRecord, StoredRun, held_out_checksum
 from transformer.training.spec import LENGTH, PER_START, RunSpec
 
 # Files and models are compared by their contents, and languages by their meaning.
@@ -47,6 +47,23 @@ MAY_CHANGE = (
 )
 # These may change only while the run has no validation score that later scores must be compared with.
 SCORING = ("bleu_lines", "bleu_tokenize", "best_by")
+
+
+def check_urls_given(requested: RunSpec, spec: RunSpec, record: RunRecord) -> None:
+    """Without its query, a URL would be refused by its server, or would name another file."""
+    for name in record.secret_urls:
+        if getattr(spec, name) != getattr(requested, name):
+            raise TransformerError(
+                f"To resume {spec.out}, give {_spelling(name)} again. A run doesn't store a URL's query or password."
+            )
+
+
+def check_same_held_out(spec: RunSpec, record: RunRecord, held_out: list[Pair]) -> None:
+    if record.held_out is not None and spec.valid_split and held_out_checksum(held_out) != record.held_out:
+        raise TransformerError(
+            f"{spec.out} can't be resumed: its {HELD_OUT} is missing or was edited, and this release holds out other "
+            f"pairs. Restore that file, or start a new run from this one with --init-from {spec.out}."
+        )
 
 
 def check_same_run(spec: RunSpec, fingerprints: Fingerprints, stored: StoredRun) -> None:
@@ -86,19 +103,19 @@ def update_record(spec: RunSpec, fingerprints: Fingerprints, record: RunRecord) 
     settings = spec.to_json() | {name: record.settings[name] for name in (*unused, *LANGUAGES, "tokenizer")}
     settings["init_from"] = spec.init_from or record.settings["init_from"]
     plan = replace(plan, steps=steps, precision=precision, valid_every=spec.valid_every or plan.valid_every)
-    return replace(record, settings=settings, plan=plan, identities=fingerprints), notes
+    return replace(record, settings=settings, plan=plan, identities=fingerprints, secret_urls=spec.secret_urls), notes
 
 
 def describe_inherited(requested: RunSpec, spec: RunSpec) -> list[str]:
     """Name the settings that the user once chose and has now left out. The preset's own values need no mention."""
-    defaults = vars(TrainSettings(**preset_values(spec.preset or "tiny", fine_tuning=bool(spec.init_from))))
-    values, shown = spec.to_json(), []
-    for name, value in values.items():
-        if getattr(spec, name) in (getattr(requested, name), defaults[name]):
+    values = preset_values(spec.preset or "tiny", fine_tuning=bool(spec.init_from))
+    defaults, shown = RunSpec(**values, preset="tiny").with_tasks(spec.corpus_tasks[:1]), []
+    for name, value in spec.to_json().items():
+        if getattr(spec, name) in (getattr(requested, name), getattr(defaults, name)):
             continue
         words = value if isinstance(value, list) else [value]
         is_plain = not any(isinstance(word, dict) or word is True for word in words)
-        shown.append(shlex.join([flag(name), *(map(str, words) if is_plain else ())]).replace("--corpus", "[[corpus]]"))
+        shown.append(f"{_spelling(name)} {shlex.join(map(str, words))}" if is_plain else _spelling(name))
     return [f"Resuming with the run's own settings: {excerpts(shown)}."] if shown else []
 
 
@@ -117,6 +134,10 @@ def check_same_tokens(spec: RunSpec, record: RunRecord, data: PreparedData) -> s
             f"files differently. Restore data/, or start a new run from this one with --init-from {spec.out}."
         )
     return f"The run's data/ folder was missing or damaged, and has been prepared again. {outcome}"
+
+
+def _spelling(name: str) -> str:
+    return "the [[corpus]] tables" if name == "corpus" else flag(name)
 
 
 def _changed_inputs(spec: RunSpec, now: Fingerprints, stored: StoredRun) -> list[str]:

@@ -1,4 +1,4 @@
-"""Everything before the first step: the devices, the data, the initial model and the run's folder."""
+"""Starts or resumes a run: its data, the initial model and the run's folder."""
 
 import contextlib
 import hashlib
@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import jax
 import msgspec
 
 from transformer.cleaning.filters import CorpusCleaner
@@ -20,28 +19,24 @@ from transformer.data.prepare import (
     PairEncoder,
     PreparedData,
     Selection,
-    hold_out,
     open_prepared,
     read_manifest,
-    source_key,
     write_prepared,
 )
+from transformer.data.split import hold_out, text_key
 from transformer.data.store import MANIFEST, STORE_FILES, store_checksums
 from transformer.decoding.options import Task, check_lengths, max_tokens
 from transformer.decoding.tasks import Prompt, stored_prompt
 from transformer.errors import TransformerError
 from transformer.interop.families import FAMILIES
-from transformer.kernels.backend import XlaBackend
-from transformer.kernels.backend_selection import training_backend
-from transformer.kernels.hardware import Hardware, hardware_of
+from transformer.kernels.hardware import Hardware
 from transformer.loading import read_model
 from transformer.parallel import hosts
-from transformer.parallel.devices import Devices, configure, local_devices
 from transformer.storage.checkpoints import saved_steps
 from transformer.storage.folder import StoredModel
 from transformer.text.normalize import CorpusStatistics
 from transformer.training.config import TOKENIZER_TRAINING
-from transformer.training.initial_model import InitialModel, initial_model
+from transformer.training.initial_model import InitialModel, initial_model, with_line_break
 from transformer.training.languages import (
     check_direction,
     describe_languages,
@@ -49,7 +44,6 @@ from transformer.training.languages import (
     has_corpus_prompts,
 )
 from transformer.training.lora import Trainable, partition_shapes
-from transformer.training.optimizer import OptimizerSettings
 from transformer.training.plan import Plan, fit_generation_config, make_plan, plan_warnings, unknown_token_warnings
 from transformer.training.record import (
     PREPARED_DATA,
@@ -64,9 +58,15 @@ from transformer.training.record import (
     read_stored_run,
     write_stored_run,
 )
-from transformer.training.resume import check_same_run, check_same_tokens, describe_inherited, update_record
+from transformer.training.resume import (
+    check_same_held_out,
+    check_same_run,
+    check_same_tokens,
+    check_urls_given,
+    describe_inherited,
+    update_record,
+)
 from transformer.training.spec import RunSpec
-from transformer.training.step import StepSettings, TokenDropout
 from transformer.training.tasks import RunTasks, describe_task, infer_tasks, source_limit, with_task
 from transformer.training.validation import (
     ValidationSet,
@@ -92,6 +92,7 @@ class Run:
     plan: Plan
     data: PreparedData
     validations: list[ValidationSet]
+    initial_checksum: int | None  # It covers the parameters that --init-from names.
 
     @property
     def folder(self) -> Path:
@@ -169,7 +170,8 @@ def continue_prepared(spec: RunSpec, stored: StoredRun, hardware: Hardware, work
 def resume_run(requested: RunSpec, stored: StoredRun, workdir: Path) -> Run:
     """Go on from a checkpoint, with the settings in the run's record and the tokens in its `data/` folder."""
     model, record = stored
-    spec = replace(requested.resuming(record.settings), corpus_tasks=record.corpus_tasks)
+    spec = requested.resuming(record.settings).with_tasks(record.corpus_tasks)
+    check_urls_given(requested, spec, record)
     spec.check()
     # The run keeps its own tokenizer, and the languages in which it was cleaned.
     original = record.identities
@@ -180,6 +182,7 @@ def resume_run(requested: RunSpec, stored: StoredRun, workdir: Path) -> Run:
         options = model.generation_config.options | {"task": spec.task}
         model = model.with_generation(options=options, summarises=spec.task == "summarize")
     splits = _read_splits(spec, fingerprints, read_held_out(spec.folder, record.held_out))
+    check_same_held_out(spec, record, splits.held_out)
     statistics = model.generation_config.source_habits if record.normalizes_sources else None
     tokenization = Tokenization(spec, splits, model, record.tasks, statistics, record.source_limit, workdir)
     data = tokenization.restore(record)
@@ -191,7 +194,7 @@ def _with_tasks(spec: RunSpec) -> tuple[RunSpec, StoredModel | None, RunTasks]:
     """Infer the tasks, on which the reading of the data depends. Also returns the model that --init-from names."""
     pretrained = read_model(spec.init_from) if spec.init_from else None
     tasks = infer_tasks(spec, pretrained)
-    return replace(spec, corpus_tasks=tasks.of_corpora), pretrained, tasks
+    return spec.with_tasks(tasks.of_corpora), pretrained, tasks
 
 
 class Tokenization:
@@ -235,6 +238,7 @@ class Tokenization:
         manifest = read_manifest(self._folder)
         if manifest and manifest.key == [self._key()] and manifest.checksums == store_checksums(self._folder):
             return self._reuse(manifest)
+        self._check_may_write()
         return self._open(self._write(self._folder), self._folder)
 
     def restore(self, record: RunRecord) -> PreparedData:
@@ -242,6 +246,7 @@ class Tokenization:
         manifest, checksums = read_manifest(self._folder), store_checksums(self._folder)
         if manifest and checksums == record.data_checksums:
             return replace(self._reuse(manifest), checksums=checksums)
+        self._check_may_write()
         # The old files are replaced only by the same tokens, since this release may be unable to make them again.
         with tempfile.TemporaryDirectory(dir=self.workdir, prefix=".data-", ignore_cleanup_errors=True) as name:
             manifest = self._write(scratch := Path(name))
@@ -251,6 +256,13 @@ class Tokenization:
                 shutil.move(scratch / file, self._folder / file)
         data = self._open(manifest, self._folder)
         return replace(data, report=f"{outcome}\n{data.report}")
+
+    def _check_may_write(self) -> None:
+        if not hosts.is_main_host():
+            raise TransformerError(
+                f"{self._folder} doesn't hold the data that this host expects. Check that all hosts have the same "
+                "--init-from or --tokenizer model and the same software, and that the folder's mount is up to date."
+            )
 
     def _key(self) -> str:
         """A hash of all that decides what is in the `data/` folder."""
@@ -262,8 +274,7 @@ class Tokenization:
 
     def _write(self, folder: Path) -> Manifest:
         model, splits = self._model, self.splits
-        if hosts.is_main_host():
-            claim(self.workdir, PREPARED_DATA)
+        claim(self.workdir, PREPARED_DATA)
         prompts = self._mix or [stored_prompt(model)] * len(self.spec.corpora)
         encoders = list(itertools.starmap(self._encoder, itertools.zip_longest(prompts, self.spec.corpus_tasks)))
         unseen = pairs_of_trained_prompts(splits.validation, model, self._mix)
@@ -281,12 +292,14 @@ def _read_splits(spec: RunSpec, fingerprints: Fingerprints, held_out: list[Pair]
     """`held_out` are the pairs that an earlier start chose for --valid-split, which saves reading the corpus."""
     languages = dict(zip(spec.corpora, fingerprints.cleaned_as, strict=False))
     selection = Selection(spec.corpora, CorpusCleaner(languages, spec.exclude, spec.columns, spec.encoding))
-    held_out = held_out or []
+    # A translation gives its source away. Other targets, such as labels, may be shared.
+    held_out, both_sides = held_out or [], spec.run_task == "translate"
     if spec.valid_split and not held_out:
-        # A validation set has one prompt, so it comes from the corpora of that prompt. Its sources leave every corpus.
+        # A validation set has one prompt, so it comes from the corpora of that prompt. Its texts leave every corpus.
         main = tuple(corpus for corpus in spec.corpora if corpus.prompt == main_corpus(spec.corpora).prompt)
-        held_out = hold_out(replace(selection, corpora=main), spec.valid_split)
-    selection = replace(selection, held_out=frozenset(source_key(source) for source, _ in held_out))
+        held_out = hold_out(replace(selection, corpora=main).pairs, spec.valid_split, both_sides)
+    keys = frozenset(text_key(text) for pair in held_out for text in pair[: 2 if both_sides else 1])
+    selection = replace(selection, held_out=keys, both_sides=both_sides)
     return Splits(fingerprints, selection, held_out, read_validation(spec, held_out, spec.folder))
 
 
@@ -299,7 +312,9 @@ def _can_reuse_tokenizer(spec: RunSpec, now: Fingerprints, record: RunRecord) ->
 def _plan_run(
     spec: RunSpec, splits: Splits, initial: InitialModel, tasks: RunTasks, hardware: Hardware, workdir: Path
 ) -> Run:
-    model = with_task(initial.model, spec, tasks.sample)
+    model = with_task(initial.model, spec, tasks.sources)
+    if spec.init_from and spec.extend_vocabulary is None and tasks.writes_line_breaks:
+        model = with_line_break(model, spec.seed)
     mix = initial.prompts if has_corpus_prompts(spec.corpora) else []
     # Mistakes are refused before the corpus is tokenised, which can take long.
     if spec.freeze:
@@ -317,7 +332,7 @@ def _plan_run(
     notes += unknown_token_warnings(spec, model.tokenizer, data.store)
     fingerprints = replace(splits.fingerprints, tokenizer=model.tokenizer.identity())
     record = RunRecord(spec.to_json(), plan, fingerprints, data.checksums, initial_weights=initial.checksum, tasks=mix)
-    record = replace(record, corpus_tasks=spec.corpus_tasks, source_limit=limit)
+    record = replace(record, corpus_tasks=spec.corpus_tasks, source_limit=limit, secret_urls=spec.secret_urls)
     model = replace(model, generation_config=generation_config)
     return _store_run(tokenization, model, record, data, notes)
 
@@ -339,57 +354,8 @@ def _store_run(
         describe_mix(spec.corpora, record.tasks, model) if record.tasks else describe_languages(stored_prompt(model))
     )
     hosts.note_once("\n".join([*prompts, data.report, *(each.report for each in validations), *notes]))
-    return Run(spec, model, record.plan, data, validations)
+    return Run(spec, model, record.plan, data, validations, record.initial_weights)
 
 
 def _trainable(spec: RunSpec, model: StoredModel) -> Trainable:
     return Trainable(spec.lora_rank, spec.freeze, model.generation_config.added_rows)
-
-
-def all_devices(spec: RunSpec) -> Devices:
-    """Join the other hosts, if there are any, and return the devices of them all."""
-    configure(spec.devices, exactly=spec.coordinator is not None)
-    if spec.coordinator:
-        hosts.join(spec.coordinator, spec.hosts, spec.host_id, spec.peer_timeout)
-    local = local_devices(spec.devices)
-    if jax.process_count() == 1:
-        return local
-    if len(local) < jax.local_device_count():
-        raise TransformerError("With several hosts, each uses all its devices. Leave out --devices.")
-    hosts.drop_unshared_cache()
-    return tuple(jax.devices())
-
-
-def describe_devices(devices: Devices) -> str:
-    found, count = hosts.count_devices(), jax.process_count()
-    divided = f", {len(devices) // count} in each of {count} processes" if count > 1 else ""
-    return f"Devices: {found} found, {len(devices)} used{divided}."
-
-
-def step_settings(run: Run, devices: Devices) -> StepSettings:
-    spec, plan, config, family = run.spec, run.plan, run.model.config, FAMILIES[run.model.family]
-    local = tuple(device for device in devices if device.process_index == jax.process_index())
-    return StepSettings(
-        config,
-        check_same_backend(training_backend(plan.precision, hardware_of(local[0]), config, local)),
-        OptimizerSettings(spec.optimizer, plan.learning_rate, spec.muon_rate, spec.weight_decay, spec.custom_optimizer),
-        spec.label_smoothing,
-        spec.clip_norm,
-        spec.remat,
-        spec.shard_optimizer,
-        family.frozen_rows(config),
-        run.trainable,
-        family.fine_tuning_learning_rate if run.trainable.added_rows and not spec.custom_optimizer else None,
-        TokenDropout(spec.source_dropout, spec.target_dropout),
-    )
-
-
-def check_same_backend(backend: XlaBackend) -> XlaBackend:
-    """Accelerators' hosts compile together, and would wait for ever for a host that compiles another program."""
-    chosen = sorted(set(hosts.from_all_hosts(f"{backend.precision} with {backend.description}")))
-    if len(chosen) > 1 and not backend.hardware.is_cpu:
-        raise TransformerError(
-            f"The hosts chose different kernels: {', and '.join(chosen)}. Give them the same software, or the "
-            "same choice with TRANSFORMER_KERNELS=off or --precision float32."
-        )
-    return backend

@@ -27,6 +27,7 @@ from transformer.data.tasks import task_of_prefix
 from transformer.decoding.options import Task
 from transformer.errors import TransformerError
 from transformer.settings import check_settings, flag
+from transformer.terminal import without_secrets
 from transformer.training.config import (
     ARCHITECTURE,
     PRESETS,
@@ -42,6 +43,7 @@ OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "muon_rate", "weight_decay",
 # An optax optimizer has its own schedule, so its updates are scaled only if the user sets one of these.
 CUSTOM_OPTIMIZER_DEFAULTS = {"schedule": "constant", "warmup_steps": 0}
 
+FILE_SETTINGS = ("train", "corpus", "valid", "exclude")
 LENGTH = ("steps", "epochs", "max_steps")
 # These belong to one start of a run, so a resumed run doesn't take them from its folder.
 PER_START = (*HardwareSettings.__annotations__, "out", "config", "prepare_only", "time_limit", "profile")
@@ -136,13 +138,26 @@ class RunSpec(TrainSettings):
         """The files of the set that chooses the best checkpoint, unless that set is held out by `valid_split`."""
         return self.valid_corpus(self.valid_sets[0]) if self.valid_sets and not self.valid_split else None
 
+    @property
+    def secret_urls(self) -> tuple[str, ...]:
+        """The settings that have a URL with a query or a password, either of which may be a key."""
+        return tuple(name for name in FILE_SETTINGS if _without_secrets(self._files(name)) != self._files(name))
+
+    def with_tasks(self, corpus_tasks: tuple[Task, ...]) -> "RunSpec":
+        """This spec with the tasks of its corpora, and with the metric that suits them unless the user chose one."""
+        spec = replace(self, corpus_tasks=corpus_tasks)
+        if spec.best_by != "auto":
+            return spec
+        return replace(spec, best_by="bleu" if spec.run_task in (None, "translate") else "rouge")
+
     def override(self, name: str) -> Any:
         """The setting's value if the user set it, and otherwise None."""
         return getattr(self, name) if name in self.overrides else None
 
     def to_json(self) -> dict[str, Any]:
-        """The settings as the run's folder stores them."""
+        """The settings as the run's folder stores them. A URL's query and password are left out."""
         settings = {name: getattr(self, name) for name in SETTINGS if name != "prepare_only"}
+        settings |= {name: _without_secrets(self._files(name)) for name in self.secret_urls}
         settings["freeze"] = sorted(set(self.freeze))
         if self.custom_optimizer:
             settings["optimizer"] = CUSTOM_OPTIMIZER
@@ -162,6 +177,10 @@ class RunSpec(TrainSettings):
             not_stored.add("optimizer")
         inherited = {name: value for name, value in stored.items() if name not in not_stored}
         return replace(self, **check_settings(TrainSettings, inherited, f"{self.out}/config.json"))
+
+    def _files(self, name: str) -> Any:
+        """The setting as paths and tables. An argument of --valid is parsed, since it may hold two URLs."""
+        return msgspec.to_builtins(parse_valid_sets(self.valid) if name == "valid" else getattr(self, name))
 
     def _to_read(self, table: CorpusTable, task: Task | None) -> Corpus:
         keys = msgspec.structs.asdict(table)
@@ -212,6 +231,13 @@ class TrainConfig:
         return functools.partial(TrainConfig, **vars(self)), ()
 
 
+def _without_secrets(value: Any) -> Any:
+    """`value` is a path, a list of them, or a table that has some."""
+    if isinstance(value, dict):
+        return value | {key: _without_secrets(value[key]) for key in ("train", "files") if key in value}
+    return without_secrets(value) if isinstance(value, str) else type(value)(map(_without_secrets, value))
+
+
 def _checked(settings: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
     """Accept hyphens in names, and a single value in place of a list."""
     named = {name.replace("-", "_"): value for name, value in settings.items()}
@@ -223,6 +249,8 @@ def _checked(settings: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
 def _with_config_file(settings: dict[str, Any]) -> dict[str, Any]:
     if not (path := settings.get("config")):
         return settings
+    if "://" in path:
+        raise TransformerError("--config must be a local or mounted file.")
     try:
         from_file = _checked(tomllib.loads(Path(path).read_text("utf-8-sig")), origin=path)
     except OSError as error:
@@ -277,7 +305,12 @@ def _check_data(spec: RunSpec) -> None:
                 f"A corpus is one file of pairs or two aligned files, not {len(corpus.paths)}. "
                 "Several corpora are [[corpus]] tables in the TOML file."
             )
-        if corpus.columns is not None and len({str(name).casefold() for name in corpus.columns}) != 2:
+        names_target = spec.source_template and len(corpus.columns or ()) == 1
+        if (
+            corpus.columns is not None
+            and len({str(name).casefold() for name in corpus.columns}) != 2
+            and not names_target
+        ):
             raise TransformerError("--columns takes two different columns: the source's and the target's.")
     for name in spec.prompt:
         if spec.corpus and all(name in each.prompt for each in spec.corpus):

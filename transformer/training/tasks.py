@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from transformer.cleaning.filters import PairSample
 from transformer.data.corpus import AnyCorpus, Pair, PairCounts, main_corpus, nonempty_pairs
-from transformer.data.tasks import SAMPLE_PAIRS, InferredTask, are_paragraphs, task_of_pairs, task_of_prefix
+from transformer.data.tasks import (
+    SAMPLE_PAIRS,
+    InferredTask,
+    are_paragraphs,
+    are_prompts,
+    task_of_pairs,
+    task_of_prefix,
+)
 from transformer.decoding.options import Task, max_tokens
 from transformer.decoding.tasks import infer_task, stored_prompt
 from transformer.storage.folder import GenerationConfig, StoredModel
@@ -21,10 +28,17 @@ DESCRIPTIONS: dict[Task, str] = {
 }
 
 
+class Sample(NamedTuple):
+    pairs: list[Pair]
+    columns: tuple[str, ...]
+    has_line_breaks: bool  # Whether any target that was read has one, even outside the sample.
+
+
 class RunTasks(NamedTuple):
     of_corpora: tuple[Task, ...]
     reason: str  # It says why the run's own task was chosen, unless the user named it.
-    sample: list[Pair]  # These pairs are from the corpora whose prompt the run stores.
+    sources: list[str]  # This is a sample of the corpora whose prompt the run stores.
+    writes_line_breaks: bool  # A translation model needn't, since decoding puts the layout back.
 
 
 def infer_tasks(spec: RunSpec, initial: StoredModel | None) -> RunTasks:
@@ -33,45 +47,48 @@ def infer_tasks(spec: RunSpec, initial: StoredModel | None) -> RunTasks:
     for corpus in spec.corpora:
         groups.setdefault(str(corpus.prompt), []).append(corpus)
     found = {key: _infer_group(spec, corpora, initial) for key, corpora in groups.items()}
-    inferred, sample = found[str(main_corpus(spec.corpora).prompt)]
-    return RunTasks(tuple(found[str(corpus.prompt)][0].task for corpus in spec.corpora), inferred.reason, sample)
+    main, main_sample = found[str(main_corpus(spec.corpora).prompt)]
+    return RunTasks(
+        tuple(found[str(corpus.prompt)][0].task for corpus in spec.corpora),
+        main.reason,
+        [source for source, _ in main_sample.pairs],
+        any(sample.has_line_breaks and inferred.task != "translate" for inferred, sample in found.values()),
+    )
 
 
 def _infer_group(
     spec: RunSpec, corpora: Sequence[AnyCorpus], initial: StoredModel | None
-) -> tuple[InferredTask, list[Pair]]:
+) -> tuple[InferredTask, Sample]:
     own = corpora[0].prompt
     # A corpus with its own prefix may be in other languages than the run.
     prompt = own if "prefix" in own else spec.prompt | own
     asked = task_of_prefix(prompt.get("prefix", ""))
     initial_task = infer_task(initial, stored_prompt(initial)) if initial else None
     # The task may decide which of two fields is the source.
-    expected = spec.task or asked or initial_task
-    pairs, columns = _sample([corpus.for_task(expected) for corpus in corpora])
+    sample = _sample([corpus.for_task(spec.task or asked or initial_task) for corpus in corpora])
     if spec.task:
-        return InferredTask(spec.task, ""), pairs
-    if asked and not (asked == "translate" and spec.source_template):
-        return InferredTask(asked, "the prefix asks for it"), pairs
-    languages = prompt.get("source_language"), prompt.get("target_language")
-    inferred = task_of_pairs(pairs, languages, columns[-1] if columns else "", initial_task)
-    if inferred.task == "translate" and spec.source_template:
-        return InferredTask("generate", "the sources are built from a template"), pairs
-    return inferred, pairs
+        inferred = InferredTask(spec.task, "")
+    elif asked:
+        inferred = InferredTask(asked, "the prefix asks for it")
+    else:
+        languages = prompt.get("source_language"), prompt.get("target_language")
+        inferred = task_of_pairs(sample.pairs, languages, sample.columns, initial_task)
+    if inferred.task == "translate" and not spec.task and (spec.source_template or are_prompts(sample.columns)):
+        inferred = InferredTask("generate", "each source is a prompt, which splitting would break")
+    return inferred, sample
 
 
-def _sample(corpora: Sequence[AnyCorpus]) -> tuple[list[Pair], tuple[str, ...] | None]:
-    """Return a sample of the corpora's pairs, and the names of the last one's columns."""
-    sample, tally = PairSample(SAMPLE_PAIRS), PairCounts()
+def _sample(corpora: Sequence[AnyCorpus]) -> Sample:
+    sample, tally, has_line_breaks = PairSample(SAMPLE_PAIRS), PairCounts(), False
     for corpus in corpora:
-        for _ in sample.observe(itertools.islice(nonempty_pairs(corpus, tally), PAIRS_READ // len(corpora))):
-            pass
-    return sample.pairs, tally.direction
+        for _, target in sample.observe(itertools.islice(nonempty_pairs(corpus, tally), PAIRS_READ // len(corpora))):
+            has_line_breaks = has_line_breaks or "\n" in target.strip()
+    return Sample(sample.pairs, tally.direction or (), has_line_breaks)
 
 
-def with_task(model: StoredModel, spec: RunSpec, sample: Sequence[Pair]) -> StoredModel:
+def with_task(model: StoredModel, spec: RunSpec, sources: Sequence[str]) -> StoredModel:
     """The model with the run's task in place of the initial model's."""
     options = {name: value for name, value in model.generation_config.options.items() if name != "split_sentences"}
-    sources = [source for source, _ in sample]
     if spec.run_task == "translate" and are_paragraphs(sources, stored_prompt(model).source_language):
         options["split_sentences"] = False
     generation_config = replace(

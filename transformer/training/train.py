@@ -4,9 +4,8 @@ import contextlib
 import gc
 import math
 import os
-import signal
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,20 +25,20 @@ from transformer.storage import checkpoints
 from transformer.storage.checkpoints import describe_best_checkpoint, read_frozen_params
 from transformer.storage.params import FROZEN_FILE, FlatParams, frozen_checksum, write_frozen
 from transformer.terminal import plural
+from transformer.training.launch import all_devices, check_same_inputs, check_same_plan, describe_devices, step_settings
 from transformer.training.logging import MetricsLogger
 from transformer.training.loop import (
     MEMORY_FLAGS,
-    TIME_LIMIT,
     StepOutOfMemory,
     TrainLoop,
-    defer_stop_signals,
     describe_micro_batches,
 )
 from transformer.training.lora import count_trained, partition_params
-from transformer.training.record import Progress, ValidationScores, claim, discard, lock_folder
-from transformer.training.setup import Run, all_devices, describe_devices, open_run, step_settings
+from transformer.training.record import Progress, ValidationScores, claim, discard, lock_folder, score_name
+from transformer.training.setup import Run, open_run
 from transformer.training.spec import RunSpec, TrainConfig
 from transformer.training.state import TrainState, micro_batches_at_least
+from transformer.training.stopping import Stopped, StopRequests, describe_stop, exit_if_signalled
 from transformer.training.validation import closing_summary
 
 DEMO_SAMPLES = 8
@@ -66,7 +65,7 @@ def train(
 ) -> TrainResult:
     """Do all that `train.py` does: start a run, or resume the one in its folder.
 
-    After Ctrl-C or SIGTERM, it saves a checkpoint and then raises KeyboardInterrupt or SystemExit.
+    After Ctrl-C, SIGTERM or SIGHUP, it saves a checkpoint and then raises KeyboardInterrupt or SystemExit.
 
     Args:
         config: A TrainConfig, a dict of settings, or the path of a TOML file.
@@ -90,10 +89,13 @@ def run_training(spec: RunSpec) -> tuple[Run, TrainResult]:
         hosts.on_main_host(lambda: stack.enter_context(lock_folder(folder)))
         hosts.on_main_host(lambda: checkpoints.check_saving(folder))
         hosts.check_shared(folder)
+        check_same_inputs(spec)
         run = hosts.main_host_first(lambda: open_run(spec, hardware_of(devices[0])))
+        check_same_plan(run)
         hosts.note_once(describe_devices(devices))
-        with defer_stop_signals(deadline) as stop_reason:
-            result = _train_within_memory(run, devices, stop_reason)
+        requests = StopRequests(deadline)
+        with requests.deferring_signals():
+            result = _train_within_memory(run, devices, requests)
         return run, _report_end(run, result)
 
 
@@ -104,13 +106,13 @@ def _prepare_only(spec: RunSpec) -> tuple[Run, TrainResult]:
     return run, TrainResult(spec.folder, max(checkpoints.saved_steps(spec.folder), default=0), finished=False)
 
 
-def _train_within_memory(run: Run, devices: Devices, stop_reason: Callable[[], int]) -> _LoopResult:
+def _train_within_memory(run: Run, devices: Devices, requests: StopRequests) -> _LoopResult:
     """Retry in more micro-batches when memory runs out. A failed step loses the state, so it is restored again."""
     accumulate = run.spec.accumulate
     at_start: list[ValidationScores] = []
     while True:
         try:
-            return _train(run, devices, accumulate, at_start, stop_reason)
+            return _train(run, devices, accumulate, at_start, requests)
         except StepOutOfMemory as failure:
             accumulate, at_start = _more_micro_batches(run, devices, failure.accumulate), failure.at_start
             hosts.note_once(
@@ -142,7 +144,7 @@ def _train(
     devices: Devices,
     accumulate: int | None,
     at_start: list[ValidationScores],
-    stop_reason: Callable[[], int],
+    requests: StopRequests,
 ) -> _LoopResult:
     """`at_start` has the scores of step 0, if an earlier attempt measured them."""
     spec, folder = run.spec, run.folder
@@ -155,12 +157,16 @@ def _train(
         set_names = [data.text.name for data in run.validations]
         logger = None
         if hosts.is_main_host():
-            logger = stack.enter_context(contextlib.closing(MetricsLogger(folder, last_logged_step, set_names)))
+            drawn = "bleu" if spec.best_by == "loss" else score_name(spec.best_by)
+            logger = stack.enter_context(contextlib.closing(MetricsLogger(folder, last_logged_step, set_names, drawn)))
         frozen = frozen_checksum(state.frozen) if state.frozen else None
         writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, spec.keep_latest, frozen)))
-        loop = TrainLoop(run, state, progress, writer, logger)
-        loop.validate_pending()
-        stop = 0 if loop.out_of_patience() else loop.run(accumulate, stop_reason)
+        loop = TrainLoop(run, state, progress, writer, logger, requests)
+        try:
+            loop.validate_pending()
+            stop = 0 if loop.out_of_patience() else loop.run(accumulate)
+        except Stopped as stopped:
+            stop = stopped.reason
     return _LoopResult(progress, stop, loop.out_of_patience())
 
 
@@ -183,7 +189,7 @@ def _report_start(run: Run, state: TrainState, devices: Devices, step: int) -> N
 def _report_end(run: Run, result: _LoopResult) -> TrainResult:
     spec, plan, folder = run.spec, run.plan, run.folder
     progress, stop, out_of_patience = result
-    finished = progress.step == plan.steps or out_of_patience
+    finished = (progress.step == plan.steps or out_of_patience) and not progress.owes_validation
     if progress.skipped:
         hosts.note_once(f"Skipped {plural(progress.skipped, 'step')} whose loss or gradient wasn't finite.")
     for line in closing_summary(run, progress):
@@ -193,13 +199,9 @@ def _report_end(run: Run, result: _LoopResult) -> TrainResult:
         early = f" early, after {spec.patience} validations without a new best," if out_of_patience else ""
         hosts.note_once(f"Finished{early} at step {progress.step}. The model is in {folder}. {best}")
     else:
-        cause = "the time limit" if stop == TIME_LIMIT else signal.Signals(stop).name
-        saved = f"saved step {progress.step} of {plan.steps}"
-        hosts.note_once(f"Stopped by {cause}, and {saved}. Run the same command to resume. {best}")
-    if stop == signal.SIGINT:
-        raise KeyboardInterrupt
-    if stop == signal.SIGTERM:
-        raise SystemExit(128 + stop)
+        saved = f", and saved step {progress.step} of {plan.steps}" if progress.step else " before the first step"
+        hosts.note_once(f"Stopped by {describe_stop(stop)}{saved}. Run the same command to resume. {best}")
+    exit_if_signalled(stop)
     return TrainResult(folder, progress.step, finished)
 
 

@@ -1,4 +1,4 @@
-"""The validation sets, and the loss, BLEU and sample translations on them."""
+"""The validation sets, and the loss, the metrics and sample outputs on them."""
 
 import math
 from collections.abc import Sequence
@@ -17,17 +17,18 @@ from transformer.decoding.scoring import score_pairs
 from transformer.decoding.tasks import Prompt, resolve_prompt, stored_prompt
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
-from transformer.evaluation import bleu_metric
+from transformer.evaluation import SCORE_TITLES, bleu_metric, compute_scores
 from transformer.storage.folder import StoredModel
 from transformer.training import record
 from transformer.training.languages import prompt_tokens, reversed_columns
-from transformer.training.record import Progress, ValidationScores
+from transformer.training.record import Progress, ValidationScores, score_name
 from transformer.training.spec import RunSpec
 
 if TYPE_CHECKING:
     from transformer.training.setup import Run
 
 SAMPLES = 3
+MORE_METRICS = ("rouge", "exact")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class ValidationSet:
     text: ValidationText
     store: TokenStore  # The pairs that are within the length limit.
     bleu: BLEU
+    more_metrics: tuple[str, ...]
     report: str
 
     @property
@@ -96,24 +98,38 @@ def tokenize_validation(text: ValidationText, model: StoredModel, encode: PairEn
     store = TokenStore.of(*encode(text.pairs, text.pair_counts))
     if not len(store):
         raise TransformerError(text.pair_counts.counts(text.origin))
-    encode.warn_of_lengths(text.pair_counts)
+    encode.add_warnings(text.pair_counts)
     references = [target for _, target in text.pairs[: spec.bleu_lines]]
     bleu = bleu_metric([references], spec.bleu_tokenize, prompt.target_language)
-    return ValidationSet(text, store, bleu, text.pair_counts.describe(text.origin))
+    needs_more = text.task not in (None, "translate") or spec.best_by in MORE_METRICS
+    return ValidationSet(text, store, bleu, MORE_METRICS if needs_more else (), text.pair_counts.describe(text.origin))
 
 
 class ValidationResult(NamedTuple):
     loss: float
     bleu: float
     samples: list[tuple[str, str]]
+    more: dict[str, float] | None = None  # These are the ROUGE scores and exact match.
+
+    @property
+    def scores(self) -> ValidationScores:
+        return ValidationScores(self.loss, self.bleu, **self.more or {})
 
 
 def validate(model: Translator, data: ValidationSet, bleu_lines: int) -> ValidationResult:
+    """Decode as the run will by default, but greedily, which is several times as fast."""
     loss = validation_loss(model, data)
     sources, references = zip(*data.pairs[:bleu_lines], strict=True)
     outputs = model.translate(sources, beam=1, **data.text.prompt)
     bleu = data.bleu.corpus_score(outputs, [references]).score
-    return ValidationResult(loss, bleu, list(dict(zip(sources, outputs, strict=True)).items())[:SAMPLES])
+    samples = list(dict(zip(sources, outputs, strict=True)).items())[:SAMPLES]
+    return ValidationResult(loss, bleu, samples, compute_scores(data.more_metrics, outputs, [references], data.bleu))
+
+
+def untrained_result(model: Translator, data: ValidationSet) -> ValidationResult:
+    """An untrained model would write nonsense up to the length limit, which is slow, and scores 0."""
+    zeros = dict.fromkeys(ValidationScores._field_defaults, 0.0) if data.more_metrics else None
+    return ValidationResult(validation_loss(model, data), 0.0, [], zeros)
 
 
 def validation_loss(model: Translator, data: ValidationSet) -> float:
@@ -124,18 +140,35 @@ def validation_loss(model: Translator, data: ValidationSet) -> float:
     return float(loss)
 
 
+def shown_scores(scores: ValidationScores, best_by: str) -> dict[str, float]:
+    """The few scores that messages have room for, by their titles. The logs have them all."""
+    names = ["bleu"] if scores.rougeL is None else ["rougeL", "exact" if best_by == "exact" else "bleu"]
+    return {SCORE_TITLES[name]: scores.measured()[name] for name in names}
+
+
+def describe_scores(scores: ValidationScores, best_by: str) -> str:
+    shown = "".join(f", {title} {score:.2f}" for title, score in shown_scores(scores, best_by).items())
+    return f"validation loss {scores.loss:.3f}{shown}"
+
+
 def score_table(run: "Run", scores: Sequence[ValidationScores], start: Sequence[ValidationScores]) -> str:
     """A row for each set, with its change since the `start`, if there is one."""
+
+    def columns(scores: ValidationScores) -> dict[str, float]:
+        return {"loss": scores.loss} | shown_scores(scores, run.spec.best_by)
+
     names = [data.text.name or UNNAMED_SET for data in run.validations]
-    rows = []
+    table = ""
     for index, (name, current) in enumerate(zip(names, scores, strict=True)):
-        loss, bleu = f"{current.loss:6.3f}", f"{current.bleu:6.2f}"
-        if start:
-            initial = start[index]
-            loss = f"{initial.loss:6.3f} → {loss} ({current.loss - initial.loss:+.3f})"
-            bleu = f"{initial.bleu:6.2f} → {bleu} ({current.bleu - initial.bleu:+.2f})"
-        rows.append(f"\n  {name:{max(map(len, names))}}  loss {loss}  BLEU {bleu}")
-    return "".join(rows)
+        table += f"\n  {name:{max(map(len, names))}}"
+        initial = columns(start[index]) if start else {}
+        for title, score in columns(current).items():
+            digits = 3 if title == "loss" else 2
+            cell = f"{score:6.{digits}f}"
+            if title in initial:
+                cell = f"{initial[title]:6.{digits}f} → {cell} ({score - initial[title]:+.{digits}f})"
+            table += f"  {title} {cell}"
+    return table
 
 
 def closing_summary(run: "Run", progress: Progress) -> list[str]:
@@ -145,12 +178,15 @@ def closing_summary(run: "Run", progress: Progress) -> list[str]:
         return []
     best_step = progress.best_steps(1)[0]
     lines = [f"Validation scores from step 0 to the best checkpoint (step {best_step}):{score_table(run, best, start)}"]
-    by_bleu = run.spec.best_by == "bleu" and best[0].bleu != start[0].bleu  # The loss settles a tie.
-    improved = best[0].bleu > start[0].bleu if by_bleu else best[0].loss < start[0].loss
-    if progress.fine_tunes and not improved:
+    if not progress.fine_tunes:
+        return lines
+    # The loss settles a tie.
+    metric = "loss" if best[0].rank(run.spec.best_by) == start[0].rank(run.spec.best_by) else run.spec.best_by
+    if best[0].rank(metric) <= start[0].rank(metric):
         name = run.validations[0].text.name or "the validation data"
+        title = SCORE_TITLES.get(score_name(metric), metric)
         lines.append(
-            f"Warning: no checkpoint beat the initial model's {'BLEU' if by_bleu else 'loss'} on {name}. "
+            f"Warning: no checkpoint beat the initial model's {title} on {name}. "
             "Check the data and its direction, or try a lower --learning-rate."
         )
     return lines
