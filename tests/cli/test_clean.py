@@ -95,8 +95,9 @@ def test_a_pipe_is_read_once_and_a_device_is_not_replaced(clean, tmp_path):
         ("--exclude kept.tsv", "is also the input"),
         ("--rejected ./kept.tsv", "must be different files"),
         ("--rejected nowhere/rejected.tsv", "--rejected must be a file in a folder that exists"),
-        ("--output kept.csv", "is written as TSV"),
-        ("--output kept.tsv.gz", "plain text"),
+        ("--output kept.po", "can't be written as .po"),
+        ("--rejected rejected.xlsx.gz", "compressed already"),
+        ("--skip typo", "--skip takes one or more of"),
         ("--output -", "must name a file"),
         ("--exclude missing.txt", "no such file"),
         ("--exclude blank.tsv", "has no text"),
@@ -121,8 +122,8 @@ def test_a_refusal_changes_no_file(clean, tmp_path, arguments, message):
 
 
 def test_a_failure_half_way_leaves_the_old_outputs(clean, tmp_path, monkeypatch):
-    def failing(*arguments):
-        yield GOOD[:2], ["", "copy"]
+    def failing(pairs, *arguments):
+        yield [next(pairs), next(pairs)], ["", "copy"]
         raise TransformerError("pairs.tsv: changed while it was being read.")
 
     write_lines(tmp_path / "kept.tsv", ["An earlier result."])

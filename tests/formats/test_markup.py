@@ -24,7 +24,7 @@ def test_sgml_is_refused_wherever_it_is_given(sample):
         ("a.txt", '\n<!-- Saved -->\n<dataset id="wmt"><doc>', "XML"),
         ("a.xml", "<resources><string>Save</string></resources>", "XML"),
         ("a.csv", "<!DOCTYPE html>", "HTML"),
-        ("a.txt", '<html lang="de"', "HTML"),
+        ("a.htm", '<html lang="de"', "HTML"),
         ("a.html", '<div class="page">', "HTML"),
     ],
 )
@@ -40,6 +40,9 @@ def test_a_document_is_refused_by_name(save, name, opening, kind):
         ("a.txt", "<html> is the root element."),
         ("a.txt", '<?xml version="1.0"?> comes first.'),
         ("a.txt", "<unk>"),
+        ("a.txt", "<html><head/><body><p>Save the file.</p></body></html>"),
+        ("strings.en", '<!DOCTYPE HTML PUBLIC "-//W3C//DTD HTML 4.0//EN"><html><body>Save</body></html>'),
+        ("a.txt", "<html>"),
         ("a.html", "<p>Click <b>Save</b>.</p>"),
         ("a.xml", "Plain text."),
     ],

@@ -74,6 +74,9 @@ CLEAN = {
     "brackets in the name": ("a[1].tsv", TSV, {}),
     "gbk": ("a.tsv", TSV.encode("gbk"), {"encoding": "gbk"}),
     "utf-16": ("a.tsv", TSV.encode("utf-16"), {"encoding": "utf-16"}),
+    "excel's unicode text": ("a.txt", TSV.replace("\n", "\r\n").encode("utf-16"), {}),
+    "big-endian utf-16": ("a.csv", ("\ufeff" + as_csv(PAIRS)).encode("utf-16-be"), {}),
+    "json in utf-16": ("a.json", json.dumps(FLAT, ensure_ascii=False).encode("utf-16"), {}),
     "extra columns": ("a.tsv", TSV.replace("\n", "\tcredit\n"), {}),
     "numbered columns": ("a.tsv", "".join(f"{t}\t7\t{s}\n" for s, t in PAIRS), {"columns": ["3", "1"]}),
     "blank rows": ("a.tsv", "\n" + TSV.replace("\n", "\n\t\n\n"), {}),
@@ -107,7 +110,8 @@ def test_gives_the_clean_result(save, name, contents, options):
 REFUSED = {
     "several in a zip": ("a.zip", zipped(**{"x.en": "a", "x.zh": "b"}), {}, "x.en, x.zh"),
     "gbk": ("a.tsv", b"a\tb\n" + TSV.encode("gbk"), {}, "line 2.*--encoding"),
-    "utf-16": ("a.tsv", TSV.encode("utf-16"), {}, "--encoding"),
+    "utf-32": ("a.tsv", TSV.encode("utf-32"), {}, "--encoding"),
+    "utf-16 without a bom": ("a.tsv", TSV.encode("utf-16-le"), {}, "--encoding"),
     "cr alone": ("a.tsv", TSV.replace("\n", "\r"), {}, "CR"),
     "one column": ("a.tsv", TSV + "alone\n", {}, "line 4"),
     "title without names": ("a.tsv", "My pairs\n" + TSV, {}, "line 1.*title"),
@@ -134,7 +138,12 @@ REFUSED = {
     "bad parquet": ("a.parquet", "text", {}, "Parquet"),
     "bad tmx": ("a.tmx", "<tmx><body>", {}, "TMX"),
     "entity": ("a.tmx", tmx([("&e;", "b")], '<!DOCTYPE tmx [<!ENTITY e "expanded">]>'), {}, "entit"),
-    "spreadsheet": ("a.xlsx", "", {}, "CSV"),
+    "not a workbook": ("a.xlsx", "", {}, "not a valid XLSX"),
+    "old spreadsheet": ("a.xls", "", {}, "XLSX or CSV"),
+    "arrow": ("a.arrow", b"ARROW1\0\0\xff", {}, "Arrow.*Parquet"),
+    "feather": ("a.feather", b"ARROW1\0\0\xff", {}, "Arrow.*Parquet"),
+    "ass": ("a.ass", "[Script Info]\n", {}, "ASS.*SRT"),
+    "ass under another name": ("a.txt", "\ufeff[Script Info]\nTitle: a\tb\n", {}, "ASS.*SRT"),
 }
 
 

@@ -4,19 +4,16 @@ The corpus is read twice: once to draw a sample that the filters are fitted to, 
 """
 
 import contextlib
+import itertools
+import json
 import os
-import shutil
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from transformer.cleaning.filters import (
-    REASONS,
     SAMPLE_PAIRS,
     FilteredChunk,
     Filters,
@@ -28,11 +25,13 @@ from transformer.cleaning.filters import (
 from transformer.cleaning.matching import ExcludedTexts
 from transformer.data.corpus import Corpus, Pair
 from transformer.errors import TransformerError, os_errors_for
-from transformer.files import STDOUT, atomic_writer, check_output
+from transformer.files import STDOUT, lock_output
 from transformer.formats.base import Table
-from transformer.formats.delimited import TsvWriter
-from transformer.formats.detect import FORMATS, SPREADSHEETS, InputRows
-from transformer.formats.lines import STDIN, display_name, is_stream
+from transformer.formats.corpus_writer import CorpusRow, CorpusWriter, corpus_format, open_corpus_writer
+from transformer.formats.detect import InputRows, read_pairs
+from transformer.formats.json import to_json
+from transformer.formats.lines import STDIN, InputFile, display_name, is_stream
+from transformer.formats.writers import check_destination
 from transformer.settings import flag
 from transformer.terminal import excerpt, note, plural, progress
 from transformer.text.languages import validate_language
@@ -100,29 +99,33 @@ def clean_file(
     exclude: Sequence[str],
     prompt: Mapping[str, Any],
     load: Callable[[], "Translator"] | None,
+    skip: Collection[str] = (),
 ) -> Report:
     """Clean a corpus. `prompt` holds the languages and a model's prefix, and `load` loads the model, if any."""
-    name, inputs = " and ".join(map(display_name, corpus.paths)), [*corpus.paths, *exclude]
-    _check_outputs({"--output": output} | ({} if rejected is None else {"--rejected": rejected}), inputs)
+    outputs = {"--output": output} | ({} if rejected is None else {"--rejected": rejected})
+    inputs = [*corpus.paths, *exclude]
+    _check_outputs(outputs, inputs)
     if inputs.count(STDIN) > 1:
         raise TransformerError("Standard input (-) can be used for only one file.")
     for setting in LANGUAGE_SETTINGS:
         if prompt[setting] is not None:
             validate_language(prompt[setting], flag(setting))
     codes = prompt["source_language"], prompt["target_language"]
-    excluded = ExcludedTexts(exclude, corpus.columns, corpus.encoding)
-
-    sample = PairSample(SAMPLE_PAIRS)
-    with _sample_and_reread(corpus, sample) as (pairs, count):
+    name, sample = " and ".join(map(display_name, corpus.paths)), PairSample(SAMPLE_PAIRS)
+    with contextlib.ExitStack() as stack:
+        for path in outputs.values():
+            stack.enter_context(lock_output(path))
+        excluded = ExcludedTexts(exclude, corpus.columns, corpus.encoding)
+        rows, count, names = stack.enter_context(_sample_and_reread(corpus, sample))
         if not sample.pairs:
             raise TransformerError(f"{name}: the corpus is empty. No pair has text on both sides.")
-        filters = fit_filters(sample.pairs, codes)
+        filters = fit_filters(sample.pairs, codes, skip)
         check_languages(filters, sample.pairs, codes, name)
         for warning in filters.notes():
             note(f"Warning: {warning}")
-        # A blank row is not counted as a pair.
-        chunks = apply_filters((pair for pair in pairs if pair[0].strip() or pair[1].strip()), filters, excluded)
-        reasons = [reason for reason in REASONS if excluded or reason != "excluded"]
+        waiting: deque[CorpusRow] = deque()
+        chunks = apply_filters(_nonblank_pairs(rows, waiting), filters, excluded)
+        reasons = [reason for reason in filters.reasons if excluded or reason != "excluded"]
         if load:
             from transformer.cleaning.alignment import MISALIGNED, PairScorer, flag_misaligned
 
@@ -130,7 +133,12 @@ def clean_file(
             chunks = flag_misaligned(chunks, PairScorer(load(), prompt), plausible)
             reasons.append(MISALIGNED)
         report = Report(filters, reasons)
-        _write_outputs(chunks, count, output, rejected or os.devnull, report)
+        source = InputFile(corpus.paths[0]) if len(corpus.paths) == 1 else None
+        writers = [
+            stack.enter_context(open_corpus_writer(path, source, names, bool(corpus.columns), option == "--rejected"))
+            for option, path in outputs.items()
+        ]
+        _write_outputs(chunks, waiting, count, writers, report)
     if report.counts[""] < report.counts.total() / 2:
         note("Warning: most of the pairs were rejected. Check the languages, and the examples of each reason.")
     return report
@@ -139,68 +147,76 @@ def clean_file(
 def _check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
     """`outputs` maps each flag to the file that it names."""
     for option, name in outputs.items():
-        path = Path(name)
         if name in (STDOUT, "/dev/stdout"):
             raise TransformerError(f"{option} must name a file, since standard output is for the report.")
-        if path.is_dir() or not path.parent.is_dir():
-            raise TransformerError(f"{name}: {option} must be a file in a folder that exists.")
-        if path.suffix.lower() in {*FORMATS, *SPREADSHEETS} - {".tsv"}:
-            raise TransformerError(f"{name}: {option} is written as TSV, and would be misread. Name it .tsv.")
         for input_path in inputs:
-            check_output(name, input_path)
-            check_output(os.path.realpath(name) + ".partial", input_path)
+            check_destination(name, input_path, option)
+        corpus_format(name)
     files = [os.path.realpath(name) for name in outputs.values() if not is_stream(name)]
-    if len({*files, *(name + ".partial" for name in files)}) < 2 * len(files):
+    if len(set(files)) < len(files):
         raise TransformerError(f"{' and '.join(outputs)} must be different files.")
 
 
 @contextlib.contextmanager
-def _sample_and_reread(corpus: Corpus, sample: PairSample) -> Iterator[tuple[Iterator[Pair], int]]:
-    """Fill the sample, then yield a second pass and the number of rows. A stream is copied to a temporary file."""
-    samples = [sample]  # Only the first pass feeds the sample.
+def _sample_and_reread(
+    corpus: Corpus, sample: PairSample
+) -> Iterator[tuple[Iterator[CorpusRow], int, tuple[str, ...] | None]]:
+    """Fill the sample. Then yield a second pass, the number of rows and the names of the two columns.
+
+    A stream is copied to a temporary file.
+    """
+    columns = tuple(map(str, corpus.columns)) if corpus.columns else None
+    is_read_once, tables = any(map(is_stream, corpus.paths)), list[Table]()
 
     def read() -> Table:
-        table = corpus.read()
-        return replace(table, rows=samples.pop().observe(table.rows)) if samples else table
+        needs_records = is_read_once or bool(tables)
+        table = read_pairs(corpus.paths, columns, corpus.encoding, whole_records=needs_records)
+        rows: Iterator[Any] = table.with_records() if needs_records else zip(table.rows, itertools.repeat(None))
+        if not tables:  # Only the first pass feeds the sample.
+            rows, copy = itertools.tee(rows)
+            rows = (row for _, row in zip(sample.observe(pair for pair, _ in copy), rows, strict=True))
+        tables.append(table)
+        return replace(table, rows=rows)
 
-    rows = InputRows(corpus.paths, read)
+    rows: InputRows[Any] = InputRows(corpus.paths, read, contents=lambda row: row[0])
     with contextlib.ExitStack() as stack:
         if rows.count is None:
             with os_errors_for(tempfile.gettempdir()):
                 copy = stack.enter_context(tempfile.TemporaryFile())
-                count = sum(1 for row in rows.between() if copy.write(msgspec.json.encode(row) + b"\n"))
+                count = sum(1 for row in rows.between() if copy.write(to_json(row).encode() + b"\n"))
                 copy.seek(0)
-            second_pass: Iterator[Pair] = map(msgspec.json.Decoder(Pair).decode, copy)
+            second_pass = ((tuple(pair), record) for pair, record in map(json.loads, copy))
         else:
-            second_pass, count = rows.between(), rows.count
+            second_pass, count = rows.between(), rows.count  # type: ignore[assignment]
         for warning in rows.warnings():
             note(warning)
-        yield second_pass, count
+        yield ((index, *row) for index, row in enumerate(second_pass)), count, tables[0].names
+
+
+def _nonblank_pairs(rows: Iterator[CorpusRow], waiting: deque[CorpusRow]) -> Iterator[Pair]:
+    """A blank row is not counted as a pair. The others wait until the filters have judged their pairs."""
+    for row in rows:
+        if row[1][0].strip() or row[1][1].strip():
+            waiting.append(row)
+            yield row[1]
 
 
 def _kept_pairs(chunks: Iterable[FilteredChunk]) -> list[Pair]:
     return [pair for chunk in chunks for pair, reason in zip(*chunk, strict=True) if not reason]
 
 
-def _write_outputs(chunks: Iterable[FilteredChunk], count: int, output: str, rejected: str, report: Report) -> None:
-    with _open_tsv(output) as kept_file, _open_tsv(rejected) as rejected_file, progress("Cleaning", count) as show:
+def _write_outputs(
+    chunks: Iterable[FilteredChunk], waiting: deque[CorpusRow], count: int, writers: list[CorpusWriter], report: Report
+) -> None:
+    """The first writer takes the pairs that are kept, and any second one the others."""
+    with progress("Cleaning", count) as show:
         for pairs, reasons in chunks:
-            kept_file.write(_kept_pairs([(pairs, reasons)]))
-            rejected_file.write([(*pair, reason) for pair, reason in zip(pairs, reasons, strict=True) if reason])
+            judged = [(waiting.popleft(), reason) for reason in reasons]
+            for is_rejected, writer in enumerate(writers):
+                writer.write([each for each in judged if bool(each[1]) == is_rejected])
             report.add(pairs, reasons)
             show(report.counts.total())
-    if altered := kept_file.altered_rows + rejected_file.altered_rows:
+    for writer in writers:
+        writer.finish()  # A full disk must be noticed before either output replaces its old file.
+    if altered := sum(writer.altered_rows for writer in writers):
         note(f"Warning: TSV can't hold a tab or a line break, so in {plural(altered, 'pair')} they became spaces.")
-
-
-@contextlib.contextmanager
-def _open_tsv(name: str) -> Iterator[TsvWriter]:
-    """A file is replaced atomically, and keeps its permissions. A pipe or a device is written directly."""
-    if is_stream(name):
-        with os_errors_for(name), open(name, "wb") as stream:
-            yield TsvWriter(stream, name)
-        return
-    with atomic_writer(Path(name).resolve()) as file:
-        with contextlib.suppress(OSError):
-            shutil.copymode(name, file.name)
-        yield TsvWriter(file, name)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from transformer.cleaning.clean import clean_file
+from transformer.cleaning.filters import RULES
 from transformer.cli.flags import InputFlags, ModelFlags, PromptFlags, parse
 from transformer.data.corpus import Corpus
 from transformer.errors import TransformerError
@@ -22,9 +23,11 @@ class CleanFlags(InputFlags, ModelFlags, PromptFlags):
     input: tuple[File, ...]
     """One file of pairs, or two aligned files. - is TSV on standard input."""
     output: File
-    """A TSV file for the pairs that are kept."""
+    """A file for the pairs that are kept, with their other fields. Its suffix chooses its format and compression."""
     rejected: File | None = None
-    """A TSV file for the other pairs, with the reason in a third column."""
+    """A file for the other pairs, with the reason in a last column."""
+    skip: tuple[Annotated[str, "RULE"], ...] = ()
+    """Rules to turn off: empty, copy, swapped, wrong_script, wrong_language, length or duplicate."""
     exclude: tuple[File, ...] = ()
     """Test sets, as pairs or as lines of either side. A pair that shares a text with them is rejected."""
     model: ModelName = ""
@@ -48,11 +51,13 @@ def clean(arguments: Sequence[str]) -> None:
         raise TransformerError("--columns can't go with two aligned files: the first is the source.")
     if flags.columns and len(set(map(str.casefold, flags.columns))) != 2:
         raise TransformerError("--columns takes two different columns: the source's and the target's.")
+    if settings.get("skip") == () or not set(flags.skip) <= set(RULES):
+        raise TransformerError(f"--skip takes one or more of {', '.join(RULES)}.")
     if settings.get("exclude") == ():
         raise TransformerError("--exclude takes one file or more.")
     if not flags.model and (unused := [name for name in settings if name in NEED_A_MODEL]):
         raise TransformerError(f"{flag(unused[0])} needs a model: give --model and its name.")
     corpus = Corpus(flags.input, columns=flags.columns, encoding=flags.encoding)
     load = flags.load if flags.model else None
-    report = clean_file(corpus, flags.output, flags.rejected, flags.exclude, flags.prompt, load)
+    report = clean_file(corpus, flags.output, flags.rejected, flags.exclude, flags.prompt, load, flags.skip)
     print(json.dumps(report.as_json(), ensure_ascii=False) if flags.json else report.as_table())

@@ -1,9 +1,11 @@
 """`transformer decode` and `transformer score`."""
 
 import functools
+import json
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from transformer.cli.flags import InputFlags, ModelFlags, PromptFlags, describe_default, parse
 from transformer.decoding.files import FileOptions, decode_file
@@ -11,11 +13,6 @@ from transformer.decoding.options import GENERATION_NAMES, SAMPLING, DecodeOptio
 from transformer.errors import TransformerError
 from transformer.formats.detect import read_pairs
 from transformer.settings import File
-from transformer.terminal import note
-
-if TYPE_CHECKING:
-    pass
-
 
 Column = Annotated[str, "COLUMN"]
 OPTIONS = [field.name for field in fields(DecodeOptions)]
@@ -34,8 +31,10 @@ class ScoreFlags(InputFlags, ModelFlags, PromptFlags):
     """One file of pairs, or two aligned files. - is TSV on standard input."""
     output: File = "-"
     """The output file. - is standard output."""
-    columns: tuple[Column, Column] | None = None
-    """The source column and the target column."""
+    columns: tuple[Column, ...] | None = None
+    """The source column and the target column. With a template, the target's is enough."""
+    source_template: Annotated[str, "TEMPLATE"] | None = None
+    """Build each source from a record's fields, as in '{instruction}\\n\\n{input}'. The default is the run's."""
     format: Literal["text", "jsonl"] = "text"
     """jsonl adds token counts and flags."""
 
@@ -43,7 +42,9 @@ class ScoreFlags(InputFlags, ModelFlags, PromptFlags):
 def decode(arguments: Sequence[str]) -> None:
     settings = parse(DecodeFlags, "decode", arguments, default_or_models)
     flags = DecodeFlags(**settings)
-    decode_file(flags, flags.encoding, decode_options(settings), flags.precision, flags.load)
+    decode_file(
+        flags, flags.encoding, decode_options(settings), flags.precision, flags.load, stored_template(flags.model)
+    )
 
 
 def score(arguments: Sequence[str]) -> None:
@@ -51,11 +52,21 @@ def score(arguments: Sequence[str]) -> None:
     if len(flags.input) not in (1, 2):
         raise TransformerError("--input takes one file of pairs, or two aligned files.")
     if flags.columns and len(flags.input) == 2:
-        note("Warning: --columns is not used: of two aligned files, the first is the source.")
+        raise TransformerError("--columns can't go with two aligned files: the first is the source.")
+    from transformer.data.tasks import task_of_prefix
     from transformer.decoding.scoring import score_file
 
-    read = functools.partial(read_pairs, flags.input, flags.columns, flags.encoding)
+    settings = flags.input, flags.columns, flags.encoding, flags.source_template, task_of_prefix(flags.prefix or "")
+    read = functools.partial(read_pairs, *settings, stored_template=stored_template(flags.model))
     score_file(flags.input, read, flags.output, flags.format, flags.prompt, flags.load)
+
+
+def stored_template(model: str) -> str | None:
+    """The template that a run was trained with. It is needed to read the input, before the model is loaded."""
+    try:
+        return json.loads((Path(model).expanduser() / "config.json").read_bytes())["usage"]["source_template"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None  # It is not one of our runs, or loading it will say what is wrong.
 
 
 def decode_options(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """Decodes a file or a stream of any length.
 
-The input is read as *rows*. By default a row is a line, and gives one line of output. With --keep-format, a row is an
-entry of the input's format, such as a subtitle, which is written back with its lines translated.
+The input is read as *rows*. For plain output, a row is a line or a record, and gives one line. If the output has a
+format of its own, a row is an entry of that format, such as a table's row or a message, which writes its own part.
 """
 
 import contextlib
 import functools
+import io
 import itertools
 import json
 import re
+import shutil
+import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +20,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from transformer.decoding.options import WINDOW_LINES
-from transformer.decoding.results import Translation
+from transformer.decoding.results import Translation, one_line
 from transformer.decoding.resume import (
     KEEP_FORMAT,
     Draft,
@@ -29,21 +32,22 @@ from transformer.decoding.resume import (
     make_record,
     read_record,
 )
-from transformer.errors import TransformerError
-from transformer.files import STDOUT, check_output, open_output
-from transformer.formats.base import Entry, Format
-from transformer.formats.detect import InputRows, check_suffix, detect_format, is_table, read_column, suggests_a_format
-from transformer.formats.lines import STDIN, canonical_encoding, fingerprint, is_stream
+from transformer.errors import TransformerError, os_errors_for
+from transformer.files import STDOUT, open_output
+from transformer.formats.base import Entry, Format, Table
+from transformer.formats.columns import ReadOptions
+from transformer.formats.detect import FORMATS, InputRows, detect_format, input_format, read_options, read_sources
+from transformer.formats.json import JsonLines
+from transformer.formats.lines import STDIN, InputFile, canonical_encoding, display_name, fingerprint, is_stream
+from transformer.formats.writers import check_destination, compressing, is_compressed, output_suffix
 from transformer.iterators import chunked, chunked_with_timeout
 from transformer.settings import File
-from transformer.terminal import note, progress
+from transformer.terminal import excerpt, note, progress
 
 if TYPE_CHECKING:
     from transformer.decoding.pipeline import Pipeline
     from transformer.decoding.translator import Runs, Translator
 
-# Each line of an entry's text is translated separately. The white space around it is left as it is.
-LINE = re.compile(r"\S(?:[^\n]*\S)?")
 # If a stream pauses for this long, its lines are decoded without waiting for a full window.
 PAUSE_SECONDS = 0.02
 MAX_LINE_NUMBERS = 5  # The summary lists this many lines for each flag.
@@ -54,15 +58,17 @@ class FileOptions:
     """Input and output"""
 
     input: File = STDIN
-    """Lines of text, or a table (see --columns). - is standard input."""
+    """Lines of text, a table or a document. - is standard input."""
     output: File = STDOUT
-    """The output file. - is standard output."""
-    columns: Annotated[str, "COLUMN"] | None = None
-    """The column to translate in a table, such as TSV, CSV or JSON Lines. The default is the first."""
-    format: Literal["text", "jsonl"] = "text"
-    """jsonl gives each line's text, score, token counts and flags."""
-    keep_format: bool = False
-    """Write the input's own format: a table with two more columns, or translated gettext, JSON strings or subtitles."""
+    """The output file. Its suffix chooses its format and its compression. - is standard output."""
+    columns: tuple[Annotated[str, "COLUMN"], ...] | None = None
+    """The columns to translate in a table, such as CSV or JSON Lines. The default is its one column of text."""
+    source_template: Annotated[str, "TEMPLATE"] | None = None
+    """Build each source from a record's fields, as in '{instruction}\\n\\n{input}'. The default is the run's."""
+    format: Literal["text", "jsonl"] | None = None
+    """text writes one line for each record. jsonl gives each one's text, score, token counts and flags."""
+    keep_format: bool | None = None
+    """Write the input's own format, whatever the output's name. --no-keep-format always writes plain lines."""
     resume: bool = False
     """Continue an interrupted --output."""
     shard: Annotated[str, "I/N"] | None = None
@@ -86,8 +92,7 @@ class FlagCounts:
             + (", …)" if count > MAX_LINE_NUMBERS else ")")
             for flag, count in self._counts.items()
         ]
-        advice = " --protect keeps placeholders, tags and addresses." * ("lost_span" in self._counts)
-        return f"Flags: {'; '.join(flags) or 'none'}.{advice}"
+        return f"Flags: {'; '.join(flags) or 'none'}."
 
 
 class Summary:
@@ -117,7 +122,7 @@ class Summary:
 
 class NumberedEntry(NamedTuple):
     entry: Entry
-    lines: list[str]
+    lines: list[str]  # These are the entry's texts that are not blank.
     lines_before: int  # It counts from the start of the file, so that a shard or a resumed decode samples the same.
 
 
@@ -133,7 +138,7 @@ class _EntryTable(NamedTuple):
 
 
 class _Input(NamedTuple):
-    format: Format | None  # It is None without --keep-format.
+    format: Format | None  # It is None if the output is one line for each row.
     rows: InputRows[Any]
     settings: dict[str, Any] | None  # They go in the resume record. A stream or standard output has no record.
     start: int  # The number of rows before this shard.
@@ -153,16 +158,27 @@ def decode_file(
     options: dict[str, Any],
     precision: str,
     load: Callable[[str], "Translator"],
+    stored_template: str | None = None,
 ) -> None:
     """An input file is read to its end before the model is loaded, so that its errors are reported at once."""
+    from transformer.data.tasks import task_of_prefix  # It is imported late, so that --help is quick.
+
+    if files.output != STDOUT:
+        check_destination(files.output, files.input)
+    task = options.get("task") or task_of_prefix(options.get("prefix") or "")
+    reading = read_options(files.source_template, task, stored_template)
+    reading = replace(reading, joins_sentences=options.get("split_sentences", reading.task != "generate"))
+    files = _resolve_format(files, encoding, reading)
     _check_options(files, options)
-    source = _open_input(files, encoding)
-    _print_hints(files, source.format)
+    source = _open_input(files, encoding, reading)
     destination = _find_destination(files, source.format)
     draft, previous = destination.draft, destination.previous
 
     # A resumed decode keeps its precision, since auto may choose another on this machine, or in this release.
     model = load(previous["precision"] if previous and precision == "auto" else precision)
+    task = model.resolve_options(options).task
+    if source.format and source.format.depends_on_task and task != reading.task:
+        source = _open_input(files, encoding, replace(reading, task=task))
     pipeline = model.pipeline(source.format.options(options) if source.format else options)
     record = make_record(source.settings, model, pipeline.options) if source.settings else None
     if previous and record:
@@ -180,41 +196,73 @@ def decode_file(
     note("\n".join([*source.rows.warnings(), str(summary)]))
 
 
+def _resolve_format(files: FileOptions, encoding: str | None, reading: ReadOptions) -> FileOptions:
+    """Return the options with `format` set if the output is one line for each row, and None if it has entries."""
+    suffix = output_suffix(files.output)
+    if files.format and files.keep_format:
+        raise TransformerError(
+            f"--format {files.format} can't go with --keep-format, which writes the input's own format."
+        )
+    if files.keep_format is False:
+        return replace(files, format=files.format or "text")
+    if files.format == "jsonl" and suffix in FORMATS and suffix not in (*JsonLines.suffixes, ".json"):
+        raise TransformerError(f"{files.output}: --format jsonl writes JSON Lines. End the name in .jsonl.")
+    if files.format or files.keep_format:
+        return files
+    # Plain lines have no other fields to keep, so their JSON has the details of each output.
+    if suffix in JsonLines.suffixes and not input_format(InputFile(files.input, encoding), files.columns, reading):
+        return replace(files, format="jsonl")
+    keep_format = len(files.columns or ()) > 1 and suffix != ".txt"  # A line has no room for several translations.
+    has_entries = detect_format(files.input, files.columns, encoding, files.output, reading, keep_format)
+    return replace(files, format=None if has_entries else "text")
+
+
 def _check_options(files: FileOptions, options: dict[str, Any]) -> None:
-    if files.keep_format and files.format == "jsonl":
-        raise TransformerError("--format jsonl can't go with --keep-format, which writes the input's own format.")
     if files.keep_format and options.get("n_best", 1) > 1:
         raise TransformerError("--n-best can't go with --keep-format, which has room for one translation.")
     if options.get("n_best", 1) > 1 and files.format != "jsonl":
-        raise TransformerError("--n-best needs --format jsonl: text output has one line for each input line.")
+        raise TransformerError("--n-best needs --format jsonl: other outputs have room for one translation.")
+    if files.columns is not None and len(set(map(str.casefold, files.columns))) < max(len(files.columns), 1):
+        raise TransformerError("--columns takes one column, or several different ones.")
+    if files.format and len(files.columns or ()) > 1 and not files.source_template:
+        raise TransformerError(
+            "Several --columns need a table as --output, such as a .csv or .jsonl file, and no --format."
+        )
     if (files.resume or files.shard) and is_stream(files.input):
         raise TransformerError("--resume and --shard need a file for --input.")
-    check_output(files.output, files.input)
     if files.resume and files.output == STDOUT:
         raise TransformerError("--resume needs a file for --output.")
 
 
-def _open_input(files: FileOptions, encoding: str | None) -> _Input:
-    input_format = _writable_format(files, encoding) if files.keep_format else None
+def _open_input(files: FileOptions, encoding: str | None, reading: ReadOptions) -> _Input:
+    file_format = None if files.format else detect_format(files.input, files.columns, encoding, files.output, reading)
+    tables: list[Table] = []
+
+    def read_table() -> Table:
+        tables.append(read_sources(InputFile(files.input, encoding), files.columns, 1, reading))
+        return tables[-1]
+
     rows: InputRows[Any]
-    if input_format:
-        rows = read_entries(input_format)
+    if file_format:
+        _check_format(files, file_format)
+        rows = read_entries(file_format)
     else:
-        rows = InputRows([files.input], lambda: read_column(files.input, files.columns, encoding))
+        rows = InputRows([files.input], read_table)
+    table = file_format.first_table if file_format else next(iter(tables), None)
+    if table and (table.names or table.record) and not (files.columns or files.source_template):
+        column = f"its column {excerpt(table.names[0])}" if table.names else "its first column of text"
+        note(f"{display_name(files.input)}: reading {column}. --columns chooses another.")
     if rows.count is None:
-        return _Input(input_format, rows, settings=None, start=0, total=None)
+        return _Input(file_format, rows, settings=None, start=0, total=None)
     settings = None if files.output == STDOUT else _input_settings(files, encoding)
-    return _Input(input_format, rows, settings, *_shard_range(files.shard, rows.count))
+    return _Input(file_format, rows, settings, *_shard_range(files.shard, rows.count))
 
 
-def _writable_format(files: FileOptions, encoding: str | None) -> Format:
-    input_format = detect_format(files.input, files.columns, encoding)
-    check_suffix(input_format, files.output)
-    if files.shard and not input_format.shardable:
-        raise TransformerError(f"--shard can't go with --keep-format for {input_format.name}, which is written whole.")
-    if not input_format.is_text and not can_be_replaced(files.output):
-        raise TransformerError(f"--keep-format needs a file for --output, to write {input_format.name}.")
-    return input_format
+def _check_format(files: FileOptions, file_format: Format) -> None:
+    if files.shard and not file_format.shardable:
+        raise TransformerError(f"--shard can't split {file_format.name}, which is written whole.")
+    if not file_format.is_text and not can_be_replaced(files.output):
+        raise TransformerError(f"Writing {file_format.name} needs a file for --output.")
 
 
 def _input_settings(files: FileOptions, encoding: str | None) -> dict[str, Any]:
@@ -222,7 +270,8 @@ def _input_settings(files: FileOptions, encoding: str | None) -> dict[str, Any]:
         "input": fingerprint(files.input),
         "encoding": canonical_encoding(encoding),
         "columns": files.columns,
-        "format": KEEP_FORMAT if files.keep_format else files.format,
+        "source_template": files.source_template,
+        "format": files.format or KEEP_FORMAT,
         "shard": files.shard,
     }
 
@@ -237,17 +286,9 @@ def _shard_range(shard: str | None, rows: int) -> tuple[int, int]:
     return start, rows * index // count - start
 
 
-def _print_hints(files: FileOptions, input_format: Format | None) -> None:
-    if not files.columns and (input_format.has_columns if input_format else is_table(files.input)):
-        note(f"{files.input}: translating its first column. --columns chooses another.")
-    if not input_format and suggests_a_format(files.output, files.format):
-        note(f"{files.output}: will hold one line for each translation. --keep-format writes the input's own format.")
-
-
-def _find_destination(files: FileOptions, input_format: Format | None) -> _Destination:
-    draft = (
-        Draft(files.output) if input_format and not input_format.appendable and can_be_replaced(files.output) else None
-    )
+def _find_destination(files: FileOptions, file_format: Format | None) -> _Destination:
+    is_written_whole = is_compressed(files.output) or (file_format and not file_format.appendable)
+    draft = Draft(files.output) if is_written_whole and can_be_replaced(files.output) else None
     is_finished = bool(files.resume and draft and draft.was_finished())
     path = draft.path if draft and not is_finished else Path(files.output)
     previous = read_record(path) if files.resume and has_content(path) else None
@@ -278,14 +319,16 @@ def _write_output(
             decoded = decode_entries(model, pipeline, windows)
         else:
             decoded = _decode_lines(model, pipeline, windows, files.format)
+        assemble = functools.partial(_assemble, files, source, record)
+        if not draft and (is_compressed(files.output) or (source.format and source.format.assembles)):
+            decoded = _assembled_at_the_end(decoded, assemble)
         for row in decoded:
             output.write(row.output)
             if row.translation:
                 summary.add(row.line_number, row.translation)
             show_progress(output.rows, summary.speed())
-        if source.format and draft and record:
+        if draft:
             file.verify()
-            assemble = functools.partial(_assemble, source.format, source.start, record)
             draft.finish(assemble, record if files.resume else None)
     return summary
 
@@ -298,7 +341,10 @@ def _read_windows(source: _Input, done: int, size: int) -> Iterator[list[Any]]:
 
 
 def _decode_lines(
-    model: "Translator", pipeline: "Pipeline", windows: Iterator[list[tuple[int, tuple[str]]]], output_format: str
+    model: "Translator",
+    pipeline: "Pipeline",
+    windows: Iterator[list[tuple[int, tuple[str]]]],
+    output_format: str | None,
 ) -> Iterator[DecodedRow]:
     def lines_of(window: list[tuple[int, tuple[str]]]) -> tuple[int, "Runs"]:
         return window[0][0], [(pipeline, [text for _, (text,) in window])]
@@ -308,26 +354,27 @@ def _decode_lines(
             yield DecodedRow(number, translation, _format_line(translation, output_format))
 
 
-def _format_line(translation: Translation, output_format: str) -> bytes:
-    line = translation.text
-    if output_format == "jsonl":
+def _format_line(translation: Translation, output_format: str | None) -> bytes:
+    if output_format != "jsonl":
+        line = one_line(translation.text.strip("\r\n"))
+    else:
         present = {name: value for name, value in vars(translation).items() if value is not None}
         fields = {name: value for name, value in present.items() if name != "n_best" or value}
         line = json.dumps(fields, ensure_ascii=False, default=vars)
     return line.encode() + b"\n"
 
 
-def read_entries(input_format: Format) -> InputRows[NumberedEntry]:
+def read_entries(file_format: Format) -> InputRows[NumberedEntry]:
     def read() -> _EntryTable:
-        return _EntryTable(_number_entries(input_format.entries()), lambda _: input_format.notes())
+        return _EntryTable(_number_entries(file_format.entries()), lambda _: file_format.notes())
 
-    return InputRows([input_format.file.path], read, contents=lambda row: row.entry.original)
+    return InputRows([file_format.file.path], read, contents=lambda row: row.entry.original)
 
 
 def _number_entries(entries: Iterator[Entry]) -> Iterator[NumberedEntry]:
     lines_before = 0
     for entry in entries:
-        lines = [line for text in entry.texts for line in LINE.findall(text)]
+        lines = list(filter(str.strip, entry.texts))
         yield NumberedEntry(entry, lines, lines_before)
         lines_before += len(lines)
 
@@ -346,8 +393,7 @@ def decode_entries(
 
 def _format_entry(entry: Entry, translations: list[Translation]) -> DecodedRow:
     remaining = iter(translations)
-    # A line of invisible characters has an empty translation, and is left as it is.
-    texts = [LINE.sub(lambda line: next(remaining).text.strip() or line[0], text) for text in entry.texts]
+    texts = [next(remaining).text if text.strip() else text for text in entry.texts]
     flags = list(dict.fromkeys(flag for each in translations for flag in each.flags))
     output = entry.write(texts, flags).encode()
     combined = replace(
@@ -359,7 +405,26 @@ def _format_entry(entry: Entry, translations: list[Translation]) -> DecodedRow:
     return DecodedRow(entry.line, combined if entry.texts else None, output)
 
 
-def _assemble(input_format: Format, start: int, record: Record, draft: IO[bytes], output: IO[bytes]) -> None:
-    input_format.assemble(draft, output, start)
-    if fingerprint(input_format.file.path) != record["input"]:
-        raise TransformerError(f"{input_format.file.name}: changed while it was being read, so no output was written.")
+def _assemble(files: FileOptions, source: _Input, record: Record | None, written: IO[bytes], output: IO[bytes]) -> None:
+    with compressing(output, files.output) as file:
+        if source.format:
+            source.format.assemble(written, file, source.start)
+        else:
+            shutil.copyfileobj(written, file)
+    if record and fingerprint(files.input) != record["input"]:
+        raise TransformerError(
+            f"{display_name(files.input)}: changed while it was being read, so no output was written."
+        )
+
+
+def _assembled_at_the_end(
+    rows: Iterator[DecodedRow], assemble: Callable[[IO[bytes], IO[bytes]], None]
+) -> Iterator[DecodedRow]:
+    """A pipe has no draft beside it, so a temporary file collects the rows, and one last row holds the whole output."""
+    with os_errors_for(tempfile.gettempdir()), tempfile.TemporaryFile() as written:
+        for row in rows:
+            written.write(row.output)
+            yield row._replace(output=b"")
+        written.seek(0)
+        assemble(written, output := io.BytesIO())
+    yield DecodedRow(0, None, output.getvalue())

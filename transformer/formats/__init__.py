@@ -1,5 +1,6 @@
 """File formats. No JAX.
 
-base.py has the shared types, lines.py opens files, and detect.py picks a file's format. Each other module is one
-format: it reads the format and, except for TMX and XLIFF, writes it back for `--keep-format`.
+detect.py picks a file's format, base.py has the shared types, and lines.py opens files. names.py, columns.py, grid.py
+and prompts.py find the texts in a table. writers.py and corpus_writer.py write a new one. Each other module is one
+format, or a part of one: it reads the format and, except for TMX and XLIFF, writes it back.
 """

@@ -1,7 +1,7 @@
-"""The types that all formats share, and helpers for selecting columns and for writing a file back.
+"""The types that all formats share, and helpers for selecting the fields of records and for writing a file back.
 
-A file can be read in two ways. Training, cleaning and plain decoding need only its texts, and get a `Table`.
-`decode --keep-format` needs the rest of the file too, and gets a sequence of `Entry`.
+A file can be read in two ways. Training, cleaning and decoding to plain lines need only its texts, and get a `Table`.
+Decoding to the input's own format needs the rest of the file too, and gets a sequence of `Entry`.
 """
 
 import itertools
@@ -9,21 +9,28 @@ import shutil
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any, ClassVar, NamedTuple
+from typing import IO, Any, ClassVar, NamedTuple, Protocol
 
 from transformer.errors import TransformerError
-from transformer.formats.lines import BOM, MAX_LINE_CHARACTERS, InputFile, check_text
-from transformer.terminal import excerpt, excerpts, plural
+from transformer.formats.columns import HEAD_ROWS, NO_OPTIONS, Column, ColumnChooser, ReadOptions, choose_columns
+from transformer.formats.lines import BOM, InputFile, check_text
+from transformer.formats.names import normalize_name
+from transformer.formats.prompts import chat_fields
+from transformer.terminal import excerpt, plural
 
 FLAGS_LABEL = "transformer flags:"  # In formats that have comments, this begins the comment with an entry's flags.
-ADDED_COLUMNS = ("translation", "flags")
 
 # A JSON object or a Parquet row: its location for messages, and its fields. A blank line has no fields.
 Record = tuple[str, dict[str, Any]]
-# A reader takes the file, the value of --columns, and the number of columns to read.
-Reader = Callable[[InputFile, Sequence[str] | None, int], "Table"]
 # A writer takes the translations of an entry's texts and their flags, and returns the output. It may append flags.
 Writer = Callable[[list[str], list[str]], str]
+
+
+class Reader(Protocol):
+    def __call__(
+        self, file: InputFile, columns: Sequence[str] | None, count: int, options: ReadOptions = ...
+    ) -> "Table":
+        """`columns` is the value of --columns. `count` is 2 for pairs, and 1 for any number of columns of sources."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +49,19 @@ class Table:
     """The number of skipped rows for each reason. A reason is worded to follow "skipped 3"."""
     warnings: Callable[[], list[str]] = field(default=list)
     """Returns sentences about what may have been misread or was left out."""
+    record: Callable[[], dict[str, Any]] | None = None
+    """Returns every field of the row that was yielded last. It is None if a row holds nothing but its texts."""
 
     def notes(self, name: str) -> list[str]:
         """Return the skip counts and the warnings as lines to print. `name` is the name of the file."""
         skipped = [f"{name}: skipped {count:,} {reason}." for reason, count in self.skipped.items()]
         return [f"Warning: {warning}" for warning in (*skipped, *self.warnings())]
+
+    def with_records(self) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+        """Yield each row with all its fields."""
+        if record := self.record:
+            return ((row, record()) for row in self.rows)
+        return ((row, dict(zip(self.names or ("source", "target"), row, strict=False))) for row in self.rows)
 
 
 class Entry(NamedTuple):
@@ -73,27 +88,31 @@ class Edit(NamedTuple):
 class Format:
     """A file format. The static method `read` returns a file's texts as a Table.
 
-    An instance is one input file that `--keep-format` writes back. Text formats are edited in place and not serialised
-    again, so everything that is not translated stays exactly as it was.
+    An instance is one input file that decoding writes back. Text formats are edited in place and not serialised again,
+    so everything that is not translated stays exactly as it was.
     """
 
-    name: ClassVar[str]
+    name: str
     suffixes: ClassVar[tuple[str, ...]]
     """The suffixes that a file in this format may have."""
-    read: ClassVar["staticmethod[[InputFile, Sequence[str] | None, int], Table] | None"] = None
-    """The reader, or None if the file is read as plain lines."""
+    read: ClassVar[Reader | None] = None
+    """The reader, or None for a document that is not a table."""
     writable: ClassVar[bool] = True
-    appendable: ClassVar[bool] = False
+    appendable = False
     """Whether the output is a valid file after every entry, so that it can be appended to or streamed."""
-    has_columns: ClassVar[bool] = True
-    shardable: ClassVar[bool] = False
+    assembles = False
+    """Whether entries write lines of JSON, from which `assemble` makes the output."""
+    shardable = False
     """Whether --shard can split the file."""
-    is_text: ClassVar[bool] = True
+    is_text = True
+    depends_on_task = False
+    """Whether the task decides what the entries are."""
 
-    def __init__(self, file: InputFile, column: str | None) -> None:
-        self.file, self.columns = file, [column] if column else None
+    def __init__(self, file: InputFile, columns: Sequence[str] | None, options: ReadOptions = NO_OPTIONS) -> None:
+        self.file, self.columns, self.read_options = file, columns, options
         self.target_language: str | None = None  # The caller sets it once the model is loaded.
-        self._first_table: Table | None = None
+        self.first_table: Table | None = None
+        self.added_columns = AddedColumns()
 
     def entries(self) -> Iterator[Entry]:
         raise NotImplementedError
@@ -104,7 +123,7 @@ class Format:
 
     def notes(self) -> list[str]:
         """Return the lines to print after the entries have been read."""
-        if not (table := self._first_table):
+        if not (table := self.first_table):
             return []
         # A row that the reader skips is still written to this output, so the wording differs from Table's.
         blank = [
@@ -117,133 +136,136 @@ class Format:
         """Build the output file from what the entries wrote. `first` is the number of entries in earlier shards."""
         shutil.copyfileobj(written, output)
 
-    def _texts(self, table: Table) -> Iterator[str]:
-        self._first_table = self._first_table or table  # The second pass may stop early, at the end of a shard.
-        return (text for (text,) in table.rows)
+    def _track(self, table: Table) -> Table:
+        self.first_table = self.first_table or table  # The second pass may stop early, at the end of a shard.
+        if self.columns and len(self.columns) > 1 and not self.read_options.explicit_template:
+            self.added_columns.sources = table.names or [f"column_{number}" for number in self.columns]
+        return table
+
+    def _refuse_columns(self) -> None:
+        self.read_options.refuse_template(self.file.name, self.name)
+        if self.columns:
+            raise TransformerError(f"{self.file.name}: {self.name} has no columns. Leave out --columns.")
 
 
-def are_numbers(columns: Sequence[str]) -> bool:
-    return all(column.isdecimal() for column in columns)
-
-
-def normalize_name(name: str) -> str:
-    return name.strip().casefold().replace("_", "-")
-
-
-def find_name(name: str, available: Sequence[str], path: str) -> int | None:
-    """Return the index of a column. Case is ignored, and a language matches its one regional tag: zh finds zh-CN."""
-    wanted, names = normalize_name(name), [normalize_name(other) for other in available]
-    matches = [index for index, other in enumerate(names) if other == wanted]
-    matches = matches or [index for index, other in enumerate(names) if other.partition("-")[0] == wanted]
-    if len(matches) > 1:
-        raise ambiguous_column_error(name, [available[index] for index in matches], path)
-    return matches[0] if matches else None
-
-
-def choose_columns(columns: Sequence[str] | None, available: Sequence[str], count: int, path: str) -> tuple[str, ...]:
-    """Resolve --columns, which holds names or numbers, to the names of `count` fields."""
-    if columns is None:
-        if len(available) < count or len(available) > 2:
-            raise TransformerError(f"{path}: its text fields are {excerpts(available)}. Choose {count} with --columns.")
-        return tuple(available[:count])
-    selected = []
-    for column in columns:
-        index = int(column) - 1 if column.isdecimal() else find_name(column, available, path)
-        if index is None or not 0 <= index < len(available):
-            raise no_column_error(column, available, path)
-        selected.append(available[index])
-    return tuple(selected)
-
-
-def no_column_error(column: str, available: Sequence[str], path: str) -> TransformerError:
-    return TransformerError(f"{path}: has no column {excerpt(column)}. Its text fields are {excerpts(available)}.")
-
-
-def ambiguous_column_error(column: str, candidates: Sequence[str], where: str) -> TransformerError:
-    choices = " or ".join(map(excerpt, candidates))
-    return TransformerError(f"{where}: --columns {excerpt(column)} could mean {choices}. Be exact, or use numbers.")
-
-
-def select_fields(records: Iterator[Record], path: str, columns: Sequence[str] | None, count: int) -> Table:
+def select_fields(
+    records: Iterator[Record], path: str, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS
+) -> Table:
     """Make a Table from JSON or Parquet records. The first record that is not blank decides which fields exist."""
-    blank = ("",) * count
-    leading_blanks = 0
+    blanks, head = 0, []
     for first in records:
         if first[1]:
+            head = [first, *itertools.islice(records, HEAD_ROWS - 1)]
             break
-        leading_blanks += 1
-    else:
-        return Table(None, itertools.repeat(blank, leading_blanks))
-    names = choose_columns(columns, text_fields(first[1]), count, path)
+        blanks += 1
+    all_records = itertools.chain(itertools.repeat((path, {}), blanks), head, records)
+    return field_table(all_records, *choose_fields(head, path, columns, count, options))
+
+
+def choose_fields(
+    head: Sequence[Record], path: str, columns: Sequence[str] | None, count: int, options: ReadOptions
+) -> tuple[tuple[Column, ...], list[str]]:
+    """Choose from the first records, and return any warnings too. Without records, the columns have no names."""
+    if not head:
+        return (Column("", ()),) * count, []
+    rows = [all_fields(record, where) for where, record in head]
+    texts = text_fields(head[0][1])
+    sample = {
+        name: [text for row in rows if isinstance(row.get(name), str) and (text := row[name].strip())] for name in texts
+    }
+    available = list(dict.fromkeys([*texts, *(name for name, value in rows[0].items() if isinstance(value, str))]))
+    chooser = ColumnChooser(path, sample, count == 2, options, [name for row in rows for name in row])
+    chosen = chooser.choose(columns and choose_columns(columns, available, count, path))
+    return chosen, chooser.warnings(chosen)
+
+
+def field_table(records: Iterator[Record], chosen: Sequence[Column], warnings: list[str]) -> Table:
     skipped: Counter[str] = Counter()
+    blank, last = ("",) * len(chosen), dict[str, Any]()
 
     def rows() -> Iterator[tuple[str, ...]]:
-        yield from itertools.repeat(blank, leading_blanks)
-        for where, record in itertools.chain([first], records):
-            texts = _field_texts(where, record, names) if record else blank
-            if record and not any(map(str.strip, texts)):
+        nonlocal last
+        for where, last in records:
+            texts = _field_texts(where, last, chosen) if last else blank
+            if last and not any(map(str.strip, texts)):
                 skipped["with no text in the chosen fields"] += 1
             yield texts
 
-    return Table(names, rows(), skipped)
+    names = tuple(column.name for column in chosen) if chosen[0].fields else None
+    return Table(names, rows(), skipped, lambda: warnings, lambda: last)
 
 
 def text_fields(record: dict[str, Any]) -> list[str]:
-    return [name for name, value in _unnest(record).items() if isinstance(value, str | None)]
+    return [name for name, value in (_nested(record, "A record") or record).items() if isinstance(value, str | None)]
 
 
-def is_null(record: dict[str, Any], name: str) -> bool:
-    return _unnest(record)[name] is None
+def all_fields(record: dict[str, Any], where: str) -> dict[str, Any]:
+    """Return the record's own fields, and the texts that are nested in it."""
+    nested = _nested(record, where)
+    return record | nested if nested else record
 
 
-def _unnest(record: dict[str, Any]) -> dict[str, Any]:
-    """Hugging Face's translation datasets nest their texts in a `translation` object."""
+def _nested(record: dict[str, Any], where: str) -> dict[str, Any] | None:
+    """Hugging Face's translation datasets nest their texts in a `translation` object, and chats in a list."""
     nested = record.get("translation")
-    return nested if isinstance(nested, dict) else record
+    return nested if isinstance(nested, dict) else chat_fields(record, where)
 
 
-def _field_texts(where: str, record: dict[str, Any], names: tuple[str, ...]) -> tuple[str, ...]:
-    fields = _unnest(record)
-    for name in names:
-        if not (name in fields and isinstance(fields[name], str | None)):
+def _field_texts(where: str, record: dict[str, Any], chosen: Sequence[Column]) -> tuple[str, ...]:
+    fields, texts = all_fields(record, where), []
+    for name, _, build in chosen:
+        text = build(fields, where) if build else fields.get(name, ())
+        if text is not None and not isinstance(text, str):
             raise TransformerError(f"{where}: has no text field '{excerpt(name)}'.")
-    return tuple(check_text(fields[name] or "", where) for name in names)
+        texts.append(check_text(text or "", where))
+    return tuple(texts)
 
 
-@dataclass(frozen=True)
+def null_fields(table: Table, record: dict[str, Any]) -> list[bool]:
+    """Return whether each of the table's columns is null in this record. A null source gets a null translation."""
+    fields = all_fields(record, "A record")
+    return [fields.get(name, "") is None for name in table.names or ()]
+
+
+def added_values(nulls: Sequence[bool], translations: Sequence[str], flags: list[str]) -> list[Any]:
+    return [*(None if null else text for null, text in itertools.zip_longest(nulls, translations)), flags]
+
+
+@dataclass
 class RecordingFile(InputFile):
     """Records the raw lines that a reader consumes, with their line endings and any BOM, to write them back."""
 
-    raw_lines: deque[str] = field(default_factory=deque)
+    recorded: deque[str] = field(default_factory=deque)
 
-    def read_chunks(self, size: int) -> Iterator[str]:
-        for chunk in super().read_chunks(size):
-            self.raw_lines.append(chunk)
-            yield chunk
+    def raw_lines(self) -> Iterator[str]:
+        for line in super().raw_lines():
+            self.recorded.append(line)
+            yield line
 
     def take(self, lines: int) -> str:
-        return "".join(self.raw_lines.popleft() for _ in range(lines))
+        return "".join(self.recorded.popleft() for _ in range(lines))
 
 
 class AddedColumns:
-    """Names the two columns that `--keep-format` adds to a table, so that they don't clash with its own."""
+    """Names the columns that decoding adds to a table, so that they don't clash with its own."""
 
     def __init__(self) -> None:
+        self.sources: Sequence[str] = ()  # It is set if several columns are translated.
         self._used: set[str] = set()
 
     def avoid(self, names: Iterable[str]) -> None:
         """Mark these names as used. Case is ignored, as it is by databases and by --columns."""
-        folded = (name.strip().casefold() for name in names)
-        self._used |= {name for name in folded if name.startswith(ADDED_COLUMNS)}
+        self._used.update(
+            normalize_name(name) for name in names if "translation" in name.lower() or "flags" in name.lower()
+        )
 
     def names(self) -> list[str]:
-        """Return the two names. If either is in use, both get the same number, as in translation_2 and flags_2."""
-        numbered = ([f"{name}_{number}" for name in ADDED_COLUMNS] for number in itertools.count(2))
-        return next(names for names in itertools.chain([list(ADDED_COLUMNS)], numbered) if self._used.isdisjoint(names))
-
-
-def read_text(file: InputFile) -> str:
-    return "".join(file.read_chunks(MAX_LINE_CHARACTERS))
+        """If any name is in use, all get the same number, as in translation_2 and flags_2."""
+        plain = [*([f"{source}_translation" for source in self.sources] or ["translation"]), "flags"]
+        numbered = ([f"{name}_{number}" for name in plain] for number in itertools.count(2))
+        return next(
+            names for names in itertools.chain([plain], numbered) if self._used.isdisjoint(map(normalize_name, names))
+        )
 
 
 def unchanged_entry(line: int, original: str) -> Entry:
@@ -272,4 +294,4 @@ def line_ending(text: str) -> str:
 
 def bom_to_add(file: InputFile, opening: str) -> str:
     """The output is UTF-8. If the input was not, spreadsheets and media players need a BOM to notice the change."""
-    return BOM if file.encoding and not opening.startswith(BOM) else ""
+    return BOM if not file.is_utf8 and not opening.startswith(BOM) else ""

@@ -1,30 +1,50 @@
-"""Detects a file's format from its suffix, and reads a command's input as pairs, as one column or to write it back."""
+"""Detects a file's format from its suffix, and reads a command's input as pairs, as sources or to write it back."""
 
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
 from transformer.errors import TransformerError
 from transformer.formats.base import Format, Reader, Record, Table, select_fields, text_fields
-from transformer.formats.delimited import HEAD_ROWS, SEPARATORS, Csv, Tsv, csv_rows, read_tsv
-from transformer.formats.json import JsonLines, json_format, json_records
-from transformer.formats.lines import InputFile, canonical_encoding, display_name, is_stream
+from transformer.formats.columns import HEAD_ROWS, NO_OPTIONS, ReadOptions
+from transformer.formats.delimited import Csv, Tsv, csv_rows, read_tsv
+from transformer.formats.grid import SEPARATORS
+from transformer.formats.json import JsonArray, JsonLines, JsonStrings, json_format, json_records
+from transformer.formats.lines import InputFile, canonical_encoding, check_text, display_name, is_stream
+from transformer.formats.markdown import Markdown
 from transformer.formats.parquet import Parquet, parquet_records
 from transformer.formats.po import Po
+from transformer.formats.prompts import Template
 from transformer.formats.subtitles import Srt, WebVtt
 from transformer.formats.translation_memory import Tmx, Xliff
+from transformer.formats.writers import TABLE_FORMATS, Converted, check_writable, output_suffix
+from transformer.formats.xlsx import Xlsx
 from transformer.iterators import chunked
 
 FORMATS = {
-    suffix: kind for kind in (Csv, Tsv, JsonLines, Parquet, Po, Srt, WebVtt, Tmx, Xliff) for suffix in kind.suffixes
+    suffix: kind
+    for kind in (Csv, Tsv, JsonStrings, JsonArray, JsonLines, Parquet, Xlsx, Po, Markdown, Srt, WebVtt, Tmx, Xliff)
+    for suffix in kind.suffixes
 }
-WRITABLE = {suffix: kind for suffix, kind in FORMATS.items() if kind.writable}
-JSON_SUFFIXES = JsonLines.suffixes
-SPREADSHEETS = (".xlsx", ".xls", ".ods")
+JSON_SUFFIXES = (*JsonLines.suffixes, *JsonArray.suffixes)
+# These would be ruined if they were read as lines. Each has its name, and the format to save it in.
+UNSUPPORTED = {
+    **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), ("This kind of spreadsheet", "XLSX or CSV")),
+    **dict.fromkeys((".arrow", ".feather"), ("Arrow", "Parquet or JSON Lines")),
+    **dict.fromkeys(
+        (".pkl", ".pickle", ".sqlite", ".avro", ".orc"), ("This kind of data file", "Parquet or JSON Lines")
+    ),
+    **dict.fromkeys((".ass", ".ssa"), ("ASS or SSA", "SRT or WebVTT")),
+    **dict.fromkeys((".sbv", ".ttml", ".lrc"), ("This kind of subtitle file", "SRT or WebVTT")),
+    **dict.fromkeys(
+        (".docx", ".odt", ".rtf", ".pdf", ".pptx", ".epub", ".ipynb"), ("This kind of document", "Markdown or text")
+    ),
+    **dict.fromkeys((".yaml", ".yml", ".properties", ".strings", ".mo"), ("This kind of catalogue", "JSON or PO")),
+}
 
 # A sentence may hold a tab, so a file without a table's suffix is a table only if this share of its lines are pairs.
 MIN_PAIR_SHARE = 0.8
@@ -35,8 +55,9 @@ Row = TypeVar("Row", covariant=True)
 
 def reader_for(file: InputFile) -> Reader | None:
     """Return the reader for the file's suffix, or None if the file is plain lines."""
-    if file.suffix in SPREADSHEETS:
-        raise TransformerError(f"{file.name}: spreadsheets can't be read. Save it as CSV or TSV.")
+    if file.suffix in UNSUPPORTED:
+        kind, instead = UNSUPPORTED[file.suffix]
+        raise TransformerError(f"{file.name}: {kind} ({file.suffix}) can't be read. Save it as {instead}.")
     return FORMATS[file.suffix].read if file.suffix in FORMATS else None
 
 
@@ -48,13 +69,36 @@ def read_records(file: InputFile) -> Iterator[Record]:
     return parquet_records(file) if file.suffix in Parquet.suffixes else json_records(file)
 
 
-def read_column(path: str, column: str | None = None, encoding: str | None = None) -> Table:
-    """Read the lines of a text file, or one column of a table. The default column is the first."""
-    file = InputFile(path, encoding)
-    reader = reader_for(file)
-    if reader is None and not column:
+def read_options(
+    source_template: str | None = None, task: str | None = None, stored_template: str | None = None
+) -> ReadOptions:
+    """`stored_template` is the one that the model was trained with."""
+    template = stored_template if source_template is None else source_template
+    return ReadOptions(None if template is None else Template.parse(template), source_template is None, task)
+
+
+def read_column(
+    path: str, column: str | None = None, encoding: str | None = None, source_template: str | None = None
+) -> Table:
+    """Read the lines of a text file, or one column of a table. The default column is the table's source."""
+    return read_sources(InputFile(path, encoding), [column] if column else None, 1, read_options(source_template))
+
+
+def read_sources(
+    file: InputFile, columns: Sequence[str] | None, count: int = 1, options: ReadOptions = NO_OPTIONS
+) -> Table:
+    """Read the texts to decode. A file without a table's suffix is TSV only if several of its fields are named."""
+    if reader := _table_reader(file, columns, options):
+        return reader(file, columns, count, options)
+    if not (template := options.template) or len(template.fields) > 1:
         return Table(None, ((line,) for line in file.lines()))
-    return (reader or read_tsv)(file, [column] if column else None, 1)
+    sources = (line.strip() and template.fill({template.fields[0]: line}) for line in file.lines())
+    return Table(None, ((check_text(text, f"{file.name}, line {number}"),) for number, text in enumerate(sources, 1)))
+
+
+def _table_reader(file: InputFile, columns: Sequence[str] | None, options: ReadOptions) -> Reader | None:
+    names_fields = columns or (options.explicit_template and len(options.explicit_template.fields) > 1)
+    return reader_for(file) or (read_tsv if names_fields else None)
 
 
 def read_pairs(
@@ -63,13 +107,25 @@ def read_pairs(
     encoding: str | None = None,
     source_template: str | None = None,
     task: str | None = None,
+    *,
+    stored_template: str | None = None,
+    whole_records: bool = False,
 ) -> Table:
-    """Read two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise."""
+    """Read two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise.
+
+    With a template, the last of `columns` is the target. A summariser's source is the longer side, unless names say.
+    """
     files = [InputFile(path, encoding) for path in paths]
+    options = replace(read_options(source_template, task, stored_template), whole_records=whole_records)
     if len(files) == 2:
+        options.refuse_template(files[0].name, "a pair of aligned files")
         return Table(None, zip_aligned(paths, _read_sides(files)))
     (file,) = files
-    return (reader_for(file) or read_tsv)(file, columns, 2)
+    if columns and len(columns) != 2:
+        if len(columns) > 2 or not options.template:
+            raise TransformerError("--columns takes two columns: the source's and the target's.")
+        options = replace(options, template_is_stored=False)
+    return (reader_for(file) or read_tsv)(file, columns, 2, options)
 
 
 def zip_aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterator[tuple[str, ...]]:
@@ -87,38 +143,57 @@ def zip_aligned(paths: Sequence[str], files: Sequence[Iterator[str]]) -> Iterato
         raise TransformerError(f"The files aren't aligned: {found}.")
 
 
-def detect_format(path: str, column: str | None, encoding: str | None) -> Format:
-    """Return the Format that writes this input back, for --keep-format."""
-    file = InputFile(path, canonical_encoding(encoding) or None)  # utf-8-sig would hide the BOM.
-    format_class: type[Format] | None = WRITABLE.get(file.suffix)
-    if file.suffix in JSON_SUFFIXES and not is_stream(path):
-        format_class = json_format(file, column)
-    elif format_class is None and reader_for(file) is None and column:
-        format_class = Tsv
-    if format_class is None:
+def input_format(file: InputFile, columns: Sequence[str] | None, options: ReadOptions) -> type[Format] | None:
+    """Return the file's format, or None if it is plain lines."""
+    reader = _table_reader(file, columns, options)
+    if file.suffix in JSON_SUFFIXES and not is_stream(file.path):
+        return json_format(file, bool(columns or options.explicit_template))
+    if file.suffix in JSON_SUFFIXES:
+        return JsonLines
+    return FORMATS.get(file.suffix) or (Tsv if reader else None)
+
+
+def detect_format(
+    path: str,
+    columns: Sequence[str] | None,
+    encoding: str | None,
+    output: str = "",
+    options: ReadOptions = NO_OPTIONS,
+    keep_format: bool = True,
+) -> Format | None:
+    """Return the Format that decodes this input to the format of the output's suffix, or None for plain lines.
+
+    If the suffix names no format, a table gives plain lines unless `keep_format` is true. A document has no such form.
+    """
+    file, suffix = InputFile(path, canonical_encoding(encoding) or None), output_suffix(output)
+    kind = input_format(file, columns, options)
+    if suffix in FORMATS or suffix in UNSUPPORTED:
+        is_same = kind and kind.writable and (suffix == file.suffix or suffix in kind.suffixes)
+        if not is_same or (kind is Xlsx and suffix != file.suffix):
+            if suffix not in TABLE_FORMATS or (kind and not kind.read):
+                raise _conversion_error(output, kind)
+            options = replace(options, whole_records=True)
+            return Converted(file, columns, options, read_sources, TABLE_FORMATS[suffix], output)
+    elif not keep_format and (kind is None or kind.read):
+        return None
+    if kind is None or not kind.writable:
         raise TransformerError(
-            f"{file.name}: --keep-format detects the format from the input's suffix, and takes {', '.join(WRITABLE)}. "
-            "Plain lines don't need it."
+            f"{file.name}: --keep-format detects the format from the input's suffix, and takes "
+            f"{', '.join(suffix for suffix, each in FORMATS.items() if each.writable)}. Plain lines don't need it."
         )
-    if is_stream(path) and not format_class.appendable:
-        raise TransformerError(f"--keep-format needs a file for --input, to keep {format_class.name}.")
-    return format_class(file, column)
+    if is_stream(path) and not kind.appendable:
+        raise TransformerError(f"{file.name}: {kind.name} is read more than once, so --input must be a real file.")
+    check_writable(kind, output)
+    return kind(file, columns, options)
 
 
-def check_suffix(file_format: Format, output: str) -> None:
-    """Refuse an output whose suffix belongs to another format than the one that is written."""
-    suffix = Path(output).suffix.lower()
-    if suffix in (*FORMATS, *SPREADSHEETS) and suffix not in file_format.suffixes:
-        raise TransformerError(
-            f"{output}: --keep-format writes the input's own format, which is {file_format.name}. "
-            f"End the name in {file_format.suffixes[0]}."
-        )
-
-
-def suggests_a_format(output: str, output_format: str) -> bool:
-    """Whether the output's suffix names a format that it will not have without --keep-format."""
-    suffix = Path(output).suffix.lower()
-    return suffix in WRITABLE and not (output_format == "jsonl" and suffix in JSON_SUFFIXES)
+def _conversion_error(output: str, kind: type[Format] | None) -> TransformerError:
+    own = kind.suffixes[:1] if kind and kind.writable else ()
+    suffixes = dict.fromkeys([*own, *(TABLE_FORMATS if not kind or kind.read else ()), ".txt"])
+    return TransformerError(
+        f"{output}: {kind.name if kind else 'plain lines'} can't be written as {output_suffix(output)}. "
+        f"End the name in one of {', '.join(suffixes)}."
+    )
 
 
 class InputPass(Protocol[Row]):
@@ -197,7 +272,7 @@ def _side_texts(file: InputFile) -> Iterator[str]:
     first = next((record for _, record in itertools.islice(lookahead, HEAD_ROWS) if record), {})
     if len(text_fields(first)) > 1:
         raise _table_as_side_error(file)
-    return (text for (text,) in select_fields(records, file.name, None, 1).rows)
+    return (text for (text,) in select_fields(records, file.name, text_fields(first) or None, 1).rows)
 
 
 def _is_plain_text(file: InputFile) -> bool:

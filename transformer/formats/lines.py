@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
 
+import webencodings
+
 from transformer.errors import TransformerError
 from transformer.files import COMPRESSIONS
 from transformer.terminal import error_excerpt, escape, excerpts, without_secrets
@@ -22,31 +24,36 @@ from transformer.terminal import error_excerpt, escape, excerpts, without_secret
 STDIN = "-"
 BOM = "\ufeff"
 MAX_LINE_CHARACTERS = 100_000
+# These limit the formats that are held in memory, since a small compressed file may hold gigabytes.
+MAX_DOCUMENT_CHARACTERS, MAX_DOCUMENT_LINES = 32_000_000, 1_000_000
+BLOCK_BYTES = 16_384
 SERVER_SCRIPTS = ("", ".php", ".asp", ".aspx", ".jsp", ".cgi")
 
 # A document's first tag is followed by another tag or the end of the line. A tag in a sentence is followed by words.
 REST_OF_TAG = r"(\s[^<>]*)?($|>\s*($|<)|<)"
-# A document is recognised by its first line. The first pattern that matches gives its kind.
+# A document is recognised by its first line. HTML is not here, since an interface's strings may begin with <html>.
 MARKUP_PATTERNS = {
     "SGML": rf"<(srcset|refset|tstset|mteval|doc){REST_OF_TAG}|<seg(\s[^<>]*)?>.*</seg>$",
-    "HTML": rf"<(html|head|body|!doctype\s+html){REST_OF_TAG}",
-    "XML": rf"<(\?xml|!doctype|dataset|tmx|xliff){REST_OF_TAG}",
+    "XML": rf"<(\?xml|!doctype(?!\s+html)|dataset|tmx|xliff){REST_OF_TAG}",
 }
+HTML_ROOT = rf"<(html|head|body|!doctype\s+html){REST_OF_TAG}"
 # These suffixes allow a looser match. An HTML file whose first line has text among its tags is still read as lines.
 MARKUP_BY_SUFFIX = {
     **dict.fromkeys((".sgm", ".sgml"), ("SGML", r"<[\w!?]")),
     ".xml": ("XML", r"<[\w!?]"),
-    **dict.fromkeys((".html", ".htm", ".xhtml"), ("HTML", r"(<[^<>]*>\s*)*<[^<>]*>?$")),
+    **dict.fromkeys((".html", ".htm", ".xhtml"), ("HTML", rf"{HTML_ROOT}|(<[^<>]*>\s*)*<[^<>]*>?$")),
+    **dict.fromkeys((".csv", ".tsv"), ("HTML", r"<!doctype\s+html[^<>]*>$")),  # A download may be an error page.
 }
 LEADING_COMMENTS = re.compile(r"^(\s*<!--.*?-->)*")
 
 
-@dataclass(frozen=True)
+@dataclass
 class InputFile:
-    """A path, a URL or standard input, and the encoding of its text."""
+    """A path, a URL or standard input, and the encoding of its text. Without an encoding, a BOM may name UTF-16."""
 
     path: str
     encoding: str | None = None
+    is_utf8: bool = True  # It is known once reading has begun.
 
     @property
     def name(self) -> str:
@@ -87,27 +94,62 @@ class InputFile:
             else:
                 yield file
 
-    def read_chunks(self, size: int) -> Iterator[str]:
-        """Yield the raw text in chunks, each of which ends with an LF or after `size` characters."""
-        _check_encoding(self.encoding)
+    def read_chunks(self, size: int = BLOCK_BYTES) -> Iterator[str]:
+        """Yield the text as it arrives, up to `size` bytes at a time. UTF-8 keeps its BOM, to be written back."""
+        name = canonical_encoding(self.encoding)
+        decoder: Any = (
+            codecs.getincrementaldecoder(name)() if name else webencodings.IncrementalDecoder("utf-8", "strict")
+        )
         number = 1
         with self.open_bytes() as file:
-            text = io.TextIOWrapper(file, self.encoding or "utf-8", newline="\n")
+            read = functools.partial(file.read1, size)  # type: ignore[attr-defined]
             try:
-                while chunk := text.readline(size):
-                    number += chunk[-1] == "\n"
-                    yield chunk
+                # A stream's first line may be shorter than a BOM, and is answered without waiting for more.
+                chunk = decoder.decode(first := read(), first.endswith(b"\n") and first.isascii() and not name)
+                if first.startswith(codecs.BOM_UTF32_LE) and not name:
+                    raise UnicodeError("UTF-32's BOM begins like UTF-16's.")
+                self.is_utf8 = not name and not first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+                yield BOM + chunk if self.is_utf8 and first.startswith(codecs.BOM_UTF8) else chunk
+                for block in iter(read, b"") if first else ():
+                    number += chunk.count("\n")
+                    yield (chunk := decoder.decode(block))
+                number += chunk.count("\n")
+                yield decoder.decode(b"", True)
             except UnicodeError as error:
-                # Text is decoded in blocks, so the bad byte may be some lines past the last one read.
                 lines_ahead = error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
                 raise TransformerError(
-                    f"{self.name}, line {number + lines_ahead}: not valid {codecs.lookup(text.encoding).name}. "
-                    "Name the file's encoding, as in --encoding gbk or --encoding utf-16."
+                    f"{self.name}, line {number + lines_ahead}: not valid {name or 'utf-8'}. "
+                    "Name the file's encoding, as in --encoding gbk or --encoding cp1252."
                 ) from error
+
+    def raw_lines(self) -> Iterator[str]:
+        """Yield the lines with their line endings. A line that is over the limit comes in several parts."""
+        rest = ""
+        for chunk in self.read_chunks():
+            complete, newline, rest = (rest + chunk).rpartition("\n")
+            yield from io.StringIO(complete + newline, newline="\n")
+            if len(rest) > MAX_LINE_CHARACTERS + len(BOM + "\r"):
+                yield rest
+                rest = ""
+        if rest:
+            yield rest
+
+    def read_text(self, max_characters: int = MAX_DOCUMENT_CHARACTERS) -> str:
+        """Return the whole text, for a format that is held in memory."""
+        chunks, characters, lines = [], 0, 0
+        for chunk in self.read_chunks():
+            chunks.append(chunk)
+            characters, lines = characters + len(chunk), lines + chunk.count("\n")
+            if characters > max_characters or lines > MAX_DOCUMENT_LINES:
+                limit = (
+                    f"{max_characters:,} characters" if characters > max_characters else f"{MAX_DOCUMENT_LINES:,} lines"
+                )
+                raise TransformerError(f"{self.name}: larger than this format's limit of {limit}. Split it.")
+        return "".join(chunks)
 
     def nonblank_lines(self) -> Iterator[str]:
         """Yield the stripped lines that have text, for detecting a format. Very long lines come in several parts."""
-        return filter(None, (chunk.removeprefix(BOM).strip() for chunk in self.read_chunks(MAX_LINE_CHARACTERS)))
+        return filter(None, (line.removeprefix(BOM).strip() for line in self.raw_lines()))
 
     def opening(self) -> str:
         """Return the start of the first line with text, or "" for a stream, which can be read only once."""
@@ -116,7 +158,7 @@ class InputFile:
     def _split_lines(self) -> Iterator[str]:
         """Only LF and CRLF end a line, as in `wc -l`. Corpora have stray CRs, which must not shift their alignment."""
         number, line = 0, ""
-        for number, raw_line in enumerate(self.read_chunks(MAX_LINE_CHARACTERS + len(BOM + "\r\n")), 1):
+        for number, raw_line in enumerate(self.raw_lines(), 1):
             line = raw_line.rstrip("\r\n").removeprefix(BOM) if number == 1 else raw_line.rstrip("\r\n")
             if number == 1 and "\r" in line and not raw_line.endswith("\n"):
                 raise cr_only_error(self.name)
@@ -153,16 +195,12 @@ def fingerprint(path: str) -> str:
 
 def canonical_encoding(encoding: str | None) -> str:
     """Return one name for all the spellings of an encoding. It is "" for UTF-8, the default."""
-    _check_encoding(encoding)
-    name = codecs.lookup(encoding or "utf-8").name
-    return "" if name in ("utf-8", "utf-8-sig") else name
-
-
-def _check_encoding(encoding: str | None) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding or "utf-8")
     except LookupError as error:
         raise TransformerError(f"--encoding {escape(str(encoding))} is not a known text encoding.") from error
+    name = codecs.lookup(encoding or "utf-8").name
+    return "" if name in ("utf-8", "utf-8-sig") else name
 
 
 def check_text(text: object, where: str) -> str:
@@ -193,6 +231,8 @@ def refuse_markup(lines: Iterator[str], name: str, suffix: str) -> Iterator[str]
     """
     for line in lines:
         opening = LEADING_COMMENTS.sub("", line).strip()
+        if opening == "[Script Info]":
+            raise TransformerError(f"{name}: ASS and SSA subtitles can't be read. Save them as SRT or WebVTT.")
         if opening and (kind := _markup_kind(opening, suffix)):
             advice = " TMX and XLIFF are read if they are named .tmx and .xlf." if kind == "XML" else ""
             raise TransformerError(

@@ -17,21 +17,12 @@ from pathlib import Path
 import polib
 
 from transformer.errors import TransformerError
-from transformer.formats.base import (
-    FLAGS_LABEL,
-    Edit,
-    Entry,
-    Format,
-    Table,
-    choose_columns,
-    entries_from_edits,
-    find_name,
-    line_ending,
-    read_text,
-)
-from transformer.formats.lines import BOM, InputFile, check_text
+from transformer.formats.base import FLAGS_LABEL, Edit, Entry, Format, Table, entries_from_edits, line_ending
+from transformer.formats.columns import NO_OPTIONS, ReadOptions, choose_columns
+from transformer.formats.lines import BOM, MAX_LINE_CHARACTERS, InputFile, check_text, is_stream, too_long_error
+from transformer.formats.names import find_name
 from transformer.terminal import excerpt, plural
-from transformer.text.languages import parse_language
+from transformer.text.languages import parse_language, same_language
 
 FIELDS = ("msgid", "msgstr")
 # The plural forms for these amounts are read. The second is not 2, since some languages have a form just for 2 to 4.
@@ -39,6 +30,8 @@ SINGULAR_AMOUNT, PLURAL_AMOUNT = 1, 5
 RULE = re.compile(r"nplurals\s*=\s*([1-9])\s*;\s*plural\s*=([^;]+)")
 DEFAULT_RULE = "nplurals=2; plural=(n != 1);"  # gettext assumes this where there is no rule.
 HEADER_BYTES = 65_536  # The charset is looked for in this many bytes.
+# polib leaves these escapes of C as text. A doubled backslash is matched too, so that it doesn't begin one.
+OTHER_ESCAPES = re.compile(r"\\\\|(?P<bytes>(?:\\(?:[0-3][0-7]{2}|[0-7]{1,2}|x[0-9a-fA-F]{1,2}|a))+)")
 
 STRINGS = r'"[^\n]*"(?:\s*"[^\n]*")*'  # This matches a quoted string and its continuation lines.
 MSGSTR = re.compile(rf"msgstr(?:\[(?P<form>\d+)\])?\s*(?P<strings>{STRINGS})")
@@ -51,8 +44,10 @@ AFTER_FLAGS = re.compile(r"^(?=[ \t]*(#\||msg))", re.MULTILINE)
 FLAGS_COMMENT = re.compile(rf"^# {FLAGS_LABEL}.*\n", re.MULTILINE)
 
 
-def read_po(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
-    catalog = _parse(file)
+def read_po(file: InputFile, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS) -> Table:
+    options.refuse_template(file.name, Po.name)
+    file = _with_declared_encoding(file)
+    catalog = _parse(file, file.read_text())
     columns = columns and [_field_for_column(column, catalog, file.name) for column in columns]
     names = choose_columns(columns, FIELDS, count, file.name)
     forms = _forms_to_read(catalog)
@@ -64,7 +59,7 @@ def read_po(file: InputFile, columns: Sequence[str] | None, count: int) -> Table
             for texts in _message_rows(message, forms):
                 if reason := _reason_to_skip(message, texts["msgstr"], needs_translation="msgstr" in names):
                     skipped[reason] += 1
-                    yield ("",) * count
+                    yield ("",) * len(names)
                 else:
                     yield tuple(check_text(texts[name], where) for name in names)
 
@@ -77,23 +72,44 @@ def read_po(file: InputFile, columns: Sequence[str] | None, count: int) -> Table
     return Table(names, rows(), skipped, warnings)
 
 
-def _parse(file: InputFile) -> polib.POFile:
+def _parse(file: InputFile, document: str) -> polib.POFile:
     # polib gets a copy. It would split a string at U+2028 and the like, and it can't open a compressed file.
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "copy.po")
         with copy.open("w", encoding="utf-8") as output:
-            for number, line in enumerate(map(str.strip, file.lines()), 1):
-                if line and not line.startswith("#") and not line.endswith('"'):  # polib would drop a character.
-                    raise TransformerError(
-                        f"{file.name}, line {number}: not valid PO. It must end in a quotation mark."
-                    )
-                print(line.replace("\r", r"\r"), file=output)
+            output.writelines(_lines_for_polib(file, document))
         try:
             return polib.pofile(str(copy), encoding="utf-8")
         except OSError as error:
             line_number = re.search(r"\((line \d+)\)", str(error))
             where = f"{file.name}, {line_number[1]}" if line_number else file.name
             raise TransformerError(f"{where}: not valid PO. Check its keywords and its quotes.") from error
+
+
+def _lines_for_polib(file: InputFile, document: str) -> Iterator[str]:
+    # The escaped bytes of one character may be wrapped over two lines.
+    decoder, size = codecs.getincrementaldecoder(file.encoding or "utf-8")(), 0
+
+    def unescape(match: re.Match[str]) -> str:
+        codes = ["7" if code == "a" else code for code in (match["bytes"] or "").split("\\")[1:]]
+        values = bytes(int(code[1:], 16) if code[0] == "x" else int(code, 8) for code in codes)
+        return polib.escape(decoder.decode(values)) if codes else match[0]
+
+    for number, match in enumerate(re.finditer(r"[^\n]*\n|[^\n]+", document.removeprefix(BOM)), 1):
+        line, where = match[0].strip(), f"{file.name}, line {number}"
+        # polib takes quadratic time to join the lines of one string or comment.
+        if (size := len(line) + (0 if line.startswith(("msg", "#~ msg")) else size)) > 4 * MAX_LINE_CHARACTERS:
+            raise too_long_error(where)
+        if line and not line.startswith("#"):
+            if not line.endswith('"'):  # polib would drop a character.
+                raise TransformerError(f"{where}: not valid PO. It must end in a quotation mark.")
+            try:
+                line = OTHER_ESCAPES.sub(unescape, line)
+            except UnicodeError as error:
+                raise TransformerError(
+                    f"{where}: its escaped bytes are not valid {file.encoding or 'utf-8'}."
+                ) from error
+        yield line.replace("\r", r"\r") + "\n"
 
 
 def _field_for_column(column: str, catalog: polib.POFile, path: str) -> str:
@@ -163,6 +179,7 @@ class _Header:
         known = _language_rule(self._language or self._target) if self.lacks_rule else rule
         self._is_guess, self._rule = self.lacks_rule and not known, known or DEFAULT_RULE
         self._form_count, self._form_of = _parse_rule(self._rule) or (0, [])
+        self._has_variant = "@" in fields.get("Language", "")  # In sr@latin, it names a script.
         self._lacks_language = not fields.get("Language")
 
     def sources(self, singular: str, plural: str) -> list[str]:
@@ -190,7 +207,12 @@ class _Header:
                 "has no rule for plurals, so it got two forms, as in English. "
                 "For another rule, give --target-language, or make the catalogue with msginit."
             )
-        if self._language and self._target and self._language.partition("_")[0] != self._target.partition("_")[0]:
+        if (
+            self._language
+            and self._target
+            and not self._has_variant
+            and not same_language(self._language, self._target)
+        ):
             warnings.append(
                 f"its header's language is {excerpt(self._language)}, but the target is {excerpt(self._target)}."
             )
@@ -198,9 +220,12 @@ class _Header:
 
 
 def _locale(code: str | None) -> str | None:
-    """Spell a language code as gettext does: de for deu_Latn, and pt_BR for pt-BR."""
-    language = parse_language(code.partition("@")[0]) if code else None
-    return "_".join(filter(None, (language.language, language.territory))) if language else None
+    """Spell a language code as gettext does: de for deu_Latn, pt_BR for pt-BR, and zh_Hant for zho_Hant."""
+    if not (language := parse_language(code.partition("@")[0]) if code else None):
+        return None
+    short = "_".join(filter(None, (language.language, language.territory)))
+    script = None if same_language(short, code) else language.script
+    return "_".join(filter(None, (language.language, script, language.territory)))
 
 
 def _with_field(text: str, name: str, value: str) -> str:
@@ -210,18 +235,18 @@ def _with_field(text: str, name: str, value: str) -> str:
 
 
 class Po(Format):
-    name, suffixes, has_columns = "gettext", (".po", ".pot"), False
+    name, suffixes = "gettext", (".po", ".pot")
     read = staticmethod(read_po)
 
-    def __init__(self, file: InputFile, column: str | None) -> None:
-        if column not in (None, "msgid"):
-            raise TransformerError("--keep-format translates a gettext file's msgid. Leave out --columns.")
-        super().__init__(file if file.encoding else InputFile(file.path, _declared_encoding(file)), None)
+    def __init__(self, file: InputFile, columns: Sequence[str] | None, options: ReadOptions = NO_OPTIONS) -> None:
+        super().__init__(_with_declared_encoding(file), [name for name in columns or () if name != "msgid"], options)
+        self._refuse_columns()
         self._notes: list[str] = []
 
     def entries(self) -> Iterator[Entry]:
-        document = read_text(self.file)
-        return entries_from_edits(document, sorted(self._edits(document, _parse(self.file)), key=lambda edit: edit[:2]))
+        document = self.file.read_text()
+        edits = self._edits(document, _parse(self.file, document))
+        return entries_from_edits(document, sorted(edits, key=lambda edit: edit[:2]))
 
     def notes(self) -> list[str]:
         return self._notes
@@ -240,20 +265,22 @@ class Po(Format):
                     raise TransformerError(f"{self.file.name}, line {line}: not valid PO. It has no msgstr.")
                 forms = {form: texts.index(text) for form, text in sources.items()}
                 head = document[start : match.start("all")]
-                write = functools.partial(_write_message, head, match["all"], forms, newline)
+                write = functools.partial(_write_message, head, match["all"], texts, forms, newline)
                 yield Edit(start, match.end(), texts, write)
                 filled += 1
         self._notes = [f"Warning: {self.file.name}: {warning}" for warning in header.warnings() if filled]
         self._notes.append(f"{self.file.name}: filled {filled:,} of {len(messages):,} messages, and marked them fuzzy.")
-        if filled or self.file.encoding:
+        if filled or not self.file.is_utf8:
             yield _header_edit(document, header, newline)
 
 
-def _declared_encoding(file: InputFile) -> str | None:
+def _with_declared_encoding(file: InputFile) -> InputFile:
+    if file.encoding or is_stream(file.path):
+        return file
     with file.open_bytes() as binary:
         unwrapped = re.sub(rb'(?<!\\n)"\s*\n\s*"', b"", binary.read(HEADER_BYTES))
     name = codecs.lookup(polib.detect_encoding(unwrapped)).name
-    return None if name in ("ascii", "utf-8") else name
+    return file if name in ("ascii", "utf-8") else InputFile(file.path, name)
 
 
 def _missing_sources(message: polib.POEntry, header: _Header) -> dict[int | None, str]:
@@ -267,9 +294,16 @@ def _missing_sources(message: polib.POEntry, header: _Header) -> dict[int | None
 
 
 def _write_message(
-    head: str, msgstrs: str, forms: dict[int | None, int], newline: str, translations: list[str], flags: list[str]
+    head: str,
+    msgstrs: str,
+    sources: list[str],
+    forms: dict[int | None, int],
+    newline: str,
+    translations: list[str],
+    flags: list[str],
 ) -> str:
     """`head` is the message up to its first msgstr. `forms` maps each empty msgstr to an index in `translations`."""
+    translations = list(map(_with_line_ends_of, sources, translations))
     existing = {int(old["form"] or 0): old[0] for old in MSGSTR.finditer(msgstrs) if _unquote(old["strings"])}
     new = {form or 0: _format_msgstr(form, translations[index], newline) for form, index in forms.items()}
     head = FLAGS_COMMENT.sub("", head)
@@ -279,6 +313,12 @@ def _write_message(
     if flags:
         head = AFTER_TRANSLATOR_COMMENTS.sub(f"# {FLAGS_LABEL} {' '.join(flags)}{newline}", head, count=1)
     return head + newline.join(text for _, text in sorted((existing | new).items()))
+
+
+def _with_line_ends_of(source: str, translation: str) -> str:
+    """msgfmt requires both to begin with a line break or neither, and likewise to end with one."""
+    start, end = len(source) - len(source.lstrip("\n")), len(source.rstrip("\n"))
+    return source[:start] + translation.strip("\n") + source[max(start, end) :] if translation else ""
 
 
 def _header_edit(document: str, header: _Header, newline: str) -> Edit:

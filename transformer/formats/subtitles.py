@@ -1,136 +1,92 @@
 """SRT and WebVTT subtitles.
 
-They are read as plain lines, except by `--keep-format`, which replaces the text below each cue's timing line. No
-subtitle library is used, since those renumber the cues or drop WebVTT's settings and notes.
+Writing back replaces the text below each cue's timing line. An entry is a sentence, which may be part of a cue or span
+several, so the file is put together at the end. No subtitle library is used, since those renumber the cues or drop
+WebVTT's settings and notes.
 """
 
-import functools
 import itertools
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from transformer.errors import TransformerError
-from transformer.formats.base import (
-    FLAGS_LABEL,
-    Edit,
-    Entry,
-    Format,
-    RecordingFile,
-    bom_to_add,
-    entries_from_edits,
-    line_ending,
-)
-from transformer.formats.lines import InputFile, check_text
-from transformer.text.languages import HAN_OR_KANA, join_sentences
+from transformer.formats.base import FLAGS_LABEL, Entry, Format, bom_to_add, line_ending
+from transformer.formats.cues import INLINE_TIMESTAMP, TAG, Cue, Sentence, find_sentences
+from transformer.formats.json import to_json
+from transformer.formats.lines import BOM, cr_only_error
 
-TIME = r"(\d+:)?\d+:\d+([,.]\d+)?"
-TIMING = re.compile(rf"\s*{TIME}\s*-->\s*{TIME}")
-LOOKS_LIKE_TIMING = re.compile(rf"\s*{TIME}\s*([-–—]+\s*>|[-–—]*\s*\d+:\d+:\d+[,.]\d)|.*-->\s*{TIME}")
-INLINE_TIMESTAMP = r"<\d+:[\d:.]+>"
-
-TAG = r"</?\w[^<>]*>|\{\\[^{}]*\}"  # Examples are <i>, <v Anna>, <00:01.000> and {\an8}.
-MARKS = rf"(?:{TAG}|[\s♪♫])"
-SPEAKER = r"[-‐–—](?!\d)|>>|&gt;&gt;"
-TURN_PREFIX = re.compile(rf"(?:{MARKS}|{SPEAKER})*+")
-# A turn begins with a dash, a voice tag, a name in capitals, a song or a [sound].
-NEW_TURN = re.compile(rf"(?:{TAG}|\s)*?(?:{SPEAKER}|<v[ .]|[A-Z][A-Z .]+:|[♪♫\[])")
-ENDS_TURN = re.compile(rf"[\]♪♫](?:{TAG}|\s)*$")
-# This matches a style that is closed at the end of a line and opened again on the next, as in <i>a</i> <i>b</i>.
-REPEATED_STYLE = re.compile(r"(<(\w+)[^<>]*>)([^<>]*)</\2>\s*\n\s*\1")
-UNSPACED_WIDTH = 20  # Chinese and Japanese text with no punctuation is wrapped only if it is longer than this.
+TIME = r"(?:\d{1,9}:)?\d{1,9}:\d{1,9}(?:[,.]\d+)?"
+TIMING = re.compile(rf"\s*+({TIME})\s*-->\s*({TIME})")
+LOOKS_LIKE_TIMING = re.compile(rf"\s*+{TIME}\s*([-–—]+\s*>|[-–—]*\s*\d+:\d+:\d+[,.]\d)|.*-->\s*{TIME}")
+MAX_CUE_LINES, MAX_CUE_CHARACTERS = 100, 5000
+WEBVTT_BLOCK = re.compile(r"(NOTE|STYLE|REGION)(\s|$)")
 
 
-class Turn(NamedTuple):
-    """What one speaker says in a cue. It is translated as one text, however it was wrapped."""
-
-    prefix: str
-    text: str
-    suffix: str
-    line_count: int  # The translation is wrapped to as many lines as the source had.
-
-    def lines(self, translation: str) -> list[str]:
-        return (self.prefix + "\n".join(_wrap(translation, self.line_count)) + self.suffix).split("\n")
-
-
-def _split_turns(lines: list[str]) -> list[Turn]:
-    groups: list[list[str]] = []
-    for line in lines:
-        above = groups[-1][-1] if groups else ""
-        if not above.strip() or not line.strip() or NEW_TURN.match(line) or ENDS_TURN.search(above):
-            groups.append([])
-        groups[-1].append(line)
-    return [_parse_turn(group) for group in groups]
-
-
-def _parse_turn(lines: list[str]) -> Turn:
-    """Split off the dashes and tags that surround the words, so that the model doesn't see them."""
-    text, merged = "\n".join(lines), 1
-    while merged:
-        text, merged = REPEATED_STYLE.subn(r"\1\3\n", text)
-    start = match.end() if (match := TURN_PREFIX.match(text)) else 0
-    marks = re.finditer(f"{MARKS}++", text[start:])
-    end = start + next((match.start() for match in marks if start + match.end() == len(text)), len(text) - start)
-    # A tag stays in the text if its opening or closing partner is there.
-    opened = (tag.start() for tag in re.finditer(r"<(\w+)", text[:start]) if f"</{tag[1]}>" in text[start:end])
-    start = min(opened, default=start)
-    closed = (tag.end() for tag in re.finditer(r"</(\w+)>", text[end:]) if f"<{tag[1]}" in text[start:end])
-    end += max(closed, default=0)
-    wrapped = text[start:end].split("\n")
-    return Turn(text[:start], join_sentences(wrapped), text[end:], len(wrapped))
-
-
-def _wrap(text: str, line_count: int) -> list[str]:
-    """Wrap into lines of about the same length. Tags count as zero width, and are never split."""
-    if line_count == 1:
-        return [text]
-    masked = re.sub(TAG, lambda tag: "\0" * len(tag[0]), text)
-    cuts = [match.end() for match in re.finditer(r"(?<=\S) +(?=[^\s?!:;»])|[，、。？！；](?=\w)", masked)]
-    if not cuts and len(text) > UNSPACED_WIDTH:
-        cuts = [match.end() for match in re.finditer(f"[{HAN_OR_KANA}](?=[{HAN_OR_KANA}])", masked)]
-    if not cuts:
-        return [text]
-    width = (len(text) - masked.count("\0")) / line_count
-    cut = min(cuts, key=lambda index: abs(index - masked.count("\0", 0, index) - width))
-    return [text[:cut].rstrip(), *_wrap(text[cut:], line_count - 1)]
+class _Parsed(NamedTuple):
+    raw_lines: list[str]
+    cues: list[Cue]
+    sentences: list[Sentence]
 
 
 class Srt(Format):
-    name, suffixes, has_columns = "SRT", (".srt",), False
-
-    def __init__(self, file: InputFile, column: str | None) -> None:
-        if column:
-            raise TransformerError(f"{file.name}: subtitles have no columns. Leave out --columns.")
-        super().__init__(file, None)
+    name, suffixes, assembles = "SRT", (".srt",), True
 
     def entries(self) -> Iterator[Entry]:
-        file = RecordingFile(self.file.path, self.file.encoding)
-        lines = list(file.lines())
-        raw_lines = list(file.raw_lines)
-        if raw_lines:
-            raw_lines[0] = bom_to_add(file, raw_lines[0]) + raw_lines[0]
-        document = "".join(raw_lines)
-        line_starts = [0, *itertools.accumulate(map(len, raw_lines))]
-        return entries_from_edits(document, self._edits(document, lines, line_starts))
+        self._refuse_columns()
+        parsed = self._parse()
+        for sentence in parsed.sentences:
+            yield Entry(sentence.turns[0].cue.line + 1, sentence.text, [sentence.text], _write_result)
+        yield Entry(len(parsed.raw_lines), "".join(parsed.raw_lines), (), lambda *_: "")
 
     def options(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """Protect the tags and timestamps inside a cue's text, since they are part of the format."""
-        if overrides.get("protect") is False:
+        if overrides.get("protect") is False or overrides.get("task") == "generate":
             return overrides
         return overrides | {"protect_pattern": (*overrides.get("protect_pattern", ()), INLINE_TIMESTAMP)}
 
-    def _edits(self, document: str, lines: list[str], line_starts: list[int]) -> Iterator[Edit]:
-        newline = line_ending(document)
+    def assemble(self, written: IO[bytes], output: IO[bytes], first: int) -> None:
+        raw_lines, cues, sentences = self._parse()
+        flags: defaultdict[int, list[str]] = defaultdict(list)
+        for sentence, (translation, its_flags) in zip(sentences, map(json.loads, written), strict=False):
+            # A blank line would end the cue, and an arrow would make the line look like a timing line.
+            text = re.sub("-{2,}>", "→", re.sub(r"\s*[\r\n]\s*", " ", translation.strip()))
+            sentence.share_out(self._escape(text, sentence.text) if text else sentence.text)
+            flags[sentence.turns[0].cue.line] += its_flags
+        edited, newline, previous_stop = list(raw_lines), line_ending("".join(raw_lines[:1])), 1
+        for cue in cues:
+            start, stop = cue.line, cue.line + len(cue.lines)
+            ending = raw_lines[stop - 1][len(cue.lines[-1]) :]
+            text = newline.join(line for turn in cue.turns for line in turn.lines())
+            edited[start:stop] = [text + ending, *[""] * (len(cue.lines) - 1)]
+            if flags[cue.line]:
+                self._add_note(edited, range(previous_stop, start - 1), flags[cue.line], newline)
+            previous_stop = stop
+        document = "".join(edited)
+        output.write((bom_to_add(self.file, document) + document).encode())
+
+    def _parse(self) -> _Parsed:
+        raw_lines = re.findall(r"[^\n]*\n|[^\n]+", self.file.read_text())
+        lines = [line.rstrip("\r\n") for line in raw_lines]
+        lines[:1] = [line.removeprefix(BOM) for line in lines[:1]]
+        if len(lines) == 1 and "\r" in lines[0]:
+            raise cr_only_error(self.file.name)
+        cues = []
         for timing, next_timing in itertools.pairwise([*self._timing_lines(lines), len(lines)]):
             stop = self._end_of_text(lines, timing + 1, next_timing)
             while not lines[stop - 1].strip():
                 stop -= 1
-            if turns := _split_turns(lines[timing + 1 : stop]):
-                first = self._first_line(lines, timing)
-                texts = [check_text(turn.text, f"{self.file.name}, line {timing + 2}") for turn in turns]
-                head = document[line_starts[first] : line_starts[timing + 1]]
-                write = functools.partial(self._write_cue, head, turns, newline)
-                yield Edit(line_starts[first], line_starts[stop - 1] + len(lines[stop - 1]), texts, write)
+            text = lines[timing + 1 : stop]
+            if len(text) > MAX_CUE_LINES or sum(map(len, text)) > MAX_CUE_CHARACTERS:
+                raise TransformerError(
+                    f"{self.file.name}, line {timing + 1}: its cue has more than {MAX_CUE_LINES} lines or "
+                    f"{MAX_CUE_CHARACTERS:,} characters. Are the times of the next cues missing?"
+                )
+            if text and (times := TIMING.match(lines[timing])):
+                cues.append(Cue(timing + 1, _seconds(times[1]), _seconds(times[2]), text))
+        return _Parsed(raw_lines, cues, find_sentences(cues, self.read_options.joins_sentences))
 
     def _timing_lines(self, lines: list[str]) -> list[int]:
         for number, line in enumerate(lines, 1):
@@ -147,19 +103,15 @@ class Srt(Format):
                     f"{self.file.name}, line {number}: not valid SRT. A cue's times must come first."
                 )
 
-    def _first_line(self, lines: list[str], timing: int) -> int:
-        return timing
-
     def _end_of_text(self, lines: list[str], start: int, next_timing: int) -> int:
         """Find the next cue's number or timing, as players do. A blank line may be missing, or lie inside the text."""
         return next_timing - (start < next_timing < len(lines) and lines[next_timing - 1].strip().isdecimal())
 
-    def _write_cue(self, head: str, turns: list[Turn], newline: str, translations: list[str], flags: list[str]) -> str:
-        # An arrow would make the line look like a timing line.
-        translations = [re.sub("-{2,}>", "→", text) for text in translations]
-        return head + newline.join(
-            line for turn, text in zip(turns, translations, strict=True) for line in turn.lines(text)
-        )
+    def _escape(self, translation: str, source: str) -> str:
+        return translation
+
+    def _add_note(self, edited: list[str], above: range, flags: list[str], newline: str) -> None:
+        """`above` is the lines between the previous text and the cue's times. SRT has no comments."""
 
 
 class WebVtt(Srt):
@@ -169,22 +121,32 @@ class WebVtt(Srt):
         if not lines or not lines[0].startswith("WEBVTT"):
             raise TransformerError(f"{self.file.name}: not valid WebVTT. Its first line must be WEBVTT.")
 
-    def _first_line(self, lines: list[str], timing: int) -> int:
-        """Return the index of the cue's identifier if it has one, and otherwise of its timing line."""
-        return timing - (timing >= 2 and bool(lines[timing - 1].strip()) and not lines[timing - 2])
-
     def _end_of_text(self, lines: list[str], start: int, next_timing: int) -> int:
-        # YouTube's cues begin with a line that holds one space.
-        start += start < next_timing and lines[start].isspace()
-        return next((index for index in range(start, next_timing) if not lines[index].strip()), next_timing)
+        """An empty line ends a cue. A line of spaces, as automatic captions have, does only if a block follows it."""
+        for index in range(start, next_timing):
+            has_identifier = start < index == next_timing - 2 < len(lines) - 2
+            if not lines[index] or (
+                lines[index].isspace() and (has_identifier or WEBVTT_BLOCK.match("".join(lines[index + 1 : index + 2])))
+            ):
+                return index
+        return next_timing
 
-    def _write_cue(self, head: str, turns: list[Turn], newline: str, translations: list[str], flags: list[str]) -> str:
-        note = f"NOTE {FLAGS_LABEL} {' '.join(flags)}{newline}{newline}" if flags else ""
-        escaped = [_escape_webvtt(text, turn.text) for turn, text in zip(turns, translations, strict=True)]
-        return note + super()._write_cue(head, turns, newline, escaped, flags)
+    def _escape(self, translation: str, source: str) -> str:
+        """Escape & and any stray <, which a player would read as the start of a tag, hiding what follows."""
+        tags = "|".join(re.escape(tag[1:]) for tag in re.findall(TAG, source))
+        return re.sub(f"<(?!{tags})" if tags else "<", "&lt;", re.sub(r"&(?!#?\w+;)", "&amp;", translation))
+
+    def _add_note(self, edited: list[str], above: range, flags: list[str], newline: str) -> None:
+        """A note goes above the cue's identifier, if it has one, and needs an empty line on both sides."""
+        has_identifier = len(above) > 1 and bool(edited[above[-1]].strip()) and not edited[above[-2]].strip()
+        first = above.stop - has_identifier
+        gap = "" if first - 1 in above and not edited[first - 1].strip("\r\n") else newline
+        edited[first] = f"{gap}NOTE {FLAGS_LABEL} {' '.join(dict.fromkeys(flags))}{newline}{newline}{edited[first]}"
 
 
-def _escape_webvtt(translation: str, source: str) -> str:
-    """Escape & and any stray <, which a player would read as the start of a tag, hiding what follows."""
-    tags = "|".join(re.escape(tag[1:]) for tag in re.findall(TAG, source))
-    return re.sub(f"<(?!{tags})" if tags else "<", "&lt;", re.sub(r"&(?!#?\w+;)", "&amp;", translation))
+def _write_result(translations: list[str], flags: list[str]) -> str:
+    return to_json([translations[0], flags]) + "\n"
+
+
+def _seconds(time: str) -> float:
+    return sum(float(part) * 60**power for power, part in enumerate(reversed(time.replace(",", ".").split(":"))))

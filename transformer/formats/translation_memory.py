@@ -10,26 +10,24 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import IO, TypeAlias
 
 from lxml import etree
 
 from transformer.errors import TransformerError
-from transformer.formats.base import (
-    Format,
-    Table,
-    ambiguous_column_error,
-    choose_columns,
-    no_column_error,
-    normalize_name,
-)
+from transformer.formats.base import Format, Table
+from transformer.formats.columns import NO_OPTIONS, ReadOptions, choose_columns, no_column_error
 from transformer.formats.lines import InputFile, canonical_encoding, check_text
+from transformer.formats.names import ambiguous_column_error, normalize_name
+from transformer.iterators import chunked_by_size
 from transformer.terminal import Occurrences, error_excerpt, excerpt, excerpts
 
 HEAD_UNITS = 1000  # Unless --columns names the languages, they are detected from this many units.
+MAX_UNIT_BYTES = 12_000_000  # The elements from one unit to the next are held in memory.
 XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 XLIFF_COLUMNS = {"source": "1", "target": "2"}
-UNTRANSLATED = ("new", "needs-translation")  # An XLIFF target in one of these states is usually a copy of its source.
+# An XLIFF target in one of these states is usually a copy of its source. Version 2 puts the state on the segment.
+UNTRANSLATED = {"new", "needs-translation", "initial"}
 
 # Inline codes are the elements in a segment that represent the original document's formatting.
 NATIVE_CODE = {"bpt", "ept", "it", "ph", "ut"}  # These hold the original markup, which is not text.
@@ -51,11 +49,13 @@ class Unit:
     has_alternatives: bool = False  # It is true if the unit had several texts under one tag.
 
 
-def read_tmx(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
+def read_tmx(file: InputFile, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS) -> Table:
+    options.refuse_template(file.name, Tmx.name)
     return _select_languages(_tmx_units(file), file.name, columns, count)
 
 
-def read_xliff(file: InputFile, columns: Sequence[str] | None, count: int) -> Table:
+def read_xliff(file: InputFile, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS) -> Table:
+    options.refuse_template(file.name, Xliff.name)
     columns = columns and [XLIFF_COLUMNS.get(normalize_name(column), column) for column in columns]
     return _select_languages(_xliff_units(file), file.name, columns, count)
 
@@ -99,7 +99,7 @@ def _xliff_units(file: InputFile) -> Iterator[Unit]:
         target_tag = _xliff_language(element, target, ("target-language", "trgLang"))
         if target_tag in ("", source_tag):
             target_tag = "target"
-        is_translated = target is not None and target.get("state") not in UNTRANSLATED
+        is_translated = target is not None and UNTRANSLATED.isdisjoint([target.get("state"), element.get("state")])
         translation = _segment_text(target, where) if is_translated else ""
         texts = {source_tag: _segment_text(source, where), target_tag: translation or None}
         yield Unit(element.sourceline, source_tag, texts)
@@ -113,7 +113,7 @@ def _xliff_language(unit: Element, side: Element | None, attributes: Sequence[st
 
 
 def _select_languages(units: Iterator[Unit], path: str, columns: Sequence[str] | None, count: int) -> Table:
-    head = list(itertools.islice(units, HEAD_UNITS))
+    head = next(chunked_by_size(units, _weight, HEAD_UNITS), [])
     if not head:
         return Table(None, iter([]))
     available = _available_languages(head)
@@ -125,10 +125,15 @@ def _select_languages(units: Iterator[Unit], path: str, columns: Sequence[str] |
             for name in columns
         )
     selection = _LanguageSelector(path, languages, head)
-    if len(head) < HEAD_UNITS:
+    if sum(map(_weight, head)) < HEAD_UNITS:
         selection.check_all_found()
     rows = selection.rows(itertools.chain(head, units))
     return Table(selection.names, rows, selection.skipped, selection.warnings)
+
+
+def _weight(unit: Unit) -> int:
+    """A very large unit counts as several, so that the first units fit in memory."""
+    return 1 + sum(100 + len(text or "") for text in unit.texts.values()) // 50_000
 
 
 @dataclass
@@ -225,18 +230,33 @@ def _script(tag: str) -> str | None:
         return None
 
 
+class _LimitedReader:
+    """Refuses to read more than MAX_UNIT_BYTES before `size` is reset."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name, self.size = file, name, 0
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(size)
+        self.size += len(data)
+        if self.size > MAX_UNIT_BYTES:
+            raise TransformerError(f"{self._name}: has more than {MAX_UNIT_BYTES:,} bytes in one unit, or between two.")
+        return data
+
+
 def _iter_elements(file: InputFile, kind: str, names: Sequence[str]) -> Iterator[Element]:
     """Stream the elements with these names, in any namespace. Each is freed when the next is requested."""
     # lxml knows fewer names for UTF-8 than Python does.
     encoding = "utf-8" if file.encoding and not canonical_encoding(file.encoding) else file.encoding
     tags, found = ["{*}" + name for name in names], False
     with file.open_bytes() as binary:
+        source = _LimitedReader(binary, file.name)
         try:
             parser = etree.iterparse(
-                binary, tag=tags, encoding=encoding, resolve_entities=False, load_dtd=False, no_network=True
+                source, tag=tags, encoding=encoding, resolve_entities=False, load_dtd=False, no_network=True
             )
             for _, element in parser:
-                found = True
+                found, source.size = True, 0
                 yield element
                 _free(element)
         except (etree.XMLSyntaxError, LookupError) as error:

@@ -1,4 +1,4 @@
-"""--keep-format with a model: resuming, shards, and what it refuses."""
+"""Decoding to a file's own format with a model: resuming, shards, and what it refuses."""
 
 import csv
 import json
@@ -28,7 +28,7 @@ def decode(cli, run_folder, model, monkeypatch, tmp_path):
 
     def decode(kind, *more, output="out"):
         files = "--input", f"in.{kind}", "--output", f"{output}.{kind}", *(("--columns", "en") * (kind != "json"))
-        return cli("decode", "--model", run_folder, "--keep-format", *files, *more)
+        return cli("decode", "--model", run_folder, *files, *more)
 
     return decode
 
@@ -51,7 +51,7 @@ def test_a_table_holds_the_models_translations_and_the_summary_names_the_inputs_
     status, _, stderr = decode("csv")
     with open("out.csv", newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
-    assert [row["translation"] for row in rows] == ["\n".join(model.translate(cell.split("\n"))) for cell in CELLS]
+    assert [row["translation"] for row in rows] == model.translate(CELLS)
     assert [row["flags"] for row in rows] == [""] * 8 + ["no_words"]
     assert (status, "9 lines" in stderr, "no_words on 1 (line 11)" in stderr) == (0, True, True)
 
@@ -76,7 +76,7 @@ def test_a_table_resumes_from_any_truncation_but_not_in_another_format_or_after_
         output.write_bytes(whole[:cut])
         assert (decode("csv", "--resume")[0], output.read_bytes()) == (0, whole)
     plain = "--model", run_folder, "--input", "in.csv", "--columns", "en", "--output", output, "--resume"
-    assert "changed: format" in cli("decode", *plain)[2]
+    assert "changed: format" in cli("decode", *plain, "--no-keep-format")[2]
     output.write_bytes(whole.replace(b"id", b"ID"))
     assert "not as this decode wrote them" in decode("csv", "--resume")[2]
 
@@ -134,9 +134,9 @@ def test_subtitles_keep_the_tags_among_their_words(decode, cli, tmp_path):
     [
         ("--input in.csv --format jsonl", "--format jsonl can't go with --keep-format"),
         ("--input in.csv --n-best 2", "--n-best can't go with --keep-format"),
-        ("--input in.csv --output out.tsv", "which is CSV. End the name in .csv"),
-        ("--input in.json --output out.jsonl", "which is JSON. End the name in .json"),
-        ("--input in.json --shard 1/2", "--shard can't go with --keep-format for JSON"),
+        ("--input in.csv --output out.srt", "CSV can't be written as .srt. End the name in one of .csv"),
+        ("--input in.json --output out.jsonl", "JSON strings can't be written as .jsonl"),
+        ("--input in.json --shard 1/2", "--shard can't split JSON strings"),
         ("--input in.parquet", "needs a file for --output"),
         ("--input in.xlf", "from the input's suffix"),
         ("--input -", "from the input's suffix"),
@@ -151,14 +151,3 @@ def test_what_is_refused_before_the_model_is_loaded(decode, cli, arguments, caus
 def test_a_format_that_is_not_appendable_also_goes_to_standard_output(decode, cli, model):
     found = json.loads(cli("decode", "--model", "any", "--keep-format", "--input", "in.json")[1])
     assert [found["key 2"]] == model.translate(CELLS[2:3])
-
-
-@pytest.mark.parametrize(
-    ("arguments", "hints"),
-    [("out.CSV", True), ("out.jsonl", True), ("out.jsonl --format jsonl", False), ("out", False)],
-)
-def test_without_it_a_tables_suffix_gets_a_hint(decode, cli, tmp_path, arguments, hints):
-    source = write_lines(tmp_path / "in.tsv", ["42\tx"])
-    status, _, stderr = cli("decode", "--model", "any", "--input", source, "--output", *arguments.split())
-    assert (status, "--keep-format" in stderr) == (0, hints)
-    assert "x\n" not in (tmp_path / arguments.split()[0]).read_text()
