@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from transformer.errors import TransformerError
+from transformer.settings import Count, Fraction, Natural, NonNegative, check_settings
+
 Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]
 # "sinusoidal" alternates sines and cosines; "sinusoidal_halves" puts all the sines first, and so does
 # "sinusoidal_fairseq", whose waves are slightly longer.
@@ -11,26 +14,26 @@ Positions = Literal["sinusoidal", "sinusoidal_halves", "sinusoidal_fairseq", "le
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A model's architecture. The defaults are the paper's base model."""
+    """A model's architecture. The defaults are the paper's base model. An impossible value is refused."""
 
-    vocab_size: int = 37_000
-    width: int = 512  # d_model
-    feed_forward: int = 2048  # d_ff
-    heads: int = 8  # h
-    head_width: int = 64  # d_k and d_v
-    encoder_layers: int = 6  # N
-    decoder_layers: int = 6
-    dropout: float = 0.1  # P_drop
+    vocab_size: Count = 37_000
+    width: Count = 512  # d_model
+    feed_forward: Count = 2048  # d_ff
+    heads: Count = 8  # h
+    head_width: Count = 64  # d_k and d_v
+    encoder_layers: Count = 6  # N
+    decoder_layers: Count = 6
+    dropout: Fraction = 0.1  # P_drop
 
     norm: Literal["layer", "rms"] = "layer"
     norm_position: Literal["post", "pre"] = "post"
-    norm_epsilon: float = 1e-5
+    norm_epsilon: NonNegative = 1e-5
     embedding_norm: bool = False  # Normalise each stack's input, the sum of embedding and position.
     positions: Positions = "sinusoidal"
-    position_offset: int = 0  # The first token's row in the table of positions.
-    max_positions: int = 0  # With learnt positions, the most tokens in a sentence. Other kinds have no limit.
-    relative_buckets: int = 32
-    relative_max_distance: int = 128
+    position_offset: Natural = 0  # The first token's row in the table of positions.
+    max_positions: Natural = 0  # With learnt positions, the most tokens in a sentence. Other kinds have no limit.
+    relative_buckets: Natural = 32
+    relative_max_distance: Natural = 128
     activation: Activation = "relu"
     gated: bool = False
 
@@ -43,6 +46,25 @@ class ModelConfig:
     scale_output: bool = False  # By 1 / √width, ahead of the output layer.
     tie_output: bool = True
 
-    pad_id: int = 0
-    start_id: int = 1
-    end_id: int = 2
+    pad_id: Natural = 0
+    start_id: Natural = 1
+    end_id: Natural = 2
+
+    def __post_init__(self) -> None:
+        check_settings(ModelConfig, vars(self))
+        for name in ("pad_id", "start_id", "end_id"):
+            self._require(
+                name, getattr(self, name) < self.vocab_size, f"It must be below vocab_size, {self.vocab_size}."
+            )
+        if self.positions.startswith("sinusoidal"):
+            self._require("width", self.width % 2 == 0, "Sinusoidal positions need an even width.")
+        elif self.positions == "learnt":
+            self._require("max_positions", self.max_positions > 0, "Learnt positions need a table of at least one row.")
+        elif self.positions == "relative":
+            self._require("relative_buckets", self.relative_buckets >= 4, "Relative positions need at least 4.")
+            is_far = self.relative_max_distance > self.relative_buckets // 2
+            self._require("relative_max_distance", is_far, "It must be above half of relative_buckets.")
+
+    def _require(self, name: str, is_possible: bool, reason: str) -> None:
+        if not is_possible:
+            raise TransformerError(f"{name} can't be {getattr(self, name)}. {reason}")
