@@ -6,7 +6,7 @@ import threading
 from urllib.parse import unquote
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from transformer import TransformerError
 from transformer.interop.hub import Repository
@@ -21,6 +21,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         _, _, model, _, revision, file = map(unquote, self.path.split("/"))
+        self.server.asked.append(file)
         commit = self.server.refs.get(revision, revision)
         contents = self.server.commits.get(commit, {}).get(file)
         if model in REFUSALS:
@@ -49,6 +50,7 @@ def hub(folder, tmp_path, monkeypatch):
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         server.commits = {OLD: files | {"generation_config.json": b'{"num_beams": 2}'}, NEW: files}
+        server.asked = []
         server.refs = {"main": NEW, "v1.0": OLD, "refs/pr/3": OLD}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
@@ -69,6 +71,41 @@ def test_each_revision_is_downloaded_and_then_works_offline(hub, monkeypatch):
     for offline in (False, True):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         assert {end: read_model(f"example/model{end}").generation_config.options["beam"] for end in beams} == beams
+
+
+@pytest.fixture
+def partly_cached(hub):
+    """Another tool has downloaded everything but generation_config.json."""
+    hub.refs["main"] = OLD
+    for file in hub.commits[OLD].keys() - {"generation_config.json"}:
+        hf_hub_download("example/model", file)
+    hub.asked.clear()
+    return hub
+
+
+def beam():
+    return read_model("example/model").generation_config.options.get("beam")
+
+
+def test_small_files_that_the_cache_lacks_are_asked_for_once(partly_cached, capfd):
+    assert beam() == 2
+    partly_cached.asked.clear()
+    assert (beam(), partly_cached.asked, "Warning" in capfd.readouterr().err) == (2, [], False)
+
+
+def test_a_model_with_no_generation_config_works_offline_without_a_warning(hub, monkeypatch, capfd):
+    del hub.commits[NEW]["generation_config.json"]
+    assert beam() is None
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (beam(), "Warning" in capfd.readouterr().err) == (None, False)
+
+
+def test_a_hub_that_fails_is_tried_once_and_nothing_is_taken_to_be_absent(partly_cached, monkeypatch, capfd):
+    with monkeypatch.context() as patch:
+        patch.setitem(partly_cached.commits, OLD, {})  # This is how a mirror answers for a model that it lacks.
+        assert (beam(), partly_cached.asked) == (None, ["config.json"])
+    assert "generation_config.json isn't in the cache" in capfd.readouterr().err
+    assert beam() == 2
 
 
 def test_a_branch_that_moves_during_a_download_is_not_followed(hub):

@@ -1,14 +1,19 @@
 """Finds a model's files in a folder or on the Hugging Face hub. Only data is fetched, never code."""
 
+import contextlib
 import json
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from transformer.errors import TransformerError, first_line
+from transformer.terminal import note
 
 _HUB_NAME = re.compile(r"(?P<repository>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\w[\w.+-]*(/\w[\w.+-]*)*))?")
+CONFIG = "config.json"
+PROBE_TIMEOUT_SECONDS = 5
 TOKEN_HINT = "set HF_TOKEN to a token that may read it, or run: hf auth login"
 
 
@@ -24,33 +29,44 @@ class Repository:
         if self._folder.exists() or not (parts := _HUB_NAME.fullmatch(name)):
             raise TransformerError(f"{name}: no such model folder.")
         self._hub_name, self._revision = parts["repository"], parts["revision"]
+        self._snapshot: Path | None = None  # The cache's folder for the commit, once a file has been found.
+        self._is_reachable: bool | None = None
 
     def find_cached(self, file: str) -> Path | None:
         """Return the file if it is in the folder or the hub's cache. This never uses the network."""
         if self.is_local:
             return self._folder / file if (self._folder / file).is_file() else None
-        from huggingface_hub import errors, try_to_load_from_cache
-
-        try:
-            found = try_to_load_from_cache(self._hub_name, file, revision=self._revision)
-        except errors.HFValidationError as error:
-            raise TransformerError(f"{self.name}: no such folder, and not a name that the hub allows.") from error
+        found = self._look_in_cache(file)
         return self._pin_revision(found) if isinstance(found, str) else None
 
     def find(self, file: str) -> Path | None:
         """Return the file, downloading it if necessary, or None if the model has no such file."""
-        if (found := self.find_cached(file)) or self.is_local:
-            return found
+        if self._is_settled(file):
+            return self.find_cached(file)
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            return self._pin_revision(hf_hub_download(self._hub_name, file, revision=self._revision))
+            found = self._pin_revision(hf_hub_download(self._hub_name, file, revision=self._revision))
         except Exception as error:  # The hub's client passes on its HTTP library's errors.
             # A mirror's plain 404 lacks the header by which the client tells a missing file from a missing hub.
             maybe_offline = isinstance(error, errors.LocalEntryNotFoundError)
             if isinstance(error, errors.EntryNotFoundError) and (not maybe_offline or _http_status(error) == 404):
+                self._record_absence(file)
                 return None
             raise TransformerError(f"{self.name}: {_explain_error(error, file)}") from error
+        self._is_reachable = True
+        return found
+
+    def find_optional(self, file: str, warn: bool = False) -> Path | None:
+        """Like `find`, but a cached model loads without the hub too. `warn` is for a file that changes the output."""
+        if self._is_settled(file) or self._can_download():
+            return self.find(file)
+        if warn:
+            note(
+                f"Warning: {self.name}: its {file} isn't in the cache, and can't be downloaded. "
+                "If the model has one, its settings are not followed."
+            )
+        return None
 
     def require(self, *choices: str) -> Path:
         """Return the first of these files that the model has. Cached files come first, so they work offline."""
@@ -64,13 +80,44 @@ class Repository:
         reason = "has no" if self.is_local else "is not a folder here, and on the hub it has no"
         return TransformerError(f"{self.name}: {reason} {' or '.join(choices)}.")
 
-    def find_all(self, files: Sequence[str], ask_hub: bool) -> dict[str, Path]:
-        return {file: found for file in files if (found := self.find(file) if ask_hub else self.find_cached(file))}
+    def _look_in_cache(self, file: str) -> object:
+        """The file's path, or the hub's mark for a file that the model lacks, or None if the cache doesn't know."""
+        from huggingface_hub import errors, try_to_load_from_cache
+
+        try:
+            return try_to_load_from_cache(self._hub_name, file, revision=self._revision)
+        except errors.HFValidationError as error:
+            raise TransformerError(f"{self.name}: no such folder, and not a name that the hub allows.") from error
+
+    def _is_settled(self, file: str) -> bool:
+        return self.is_local or self._look_in_cache(file) is not None
+
+    def _can_download(self) -> bool:
+        """Whether the hub serves this commit. It is asked only once, and without the client's retries."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        if self._snapshot is None or not os.access(self._snapshot, os.W_OK):
+            return False
+        if self._is_reachable is None:
+            self._is_reachable = False
+            with contextlib.suppress(Exception):
+                url = hf_hub_url(self._hub_name, CONFIG, revision=self._revision)
+                get_hf_file_metadata(url, timeout=PROBE_TIMEOUT_SECONDS)
+                self._is_reachable = True
+        return self._is_reachable
+
+    def _record_absence(self, file: str) -> None:
+        """Do what the client does for the hub's own 404, but not for a mirror's, so that later loads needn't ask."""
+        if self._snapshot and self._can_download():  # A mirror that lacks the whole model says nothing of its files.
+            mark = self._snapshot.parents[1] / ".no_exist" / self._snapshot.name / file
+            with contextlib.suppress(OSError):
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
 
     def _pin_revision(self, found: str) -> Path:
         """A branch may move between two downloads, so the first file's commit becomes the revision."""
         path = Path(found)
-        self._revision = path.parent.name  # The cache keeps a folder for each commit.
+        self._snapshot, self._revision = path.parent, path.parent.name
         return path
 
 

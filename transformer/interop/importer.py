@@ -10,11 +10,12 @@ from transformer.errors import TransformerError
 from transformer.interop.families import FAMILIES
 from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, UnsupportedSetting
 from transformer.interop.generation import read_generation_config
-from transformer.interop.hub import Repository, read_json
-from transformer.interop.weights import WEIGHT_FILES, are_equal, read_tensors
+from transformer.interop.hub import CONFIG, Repository, read_json
+from transformer.interop.weights import are_equal, read_tensors
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, param_shapes
 from transformer.storage.folder import StoredModel
+from transformer.terminal import note
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.families import IMPORTED_TOKENIZERS, import_tokenizer
 from transformer.tokenizers.huggingface import ADDED_TOKENS_FILE, TOKENIZER_CONFIG_FILE
@@ -29,10 +30,8 @@ OUTPUT_KERNEL = "lm_head.weight"
 def import_model(name: str) -> StoredModel:
     """Import a folder or a hub name. The parameters are lazy: `np.asarray` reads each one from its file."""
     repository = Repository(name)
-    settings = read_json(repository.require("config.json"))
-    # The weights are fetched last, so if they are cached, the hub has no other file that we need.
-    downloaded = any(map(repository.find_cached, WEIGHT_FILES))
-    family, hf_format = _detect_family(repository, settings, downloaded)
+    settings = read_json(repository.require(CONFIG))
+    family, hf_format = _detect_family(repository, settings)
     settings = hf_format.defaults | settings
     try:
         config = hf_format.read_config(settings)
@@ -40,22 +39,24 @@ def import_model(name: str) -> StoredModel:
         raise TransformerError(f"{name}: its setting {error} isn't supported.") from error
     except KeyError as error:
         raise TransformerError(f"{name}: its config.json lacks {error}.") from error
+    except TransformerError as error:
+        raise TransformerError(f"{name}: its config.json describes an impossible model: {error}") from error
 
-    found = repository.find_all([GENERATION_CONFIG], ask_hub=not downloaded)
-    generation = read_json(found[GENERATION_CONFIG]) if found else {}
+    found = repository.find_optional(GENERATION_CONFIG, warn=True)
+    generation = read_json(found) if found else {}
     generation_config = read_generation_config(hf_format, settings, generation, name)
     if any(token >= config.vocab_size for token in generation_config.forced_first):
         raise TransformerError(
             f"{name}: its forced_bos_token_id, {generation_config.forced_first[0]}, is not one of its ids."
         )
-    tokenizer = _read_tokenizer(repository, family.tokenizer.kind, config.vocab_size, downloaded)
+    tokenizer = _read_tokenizer(repository, family.tokenizer.kind, config.vocab_size)
     if tokenizer.size > config.vocab_size:
         raise TransformerError(f"{name}: its tokenizer has {tokenizer.size} ids, and its model {config.vocab_size}.")
     config, params = _convert_tensors(hf_format, config, read_tensors(repository), name)
     return StoredModel(family.name, config, tokenizer, generation_config, params, origin=name)
 
 
-def _detect_family(repository: Repository, settings: Settings, downloaded: bool) -> tuple[Family, HuggingFaceFormat]:
+def _detect_family(repository: Repository, settings: Settings) -> tuple[Family, HuggingFaceFormat]:
     """The `model_type` decides. Where two families share one, as M2M100 and NLLB do, the tokenizer class decides."""
     formats = [(family, family.hugging_face) for family in FAMILIES.values() if family.hugging_face]
     model_type = settings.get("model_type")
@@ -67,8 +68,8 @@ def _detect_family(repository: Repository, settings: Settings, downloaded: bool)
         )
     if len(matches) == 1:
         return matches[0]
-    found = repository.find_all([TOKENIZER_CONFIG_FILE], ask_hub=not downloaded)
-    tokenizer_settings = read_json(found[TOKENIZER_CONFIG_FILE]) if found else {}
+    found = repository.find_optional(TOKENIZER_CONFIG_FILE)
+    tokenizer_settings = read_json(found) if found else {}
     tokenizer_class = tokenizer_settings.get("tokenizer_class") or settings.get("tokenizer_class")
     for family, hf_format in matches:
         if not tokenizer_class or str(tokenizer_class).removesuffix("Fast") == hf_format.tokenizer_class:
@@ -76,9 +77,12 @@ def _detect_family(repository: Repository, settings: Settings, downloaded: bool)
     raise TransformerError(f"{repository.name}: its tokenizer_class, {tokenizer_class!r}, isn't supported.")
 
 
-def _read_tokenizer(repository: Repository, kind: str, vocab_size: int, downloaded: bool) -> Tokenizer:
-    files = _find_vocabulary_files(repository, kind, downloaded)
-    files |= repository.find_all([*OTHER_TOKENIZER_FILES, TARGET_VOCABULARY], ask_hub=not downloaded)
+def _read_tokenizer(repository: Repository, kind: str, vocab_size: int) -> Tokenizer:
+    files = _find_vocabulary_files(repository, kind)
+    # Only a tokenizer with a vocab.json can have a second one for its targets.
+    for file in (*OTHER_TOKENIZER_FILES, *[TARGET_VOCABULARY] * ("vocab.json" in files)):
+        if found := repository.find_optional(file, warn=file == TOKENIZER_CONFIG_FILE):
+            files[file] = found
     settings = read_json(files[TOKENIZER_CONFIG_FILE]) if TOKENIZER_CONFIG_FILE in files else {}
     targets, sources = files.pop(TARGET_VOCABULARY, None), files.get("vocab.json")
     if settings.get("separate_vocabs", targets and sources and read_json(targets) != read_json(sources)):
@@ -90,12 +94,12 @@ def _read_tokenizer(repository: Repository, kind: str, vocab_size: int, download
     return import_tokenizer(kind, contents, repository.name, vocab_size)
 
 
-def _find_vocabulary_files(repository: Repository, kind: str, downloaded: bool) -> dict[str, Path]:
+def _find_vocabulary_files(repository: Repository, kind: str) -> dict[str, Path]:
     """Return the first complete set of files from which the tokenizer can be built."""
     choices = IMPORTED_TOKENIZERS[kind].file_choices
-    for ask_hub in (False, True) if downloaded else (True,):
+    for lookup in (repository.find_cached, repository.find):
         for choice in choices:
-            if len(found := repository.find_all(choice, ask_hub)) == len(choice):
+            if len(found := {file: path for file in choice if (path := lookup(file))}) == len(choice):
                 return found
     missing = [next(file for file in choice if not repository.find_cached(file)) for choice in choices]
     raise repository.missing_error(missing)
@@ -113,9 +117,14 @@ def _convert_tensors(
         raise TransformerError(f"{name}: its encoder and decoder have different embeddings, which isn't supported.")
     if tables:
         tensors[hf_format.table_aliases[0]] = tables[-1]
-        # Whatever the config says, transformers uses a stored output layer that differs from the table.
         if config.tie_output and OUTPUT_KERNEL in tensors and not are_equal(tensors[OUTPUT_KERNEL], tables[-1]):
-            config = replace(config, tie_output=False)
+            if _may_be_untied(hf_format, config):
+                config = replace(config, tie_output=False)
+            else:
+                note(
+                    f"Warning: {name}: its {OUTPUT_KERNEL} differs from the embedding table, and is ignored, since the "
+                    "model is tied. If it isn't, set tie_word_embeddings to false in its config.json."
+                )
     shapes, params = flatten_dict(param_shapes(config), sep="/"), {}
     for param_name, hf_name in hf_format.weight_names(config).items():
         if hf_name not in tensors:
@@ -125,3 +134,8 @@ def _convert_tensors(
             raise TransformerError(f"{name}: {hf_name} has the shape {tensor.shape}, but config.json implies {shape}.")
         params[param_name] = tensor.reshape(shape)
     return config, unflatten_dict(params, sep="/")
+
+
+def _may_be_untied(hf_format: HuggingFaceFormat, config: ModelConfig) -> bool:
+    """transformers 5 saves every T5 as tied, though only the original T5, with no gates and a scaled output, is."""
+    return hf_format.model_type in ("t5", "mt5") and (config.gated or not config.scale_output)
