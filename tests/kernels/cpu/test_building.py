@@ -1,6 +1,9 @@
 """Building, caching and checking the kernels. To save time, a fake compiler copies a prebuilt library."""
 
+import errno
+import os
 import shlex
+import signal
 import subprocess
 import sys
 import uuid
@@ -185,6 +188,50 @@ def test_an_unwritable_cache_only_costs_a_build(machine, capfd):
     assert self_test.working_library(machine.instructions)
     assert machine.builds() == 1
     assert GOING_WITHOUT not in capfd.readouterr().err
+
+
+def test_a_full_disk_under_the_cache_only_costs_a_build(machine, monkeypatch, capfd):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    machine.set_compiler(f'case "$*" in *{machine.cache}*) echo "error: No space left on device" >&2; exit 1; esac')
+    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(self_test, "_check", lambda _: None)
+    assert self_test.working_library(machine.instructions)
+    assert (machine.builds(), machine.files("*.so*")) == (1, [])
+    assert GOING_WITHOUT not in capfd.readouterr().err
+
+
+def test_with_no_space_anywhere_the_compiler_is_not_blamed(machine):
+    machine.set_compiler("echo 'ld: No space left on device' >&2; echo 'error: ld returned 1' >&2; exit 1")
+    with pytest.raises(library.KernelsUnavailable, match=r"^there is no space.*TMPDIR"):
+        library.load_library(machine.instructions)
+
+
+@pytest.fixture
+def stalled(machine, tmp_path):
+    """A compiler whose child holds a FIFO open, so that reading the FIFO ends only when that child is gone."""
+    os.mkfifo(fifo := tmp_path / "fifo")
+    machine.set_compiler(f'{{ echo "$TMPDIR"; kill -s "$STOP_WITH" $PPID; sleep 60; echo survived; }} > {fifo} & wait')
+    with subprocess.Popen(["cat", fifo], stdout=subprocess.PIPE, text=True) as reader:
+        yield reader
+        reader.kill()
+
+
+def test_an_interrupt_stops_the_compiler_and_its_children(machine, stalled, monkeypatch):
+    monkeypatch.setenv("STOP_WITH", "INT")
+    with pytest.raises(KeyboardInterrupt):
+        library.load_library(machine.instructions)
+    (scratch,) = stalled.stdout.read().splitlines()
+    assert not os.path.exists(scratch)
+
+
+@pytest.mark.slow
+def test_the_compiler_does_not_outlive_a_killed_process(machine, stalled, monkeypatch, tmp_path):
+    monkeypatch.setenv("STOP_WITH", "KILL")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    child = subprocess.run([sys.executable, "-c", USE_THE_KERNELS, machine.instructions], cwd=ROOT)
+    assert (child.returncode, "survived" in stalled.stdout.read()) == (-signal.SIGKILL, False)
 
 
 @pytest.mark.slow

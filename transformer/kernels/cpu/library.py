@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import hashlib
 import os
@@ -9,7 +10,6 @@ import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,8 @@ import jaxlib
 import numpy as np
 import platformdirs
 
-from transformer.errors import first_line
+from transformer.errors import TransformerError, first_line
+from transformer.files import temporary_folder, write_atomically
 from transformer.kernels.hardware import cpu_features
 from transformer.terminal import note
 
@@ -32,6 +33,8 @@ KERNELS = (
 COMPILERS = ("c++", "g++", "clang++")
 FLAGS = ("-std=c++20", "-O3", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC", "-pthread", "-w")
 BUILD_TIMEOUT_SECONDS = 300
+# This runs its arguments, and kills its own process group when its standard input is closed.
+SUPERVISOR = 'exec 3<&0 </dev/null; { read line <&3; kill -s KILL 0; } >/dev/null 2>&1 & exec "$@"'
 OPERAND_TYPES = (np.float32, np.int32, np.int8, np.bool_)
 
 
@@ -113,16 +116,31 @@ def cache_folder() -> Path:
 
 def _open(name: str, flags: list[str]) -> ctypes.CDLL:
     folder = cache_folder()
+    if cached := _open_cached(folder, name):
+        return cached
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # The lock only saves work.
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=BUILD_TIMEOUT_SECONDS))
+        if cached := _open_cached(folder, name):
+            return cached
+        # The build is in a temporary folder, which also serves if the cache is read-only, full or mounted noexec.
+        built = _build(stack.enter_context(temporary_folder()), flags)
+        path = folder / _file_name(name, built)
+        try:
+            write_atomically(path, built.read_bytes(), like=built)
+            return ctypes.CDLL(str(path))
+        except (OSError, TransformerError):
+            with contextlib.suppress(OSError):
+                path.unlink()  # A library that can't be loaded must not stay in the cache.
+            return ctypes.CDLL(str(built))
+
+
+def _open_cached(folder: Path, name: str) -> ctypes.CDLL | None:
     with contextlib.suppress(OSError):
         if cached := _find_intact(folder, name):
             return ctypes.CDLL(str(cached))
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        # The lock only saves work. Each process builds in a separate folder, and moves the result into place.
-        with filelock.FileLock(folder / ".lock", timeout=BUILD_TIMEOUT_SECONDS):
-            return ctypes.CDLL(str(_find_intact(folder, name) or _build(folder, name, flags)))
-    with tempfile.TemporaryDirectory() as scratch:  # The cache is read-only or full, or is mounted noexec.
-        return ctypes.CDLL(str(_build(Path(scratch), name, flags)))
+    return None
 
 
 def _find_intact(folder: Path, name: str) -> Path | None:
@@ -138,19 +156,37 @@ def _file_name(name: str, library: Path) -> str:
     return f"{name}.{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
 
-def _build(folder: Path, name: str, flags: list[str]) -> Path:
+def _build(folder: Path, flags: list[str]) -> Path:
     compiler = (
         shlex.split(os.environ.get("CXX", "")) or [found for each in COMPILERS if (found := shutil.which(each))][:1]
     )
     if not compiler or not shutil.which(compiler[0]):
         raise KernelsUnavailable("no C++ compiler was found")
     note("Building the native kernels. This is done once, and takes some seconds.")
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        built = Path(scratch, "built.so")
-        command = [*compiler, *flags, f"-I{jax.ffi.include_dir()}", str(SOURCE / "calls.cc"), "-o", str(built)]
-        result = subprocess.run(command, capture_output=True, timeout=BUILD_TIMEOUT_SECONDS, errors="replace")
-        if result.returncode or not built.exists():
-            errors = [line for line in result.stderr.splitlines() if "error" in line]
-            raise KernelsUnavailable(f"{compiler[0]} failed: {(errors or ['with no message'])[0][:200]}")
-        ctypes.CDLL(str(built))  # A library that can't be loaded must not be cached.
-        return built.replace(folder / _file_name(name, built))
+    built = folder / "built.so"
+    command = [*compiler, *flags, f"-I{jax.ffi.include_dir()}", str(SOURCE / "calls.cc"), "-o", str(built)]
+    result = _run_compiler(command, folder)
+    if result.returncode or not built.exists():
+        if any(os.strerror(number) in result.stderr for number in (errno.ENOSPC, errno.EDQUOT)):
+            raise KernelsUnavailable(f"there is no space to build them in {folder.parent}: set TMPDIR")
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        raise KernelsUnavailable(f"{compiler[0]} failed: {(errors or ['with no message'])[0][:200]}")
+    return built
+
+
+def _run_compiler(command: list[str], scratch: Path) -> subprocess.CompletedProcess[str]:
+    """The compiler and its children end when this call does, or when this process dies, since either closes a pipe."""
+    reader, writer = os.pipe()
+    try:
+        return subprocess.run(
+            ["/bin/sh", "-c", SUPERVISOR, "sh", *command],
+            stdin=reader,
+            capture_output=True,
+            errors="replace",
+            env=os.environ | {"TMPDIR": str(scratch), "LC_ALL": "C"},
+            timeout=BUILD_TIMEOUT_SECONDS,
+            start_new_session=True,
+        )
+    finally:
+        os.close(reader)
+        os.close(writer)
