@@ -12,6 +12,7 @@ from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
 from transformer.interop.importer import import_model
 from transformer.parallel.devices import configure, local_devices
+from transformer.parallel.memory import compiler_bytes, require_room
 from transformer.storage.folder import StoredModel, is_model_folder
 from transformer.terminal import note
 
@@ -33,6 +34,7 @@ def load(
     """
     if precision not in ("auto", "float32", "bfloat16", "int8"):
         raise TransformerError(f"precision can't be {precision!r}. Choose from auto, float32, bfloat16, int8.")
+    require_room(compiler_bytes(layers=0, is_first=True), "starting JAX")
     selected = local_devices(devices)
     return Translator(_open_model(model, checkpoint), precision, selected)
 

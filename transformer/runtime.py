@@ -14,8 +14,10 @@ import warnings
 
 # Huge pages back this much of the heap. It is below the size at which glibc would give the heap's end back.
 HUGE_PAGE_BYTES = 3 * 2**29
+AMPLE_LIMIT_BYTES = 2**34  # Under a memory limit of this size, the heap can afford to keep freed memory.
 GC_THRESHOLD = 50_000
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # These are mallopt's parameters, from malloc.h.
+# These are mallopt's parameters, from malloc.h.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8
 NVIDIA_DRIVER_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # JAX detects a GPU by these files.
 
 _tuned = _heap_is_tuned = False
@@ -38,7 +40,18 @@ def tune_process() -> None:
     gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # Otherwise they would all be visited once more at exit.
     if _heap_is_tuned:
-        _keep_freed_memory()
+        _tune_heap()
+
+
+def memory_limits() -> dict[str, int]:
+    """The limits that `ulimit` has set, in bytes. Each has the name of the size in /proc/self/status that it limits."""
+    if sys.platform != "linux":
+        return {}
+    import resource
+
+    kinds = {"VmData": resource.RLIMIT_DATA, "VmSize": resource.RLIMIT_AS}
+    limits = {name: resource.getrlimit(kind)[0] for name, kind in kinds.items()}
+    return {name: limit for name, limit in limits.items() if limit != resource.RLIM_INFINITY}
 
 
 def release_freed_memory() -> None:
@@ -83,14 +96,18 @@ def _should_tune_heap() -> bool:
     return on_cpu and platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ)
 
 
-def _keep_freed_memory() -> None:
-    """XLA's CPU backend allocates its scratch space anew for each call, and fresh pages are slow."""
+def _tune_heap() -> None:
+    """Keep freed memory, since XLA's CPU backend allocates scratch space for each call, and fresh pages are slow."""
     libc = ctypes.CDLL(None)
-    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-    libc.mallopt(M_MMAP_MAX, 0)
     libc.mallopt(M_ARENA_MAX, 1)
     # The tokenizer's threads would queue for the one heap's lock, and be slower than a single thread.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if min(memory_limits().values(), default=AMPLE_LIMIT_BYTES) < AMPLE_LIMIT_BYTES:
+        # Freed memory in the heap counts towards the limit, and a new thread can't use it. So it is given back.
+        libc.mallopt(M_MMAP_THRESHOLD, 2**20)
+        return
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(M_MMAP_MAX, 0)
     # Allocate a block, mark it for huge pages and free it. It takes up no memory until it is used.
     libc.malloc.restype = ctypes.c_void_p
     if block := libc.malloc(ctypes.c_size_t(HUGE_PAGE_BYTES)):

@@ -1,6 +1,7 @@
 """Several callers at once. Where the order of events matters, generators in one thread take the place of threads."""
 
 import functools
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -105,6 +106,32 @@ def test_an_interrupt_in_one_request_loses_nothing_of_another(monkeypatch):
         patch.setattr(ModelRunner, "start_round", interrupted)
         decode(engine, SOURCES[:1])
     assert best_ids([first, *other]) == outputs_alone * 3
+
+
+@pytest.mark.parametrize("method", ["start_round", "finish_round"])
+@pytest.mark.parametrize("options", [{}, {"beam": 2}], ids=["same batch", "another batch"])
+def test_an_error_from_a_signal_handler_fails_only_its_caller(monkeypatch, method, options):
+    outputs_alone, engine = expected(), engine_for(SHALLOW)
+    other = add(engine, SOURCES * 3)
+    engine.step()
+    real = getattr(ModelRunner, method)
+
+    def time_out(*_):
+        raise TimeoutError
+
+    def interrupted(self, *arguments):
+        real(self, *arguments)
+        signal.raise_signal(signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+            patch.setattr(ModelRunner, method, interrupted)
+            decode(engine, SOURCES[:1], **options)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert (drain(engine), other.error) == ([other], None)
+    assert outputs_of(other) == outputs_alone * 3
 
 
 def test_a_failure_reaches_every_waiting_thread_and_the_engine_goes_on(monkeypatch):

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
+from transformer.errors import TransformerError
 from transformer.kernels.accelerator import decoding
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.backend_selection import decoding_backend
@@ -26,7 +27,15 @@ from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer, param_shapes
 from transformer.model.operations import Operations
 from transformer.parallel import compilation_cache
-from transformer.parallel.devices import Devices, align_arrays, cpu_count, replicate_read_only
+from transformer.parallel.devices import (
+    PROCESS_ADVICE,
+    Devices,
+    align_arrays,
+    check_not_forked,
+    cpu_count,
+    replicate_read_only,
+)
+from transformer.parallel.memory import compiler_bytes, require_room
 
 Weights = dict[str, Any]  # The keys are the parameters' paths, joined by "/".
 # Self-attention multiplies one input by three kernels, which is faster as one matmul. FUSED_QKV then replaces QKV.
@@ -190,17 +199,36 @@ class ModelDef:
 
 
 class DeviceModel:
+    has_compiled = False  # Whether any model in this process has, so that the compiler has its threads.
+
     def __init__(
         self, config: ModelConfig, params: Params, precision: str, devices: Devices, hardware: Hardware | None = None
     ) -> None:
         """`params` may be lazy. `hardware` is the target of the programs, by default that of the devices."""
+        check_not_forked()
         hardware = hardware or hardware_of(devices[0])
+        # Choosing a backend may compile a self-test.
+        require_room(compiler_bytes(layers=0, is_first=not DeviceModel.has_compiled), "compiling")
         backend = decoding_backend(precision, hardware, config, devices[0])
         self.model_def, self.devices = ModelDef(config, backend).for_devices(len(devices)), devices
-        self.weights = convert_weights(params, backend, devices)
+        self._weights = convert_weights(params, backend, devices)
+        self.weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self._weights))
+        require_room(self.compiler_bytes(), "compiling")
         self.scoring_tokens = hardware.sizes.scoring_tokens  # Per device. It is halved when memory runs out.
         # After a lossless conversion, the parameters can be restored from the weights, so no second copy is kept.
         self.stored_params = None if is_lossless(backend) else params
+
+    def __reduce__(self) -> NoReturn:
+        raise TransformerError(f"A loaded model can't be pickled, or sent to another process. {PROCESS_ADVICE}")
+
+    @property
+    def weights(self) -> Weights:
+        check_not_forked()
+        return self._weights
+
+    def compiler_bytes(self) -> int:
+        config = self.model_def.config
+        return compiler_bytes(config.encoder_layers + config.decoder_layers, is_first=not DeviceModel.has_compiled)
 
     def params(self) -> Params:
         """The stored float32 parameters. The caller must not change them."""
@@ -208,6 +236,7 @@ class DeviceModel:
 
     def lazy_params(self) -> Params:
         """Like `params`, but a leaf may still be in its file, until `np.asarray` reads it."""
+        check_not_forked()
         return restore_params(jax.device_get(self.weights)) if self.stored_params is None else self.stored_params
 
     def free_stored_params(self) -> None:

@@ -10,14 +10,17 @@ import time
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
+
 from transformer.engine.device_model import DeviceModel
 from transformer.engine.request import Hypothesis, Request
 from transformer.engine.scheduler import Scheduler
 from transformer.engine.shapes import SMALL_BATCH, default_slots
 from transformer.errors import TransformerError, is_out_of_memory
+from transformer.parallel.devices import check_not_forked
 from transformer.search.options import SearchOptions
 from transformer.search.state import SearchConfig, Sentence, SpecialTokens
-from transformer.terminal import note
+from transformer.terminal import note, plural
 
 MAX_QUEUED_SENTENCES = 65_536
 # Requests from several threads don't always overlap. So more are expected until this many in a row have come alone.
@@ -37,6 +40,11 @@ class SchedulerKey(NamedTuple):
     express: bool = False  # A small second batch, for short requests that long outputs would hold up.
 
 
+class BatchLimit(NamedTuple):
+    slots: int  # On each device.
+    devices: int
+
+
 class Engine:
     def __init__(self, model: DeviceModel, special: SpecialTokens, max_queued: int = MAX_QUEUED_SENTENCES) -> None:
         self.model, self.special, self.max_queued = model, special, max_queued
@@ -47,12 +55,15 @@ class Engine:
         self._is_stepping = False
         # Only the thread that is stepping uses these.
         self._schedulers: dict[SchedulerKey, Scheduler] = {}
-        self._slot_limits: dict[int, int] = {}  # By beam width. They are set when memory runs out.
+        self._limits: dict[int, BatchLimit] = {}  # By beam width. They are set when memory runs out.
+        self._unannounced: set[int] = set()  # The beam widths whose new limit has not yet been found to fit.
+        self._may_be_interrupted = False  # Whether a signal handler of the stepping caller may raise an error.
 
     def add_request(
         self, sentences: Sequence[Sentence], options: SearchOptions, word_edges: bytes | None = None
     ) -> Request:
         """Queue the sentences, or raise QueueFull. With `word_edges`, the search follows their constraints."""
+        check_not_forked()
         if len(sentences) > self.max_queued:
             raise TransformerError(f"A request has {len(sentences):,} sentences, and the limit is {self.max_queued:,}.")
         with self._changed:
@@ -75,6 +86,7 @@ class Engine:
     def step(self) -> list[Request]:
         """Collect the devices' results and give them more work. Returns the requests that have finished or failed."""
         with self._turn_to_step(until=lambda: False):
+            self._may_be_interrupted = False
             self._collect()
             self._launch()
         with self._changed:
@@ -91,6 +103,7 @@ class Engine:
 
         The queue's limit doesn't apply, since a caller that blocks can't pile requests up.
         """
+        check_not_forked()
         request = Request(sentences, options, paused=True)
         with self._changed:
             self._enqueue(request, word_edges)
@@ -115,6 +128,7 @@ class Engine:
         try:
             with self._turn_to_step(until=is_ready):
                 while not is_ready():
+                    self._may_be_interrupted = threading.current_thread() is threading.main_thread()
                     self._collect()
                     # If this request is done, the next thread launches. By then this one may be back with more.
                     if request.unfinished:
@@ -127,6 +141,7 @@ class Engine:
     @contextlib.contextmanager
     def _turn_to_step(self, until: Callable[[], bool]) -> Iterator[None]:
         """Wait until no other thread is stepping, or until the steps of another have made `until` true."""
+        check_not_forked()
         has_turn = False
         try:
             with self._changed:
@@ -161,12 +176,13 @@ class Engine:
             if not all(request.paused for request in batch):
                 with self._recovering(key):
                     scheduler.start_round(batch, concurrent)
+                    self._announce_limit(key.search.beam)
                 self._move_to_express(key, scheduler.starved_requests())
 
     def _move_to_express(self, key: SchedulerKey, requests: list[Request]) -> None:
         """A second batch takes more memory, so there is none where the caller or the memory has set a limit."""
         short = [request for request in requests if len(request.sentences) <= SMALL_BATCH]
-        if short and key.batch_size is None and key.search.beam not in self._slot_limits:
+        if short and key.batch_size is None and key.search.beam not in self._limits:
             with self._changed:
                 self._requests |= dict.fromkeys(short, key._replace(express=True))
 
@@ -191,29 +207,46 @@ class Engine:
     def _new_scheduler(self, key: SchedulerKey) -> Scheduler:
         beam = key.search.beam
         slots = key.batch_size or default_slots(self.model.model_def, beam)
-        limits = self._slot_limits.get(beam, slots), SMALL_BATCH if key.express else slots
-        return Scheduler(self.model, key.search, min(slots, *limits))
+        limit = self._limits.get(beam, BatchLimit(slots, len(self.model.devices)))
+        slots = min(slots, limit.slots, SMALL_BATCH if key.express else slots)
+        return Scheduler(self.model, key.search, slots, limit.devices)
 
     @contextlib.contextmanager
     def _recovering(self, key: SchedulerKey) -> Iterator[None]:
         """Drop a scheduler that is interrupted. The next step makes a new one for its unfinished sentences."""
         try:
             yield
-        except Exception as error:
-            scheduler, beam = self._schedulers.pop(key), key.search.beam
-            if not is_out_of_memory(error):
-                self._fail(key, error)
-            elif scheduler.slots > 1:
-                self._slot_limits[beam] = scheduler.slots // 2
-                note(f"Out of device memory. Going on with {scheduler.slots // 2} sentences at a time.")
+        except BaseException as error:
+            scheduler = self._schedulers.pop(key)
+            if not isinstance(error, Exception):
+                raise
+            if is_out_of_memory(error):
+                self._shrink_batch(key, scheduler)
+            elif self._may_be_interrupted and not isinstance(error, jax.errors.JaxRuntimeError):
+                # It may be from a signal handler, such as a timeout's, and so meant for this caller alone.
+                # If it is a fault of the batch, the other callers will meet it in their own steps.
+                raise
             else:
-                # One sentence was too large, which says nothing about how many others fit.
-                self._slot_limits.pop(beam, None)
-                advice = "One sentence doesn't fit in the device's memory. Lower --beam or --max-length."
-                self._fail(key, TransformerError(advice), only=scheduler.migrating)
-        except BaseException:
-            del self._schedulers[key]
-            raise
+                self._fail(key, error)
+
+    def _shrink_batch(self, key: SchedulerKey, scheduler: Scheduler) -> None:
+        beam = key.search.beam
+        self._unannounced.add(beam)
+        if scheduler.slots > 1:
+            self._limits[beam] = BatchLimit(scheduler.slots // 2, len(self.model.devices))
+        elif scheduler.devices > 1 and self.model.model_def.backend.hardware.is_cpu:  # CPU devices share one memory.
+            self._limits[beam] = BatchLimit(1, 1)
+        else:
+            # One sentence was too large, which says nothing about how many others fit.
+            self._limits.pop(beam, None)
+            advice = "One sentence doesn't fit in the device's memory. Lower --beam, --min-length or --max-length."
+            self._fail(key, TransformerError(advice), only=scheduler.migrating)
+
+    def _announce_limit(self, beam: int) -> None:
+        if beam in self._unannounced and (limit := self._limits.get(beam)):
+            where = " on each device" * (limit.devices > 1)
+            note(f"Out of device memory. Going on with {plural(limit.slots, 'sentence')} at a time{where}.")
+        self._unannounced.discard(beam)
 
     def _fail(self, key: SchedulerKey, error: Exception, only: Collection[Request] = ()) -> None:
         with self._changed:

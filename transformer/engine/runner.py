@@ -32,10 +32,13 @@ from transformer.kernels.accelerator.decoding import store_aligned
 from transformer.kernels.attention import Keys, PagedMask, Values
 from transformer.kernels.logits import Prediction
 from transformer.model.attention import Heads
-from transformer.parallel.devices import Devices, pmap, shard_by_device
+from transformer.parallel.devices import Devices, host_memory, pmap, shard_by_device
+from transformer.parallel.memory import has_room_for
 from transformer.runtime import release_freed_memory
 from transformer.search.loop import DecoderFunctions, run_scans
 from transformer.search.state import SearchConfig, Slots, new_slots, where_slots
+
+PEAK_PER_STATE_BYTE = 1.25  # Making the state takes copies of a few arrays, and a round takes scratch space.
 
 Layers = list[tuple[Keys, Values]]  # The pages of each decoder layer.
 # The tokens, segments and positions of packed sources, and the page for each token's keys and values.
@@ -137,6 +140,15 @@ def _decoder_functions(
     return DecoderFunctions(step, reorder_cache)
 
 
+def _check_fits(model: DeviceModel, shape: RunnerShape, state_bytes: int) -> None:
+    """On a CPU, memory that runs out may end the process instead of raising an error. So the error is raised first."""
+    needed = int(PEAK_PER_STATE_BYTE * state_bytes * shape.devices)
+    # A single sentence is always tried, since the machine may have swap space.
+    exceeds_host = shape.slots * shape.devices > 1 and needed + model.weight_bytes > host_memory()
+    if exceeds_host or not has_room_for(needed + model.compiler_bytes()):
+        raise MemoryError
+
+
 class ModelRunner:
     def __init__(
         self, model: DeviceModel, search: SearchConfig, shape: RunnerShape, old: "ModelRunner | None" = None
@@ -149,6 +161,8 @@ class ModelRunner:
         self._encode = encoding_program(model_def, self._devices)
         self._run_round = round_program(model_def, search, shape, self._devices)
         empty = empty_state(model_def, search, shape)
+        if model_def.backend.hardware.is_cpu:
+            _check_fits(model, shape, sum(leaf.nbytes for leaf in jax.tree.leaves(empty)))
         self.state = jax.tree.map(self._to_devices, empty) if old is None else self._migrate_state(empty, old)
         self._output_structure = StepOutputs.of(empty.slots)
         self._outputs: jax.Array | None = None
@@ -185,6 +199,7 @@ class ModelRunner:
         slots, source, target = self.state
         slots, target, self._outputs = self._run_round(self._weights, source, slots, target, inputs)
         self.state = State(slots, source, target)
+        DeviceModel.has_compiled = True
         if self._trim_heap:
             release_freed_memory()
             self._trim_heap = False

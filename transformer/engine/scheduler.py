@@ -16,15 +16,15 @@ STARVATION_TOKENS = 64  # A request is starved if it has no slot, and no sentenc
 
 
 class Scheduler:
-    def __init__(self, model: DeviceModel, search: SearchConfig, max_slots: int) -> None:
-        self._model, self._search, self._max_slots = model, search, max_slots
+    def __init__(self, model: DeviceModel, search: SearchConfig, max_slots: int, max_devices: int) -> None:
+        self._model, self._search, self._max_slots, self._max_devices = model, search, max_slots, max_devices
         self._requests: list[Request] = []
         self._waiting: deque[RequestItem] = deque()
         self._runner: ModelRunner | None = None
         self._encoder = EncoderShape(0, 0)
         self._steps_without_result = 0
         # If memory runs out, the engine needs the size of the newest runner, and the requests that were moving into it.
-        self.slots = 1
+        self.slots = self.devices = 1
         self.migrating: set[Request] = set()
 
     def finish_round(self) -> int:
@@ -67,8 +67,8 @@ class Scheduler:
         queues |= {request: request.remaining() for request in new}
 
         on_devices = [] if self._runner is None else self._runner.items()
-        lengths, devices = _lengths([*on_devices, *itertools.chain(*queues.values())]), len(self._model.devices)
-        wanted, encoder = choose_shapes(self._model.model_def, lengths, devices, self._max_slots, concurrent)
+        lengths = _lengths([*on_devices, *itertools.chain(*queues.values())])
+        wanted, encoder = choose_shapes(self._model.model_def, lengths, self._max_devices, self._max_slots, concurrent)
         self._reshape(wanted, encoder, concurrent)
 
         for request in new:
@@ -109,7 +109,8 @@ class Scheduler:
 
     def _resize(self, shape: RunnerShape) -> ModelRunner:
         if self._runner is None or self._runner.shape != shape:
-            self.slots, self.migrating = shape.slots, set() if self._runner is None else self._runner.running_requests()
+            self.slots, self.devices = shape.slots, shape.devices
+            self.migrating = set() if self._runner is None else self._runner.running_requests()
             # An empty runner is freed before the next is made.
             old, self._runner = self._runner if self._runner is not None and self._runner.items() else None, None
             self._runner = ModelRunner(self._model, self._search, shape, old)

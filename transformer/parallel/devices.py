@@ -14,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from transformer.errors import TransformerError
 from transformer.parallel.compilation_cache import enable_jax_cache
+from transformer.runtime import memory_limits
 
 AXIS = "devices"
 Devices = tuple[Any, ...]
@@ -24,6 +25,18 @@ MAX_CPU_DEVICES_BY_DEFAULT = 4
 MAX_CPU_DEVICES = 64
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 MEMORY_QUOTA = Path("/sys/fs/cgroup/memory.max")
+PROCESS_ADVICE = (
+    "Use threads, which can share one model. Or use multiprocessing.get_context('spawn'), "
+    "and load the model in each process."
+)
+
+_jax_process: int | None = None  # The id of the process in which JAX starts its threads.
+
+
+def check_not_forked() -> None:
+    """A forked process lacks its parent's threads, so JAX would wait for them for ever."""
+    if _jax_process not in (None, os.getpid()):
+        raise TransformerError(f"JAX can't run in a process that was forked after a model was used. {PROCESS_ADVICE}")
 
 
 def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
@@ -32,6 +45,9 @@ def configure(cpu_devices: int | None = None, exactly: bool = False) -> None:
     The number of devices is fixed once JAX starts. So unless `exactly` is set, asking for fewer than the default still
     creates the default number, which a later call may need.
     """
+    global _jax_process
+    check_not_forked()
+    _jax_process = os.getpid()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):  # Without a cache, starts are only slower.
             enable_jax_cache()
@@ -118,7 +134,7 @@ def _container_cores() -> int | None:
 
 
 def host_memory() -> int:
-    """Return the total bytes of the machine or its container. Free memory would differ from one start to the next."""
+    """Return the total bytes that this process may use. Free memory would differ from one start to the next."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**34
     quota = MEMORY_QUOTA.read_text().strip() if MEMORY_QUOTA.exists() else "max"
-    return physical if quota == "max" else min(physical, int(quota))
+    return min(physical, physical if quota == "max" else int(quota), *memory_limits().values())
