@@ -67,7 +67,8 @@ def main(flags: Flags) -> None:
 
     lines = shuffled_lines(flags.input, flags.lines)
     apart = translate(lines, details=True)
-    joined = translate([join_sentences(pair) for pair in zip(lines[::2], lines[1::2], strict=True)], details=True)
+    pairs = [join_sentences(pair) for pair in zip(lines[::2], lines[1::2], strict=True)]
+    joined = translate(pairs, details=True, split_sentences=False)
     judged = [
         (least_recall(first.text, second.text, both.text), both)
         for first, second, both in zip(apart[::2], apart[1::2], joined, strict=True)

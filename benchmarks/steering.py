@@ -1,4 +1,4 @@
-"""The quality and speed of --protect and --glossary, beside plain decoding."""
+"""The quality and speed of keeping placeholders and of --glossary, beside decoding without them."""
 
 import re
 import statistics
@@ -30,10 +30,11 @@ class Flags:
     """Timed rounds, after one that compiles. In each, both ways take one pass."""
 
 
-def compared(model: transformer.Translator, lines: list[str], flags: Flags, **steering: Any) -> list[list[str]]:
-    """The plain outputs and the steered ones."""
-    shared = {"prefix": flags.prefix, "beam": flags.beam}
-    ways = shared, shared | steering
+def compared(
+    model: transformer.Translator, lines: list[str], flags: Flags, *options: dict[str, Any]
+) -> list[list[str]]:
+    """The outputs under two sets of options: first without the feature, and then with it."""
+    ways = [{"prefix": flags.prefix, "beam": flags.beam} | each for each in options]
     results = [model.translate_detailed(lines, **way) for way in ways]
     shares = []
     for _ in range(flags.repeats):
@@ -53,7 +54,8 @@ def compared(model: transformer.Translator, lines: list[str], flags: Flags, **st
 def measure_strings(model: transformer.Translator, path: Path, flags: Flags) -> None:
     sources, references = map(list, zip(*read_pairs([str(path)]).rows, strict=True))
     print(f"{len(sources)} strings")
-    for name, outputs in zip(("plain", "protected"), compared(model, sources, flags, protect=True), strict=True):
+    both = compared(model, sources, flags, {"protect": False}, {})
+    for name, outputs in zip(("plain", "protected"), both, strict=True):
         whole = sum(count_placeholders(a) == count_placeholders(b) for a, b in zip(sources, outputs, strict=True))
         print(f"  {name}: {whole} keep every span, chrF {sacrebleu.corpus_chrf(outputs, [references]).score:.1f}")
 
@@ -67,7 +69,8 @@ def measure_terms(model: transformer.Translator, folder: Path, flags: Flags) -> 
     entries = list(read_pairs([str(glossary)]).rows)
     due = [(line, wanted) for line, source in enumerate(sources) for term, wanted in entries if holds(source, term)]
     print(f"{len(sources)} lines with {len(due)} terms")
-    for name, outputs in zip(("plain", "glossary"), compared(model, sources, flags, glossary=glossary), strict=True):
+    both = compared(model, sources, flags, {}, {"glossary": glossary})
+    for name, outputs in zip(("plain", "glossary"), both, strict=True):
         used = sum(holds(outputs[line], wanted) for line, wanted in due)
         print(f"  {name}: {used} used, BLEU {sacrebleu.corpus_bleu(outputs, [references]).score:.2f}")
 
