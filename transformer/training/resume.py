@@ -111,7 +111,7 @@ def describe_inherited(requested: RunSpec, spec: RunSpec) -> list[str]:
     values = preset_values(spec.preset or "tiny", fine_tuning=bool(spec.init_from))
     defaults, shown = RunSpec(**values, preset="tiny").with_tasks(spec.corpus_tasks[:1]), []
     for name, value in spec.to_json().items():
-        if getattr(spec, name) in (getattr(requested, name), getattr(defaults, name)):
+        if value is False or getattr(spec, name) in (getattr(requested, name), getattr(defaults, name)):
             continue
         words = value if isinstance(value, list) else [value]
         is_plain = not any(isinstance(word, dict) or word is True for word in words)
