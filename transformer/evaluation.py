@@ -1,20 +1,15 @@
-"""Reads a test set, and computes BLEU and chrF with sacreBLEU, ROUGE with rouge-score, and exact match."""
+"""Computes BLEU and chrF with sacreBLEU, ROUGE with rouge-score, and exact match."""
 
 import itertools
-import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import regex
 from sacrebleu.metrics import BLEU, CHRF
 
 from transformer.errors import TransformerError, first_line
-from transformer.formats.base import Table
-from transformer.formats.detect import is_table, read_column, read_pairs, zip_aligned
-from transformer.formats.lines import display_name
-from transformer.terminal import note
 from transformer.text.languages import LETTER, UNSPACED, detect_writing_system, parse_language, script_writing_system
 
 # Every task keeps BLEU and chrF, so that runs can be compared whatever their tasks.
@@ -34,74 +29,11 @@ SCORE_TITLES = {
 SIGNATURE_KEYS = {"bleu": "signature", "chrf": "chrf_signature"}
 BOOTSTRAP_SAMPLES, BOOTSTRAP_SEED = 1000, 12345  # These are sacreBLEU's.
 BLEU_TOKENIZERS = {"spaced": "13a", "chinese": "zh", "unspaced": "char"}  # The keys are writing systems.
-SUBTITLE_TIMES = re.compile(r"\s*[\d:.,]+ --> [\d:.,]+")
-WRAPPED_IN_TAGS = re.compile(r"\s*<[A-Za-z].*>\s*")
 
 # There is one list of lines for each reference translation, with None where that reference lacks the line.
 References = Sequence[Sequence[str | None]]
 # It takes an output and its references, and returns named scores from 0 to 1.
 LineMetric = Callable[[str, Sequence[str]], dict[str, float]]
-
-
-class EvaluationSet(NamedTuple):
-    lines: list[str]  # These are sources to translate, or output that is already translated.
-    references: References
-    baseline: list[str] | None
-
-
-def read_test_set(
-    path: str,
-    references: Sequence[str],
-    columns: Sequence[str] | None,
-    encoding: str | None,
-    baseline: str | None = None,
-    holds_output: bool = False,
-) -> EvaluationSet:
-    """Read the lines that have a reference. Without `references`, `path` is a file of pairs.
-
-    `holds_output` says that `path` holds translations and not sources. The baseline then uses the same column.
-    """
-    # If one side is given as a table, sources come from the first of `columns` and translations from the last.
-    source, target = (columns[0], columns[-1]) if columns else (None, "2")
-
-    def read_side(name: str, column: str | None) -> Table:
-        return read_column(name, column if is_table(name) else None, encoding)
-
-    paths = [path, *references]
-    if references:
-        tables = [read_side(path, source), *(read_side(name, target) for name in references)]
-        rows = list(zip_aligned(paths, [(text for (text,) in table.rows) for table in tables]))
-    else:
-        tables = [read_pairs([path], columns, encoding)]
-        rows = list(tables[0].rows)
-    outputs = None
-    if baseline is not None:
-        paths, tables = [*paths, baseline], [*tables, read_side(baseline, source if holds_output else target)]
-        with_baseline = zip_aligned(
-            [path, baseline], [("".join(row) for row in rows), (text for (text,) in tables[-1].rows)]
-        )
-        outputs = [output for _, output in with_baseline]
-    for name, table in zip(paths, tables, strict=True):
-        for message in table.notes(display_name(name)):
-            note(message)
-    referenced = [index for index, row in enumerate(rows) if any(map(str.strip, row[1:]))]
-    if not referenced:
-        raise TransformerError(f"{display_name(path)}: has no lines with a reference to evaluate.")
-    if unreferenced := sum(1 for row in rows if row[0].strip() and not any(map(str.strip, row[1:]))):
-        note(f"Warning: left out {unreferenced:,} of {len(rows):,} lines, whose references are all blank.")
-    lines, *translations = zip(*(rows[index] for index in referenced), strict=True)
-    for name, texts in zip(references or [path], translations, strict=True):
-        _check_for_markup(display_name(name), texts)
-    present = [[text if text.strip() else None for text in each] for each in translations]
-    return EvaluationSet(list(lines), present, None if outputs is None else [outputs[index] for index in referenced])
-
-
-def _check_for_markup(name: str, references: Sequence[str]) -> None:
-    """Markup that every output shares with its reference would raise BLEU, however bad the text is."""
-    if sum(1 for text in references if SUBTITLE_TIMES.match(text)) > len(references) / 10:
-        raise TransformerError(f"{name}: holds subtitles, whose times would be scored too. Give their text alone.")
-    if sum(1 for text in references if WRAPPED_IN_TAGS.fullmatch(text)) > len(references) / 2:
-        note(f"Warning: {name}: most lines are wrapped in tags, which count as text and make the scores too high.")
 
 
 def bleu_metric(references: References, tokenize: str = "auto", language: str | None = None) -> BLEU:

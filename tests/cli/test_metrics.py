@@ -1,7 +1,8 @@
-"""`evaluate --metrics`: ROUGE and exact match."""
+"""`evaluate`: ROUGE and exact match, and the reading of records."""
 
 import json
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -94,3 +95,66 @@ def test_scores_are_printed_by_name_and_a_setting_without_its_metric_is_refused(
     }.items():
         status, _, stderr = cli(*arguments, *more)
         assert (status, cause in stderr) == (2, True)
+
+
+def write_records(path, records):
+    return write_lines(path, map(json.dumps, records))
+
+
+CHAT = [{"role": "user", "content": "List two pets."}, {"role": "assistant", "content": "a cat\na dog"}]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": "a1", "instruction": "List two", "input": "pets", "output": "a cat\na dog"},
+        {"question": "Which pets?", "context": "I have two.", "answer": "a cat\na dog"},
+        {"messages": CHAT},
+        {"en": "Two pets.", "fr": "a cat\na dog"},
+        {"only": "a cat\na dog"},
+    ],
+    ids=lambda record: "-".join(record),
+)
+def test_a_decoded_table_is_scored_by_its_added_column_against_the_target(cli, tmp_path, record):
+    reference = write_records(tmp_path / "test.jsonl", [record] * 4)
+    new, old = (
+        write_records(tmp_path / name, [record | {"translation": text, "flags": []} for text in texts])
+        for name, texts in {"new.jsonl": ["a cat\na dog"] * 3 + ["no"], "old.jsonl": ["a cat a dog"] * 4}.items()
+    )
+    arguments = "--hypotheses", new, "--baseline", old, "--reference", reference, "--metrics", "exact", "rouge"
+    scores = json.loads(cli("evaluate", *arguments, "--json")[1])
+    assert [scores[key] for key in ("exact", "rougeL", "baseline_exact", "baseline_rougeL")] == [75, 75, 0, 100]
+
+
+def test_the_column_of_output_is_never_guessed(cli, tmp_path):
+    reference = write_lines(tmp_path / "ref.txt", ["Ja, bitte."])
+    table = write_lines(tmp_path / "out.tsv", ["Yes, please.\tJa, bitte."])
+    arguments = "evaluate", "--hypotheses", table, "--reference", reference, "--metrics", "exact"
+    status, _, stderr = cli(*arguments)
+    assert (status, "--columns" in stderr) == (2, True)
+    assert cli(*arguments, "--columns", 2)[1] == "exact match 100.00\n"
+    # The file had a column `translation` of its own, so decoding numbered the new ones.
+    both = write_lines(tmp_path / "out.csv", ["source,translation,translation_2,flags_2", "Yes.,Ja.,Nein.,"])
+    assert cli("evaluate", "--hypotheses", both, "--reference", both, "--metrics", "exact")[1] == "exact match 0.00\n"
+
+
+def test_a_model_gets_the_sources_that_its_task_and_its_template_give(cli, run_folder, tmp_path, monkeypatch):
+    """The model is replaced by an echo, so an exact match shows what it was given."""
+    monkeypatch.setattr("transformer.cli.evaluate._translate", lambda _, __, lines: seen.extend(lines) or lines)
+    run, seen = shutil.copytree(run_folder, tmp_path / "run"), []
+
+    def evaluate(path, *more):
+        status, printed, stderr = cli("evaluate", "--model", run, "--devices", 2, "--input", path, "--json", *more)
+        assert status == 0, stderr
+        return json.loads(printed)
+
+    records = write_records(tmp_path / "a.jsonl", [{"a": "One", "b": "two", "answer": "two\nOne"}])
+    assert evaluate(records, "--source-template", r"{b}\n{a}", "--task", "generate")["exact"] == 100
+    config = json.loads((run / "config.json").read_text())
+    config["usage"] |= {"source_template": r"{b}\n{a}", "options": config["usage"]["options"] | {"task": "summarize"}}
+    (run / "config.json").write_text(json.dumps(config))
+    assert evaluate(records, "--reference", records)["rougeL"] == 100
+    evaluate(
+        write_records(tmp_path / "b.jsonl", [{"gist": "It rained.", "piece": "It rained all day, and all night."}])
+    )
+    assert seen[-1] == "It rained all day, and all night."
