@@ -4,7 +4,7 @@ import difflib
 import functools
 import os
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -28,10 +28,67 @@ LanguageCode = Annotated[str, "CODE"]
 Encoding = Annotated[str, "ENCODING"]
 NO_FLAG = "no flag"  # It marks a setting that only a TOML file or Python can give.
 
+# What transformers, CTranslate2, fairseq and OpenNMT call our settings.
+OTHER_NAMES = {
+    "beam": "num_beams beam_size beam_width",
+    "n_best": "num_return_sequences num_hypotheses nbest",
+    "alpha": "lenpen",
+    "stopping": "early_stopping",
+    "sample": "do_sample sampling",
+    "temperature": "sampling_temperature",
+    "top_k": "sampling_topk",
+    "top_p": "sampling_topp",
+    "max_length": "max_new_tokens max_tokens max_decoding_length max_target_length max_seq_length",
+    "min_length": "min_new_tokens min_tokens min_decoding_length",
+    "max_source_length": "max_input_length truncation",
+    "no_repeat_ngram": "no_repeat_ngram_size block_ngram_repeat",
+    "forced_start": "target_prefix decoder_input_ids",
+    "prefix": "source_prefix prompt",
+    "source_language": "src_lang source_lang",
+    "target_language": "tgt_lang target_lang forced_bos_token_id",
+    "precision": "dtype torch_dtype compute_type fp16 bf16",
+    "model": "model_name_or_path",
+    "init_from": "model model_name_or_path finetune_from_model",
+    "out": "output output_dir save_dir",
+    "output": "out",
+    "train": "train_file",
+    "valid": "validation_file dev",
+    "learning_rate": "lr",
+    "schedule": "lr_scheduler lr_scheduler_type",
+    "epochs": "num_train_epochs num_epochs max_epoch",
+    "steps": "train_steps max_update",
+    "batch_tokens": "batch_size per_device_train_batch_size max_tokens",
+    "accumulate": "gradient_accumulation_steps update_freq accum_count",
+    "remat": "gradient_checkpointing",
+    "clip_norm": "max_grad_norm",
+    "optimizer": "optim",
+    "label_smoothing": "label_smoothing_factor",
+    "valid_every": "eval_steps valid_steps",
+    "save_every": "save_steps",
+    "log_every": "logging_steps",
+    "keep_latest": "save_total_limit",
+    "best_by": "metric_for_best_model",
+    "patience": "early_stopping early_stopping_patience",
+    "lora_rank": "lora_r",
+    "width": "d_model hidden_size",
+    "feed_forward": "d_ff ffn_dim intermediate_size",
+    "heads": "num_heads num_attention_heads",
+}
+MIN_SIMILARITY = 0.75  # Below this, the nearest name is unrelated, and suggesting it would mislead.
+
 
 def flag(name: str) -> str:
     """Return a setting's command-line flag: --batch-tokens for batch_tokens."""
     return "--" + name.replace("_", "-")
+
+
+def suggest(name: str, known: Collection[str]) -> str | None:
+    """Return the setting that an unknown name means, if it is another toolkit's name, a typo or an abbreviation."""
+    meanings = {other: ours for ours in known for other in OTHER_NAMES.get(ours, "").split()}
+    meanings |= {ours: ours for ours in known}
+    similar = difflib.get_close_matches(name.lower(), meanings, 1, MIN_SIMILARITY)
+    longer = [ours for ours in known if ours.startswith(name)]
+    return meanings.get(name) or (longer[0] if len(longer) == 1 else meanings[similar[0]] if similar else None)
 
 
 def check_settings(
@@ -46,14 +103,17 @@ def check_settings(
     converted = {}
     for name, value in settings.items():
         if name not in hints:
-            similar = difflib.get_close_matches(name, hints, n=1)
-            advice = f" Did you mean {similar[0]!r}?" if similar else ""
+            advice = f" Did you mean {meant!r}?" if (meant := suggest(str(name), hints)) else ""
             raise TransformerError(f"{where}unknown setting {name!r}.{advice}")
         try:
             converted[name] = msgspec.convert(_to_builtins(value), hints[name])
         except msgspec.ValidationError as error:
             _check_tables(inspect.type_info(hints[name]), _to_builtins(value), f"{where}[[{name}]]")
             expected = _describe_type(inspect.type_info(hints[name]))
+            if name == "length_penalty" and "alpha" in hints and any(map(str.isdigit, str(value))):
+                expected += f". Its exponent is {spell('alpha')}"
+            elif spell is not flag and _is_quoted(value, hints[name]):
+                expected += ". Write it without quotes, which make it text"
             raise TransformerError(
                 f"{where}{spell(name)} can't be {repr(value)[:200]}. It takes {expected}."
             ) from error
@@ -76,6 +136,14 @@ def _to_builtins(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _to_builtins(item) for name, item in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_quoted(value: Any, hint: Any) -> bool:
+    """Whether the value is a string that would be valid as a number or a boolean."""
+    try:
+        return isinstance(value, str) and msgspec.convert(value, hint, strict=False) is not None
+    except msgspec.ValidationError:
+        return False
 
 
 def _check_tables(info: inspect.Type, tables: Any, origin: str) -> None:

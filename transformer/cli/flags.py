@@ -6,7 +6,6 @@ Each field is a flag, its docstring is the help, and the class that declares it 
 import argparse
 import ast
 import contextlib
-import difflib
 import inspect
 import itertools
 import re
@@ -18,7 +17,17 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from transformer.decoding.options import DecodeOptions, Precision
 from transformer.errors import TransformerError
-from transformer.settings import NO_FLAG, Count, Encoding, LanguageCode, ModelName, check_settings, flag, type_hints
+from transformer.settings import (
+    NO_FLAG,
+    Count,
+    Encoding,
+    LanguageCode,
+    ModelName,
+    check_settings,
+    flag,
+    suggest,
+    type_hints,
+)
 from transformer.terminal import note
 
 if TYPE_CHECKING:
@@ -103,8 +112,10 @@ def parse(
         raise TransformerError(f"unexpected argument {unknown[0]!r}. See --help.")
     if unknown:
         name = unknown[0].partition("=")[0]
-        close = difflib.get_close_matches(name, map(flag, parser.flags), n=1)
-        raise TransformerError(f"unknown flag {name}. " + (f"Did you mean {close[0]}?" if close else "See --help."))
+        known = [each[2:].replace("-", "_") for action in parser.flags.values() for each in action.option_strings]
+        meant = suggest(name[2:].replace("-", "_"), known)
+        advice = f"Did you mean {flag(meant)}?" if meant else f"{command} has no such option. See --help."
+        raise TransformerError(f"unknown flag {name}. {advice}")
     return check_settings(declared, vars(found), spell=flag)
 
 
