@@ -7,6 +7,7 @@ from transformer.tokenizers.families import M2M_100, MBART_50, NLLB_200
 
 MADLAD = ("de", "fr", "fr_CA", "zh", "zh_Hant", "zh_Latn", "no")
 OPUS = ("cmn_Hans", "cmn_Hant", "yue", "pt", "pt_BR")
+MARIAN = ("por", "pob", "cmn", "cmn_Hans", "cmn_Hant", "srp_Cyrl", "srp_Latn", "jpn", "jpn_Latn", "fr_ca", "fr_CA")
 EXPECTED = {
     NLLB_200: {"deu_Latn": "deu_Latn", "de": "deu_Latn", "DE": "deu_Latn", "deu": "deu_Latn", "deu-latn": "deu_Latn"}
     | {"zh-Hant": "zho_Hant", "zh-TW": "zho_Hant", "zh_CN": "zho_Hans", "pt-BR": "por_Latn", "ar": "arb_Arab"}
@@ -16,6 +17,9 @@ EXPECTED = {
     M2M_100: {"de": "de", "zh-CN": "zh", "zho_Hans": "zh", "nb": "no", "ns": "ns", "fil": "tl", "kor_Hang": "ko"},
     MADLAD: {"fr-FR": "fr", "fr-CA": "fr_CA", "zh": "zh", "zh-TW": "zh_Hant", "zh-Hans": "zh"},
     OPUS: {"zh-CN": "cmn_Hans", "zh-Hant": "cmn_Hant", "pt-PT": "pt", "pt-br": "pt_BR"},
+    MARIAN: {"pt-BR": "pob", "pt": "por", "pt-PT": "por", "zh-CN": "cmn_Hans", "zh-TW": "cmn_Hant", "cmn": "cmn"}
+    | {"sr-RS": "srp_Cyrl", "ja-JP": "jpn", "fr-CA": "fr_CA"},
+    ("zhs", "zht", "por"): {"zh-CN": "zhs", "zh-Hant": "zht", "pt-BR": "por"},
 }
 
 

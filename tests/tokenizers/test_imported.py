@@ -64,6 +64,15 @@ def test_control_tokens_are_text_in_input_and_blank_in_output(name):
     assert tokenizer.blank_ids() == [token for token in range(size(name)) if not tokenizer.decode([token]).strip()]
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_a_replacement_character_marks_an_unknown_token_in_an_output(name):
+    tokenizer = imported(name).for_languages("en", "de")
+    (ids,) = tokenizer.encode_target(["The house."])
+    assert tokenizer.decode_output(ids) == "The house."
+    if tokenizer.unknown_id is not None:
+        assert tokenizer.decode_output([*ids[:-1], tokenizer.unknown_id, ids[-1]]) == "The house.\ufffd"
+
+
 def test_no_merge_makes_a_control_token():
     definition = json.loads(files("nllb")["tokenizer.json"])
     definition["model"]["vocab"]["s>"] = size("nllb")

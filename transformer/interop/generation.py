@@ -50,6 +50,7 @@ UNSUPPORTED_IN_SAMPLING: Settings = {
 LEGACY_MAX_LENGTH = 20
 FORCED_TOKEN_SETTINGS = ("forced_bos_token_id", "forced_eos_token_id")
 TASK_PARAMS = "task_specific_params"
+TASK_NAMES = {"translate": "translation", "summarize": "summarization", "generate": "text2text-generation"}
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def read_generation_config(
         # How long a summary may be doesn't depend on its source.
         length_margin=max_output_length if summarises else hf_format.length_margin,
         max_output_length=max_output_length,
-        options=_decode_options(merged, special),
+        options=_decode_options(merged, special) | _exported_task(settings),
         banned_ids=(*bad_tokens, *special.suppress_tokens),
         renormalises=special.renormalize_logits,
         forces_end=bool(end_ids) and _as_tuple(special.forced_eos_token_id) == end_ids,
@@ -98,7 +99,9 @@ def read_generation_config(
 
 
 def task_settings(hf_format: HuggingFaceFormat, generation_config: GenerationConfig) -> Settings:
-    """Return the entry of config.json that names the task, if the task isn't the family's default."""
+    """Return the entry of config.json that names a run's task, or another task than the family's default."""
+    if stored := generation_config.options.get("task"):
+        return {TASK_PARAMS: {TASK_NAMES[stored]: {}}}
     task = "summarization" if generation_config.summarises else "translation"
     return {} if generation_config.summarises == hf_format.summarises else {TASK_PARAMS: {task: {}}}
 
@@ -137,6 +140,11 @@ def _merge_settings(settings: Settings, generation: Settings) -> Settings:
     elif legacy.get("force_bos_token_to_be_generated"):  # The earliest BART configs use this name.
         legacy.setdefault("forced_bos_token_id", legacy.get("bos_token_id", 0))
     return {name: value for name, value in (legacy | generation).items() if value is not None}
+
+
+def _exported_task(settings: Settings) -> dict[str, str]:
+    tasks = [task for task, name in TASK_NAMES.items() if settings.get(TASK_PARAMS) == {name: {}}]
+    return {"task": tasks[0]} if tasks else {}
 
 
 def _is_summarizer(hf_format: HuggingFaceFormat, settings: Settings) -> bool:

@@ -13,6 +13,7 @@ from transformer.errors import TransformerError
 MAX_SUGGESTIONS = 3  # An error suggests this many of the model's codes.
 # Models use the broader code for these written standards: no (Norwegian) for nb (Bokmål).
 BROADER_CODES = {"nb": "no"}
+OPUS_CODES = {"pob": "pt-BR", "zhs": "zh-Hans", "zht": "zh-Hant"}  # Marian's tags have these, which aren't ISO's.
 
 # These are ranges for regular expressions. "Unspaced" scripts put no spaces between words.
 _HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
@@ -51,6 +52,7 @@ def parse_language(code: str) -> Language | None:
     import langcodes  # It is slow to import.
     from langcodes.data_dicts import MACROLANGUAGES
 
+    code = OPUS_CODES.get(code, code)
     if not langcodes.tag_is_valid(code):
         return None
     tag = langcodes.get(code).prefer_macrolanguage()
@@ -82,8 +84,8 @@ def same_language(one: str | None, other: str | None) -> bool:
 @functools.lru_cache(4096)
 def model_language_code(code: str, model_codes: tuple[str, ...], setting: str) -> str:
     """Find which of the model's codes the user's `code` means. Errors name `setting`."""
-    if code in model_codes:
-        return code
+    if exact := next((each for each in (code, code.replace("-", "_")) if each in model_codes), None):
+        return exact
     matches = [each for each in model_codes if _normalize_code(each) == _normalize_code(code)] or _matching_codes(
         code, model_codes
     )
@@ -117,9 +119,11 @@ def _matching_codes(code: str, model_codes: tuple[str, ...]) -> list[str]:
     matches = _related_codes(wanted, model_codes)
     if wanted.script or wanted.territory:
         matches = {name: each for name, each in matches.items() if each.effective_script == wanted.effective_script}
-    # Prefer the same territory, then no territory: pt-BR picks pt_BR, and pt-PT picks pt. Scripts work the same way.
-    for field in ("territory", "script"):
-        for value in (getattr(wanted, field), None):
+    # Prefer the same territory, then no territory: pt-BR picks pt_BR, and pt-PT picks pt. Scripts work the same way,
+    # and a territory implies one: zh-CN picks cmn_Hans, since the bare cmn mixes both scripts.
+    script = wanted.effective_script if wanted.territory else wanted.script
+    for field, preferred in (("territory", wanted.territory), ("script", script)):
+        for value in (preferred, None):
             if closer := {name: each for name, each in matches.items() if getattr(each, field) == value}:
                 matches = closer
                 break

@@ -26,6 +26,7 @@ class Tokenizer(ABC):
     unknown_id: int | None = None
     languages: tuple[str, ...] = ()  # The model's codes for the languages that it has a token or a tag for.
     needs_languages: ClassVar[bool] = False
+    source_language: str | None = None  # The language that it was made to read, if its files name one.
     # The ids with which every source and every target begins.
     source_start: tuple[int, ...] = ()
     target_start: tuple[int, ...] = ()

@@ -21,6 +21,7 @@ from transformer.text.languages import HAN_OR_KANA
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.families import (
     FAIRSEQ_SENTENCEPIECE_FILE,
+    START_IDS_FILE,
     T5_PRE_TOKENIZER,
     T5_SENTENCEPIECE_FILE,
     M2m100Tokenizer,
@@ -285,7 +286,9 @@ def _with_replacements(files: Files, definition: Definition, end_id: int, replac
 
     # transformers' T5Tokenizer would use its own decoder. PreTrainedTokenizerFast follows the file, so the file must
     # also have everything else that T5Tokenizer would supply.
-    definition |= {"post_processor": eos_post_processor(end_id), "pre_tokenizer": T5_PRE_TOKENIZER}
+    definition["pre_tokenizer"] = T5_PRE_TOKENIZER
+    if START_IDS_FILE not in files:
+        definition["post_processor"] = eos_post_processor(end_id)
     settings = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"} | read_tokenizer_config(files)
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
     return with_definition(files, definition) | {TOKENIZER_CONFIG_FILE: json.dumps(settings).encode()}

@@ -8,6 +8,7 @@ from dataclasses import asdict, replace
 from typing import ClassVar
 
 import msgspec
+from tokenizers import decoders
 
 from transformer.errors import TransformerError, first_line, import_extra
 from transformer.tokenizers.base import Tokenizer, WithLanguageTags, WithLanguageTokens
@@ -22,6 +23,7 @@ from transformer.tokenizers.huggingface import (
     FastTokenizer,
     ImportedTokenizer,
     read_added_tokens,
+    read_start_ids,
     read_tokenizer_config,
     with_added_tokens,
     with_definition,
@@ -42,6 +44,8 @@ from transformer.tokenizers.sentencepiece import (
 
 T5_SENTENCEPIECE_FILE = "spiece.model"
 FAIRSEQ_SENTENCEPIECE_FILE = "sentencepiece.bpe.model"
+# An import writes this file, so a run that was stored without it keeps the ids that it was trained on.
+START_IDS_FILE = "start_ids.json"
 DEFAULT_SENTINELS = 100
 MASK = "<mask>"
 
@@ -95,7 +99,7 @@ M2M_LANGUAGE_SETS = {"m2m100": M2M_100, "wmt21": WMT_21}
 
 
 class T5Tokenizer(FastTokenizer, WithLanguageTags):
-    """The tokenizer of T5, Flan-T5, mT5 and MADLAD-400."""
+    """The tokenizer of T5, Flan-T5, mT5 and MADLAD-400, and that of CodeT5, which puts `<s>` before each text."""
 
     kind = "t5"
     file_choices = ((TOKENIZER_FILE,), (T5_SENTENCEPIECE_FILE,))
@@ -106,12 +110,17 @@ class T5Tokenizer(FastTokenizer, WithLanguageTags):
         super().__init__(files)
         tags = (MADLAD_LANGUAGE_TAG.fullmatch(piece.lstrip("▁")) for piece in self._pieces.values() if "<2" in piece)
         self.languages = tuple(dict.fromkeys(tag[1] for tag in tags if tag))
-        self._has_line_break = any(token.content == "\n" for token in self.added)
+        self.source_start = self.target_start = tuple(json.loads(files.get(START_IDS_FILE, b"[]")))
+        # SentencePiece, which most were trained with, drops spaces at the ends. Some of their files don't.
+        self._stripped = " " if any(token.content == "\n" for token in self.added) else None
+        if self.source_start and isinstance(self._tokenizer.decoder, decoders.ByteLevel):
+            self._stripped = ""
 
     @classmethod
     def complete_files(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
         if TOKENIZER_FILE in files:
-            return files
+            start = read_start_ids(files)
+            return {**files, START_IDS_FILE: json.dumps(start).encode()} if start else files
         proto = read_sentencepiece(files[T5_SENTENCEPIECE_FILE], T5_SENTENCEPIECE_FILE, "UNIGRAM")
         pieces, unknown_id = scored_pieces(proto), proto.trainer_spec.unk_id
         count = read_tokenizer_config(files).get("extra_ids", DEFAULT_SENTINELS)
@@ -132,8 +141,7 @@ class T5Tokenizer(FastTokenizer, WithLanguageTags):
         return self.encode_target([self._add_tag(text) for text in texts])
 
     def encode_target(self, texts: Sequence[str]) -> list[list[int]]:
-        # SentencePiece, which the model was trained with, drops spaces at the ends. Some of these files don't.
-        return super().encode_target([text.strip(" ") if self._has_line_break else text.strip() for text in texts])
+        return super().encode_target([text.strip(self._stripped) for text in texts])
 
     def split_language_tag(self, text: str) -> tuple[str, str]:
         return super().split_language_tag(text) if self.languages else ("", text)
@@ -217,6 +225,7 @@ class MarianTokenizer(SentencePieceTokenizer, WithLanguageTags):
         processor = import_extra("sentencepiece", "sentencepiece", "A Marian model").SentencePieceProcessor
         self._source, self._target = (processor(model_proto=files[name]) for name in ("source.spm", "target.spm"))
         self._set_vocabulary(json.loads(files["vocab.json"]), CONTROL_TOKENS)
+        self.source_language = str(read_tokenizer_config(files).get("source_lang") or "") or None
         self.languages = tuple(piece[2:-2] for piece in self._text_ids if self.tag_pattern.fullmatch(piece))
 
     def encode_source(self, texts: Sequence[str]) -> list[list[int]]:

@@ -43,10 +43,11 @@ class AddedToken:
     normalized: bool = False
 
 
-class _AddedTokensOnly(msgspec.Struct):
-    """Reads only the added tokens of `tokenizer.json`, and skips its long vocabulary."""
+class _WithoutVocabulary(msgspec.Struct):
+    """Reads the small parts of `tokenizer.json`, and skips its long vocabulary."""
 
     added_tokens: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    post_processor: Definition | None = None
 
 
 def with_definition(files: Mapping[str, bytes], definition: Definition) -> dict[str, bytes]:
@@ -55,6 +56,17 @@ def with_definition(files: Mapping[str, bytes], definition: Definition) -> dict[
 
 def read_tokenizer_config(files: Mapping[str, bytes]) -> dict[str, Any]:
     return json.loads(files.get(TOKENIZER_CONFIG_FILE, b"{}"))
+
+
+def read_start_ids(files: Mapping[str, bytes]) -> list[int]:
+    """Return the ids that the post-processor of `tokenizer.json` puts before every text."""
+    post_processor = msgspec.json.decode(files[TOKENIZER_FILE], type=_WithoutVocabulary).post_processor
+    definition = {"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}, "post_processor": post_processor}
+    encoding = tokenizers.Tokenizer.from_buffer(msgspec.json.encode(definition)).encode("a")
+    text = encoding.special_tokens_mask.index(0)
+    if (end := encoding.tokens[text + 1 :]) not in ([], ["</s>"]):
+        raise ValueError(f"its post-processor ends each text with {' '.join(end)}, and only </s> is supported.")
+    return encoding.ids[:text]
 
 
 def with_added_tokens(files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -80,7 +92,7 @@ def read_added_tokens(files: Mapping[str, bytes]) -> list[AddedToken]:
         listed += [
             {"id": token, "content": text, "normalized": True} for text, token in read(ADDED_TOKENS_FILE).items()
         ]
-    listed += msgspec.json.decode(files.get("tokenizer.json", b"{}"), type=_AddedTokensOnly).added_tokens
+    listed += msgspec.json.decode(files.get("tokenizer.json", b"{}"), type=_WithoutVocabulary).added_tokens
     listed += [entry | {"id": int(token)} for token, entry in settings.get("added_tokens_decoder", {}).items()]
 
     by_id = {token: AddedToken(token, text) for text, token in read("vocab.json").items() if text in special}

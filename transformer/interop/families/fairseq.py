@@ -10,8 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, Tensors, UnsupportedSetting
-from transformer.model.config import Activation, ModelConfig
+from transformer.interop.families.family import (
+    ACTIVATIONS,
+    Family,
+    HuggingFaceFormat,
+    Settings,
+    Tensors,
+    UnsupportedSetting,
+)
+from transformer.model.config import ModelConfig
 from transformer.terminal import note
 from transformer.tokenizers.families import (
     BartTokenizer,
@@ -21,15 +28,6 @@ from transformer.tokenizers.families import (
     NllbTokenizer,
 )
 
-ACTIVATIONS: dict[str, Activation] = {
-    "relu": "relu",
-    "gelu": "gelu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-    "silu": "swish",
-    "swish": "swish",
-}
 TABLE_ALIASES = ("model.shared.weight", "model.encoder.embed_tokens.weight", "model.decoder.embed_tokens.weight")
 OUTPUT_BIAS = "final_logits_bias"
 LENGTH_SETTING = "max_position_embeddings"

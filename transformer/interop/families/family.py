@@ -4,12 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformer.model.config import ModelConfig
+from transformer.model.config import Activation, ModelConfig
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.bpe import BpeTokenizer
 
 Settings = dict[str, Any]  # The contents of a config.json.
 Tensors = dict[str, Any]  # The keys are transformers' names.
+ACTIVATIONS: dict[str, Activation] = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "silu": "swish",
+    "swish": "swish",
+}
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,13 @@
 
 from dataclasses import replace
 
-from transformer.interop.families.family import Family, HuggingFaceFormat, Settings, UnsupportedSetting
+from transformer.interop.families.family import ACTIVATIONS, Family, HuggingFaceFormat, Settings, UnsupportedSetting
 from transformer.model.config import Activation, ModelConfig
 from transformer.tokenizers.families import T5Tokenizer
 
-FEED_FORWARDS: dict[str, tuple[Activation, bool]] = {
-    "relu": ("relu", False),
-    "gelu": ("gelu", False),
-    "gated-gelu": ("gelu_tanh", True),
-    "gated-relu": ("relu", True),
-    "gated-silu": ("swish", True),
-}
-
 
 def read_config(settings: Settings) -> ModelConfig:
-    feed_forward = settings.get("feed_forward_proj", "relu")
-    if feed_forward not in FEED_FORWARDS:
-        raise UnsupportedSetting("feed_forward_proj", feed_forward)
-    activation, gated = FEED_FORWARDS[feed_forward]
+    activation, gated = _read_feed_forward(settings)
     tied = settings.get("tie_word_embeddings", True)
     return ModelConfig(
         vocab_size=settings["vocab_size"],
@@ -49,8 +38,18 @@ def read_config(settings: Settings) -> ModelConfig:
     )
 
 
+def _read_feed_forward(settings: Settings) -> tuple[Activation, bool]:
+    """`feed_forward_proj` only sets the defaults of `dense_act_fn` and `is_gated_act`, as in transformers."""
+    projection = str(settings.get("feed_forward_proj", "relu"))
+    default = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+    if (activation := str(settings.get("dense_act_fn", default))) not in ACTIVATIONS:
+        setting = "dense_act_fn" if "dense_act_fn" in settings else "feed_forward_proj"
+        raise UnsupportedSetting(setting, settings[setting])
+    return ACTIVATIONS[activation], bool(settings.get("is_gated_act", projection.startswith("gated-")))
+
+
 def write_config(config: ModelConfig) -> Settings:
-    names = {kind: name for name, kind in FEED_FORWARDS.items()}
+    activation = {"gelu_tanh": "gelu_new", "swish": "silu"}.get(config.activation, config.activation)
     return {
         "architectures": ["T5ForConditionalGeneration"],
         "vocab_size": config.vocab_size,
@@ -64,7 +63,9 @@ def write_config(config: ModelConfig) -> Settings:
         "layer_norm_epsilon": config.norm_epsilon,
         "relative_attention_num_buckets": config.relative_buckets,
         "relative_attention_max_distance": config.relative_max_distance,
-        "feed_forward_proj": names.get((config.activation, config.gated), "relu"),
+        "feed_forward_proj": "gated-" + activation.removesuffix("_new") if config.gated else activation,
+        "dense_act_fn": activation,
+        "is_gated_act": config.gated,
         "tie_word_embeddings": config.tie_output,
         "scale_decoder_outputs": config.scale_output,
     }
