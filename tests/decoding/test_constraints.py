@@ -39,16 +39,8 @@ def test_the_search_writes_mask_tokens_that_the_model_never_would(model):
     assert protected[0].flags == [] and protected[1] == plain[1]
 
 
-def test_a_strings_sentences_are_translated_apart_unless_it_has_tags(model):
-    pipeline = model.pipeline({"protect": True, **OPTIONS})
-    lines = pipeline.prepare(
-        ["Delete {name}? It is old.", "Delete <b>it? It</b> is old.", "Delete it? It is old.", "Gone. %s"]
-    )
-    assert [len(line.sentences) for line in lines] == [2, 1, 1, 1]
-
-
 def test_details_place_a_mask_token_at_its_span(model):
-    line = f"{SOURCES[0]} {{name}}"
+    line = f"{{name}} {SOURCES[0]}"
     (found,) = model.translate_detailed([line], protect=True, details=True, **OPTIONS)
     assert [found.text] == model.translate([line], protect=True, **OPTIONS)
     assert "{name}" in "".join(dict.fromkeys(found.text[slice(*each.output)] for each in found.tokens if each.output))
@@ -65,9 +57,15 @@ def test_a_term_is_used_and_other_lines_are_unchanged(model):
     assert model.translate(lines[:1], glossary={term: plain[0][1:3]}, **OPTIONS) == plain[:1]
 
 
+def test_a_term_in_the_plural_is_used_or_flagged(model):
+    line, glossary = "I will buy two cats.", {"cat": "Zebra"}
+    assert "Zebra" in model.translate([line], glossary=glossary, **OPTIONS)[0]
+    assert "missing_term" in model.translate_detailed([line], glossary=glossary, max_length=2, **OPTIONS)[0].flags
+
+
 def test_a_term_that_has_no_room_is_flagged_and_a_span_is_placed_all_the_same(model):
     glossary = {SOURCES[0].split()[0]: "Zebra"}
-    (found,) = model.translate_detailed([SOURCES[0] + " %s"], glossary=glossary, protect=True, max_length=2, **OPTIONS)
+    (found,) = model.translate_detailed(["%s " + SOURCES[0]], glossary=glossary, protect=True, max_length=2, **OPTIONS)
     assert {"missing_term", "guessed_span"} <= set(found.flags) and found.text.count("%s") == 1
 
 
@@ -80,7 +78,7 @@ def test_a_term_stays_inside_its_tags(model):
     first, term, *rest = SOURCES[0].split()
     line = f"{first} <b>{term}</b> {' '.join(rest)}"
     pipeline = model.pipeline({"protect": True, "glossary": {term: "Zebra"}, **OPTIONS})
-    pipeline._mask_tokens = default_mask_tokens(bool)  # This model doesn't copy brackets unless it is forced to.
+    pipeline._mask_tokens = lambda: default_mask_tokens(bool)  # This model copies brackets only if it is forced to.
     (found,) = pipeline.translate(pipeline.prepare([line]))
     assert re.search("<b>.*Zebra.*</b>", found.text) and "guessed_span" not in found.flags
 
@@ -94,7 +92,7 @@ def test_a_glossary_is_not_applied_to_mask_tokens(model):
 
 
 def test_lines_of_spans_alone_are_copied(model):
-    lines = ["<b>%s</b>: {n}", "{n, plural, one {# cat} other {# cats}}"]
+    lines = ["<b>%s</b>: {n}", "{0,choice,1#cat|1<cats}"]
     found = model.translate_detailed(lines, protect=True, **OPTIONS)
     assert [each.text for each in found] == lines
     assert [each.flags for each in found] == [["no_words"], ["no_words", "untranslated_span"]]
@@ -115,13 +113,14 @@ def test_mistakes_are_named(model, options, message):
         model.translate(["a"], **options)
 
 
-def test_the_command_points_to_the_option_and_resumes_only_with_the_same_glossary(run_folder, tmp_path, cli):
+def test_the_command_flags_a_lost_span_and_resumes_only_with_the_same_glossary(run_folder, tmp_path, cli):
     source = write_lines(tmp_path / "in.txt", [f"{SOURCES[0]} {{name}}", SOURCES[1]])
     glossary, output = write_lines(tmp_path / "terms.tsv", [f"{SOURCES[0].split()[0]}\tZebra"]), tmp_path / "out"
     command = "decode", "--model", run_folder, "--input", source, "--output", output, "--format", "jsonl"
     command += "--beam", 1, "--batch-size", 1, "--devices", 2, "--precision", "float32", "--glossary", glossary
+    command += ("--no-protect",)
     status, _, stderr = cli(*command)
-    assert status == 0 and "lost_span on 1" in stderr and "--protect" in stderr
+    assert status == 0 and "lost_span on 1" in stderr
     assert "Zebra" in json.loads(output.read_text().splitlines()[0])["text"]
     write_lines(glossary, ["a\tb"])
     status, _, stderr = cli(*command, "--resume")

@@ -22,7 +22,8 @@ def details_for(device_model, tokenizer, line, output, model_input=None, prefix=
     """Return the details of an output that the test chooses, instead of one that the model generates."""
     (source,), (target,) = tokenizer.encode_source([prefix + (model_input or line)]), tokenizer.encode_target([output])
     passage = Passage(model_input or line, source[:-1][:max_tokens] + source[-1:], target)
-    (found,) = with_details([Decoded(line, [passage], Translation(output))], device_model, tokenizer, translates)
+    translation = Translation(output, flags=["unknown_tokens"] * (tokenizer.unknown_id in source))
+    (found,) = with_details([Decoded(line, [passage], translation)], device_model, tokenizer, translates)
     return found
 
 
@@ -95,6 +96,7 @@ def test_unknown_characters_are_named_once_and_a_language_tag_is_never_linked():
 def test_the_command_adds_fields_only_when_asked_and_gives_flags_with_text(cli, run_folder, tmp_path):
     source = write_lines(tmp_path / "in.txt", ["I will buy 457 cats."])
     command = ["decode", "--model", run_folder, "--input", source, "--precision", "float32", "--devices", 2]
+    command.append("--no-protect")  # The vocabulary lacks these digits, so they would be carried over.
     plain, found = (json.loads(cli(*command, "--format", "jsonl", *more)[1]) for more in ([], ["--details"]))
     assert found.keys() - plain.keys() == NEW_FIELDS
     assert list(found["tokens"][0]) == ["piece", "log_prob", "output", "source"]

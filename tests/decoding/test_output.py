@@ -171,7 +171,7 @@ def test_any_name_can_be_resumed(decode, tmp_path, name):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
 def test_a_full_disk_names_the_file(decode):
     status, _, stderr = decode("/dev/full")
-    assert (status, stderr.splitlines()[1:]) == (2, ["error: /dev/full: No space left on device."])
+    assert (status, stderr.splitlines()[2:]) == (2, ["error: /dev/full: No space left on device."])
 
 
 def test_what_a_reader_leaves_out_is_shown(cli, run_folder, tmp_path):

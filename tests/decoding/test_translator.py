@@ -104,7 +104,10 @@ def test_the_length_at_which_lines_are_split_can_be_set(model):
 def test_spacing_and_typography_change_nothing(model):
     line = SOURCES[0]
     variants = [f"\t{line}", f" {line} ", line.replace(" ", "\u00a0"), line.replace(" ", " \u200b "), f"\ufeff{line}"]
-    assert model.translate_detailed(variants) == model.translate_detailed([line] * len(variants))
+    (plain,) = model.translate_detailed([line])
+    texts = [f"\t{plain.text}", f" {plain.text} ", *[plain.text] * 3]
+    score = pytest.approx(plain.score, abs=1e-3)
+    assert model.translate_detailed(variants) == [replace(plain, text=text, score=score) for text in texts]
 
 
 def test_a_line_without_words_is_copied_and_flagged(model):
@@ -136,8 +139,11 @@ def test_output_that_loops_is_flagged(model):
     assert not has_repetition([1, 2, 3, 1, 2, 3, 4, 5, 5, 5])
 
 
-def test_line_breaks_in_the_output_become_spaces(model):
-    assert model.translate(SOURCES[:1], beam=1, forced_start="我\n们\u2028去")[0].startswith("我 们 去")
+@pytest.mark.parametrize("task", ["translate", "summarize", "generate"])
+def test_a_line_break_that_the_model_writes_stays_and_the_score_is_that_of_the_text(model, task):
+    (found,) = model.translate_detailed(SOURCES[:1], beam=1, forced_start="我\n们\u2028去", task=task)
+    assert found.text.startswith("我\n们\u2028去")
+    assert [found.score] == pytest.approx(model.score(SOURCES[:1], [found.text]), abs=1e-2)
 
 
 def test_a_model_that_favours_stopping_still_writes(run_folder):
@@ -156,9 +162,7 @@ def test_one_output_for_each_line_in_order(model, lines):
     found = model.translate_detailed(lines, beam=1)
     assert len(found) == len(lines)
     for line, translation in zip(lines, found, strict=True):
-        assert len(translation.text.splitlines()) == bool(
-            line.translate(dict.fromkeys(map(ord, INVISIBLE_CHARACTERS))).strip()
-        )
+        assert bool(translation.text) == bool(line.translate(dict.fromkeys(map(ord, INVISIBLE_CHARACTERS))).strip())
         (alone,) = model.translate_detailed([line], beam=1)
         assert (translation.text, translation.score) == (alone.text, pytest.approx(alone.score, abs=1e-3))
 
@@ -183,9 +187,14 @@ def test_streaming_is_lazy(model, monkeypatch):
     ("lines", "options", "cause"),
     [
         ("one string", {}, "list"),
+        ({"k": "text"}, {}, "not a dict"),
         ([None], {}, "Line 1 is NoneType"),
         (["a", "b" * 100_001], {}, "Line 2.*100,000"),
         (["a"], {"baem": 2}, "Did you mean 'beam'"),
+        (["a"], {"num_beams": 2}, "Did you mean 'beam'"),
+        (["a"], {"length_penalty": 1.0}, "Its exponent is alpha"),
+        (["a"], {"task": "chat"}, "one of generate, summarize, translate"),
+        (["a"], {"protect": False, "protect_pattern": ["a"]}, "can't go with --no-protect"),
         (["a"], {"beam": 1000}, "64"),
         (["a"], {"language": "zz"}, "--language can't be 'zz'"),
         (["a"], {"beam": 2, "n_best": 3}, "--n-best"),

@@ -25,6 +25,16 @@ def test_terms_match_as_whole_words_and_longest_first(text, found):
     assert [term.translation for term in Glossary(ENTRIES).find(text)] == found
 
 
+@pytest.mark.parametrize("text", ["Wear safety helmets.", "SAFETY HELMET RULES", "NO SAFETY HELMETS", "points of sale"])
+def test_a_term_is_found_in_capitals_and_in_the_plural_and_its_translation_may_be_too(text):
+    (term,) = Glossary({"safety helmet": "Schutzhelm", "point of sale": "Schutzhelm"}).find(text)
+    assert term.is_used_in("Die Schutzhelme") and term.is_used_in("SCHUTZHELM") and not term.is_used_in("Die Helme")
+
+
+def test_short_words_and_false_plurals_are_not_variants():
+    assert not Glossary({"it": "es", "us": "uns", "new": "neu"}).find("its US news")
+
+
 def test_an_entry_with_a_capital_matches_a_title():
     assert Glossary({"Sign in": "Anmelden"}).find("Sign In")
 

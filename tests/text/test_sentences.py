@@ -17,6 +17,13 @@ def test_the_language_matters():
     assert split_sentences("Er kam am 3. Mai an. Dann ging er.", "de") == ["Er kam am 3. Mai an.", "Dann ging er."]
 
 
+@pytest.mark.parametrize(
+    "first", ["Es war im 17. Jahrhundert.", "Это А. С. Пушкин.", "「行こう。」と言った。", '"Why?" Tom asked.']
+)
+def test_other_languages_are_not_cut_too_often_when_no_language_is_given(first):
+    assert split_sentences(f"{first} OK.", "en") == [first, "OK."]
+
+
 def test_chinese_is_joined_without_spaces():
     assert split_sentences("下雨了。你好吗？", "en") == ["下雨了。", "你好吗？"]
     assert join_sentences(["下雨了。", "你好吗?", "Tom 来了。"]) == "下雨了。你好吗?Tom 来了。"

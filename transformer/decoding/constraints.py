@@ -23,9 +23,7 @@ from transformer.terminal import note
 from transformer.text.glossary import Glossary, Term
 from transformer.text.languages import is_letter
 from transformer.text.masking import MaskedSpan
-from transformer.text.placeholders import (
-    MaskTokens,
-)
+from transformer.text.placeholders import MaskTokens
 from transformer.text.unmasking import has_mask_tokens
 from transformer.tokenizers.base import Tokenizer
 

@@ -135,7 +135,8 @@ class _DetailsBuilder:
         if "unknown_tokens" not in line.translation.flags:
             return []
         tokenizer = self._tokenizer
-        characters = [each for each in dict.fromkeys(unicodedata.normalize("NFC", line.text)) if not each.isspace()]
+        text = unicodedata.normalize("NFC", tokenizer.split_language_tag(line.text)[1])
+        characters = [each for each in dict.fromkeys(text) if not each.isspace()]
         encoded = zip(characters, tokenizer.encode_source(characters), strict=True)
         # Marian's vocabulary can lack a piece although it has each of its characters.
         in_pieces = (

@@ -79,7 +79,9 @@ class Pipeline:
         self._max_source_length = options.max_source_length or generation_config.max_source_length
         self._has_warned = False
         self._language = base_language(options.language)
-        self._normalize = str if options.task == "generate" else normalize
+        # A prompt is left as it is, unless the run was trained on normalised prompts.
+        learnt_normalized = generation_config.source_habits and generation_config.options.get("task") == "generate"
+        self._normalize = str if options.task == "generate" and not learnt_normalized else normalize
         self._translates = options.task == "translate"
         # A source without words is copied, unless the model may have been trained on them, as for arithmetic.
         self._copies_wordless = self._translates and not corpus_stats.is_common(corpus_stats.wordless)

@@ -35,7 +35,7 @@ PROBE_TOKENS = 12
 
 # Most lines are one sentence with nothing to keep. This test lets them skip everything else in this module. It begins
 # with one class of characters, since `re` finds those fastest, and then looks at the context of each kind.
-_SIGNS = "`<${%@&\\\\_\t\n\r\v\f\u2028\u2029²³¹¼-¾\u2070-\u209f\u2100-\u218f\u2460-\u24ff\u3200-\u33ff"
+_SIGNS = "`<${%@&|\\\\_\t\n\r\v\f\u2028\u2029²³¹¼-¾\u2070-\u209f\u2100-\u218f\u2460-\u24ff\u3200-\u33ff"
 _MAY_NEED_SEGMENTING = re.compile(
     rf"[{_SIGNS}{TERMINATORS}:/-](?:(?<=[{_SIGNS}])|(?<=[{TERMINATORS}])\W{{0,20}}\w|(?<=:)[^\s\d]|(?<=/)\S|(?<=-)-)"
 )
@@ -116,9 +116,8 @@ class SegmentingPipeline(Pipeline):
     def _segment_line(self, whole: str, source: str, ids: list[int], index: int, allow_copy: bool) -> Line | None:
         """Return None if the line turns out to be one text that the model can take as it is."""
         tag, text = self._tokenizer.split_language_tag(whole)
-        if not has_words(text) and not (allow_copy and self._copies_wordless and not self._forced_start):
-            return None
-        if is_blank(self._tokenizer.split_language_tag(source)[1]):
+        may_copy = allow_copy and self._copies_wordless and not self._forced_start
+        if not (has_words(text) or may_copy) or is_blank(self._tokenizer.split_language_tag(source)[1]):
             return None
         segments, builder = self._segmenter.segment(text)
         shown = [self._shown(masked) for masked in segments.masked]
@@ -137,7 +136,7 @@ class SegmentingPipeline(Pipeline):
         ]
         flags = [flag for line in lines for flag in line.flags]
         flags += ["split"] * (len(ids) > self._max_source_length and len(lines) > 1)
-        flags += ["unknown_tokens"] * (segments.has_unknown and has_words(text))
+        flags += ["unknown_tokens"] * any(lines or has_words(each) for each in segments.unknown)
         return Line(
             [self._make_sentence(sentence.ids, index, part) for part, sentence in enumerate(sentences)],
             tuple(dict.fromkeys(flags or ["no_words"] * (not lines and not segments.terms))),

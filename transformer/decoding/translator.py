@@ -219,7 +219,8 @@ class Translator:
                 "Warning: this model has no language tokens, so --target-language doesn't change what it writes. "
                 "If it takes an instruction, give --prefix."
             )
-        language = parse_language(prompt.source_language) if prompt.source_language else None
+        source_language = prompt.source_language or self.tokenizer.source_language
+        language = parse_language(source_language) if source_language else None
         if language and overrides.get("language") is None:
             options = replace(options, language=language.language)
         return replace(options, **prompt._asdict())

@@ -4,7 +4,7 @@ A translation has another context, so unlike placeholders, they can't be found a
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from transformer.text.languages import HAN_OR_KANA, is_letter
@@ -13,13 +13,21 @@ from transformer.text.placeholders import Placeholder, blank_out, find_placehold
 MAX_LABEL_WORDS = 12
 MIN_WORD_LETTERS = 3  # Nearly any shorter string is a token of its own.
 
+# Any other name with a full stop in it may be two words that lack a space.
+_DOMAINS = "com|org|net|edu|gov|info|io|dev|ai|eu|uk|de|fr|ch|nl|cn|jp|ru"
+_EXTENSIONS = "txt|md|pdf|docx?|xlsx?|csv|tsv|jsonl?|xml|html?|ya?ml|toml|ini|log|png|jpe?g|svg|zip|gz|exe|py|js|sh"
 _MARKER = re.compile(
     r"(?<![\w:)\]])(?<!\w[\"'’”]):[A-Za-z_][A-Za-z_\d]+(?::(?!\S))?"  # Laravel has :name, and chats have :smile:.
     r"|(?<![^\s(\[\"'“‘])(?:(?:~|\.\.?)|/[A-Za-z_.-][\w.-]*)(?:/[\w.-]+)+/?(?<!\.)"  # This is a Unix path.
     r"|(?<![^\s(\[\"'“‘])--[a-z][a-z\d]*(?:-[a-z\d]+)*\b(?!.{0,80}\w--)"  # A command's option isn't a pair of dashes.
+    rf"|(?<![A-Za-z\d_.-])(?:[A-Za-z\d_-]++\.)+(?:{_DOMAINS}|{_EXTENSIONS})(?![A-Za-z\d])(?:/[!-~]*[A-Za-z\d/])?"
+    r"|(?<![^\s(])@[A-Za-z][A-Za-z\d_]+"  # This is a user's name in a chat.
     r"|(?<![A-Za-z\d_])_*[A-Za-z][A-Za-z\d]*(?:_+[A-Za-z\d]+)+(?![A-Za-z\d_])"  # This is a name in snake_case.
     r"|&&"  # In a label, this is a literal ampersand.
 )
+# Laravel and Vue put a bar between a message's plural forms. After other scripts, it may be a full stop.
+_BAR = re.compile(r"(?<=[^\s|\u0900-\u0dff]) ?\| ?(?:\[[\d*]+, ?[\d*]+\] ?)?(?=[^\s|])")
+_ESCAPED_APOSTROPHE = re.compile(r"\\'|&(?:apos|rsquo|#0*39|#x0*27|#8217);")
 _NUMBERED = re.compile(r"(?<![A-Z$])\$[1-9](?![.,]?\d|[A-Za-z])")
 _CLEAR_PRICE = re.compile(r"\$ \d|\$\d(?:[.,]?\d|[A-Za-z])|[A-Z]\$\d")
 _BEFORE_PRICE = re.compile(
@@ -43,7 +51,23 @@ def find_markers(text: str) -> list[Placeholder]:
             if (match[0] == "$1" or not among_prices)
             and not _BEFORE_PRICE.search(text, max(match.start() - 10, 0), match.start())
         ]
-    return sorted(Placeholder(*match.span(), match[0]) for match in (*numbered, *_MARKER.finditer(text)))
+    words = [Placeholder(*match.span(), match[0]) for match in (*numbered, *_MARKER.finditer(text))]
+    return sorted(words + [Placeholder(*match.span(), match[0], "break") for match in _BAR.finditer(text)])
+
+
+def unescape_apostrophes(text: str, placeholders: Sequence[Placeholder]) -> tuple[str, str]:
+    """Make the escaped apostrophes inside words plain, since a translation has others. Also return their escape."""
+    escape = ""
+    for span in reversed(placeholders):
+        is_inside = text[span.start - 1 : span.start].isalpha() and text[span.end : span.end + 1].isalpha()
+        if is_inside and _ESCAPED_APOSTROPHE.fullmatch(span.text):
+            text, escape = f"{text[: span.start]}'{text[span.end :]}", span.text
+    return text, escape
+
+
+def escape_apostrophes(translation: str, escape: str) -> str:
+    blanked = blank_out(translation, find_placeholders(translation))
+    return "".join(escape if seen == "'" else each for each, seen in zip(translation, blanked, strict=True))
 
 
 class Mnemonic(NamedTuple):

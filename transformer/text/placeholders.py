@@ -63,6 +63,7 @@ _PATTERNS = {
 _MAY_HAVE_PLACEHOLDER = regex.compile(r"[`<${%@&\\]|://|www\.")  # This cheap test rules out most lines.
 _UNNUMBERED_BRACES = regex.compile(r"\{(?:[:!][^{}]*)?\}")
 _CHOICE = regex.compile(r"[$#%]?\{\s*[\w.]+\s*,\s*(?P<type>plural|select|selectordinal|choice)\s*,")
+_WIKI_CHOICE = regex.compile(r"\{\{(?i:plural|gender):[^{}|]*\|")  # This is MediaWiki's syntax.
 _BRACE = regex.compile(r"[{}]")
 _BLOCK_TAGS = regex.compile(
     r"br|hr|p|div|li|[ou]l|d[ldt]|h[1-6]|t[dhr]|table|thead|tbody|caption|blockquote|section|article|header|footer"
@@ -135,11 +136,13 @@ def blank_out(text: str, spans: Iterable[Placeholder], blank: str = BLANK) -> st
 
 def has_choice(placeholder: str) -> bool:
     """Whether the placeholder chooses among messages of its own, as ICU's `plural` and `select` do."""
-    return _CHOICE.match(placeholder) is not None
+    return bool(_CHOICE.match(placeholder) or _WIKI_CHOICE.match(placeholder))
 
 
-def split_icu_argument(placeholder: str) -> list[str]:
-    """Split a `plural` or `select` into its syntax and its messages, which alternate. Java's `choice` gives nothing."""
+def split_choice(placeholder: str) -> list[str]:
+    """Split a choice into its syntax and its messages, which alternate. Java's `choice` gives nothing."""
+    if start := _WIKI_CHOICE.match(placeholder):  # The bars between its messages are breaks in any text.
+        return [start[0], placeholder[start.end() : -2], placeholder[-2:]]
     cuts, depth = [0], 0
     for brace in _BRACE.finditer(placeholder):
         depth += 1 if brace[0] == "{" else -1

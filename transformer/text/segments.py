@@ -16,7 +16,7 @@ import regex
 from transformer.text.glossary import Glossary, Term
 from transformer.text.languages import is_letter
 from transformer.text.layout import Block, find_blocks
-from transformer.text.markers import find_markers, remove_mnemonic
+from transformer.text.markers import escape_apostrophes, find_markers, remove_mnemonic, unescape_apostrophes
 from transformer.text.masking import MaskedText, hides_a_word, mask
 from transformer.text.placeholders import (
     BLANK,
@@ -25,7 +25,7 @@ from transformer.text.placeholders import (
     blank_out,
     find_placeholders,
     has_choice,
-    split_icu_argument,
+    split_choice,
 )
 from transformer.text.sentences import sentence_starts
 from transformer.text.unmasking import unmask
@@ -43,7 +43,7 @@ class Segments:
 
     masked: list[MaskedText] = field(default_factory=list)
     terms: list[Term] = field(default_factory=list)
-    has_unknown: bool = False  # Whether text is carried over because the vocabulary lacks it.
+    unknown: list[str] = field(default_factory=list)  # It is carried over, because the vocabulary lacks it.
     hides_words: bool = False  # Whether a placeholder holds words that should have been translated.
     closed_tags: frozenset[str] = frozenset()  # The names of the tags that are closed somewhere in the text.
 
@@ -74,13 +74,16 @@ class Segmenter:
         return [] if self.patterns is None else find_placeholders(text, self.patterns)
 
     def _block(self, block: Block, found: Segments) -> Builder:
-        text, mnemonic = block.text, None
+        text, mnemonic, escape = block.text, None, ""
+        if not self.vocabulary.reads_entities:
+            text, escape = unescape_apostrophes(text, self._placeholders(text))
         if self.patterns is not None and not block.gaps and ("&" in text or "_" in text):
             text, mnemonic = remove_mnemonic(text, blank_out(text, self._placeholders(text)), self.vocabulary.is_word)
         message = self._message(text, found)
 
         def build(outputs: Sequence[str]) -> tuple[str, bool]:
             translation, is_guessed = message(outputs)
+            translation = escape_apostrophes(translation, escape) if escape else translation
             return block.wrap(mnemonic.put_on(translation) if mnemonic else translation), is_guessed
 
         return build
@@ -88,19 +91,21 @@ class Segmenter:
     def _message(self, text: str, found: Segments, in_plural: bool = False) -> Builder:
         placeholders = self._placeholders(text)
         spans, terms = self._find_spans(text, placeholders, found, in_plural)
-        mask_tokens = MaskTokens([], [])
-        if any(span.kind != "break" for span in spans):
-            mask_tokens = self.mask_tokens().unused_in(" ".join(term.translation for term in terms))
         if not self.keeps_layout:
             spans = [span._replace(kind="mark") if span.kind == "break" else span for span in spans]
         if self.splits:
             spans = sorted(spans + self._sentence_gaps(text, spans))
+        if self.vocabulary.reads_entities:
+            spans, placeholders = _without_entities(spans), _without_entities(placeholders)
+        mask_tokens = MaskTokens([], [])
+        if any(span.kind not in ("break", "gap") for span in spans):
+            mask_tokens = self.mask_tokens().unused_in(" ".join(term.translation for term in terms))
         parts = mask(text, spans, mask_tokens, found.closed_tags)
         first = len(found.masked)
         found.masked += [part for part in parts if isinstance(part, MaskedText)]
         own = slice(first, len(found.masked))
         choices = {span.text: span for span in placeholders if has_choice(span.text)}
-        arguments = {each: self._icu_argument(text, span, found, in_plural) for each, span in choices.items()}
+        arguments = {each: self._choice(text, span, found, in_plural) for each, span in choices.items()}
 
         def build(outputs: Sequence[str]) -> tuple[str, bool]:
             translation, is_guessed = unmask(parts, outputs[own], self.patterns if placeholders else None)
@@ -131,7 +136,7 @@ class Segmenter:
             if self._must_insert(term, text[term.start : term.end])
         ]
         unknown = self.vocabulary.find_unknown(blank_out(text, spans)) if protects else []
-        found.has_unknown |= bool(unknown)
+        found.unknown += [span.text for span in unknown]
         return sorted(spans + unknown), terms
 
     def _must_insert(self, term: Term, source: str) -> bool:
@@ -159,13 +164,15 @@ class Segmenter:
                 gaps.append(Placeholder(end, start, text[end:start], "gap"))
         return gaps
 
-    def _icu_argument(self, text: str, span: Placeholder, found: Segments, in_plural: bool) -> Builder:
+    def _choice(self, text: str, span: Placeholder, found: Segments, in_plural: bool) -> Builder:
         """Translate each message of a `plural` or `select` argument, and copy its syntax."""
-        parts = split_icu_argument(span.text)
+        parts = split_choice(span.text)
         # An argument that touches a word holds only endings, as in file{n, plural, one {} other {s}}.
         if not parts or is_letter(text[span.start - 1 : span.start]):
             found.hides_words = True
             return _joined([span.text])
+        if span.text.startswith("{{"):
+            return _joined([parts[0], self._message(parts[1], found), parts[2]])
         in_plural |= re.search(r",\s*select\s*,", parts[0]) is None
         return _joined(
             [
@@ -173,6 +180,10 @@ class Segmenter:
                 for index, part in enumerate(parts)
             ]
         )
+
+
+def _without_entities(spans: Sequence[Placeholder]) -> list[Placeholder]:
+    return [span for span in spans if not (span.kind == "mark" and span.text.startswith("&"))]
 
 
 def _valid_icu(source: str, message: Builder) -> Builder:

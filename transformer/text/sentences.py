@@ -16,11 +16,18 @@ _QUOTED_QUESTION_OR_EXCLAMATION = re.compile(rf"[?!？！][{_MARKS}'’]+\s*$")
 
 TERMINATORS = ".?!。．？！｡‼⁇⁈⁉؟۔।॥։።፧။។"
 # A false split damages two sentences, so these cases overrule sentencex, which cuts at nearly every full stop.
-ABBREVIATIONS = frozenset(["Ms", "Mx", "Ft", "Cllr", "Atty", "Amb", "Vol", "Abs", "approx", "inkl"])
+ABBREVIATIONS = frozenset(["Ms", "Mx", "Ft", "Cllr", "Atty", "Amb", "Vol", "Abs", "approx", "inkl", "Mme", "Sra"])
 MAX_ABBREVIATION_LETTERS = 4  # Before a small letter, a word this short is taken for an abbreviation.
 CONTEXT = 40  # This many characters on each side of a cut are enough to judge it.
 _BEFORE_CUT = re.compile(r"(\w*)(\W*)$")
 _AFTER_CUT = re.compile(r"\W*(\w)")
+# A sentence goes on after a German ordinal, and after an initial in Cyrillic or Greek.
+_NO_END = re.compile(r"\b(?:(?i:d(?:e[mnrs]|ie|as)|[ai]m|zu[mr]|vom|beim|(?:sein|ihr)(?:e[mnrs]?)?) \d{1,3}|[Α-Я])\. $")
+_JAPANESE_PARTICLES = "とっのをがはにも"  # After a quotation, these carry its sentence on.
+_SPEAKER = re.compile(r"(?:[A-Z][\w.]* ){1,3}(?:said|says|asked|asks|replied|answered|shouted|cried|exclaimed)[.,]")
+# English rules, the default, would cut German at its abbreviations and dates. These words tell the two apart.
+_GERMAN = re.compile(r"(?i)\b(?:der|die|das|de[nm]|und|ist|ein(?:e[mnr]?)?|nicht|mit|von|zu[mr]?|im|am|sich|auf|für)\b")
+_ENGLISH = re.compile(r"(?i)\b(?:the|an?d?|is|are|was|of|to|not|with|for|i|you|it|he|she|we|they|that|at|on|by)\b")
 _MISSING_SPACE = re.compile(r"(?<![^ ])[a-z]{2,}[.?!][A-Z][a-z]* ")  # This is a typing mistake, unlike System.Text.
 
 
@@ -38,6 +45,8 @@ def split_sentences(text: str, language: str) -> list[str]:
 
 def sentence_starts(text: str, language: str) -> list[int]:
     """Return the offset of each sentence but the first."""
+    if language == "en" and (german := _GERMAN.findall(text)) and len(german) > len(_ENGLISH.findall(text)):
+        language = "de"
     starts = sorted({*_candidate_starts(text, language), *_starts_in_quotations(text, language)})
     has_capitals = not text.lstrip()[:1].islower()
     ends = [*starts[1:], len(text)]
@@ -51,10 +60,12 @@ def _is_start(text: str, start: int, end: int, has_capitals: bool) -> bool:
     word, marks = before.groups()
     if marks.isascii() and marks and not any(map(str.isspace, marks)) and after[1].isascii() and word.isascii():
         return _MISSING_SPACE.match(text, start - len(before[0])) is not None
-    if marks.strip() == "." and word in ABBREVIATIONS:
+    if (marks.strip() == "." and word in ABBREVIATIONS) or _NO_END.search(before.string):
+        return False
+    if after[1] in _JAPANESE_PARTICLES and marks.endswith(tuple("」』）")):
         return False
     if not after[1].islower():
-        return True
+        return not (_QUOTED_QUESTION_OR_EXCLAMATION.search(marks) and _SPEAKER.match(text, start))
     is_short = word != "" and len(word) <= MAX_ABBREVIATION_LETTERS and (has_capitals or not word.islower())
     return not (is_short and marks.strip().startswith(".")) and not _QUOTED_QUESTION_OR_EXCLAMATION.search(marks)
 

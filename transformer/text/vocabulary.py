@@ -51,6 +51,11 @@ class Vocabulary:
         """Replace the typographic marks that the vocabulary lacks with their plain forms."""
         return text.translate({ord(mark): PLAIN_FORMS[mark] for mark in PLAIN_FORMS.keys() & text if self.lacks(mark)})
 
+    @functools.cached_property
+    def reads_entities(self) -> bool:
+        """Moses' tokenizer writes every quote as an entity, so a model of such a corpus reads them as plain text."""
+        return self.lacks("'") and self.lacks('"') and not self.lacks("&apos;")
+
     def _unknown_units(self, text: str) -> Iterator[tuple[int, int]]:
         reached = 0
         for chunk in _CHUNK.finditer(text):
