@@ -37,6 +37,7 @@ WRONG = {
     "ja": (("zh",), ("en", "de", "ru")),
 }
 SIDES = {"tatoeba": ("en", "zh"), "multi30k": ("en", "de"), "tokenized": ("en", "de"), "kyoto": ("ja", "en")}
+COLUMNS = ("1", "2")  # Numbers say that the first row is a pair, even if it looks like a header.
 LOCALES = Path("/usr/share/locale")
 
 
@@ -139,9 +140,10 @@ def rates(
             noisy, kept = Path(scratch, "noisy.tsv"), Path(scratch, "kept.tsv")
             write_pairs(noisy, (pair for pair, _ in rows))
             command = [sys.executable, "-m", "transformer", "clean", "--input", noisy, "--output", kept]
+            command += ["--columns", *COLUMNS]
             command += ["--exclude", *(data / each for each in FILES[name][1]), *(["--model", model] if model else [])]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            left = Counter(read_pairs([str(kept)]).rows)
+            left = Counter(read_pairs([str(kept)], COLUMNS).rows)
         outcomes = defaultdict(list)
         uncounted = redundant([pair for pair, kind in rows if kind == "good"], read(data, FILES[name][1]))
         for pair, kind in rows:
