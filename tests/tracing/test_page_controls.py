@@ -9,11 +9,15 @@ from tests.tracing.traces import TOKENS, long_trace
 
 pytestmark = pytest.mark.browser
 
-PHONE, DESKTOP = (390, 720), (1280, 800)
+PHONE, DESKTOP = (360, 640), (1280, 800)
 # An element is in view if it is neither scrolled away nor covered.
 IN_VIEW = """element => {
     const { left, right, top, bottom } = element.getBoundingClientRect();
     return [left + 3, right - 3].every(x => element.contains(document.elementFromPoint(x, (top + bottom) / 2)));
+}"""
+FOCUSED_STOP = """() => {
+    const stop = document.activeElement.closest(".tokens, .strip, .matrix") ?? document.activeElement;
+    return stop.id || stop.className;
 }"""
 SCROLL_TO_CENTER = (
     "element => scrollBy(0, element.getBoundingClientRect().top + element.offsetHeight / 2 - innerHeight / 2)"
@@ -76,8 +80,8 @@ def test_a_click_pins_a_token_and_the_pointer_only_previews(browse, trace):
 def test_enter_pins_a_token_and_the_focus_only_previews(browse, trace):
     tab = browse(trace)
     first = numbers(tab, "encoder")
-    for _ in range(3):
-        tab.keyboard.press("Tab")
+    for key in ("Tab", "ArrowRight", "ArrowRight"):
+        tab.keyboard.press(key)
     check_encoder(tab, trace, "Preview of", 2)
     assert numbers(tab, "encoder") == first
     tab.keyboard.press("Enter")
@@ -166,18 +170,90 @@ def test_a_long_sentence_stays_in_view(browse, trace, size):
         assert all(tab.locator(control).evaluate(IN_VIEW) for control in ("#previous", "#next", "#step-number"))
 
 
-def test_special_tokens_are_explained(browse, trace):
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+@pytest.mark.parametrize("stack", ["encoder", "decoder"])
+def test_the_sticky_controls_leave_the_page_still(browse, trace, size, stack):
+    tab = browse(trace, size)
+    links = tab.locator(f"#{stack} .links").last
+    links.evaluate(SCROLL_TO_CENTER)
+    top, box = links.bounding_box()["y"], tab.locator(f"#{stack}-layer").bounding_box()
+    # Playwright's own click would scroll first.
+    tab.mouse.click(box["x"] + 5, box["y"] + 5)
+    for key in ("Escape", "Tab", "Shift+Tab", "ArrowDown", "Shift+Tab", "Tab"):
+        assert links.bounding_box()["y"] == pytest.approx(top, abs=1)
+        tab.keyboard.press(key)
+    assert tab.evaluate("[document.activeElement.id, document.activeElement.value]") == [f"{stack}-layer", "1"]
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_each_strip_is_one_tab_stop_and_the_focus_is_in_view(browse, trace, size):
+    tab = browse(trace, size)
+    encoder = ["token", "encoder-layer", "encoder-head", "strip queries", "strip keys", "matrix"]
+    decoder = ["previous", "step", "next", "decoder-layer", "decoder-head", *["strip queries", "strip keys"] * 2]
+    stops = ["embedding-tokens", *encoder, *decoder]
+    for key, expected in (("Tab", stops), ("Shift+Tab", stops[-2::-1])):
+        for stop in expected:
+            tab.keyboard.press(key)
+            assert tab.evaluate(FOCUSED_STOP) == stop
+            assert tab.locator(":focus").evaluate(IN_VIEW), stop
+            if stop in ("embedding-tokens", "strip queries", "matrix"):
+                tab.keyboard.press("End")  # Tab must leave the strip from any token, in either direction.
+
+
+@pytest.mark.parametrize("strip", ["#embedding-tokens", "#encoder .queries", ".matrix", "#decoder .queries"])
+def test_arrow_keys_move_within_a_strip_and_keep_the_token_in_view(browse, trace, strip):
+    tab = browse(trace, PHONE)
+    buttons = tab.locator(strip).first.locator("button")
+    last = buttons.count() - 1
+    buttons.first.focus()
+    forwards = [("ArrowDown" if strip == ".matrix" else "ArrowRight", index) for index in range(1, 25)]
+    ends = [("End", last), ("ArrowRight", last), ("ArrowLeft", last - 1), ("Home", 0), ("ArrowUp", 0)]
+    for key, index in forwards + ends:
+        tab.keyboard.press(key)
+        assert buttons.nth(index).evaluate(f"button => button.matches(':focus') && ({IN_VIEW})(button)"), (key, index)
+
+
+@pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+def test_a_step_shows_its_token_and_the_answer_so_far_beside_the_button(browse, trace, size):
+    tab = browse(trace, size)
+    tab.locator("#decoder .links").first.evaluate(SCROLL_TO_CENTER)
+    button = tab.locator("#next").bounding_box()
+    for step in range(1, TOKENS):
+        tab.mouse.click(button["x"] + 5, button["y"] + 5)
+        assert tab.text_content("#writes .piece") == trace.output_pieces[step]
+        assert tab.text_content("#so-far") == trace.partial_outputs[step]
+    assert tab.text_content("#so-far") == trace.output != trace.partial_outputs[TOKENS // 2]
+    for place in map(tab.locator, ("#writes .piece", "#so-far")):
+        assert place.evaluate(IN_VIEW) and abs(place.bounding_box()["y"] - button["y"]) < 80
+    assert tab.locator("#so-far").evaluate("box => box.scrollWidth - box.clientWidth - box.scrollLeft") <= 1
+
+
+@pytest.mark.parametrize("width", [320, 360, 620, 920])
+@pytest.mark.parametrize("family", ["post-norm", "t5"])
+def test_the_page_never_scrolls_sideways(browse, family, width):
+    trace, word = long_trace(family), "▁" + "Donaudampfschiff" * 4
+    pieces = {name: [word, *getattr(trace, name)[1:]] for name in ("source_pieces", "output_pieces")}
+    tab = browse(replace(trace, text=word, output=word, **pieces), (width, 640))
+    assert tab.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_special_tokens_attention_and_flags_are_explained(browse, trace):
     tab = browse(trace)
-    assert tab.locator("#legend dt").all_inner_texts() == ["▁", "</s>", "<start>", "<unk>", "龘 1/3"]
+    assert tab.locator("#legend dt").all_inner_texts() == ["▁", "</s>", "<start>", "<pad>", "<unk>", "龘 1/3"]
+    assert tab.locator("#attention-legend dt").all_inner_texts()[:3] == ["Q", "K", "V"]
+    assert "unknown_tokens" in trace.flags and tab.locator("#flags dt").all_inner_texts() == trace.flags
+    assert "text that the vocabulary can't spell" in tab.inner_text("#flags")
     assert f"wrote {trace.output_pieces.count('<unk>')} <unk>" in tab.inner_text("header")
     tab.fill("#step", str(trace.output_pieces.index("<unk>") + 1))
     assert "forbid the likelier tokens" in tab.inner_text("#choice")
-    assert "dropped from the answer" in tab.inner_text("#choice")
+    assert "the answer has \ufffd in its place" in tab.inner_text("#choice")
 
 
 def test_markup_in_the_users_text_stays_text(browse, trace):
     markup = "</script><img src=x>"
     pieces = [markup] * len(trace.source_ids), [markup] * TOKENS
-    tab = browse(replace(trace, text=markup, output=markup, source_pieces=pieces[0], output_pieces=pieces[1]))
+    texts = {"text": markup, "output": markup, "partial_outputs": pieces[1]}
+    tab = browse(replace(trace, source_pieces=pieces[0], output_pieces=pieces[1], **texts))
     assert tab.locator("img").count() == 0
-    assert all(markup in tab.inner_text(place) for place in ("#input", "#answer", ".matrix", ".caption", "#choice"))
+    for place in ("#input", "#answer", ".matrix", ".caption", "#choice", "#writes", "#so-far"):
+        assert markup in tab.inner_text(place)

@@ -6,7 +6,7 @@ import pytest
 
 import transformer
 from tests.support.runs import ROOT, SOURCES
-from tests.tracing.traces import long_trace, random_model
+from tests.tracing.traces import long_trace, random_model, tokenizer
 from transformer import TransformerError
 from transformer.tracing.render import format_summary, render_page
 
@@ -21,6 +21,7 @@ def check_against_decoding(name, text, prefix=None):
         decoded.input_tokens,
         decoded.output_tokens,
     )
+    assert trace.partial_outputs[-1] == trace.output and len(trace.partial_outputs) == len(trace.output_ids)
     assert trace.probabilities.argmax(axis=1).tolist() == trace.output_ids
     assert np.log(trace.probabilities.max(axis=1)).sum() == pytest.approx(decoded.score, abs=1e-3)
     for layer in trace.encoder + trace.decoder:
@@ -78,13 +79,22 @@ def test_what_cannot_be_traced_is_refused(run_folder, text, cause):
 
 
 def test_a_text_that_decoding_would_split_is_refused():
-    with pytest.raises(TransformerError, match="into 2 sentences"):
-        transformer.trace(random_model("pre-norm", options={"split_sentences": True}), "It is new. It is old.")
+    model, text = random_model("pre-norm"), "It is new. It is old."
+    with pytest.raises(TransformerError, match=r"into 2 sentences.*--task generate"):
+        transformer.trace(model, text)
+    assert transformer.trace(model, text, task="generate").source_ids == tokenizer().encode_source([text])[0]
+
+
+def test_placeholders_reach_the_model_unmasked_and_their_loss_is_explained():
+    text = "It is {name} at a@b.org"
+    trace = transformer.trace(random_model("pre-norm"), text)
+    assert trace.source_ids == tokenizer().encode_source([text])[0]
+    assert "<dt>lost_span</dt><dd>A placeholder" in render_page(trace)
 
 
 def test_the_summary_reports_unknown_tokens():
     trace = long_trace("post-norm")
     written = trace.output_pieces.count("<unk>")
-    assert "<unk>" not in trace.output
+    assert trace.output.count("\ufffd") == written > 0
     assert "The input has 1 <unk>" in format_summary(trace)
-    assert re.search(f"wrote {written} <unk>.* dropped from the answer", format_summary(trace))
+    assert re.search(f"wrote {written} <unk>.* in its place", format_summary(trace))

@@ -47,4 +47,5 @@ def long_trace(family):
     text, words = "龘", iter(" ".join(SOURCES).split())
     while len(tokenizer().encode_source([text])[0]) < TOKENS:
         text += " " + next(words)
-    return transformer.trace(random_model(family, options={"min_length": TOKENS - 1, "max_length": TOKENS}), text)
+    model = random_model(family, options={"min_length": TOKENS - 1, "max_length": TOKENS})
+    return transformer.trace(model, text, task="generate")

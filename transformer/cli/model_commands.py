@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from transformer.cli.flags import CheckpointFlags, PromptFlags, parse
+from transformer.decoding.options import Task
 from transformer.errors import TransformerError
 from transformer.settings import Count, File, Folder
 from transformer.terminal import note
@@ -43,6 +44,8 @@ class TraceFlags(CheckpointFlags, PromptFlags):
 
     text: str
     """The sentence, of at most 64 tokens."""
+    task: Task | None = None
+    """The default is the model's task, as in decoding. generate gives the model the text exactly as it is."""
     output: File | None = None
     """Also write an interactive page to this HTML file."""
 
@@ -73,7 +76,7 @@ def trace(arguments: Sequence[str]) -> None:
     flags = TraceFlags(**parse(TraceFlags, "trace", arguments))
     from transformer.tracing import recording, render
 
-    traced = recording.trace(flags.model, flags.text, checkpoint=flags.checkpoint, **flags.prompt)
+    traced = recording.trace(flags.model, flags.text, task=flags.task, checkpoint=flags.checkpoint, **flags.prompt)
     if flags.output:
         Path(flags.output).write_text(render.render_page(traced), encoding="utf-8")
         note(f"Wrote {flags.output}.")

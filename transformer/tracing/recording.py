@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from transformer.data.batching import Batch, pack_lists, power_of_two, teacher_forcing_batch
+from transformer.decoding.options import Task
 from transformer.decoding.pipeline import Line
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
@@ -59,6 +60,7 @@ class Trace:
     decoder_norm: Arrays = field(repr=False, default_factory=dict)
     output_bias: np.ndarray | None = field(repr=False, default=None)
     unknown_id: int | None = None
+    partial_outputs: list[str] = field(repr=False, default_factory=list)  # The output's text after each step.
 
 
 def trace(
@@ -68,12 +70,14 @@ def trace(
     prefix: str | None = None,
     source_language: str | None = None,
     target_language: str | None = None,
+    task: Task | None = None,
     checkpoint: str | int = "best",
 ) -> Trace:
     """Decode `text` greedily in float32, and record what every layer did. `model` is a loaded model or a name."""
     ready = _in_float32(model, checkpoint)
     prompt = {"prefix": prefix, "source_language": source_language, "target_language": target_language}
-    stored, request = ready.stored(), ready.pipeline({"beam": 1, **prompt})
+    # Masks would put tokens on the page that are not in the user's text, and restoring them takes a beam search.
+    stored, request = ready.stored(), ready.pipeline({"beam": 1, "protect": False, "task": task, **prompt})
     (line,) = request.prepare([text], allow_copy=False)
     sentence = _single_sentence(line, min(MAX_SOURCE_TOKENS, stored.generation_config.max_source_length))
     (hypotheses,) = request.search([sentence._replace(max_new_tokens=min(sentence.max_new_tokens, MAX_OUTPUT_TOKENS))])
@@ -111,6 +115,7 @@ def trace(
         probabilities=probabilities,
         output_bias=np.array(params["embedding"]["bias"]) if config.output_bias else None,
         unknown_id=stored.tokenizer.unknown_id,
+        partial_outputs=[stored.tokenizer.decode_output(output[: step + 1]) for step in range(len(output))],
     )
 
 
@@ -136,7 +141,10 @@ def _single_sentence(line: Line, limit: int) -> Sentence:
         count = f"{tokens:,}" if len(line.sentences) == 1 and not over_model_limit else "too many"
         raise TransformerError(f"The text has {count} tokens, and a trace of this model takes at most {limit}.")
     if len(line.sentences) > 1:
-        raise TransformerError(f"This model splits the text into {len(line.sentences)} sentences. Trace one at a time.")
+        raise TransformerError(
+            f"Decoding splits this text into {len(line.sentences)} sentences. "
+            "Trace one at a time, or give --task generate to let the model read them together."
+        )
     return line.sentences[0]
 
 

@@ -15,6 +15,13 @@ from transformer.tracing.stages import Row, Stack, Stage, decoder_stages, encode
 
 SIGNIFICANT_DIGITS = 5
 VALUES_SHOWN = 8  # The page shows this many values of each vector.
+FLAG_MEANINGS = {
+    "truncated": "The answer reached the maximum length before the model ended it.",
+    "repetition": "The answer repeats a phrase several times in a row, and the input doesn't.",
+    "unknown_tokens": "The input or the answer has <unk>: text that the vocabulary can't spell.",
+    "no_words": "The input has no letters.",
+    "lost_span": "A placeholder, tag or address of the input is missing from the answer. Decoding would keep it.",
+}
 
 Json = dict[str, Any]
 
@@ -59,11 +66,11 @@ def _summary_lines(trace: Trace) -> Iterator[str]:
 
 
 def _unknown_token_notes(trace: Trace) -> Iterator[str]:
-    """Report <unk> tokens, since neither the input nor the answer shows that text was lost to them."""
+    """Report <unk> tokens, since the input doesn't show that text was lost to them."""
     if count := sum(token == trace.unknown_id for token in trace.source_ids):
         yield f"The input has {count} <unk>: text that the vocabulary can't spell, and that the model never sees."
     if count := sum(token == trace.unknown_id for token in trace.output_ids):
-        yield f"The model wrote {count} <unk>, which stands for no known text and is dropped from the answer."
+        yield f"The model wrote {count} <unk>, which stands for no known text. The answer has \ufffd in its place."
 
 
 def _most_attended(weights: np.ndarray, pieces: list[str]) -> str:
@@ -80,17 +87,22 @@ def render_page(trace: Trace) -> str:
 
     # In a script element, only "<" can end the data.
     data = json.dumps(_page_data(trace), ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")
-    flags = [f"Flags: {', '.join(trace.flags)}."] if trace.flags else []
     return Template(asset("page.html")).substitute(
         text=html.escape(trace.text),
         output=html.escape(trace.output),
-        notes=html.escape(" ".join([*flags, *_unknown_token_notes(trace)])),
+        notes=html.escape(" ".join(_unknown_token_notes(trace))),
+        flags=_explain_flags(trace.flags),
         input_tokens=len(trace.source_ids),
         output_tokens=len(trace.output_ids),
         data=data,
         style=asset("page.css"),
         script=asset("page.js"),
     )
+
+
+def _explain_flags(flags: list[str]) -> str:
+    entries = "".join(f"<dt>{flag}</dt><dd>{html.escape(FLAG_MEANINGS.get(flag, ''))}</dd>" for flag in flags)
+    return f'<p>These flags warn that the answer may be wrong:</p><dl id="flags">{entries}</dl>' if flags else ""
 
 
 def _page_data(trace: Trace) -> Json:
@@ -101,6 +113,7 @@ def _page_data(trace: Trace) -> Json:
         "sourceIds": trace.source_ids,
         "output": trace.output_pieces,
         "outputIds": trace.output_ids,
+        "answers": trace.partial_outputs,
         "written": [START_LABEL, *trace.output_pieces[:-1]],
         "encoder": _stack_data(encoder_stages(trace), [_attention_weights(layer) for layer in trace.encoder]),
         "decoder": _stack_data(decoder_stages(trace), [_causal_attention_weights(layer) for layer in trace.decoder]),

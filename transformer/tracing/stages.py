@@ -20,7 +20,10 @@ ACTIVATIONS = {  # Each has a display name and a definition.
 ATTENTION = {  # Each kind has a heading and an explanation.
     "encoder": ("Self-attention", "Each token gathers from the tokens that matter to it."),
     "masked": ("Masked self-attention", "The newest token looks back as far as the start token, and never ahead."),
-    "cross": ("Cross-attention", "The newest token consults the source: K and V are made from the encoder's output."),
+    "cross": (
+        "Cross-attention",
+        "The newest token consults the source: the keys K and values V come from the encoder.",
+    ),
 }
 SUBSCRIPTS = "₁₂₃₄"
 
@@ -130,9 +133,12 @@ def _attention(config: ModelConfig, arrays: Arrays, x: Row, subscript: str, kind
     scale = f" / √{config.head_width}" if config.scale_attention else ""
     bias = " + bias(distance)" if config.positions == "relative" and kind != "cross" else ""
     mask = " + mask" if kind == "masked" else ""
+    terms = " The bias is learnt for each distance between two tokens." if bias else ""
+    terms += " The mask is −∞ for later tokens, which gives them no weight." if mask else ""
     explanation = (
-        f"{purpose} A head's attention weights are softmax(QKᵀ{scale}{bias}{mask}), and add up to 100%."
-        " Attention mixes the values V by each head's weights, then joins the heads through a learnt matrix."
+        f"{purpose} A head's attention weights are softmax(QKᵀ{scale}{bias}{mask}), and add up to 100%.{terms}"
+        " Q holds the queries and K the keys. Attention mixes the values V by each head's weights, then joins the heads"
+        " through a learnt matrix."
     )
     memory = "the encoder's output" if kind == "cross" else f"each token's {x.symbol}"
     output = Row(f"a{subscript}", f"Attention({x.symbol}, {memory})", "what all heads gathered", arrays["update"])

@@ -35,8 +35,48 @@ function tokenButtons(pieces, picker) {
   return pieces.map((text, index) => pickable(element("button", "token", piece(text)), index, picker));
 }
 
+function setTabStop(buttons, stop) {
+  buttons.forEach((button, index) => (button.tabIndex = index === stop ? 0 : -1));
+}
+
+// The tab stop is the button that has the focus, and otherwise the pinned one.
 function markPinned(buttons, pinned) {
   buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === pinned));
+  if (!buttons.includes(document.activeElement)) setTabStop(buttons, pinned);
+}
+
+// Makes the buttons in `box` a single stop for Tab. The arrow keys, Home and End move among them.
+// `coveredAbove` returns the height of the box's own sticky heading.
+function buttonGroup(box, buttons, name, coveredAbove = () => 0) {
+  box.setAttribute("role", "toolbar");
+  box.setAttribute("aria-label", name);
+  buttons.forEach((button, index) => {
+    const [before, after, last] = [index - 1, index + 1, buttons.length - 1];
+    const moves = { ArrowLeft: before, ArrowUp: before, ArrowRight: after, ArrowDown: after, Home: 0, End: last };
+    button.addEventListener("keydown", (event) => {
+      if (!(event.key in moves) || event.altKey || event.ctrlKey || event.metaKey) return;
+      event.preventDefault();
+      buttons[moves[event.key]]?.focus({ preventScroll: true });
+    });
+    button.addEventListener("focus", () => {
+      setTabStop(buttons, index);
+      // A button that moved between the press and the release of the mouse would lose the click.
+      if (!button.matches(":focus-visible")) return;
+      reveal(box, button, coveredAbove());
+      revealOnPage(button);
+    });
+    button.addEventListener("blur", () => {
+      setTabStop(buttons, buttons.findIndex((each) => each.getAttribute("aria-pressed") === "true"));
+    });
+  });
+}
+
+// Scrolls the page until `target` is clear of the sticky controls. The style sheet's scroll-padding can't do this,
+// since it would also move the page whenever those controls get the focus.
+function revealOnPage(target) {
+  const covered = (target.closest("section").querySelector(".controls")?.offsetHeight ?? 0) + 8;
+  const { top, bottom } = target.getBoundingClientRect();
+  window.scrollBy(0, Math.min(top - covered, Math.max(bottom + 8 - window.innerHeight, 0)));
 }
 
 // Scrolls only `box`, and only if it must: scrollIntoView would move the whole page too.
@@ -62,6 +102,12 @@ function linkView(queries, keys, unit, picker) {
   const svg = document.createElementNS("http://www.w3.org/2000/svg", "svg");
   const caption = element("p", "caption");
   const root = element("div", "links", caption, queryRow, svg, keyRow);
+  buttonGroup(queryRow, above, "Tokens that attend");
+  // This row has no buttons, but the arrow keys scroll it.
+  keyRow.tabIndex = 0;
+  keyRow.setAttribute("role", "group");
+  keyRow.setAttribute("aria-label", "Tokens that are attended to");
+  keyRow.addEventListener("focus", () => keyRow.matches(":focus-visible") && revealOnPage(keyRow));
   let shown = { query: 0, weights: [] };
 
   function drawLines() {
@@ -125,6 +171,7 @@ function matrixView(pieces, picker) {
   const columns = pieces.map((text, index) => element("th", "", ...label(text, index)));
   const head = element("thead", "", element("tr", "", element("th", "", "from ↓ to →"), ...columns));
   const root = element("div", "matrix", element("table", "", head, element("tbody", "", ...rows)));
+  buttonGroup(root, buttons, "Attention weights of every token", () => head.offsetHeight);
 
   function show(pinned, weights) {
     markPinned(buttons, pinned);
@@ -188,11 +235,19 @@ function showChoice({ pieces, columns, probabilities, others, logsumexp, chosen,
 
   const remarks = [
     chosen > 0 ? " The decoding settings forbid the likelier tokens here." : "",
-    unknown ? " It stands for no known text, and is dropped from the answer." : "",
+    unknown ? " It stands for no known text, so the answer has \ufffd in its place." : "",
     ends ? " That is end-of-sentence, so decoding stops." : "",
   ];
   const probability = ` (${percent(probabilities[chosen])}).`;
   byId("choice").replaceChildren(`Step ${step + 1} writes `, piece(pieces[chosen]), probability, ...remarks);
+  byId("writes").replaceChildren(element("small", "", "Writes "), piece(pieces[chosen]), probability);
+}
+
+// Shows the answer up to this step. If it doesn't fit, its end is shown, which is on the left in Arabic.
+function showAnswer(text) {
+  const box = byId("so-far");
+  box.textContent = text.replaceAll("\n", " ↵ ");
+  box.scrollLeft = getComputedStyle(box).direction === "rtl" ? -box.scrollWidth : box.scrollWidth;
 }
 
 // The rest joins the controls to the views. Only the controls record what is pinned, so the two can't disagree.
@@ -274,6 +329,7 @@ function startEncoder() {
   const encoder = stackView({ name: "encoder", control, first: 0, unit: "token", queries: data.source, attended });
   const buttons = tokenButtons(data.source, encoder.picker);
   byId("embedding-tokens").append(...buttons);
+  buttonGroup(byId("embedding-tokens"), buttons, "Input tokens");
   const matrix = matrixView(data.source, encoder.picker);
   byId("encoder").querySelector(".links").after(matrix.root);
   encoder.start(() => {
@@ -295,6 +351,7 @@ function startDecoder() {
     byId("previous").setAttribute("aria-disabled", step === 0);
     byId("next").setAttribute("aria-disabled", step === steps - 1);
     showChoice(data.choices[step], step);
+    showAnswer(data.answers[step]);
   });
 }
 
