@@ -84,7 +84,7 @@ def test_every_sentence_of_a_line_gets_both_languages_and_a_forced_start_comes_a
 
 
 def test_the_source_language_sets_the_splitter_unless_language_does(nllb):
-    text, options = "Er kam am 3. Oktober an.", {"split_sentences": True, "target_language": "en"}
+    text, options = "Berlin, 3. Oktober 1990.", {"split_sentences": True, "target_language": "en"}
     assert len(prepared_tokens(nllb, text, source_language="deu_Latn", **options)) == 1
     assert len(prepared_tokens(nllb, text, source_language="deu_Latn", language="en", **options)) == 2
 

@@ -64,7 +64,7 @@ def test_each_exported_tensor_has_the_role_that_its_name_gives_it(stored, folder
 def test_the_models_settings_are_followed_and_unknown_text_is_flagged(folder):
     model = transformer.load(folder, devices=2)
     known, unknown, blank = model.translate_detailed(
-        [">>cmn<< " + SOURCES[0], "🦙 {amount}", ">>cmn<< "], min_length=23, max_length=23
+        [">>cmn<< " + SOURCES[0], "🦙 {amount}", ">>cmn<< "], min_length=23, max_length=23, protect=False
     )
     assert known.output_tokens == 22  # The last token is a forced end-of-sentence, which isn't counted.
     assert "truncated" in known.flags

@@ -83,7 +83,7 @@ class Mnemonic(NamedTuple):
         letters = [index for index, each in enumerate(text) if each.isalpha() and not _NO_ALPHABET.match(each)]
         same = [index for index in letters if text[index].lower() == self.letter.lower()]
         if not same and (not letters or _NO_ALPHABET.search(text)):
-            label = translation.rstrip(".…:： ")
+            label = translation.rstrip(".。…:： ")
             return f"{label}({self.marker}{self.letter.upper()}){translation[len(label) :]}"
         best = min(same or letters, key=lambda index: (not text[index].isascii(), is_letter(text[index - 1 : index])))
         return translation[:best] + self.marker + translation[best:]

@@ -23,7 +23,7 @@ _BEFORE_CUT = re.compile(r"(\w*)(\W*)$")
 _AFTER_CUT = re.compile(r"\W*(\w)")
 # A sentence goes on after a German ordinal, and after an initial in Cyrillic or Greek.
 _NO_END = re.compile(r"\b(?:(?i:d(?:e[mnrs]|ie|as)|[ai]m|zu[mr]|vom|beim|(?:sein|ihr)(?:e[mnrs]?)?) \d{1,3}|[Α-Я])\. $")
-_JAPANESE_PARTICLES = "とっのをがはにも"  # After a quotation, these carry its sentence on.
+_JAPANESE_LINKS = "とっのをがはに-～"  # After a quotation or an unsure date, these carry the sentence on.
 _SPEAKER = re.compile(r"(?:[A-Z][\w.]* ){1,3}(?:said|says|asked|asks|replied|answered|shouted|cried|exclaimed)[.,]")
 # English rules, the default, would cut German at its abbreviations and dates. These words tell the two apart.
 _GERMAN = re.compile(r"(?i)\b(?:der|die|das|de[nm]|und|ist|ein(?:e[mnr]?)?|nicht|mit|von|zu[mr]?|im|am|sich|auf|für)\b")
@@ -62,7 +62,7 @@ def _is_start(text: str, start: int, end: int, has_capitals: bool) -> bool:
         return _MISSING_SPACE.match(text, start - len(before[0])) is not None
     if (marks.strip() == "." and word in ABBREVIATIONS) or _NO_END.search(before.string):
         return False
-    if after[1] in _JAPANESE_PARTICLES and marks.endswith(tuple("」』）")):
+    if marks.endswith(tuple("」』）？")) and text[start] in _JAPANESE_LINKS:
         return False
     if not after[1].islower():
         return not (_QUOTED_QUESTION_OR_EXCLAMATION.search(marks) and _SPEAKER.match(text, start))
