@@ -19,7 +19,8 @@ def resume(cli, tmp_path, monkeypatch):
     def resume(precision, *more, model="run"):
         output = write_lines(tmp_path / f"{precision}.txt", whole(precision).splitlines()[:5])
         files = "--model", FIXTURE / model, "--input", FIXTURE / "pairs.tsv", "--output", output
-        status, _, stderr = cli("decode", *files, "--devices", 2, "--resume", *(more or ("--beam", 1)))
+        as_then = "--devices", 2, "--no-split-sentences", "--no-protect"
+        status, _, stderr = cli("decode", *files, *as_then, "--resume", *(more or ("--beam", 1)))
         return status, output.read_text("utf-8"), stderr
 
     return resume

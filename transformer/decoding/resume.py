@@ -83,13 +83,20 @@ def read_record(output: Path) -> Record:
 def check_unchanged(output: Path, previous: Record, current: Record) -> None:
     params, tokenizer, *configs = current["model"]
     # A later release may have added fields to the configs of the same model.
-    configs = [{name: new.get(name) for name in old} for old, new in zip(previous["model"][2:], configs, strict=True)]
-    current = current | {"model": [params, tokenizer, *configs]}
+    configs = [_fields_of(old, new) for old, new in zip(previous["model"][2:], configs, strict=True)]
+    current = current | {"model": [params, tokenizer, *configs], "task": previous["task"] and current["task"]}
     if changed := [name.replace("_", " ") for name in current if previous.get(name) != current[name]]:
         raise TransformerError(
             f"{output}: can't be resumed, since these have changed: {', '.join(changed)}. "
             "Restore them, or leave out --resume to start again."
         )
+
+
+def _fields_of(old: Any, new: Any) -> Any:
+    """Leave out of `new` the fields that `old` lacks, at any depth."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {name: _fields_of(value, new.get(name)) for name, value in old.items()}
+    return new
 
 
 def _as_json(record: Record) -> Record:
