@@ -3,12 +3,16 @@ import os
 import random
 import threading
 
+import pyarrow as arrow
 import pytest
+from pyarrow import parquet
 
 from tests.support.noise import GOOD, noise, noisy_pairs
 from tests.support.runs import write_lines
 from transformer.cleaning import clean as clean_module
 from transformer.errors import TransformerError
+from transformer.files import lock_output
+from transformer.formats.detect import read_pairs
 
 
 def write_pairs(path, pairs):
@@ -147,3 +151,57 @@ def test_a_model_finds_misaligned_pairs(clean, tmp_path, run_folder):
     write_pairs(tmp_path / "pairs.tsv", misaligned)
     status, _, err = clean(*flags)
     assert status == 2 and "--model can tell only" in err
+
+
+RECORDS = [{"id": number, "en": source, "zh": target} for number, (source, target) in enumerate(GOOD[:40] + GOOD[:1])]
+
+
+@pytest.mark.parametrize(
+    "suffix", [".jsonl", ".jsonl.gz", ".json", ".csv.xz", ".tsv", ".tsv.zip", ".parquet", ".xlsx", ".txt.bz2"]
+)
+def test_the_outputs_suffix_chooses_its_format_and_other_fields_stay(clean, tmp_path, suffix):
+    write_lines(tmp_path / "pairs.jsonl", map(json.dumps, RECORDS))
+    assert clean("--input", "pairs.jsonl", "--output", f"kept{suffix}", "--rejected", f"rejected{suffix}")[0] == 0
+    assert list(read_pairs([f"kept{suffix}"]).rows) == GOOD[:40]
+    ids = read_pairs([f"kept{suffix}"], ["zh"], source_template="{id}").rows
+    assert [int(number) for number, _ in ids] == list(range(40))
+    assert list(read_pairs([f"rejected{suffix}"], ["reason"], source_template="{id}").rows) == [("40", "duplicate")]
+
+
+def test_records_keep_their_types_and_nesting(clean, tmp_path):
+    records = [{"id": [n, None], "translation": {"en": en, "zh": zh}} for n, (en, zh) in enumerate(GOOD[:40])]
+    write_lines(tmp_path / "pairs.jsonl", map(json.dumps, records))
+    clean("--input", "pairs.jsonl", "--output", "kept.jsonl")
+    assert list(map(json.loads, (tmp_path / "kept.jsonl").read_bytes().splitlines())) == records
+    table = arrow.Table.from_pylist(RECORDS).append_column("when", arrow.array(range(41), arrow.timestamp("ns")))
+    parquet.write_table(table, "pairs.parquet")
+    clean("--input", "pairs.parquet", "--output", "kept.parquet")
+    assert parquet.read_table("kept.parquet").equals(table.slice(0, 40))
+
+
+@pytest.mark.parametrize("row", ["{1}\t{2}\tCC BY", "{0}\t{1}\t9{0}\t{2}"])
+def test_tsv_without_a_header_keeps_its_layout(clean, tmp_path, row):
+    write_lines(tmp_path / "pairs.tsv", [row.format(number, *pair) for number, pair in enumerate(GOOD[:40])])
+    assert clean()[0] == 0
+    assert (tmp_path / "kept.tsv").read_bytes() == (tmp_path / "pairs.tsv").read_bytes()
+
+
+def test_the_languages_choose_the_columns(clean, tmp_path):
+    write_lines(tmp_path / "pairs.jsonl", (json.dumps({"zh": zh, "en": en}) for en, zh in GOOD[:40]))
+    assert clean("--input", "pairs.jsonl", "--source-language", "en", "--target-language", "zh")[0] == 0
+    assert rows(tmp_path / "kept.tsv") == GOOD[:40]
+
+
+def test_skip_turns_a_rule_off(clean, tmp_path):
+    write_pairs(tmp_path / "pairs.tsv", [*GOOD[:40], GOOD[0], ("Nothing follows.", "")])
+    report = json.loads(clean("--skip", "duplicate", "length", "--json")[1])
+    assert (report["kept"], report["reasons"]["empty"], "duplicate" in report["reasons"]) == (41, 1, False)
+
+
+@pytest.mark.parametrize("held", ["kept.tsv", "rejected.tsv"])
+def test_a_second_writer_is_refused_and_a_users_partial_file_stays(clean, tmp_path, held):
+    mine = write_lines(tmp_path / f"{held}.partial", ["Mine."])
+    with lock_output(held):
+        status, _, err = clean()
+    assert (status, "another command is writing" in err, (tmp_path / held).exists()) == (2, True, False)
+    assert (clean()[0], mine.read_text()) == (0, "Mine.\n")

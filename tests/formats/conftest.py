@@ -15,3 +15,8 @@ def save(tmp_path):
 @pytest.fixture
 def sample():
     return lambda name: str(Path(__file__).with_name("samples") / name)
+
+
+@pytest.fixture
+def small():
+    return lambda name: str(Path(__file__).parents[1] / "small" / name)

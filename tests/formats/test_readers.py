@@ -195,7 +195,6 @@ WARNED = {
     "many wider": ("a\tb\n" + "c\td\te\n" * 7, None, "7 rows wider than the first (lines 2, 3, 4, 5, 6, …)"),
     "stray tab in the first": ("1.\ta\tb\nc\td\n", None, "1 row narrower than the first (line 2)"),
     "title": ("Pairs\n\nen\tzh\na\tb\n", ["en", "zh"], "1 row above the header (line 1)"),
-    "quoted throughout": ('"a"\t"b"\n"c"\t"d"\n', None, "quotes around every text"),
     "quoted once": ('"a"\t"b"\nc\td\n', None, ""),
     "even": ("a\tb\tnote\n\nc\td\t\t\n", None, ""),
 }

@@ -204,3 +204,18 @@ REFUSED = {
 def test_refuses_naming_the_file_and_the_cause(save, name, contents, cause):
     with pytest.raises(TransformerError, match=f"{name}.*{cause}"):
         read(save(name, contents))
+
+
+def test_a_segment_of_xliff_2_in_its_initial_state_is_skipped_and_counted(save):
+    segment = '<unit><segment state="{}"><source>Save</source><target>{}</target></segment></unit>'
+    units = segment.format("initial", "Save") + segment.format("translated", "Speichern")
+    path = save("a.xlf", f'<xliff version="2.0" srcLang="en" trgLang="de"><file>{units}</file></xliff>')
+    assert read(path)[:2] == ([BLANK, ("Save", "Speichern")], {"without both languages": 1})
+
+
+@pytest.mark.parametrize(
+    ("escaped", "text"),
+    [(r"K\303\244se", "Käse"), (r"K\xc3\xa4se", "Käse"), ('\\303"\n"\\244', "ä"), (r"\042\134n\\101", '"\\n\\101')],
+)
+def test_octal_and_hex_escapes_are_decoded(save, escaped, text):
+    assert read(save("a.po", f'msgid "Cheese"\nmsgstr "{escaped}"\n'))[0] == [("Cheese", text)]

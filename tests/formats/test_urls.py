@@ -59,3 +59,21 @@ def test_a_server_without_range_requests(save, site, tmp_path, name):
 def test_a_refusal_is_a_plain_error(site, name, cause):
     with pytest.raises(TransformerError, match=f"{name}: .*{cause}"):
         list(read_pairs([site + name]).rows)
+
+
+@pytest.mark.parametrize("name", ["absent.tsv", "expired.tsv", "one.tsv", "bad.jsonl", "bad.zip", "bad.xlsx", "bad.po"])
+def test_no_message_shows_a_query_or_a_password(save, site, name):
+    for each in ("one.tsv", "bad.jsonl", "bad.zip", "bad.xlsx", "bad.po"):
+        save(each, "One line.\n")
+    with pytest.raises(TransformerError, match=name) as caught:
+        list(read_pairs([site.replace("//", "//ann:SECRET@") + name + "?sig=SECRET"]).rows)
+    assert "SECRET" not in str(caught.value)
+
+
+def test_decoding_neither_prints_nor_stores_a_query(save, site, cli, run_folder, model, monkeypatch, tmp_path):
+    monkeypatch.setattr("transformer.cli.flags.ModelFlags.load", lambda *_: model)
+    save("a.csv", "id,text\n1,I draw maps.\n2,\n")
+    files = "--input", site + "a.csv?sig=SECRET", "--output", tmp_path / "b.csv"
+    status, _, stderr = cli("decode", "--model", run_folder, *files, "--resume")
+    assert (status, "a.csv" in stderr, "SECRET" in stderr) == (0, True, False)
+    assert not any(b"SECRET" in path.read_bytes() for path in tmp_path.iterdir())

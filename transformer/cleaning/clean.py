@@ -31,6 +31,7 @@ from transformer.formats.corpus_writer import CorpusRow, CorpusWriter, corpus_fo
 from transformer.formats.detect import InputRows, read_pairs
 from transformer.formats.json import to_json
 from transformer.formats.lines import STDIN, InputFile, display_name, is_stream
+from transformer.formats.names import prompt_languages
 from transformer.formats.writers import check_destination
 from transformer.settings import flag
 from transformer.terminal import excerpt, note, plural, progress
@@ -116,7 +117,7 @@ def clean_file(
         for path in outputs.values():
             stack.enter_context(lock_output(path))
         excluded = ExcludedTexts(exclude, corpus.columns, corpus.encoding)
-        rows, count, names = stack.enter_context(_sample_and_reread(corpus, sample))
+        rows, count, names = stack.enter_context(_sample_and_reread(corpus, prompt_languages(prompt), sample))
         if not sample.pairs:
             raise TransformerError(f"{name}: the corpus is empty. No pair has text on both sides.")
         filters = fit_filters(sample.pairs, codes, skip)
@@ -159,7 +160,7 @@ def _check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _sample_and_reread(
-    corpus: Corpus, sample: PairSample
+    corpus: Corpus, codes: tuple[str | None, str | None], sample: PairSample
 ) -> Iterator[tuple[Iterator[CorpusRow], int, tuple[str, ...] | None]]:
     """Fill the sample. Then yield a second pass, the number of rows and the names of the two columns.
 
@@ -170,7 +171,7 @@ def _sample_and_reread(
 
     def read() -> Table:
         needs_records = is_read_once or bool(tables)
-        table = read_pairs(corpus.paths, columns, corpus.encoding, whole_records=needs_records)
+        table = read_pairs(corpus.paths, columns, corpus.encoding, languages=codes, whole_records=needs_records)
         rows: Iterator[Any] = table.with_records() if needs_records else zip(table.rows, itertools.repeat(None))
         if not tables:  # Only the first pass feeds the sample.
             rows, copy = itertools.tee(rows)

@@ -12,6 +12,7 @@ from transformer.decoding.files import FileOptions, decode_file
 from transformer.decoding.options import GENERATION_NAMES, SAMPLING, DecodeOptions
 from transformer.errors import TransformerError
 from transformer.formats.detect import read_pairs
+from transformer.formats.names import prompt_languages
 from transformer.settings import File
 
 Column = Annotated[str, "COLUMN"]
@@ -57,7 +58,8 @@ def score(arguments: Sequence[str]) -> None:
     from transformer.decoding.scoring import score_file
 
     settings = flags.input, flags.columns, flags.encoding, flags.source_template, task_of_prefix(flags.prefix or "")
-    read = functools.partial(read_pairs, *settings, stored_template=stored_template(flags.model))
+    languages = prompt_languages(flags.prompt)
+    read = functools.partial(read_pairs, *settings, stored_template=stored_template(flags.model), languages=languages)
     score_file(flags.input, read, flags.output, flags.format, flags.prompt, flags.load)
 
 

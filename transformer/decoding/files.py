@@ -167,7 +167,9 @@ def decode_file(
         check_destination(files.output, files.input)
     task = options.get("task") or task_of_prefix(options.get("prefix") or "")
     reading = read_options(files.source_template, task, stored_template)
-    reading = replace(reading, joins_sentences=options.get("split_sentences", reading.task != "generate"))
+    reading = replace(
+        reading, languages=(options.get("source_language"), None), joins_sentences=options.get("split_sentences", True)
+    )
     files = _resolve_format(files, encoding, reading)
     _check_options(files, options)
     source = _open_input(files, encoding, reading)
@@ -177,7 +179,7 @@ def decode_file(
     # A resumed decode keeps its precision, since auto may choose another on this machine, or in this release.
     model = load(previous["precision"] if previous and precision == "auto" else precision)
     task = model.resolve_options(options).task
-    if source.format and source.format.depends_on_task and task != reading.task:
+    if source.format and source.format.depends_on_task and task != (reading.task or "translate"):
         source = _open_input(files, encoding, replace(reading, task=task))
     pipeline = model.pipeline(source.format.options(options) if source.format else options)
     record = make_record(source.settings, model, pipeline.options) if source.settings else None

@@ -151,7 +151,7 @@ class Format:
 def select_fields(
     records: Iterator[Record], path: str, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS
 ) -> Table:
-    """Make a Table from JSON or Parquet records. The first record that is not blank decides which fields exist."""
+    """Make a Table from JSON or Parquet records. The fields are those of the first record, or of most."""
     blanks, head = 0, []
     for first in records:
         if first[1]:
@@ -169,7 +169,9 @@ def choose_fields(
     if not head:
         return (Column("", ()),) * count, []
     rows = [all_fields(record, where) for where, record in head]
-    texts = text_fields(head[0][1])
+    counts = Counter(name for _, record in head for name in text_fields(record))
+    first = text_fields(head[0][1])
+    texts = [name for name, times in counts.items() if name in first or 2 * times > len(head)]
     sample = {
         name: [text for row in rows if isinstance(row.get(name), str) and (text := row[name].strip())] for name in texts
     }

@@ -16,6 +16,7 @@ from transformer.formats.names import (
     is_language,
     is_single_word,
     kind_of,
+    names_language,
     normalize_name,
     role,
 )
@@ -40,6 +41,8 @@ class ReadOptions:
     template_is_stored: bool = False
     """A run's own template applies only to a table that has some of its fields."""
     task: str | None = None
+    languages: tuple[str | None, str | None] = (None, None)
+    """The codes of the source and the target language, which choose among columns that are named for languages."""
     joins_sentences: bool = True
     """Whether a sentence that runs over several cues is one text."""
     whole_records: bool = False
@@ -126,7 +129,12 @@ class ColumnChooser:
             return plain_columns(named)
         if prompt := self._instruction_column():
             return self._with_target(prompt, None)
-        return plain_columns(self._pair() if self._pairs else [self._source()])
+        source, target = map(self._language_column, self._options.languages)
+        if not self._pairs:
+            return plain_columns([source or self._source()])
+        first, second = (source, target) if source and target and source != target else self._pair()
+        is_reversed = source != target and (first == target or second == source)
+        return plain_columns([second, first] if is_reversed else [first, second])
 
     def warnings(self, chosen: Sequence[Column]) -> list[str]:
         """Warn if --columns takes an instruction without the input that belongs to it."""
@@ -189,6 +197,10 @@ class ColumnChooser:
                 f"--source-template and --columns {excerpt(source.fields[0])} {excerpt(targets[0])}."
             )
         return source, *plain_columns(targets)
+
+    def _language_column(self, code: str | None) -> str | None:
+        found = [name for name in self._sample if names_language(name, code) and self._kind(name) in ("text", "blank")]
+        return found[0] if len(found) == 1 else None
 
     def _kind(self, name: str) -> str:
         return kind_of(name, self._sample[name])

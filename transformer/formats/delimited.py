@@ -25,7 +25,7 @@ from transformer.formats.base import (
 )
 from transformer.formats.columns import HEAD_ROWS, NO_OPTIONS, ReadOptions, are_numbers
 from transformer.formats.grid import SEPARATORS, CellSelector, Row, column_indices
-from transformer.formats.lines import InputFile, check_text, cr_only_error
+from transformer.formats.lines import MAX_LINE_CHARACTERS, InputFile, check_text, cr_only_error, is_stream
 from transformer.terminal import error_excerpt
 
 # The csv module ends a row at a lone CR, so this replaces it during parsing. Decoded text never holds a surrogate.
@@ -33,6 +33,10 @@ CR_PLACEHOLDER = "\ud800"
 # A spreadsheet would run a cell that begins like this. Some trim the cell first, or accept the full-width signs too.
 FORMULA = r"[\t\r]|\s*[=+\-@＝＋－＠]"
 TABS_AND_NEWLINES = re.compile(r"[\t\r\n]+")
+# A quoted tab is taken for a separator, since a quotation may begin in a source and end in its target.
+QUOTED_CELL = re.compile(r'"((?:[^"\t]++|"")*+)"')
+OPEN_CELL = re.compile(r'"(?:[^"\t]++|"")*+')
+MAX_CELL_LINES = 100  # A quoted cell of TSV may run over this many lines.
 
 
 def read_csv(file: InputFile, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS) -> Table:
@@ -40,7 +44,7 @@ def read_csv(file: InputFile, columns: Sequence[str] | None, count: int, options
 
 
 def read_tsv(file: InputFile, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS) -> Table:
-    return CellSelector(file, *_split_tsv(file), is_tsv=True).table(columns, count, options)
+    return CellSelector(file, *_split_tsv(file, columns), is_tsv=True).table(columns, count, options)
 
 
 def split_csv(file: InputFile, columns: Sequence[str] | None) -> tuple[str, Iterator[Row]]:
@@ -54,9 +58,58 @@ def split_csv(file: InputFile, columns: Sequence[str] | None) -> tuple[str, Iter
     return separator, csv_rows(itertools.chain(head, lines), separator, file.name)
 
 
-def _split_tsv(file: InputFile) -> tuple[str, Iterator[Row]]:
-    """Return the separator and the rows. TSV has no quoting, since sentences often begin with a quotation mark."""
-    return "\t", ((number, line.split("\t")) for number, line in enumerate(file.lines(), 1))
+def _split_tsv(file: InputFile, columns: Sequence[str] | None) -> tuple[str, Iterator[Row]]:
+    """Return the separator and the rows. A stream with --columns may wait for the answer to each line."""
+    return "\t", _tsv_rows(file.lines(), may_read_ahead=not (columns and is_stream(file.path)))
+
+
+def _tsv_rows(lines: Iterator[str], may_read_ahead: bool) -> Iterator[Row]:
+    """A corpus has no quoting, and its sentences often begin with a quotation mark, so the csv module can't read it.
+
+    But Excel and pandas quote a cell that needs it, and R quotes every text. Only such quotes are removed.
+    """
+    number = 0
+    for line in lines:  # Blank lines are no evidence, and there may be any number of them.
+        if line.strip():
+            lines = itertools.chain([line], lines)
+            break
+        yield (number := number + 1), line.split("\t")
+    ahead = deque(itertools.islice(lines, HEAD_ROWS * may_read_ahead))
+    texts = [cell for line in ahead for cell in line.split("\t") if any(map(str.isalpha, cell))]
+    all_quoted = len(texts) > 2 and all(map(QUOTED_CELL.fullmatch, texts))
+    tabs = ahead[0].count("\t") if ahead else 0
+    while (row := ahead.popleft() if ahead else next(lines, None)) is not None:
+        number += 1
+        if '"' not in row:
+            yield number, row.split("\t")
+            continue
+        while may_read_ahead and OPEN_CELL.fullmatch(last := row.rpartition("\t")[2]):
+            ahead.extend(itertools.islice(lines, max(MAX_CELL_LINES - len(ahead), 0)))
+            if not (count := _continuation_lines(row, last, ahead, tabs)):
+                break
+            row = "\n".join([row, *(ahead.popleft() for _ in range(count))])
+        yield number, [_unquote(cell, all_quoted) for cell in row.split("\t")]
+        number += row.count("\n")
+
+
+def _continuation_lines(row: str, cell: str, following: Iterable[str], tabs: int) -> int:
+    """Count the lines that close a row's last cell, which is quoted. It is 0 if the quotation mark is only text.
+
+    A quotation in a corpus may also close on a later line, but then both lines have the `tabs` of a whole row.
+    """
+    for count, line in enumerate(following, 1):
+        cell += "\n" + line.partition("\t")[0]
+        if len(row) + len(cell) > MAX_LINE_CHARACTERS:
+            break
+        if "\t" in line or not OPEN_CELL.fullmatch(cell):
+            are_rows = row.count("\t") == line.count("\t") >= tabs
+            return count if QUOTED_CELL.fullmatch(cell) and not are_rows else 0
+    return 0
+
+
+def _unquote(cell: str, all_quoted: bool) -> str:
+    match = QUOTED_CELL.fullmatch(cell)
+    return match[1].replace('""', '"') if match and (all_quoted or '""' in match[1] or "\n" in cell) else cell
 
 
 def csv_rows(lines: Iterable[str], separator: str, path: str, strict: bool = True) -> Iterator[Row]:
@@ -169,10 +222,10 @@ class Csv(Format):
 class Tsv(Csv):
     name, suffixes = "TSV", (".tsv",)
     read = staticmethod(read_tsv)
-    formula = re.compile(f'"?({FORMULA})')  # TSV has no quoting, but spreadsheets still strip quotes.
+    formula = re.compile(f'"?({FORMULA})')  # We write TSV without quoting, but spreadsheets strip quotes.
 
     def _split(self, file: InputFile) -> tuple[str, Iterator[Row]]:
-        return _split_tsv(file)
+        return _split_tsv(file, self.columns)
 
     @staticmethod
     def join_cells(cells: Sequence[str], separator: str = "\t") -> str:

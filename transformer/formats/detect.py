@@ -109,6 +109,7 @@ def read_pairs(
     task: str | None = None,
     *,
     stored_template: str | None = None,
+    languages: tuple[str | None, str | None] = (None, None),
     whole_records: bool = False,
 ) -> Table:
     """Read two aligned files, or one file of pairs, which is TSV unless its suffix says otherwise.
@@ -116,7 +117,8 @@ def read_pairs(
     With a template, the last of `columns` is the target. A summariser's source is the longer side, unless names say.
     """
     files = [InputFile(path, encoding) for path in paths]
-    options = replace(read_options(source_template, task, stored_template), whole_records=whole_records)
+    options = read_options(source_template, task, stored_template)
+    options = replace(options, languages=languages, whole_records=whole_records)
     if len(files) == 2:
         options.refuse_template(files[0].name, "a pair of aligned files")
         return Table(None, zip_aligned(paths, _read_sides(files)))
@@ -192,7 +194,7 @@ def _conversion_error(output: str, kind: type[Format] | None) -> TransformerErro
     suffixes = dict.fromkeys([*own, *(TABLE_FORMATS if not kind or kind.read else ()), ".txt"])
     return TransformerError(
         f"{output}: {kind.name if kind else 'plain lines'} can't be written as {output_suffix(output)}. "
-        f"End the name in one of {', '.join(suffixes)}."
+        f"End the name in one of {', '.join(suffixes)}, or give --no-keep-format for plain lines."
     )
 
 

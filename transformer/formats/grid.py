@@ -50,7 +50,6 @@ class CellSelector:
         self._skipped: Counter[str] = Counter()
         self._above_header, self._wider, self._narrower = Occurrences(), Occurrences(), Occurrences()
         self._doubts: list[str] = []
-        self._all_quoted: bool | None = None  # It is None until a row has been seen.
 
     def table(self, columns: Sequence[str] | None, count: int, options: ReadOptions) -> Table:
         """The table has exactly one row for each row of the file after `rows_before`."""
@@ -140,7 +139,7 @@ class CellSelector:
             width = len(header) or max(len(rows[0]), 1 + pairs)  # `_select` deals with the wider rows.
         # A column is known by its name, or else by its number.
         self._indices = {
-            (name if name and header.index(name) == index else str(index + 1)): index
+            (name if name and not name.isdecimal() and header.index(name) == index else str(index + 1)): index
             for index, name in enumerate(header + [""] * (max(width, 1 + pairs) - len(header)))
         }
         labels = dict(enumerate(self._indices))
@@ -150,7 +149,7 @@ class CellSelector:
         self._indices |= {name: number - 1 for name, number in zip(named, numbers, strict=True)}
         sample = {label: column_values(rows, index) for index, label in labels.items()}
         if header:
-            sample = {label: values for label, values in sample.items() if values or label in header} or sample
+            sample = {label: values for label, values in sample.items() if values or not label.isdecimal()} or sample
         chooser = ColumnChooser(self._path, sample, pairs, options, (), bool(header), self._is_tsv and not header)
         chosen = chooser.choose(named)
         self._doubts += chooser.warnings(chosen)
@@ -173,10 +172,6 @@ class CellSelector:
             selected = self._build(chosen, cells, number) if is_built else tuple(map(cells.__getitem__, indices))
             if not selected[0].strip() and not has_text(selected):
                 self._skipped["with text only in other columns"] += 1
-            elif self._all_quoted is not False:
-                self._all_quoted = len(cells) > 1 and all(
-                    text.startswith('"') and text.endswith('"') for text in selected
-                )
             yield selected
 
     def _build(self, chosen: Sequence[Column], cells: list[str], number: int) -> tuple[str, ...]:
@@ -225,6 +220,4 @@ class CellSelector:
             for rows, description, explanation in findings
             if rows.count
         ]
-        if self._all_quoted and self._is_tsv:
-            warnings.append(f"{self._path} has quotes around every text. TSV keeps them; name it .csv to drop them.")
         return self._doubts + warnings

@@ -43,8 +43,9 @@ SPACE = re.compile(rf"[ \t\r\n{BOM}]*")
 # This finds strings, keys and brackets. In valid JSON, no other token holds a quotation mark or a bracket.
 TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*:)?|(?P<open>[\[{])|[\]}]')
 # In the catalogues of browser extensions and of FormatJS, each message is an object with notes for its translator.
-MESSAGE_KEYS, NOTE_KEYS = {"message", "defaultMessage"}, {"description", "placeholders", "example", "meaning", "id"}
-METADATA_PREFIXES = ("@", "$schema")  # Flutter's ARB describes the message "save" under "@save".
+MESSAGE_KEYS = {"message", "defaultMessage"}
+NOTE_KEYS = {"description", "placeholders", "example", "meaning", "context", "comment", "hash", "id"}
+METADATA_KEY = re.compile(r"@\S*|\$schema")  # Flutter's ARB describes the message "save" under "@save".
 
 
 def read_json(file: InputFile, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS) -> Table:
@@ -253,9 +254,7 @@ class JsonStrings(Format):
         for token in TOKEN.finditer(document):
             if token["colon"]:
                 key = normalize_name(json.loads(token["string"]))
-                keys[-1] = (
-                    None if keys[-2] is None or (key.startswith(METADATA_PREFIXES) and key not in wanted) else key
-                )
+                keys[-1] = None if keys[-2] is None or (METADATA_KEY.fullmatch(key) and key not in wanted) else key
             elif token["open"]:
                 keys.append(keys[-1])
             elif not token["string"]:
@@ -269,11 +268,12 @@ class JsonStrings(Format):
 def _is_annotated(catalog: Any) -> bool:
     if not isinstance(catalog, dict):
         return False
-    messages = [value for key, value in catalog.items() if not key.startswith(METADATA_PREFIXES)]
-    return all(
-        isinstance(each, dict) and len(each.keys() - NOTE_KEYS) == 1 == len(each.keys() & MESSAGE_KEYS)
-        for each in messages
-    )
+    messages = [value for key, value in catalog.items() if not METADATA_KEY.fullmatch(key)]
+    if not all(isinstance(each, dict) and each.keys() & MESSAGE_KEYS for each in messages):
+        return False
+    # An app's own catalogue may have a "message" beside a "title", and then both are shown to its users.
+    only_notes = all(len(each.keys() - NOTE_KEYS) == 1 for each in messages)
+    return only_notes or any("placeholders" in each for each in messages)
 
 
 def _write_string(original: str, text: str, translations: list[str], _: list[str]) -> str:

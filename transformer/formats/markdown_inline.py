@@ -28,7 +28,7 @@ NOT_PROSE = re.compile(
     re.ASCII,
 )
 HTML = r"</?[A-Za-z][^<>]*>|<!--.*?-->"
-TAG = re.compile(r"(</?md\d+/?>)")
+TAG, OPENING_TAG = re.compile(r"(</?md\d+/?>)"), re.compile(r"<(md\d+)>")
 # A line must not begin with anything that could begin a block, such as a dash or a number.
 CUT = re.compile(r"(?<=[^\s\\]) +(?=[^\W\d_]|\0)|[，、。？！；](?=[^\W\d_])")
 SPECIAL = re.compile(rf"({HTML}|&#?\w+;)|[\\`*\[\]<~]|(?<![^\W_])_|_(?![^\W_])")
@@ -121,8 +121,9 @@ class Passage:
         self.text = join_sentences(("".join(parts) + self._source[position:]).split("\n"))
         # The model needn't see the marks around the whole text.
         self._before = self._after = ""
-        while match := re.fullmatch(r"(<(md\d+)>)(.*)(</\2>)", self.text):
-            self._before, self.text, self._after = self._before + match[1], match[3], match[4] + self._after
+        while (match := OPENING_TAG.match(self.text)) and self.text.endswith(closing := f"</{match[1]}>"):
+            self.text = self.text[match.end() : -len(closing)]
+            self._before, self._after = self._before + match[0], closing + self._after
 
     @property
     def has_prose(self) -> bool:

@@ -2,11 +2,12 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from transformer.errors import TransformerError
 from transformer.terminal import excerpt
+from transformer.text.languages import parse_language, same_language
 
 # A positive role is a source's, and a negative one a target's. A name with 1 or -1 is too general to decide alone.
 ROLES = {
@@ -28,6 +29,7 @@ AUTONYMS = ("deutsch", "français", "español", "italiano", "português", "neder
 
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 LANGUAGE_TAG = re.compile(r"([a-z]{2,3})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?")
+PREFIX_LANGUAGES = re.compile(r"translate (?:from )?(\w+) (?:in)?to (\w+)")
 NAME = re.compile(r"#?[^\W\d][\w\-/()#:]*(?:[ .][\w\-/()#]+){0,2}|#")
 IDENTIFIER = re.compile(r"[a-z_]\w*", re.ASCII)
 # This also matches dates, times and prices, and what programs write for a missing number.
@@ -79,6 +81,28 @@ def is_language(name: str) -> bool:
         return 0 < len(words) <= 3 and not _language_names().isdisjoint(words)
     # Most words of three letters are the code of some language, so such a code must have a shorter form or a script.
     return tag[1] in _language_codes() or (len(tag[1]) == 3 and bool(tag[2])) or words[0] in _language_names()
+
+
+def names_language(name: str, code: str | None) -> bool:
+    """Whether the column's name is this language's code, or its name in English."""
+    if not (language := parse_language(code) if code else None):
+        return False
+    words = _words(name)
+    return _english_names().get(" ".join(words)) == language.language or same_language("-".join(words), code)
+
+
+def prompt_languages(prompt: Mapping[str, Any]) -> tuple[str | None, str | None]:
+    """Return the two languages that the user gave, or else those of a prefix such as "translate English to German"."""
+    match = PREFIX_LANGUAGES.match((prompt.get("prefix") or "").casefold())
+    source, target = map(_english_names().get, match.groups()) if match else (None, None)
+    return prompt.get("source_language") or source, prompt.get("target_language") or target
+
+
+@functools.cache
+def _english_names() -> dict[str, str]:
+    from babel import Locale
+
+    return {name.casefold(): code for code, name in Locale("en").languages.items()}
 
 
 @functools.cache
@@ -151,12 +175,14 @@ def header_evidence(cells: Sequence[str], below: Sequence[Sequence[str]], header
     A corpus in TSV seldom has a header, and may begin with a title or a term, so it needs more evidence.
     """
     names = {index: name for index, cell in enumerate(cells) if (name := cell.strip())}
+    columns = [column_values(below, index) for index in range(len(cells))]
+    if len(names) > 1 and list(names.values()) == list(map(str, range(len(names)))):
+        return kind_of("", columns[min(names)]) == "text"  # pandas numbers the columns that have no names.
     if not names or not all(len(name) <= 40 and NAME.fullmatch(name) for name in names.values()):
         return 0
     if len({name.casefold() for name in names.values()}) == 1 < len(names):
         return 0  # A glossary may begin with "name" and its translation, "Name".
     usual = [name for name in names.values() if is_usual_name(name)]
-    columns = [column_values(below, index) for index in range(len(cells))]
     # pandas leaves the first column, which numbers the rows, unnamed.
     heads_numbers = any(_mostly(NUMBER.fullmatch, columns[index]) for index in {0, *names})
     heads_sentences = any(map(are_sentences, columns))

@@ -64,7 +64,9 @@ def _python_type(kind: Any) -> Any:
 
     if arrow.types.is_struct(kind):
         return arrow.struct([field.with_type(_python_type(field.type)) for field in kind])
-    if arrow.types.is_list(kind) or arrow.types.is_large_list(kind):
+    if arrow.types.is_map(kind):
+        return arrow.map_(_python_type(kind.key_type), _python_type(kind.item_type))
+    if arrow.types.is_list(kind) or arrow.types.is_large_list(kind) or arrow.types.is_fixed_size_list(kind):
         return arrow.large_list(_python_type(kind.value_type))
     return arrow.string() if arrow.types.is_temporal(kind) else kind
 

@@ -32,7 +32,7 @@ class _Parsed(NamedTuple):
 
 
 class Srt(Format):
-    name, suffixes, assembles = "SRT", (".srt",), True
+    name, suffixes, assembles, depends_on_task = "SRT", (".srt",), True, True
 
     def entries(self) -> Iterator[Entry]:
         self._refuse_columns()
@@ -43,7 +43,7 @@ class Srt(Format):
 
     def options(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """Protect the tags and timestamps inside a cue's text, since they are part of the format."""
-        if overrides.get("protect") is False or overrides.get("task") == "generate":
+        if overrides.get("protect") is False or self.read_options.task == "generate":
             return overrides
         return overrides | {"protect_pattern": (*overrides.get("protect_pattern", ()), INLINE_TIMESTAMP)}
 
@@ -86,7 +86,8 @@ class Srt(Format):
                 )
             if text and (times := TIMING.match(lines[timing])):
                 cues.append(Cue(timing + 1, _seconds(times[1]), _seconds(times[2]), text))
-        return _Parsed(raw_lines, cues, find_sentences(cues, self.read_options.joins_sentences))
+        join = self.read_options.joins_sentences and self.read_options.task != "generate"
+        return _Parsed(raw_lines, cues, find_sentences(cues, join))
 
     def _timing_lines(self, lines: list[str]) -> list[int]:
         for number, line in enumerate(lines, 1):

@@ -10,6 +10,7 @@ from pyarrow import parquet
 from tests.support.runs import SOURCES, write_lines
 from transformer.decoding import files
 from transformer.formats import parquet as parquet_format
+from transformer.formats.detect import read_pairs
 
 CELLS = [f"{SOURCES[0]}\n{SOURCES[1]}", "", *SOURCES[2:8], "42"]
 SAMPLING = "--temperature", 2
@@ -27,7 +28,7 @@ def decode(cli, run_folder, model, monkeypatch, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps({f"key {n}": cell for n, cell in enumerate(CELLS)}, indent=1))
 
     def decode(kind, *more, output="out"):
-        files = "--input", f"in.{kind}", "--output", f"{output}.{kind}", *(("--columns", "en") * (kind != "json"))
+        files = "--input", f"in.{kind}", "--output", output if "." in output else f"{output}.{kind}"
         return cli("decode", "--model", run_folder, *files, *more)
 
     return decode
@@ -35,14 +36,14 @@ def decode(cli, run_folder, model, monkeypatch, tmp_path):
 
 @pytest.fixture
 def interrupted(decode, monkeypatch):
-    def interrupted(*arguments):
+    def interrupted(*arguments, **more):
         def add(_, line, translation):
             if "no_words" in translation.flags:
                 raise KeyboardInterrupt
 
         with monkeypatch.context() as patch:
             patch.setattr(files.Summary, "add", add)
-            assert decode(*arguments)[0] == 130
+            assert decode(*arguments, **more)[0] == 130
 
     return interrupted
 
@@ -75,7 +76,7 @@ def test_a_table_resumes_from_any_truncation_but_not_in_another_format_or_after_
     for cut in (whole.index(b"\n", 40) + 1, whole.index(b"\r\n3,") + 1, whole.index(b"\r\n3,") + 2):
         output.write_bytes(whole[:cut])
         assert (decode("csv", "--resume")[0], output.read_bytes()) == (0, whole)
-    plain = "--model", run_folder, "--input", "in.csv", "--columns", "en", "--output", output, "--resume"
+    plain = "--model", run_folder, "--input", "in.csv", "--output", output, "--resume"
     assert "changed: format" in cli("decode", *plain, "--no-keep-format")[2]
     output.write_bytes(whole.replace(b"id", b"ID"))
     assert "not as this decode wrote them" in decode("csv", "--resume")[2]
@@ -151,3 +152,82 @@ def test_what_is_refused_before_the_model_is_loaded(decode, cli, arguments, caus
 def test_a_format_that_is_not_appendable_also_goes_to_standard_output(decode, cli, model):
     found = json.loads(cli("decode", "--model", "any", "--keep-format", "--input", "in.json")[1])
     assert [found["key 2"]] == model.translate(CELLS[2:3])
+
+
+@pytest.fixture
+def run(decode, cli):
+    def run(arguments, model="any"):
+        status, text, stderr = cli("decode", "--model", model, *arguments.split())
+        assert status == 0, stderr
+        return text
+
+    return run
+
+
+@pytest.mark.parametrize("source", ["in.csv", "in.parquet"])
+@pytest.mark.parametrize(
+    "output", ["o.CSV", "o.csv.gz", "o.jsonl.xz", "o.jsonl.zip", "o.json.bz2", "o.parquet", "o.xlsx", "o.tsv"]
+)
+def test_the_outputs_suffix_chooses_its_format_and_the_other_fields_stay(run, model, source, output):
+    run(f"--input {source} --output {output}")
+    rows = list(read_pairs([output], ["translation"], source_template="{id}").rows)
+    expected = [text.replace("\n", " ") if output == "o.tsv" else text for text in model.translate(CELLS)]
+    assert rows == [(str(number), text) for number, text in enumerate(expected)]
+
+
+@pytest.mark.parametrize("arguments", ["--output o.txt", "--output o.csv --no-keep-format", "--output o"])
+def test_other_outputs_are_one_line_for_each_record(run, model, tmp_path, arguments):
+    run(f"--input in.csv {arguments}")
+    lines = (tmp_path / arguments.split()[1]).read_text("utf-8").splitlines()
+    assert lines == [text.replace("\n", " ") for text in model.translate(CELLS)]
+
+
+def test_plain_lines_become_json_lines_with_scores_or_a_table(run, model, tmp_path):
+    write_lines(tmp_path / "in.txt", SOURCES[:1])
+    run("--input in.txt --output o.jsonl")
+    run("--input in.txt --output o.csv")
+    (expected,), record = model.translate(SOURCES[:1]), json.loads((tmp_path / "o.jsonl").read_bytes())
+    assert (record["text"], record["score"] < 0) == (expected, True)
+    assert (tmp_path / "o.csv").read_text("utf-8") == f"source,translation,flags\n{SOURCES[0]},{expected},\n"
+
+
+def test_a_prompt_of_two_lines_gets_one_answer(run, model, tmp_path):
+    write_lines(tmp_path / "in.jsonl", [json.dumps({"id": 3, "instruction": SOURCES[0], "input": SOURCES[1]})])
+    run("--input in.jsonl --output o.jsonl --task generate")
+    record = json.loads((tmp_path / "o.jsonl").read_bytes())
+    (expected,) = model.translate([f"{SOURCES[0]}\n\n{SOURCES[1]}"], task="generate")
+    assert (record["id"], record["translation"], "\n" in expected) == (3, expected, False)
+
+
+def test_a_template_or_a_language_chooses_the_source(run, model, tmp_path):
+    first, rest = SOURCES[0][:7], SOURCES[0][7:]
+    write_lines(tmp_path / "in.jsonl", [json.dumps({"b": rest, "a": first, "en": SOURCES[0]})])
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/config.json").write_text(json.dumps({"usage": {"source_template": "{a}{b}"}}))
+    outputs = (
+        run("--input in.jsonl --source-template {a}{b}"),
+        run("--input in.jsonl", model="mine"),
+        run("--input in.jsonl --source-language en"),
+    )
+    assert set(outputs) == {model.translate(SOURCES[:1])[0] + "\n"}
+
+
+@pytest.mark.parametrize("more", ["--output o.txt", "--format jsonl", "--no-keep-format"])
+def test_several_columns_are_refused_where_there_is_room_for_one(decode, cli, more):
+    status, _, stderr = cli("decode", "--model", "none", "--input", "in.csv", "--columns", "id", "en", *more.split())
+    assert (status, "Several --columns need a table" in stderr) == (2, True)
+
+
+def test_a_draft_has_its_outputs_mode(interrupted, tmp_path):
+    (tmp_path / "out.json").touch(0o600)
+    interrupted("json")
+    assert (tmp_path / ".out.json.draft").stat().st_size
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob(".*")} == {0o600}
+
+
+def test_a_compressed_output_is_resumed(decode, interrupted, run, tmp_path):
+    run("--input in.csv --output whole.csv.gz")
+    interrupted("csv", output="out.csv.gz")
+    assert not (tmp_path / "out.csv.gz").exists()
+    assert "Resuming after entry 8" in decode("csv", "--resume", output="out.csv.gz")[2]
+    assert (tmp_path / "out.csv.gz").read_bytes() == (tmp_path / "whole.csv.gz").read_bytes()

@@ -91,3 +91,15 @@ def test_any_cells_survive_a_round_trip(tmp_path_factory, rows):
     assert [row[:2] for row in found] == rows
     expected = [text if (name + text).strip() else "" for name, text in rows]
     assert [row[2].replace("«", "").replace("»", "") for row in found] == expected
+
+
+def test_each_of_several_columns_gets_its_translation(small):
+    assert keep_format_output(small("table.csv"), ["description", "name"]).decode().splitlines()[:2] == [
+        "name,description,description_translation,name_translation,flags",
+        "Lamp,The lamp is very bright.,«The lamp is very bright.»,«Lamp»,",
+    ]
+
+
+def test_a_quoted_cell_of_tsv_stays_as_it_was_written(keep):
+    found = keep("a.tsv", 'id\ttext\n1\t"Say ""hi"".\nGo."\n2\tStop.\n')
+    assert found == 'id\ttext\ttranslation\tflags\n1\t"Say ""hi"".\nGo."\t«Say "hi".» «Go.»\t\n2\tStop.\t«Stop.»\t\n'

@@ -1,7 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 
+from tests.support.keeping import keep_format_output
 from transformer.errors import TransformerError
 
 
@@ -67,3 +69,29 @@ def test_columns_chooses_a_key(keep):
 def test_errors_name_their_cause(keep, text, column, cause):
     with pytest.raises(TransformerError, match=cause):
         keep("a.json", text, column)
+
+
+def test_only_the_messages_of_a_browser_extension_change(small):
+    expected = json.loads(Path(small("extension.json")).read_bytes())
+    expected["welcome"]["message"] = "«Read the $START$rules$END$ first.»"
+    assert json.loads(keep_format_output(small("extension.json"))) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "catalog"),
+    [
+        ("a.arb", {"@@locale": "en", "save": "«Save»", "@save": {"description": "A button", "type": "text"}}),
+        ("a.json", {"@metadata": {"authors": ["Ann"]}, "$schema": "a.json", "@%s wrote": "«@%s wrote»"}),
+        ("a.json", {"a": {"defaultMessage": "«Save»", "description": "A button"}, "b": {"defaultMessage": "«Go»"}}),
+        ("a.json", {"a": {"message": "«Hi $N$»", "placeholders": {"n": {"content": "$1"}}, "_note": "Short"}}),
+        ("a.json", {"error": {"message": "«It failed»", "title": "«Sorry»"}}),
+    ],
+)
+def test_metadata_is_not_translated(keep, name, catalog):
+    expected = json.dumps(catalog, ensure_ascii=False, indent=1)
+    assert keep(name, expected.replace("«", "").replace("»", "")) == expected
+
+
+def test_a_cell_reaches_the_model_whole(small):
+    keep_format_output(small("summary.jsonl"), seen=(seen := []))
+    assert seen == [json.loads(Path(small("summary.jsonl")).read_bytes())["article"]]

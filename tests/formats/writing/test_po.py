@@ -111,3 +111,8 @@ def test_errors_name_their_cause(keep):
         keep("a.po", 'msgid "a"\nmsgstr "b\n')
     with pytest.raises(TransformerError, match="Leave out --columns"):
         keep("a.po", PLURAL, "msgstr")
+
+
+@pytest.mark.parametrize(("language", "named"), [("zho_Hant", "zh_Hant"), ("srp_Latn", "sr_Latn"), ("deu_Latn", "de")])
+def test_the_header_keeps_a_script_that_is_not_the_languages_usual_one(keep, language, named):
+    assert f'"Language: {named}\\n"' in keep("a.pot", 'msgid "Save"\nmsgstr ""\n', language=language)

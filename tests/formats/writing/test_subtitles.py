@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pysubs2
 import pytest
 
+from tests.support.keeping import keep_format_output
 from tests.support.runs import ROOT
 from transformer.errors import TransformerError
 
@@ -78,3 +81,65 @@ def test_webvtt_keeps_its_blocks_and_settings_and_gains_notes(keep):
 def test_errors_name_their_cause(keep, name, text, cause):
     with pytest.raises(TransformerError, match=cause):
         keep(name, text)
+
+
+def srt(*texts, pause=0):
+    times = [(number * (2 + pause), number * (2 + pause) + 2) for number in range(len(texts))]
+    cues = zip(times, texts, strict=True)
+    return "".join(f"00:00:{start:02},000 --> 00:00:{end:02},000\n{text}\n\n" for (start, end), text in cues)
+
+
+def test_a_sentence_is_translated_whole_and_shared_out_over_its_cues(small):
+    sentence = "I do not think that we should give the keys to the man who called you last night."
+    german = "Ich denke nicht, dass wir dem Mann, der dich gestern Abend anrief, die Schlüssel geben sollten."
+    found = keep_format_output(small("cues.srt"), translations={sentence: german}).decode()
+    before, after = pysubs2.load(small("cues.srt")), pysubs2.SSAFile.from_string(found)
+    assert [(cue.start, cue.end) for cue in after] == [(cue.start, cue.end) for cue in before]
+    assert " ".join(cue.text for cue in after) == german
+    assert min(len(cue.text) for cue in after) > 15
+
+
+@pytest.mark.parametrize(
+    ("cues", "expected"),
+    [
+        (["Stop. We should not", "go there. Stay."], ["Stop.", "We should not go there.", "Stay."]),
+        (["I never thought...", "...that you would."], ["I never thought that you would."]),
+        (["<i>We sent it to</i>", "<i>Anna today.</i>"], ["We sent it to Anna today."]),
+        (["- Well.\n- We should not", "go there."], ["Well.", "We should not go there."]),
+        (["我们不应该", "去那里。"], ["我们不应该去那里。"]),
+        (["Go home.", "now or never."], ["Go home.", "now or never."]),
+        (["I wanted to", "- Stop it."], ["I wanted to", "Stop it."]),
+        (["[door slams]", "who is it?"], ["[door slams]", "who is it?"]),
+    ],
+)
+def test_which_cues_are_joined(keep, cues, expected):
+    keep("a.srt", srt(*cues), seen=(seen := []))
+    assert seen == expected
+
+
+def test_a_long_pause_or_the_task_generate_keeps_cues_apart(keep):
+    cues = "We should not", "go there."
+    assert keep("a.srt", srt(*cues, pause=9)) == srt("«We should not»", "«go there.»", pause=9)
+    assert keep("a.srt", srt(*cues), task="generate") == srt("«We should not»", "«go there.»")
+
+
+def test_no_cue_is_left_empty_by_a_short_translation(keep):
+    assert keep("a.srt", srt("Let us", "go now."), translations={"Let us go now.": "Los!"}) == srt("Los!", "Los!")
+
+
+def test_rolling_captions_are_translated_once_and_alike_wherever_they_repeat(small):
+    found = keep_format_output(small("rolling.vtt"), seen=(seen := [])).decode()
+    first, second = "«today we bake a cake»", "«you need three fresh eggs»"
+    assert seen == [first[1:-1], second[1:-1]]
+    cues = pysubs2.SSAFile.from_string(found)
+    assert [cue.plaintext.strip() for cue in cues] == [first, first, f"{first}\n{second}"]
+
+
+def test_a_note_never_lands_inside_a_cue(keep, small):
+    found = keep("a.vtt", Path(small("note.vtt")).read_text().replace("the window", "the odd window"))
+    assert found.split("\n\n") == [
+        "WEBVTT",
+        "00:01.000 --> 00:02.000\n«Good morning.»",
+        "NOTE transformer flags: odd truncated",
+        "00:02.000 --> 00:04.000\n«Open the odd window.»\n",
+    ]
