@@ -8,6 +8,7 @@ from urllib.parse import unquote
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from tests.support import t5
 from transformer import TransformerError
 from transformer.interop.hub import Repository
 from transformer.loading import read_model
@@ -61,6 +62,7 @@ def hub(folder, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "our cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield server
         server.shutdown()
@@ -106,6 +108,24 @@ def test_a_hub_that_fails_is_tried_once_and_nothing_is_taken_to_be_absent(partly
         assert (beam(), partly_cached.asked) == (None, ["config.json"])
     assert "generation_config.json isn't in the cache" in capfd.readouterr().err
     assert beam() == 2
+
+
+def test_a_file_that_one_mirror_lacks_is_asked_for_at_another(partly_cached, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delitem(partly_cached.commits[OLD], "generation_config.json")
+        assert beam() is None
+    other = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace("{repo_id}", "mirror/model")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", other)
+    assert beam() == 2
+
+
+def test_the_choice_of_tokenizer_file_does_not_depend_on_the_cache(hub, tmp_path):
+    (folder := tmp_path / "t5").mkdir()
+    t5.write_folder(folder)
+    hub.commits[NEW] = {path.name: path.read_bytes() for path in folder.iterdir()} | {"spiece.model": b"unused"}
+    for file in hub.commits[NEW].keys() - {"tokenizer.json"}:
+        hf_hub_download("example/model", file)
+    assert read_model("example/model").tokenizer.files["tokenizer.json"] == hub.commits[NEW]["tokenizer.json"]
 
 
 def test_a_branch_that_moves_during_a_download_is_not_followed(hub):

@@ -1,12 +1,15 @@
 """Finds a model's files in a folder or on the Hugging Face hub. Only data is fetched, never code."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from transformer.errors import TransformerError, first_line
 from transformer.terminal import note
@@ -90,7 +93,7 @@ class Repository:
             raise TransformerError(f"{self.name}: no such folder, and not a name that the hub allows.") from error
 
     def _is_settled(self, file: str) -> bool:
-        return self.is_local or self._look_in_cache(file) is not None
+        return self.is_local or self._look_in_cache(file) is not None or os.path.exists(self._absence_mark(file))
 
     def _can_download(self) -> bool:
         """Whether the hub serves this commit. It is asked only once, and without the client's retries."""
@@ -107,12 +110,18 @@ class Repository:
         return self._is_reachable
 
     def _record_absence(self, file: str) -> None:
-        """Do what the client does for the hub's own 404, but not for a mirror's, so that later loads needn't ask."""
-        if self._snapshot and self._can_download():  # A mirror that lacks the whole model says nothing of its files.
-            mark = self._snapshot.parents[1] / ".no_exist" / self._snapshot.name / file
+        """The client records the hub's own 404 but not a mirror's, which later loads would have to ask for again."""
+        if self._can_download():  # A mirror that lacks the whole model says nothing of its files.
             with contextlib.suppress(OSError):
-                mark.parent.mkdir(parents=True, exist_ok=True)
-                mark.touch()
+                self._absence_mark(file).parent.mkdir(parents=True, exist_ok=True)
+                self._absence_mark(file).touch()
+
+    def _absence_mark(self, file: str) -> Path:
+        """It is named after the file's address, since a file that one mirror lacks may still be on the hub."""
+        from huggingface_hub import hf_hub_url
+
+        url = hf_hub_url(self._hub_name, file, revision=self._revision)
+        return platformdirs.user_cache_path("transformer") / "absent" / hashlib.sha256(url.encode()).hexdigest()
 
     def _pin_revision(self, found: str) -> Path:
         """A branch may move between two downloads, so the first file's commit becomes the revision."""

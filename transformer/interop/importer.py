@@ -97,7 +97,7 @@ def _read_tokenizer(repository: Repository, kind: str, vocab_size: int) -> Token
 def _find_vocabulary_files(repository: Repository, kind: str) -> dict[str, Path]:
     """Return the first complete set of files from which the tokenizer can be built."""
     choices = IMPORTED_TOKENIZERS[kind].file_choices
-    for lookup in (repository.find_cached, repository.find):
+    for lookup in (repository.find_optional, repository.find):
         for choice in choices:
             if len(found := {file: path for file in choice if (path := lookup(file))}) == len(choice):
                 return found
