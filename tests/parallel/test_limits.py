@@ -17,6 +17,16 @@ from transformer import TransformerError
 from transformer.engine import runner
 from transformer.parallel import memory
 
+# After loading, the limit is lowered until it leaves 4 MB beside the compiler's share.
+DECODE_WITH_LITTLE_ROOM = """
+import pathlib, re, resource, sys, transformer
+transformer.tune_process()
+model = transformer.load(sys.argv[1])
+used = 1024 * int(re.search(r"VmData:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+resource.setrlimit(resource.RLIMIT_DATA, [used + model.device_model.compiler_bytes() + 4 * 2**20] * 2)
+print(len(model.translate(sys.argv[2:], beam=64, batch_size=64, min_length=130, max_length=130)))
+"""
+
 
 @pytest.fixture
 def state_sizes(monkeypatch):
@@ -55,19 +65,25 @@ def test_a_batch_is_fitted_to_a_containers_memory(state_sizes, monkeypatch):
     assert max(state_sizes) < total
 
 
+def run_limited(megabytes, *arguments):
+    """Run Python on one core, with nothing compiled yet."""
+    limits = ["taskset", "-c", str(min(os.sched_getaffinity(0))), "prlimit", f"--data={megabytes * 2**20}"]
+    env = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false", "JAX_NUM_CPU_DEVICES": "2"}
+    return subprocess.run([*limits, sys.executable, *arguments], cwd=ROOT, env=env, capture_output=True, text=True)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-@pytest.mark.parametrize(("megabytes", "status", "message"), [(400, 2, "Raise the limit"), (900, 0, "Going on with")])
-def test_under_a_real_limit_the_compiler_never_aborts(run_folder, tmp_path, monkeypatch, megabytes, status, message):
-    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
-    source = write_lines(tmp_path / "in", SOURCES[:128])
-    limits = ["taskset", "-c", str(min(os.sched_getaffinity(0))), "prlimit", f"--data={megabytes * 2**20}"]
-    options = ["--beam", "64", "--batch-size", "64", "--min-length", "130", "--max-length", "130"]
-    command = [*limits, sys.executable, "decode.py", "--model", run_folder, "--input", source, *options]
-    child = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
-    assert (child.returncode, message in child.stderr) == (status, True), child.stderr
-    assert child.stdout.count("\n") == (0 if status else 128)
+def test_a_limit_with_no_room_to_compile_is_refused(run_folder, tmp_path):
+    child = run_limited(400, "decode.py", "--model", run_folder, "--input", write_lines(tmp_path / "in", SOURCES[:8]))
+    assert (child.returncode, child.stdout, "Raise the limit" in child.stderr) == (2, "", True), child.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_under_a_real_limit_the_compiler_never_aborts(run_folder):
+    child = run_limited(4096, "-c", DECODE_WITH_LITTLE_ROOM, run_folder, *SOURCES[:8])
+    assert (child.returncode, child.stdout, "Going on with" in child.stderr) == (0, "8\n", True), child.stderr
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
