@@ -168,3 +168,9 @@ def test_a_t5_that_must_write_line_breaks_gets_a_token_for_them(begin, t5_folder
         target, added, stderr = first_target(**settings)
         assert ("\n" in target, added) == (False, [])
         assert "Warning: 1 of the 7 targets lose their line breaks" in stderr
+
+
+def test_lost_indents_are_counted(begin, t5_folder):
+    pairs = [("Nest two pets.", "a cat\n  a dog"), ("Tabulate them.", "cat\tdog"), *QUESTIONS]
+    assert "Warning: 2 of the 7 targets lose their tabs or indents" in begin(pairs, init_from=t5_folder)[1]
+    assert "tabs or indents" not in begin(pairs)[1]

@@ -135,6 +135,7 @@ class PairCounts:
     warnings: list[str] = field(default_factory=list)
     cut: int = 0  # This counts the kept pairs whose source was cut at the length limit.
     multiline: int = 0  # This counts the kept pairs whose target has a line break.
+    indented: int = 0  # This counts those whose target has a tab or an indented line.
     lossy: int = 0  # This counts the kept pairs with text that an imported vocabulary can't encode.
     lost: dict[str, int] = field(default_factory=dict)  # This counts each character that can't be encoded.
 

@@ -119,7 +119,9 @@ class PairEncoder:
                 tally.cut += 1
             kept_sources.append(source)
             kept_targets.append(target)
-            tally.multiline += "\n" in pair[1].strip()
+            text = pair[1].strip()
+            tally.multiline += "\n" in text
+            tally.indented += "\t" in text or "\n " in text
             if unknown is not None and (unknown in source or unknown in target):
                 tally.lossy += 1
                 if tally.lossy <= LOSSY_PAIRS_EXAMINED:
@@ -142,8 +144,17 @@ class PairEncoder:
                 f"{tally.multiline:,} of the {tally.kept:,} targets lose their line breaks (\\n), which the model's "
                 f"vocabulary lacks.{remedy}"
             )
+        if tally.indented and self.max_source_length and self._loses_indents():
+            tally.warnings.append(
+                f"{tally.indented:,} of the {tally.kept:,} targets lose their tabs or indents, since the model's "
+                "tokenizer turns them into single spaces."
+            )
         if skipped > (0 if self.max_source_length else MAX_LONG_SHARE * total):
             tally.warnings.append(f"{skipped:,} of the {total:,} pairs were skipped because they are too long.")
+
+    def _loses_indents(self) -> bool:
+        text = "a\tb  c"
+        return self.tokenizer.decode(self.tokenizer.encode_target([text])[0]) != text
 
     @property
     def _skip_reasons(self) -> tuple[str, str]:

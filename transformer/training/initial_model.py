@@ -198,7 +198,7 @@ def with_line_break(model: StoredModel, seed: int) -> StoredModel:
     extension.read([], ["a\nb"])
     if (tokenizer := extension.tokenizer()) is model.tokenizer:
         return model
-    note_once("The targets have line breaks, which the model's vocabulary lacks. --no-extend-vocabulary drops them.")
+    note_once("The targets have line breaks, so they get a token. --no-extend-vocabulary turns this off.")
     return _with_tokenizer(model, tokenizer, seed)
 
 
