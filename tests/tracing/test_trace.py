@@ -78,11 +78,9 @@ def test_what_cannot_be_traced_is_refused(run_folder, text, cause):
         transformer.trace(run_folder, text)
 
 
-def test_a_text_that_decoding_would_split_is_refused():
-    model, text = random_model("pre-norm"), "It is new. It is old."
-    with pytest.raises(TransformerError, match=r"into 2 sentences.*--task generate"):
-        transformer.trace(model, text)
-    assert transformer.trace(model, text, task="generate").source_ids == tokenizer().encode_source([text])[0]
+def test_several_sentences_are_traced_together():
+    text = "It is new. It is old."
+    assert transformer.trace(random_model("pre-norm"), text).source_ids == tokenizer().encode_source([text])[0]
 
 
 def test_placeholders_reach_the_model_unmasked_and_their_loss_is_explained():

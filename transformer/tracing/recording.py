@@ -77,7 +77,8 @@ def trace(
     ready = _in_float32(model, checkpoint)
     prompt = {"prefix": prefix, "source_language": source_language, "target_language": target_language}
     # Masks would put tokens on the page that are not in the user's text, and restoring them takes a beam search.
-    stored, request = ready.stored(), ready.pipeline({"beam": 1, "protect": False, "task": task, **prompt})
+    options = {"beam": 1, "protect": False, "split_sentences": False, "task": task}
+    stored, request = ready.stored(), ready.pipeline(options | prompt)
     (line,) = request.prepare([text], allow_copy=False)
     sentence = _single_sentence(line, min(MAX_SOURCE_TOKENS, stored.generation_config.max_source_length))
     (hypotheses,) = request.search([sentence._replace(max_new_tokens=min(sentence.max_new_tokens, MAX_OUTPUT_TOKENS))])
@@ -142,7 +143,7 @@ def _single_sentence(line: Line, limit: int) -> Sentence:
         raise TransformerError(f"The text has {count} tokens, and a trace of this model takes at most {limit}.")
     if len(line.sentences) > 1:
         raise TransformerError(
-            f"Decoding splits this text into {len(line.sentences)} sentences. "
+            f"Decoding splits this text into {len(line.sentences)} paragraphs or items. "
             "Trace one at a time, or give --task generate to let the model read them together."
         )
     return line.sentences[0]
