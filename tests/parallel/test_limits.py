@@ -56,6 +56,17 @@ def test_a_batch_is_fitted_to_the_limit_before_it_is_allocated(state_sizes, monk
         decode(engine, sources, beam=2)
 
 
+def test_once_memory_is_short_a_minimum_length_is_reserved_at_once(state_sizes, monkeypatch):
+    sources, lengths = sentences(SHALLOW, LENGTHS)[:2], {"min_length": 140, "max_new_tokens": 140}
+    expected = best_ids(decode(engine_for(SHALLOW), sources, **lengths))
+    assert len(state_sizes) > 1  # With ample memory, the cache starts small and grows.
+    state_sizes.clear()
+    refusals = iter([False])
+    monkeypatch.setattr(runner, "has_room_for", lambda _: next(refusals, True))
+    assert best_ids(decode(engine_for(SHALLOW), sources, **lengths)) == expected
+    assert len(state_sizes) == 1
+
+
 def test_a_batch_is_fitted_to_a_containers_memory(state_sizes, monkeypatch):
     sources, engine = sentences(SHALLOW, LENGTHS), engine_for(SHALLOW)
     expected = best_ids(decode(engine, sources))

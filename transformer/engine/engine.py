@@ -209,7 +209,7 @@ class Engine:
         slots = key.batch_size or default_slots(self.model.model_def, beam)
         limit = self._limits.get(beam, BatchLimit(slots, len(self.model.devices)))
         slots = min(slots, limit.slots, SMALL_BATCH if key.express else slots)
-        return Scheduler(self.model, key.search, slots, limit.devices)
+        return Scheduler(self.model, key.search, slots, limit.devices, is_short_of_memory=beam in self._limits)
 
     @contextlib.contextmanager
     def _recovering(self, key: SchedulerKey) -> Iterator[None]:

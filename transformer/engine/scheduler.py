@@ -9,15 +9,26 @@ import numpy as np
 from transformer.engine.device_model import DeviceModel
 from transformer.engine.request import Request, RequestItem
 from transformer.engine.runner import ModelRunner
-from transformer.engine.shapes import EncoderShape, RunnerShape, choose_shapes, pages_for, round_steps, starting_order
+from transformer.engine.shapes import (
+    EncoderShape,
+    Occupancy,
+    RunnerShape,
+    choose_shapes,
+    pages_for,
+    round_steps,
+    starting_order,
+)
 from transformer.search.state import SearchConfig
 
 STARVATION_TOKENS = 64  # A request is starved if it has no slot, and no sentence has finished for this many tokens.
 
 
 class Scheduler:
-    def __init__(self, model: DeviceModel, search: SearchConfig, max_slots: int, max_devices: int) -> None:
+    def __init__(
+        self, model: DeviceModel, search: SearchConfig, max_slots: int, max_devices: int, is_short_of_memory: bool
+    ) -> None:
         self._model, self._search, self._max_slots, self._max_devices = model, search, max_slots, max_devices
+        self._is_short_of_memory = is_short_of_memory
         self._requests: list[Request] = []
         self._waiting: deque[RequestItem] = deque()
         self._runner: ModelRunner | None = None
@@ -69,6 +80,11 @@ class Scheduler:
         on_devices = [] if self._runner is None else self._runner.items()
         lengths = _lengths([*on_devices, *itertools.chain(*queues.values())])
         wanted, encoder = choose_shapes(self._model.model_def, lengths, self._max_devices, self._max_slots, concurrent)
+        if self._is_short_of_memory:
+            # Growing later would hold two caches at once, and would find that a size doesn't fit only after much work.
+            min_length = max(request.options.min_length for request in self._requests)
+            pages = min(wanted.slots, -(-len(lengths) // wanted.devices)) * pages_for(min_length)
+            wanted = wanted.grown_for(Occupancy(wanted.devices, wanted.slots, 0, pages, min_length), encoder)
         self._reshape(wanted, encoder, concurrent)
 
         for request in new:
