@@ -20,7 +20,6 @@ from tests.support.models import SHALLOW, random_params
 from tests.support.runs import ROOT, write_lines
 from tests.support.tokenizer_files import SENTENCES
 from transformer import TransformerError
-from transformer.decoding.results import one_line
 from transformer.decoding.translator import Translator
 from transformer.interop import ctranslate2, huggingface_export
 from transformer.interop.export import export_model
@@ -66,15 +65,15 @@ def greedy(folder, sources, first=(), **settings):
 
 def detokenize(model, outputs):
     ids = {model.tokenizer.piece(token_id): token_id for token_id in range(model.config.vocab_size)}
-    texts = [model.tokenizer.decode([ids[token] for token in tokens]) for tokens in outputs]
-    return list(map(one_line, texts))
+    return [model.tokenizer.decode_output([ids[token] for token in tokens]) for tokens in outputs]
 
 
 def our_greedy(model, lines, **options):
     """Decode exactly LENGTH tokens. Without no_repeat_ngram, random weights would repeat one token."""
     length = LENGTH + model.generation_config.forces_end
     ours = Translator(model, "float32", local_devices(1))
-    return ours.translate(lines, beam=1, min_length=LENGTH, max_length=length, no_repeat_ngram=2, **options)
+    options |= {"task": "generate", "beam": 1, "no_repeat_ngram": 2}
+    return ours.translate(lines, min_length=LENGTH, max_length=length, **options)
 
 
 @pytest.mark.parametrize("family", fairseq.FAMILIES)

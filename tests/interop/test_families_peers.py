@@ -11,7 +11,6 @@ from tests.support import fairseq
 from tests.support.models import batch_of, logits_of
 from tests.support.runs import SOURCES
 from tests.support.tokenizer_files import SENTENCES
-from transformer.decoding.results import one_line
 from transformer.interop import huggingface_export
 from transformer.loading import read_model
 
@@ -70,10 +69,10 @@ class Peer:
 
     def generate(self, **settings):
         # Our tokenizer decodes the ids, since the toolkits differ in how they show invalid bytes.
-        return [one_line(self.ours.tokenizer.decode(ids)) for ids in self.generate_ids(**settings)]
+        return [self.ours.tokenizer.decode_output(ids) for ids in self.generate_ids(**settings)]
 
     def translate(self, **options):
-        return self.ours.translate(LINES, max_length=MAX_LENGTH, **self.languages, **options)
+        return self.ours.translate(LINES, task="generate", max_length=MAX_LENGTH, **self.languages, **options)
 
 
 @pytest.fixture(scope="module")

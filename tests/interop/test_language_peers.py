@@ -70,7 +70,7 @@ def test_each_line_is_scored_and_decoded_in_its_languages_as_in_transformers(fam
         texts.append(tokenizer.decode(written, skip_special_tokens=True).strip())
     languages = {"source_language": ["en", "en", "fr"], "target_language": ["de", "fr", "de"]}
     assert ours.score(sources, targets, **languages) == pytest.approx(scores, abs=1e-2)
-    assert ours.translate(sources, beam=1, max_length=12, **languages) == texts
+    assert ours.translate(sources, task="generate", beam=1, max_length=12, **languages) == texts
 
 
 @pytest.mark.parametrize("family", CODES)
