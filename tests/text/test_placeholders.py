@@ -115,6 +115,11 @@ def test_mask_tokens_that_are_lost_doubled_or_out_of_order_are_placed_by_guess(o
     assert translated("%s one two %d", output) == ("%s eins zwei %d", True)
 
 
+def test_tags_that_are_placed_by_guess_enclose_a_word():
+    assert translated("Open the <b>door</b>.", "开门。") == ("开<b>门</b>。", True)
+    assert translated("Say <b>a</b> word to them", "Sag etwas")[0] == "Sag <b>etwas</b>"
+
+
 def test_a_tag_inside_a_word_does_not_split_it():
     assert translated("<u>S</u>ave it", "[S]peichern") == ("<u>S</u>peichern", False)
 

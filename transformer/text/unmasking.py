@@ -182,7 +182,11 @@ def _guess_layout(spans: Sequence[MaskedSpan], text: str) -> _Layout:
     starts, ends = ([cut.start() for cut in cuts.finditer(text)] or [0] for cuts in (_BETWEEN_WORDS, _AFTER_WORDS))
     cuts = [0]
     for span in spans:
-        choices = ends if span.kind == "closes" else starts
+        choices = starts
+        if span.kind == "opens":  # A pair of tags must have a word between them.
+            choices = starts[: bisect.bisect_left(starts, ends[-1])] or starts
+        elif span.kind == "closes":
+            choices = ends[bisect.bisect(ends, cuts[max(span.inside) + 1]) :] or ends
         offset = span.position * len(text)
         later = bisect.bisect(choices, offset)
         cuts.append(max(min(choices[max(later - 1, 0) : later + 1], key=lambda cut: abs(cut - offset)), cuts[-1]))
