@@ -157,6 +157,10 @@ def test_tsv_as_excel_and_pandas_quote_it(tmp_path_factory, rows):
     assert pairs(str(path)) == rows
 
 
+def test_a_quoted_tab_is_text_where_it_would_make_a_row_too_wide(save):
+    assert pairs(save("a.tsv", 'Go.\tLos.\n"Name:\tAnn"\tName: Ann\n'))[1] == ("Name:\tAnn", "Name: Ann")
+
+
 def test_the_quotation_marks_of_a_corpus_stay(save):
     rows = [
         ('"Hello, Tom."', '"Hallo, Tom."'),

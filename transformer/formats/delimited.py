@@ -33,8 +33,8 @@ CR_PLACEHOLDER = "\ud800"
 # A spreadsheet would run a cell that begins like this. Some trim the cell first, or accept the full-width signs too.
 FORMULA = r"[\t\r]|\s*[=+\-@＝＋－＠]"
 TABS_AND_NEWLINES = re.compile(r"[\t\r\n]+")
-# A quoted tab is taken for a separator, since a quotation may begin in a source and end in its target.
-QUOTED_CELL = re.compile(r'"((?:[^"\t]++|"")*+)"')
+QUOTED_CELL = re.compile(r'"((?:[^"]++|"")*+)"')
+TSV_CELL = re.compile(r'\t("(?:[^"]++|"")*+"(?=\t|\Z)|[^\t]*)')
 OPEN_CELL = re.compile(r'"(?:[^"\t]++|"")*+')
 MAX_CELL_LINES = 100  # A quoted cell of TSV may run over this many lines.
 
@@ -88,7 +88,11 @@ def _tsv_rows(lines: Iterator[str], may_read_ahead: bool) -> Iterator[Row]:
             if not (count := _continuation_lines(row, last, ahead, tabs)):
                 break
             row = "\n".join([row, *(ahead.popleft() for _ in range(count))])
-        yield number, [_unquote(cell, all_quoted) for cell in row.split("\t")]
+        cells = row.split("\t")
+        # A quotation may begin in a source and end in its target, so only a row that is too wide has a quoted tab.
+        if len(cells) > tabs + 1 > 1 and len(joined := TSV_CELL.findall(f"\t{row}")) == tabs + 1:
+            cells = joined
+        yield number, [_unquote(cell, all_quoted) for cell in cells]
         number += row.count("\n")
 
 
@@ -109,7 +113,7 @@ def _continuation_lines(row: str, cell: str, following: Iterable[str], tabs: int
 
 def _unquote(cell: str, all_quoted: bool) -> str:
     match = QUOTED_CELL.fullmatch(cell)
-    return match[1].replace('""', '"') if match and (all_quoted or '""' in match[1] or "\n" in cell) else cell
+    return match[1].replace('""', '"') if match and (all_quoted or re.search(r'""|[\t\n]', match[1])) else cell
 
 
 def csv_rows(lines: Iterable[str], separator: str, path: str, strict: bool = True) -> Iterator[Row]:

@@ -36,6 +36,11 @@ class Srt(Format):
 
     def entries(self) -> Iterator[Entry]:
         self._refuse_columns()
+        if self.read_options.task == "summarize":
+            raise TransformerError(
+                f"{self.file.name}: a summary doesn't fit into cues. Save their text as one record, or give "
+                "--task generate to decode each cue by itself."
+            )
         parsed = self._parse()
         for sentence in parsed.sentences:
             yield Entry(sentence.turns[0].cue.line + 1, sentence.text, [sentence.text], _write_result)

@@ -123,6 +123,11 @@ def test_a_long_pause_or_the_task_generate_keeps_cues_apart(keep):
     assert keep("a.srt", srt(*cues), task="generate") == srt("«We should not»", "«go there.»")
 
 
+def test_a_summariser_is_refused(keep):
+    with pytest.raises(TransformerError, match="a summary doesn't fit into cues"):
+        keep("a.srt", srt("Go home."), task="summarize")
+
+
 def test_no_cue_is_left_empty_by_a_short_translation(keep):
     assert keep("a.srt", srt("Let us", "go now."), translations={"Let us go now.": "Los!"}) == srt("Los!", "Los!")
 
