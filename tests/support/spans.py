@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 UNNUMBERED = ["%s", "%d", "%.2f", "{}"]
 OTHERS = [
-    *("%(name)s", "%1$d", "{user}", "{{days}}", "${total}", "{n, plural, one {# cat} other {# cats}}", "%%", "$HOME"),
+    *("%(name)s", "%1$d", "{user}", "{{days}}", "${total}", "{n, plural, one {#} other {#+}}", "%%", "$HOME"),
     *("https://example.com/a?b=1&c=2", "help@example.org", "`git push`", "&amp;", "&#39;", r"\n", r"\u00e9"),
     *("<br/>", '<img src="a.png" alt="a > b">', "<!-- later -->", "{% endif %}"),
 ]

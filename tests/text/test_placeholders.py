@@ -117,7 +117,7 @@ def test_mask_tokens_that_are_lost_doubled_or_out_of_order_are_placed_by_guess(o
 
 def test_tags_that_are_placed_by_guess_enclose_a_word():
     assert translated("Open the <b>door</b>.", "开门。") == ("开<b>门</b>。", True)
-    assert translated("Say <b>a</b> word to them", "Sag etwas")[0] == "Sag <b>etwas</b>"
+    assert translated("Say to <b>a</b> friend hi", "Sag etwas")[0] == "Sag <b>etwas</b>"
 
 
 def test_a_tag_inside_a_word_does_not_split_it():
