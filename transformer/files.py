@@ -247,22 +247,6 @@ class Output:
             self.truncate(self._position)
 
 
-def check_output(name: str, input_path: str) -> None:
-    """Refuse an --output that can't be written as plain text, or that would overwrite the input."""
-    if name == STDOUT:
-        return
-    output = Path(name)
-    if output.suffix.lower() in COMPRESSIONS:
-        raise TransformerError(f"{output}: output is plain text. Pipe it through a compressor instead.")
-    if output.is_dir() or not output.parent.is_dir():
-        raise TransformerError(f"{output}: --output must be a file in a folder that exists.")
-    with contextlib.suppress(OSError):
-        # Standard input may have been redirected from the same file.
-        input_status = os.fstat(0) if input_path == "-" else os.stat(os.path.expanduser(input_path))
-        if output.is_file() and os.path.samestat(input_status, output.stat()):
-            raise TransformerError(f"{output}: is also the input, which the output would overwrite.")
-
-
 @contextlib.contextmanager
 def open_output(name: str) -> Iterator[Output]:
     """Open and lock the output. A file keeps its contents until it is truncated, so an early error loses nothing."""

@@ -45,9 +45,14 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
         bars.TimeRemainingColumn(),
     )
     console = Console(stderr=True)
-    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(title, total=total, completed=done, detail="")
+    bar = bars.Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task(title, total=total, completed=done, detail="")
+    try:
+        bar.start()
         yield lambda done, detail="": bar.update(task, completed=done, detail=detail)
+    finally:
+        with contextlib.suppress(OSError):  # The terminal may have been closed.
+            bar.stop()
 
 
 def _plain_progress(title: str, total: int | None) -> Callable[..., None]:

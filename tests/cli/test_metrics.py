@@ -158,3 +158,14 @@ def test_a_model_gets_the_sources_that_its_task_and_its_template_give(cli, run_f
         write_records(tmp_path / "b.jsonl", [{"gist": "It rained.", "piece": "It rained all day, and all night."}])
     )
     assert seen[-1] == "It rained all day, and all night."
+
+
+def test_a_prefix_names_the_columns_that_are_decoded_and_scored(cli, run_folder, tmp_path):
+    pairs = list(zip(SOURCES[:20], TARGETS, strict=False))
+    in_order = write_lines(tmp_path / "pairs.tsv", map("\t".join, pairs))
+    records = [json.dumps({"de": target, "fr": "rien", "en": source}) for source, target in pairs]
+    named = write_lines(tmp_path / "pairs.jsonl", records)
+    model = "--model", run_folder, "--beam", 1, "--prefix", "translate English to German: "
+    found, expected = (cli("evaluate", *model, "--json", "--input", path)[1] for path in (named, in_order))
+    assert json.loads(found) == json.loads(expected)
+    assert "reading its column en" in cli("decode", *model, "--input", named)[2]

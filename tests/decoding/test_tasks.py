@@ -66,6 +66,11 @@ def test_an_export_keeps_a_runs_task(imported_t5, tmp_path, task):
     assert infer_task(import_model(str(tmp_path)), Prompt()) == task
 
 
+def test_an_export_of_a_run_on_paragraphs_is_not_split(imported_t5, tmp_path):
+    huggingface_export.write(with_options(imported_t5, task="translate", split_sentences=False), tmp_path)
+    assert import_model(str(tmp_path)).generation_config.options["split_sentences"] is False
+
+
 def test_the_command_prints_the_task_and_follows_the_one_that_is_given(cli, run_folder, model, tmp_path):
     paragraph = " ".join(SOURCES[:2])
     command = "decode", "--model", run_folder, "--input", write_lines(tmp_path / "in.txt", [paragraph])

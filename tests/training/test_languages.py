@@ -61,18 +61,20 @@ def test_a_new_model_uses_its_languages_for_bleu_and_refuses_another_target(tmp_
         resolve_prompt(run.model, {"target_language": "fr"})
 
 
-def test_a_corpus_whose_named_columns_go_the_other_way_is_refused(settings, tmp_path):
+def test_the_languages_choose_among_named_columns_and_refuse_the_other_order(settings, tmp_path):
     rows = [json.dumps({"zh": target, "en": source}) for source, target in zip(SOURCES, TARGETS, strict=True)]
     settings |= CHINESE | {"train": write_lines(tmp_path / "pairs.jsonl", rows), "valid": ()}
     with pytest.raises(TransformerError, match="Give --columns en zh"):
-        open_test_run(settings)
-    assert len(open_test_run(settings | {"columns": ("en", "zh")}).data.store)
+        open_test_run(settings | {"columns": ("zh", "en")})
+    run = open_test_run(settings | {"valid": settings["train"]})
+    assert "Direction: en → zh" in run.data.report
+    assert run.validation.pairs[0] == (SOURCES[0], TARGETS[0])
 
 
-def test_a_validation_set_whose_own_languages_go_the_other_way_is_refused(settings, tmp_path):
+def test_a_validation_set_is_read_in_the_direction_of_its_own_languages(settings, tmp_path):
     rows = [json.dumps({"en": source, "zh": target}) for source, target in zip(SOURCES, TARGETS, strict=True)]
     back = {"files": write_lines(tmp_path / "dev.jsonl", rows), "source_language": "zh-CN", "target_language": "en"}
     with pytest.raises(TransformerError, match=r"set back .* Give it the columns zh,en"):
-        open_test_run(settings | CHINESE | {"valid": {"back": back}})
-    run = open_test_run(settings | CHINESE | {"valid": {"back": back | {"columns": ("zh", "en")}}})
+        open_test_run(settings | CHINESE | {"valid": {"back": back | {"columns": ("en", "zh")}}})
+    run = open_test_run(settings | CHINESE | {"valid": {"back": back}})
     assert run.validation.pairs[0] == (TARGETS[0], SOURCES[0])

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from transformer.cli.decode import OPTIONS, Column, decode_options, default_or_models, stored_template
@@ -53,6 +53,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     from transformer.data.evaluation_sets import EvaluationFiles
     from transformer.data.tasks import task_of_prefix
     from transformer.evaluation import DEFAULT_METRICS, bleu_metric, compute_scores, format_scores
+    from transformer.formats.names import prompt_languages
 
     flags, options = EvaluateFlags(**settings), decode_options(settings)
     _check(flags, settings)
@@ -65,6 +66,7 @@ def evaluate(arguments: Sequence[str]) -> None:
         flags.encoding,
         flags.source_template,
         stored_template(flags.model) if flags.model else None,
+        prompt_languages(options),
     )
     # The files are read first, so that a mistake in them is found before the model is loaded.
     task = flags.task or task_of_prefix(flags.prefix or "")
@@ -73,8 +75,10 @@ def evaluate(arguments: Sequence[str]) -> None:
     model = flags.load() if flags.model else None
     if model:
         resolved = model.resolve_options(options)
-        if resolved.task == "summarize" != task and not any(map(is_stream, files.paths)):
-            test_set = files.read(resolved.task)
+        # What the model itself does may decide which column is the source.
+        for_model = replace(files, languages=prompt_languages(vars(resolved)))
+        if (for_model != files or resolved.task == "summarize" != task) and not any(map(is_stream, files.paths)):
+            test_set = for_model.read(resolved.task)
         bleu, task = bleu_metric(test_set.references, flags.tokenize, resolved.target_language), resolved.task
     for message in test_set.notes:
         note(message)

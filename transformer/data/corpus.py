@@ -49,6 +49,7 @@ class Corpus(CorpusTable, frozen=True):
 
     source_template: str | None = None
     task: str | None = None
+    languages: tuple[str | None, str | None] = (None, None)  # They choose among columns that are named for languages.
 
     def for_task(self, task: str | None) -> "Corpus":
         return msgspec.structs.replace(self, task=task)
@@ -69,7 +70,7 @@ class Corpus(CorpusTable, frozen=True):
         if self.is_demo:
             return Table(None, iter(demo_pairs(self.name.removeprefix(DEMO))))
         columns = tuple(map(str, self.columns)) if self.columns else None
-        return read_pairs(self.paths, columns, self.encoding, self.source_template, self.task)
+        return read_pairs(self.paths, columns, self.encoding, self.source_template, self.task, languages=self.languages)
 
     def identity(self) -> str:
         """Return a fingerprint of the contents and of how they are read. Moving the files leaves it the same."""

@@ -42,6 +42,7 @@ class EvaluationFiles:
     encoding: str | None = None
     source_template: str | None = None
     stored_template: str | None = None
+    languages: tuple[str | None, str | None] = (None, None)
 
     @property
     def paths(self) -> list[str]:
@@ -56,7 +57,9 @@ class EvaluationFiles:
             rows = list(zip_aligned([self.path, *self.references], sides))
         else:
             settings = self.columns, self.encoding, self.source_template, task
-            tables = [read_pairs([self.path], *settings, stored_template=self.stored_template)]
+            tables = [
+                read_pairs([self.path], *settings, stored_template=self.stored_template, languages=self.languages)
+            ]
             rows = list(tables[0].rows)
         kept = [index for index, row in enumerate(rows) if any(map(str.strip, row[1:]))]
         baseline = None
@@ -89,7 +92,7 @@ class EvaluationFiles:
 
     def _sources(self, task: str | None) -> Table:
         columns = [self._first_column] if self._first_column and is_table(self.path) else None
-        options = read_options(self.source_template, task, self.stored_template)
+        options = replace(read_options(self.source_template, task, self.stored_template), languages=self.languages)
         return read_sources(InputFile(self.path, self.encoding), columns, 1, options)
 
     def _targets(self, name: str, task: str | None) -> Table:
@@ -101,7 +104,7 @@ class EvaluationFiles:
         if len(candidates := [field for field in fields if role(field) < -1] or fields) == 1:
             return read_column(name, candidates[0], self.encoding)
         template = self.source_template or self.stored_template
-        pairs = read_pairs([name], None, self.encoding, task=task, stored_template=template)
+        pairs = read_pairs([name], None, self.encoding, task=task, stored_template=template, languages=self.languages)
         return replace(pairs, rows=(row[1:] for row in pairs.rows))
 
     def _output(self, name: str) -> Table:

@@ -139,7 +139,8 @@ class PairEncoder:
                 "will be in decoding (--max-source-length)."
             )
         if tally.multiline and self.tokenizer.loses_line_breaks():
-            remedy = " --extend-vocabulary adds a token for them." if isinstance(self.tokenizer, T5Tokenizer) else ""
+            is_t5 = isinstance(self.tokenizer, T5Tokenizer)
+            remedy = " Fine-tuning with --init-from and --extend-vocabulary adds a token for them." if is_t5 else ""
             tally.warnings.append(
                 f"{tally.multiline:,} of the {tally.kept:,} targets lose their line breaks (\\n), which the model's "
                 f"vocabulary lacks.{remedy}"

@@ -39,6 +39,7 @@ from transformer.formats.columns import ReadOptions
 from transformer.formats.detect import FORMATS, InputRows, detect_format, input_format, read_options, read_sources
 from transformer.formats.json import JsonLines
 from transformer.formats.lines import STDIN, InputFile, canonical_encoding, display_name, fingerprint, is_stream
+from transformer.formats.names import prompt_languages
 from transformer.formats.writers import check_destination, compressing, is_compressed, output_suffix
 from transformer.iterators import chunked, chunked_with_timeout
 from transformer.settings import File
@@ -167,9 +168,8 @@ def decode_file(
         check_destination(files.output, files.input)
     task = options.get("task") or task_of_prefix(options.get("prefix") or "")
     reading = read_options(files.source_template, task, stored_template)
-    reading = replace(
-        reading, languages=(options.get("source_language"), None), joins_sentences=options.get("split_sentences", True)
-    )
+    source_language, _ = prompt_languages(options)
+    reading = replace(reading, languages=(source_language, None), joins_sentences=options.get("split_sentences", True))
     files = _resolve_format(files, encoding, reading)
     _check_options(files, options)
     source = _open_input(files, encoding, reading)
@@ -193,8 +193,6 @@ def decode_file(
         source.format.target_language = pipeline.options.target_language
     model.device_model.free_stored_params()
     summary = _write_output(files, source, destination, model, pipeline, record)
-    if draft:
-        draft.remove()
     note("\n".join([*source.rows.warnings(), str(summary)]))
 
 
@@ -332,6 +330,7 @@ def _write_output(
         if draft:
             file.verify()
             draft.finish(assemble, record if files.resume else None)
+            file.on_complete = draft.remove
     return summary
 
 

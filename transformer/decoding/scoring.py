@@ -16,9 +16,10 @@ from transformer.decoding.files import FlagCounts
 from transformer.decoding.options import WINDOW_LINES, max_tokens
 from transformer.engine.device_model import DeviceModel, ModelDef, Weights
 from transformer.errors import TransformerError, is_out_of_memory
-from transformer.files import check_output, open_output
+from transformer.files import STDOUT, open_output
 from transformer.formats.base import Table
 from transformer.formats.detect import InputRows
+from transformer.formats.writers import check_destination, is_compressed
 from transformer.iterators import chunked
 from transformer.parallel.devices import Devices, pmap
 from transformer.terminal import note
@@ -92,8 +93,11 @@ def score_file(
     load: Callable[[], "Translator"],
 ) -> None:
     """Input files are read to their end before the model is loaded, so that their errors are reported at once."""
-    for path in paths:
-        check_output(output, path)
+    if output != STDOUT:
+        if is_compressed(output):
+            raise TransformerError(f"{output}: output is plain text. Pipe it through a compressor instead.")
+        for path in paths:
+            check_destination(output, path)
     pairs = InputRows(paths, read)
     results = _score_lines(load(), pairs.between(), prompt)
     flags, number = FlagCounts(), 0

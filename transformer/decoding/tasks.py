@@ -1,10 +1,10 @@
 """What a model is asked to do with a text: its task, its prefix and its two languages."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from transformer.data.tasks import task_of_prefix
 from transformer.decoding.options import Task
 from transformer.errors import TransformerError
 from transformer.storage.folder import GenerationConfig, StoredModel
@@ -14,18 +14,6 @@ from transformer.tokenizers.base import SOURCE_FLAG, TARGET_FLAG, Tokenizer
 LANGUAGES = ("source_language", "target_language")
 ANY_LANGUAGE = "*"  # In `GenerationConfig.prefixes`, it is the source of a corpus that named only its target.
 PROMPTED_FAMILIES = ("t5", "mt5")  # These do whatever their input asks, so they have no task of their own.
-
-# An instruction begins with its verb. These are matched at the start of a prefix, in lower case.
-_POLITE = r"\W*(?:(?:task|instruction): *)?(?:(?:can|could) you )?(?:please,? |请)?"
-_TRANSLATE = rf"{_POLITE}(?:(?:translate|übersetze|traduire|traduis|traduisez|traduce)(?![a-z])|(?:[将把].*)?翻译)"
-_SUMMARIZE = (
-    rf"{_POLITE}(?:(?:briefly )?summari[sz]e(?![a-z])|(?:summary|tl;?dr)\W*$|总结|摘要"
-    r"|(?:write|give|generate|provide|create|produce) (?:[\w-]+ ){0,4}summary\b)"
-)
-# Translating to or from code, or also summarising, needs the whole text at once.
-_NOT_ONLY_TRANSLATION = (
-    r"(?<![a-z])(?:sql|sparql|cypher|graphql|json|regex|code|python|java|javascript|bash|latex|summari[sz]e)(?![a-z])"
-)
 
 
 class Prompt(NamedTuple):
@@ -86,23 +74,16 @@ def infer_task(model: StoredModel, prompt: Prompt) -> Task:
     follows_prompts = model.family in PROMPTED_FAMILIES and not model.tokenizer.languages
     if not stored and (model.tokenizer.languages or model.family == "marian"):
         return "translate"
-    if instructed := _instructed_task(prompt.prefix):
+    if instructed := task_of_prefix(prompt.prefix):
         return instructed
     # A task that was learnt under one instruction says nothing about a T5's other prefixes.
-    if stored and not (follows_prompts and _instructed_task(stored_prefix)):
+    if stored and not (follows_prompts and task_of_prefix(stored_prefix)):
         return stored
     languages = prompt.source_language, prompt.target_language
     changes_language = prompt.prefix in generation.prefixes.values() or (
         all(languages) and not same_language(*languages)
     )
     return "generate" if follows_prompts and not changes_language else "translate"
-
-
-def _instructed_task(prefix: str) -> Task | None:
-    prefix = prefix.lower()
-    if prefix and re.match(_TRANSLATE, prefix):
-        return "generate" if re.search(_NOT_ONLY_TRANSLATION, prefix) else "translate"
-    return "summarize" if prefix and re.match(_SUMMARIZE, prefix) else None
 
 
 def check_complete(prompt: Prompt, model: StoredModel, needs_target: bool = True) -> None:

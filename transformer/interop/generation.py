@@ -50,6 +50,7 @@ UNSUPPORTED_IN_SAMPLING: Settings = {
 LEGACY_MAX_LENGTH = 20
 FORCED_TOKEN_SETTINGS = ("forced_bos_token_id", "forced_eos_token_id")
 TASK_PARAMS = "task_specific_params"
+SPLIT_SENTENCES = "split_sentences"  # This key is our own. transformers keeps it and ignores it.
 TASK_NAMES = {"translate": "translation", "summarize": "summarization", "generate": "text2text-generation"}
 
 
@@ -101,7 +102,8 @@ def read_generation_config(
 def task_settings(hf_format: HuggingFaceFormat, generation_config: GenerationConfig) -> Settings:
     """Return the entry of config.json that names a run's task, or another task than the family's default."""
     if stored := generation_config.options.get("task"):
-        return {TASK_PARAMS: {TASK_NAMES[stored]: {}}}
+        reads_paragraphs = generation_config.options.get("split_sentences") is False
+        return {TASK_PARAMS: {TASK_NAMES[stored]: {}}} | ({SPLIT_SENTENCES: False} if reads_paragraphs else {})
     task = "summarization" if generation_config.summarises else "translation"
     return {} if generation_config.summarises == hf_format.summarises else {TASK_PARAMS: {task: {}}}
 
@@ -142,9 +144,10 @@ def _merge_settings(settings: Settings, generation: Settings) -> Settings:
     return {name: value for name, value in (legacy | generation).items() if value is not None}
 
 
-def _exported_task(settings: Settings) -> dict[str, str]:
+def _exported_task(settings: Settings) -> dict[str, Any]:
     tasks = [task for task, name in TASK_NAMES.items() if settings.get(TASK_PARAMS) == {name: {}}]
-    return {"task": tasks[0]} if tasks else {}
+    splitting = {SPLIT_SENTENCES: False} if settings.get(SPLIT_SENTENCES) is False else {}
+    return {"task": tasks[0]} | splitting if tasks else {}
 
 
 def _is_summarizer(hf_format: HuggingFaceFormat, settings: Settings) -> bool:

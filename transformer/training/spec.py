@@ -26,6 +26,7 @@ from transformer.data.corpus import (
 from transformer.data.tasks import task_of_prefix
 from transformer.decoding.options import Task
 from transformer.errors import TransformerError
+from transformer.formats.names import prompt_languages
 from transformer.settings import check_settings, flag
 from transformer.terminal import without_secrets
 from transformer.training.config import (
@@ -102,13 +103,17 @@ class RunSpec(TrainSettings):
     def prompt(self) -> dict[str, str]:
         return prompt_settings(self)
 
+    def prompt_with(self, own: dict[str, str]) -> dict[str, str]:
+        """The prompt of data that has settings of its own. With its own prefix, it may be in other languages."""
+        return own if "prefix" in own else self.prompt | own
+
     @property
     def corpora(self) -> tuple[AnyCorpus, ...]:
         if self.pairs:
             return (self.pairs,)
         tables = self.corpus or [CorpusTable(self.train or DEMO + "train")]
         tasks = itertools.chain(self.corpus_tasks, itertools.repeat(None))
-        return tuple(map(self._to_read, tables, tasks))
+        return tuple(self._to_read(table, task, table.prompt) for table, task in zip(tables, tasks, strict=False))
 
     @property
     def run_task(self) -> Task | None:
@@ -131,7 +136,8 @@ class RunSpec(TrainSettings):
         )
 
     def valid_corpus(self, valid: ValidSet) -> Corpus:
-        return self._to_read(valid.corpus, self.task_of(valid))
+        prompt = valid.prompt if "prefix" in valid.prompt else main_corpus(self.corpora).prompt | valid.prompt
+        return self._to_read(valid.corpus, self.task_of(valid), prompt)
 
     @property
     def first_valid_corpus(self) -> Corpus | None:
@@ -182,10 +188,11 @@ class RunSpec(TrainSettings):
         """The setting as paths and tables. An argument of --valid is parsed, since it may hold two URLs."""
         return msgspec.to_builtins(parse_valid_sets(self.valid) if name == "valid" else getattr(self, name))
 
-    def _to_read(self, table: CorpusTable, task: Task | None) -> Corpus:
+    def _to_read(self, table: CorpusTable, task: Task | None, prompt: dict[str, str]) -> Corpus:
         keys = msgspec.structs.asdict(table)
         keys |= {"columns": table.columns or self.columns, "encoding": table.encoding or self.encoding}
         keys |= {"source_template": self.source_template, "task": task}
+        keys["languages"] = prompt_languages(self.prompt_with(prompt))
         return Corpus(**keys)
 
 

@@ -59,9 +59,7 @@ def infer_tasks(spec: RunSpec, initial: StoredModel | None) -> RunTasks:
 def _infer_group(
     spec: RunSpec, corpora: Sequence[AnyCorpus], initial: StoredModel | None
 ) -> tuple[InferredTask, Sample]:
-    own = corpora[0].prompt
-    # A corpus with its own prefix may be in other languages than the run.
-    prompt = own if "prefix" in own else spec.prompt | own
+    prompt = spec.prompt_with(corpora[0].prompt)
     asked = task_of_prefix(prompt.get("prefix", ""))
     initial_task = infer_task(initial, stored_prompt(initial)) if initial else None
     # The task may decide which of two fields is the source.
