@@ -165,7 +165,7 @@ def test_a_prefix_names_the_columns_that_are_decoded_and_scored(cli, run_folder,
     in_order = write_lines(tmp_path / "pairs.tsv", map("\t".join, pairs))
     records = [json.dumps({"de": target, "fr": "rien", "en": source}) for source, target in pairs]
     named = write_lines(tmp_path / "pairs.jsonl", records)
-    model = "--model", run_folder, "--beam", 1, "--prefix", "translate English to German: "
+    model = "--model", run_folder, "--max-source-length", 64, "--prefix", "translate English to German: "
     found, expected = (cli("evaluate", *model, "--json", "--input", path)[1] for path in (named, in_order))
     assert json.loads(found) == json.loads(expected)
     assert "reading its column en" in cli("decode", *model, "--input", named)[2]

@@ -68,7 +68,9 @@ def test_a_stored_run_keeps_its_tokens_and_its_presets_values(fixture, missing, 
 @pytest.mark.parametrize("fixture", VERSIONS, ids=lambda path: path.name)
 def test_without_its_data_a_run_whose_files_now_read_differently_is_refused(fixture, tmp_path, monkeypatch):
     run = shutil.copytree(fixture / "with_data", tmp_path / "run", ignore=shutil.ignore_patterns("data"))
-    monkeypatch.setattr("transformer.data.corpus.read_pairs", lambda *_: Table(None, iter([("Tea.", "茶。")] * 99)))
+    monkeypatch.setattr(
+        "transformer.data.corpus.read_pairs", lambda *_, **__: Table(None, iter([("Tea.", "茶。")] * 99))
+    )
     with pytest.raises(TransformerError, match="--init-from"):
         transformer.train({"train": FIXTURES / "curly.tsv", "out": run, "prepare_only": True})
 

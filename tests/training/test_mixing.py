@@ -131,7 +131,8 @@ def test_a_named_set_takes_a_corpus_language_and_is_checked_for_overlap(mix, tmp
 def test_a_corpus_is_held_to_its_own_direction(mix, tmp_path):
     named = write_lines(tmp_path / "named.jsonl", ['{"de": "Der Hof ist leer.", "en": "The yard is empty."}'])
     with pytest.raises(TransformerError, match=r'columns = \["en", "de"\]'):
-        mix({}, {"train": named, "source_language": "en"} | GERMAN)
+        mix({}, {"train": named, "source_language": "en", "columns": ("de", "en")} | GERMAN)
+    assert sources(mix({}, {"train": named, "source_language": "en"} | GERMAN))[1] == "The yard is empty."
     run = mix({}, {"train": named, "prefix": "back: "}, source_language="en", **GERMAN)
     assert sources(run)[1] == "back: Der Hof ist leer."
 

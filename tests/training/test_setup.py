@@ -219,7 +219,7 @@ def test_validation_data_need_not_be_named_again(begin, begun):
 def test_a_resumed_run_takes_its_tokens_from_its_data_folder(begin, begun, out, monkeypatch):
     tokens = begun()[0].data.store.source.tokens.tolist()
     # This stands for a later release that reads the same file differently.
-    monkeypatch.setattr("transformer.data.corpus.read_pairs", lambda *_: Table(None, iter(PAIRS[300:600])))
+    monkeypatch.setattr("transformer.data.corpus.read_pairs", lambda *_, **__: Table(None, iter(PAIRS[300:600])))
     assert begin()[0].data.store.source.tokens.tolist() == tokens
     stored = (out / "data/source.tokens").read_bytes()
     (out / "data/manifest.json").unlink()
