@@ -112,6 +112,8 @@ def check_settings(
             expected = _describe_type(inspect.type_info(hints[name]))
             if name == "length_penalty" and "alpha" in hints and any(map(str.isdigit, str(value))):
                 expected += f". Its exponent is {spell('alpha')}"
+            elif spell is flag and isinstance(value, list | tuple) and any("," in str(each) for each in value):
+                expected += ". Separate them with spaces"
             elif spell is not flag and _is_quoted(value, hints[name]):
                 expected += ". Write it without quotes, which make it text"
             raise TransformerError(

@@ -9,7 +9,7 @@ from tests.support import t5
 from tests.support.marian import small_model
 from tests.support.runs import ROOT, SOURCES, write_lines
 from transformer.decoding.segmenting import SegmentingPipeline
-from transformer.decoding.tasks import Prompt, infer_task
+from transformer.decoding.tasks import Prompt, infer_task, resolve_prompt
 from transformer.decoding.translator import Translator
 from transformer.interop import huggingface_export
 from transformer.interop.importer import import_model
@@ -64,6 +64,12 @@ def test_a_models_family_config_or_run_decides_otherwise(imported_t5):
 def test_an_export_keeps_a_runs_task(imported_t5, tmp_path, task):
     huggingface_export.write(with_options(imported_t5, task=task), tmp_path)
     assert infer_task(import_model(str(tmp_path)), Prompt()) == task
+
+
+def test_a_published_t5_is_told_to_summarise(imported_t5):
+    assert resolve_prompt(imported_t5, {"task": "summarize"}).prefix == "summarize: "
+    assert resolve_prompt(imported_t5, {"task": "summarize", "prefix": ""}).prefix == ""
+    assert resolve_prompt(with_options(imported_t5, task="summarize"), {"task": "summarize"}).prefix == ""
 
 
 def test_an_export_of_a_run_on_paragraphs_is_not_split(imported_t5, tmp_path):

@@ -153,7 +153,7 @@ def test_a_resumed_run_keeps_its_task_and_its_limit(begin, t5_folder):
         begin(**settings, task="generate")
 
 
-def test_a_t5_that_must_write_line_breaks_gets_a_token_for_them(begin, t5_folder):
+def test_a_t5_that_must_write_line_breaks_and_unknown_characters_gets_tokens_for_them(begin, t5_folder):
     pairs = [("List two pets.", "a cat\na dog"), ("Say Zhuk.", "Жук"), *QUESTIONS]
 
     def first_target(**settings):
@@ -161,9 +161,9 @@ def test_a_t5_that_must_write_line_breaks_gets_a_token_for_them(begin, t5_folder
         added = [run.model.tokenizer.piece(token) for token in run.model.generation_config.added_rows]
         return run.model.tokenizer.decode(run.data.store.target.sentence(0)), added, stderr
 
-    assert first_target()[:2] == ("a cat\na dog", ["\n"])
-    target, added, stderr = first_target(extend_vocabulary=True)
-    assert (target, {"\n", "Ж"} < set(added), "lose their line breaks" in stderr) == ("a cat\na dog", True, False)
+    for settings in ({}, {"extend_vocabulary": True, "task": "translate"}):
+        target, added, stderr = first_target(**settings)
+        assert (target, {"\n", "Ж"} < set(added), "lose their line breaks" in stderr) == ("a cat\na dog", True, False)
     for settings in ({"extend_vocabulary": False}, {"task": "translate"}):
         target, added, stderr = first_target(**settings)
         assert ("\n" in target, added) == (False, [])

@@ -14,6 +14,7 @@ from transformer.tokenizers.base import SOURCE_FLAG, TARGET_FLAG, Tokenizer
 LANGUAGES = ("source_language", "target_language")
 ANY_LANGUAGE = "*"  # In `GenerationConfig.prefixes`, it is the source of a corpus that named only its target.
 PROMPTED_FAMILIES = ("t5", "mt5")  # These do whatever their input asks, so they have no task of their own.
+SUMMARY_PREFIX = "summarize: "
 
 
 class Prompt(NamedTuple):
@@ -46,6 +47,11 @@ def resolve_prompt(model: StoredModel, overrides: Mapping[str, Any], training: b
     """Apply the caller's settings over the stored prompt. In `training`, a language may be new to the model."""
     tokenizer, generation, stored = model.tokenizer, model.generation_config, stored_prompt(model)
     prefix, source, target = (overrides.get(name) for name in Prompt._fields)
+    is_told_by_prefix = model.family in PROMPTED_FAMILIES and not (
+        generation.summarises or "task" in generation.options
+    )
+    if overrides.get("task") == "summarize" and is_told_by_prefix and prefix is None and not training:
+        prefix = stored.prefix or SUMMARY_PREFIX
     source = _resolve_code(source, tokenizer.languages if tokenizer.needs_languages else (), SOURCE_FLAG)
     target = _resolve_code(target, tokenizer.languages, TARGET_FLAG)
     languages = source or stored.source_language, target or stored.target_language

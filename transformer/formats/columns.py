@@ -221,7 +221,9 @@ class ColumnChooser:
         is_data_set = any(role(name) < -1 for name in self._sample) or self._options.task == "summarize"
         if len(sources) == 1 and (is_data_set or all(all(map(is_single_word, self._sample[name])) for name in others)):
             return sources[0]
-        raise self._choice_error(texts, "Choose one or more with --columns, or join them with --source-template.")
+        advice = "Choose one or more with --columns, or join them with --source-template."
+        plain = "" if self._has_names else " If each line is one text, end the file's name in .txt."
+        raise self._choice_error(texts, advice + plain)
 
     def _pair(self) -> Sequence[str]:
         names = list(self._sample)

@@ -99,7 +99,7 @@ class FineTuningSettings:
     """Parts that are not trained, such as encoder, embedding, cross_attention or 'decoder/layer_[0-2]'."""
     extend_vocabulary: bool | None = None
     """Add tokens for the characters that the training data has and the model's vocabulary lacks. By default, only a
-    line break is added to a T5, if the targets have some and the task is not translate."""
+    T5 gets tokens, for the characters of its targets, and only if the task is not translate."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -191,14 +191,14 @@ def _extend_vocabulary(
     return model
 
 
-def with_line_break(model: StoredModel, seed: int) -> StoredModel:
-    """Add a token for the line break and nothing else, if the tokenizer lacks one and can be given one."""
+def with_characters(model: StoredModel, characters: set[str], seed: int) -> StoredModel:
+    """Give a T5 tokens for those of the characters that it lacks, such as the line break and the braces of code."""
     if not (isinstance(model.tokenizer, T5Tokenizer) and (extension := create_extension(model.tokenizer))):
         return model
-    extension.read([], ["a\nb"])
+    extension.read([], [f"a{character}b" for character in sorted(characters)])
     if (tokenizer := extension.tokenizer()) is model.tokenizer:
         return model
-    note_once("The targets have line breaks, so they get a token. --no-extend-vocabulary turns this off.")
+    note_once("The targets have characters that the vocabulary lacks. --no-extend-vocabulary leaves them out.")
     return _with_tokenizer(model, tokenizer, seed)
 
 

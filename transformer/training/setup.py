@@ -36,7 +36,7 @@ from transformer.storage.checkpoints import saved_steps
 from transformer.storage.folder import StoredModel
 from transformer.text.normalize import CorpusStatistics
 from transformer.training.config import TOKENIZER_TRAINING
-from transformer.training.initial_model import InitialModel, initial_model, with_line_break
+from transformer.training.initial_model import InitialModel, initial_model, with_characters
 from transformer.training.languages import (
     check_direction,
     describe_languages,
@@ -313,8 +313,8 @@ def _plan_run(
     spec: RunSpec, splits: Splits, initial: InitialModel, tasks: RunTasks, hardware: Hardware, workdir: Path
 ) -> Run:
     model = with_task(initial.model, spec, tasks.sources)
-    if spec.init_from and spec.extend_vocabulary is None and tasks.writes_line_breaks:
-        model = with_line_break(model, spec.seed)
+    if spec.init_from and spec.extend_vocabulary is None and tasks.characters:
+        model = with_characters(model, tasks.characters, spec.seed)
     mix = initial.prompts if has_corpus_prompts(spec.corpora) else []
     # Mistakes are refused before the corpus is tokenised, which can take long.
     if spec.freeze:

@@ -31,14 +31,14 @@ DESCRIPTIONS: dict[Task, str] = {
 class Sample(NamedTuple):
     pairs: list[Pair]
     columns: tuple[str, ...]
-    has_line_breaks: bool  # Whether any target that was read has one, even outside the sample.
+    characters: set[str]  # These are from all the targets that were read, even outside the sample.
 
 
 class RunTasks(NamedTuple):
     of_corpora: tuple[Task, ...]
     reason: str  # It says why the run's own task was chosen, unless the user named it.
     sources: list[str]  # This is a sample of the corpora whose prompt the run stores.
-    writes_line_breaks: bool  # A translation model needn't, since decoding puts the layout back.
+    characters: set[str]  # The model must write these itself. In translation, decoding carries them over.
 
 
 def infer_tasks(spec: RunSpec, initial: StoredModel | None) -> RunTasks:
@@ -52,7 +52,7 @@ def infer_tasks(spec: RunSpec, initial: StoredModel | None) -> RunTasks:
         tuple(found[str(corpus.prompt)][0].task for corpus in spec.corpora),
         main.reason,
         [source for source, _ in main_sample.pairs],
-        any(sample.has_line_breaks and inferred.task != "translate" for inferred, sample in found.values()),
+        {each for inferred, sample in found.values() if inferred.task != "translate" for each in sample.characters},
     )
 
 
@@ -77,11 +77,11 @@ def _infer_group(
 
 
 def _sample(corpora: Sequence[AnyCorpus]) -> Sample:
-    sample, tally, has_line_breaks = PairSample(SAMPLE_PAIRS), PairCounts(), False
+    sample, tally, characters = PairSample(SAMPLE_PAIRS), PairCounts(), set[str]()
     for corpus in corpora:
         for _, target in sample.observe(itertools.islice(nonempty_pairs(corpus, tally), PAIRS_READ // len(corpora))):
-            has_line_breaks = has_line_breaks or "\n" in target.strip()
-    return Sample(sample.pairs, tally.direction or (), has_line_breaks)
+            characters.update(target.strip())
+    return Sample(sample.pairs, tally.direction or (), characters)
 
 
 def with_task(model: StoredModel, spec: RunSpec, sources: Sequence[str]) -> StoredModel:
