@@ -168,6 +168,8 @@ def test_the_quotation_marks_of_a_corpus_stay(save):
         ('Go home."', '"Geh heim.'),
         ('Now."', 'Jetzt."'),
         ('"Why?" "No."', '"'),
+        ("Why? No.", '"为什么？""不。"'),
+        ('"Why" "No"', '"为什么""不"'),
         ('"A pipe of 3', 'Ein Rohr von 3"'),
     ]
     assert pairs(save("a.tsv", "".join("\t".join(row) + "\n" for row in rows))) == rows

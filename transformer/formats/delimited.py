@@ -36,6 +36,8 @@ TABS_AND_NEWLINES = re.compile(r"[\t\r\n]+")
 QUOTED_CELL = re.compile(r'"((?:[^"]++|"")*+)"')
 TSV_CELL = re.compile(r'\t("(?:[^"]++|"")*+"(?=\t|\Z)|[^\t]*)')
 OPEN_CELL = re.compile(r'"(?:[^"\t]++|"")*+')
+# In Chinese dialogue, one speaker's closing mark touches the next one's opening mark. That is no escaped quote.
+NEEDS_QUOTING = re.compile(r'[\t\n]|(?<![.!?。！？…])""|""(?!\w)')
 MAX_CELL_LINES = 100  # A quoted cell of TSV may run over this many lines.
 
 
@@ -92,7 +94,9 @@ def _tsv_rows(lines: Iterator[str], may_read_ahead: bool) -> Iterator[Row]:
         # A quotation may begin in a source and end in its target, so only a row that is too wide has a quoted tab.
         if len(cells) > tabs + 1 > 1 and len(joined := TSV_CELL.findall(f"\t{row}")) == tabs + 1:
             cells = joined
-        yield number, [_unquote(cell, all_quoted) for cell in cells]
+        # A program that quotes leaves no quotation mark outside a quoted cell.
+        is_quoted = all(QUOTED_CELL.fullmatch(cell) for cell in cells if '"' in cell)
+        yield number, [_unquote(cell, all_quoted) for cell in cells] if is_quoted else cells
         number += row.count("\n")
 
 
@@ -113,7 +117,7 @@ def _continuation_lines(row: str, cell: str, following: Iterable[str], tabs: int
 
 def _unquote(cell: str, all_quoted: bool) -> str:
     match = QUOTED_CELL.fullmatch(cell)
-    return match[1].replace('""', '"') if match and (all_quoted or re.search(r'""|[\t\n]', match[1])) else cell
+    return match[1].replace('""', '"') if match and (all_quoted or NEEDS_QUOTING.search(match[1])) else cell
 
 
 def csv_rows(lines: Iterable[str], separator: str, path: str, strict: bool = True) -> Iterator[Row]:
