@@ -16,6 +16,7 @@ from typing import IO, Any, BinaryIO
 import msgspec
 import portalocker
 
+from transformer import buckets
 from transformer.errors import TransformerError, os_errors_for
 
 STDOUT = "-"
@@ -98,6 +99,12 @@ def atomic_writer(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
 
     The file has the permissions of `like`, or by default those of the file that it replaces.
     """
+    if buckets.is_bucket(path):
+        with os_errors_for(path), temporary_folder() as folder:
+            with open(folder / path.name, "xb") as file:
+                yield file
+            buckets.upload(folder / path.name, path)
+        return
     with os_errors_for(path), _temporary(sidecar_path(path, f"{os.urandom(6).hex()}.partial")) as partial:
         with open(partial, "xb", opener=_opener_like(like or path)) as file:
             yield file
@@ -268,6 +275,8 @@ def open_output(name: str) -> Iterator[Output]:
 
 
 def check_unused(folder: Path) -> None:
+    if re.match(r"\w\w+:/", folder.as_posix()):  # A Path has dropped the URL's second slash.
+        raise TransformerError("The output must be a local or mounted folder. Only training writes to a bucket.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise TransformerError(f"{folder}: already exists and isn't empty. Choose another folder.")
 

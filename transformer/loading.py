@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 
 import jax
 import numpy as np
 
+from transformer.buckets import connected, is_bucket, run_path
 from transformer.decoding.options import Precision
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
@@ -27,7 +27,8 @@ def load(
     """Load a model for decoding.
 
     Args:
-        model: A run's folder, a Hugging Face folder, or a name on the Hugging Face hub (`name` or `name@revision`).
+        model: A run's folder or `gs://BUCKET/RUN`, a Hugging Face folder, or a name on the Hugging Face hub (`name` or
+            `name@revision`).
         precision: "float32", "bfloat16" or "int8". "auto" is the fastest that keeps quality on this hardware.
         devices: How many devices to use. The default is all of them.
         checkpoint: Which of a run's checkpoints to load: "best", "latest" or a step.
@@ -48,13 +49,15 @@ def read_model(model: str | os.PathLike[str], checkpoint: str | int = "best") ->
 def _open_model(model: str | os.PathLike[str], checkpoint: str | int) -> StoredModel:
     """Open a run, or import a Hugging Face model, whose parameters are read lazily."""
     configure()
-    folder = Path(model).expanduser()
-    if is_model_folder(folder):
-        from transformer.storage.checkpoints import read_run  # Orbax is slow to import.
+    with connected(folder := run_path(model)):
+        if is_model_folder(folder):
+            from transformer.storage.checkpoints import read_run  # Orbax is slow to import.
 
-        stored = read_run(folder, checkpoint)
-        note(f"Using {model}, {stored.origin}.")
-        return stored
+            stored = read_run(folder, checkpoint)
+            note(f"Using {model}, {stored.origin}.")
+            return stored
+    if is_bucket(folder):
+        raise TransformerError(f"{folder}: holds no run. A Hugging Face folder must be local or mounted.")
     if checkpoint != "best":
         raise TransformerError(f"{model}: is not one of our runs, so it has no checkpoint {checkpoint}.")
     return import_model(os.fspath(model))

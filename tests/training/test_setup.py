@@ -14,6 +14,8 @@ from transformer import TrainConfig, TransformerError, train
 from transformer.data import prepare
 from transformer.data.demo import demo_pairs
 from transformer.formats.base import Table
+from transformer.storage.checkpoints import read_item
+from transformer.storage.params import checksum
 from transformer.training.record import lock_folder
 from transformer.training.setup import draft_run, open_run
 from transformer.training.spec import RunSpec
@@ -143,6 +145,19 @@ def test_another_initial_model_is_refused_and_a_moved_one_is_not(begin, begun, r
         begin({}, init_from=RELEASED / "run")
     assert recorded(out)["init_from"] == str(run_folder)
     assert begin({}, init_from=shutil.copytree(run_folder, tmp_path / "moved"))
+
+
+def test_fine_tuning_starts_from_any_stored_step(begin, begun, run_folder, out):
+    tuning = {"init_from": run_folder}
+    with pytest.raises(TransformerError, match=r"has no checkpoint 81\. Choose best, latest or one of 80, 160, 240"):
+        begin(tuning, checkpoint=81)
+    with pytest.raises(TransformerError, match="--checkpoint needs --init-from"):
+        begin(checkpoint=80)
+    run, _ = begun(tuning, checkpoint=80)
+    assert run.initial_checksum == checksum(read_item(run_folder, 80, "params"))
+    assert begin(tuning, checkpoint="80")[0].plan == begin({})[0].plan == run.plan
+    with pytest.raises(TransformerError, match="--checkpoint was '80' and is now '160'"):
+        begin(tuning, checkpoint=160)
 
 
 def test_settings_that_read_the_same_pairs_may_be_added(begin, out):

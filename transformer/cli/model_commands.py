@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from transformer.buckets import connected, run_path
 from transformer.cli.flags import CheckpointFlags, PromptFlags, parse
 from transformer.decoding.options import Task
 from transformer.errors import TransformerError
@@ -58,7 +59,8 @@ def average(arguments: Sequence[str]) -> None:
     from transformer.storage import checkpoints
 
     count = flags.best or flags.last
-    steps = checkpoints.average(Path(flags.model), Path(flags.output), count, "best" if flags.best else "latest")
+    with connected(folder := run_path(flags.model)):
+        steps = checkpoints.average(folder, Path(flags.output), count, "best" if flags.best else "latest")
     fewer = " The run keeps no more: see --keep-latest." if len(steps) < count else ""
     note(f"Wrote the mean of steps {', '.join(map(str, steps))} to {flags.output}.{fewer}")
 

@@ -21,6 +21,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
+from transformer.buckets import is_bucket
 from transformer.errors import TransformerError, first_line
 from transformer.parallel import slurm
 from transformer.terminal import note
@@ -127,11 +128,13 @@ def on_all_hosts(work: Callable[[], Any]) -> Any:
 
 def check_shared(folder: Path) -> None:
     """Raise an error unless all hosts see the same folder. The main host must have created it."""
+    if is_bucket(folder):
+        return
     if jax.process_count() > 1 and (not_sharing := _hosts_not_sharing(folder, SHARED_FOLDER_TIMEOUT)):
         others = f" and {len(not_sharing) - 1} more" if len(not_sharing) > 1 else ""
         raise TransformerError(
             f"--out {folder} isn't shared: host {not_sharing[0]}{others} can't see what the first host writes there. "
-            "Choose a folder that all the hosts mount."
+            "Choose a folder that all the hosts mount, or gs://BUCKET/RUN."
         )
 
 

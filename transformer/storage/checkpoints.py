@@ -23,6 +23,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from transformer.buckets import is_bucket, is_failed_request
 from transformer.errors import TransformerError, first_line, is_out_of_memory, os_errors_for
 from transformer.files import check_unused, new_folder, write_json
 from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
@@ -102,8 +103,10 @@ def write_model(folder: Path, model: StoredModel, summary: str, step: int = 0) -
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """List the steps, oldest first. Orbax names a checkpoint after its step only once it is complete."""
-    return sorted(int(path.name) for path in (folder / "checkpoints").glob("*") if path.name.isdecimal())
+    """List the complete steps, oldest first. Orbax ends a save with a rename, or in a bucket with a marker file."""
+    checkpoints = folder / "checkpoints"
+    paths = [path for path in checkpoints.iterdir() if path.name.isdecimal()] if checkpoints.is_dir() else []
+    return sorted(int(path.name) for path in paths if not is_bucket(folder) or (path / "commit_success.txt").exists())
 
 
 def read_record(folder: Path, step: int) -> dict[str, Any]:
@@ -125,7 +128,7 @@ def read_item(folder: Path, step: int, item: str) -> dict[str, Any]:
     record = read_record(folder, step)
     if item in record.get("empty", ()):
         return {}
-    path = epath.Path(_path(folder, step).absolute() / item)
+    path = _orbax_path(_path(folder, step) / item)
 
     def read() -> dict[str, Any]:
         # The handler, unlike a checkpointer, waits for no other host.
@@ -166,6 +169,8 @@ def rename_later_checkpoints(folder: Path, step: int) -> None:
 
 def check_saving(folder: Path) -> None:
     """Fail early if folders can't be renamed, as on some mounted buckets. Orbax ends each save with a rename."""
+    if is_bucket(folder):
+        return
     checkpoints = folder / "checkpoints"  # It may be a link to another disk.
     parent = checkpoints if checkpoints.is_dir() else folder
     with (
@@ -192,7 +197,7 @@ class CheckpointWriter:
         self._policy = _KeepLatestAndPinned(keep_latest)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._policy, cleanup_tmp_directories=True)
         with self._reporting_failure():
-            self._manager = ocp.CheckpointManager((folder / "checkpoints").absolute(), options=options)
+            self._manager = ocp.CheckpointManager(_orbax_path(folder / "checkpoints"), options=options)
 
     def save(self, step: int, items: dict[str, Any], record: dict[str, Any], keep: Sequence[int] = ()) -> None:
         """`items` holds trees of numpy arrays. Checkpoints in `keep` stay, however old they are."""
@@ -322,6 +327,8 @@ def _system_error(error: BaseException | None) -> str | None:
         return None
     if is_out_of_memory(error):
         return "out of memory"
+    if is_failed_request(error):
+        return first_line(error)
     tensorstore_code = re.search(r"os_error_code='(\d+)'", str(error))
     code = int(tensorstore_code[1]) if tensorstore_code else getattr(error, "errno", None)
     if code and code not in (errno.ENOENT, errno.ENOTDIR, errno.EISDIR):
@@ -331,6 +338,11 @@ def _system_error(error: BaseException | None) -> str | None:
 
 def _path(folder: Path, step: int) -> Path:
     return folder / "checkpoints" / str(step)
+
+
+def _orbax_path(path: Path) -> epath.Path:
+    """Orbax needs an absolute path, and `absolute` would put the working directory before a URL."""
+    return epath.Path(path if is_bucket(path) else path.absolute())
 
 
 def _record_path(folder: Path, step: int) -> Path:

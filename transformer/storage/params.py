@@ -18,6 +18,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from transformer.buckets import is_failed_request
 from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.files import atomic_writer
 from transformer.model.network import Params
@@ -75,7 +76,7 @@ def read_frozen(folder: Path, expected_checksum: int) -> FlatParams:
     except FileNotFoundError as error:
         raise unusable_error("missing") from error
     except Exception as error:  # zipfile and numpy raise many kinds.
-        if is_out_of_memory(error) or getattr(error, "errno", None):
+        if is_out_of_memory(error) or is_failed_request(error) or getattr(error, "errno", None):
             raise TransformerError(f"{path}: can't be read now ({first_line(error)}).") from error
         raise unusable_error("damaged") from error
     if frozen_checksum(frozen) != expected_checksum:

@@ -35,7 +35,7 @@ class RunSettings:
     """Run"""
 
     out: Folder = ""
-    """The run's folder. If it holds an unfinished run, training resumes."""
+    """The run's folder, or gs://BUCKET/RUN. If it holds an unfinished run, training resumes."""
     preset: Preset | None = None
     """The model's size and hyperparameters. The default is tiny, or demo if there is no training data."""
     config: File | None = None
@@ -93,6 +93,8 @@ class FineTuningSettings:
 
     init_from: ModelName | None = None
     """Fine-tune this model instead of training from scratch: a run's folder, or a Hugging Face name or folder."""
+    checkpoint: Annotated[str | int, "best|latest|STEP"] = "best"
+    """Which checkpoint to start from, if --init-from is a run."""
     lora_rank: Annotated[int, Meta(ge=1, le=1024)] | None = None
     """Train only LoRA adapters of this rank, and freeze the model. 16 is usual."""
     freeze: tuple[Annotated[str, "PART"], ...] = ()
@@ -153,9 +155,10 @@ class OptimizationSettings:
     optimizer: Literal["adam", "adamw", "muon"] = "muon"
     """With muon, Muon updates the layers' matrices and AdamW updates the other parameters."""
     learning_rate: Positive | None = None
-    """Adam's peak learning rate. With --init-from, the default depends on the model's family and on --lora-rank."""
+    """Adam's peak learning rate. With --init-from, the default depends on the model's family and on --lora-rank.
+    A resumed run may change it."""
     muon_rate: Positive = 0.01
-    """Muon's peak learning rate."""
+    """Muon's peak learning rate. A resumed run may change it."""
     schedule: Literal["inverse_sqrt", "linear", "constant"] = "linear"
     """The learning-rate schedule after the warm-up: the paper's decay, a linear decay to zero, or no decay."""
     warmup_steps: Natural | None = None
@@ -199,6 +202,8 @@ class CheckpointSettings:
     """How many of the best checkpoints to keep as well."""
     log_every: Count = 50
     """Write a line to metrics.jsonl after every N steps."""
+    report_to: tuple[Literal["wandb", "mlflow"], ...] = ()
+    """Also send the settings and the metrics to these experiment trackers."""
     profile: Folder | None = None
     """Write a JAX profiler trace of a few steps to this folder."""
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from transformer.buckets import connected, is_bucket, run_path
 from transformer.data.corpus import MAX_CHARACTERS_LISTED, Pair
 from transformer.data.prepare import Selection, sample_pairs
 from transformer.decoding.tasks import Prompt, stored_prompt
@@ -117,9 +117,9 @@ def _with_tokenizer_of(spec: RunSpec, name: str) -> StoredModel:
 
 def read_tokenizer_model(name: str) -> StoredModel:
     """The model that --tokenizer names. Its parameters aren't read, and a run needn't have any yet."""
-    folder = Path(name).expanduser()
     try:
-        return read_folder(folder) if is_model_folder(folder) else import_model(name)
+        with connected(folder := run_path(name)):
+            return read_folder(folder) if is_bucket(folder) or is_model_folder(folder) else import_model(name)
     except TransformerError as error:
         raise TransformerError(f"--tokenizer: {error}") from error
 

@@ -23,7 +23,7 @@ from transformer.training.step import StepSettings, TokenDropout
 # Paths may differ between hosts, since files and models are compared by their contents.
 PER_HOST = (
     *(*FILE_SETTINGS, "init_from", "tokenizer", "out", "config", "columns", "encoding"),
-    *("coordinator", "hosts", "host_id", "devices", "peer_timeout", "time_limit", "profile"),
+    *("coordinator", "hosts", "host_id", "devices", "peer_timeout", "time_limit", "profile", "report_to"),
 )
 MAX_DIFFERENCES = 5
 

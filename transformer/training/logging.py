@@ -8,16 +8,21 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from transformer import buckets
 from transformer.errors import os_errors_for
 from transformer.evaluation import SCORE_TITLES
 from transformer.files import write_atomically
 from transformer.model.config import ModelConfig
 from transformer.terminal import note
 from transformer.training.record import ValidationScores
+from transformer.training.spec import Callback
+
+METRICS = "metrics.jsonl"
+SECONDS_BETWEEN_UPLOADS = 60
 
 
 class Work(NamedTuple):
@@ -77,17 +82,30 @@ class ThroughputMeter:
 
 
 class MetricsLogger:
-    def __init__(self, folder: Path, resumed_step: int, set_names: Sequence[str], metric: str = "bleu") -> None:
+    """A bucket can't append. So a run in one keeps its logs on the local disk, and uploads them from time to time."""
+
+    def __init__(
+        self,
+        folder: Path,
+        resumed_step: int,
+        set_names: Sequence[str],
+        metric: str = "bleu",
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
         """Lines past `resumed_step` are dropped, since those steps are about to be run again.
 
         `set_names` names the validation sets. The first name may be empty. `metric` is the score to draw.
         """
-        self._folder, self._set_names, self._metric = folder, set_names, metric
-        self._path = folder / "metrics.jsonl"
+        self._folder, self._set_names, self._metric, self._callbacks = folder, set_names, metric, callbacks
+        self._stack = contextlib.ExitStack()
+        self._local = self._stack.enter_context(buckets.on_local_disk(folder, [METRICS]))
+        self._path = self._local / METRICS
+        self._uploaded_at, self._has_changed = time.monotonic(), True
         self._rewrite([line for line in _read_metrics(self._path) if line["step"] <= resumed_step])
         self._events = None
         if all(map(importlib.util.find_spec, ("tensorboardX", "matplotlib"))):
-            self._events = _TensorBoardWriter(folder / "tensorboard", resumed_step + 1)
+            self._events = _TensorBoardWriter(self._local / "tensorboard", resumed_step + 1)
+            self._stack.callback(self._events.close)
         else:
             note('For TensorBoard events and curves.png, install the plots extra: pip install ".[plots]"')
 
@@ -99,6 +117,21 @@ class MetricsLogger:
             file.write(json.dumps(line) + "\n")
         if self._events:
             self._events.add(step, finite)
+        self._has_changed = True
+        if "valid_loss" in line or time.monotonic() - self._uploaded_at >= SECONDS_BETWEEN_UPLOADS:
+            self.flush()
+        for callback in self._callbacks:
+            callback(dict(line))
+
+    def flush(self) -> None:
+        """Call this before a step is saved, since a resumed run never logs the steps before its checkpoint again."""
+        if not buckets.is_bucket(self._folder):
+            return
+        buckets.check_lock(self._folder)
+        if self._has_changed:
+            for file in (self._path, *self._local.glob("tensorboard/*")):
+                buckets.upload(file, self._folder / file.relative_to(self._local))
+        self._uploaded_at, self._has_changed = time.monotonic(), False
 
     def write_validation(self, step: int, scores: Sequence[ValidationScores]) -> None:
         # A run that was killed just after it logged this step's scores validates that step again.
@@ -142,9 +175,13 @@ class MetricsLogger:
         names = enumerate(self._set_names)
         return {(f"{field}/{name}" if index else field): name or "validation" for index, name in names}
 
-    def close(self) -> None:
-        if self._events:
-            self._events.close()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        # After an error, the last lines may explain it, but a failure to upload them must not hide it.
+        with self._stack, contextlib.suppress(*([Exception] if error_type else [])):
+            self.flush()
 
 
 class _TensorBoardWriter:

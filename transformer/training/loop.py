@@ -214,6 +214,8 @@ class TrainLoop:
             raise _diverged("The parameters are no longer finite, and weren't saved")
         # The step is saved first, since a validation may take longer than a scheduler waits after its SIGTERM.
         self._progress.owes_validation = validates
+        if self._logger:
+            self._logger.flush()
         self._writer.save(self._progress.step, items, {"progress": msgspec.to_builtins(self._progress)}, self._best())
         if validates:
             self._writer.wait()
@@ -289,4 +291,4 @@ def describe_micro_batches(count: int) -> str:
 
 
 def _diverged(what: str) -> TransformerError:
-    return TransformerError(f"{what}. Start a new run with a lower --learning-rate or more --warmup-steps.")
+    return TransformerError(f"{what}. Resume with a lower --learning-rate, or start again with more --warmup-steps.")

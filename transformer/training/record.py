@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import filelock
 import msgspec
 
+from transformer import buckets
 from transformer.cleaning.filters import LanguageCodes
 from transformer.data.batching import Position
 from transformer.data.corpus import Pair
@@ -133,6 +134,16 @@ def data_fingerprints(spec: RunSpec) -> Fingerprints:
 
 
 @dataclass(frozen=True)
+class RateChange:
+    """A peak learning rate that a resumed run changed. It applies to the steps after `step`."""
+
+    step: int
+    setting: str
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
 class RunRecord:
     """The `training` part of a run's `config.json`."""
 
@@ -147,6 +158,7 @@ class RunRecord:
     corpus_tasks: tuple[Task, ...] = ()  # A run that began without them goes on reading its files as it did.
     source_limit: int | None = None  # Sources were read up to this many tokens, except for translation.
     secret_urls: tuple[str, ...] = ()  # These settings are stored without their URLs' queries and passwords.
+    rate_changes: tuple[RateChange, ...] = ()
 
 
 class StoredRun(NamedTuple):
@@ -174,6 +186,15 @@ def write_stored_run(folder: Path, model: StoredModel, record: RunRecord, held_o
     write_folder(folder, model, msgspec.to_builtins(record))
 
 
+def upload_stored_run(local: Path, folder: Path, with_data: bool) -> None:
+    """Copy a run's files to its bucket. The manifest and `config.json` each follow the files that they describe."""
+    held_out = [HELD_OUT] if (local / HELD_OUT).exists() else []
+    tokenizer = [f"tokenizer/{path.name}" for path in (local / "tokenizer").iterdir()]
+    claim(folder, [*PREPARED_DATA, *MODEL_AND_LOGS, *held_out])
+    for name in (*(PREPARED_DATA if with_data else ()), *held_out, *tokenizer, CONFIG):
+        buckets.upload(local / name, folder / name)
+
+
 def held_out_checksum(pairs: list[Pair]) -> int:
     return zlib.crc32(_as_json_lines(pairs))
 
@@ -193,13 +214,22 @@ def _as_json_lines(pairs: list[Pair]) -> bytes:
 
 def check_usable(folder: Path) -> None:
     _check_free(folder, (*MODEL_AND_LOGS, *PREPARED_DATA))
-    if (folder / LOCK_FILE).exists() and (folder / LOCK_FILE).stat().st_size:  # Locking would empty it.
-        raise _foreign_file_error(folder, LOCK_FILE)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if buckets.is_bucket(folder):
+            is_ours = (folder / LOCK_FILE).read_bytes().startswith(buckets.LOCK_PREFIX)
+        else:
+            is_ours = not (folder / LOCK_FILE).stat().st_size
+        if not is_ours:  # Locking would overwrite it.
+            raise _foreign_file_error(folder, LOCK_FILE)
 
 
 @contextlib.contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     check_usable(folder)
+    if buckets.is_bucket(folder):
+        with buckets.lock(folder / LOCK_FILE):
+            yield
+        return
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK_FILE, thread_local=False)
     try:
@@ -228,7 +258,7 @@ def discard(folder: Path, name: str) -> None:
 def _check_free(folder: Path, names: Sequence[str]) -> None:
     claimed = _claimed(folder)
     for name in names:
-        if os.path.lexists(folder / name) and name not in claimed:
+        if name not in claimed and (os.path.lexists(folder / name) or (folder / name).exists()):
             raise _foreign_file_error(folder, name)
     # A run's data may have been deleted, and the user's put in its place.
     if _is_json(folder / "data" / MANIFEST) and not read_manifest(folder / "data"):
@@ -255,7 +285,9 @@ def _claimed(folder: Path) -> set[str]:
 def _is_json(path: Path) -> bool:
     try:
         json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if buckets.is_failed_request(error):
+            raise
         return False
     return True
 

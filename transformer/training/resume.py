@@ -24,7 +24,15 @@ from transformer.training.initial_model import check_architecture, read_tokenize
 from transformer.training.languages import check_same_languages
 from transformer.training.optimizer import schedule_factor
 from transformer.training.plan import total_steps
-from transformer.training.record import HELD_OUT, Fingerprints, Progress, RunRecord, StoredRun, held_out_checksum
+from transformer.training.record import (
+    HELD_OUT,
+    Fingerprints,
+    Progress,
+    RateChange,
+    RunRecord,
+    StoredRun,
+    held_out_checksum,
+)
 from transformer.training.spec import LENGTH, PER_START, RunSpec
 
 # Files and models are compared by their contents, and languages by their meaning.
@@ -43,7 +51,7 @@ COMPARED_OTHERWISE = (
 # These don't change what a step computes.
 MAY_CHANGE = (
     *(*PER_START, *LENGTH, "preset", "patience", "max_source_length"),
-    *("valid_every", "save_every", "keep_latest", "keep_best", "log_every"),
+    *("valid_every", "save_every", "keep_latest", "keep_best", "log_every", "report_to"),
 )
 # These may change only while the run has no validation score that later scores must be compared with.
 SCORING = ("bleu_lines", "bleu_tokenize", "best_by")
@@ -97,6 +105,17 @@ def update_record(spec: RunSpec, fingerprints: Fingerprints, record: RunRecord) 
     precision = plan.precision if spec.precision == "auto" else spec.precision
     if precision != plan.precision:
         notes.append(f"Changing the precision from {plan.precision} to {precision}.")
+    changes = _rate_changes(spec, record)
+    for change in changes:
+        if change.step == steps:
+            raise TransformerError(
+                f"{spec.out} has finished, so another {flag(change.setting)} would not be used. Extend it with --steps."
+            )
+        notes.append(
+            f"Changing {flag(change.setting)} from {change.before:g} to {change.after:g}, after step {change.step}."
+        )
+    record = replace(record, rate_changes=(*record.rate_changes, *changes))
+    plan = replace(plan, learning_rate=spec.override("learning_rate") or plan.learning_rate)
 
     # The record keeps the values that really took effect.
     unused = [name for name in LENGTH if steps == plan.steps or (spec.steps and name != "steps")]
@@ -136,6 +155,14 @@ def check_same_tokens(spec: RunSpec, record: RunRecord, data: PreparedData) -> s
     return f"The run's data/ folder was missing or damaged, and has been prepared again. {outcome}"
 
 
+def _rate_changes(spec: RunSpec, record: RunRecord) -> list[RateChange]:
+    """The optimizers' state doesn't depend on their learning rates, so the user may set new ones."""
+    before = {"learning_rate": record.plan.learning_rate}
+    before |= {"muon_rate": record.settings["muon_rate"]} if spec.optimizer == "muon" else {}
+    changed = [name for name in before if spec.override(name) not in (None, before[name])]
+    return [RateChange(saved_steps(spec.folder)[-1], name, before[name], getattr(spec, name)) for name in changed]
+
+
 def _spelling(name: str) -> str:
     return "the [[corpus]] tables" if name == "corpus" else flag(name)
 
@@ -160,6 +187,7 @@ def _changed_settings(spec: RunSpec, record: RunRecord) -> list[str]:
     ignored |= set(TOKENIZER_TRAINING) if before["tokenizer"] else set()
     # The plan holds the values of those that were left to their defaults.
     ignored |= {name for name in ("learning_rate", "warmup_steps") if now[name] == getattr(record.plan, name)}
+    ignored |= {change.setting for change in _rate_changes(spec, record)}
     changed = [name for name in now if name not in ignored and before[name] != now[name]]
     if changed and now["preset"] != before["preset"]:
         changed = ["preset", *(name for name in changed if name in spec.overrides)]
@@ -168,7 +196,7 @@ def _changed_settings(spec: RunSpec, record: RunRecord) -> list[str]:
         changed.insert(0, "task")
     if not _is_the_runs_tokenizer(spec.tokenizer, before["tokenizer"], record):
         changed.insert(0, "tokenizer")
-    if not _same_initial_model(spec.init_from, before["init_from"], record):
+    if not _same_initial_model(spec, before["init_from"], record):
         changed.insert(0, "init_from")
     return [f"{flag(name)} was {before[name]!r} and is now {now[name]!r}" for name in changed]
 
@@ -220,11 +248,13 @@ def _is_the_runs_tokenizer(name: str | None, before: str | None, record: RunReco
     return read_tokenizer_model(name).tokenizer.identity() == record.identities.tokenizer
 
 
-def _same_initial_model(name: str | None, before: str | None, record: RunRecord) -> bool:
+def _same_initial_model(spec: RunSpec, before: str | None, record: RunRecord) -> bool:
     """The run no longer needs its initial model, so that is read again only if it has another name."""
-    if name is None or _same_path(name, before):
+    if spec.init_from is None or _same_path(spec.init_from, before):
         return True
-    return record.initial_weights is not None and checksum(read_model(name).params) == record.initial_weights
+    if record.initial_weights is None:
+        return False
+    return checksum(read_model(spec.init_from, spec.checkpoint).params) == record.initial_weights
 
 
 def _same_path(name: str, other: str | None) -> bool:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from transformer import buckets
 from transformer.cleaning.filters import CorpusCleaner
 from transformer.data.corpus import Pair, main_corpus
 from transformer.data.prepare import (
@@ -28,6 +29,7 @@ from transformer.data.store import MANIFEST, STORE_FILES, store_checksums
 from transformer.decoding.options import Task, check_lengths, max_tokens
 from transformer.decoding.tasks import Prompt, stored_prompt
 from transformer.errors import TransformerError
+from transformer.files import temporary_folder
 from transformer.interop.families import FAMILIES
 from transformer.kernels.hardware import Hardware
 from transformer.loading import read_model
@@ -56,6 +58,7 @@ from transformer.training.record import (
     held_out_checksum,
     read_held_out,
     read_stored_run,
+    upload_stored_run,
     write_stored_run,
 )
 from transformer.training.resume import (
@@ -119,6 +122,8 @@ class Splits(NamedTuple):
 
 def open_run(spec: RunSpec, hardware: Hardware, workdir: Path | None = None) -> Run:
     """Read what is already in the run's folder, and write all that is new to `workdir`, by default the same folder."""
+    if buckets.is_bucket(workdir or spec.folder):
+        return _open_in_bucket(spec, hardware)
     stored, workdir = read_stored_run(spec.folder), workdir or spec.folder
     if stored and saved_steps(spec.folder):
         return resume_run(spec, stored, workdir)
@@ -131,16 +136,33 @@ def open_run(spec: RunSpec, hardware: Hardware, workdir: Path | None = None) -> 
 @contextlib.contextmanager
 def draft_run(spec: RunSpec, hardware: Hardware) -> Iterator[Run]:
     """Open the run as `train` would, but write only to a temporary folder."""
-    check_usable(spec.folder)
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        workdir = Path(name)
+    with buckets.connected(spec.folder):
+        check_usable(spec.folder)
+        with _workdir_with_data(spec.folder) as workdir:
+            yield open_run(spec, hardware, workdir)
+
+
+def _open_in_bucket(spec: RunSpec, hardware: Hardware) -> Run:
+    """Each host memory-maps its own copy of the tokens. The maps outlive the files, so a kill leaves none behind."""
+
+    def modified(workdir: Path) -> list[int]:
+        return [path.stat().st_mtime_ns for name in PREPARED_DATA if (path := workdir / name).exists()]
+
+    with _workdir_with_data(spec.folder) as workdir:
+        downloaded = modified(workdir)
+        run = open_run(spec, hardware, workdir)
+        if hosts.is_main_host():
+            upload_stored_run(workdir, spec.folder, with_data=modified(workdir) != downloaded)
+    return run
+
+
+@contextlib.contextmanager
+def _workdir_with_data(folder: Path) -> Iterator[Path]:
+    """The prepared files are copied, since data that proves to be stale is overwritten."""
+    with temporary_folder() as workdir:
         claim(workdir, PREPARED_DATA)
-        (workdir / "data").mkdir()
-        # The files are copied, since data that proves to be stale is overwritten.
-        for file in PREPARED_DATA:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                shutil.copyfile(spec.folder / file, workdir / file)
-        yield open_run(spec, hardware, workdir)
+        buckets.copy_to_local(folder, PREPARED_DATA, workdir)
+        yield workdir
 
 
 def start_run(spec: RunSpec, hardware: Hardware, workdir: Path) -> Run:
@@ -192,7 +214,7 @@ def resume_run(requested: RunSpec, stored: StoredRun, workdir: Path) -> Run:
 
 def _with_tasks(spec: RunSpec) -> tuple[RunSpec, StoredModel | None, RunTasks]:
     """Infer the tasks, on which the reading of the data depends. Also returns the model that --init-from names."""
-    pretrained = read_model(spec.init_from) if spec.init_from else None
+    pretrained = read_model(spec.init_from, spec.checkpoint) if spec.init_from else None
     tasks = infer_tasks(spec, pretrained)
     return spec.with_tasks(tasks.of_corpora), pretrained, tasks
 
@@ -260,8 +282,8 @@ class Tokenization:
     def _check_may_write(self) -> None:
         if not hosts.is_main_host():
             raise TransformerError(
-                f"{self._folder} doesn't hold the data that this host expects. Check that all hosts have the same "
-                "--init-from or --tokenizer model and the same software, and that the folder's mount is up to date."
+                f"{self.spec.folder / 'data'} doesn't hold the data that this host expects. Check that all hosts have "
+                "the same --init-from or --tokenizer model and software, and that the folder's mount is up to date."
             )
 
     def _key(self) -> str:

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import Field, FrozenInstanceError, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from transformer.buckets import is_bucket, run_path
 from transformer.data.corpus import (
     DEMO,
     HELD_OUT_SET,
@@ -49,6 +50,8 @@ LENGTH = ("steps", "epochs", "max_steps")
 # These belong to one start of a run, so a resumed run doesn't take them from its folder.
 PER_START = (*HardwareSettings.__annotations__, "out", "config", "prepare_only", "time_limit", "profile")
 
+Callback = Callable[[dict[str, Any]], object]  # It is given each line of metrics.jsonl.
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec(TrainSettings):
@@ -60,12 +63,19 @@ class RunSpec(TrainSettings):
     """Each corpus's task, once it has been inferred. Runs that began before tasks were stored have none."""
     pairs: PairsInMemory | None = field(default=None, compare=False)
     custom_optimizer: Any = field(default=None, compare=False)
+    callbacks: tuple[Callback, ...] = field(default=(), compare=False)
 
     @classmethod
     def resolve(
-        cls, settings: Mapping[str, Any], optimizer: Any = None, pairs: Iterable[Sequence[str]] | None = None
+        cls,
+        settings: Mapping[str, Any],
+        optimizer: Any = None,
+        pairs: Iterable[Sequence[str]] | None = None,
+        callbacks: Sequence[Callback] = (),
     ) -> "RunSpec":
         """Apply `settings` over the TOML file that they name, and that over the preset. Check the result."""
+        if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
+            raise TransformerError("callbacks takes a list of functions, each of which is given a dict of metrics.")
         overrides = _with_config_file(_checked(settings))
         has_data = overrides.get("train") or overrides.get("corpus") or pairs is not None
         preset = overrides.get("preset") or ("tiny" if has_data else "demo")
@@ -79,10 +89,11 @@ class RunSpec(TrainSettings):
             overrides=frozenset(name for name, value in overrides.items() if value is not None or name != "preset"),
             pairs=None if pairs is None else PairsInMemory(pairs),
             custom_optimizer=optimizer,
+            callbacks=tuple(callbacks),
         )
         _check_launch(spec)
         # A run that is resumed may take more settings from its folder, so it is checked once it has them.
-        if not (spec.folder / "config.json").exists():
+        if not (is_bucket(spec.folder) or (spec.folder / "config.json").exists()):
             spec.check()
         return spec
 
@@ -93,7 +104,7 @@ class RunSpec(TrainSettings):
 
     @property
     def folder(self) -> Path:
-        return Path(self.out).expanduser()
+        return run_path(self.out)
 
     @property
     def is_demo(self) -> bool:
@@ -164,7 +175,7 @@ class RunSpec(TrainSettings):
         """The settings as the run's folder stores them. A URL's query and password are left out."""
         settings = {name: getattr(self, name) for name in SETTINGS if name != "prepare_only"}
         settings |= {name: _without_secrets(self._files(name)) for name in self.secret_urls}
-        settings["freeze"] = sorted(set(self.freeze))
+        settings |= {"freeze": sorted(set(self.freeze)), "checkpoint": str(self.checkpoint)}
         if self.custom_optimizer:
             settings["optimizer"] = CUSTOM_OPTIMIZER
         return msgspec.json.decode(msgspec.json.encode(settings))
@@ -248,7 +259,8 @@ def _without_secrets(value: Any) -> Any:
 def _checked(settings: Mapping[str, Any], origin: str = "") -> dict[str, Any]:
     """Accept hyphens in names, and a single value in place of a list."""
     named = {name.replace("-", "_"): value for name, value in settings.items()}
-    lists = {name: [named[name]] for name in ("train", "exclude", "freeze") if isinstance(named.get(name), str | Path)}
+    listed = ("train", "exclude", "freeze", "report_to")
+    lists = {name: [named[name]] for name in listed if isinstance(named.get(name), str | Path)}
     valid = {"valid": normalize_valid_setting(named["valid"], origin)} if "valid" in named else {}
     return check_settings(TrainSettings, named | lists | valid, origin)
 
@@ -340,6 +352,8 @@ def _check_model(spec: RunSpec) -> None:
         for name in (*ARCHITECTURE, "vocab_size", "learning_rate"):
             if getattr(spec, name) is None:
                 raise TransformerError(f"{name} can be None only with --init-from.")
+        if spec.checkpoint != "best":
+            raise TransformerError("--checkpoint needs --init-from RUN. A run always resumes from its latest step.")
         if spec.lora_rank:
             raise TransformerError("--lora-rank needs --init-from: adapters change a model that is already trained.")
         if spec.extend_vocabulary:
@@ -353,8 +367,8 @@ def _check_model(spec: RunSpec) -> None:
 def _check_launch(spec: RunSpec) -> None:
     if not spec.out:
         raise TransformerError("Name the run's folder with --out.")
-    if "://" in spec.out:
-        raise TransformerError("--out must be a local or mounted folder.")
+    if "://" in spec.out and not is_bucket(spec.out):
+        raise TransformerError("--out must be a local or mounted folder, or gs://BUCKET/RUN.")
     has_rank = spec.hosts is not None and spec.host_id is not None and spec.host_id < spec.hosts
     if spec.coordinator not in (None, "auto") and not has_rank:
         raise TransformerError("--coordinator HOST:PORT needs --hosts N, and --host-id from 0 to N - 1.")

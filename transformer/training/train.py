@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import jax
 import msgspec
 import optax
 
+from transformer.buckets import connected
 from transformer.data.demo import demo_pairs
 from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.kernels.hardware import Hardware, hardware_of
@@ -36,9 +37,10 @@ from transformer.training.loop import (
 from transformer.training.lora import count_trained, partition_params
 from transformer.training.record import Progress, ValidationScores, claim, discard, lock_folder, score_name
 from transformer.training.setup import Run, open_run
-from transformer.training.spec import RunSpec, TrainConfig
+from transformer.training.spec import Callback, RunSpec, TrainConfig
 from transformer.training.state import TrainState, micro_batches_at_least
 from transformer.training.stopping import Stopped, StopRequests, describe_stop, exit_if_signalled
+from transformer.training.trackers import import_trackers, open_trackers
 from transformer.training.validation import closing_summary
 
 DEMO_SAMPLES = 8
@@ -62,6 +64,7 @@ def train(
     *,
     optimizer: optax.GradientTransformation | None = None,
     pairs: Iterable[Sequence[str]] | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> TrainResult:
     """Do all that `train.py` does: start a run, or resume the one in its folder.
 
@@ -71,28 +74,32 @@ def train(
         config: A TrainConfig, a dict of settings, or the path of a TOML file.
         optimizer: Any optax optimizer, in place of the built-in ones. Pass it again when you resume.
         pairs: (source, target) texts, in place of training files.
+        callbacks: Functions that the first host calls with each line of `metrics.jsonl`, as a dict.
     """
     if isinstance(config, TrainConfig):
         config = vars(config)
-    spec = RunSpec.resolve(config if isinstance(config, Mapping) else {"config": config}, optimizer, pairs)
+    spec = RunSpec.resolve(config if isinstance(config, Mapping) else {"config": config}, optimizer, pairs, callbacks)
     return run_training(spec)[1]
 
 
 def run_training(spec: RunSpec) -> tuple[Run, TrainResult]:
     deadline, folder = time.monotonic() + 60 * (spec.time_limit or math.inf), spec.folder
-    with _explain_errors(folder), contextlib.ExitStack() as stack:
+    with _explain_errors(folder), connected(folder), contextlib.ExitStack() as stack:
         if spec.prepare_only:
             configure(spec.devices)
             hosts.on_main_host(lambda: stack.enter_context(lock_folder(folder)))
             return hosts.main_host_first(lambda: _prepare_only(spec))
         devices = all_devices(spec)
         hosts.on_main_host(lambda: stack.enter_context(lock_folder(folder)))
+        hosts.on_main_host(lambda: import_trackers(spec))
         hosts.on_main_host(lambda: checkpoints.check_saving(folder))
         hosts.check_shared(folder)
         check_same_inputs(spec)
         run = hosts.main_host_first(lambda: open_run(spec, hardware_of(devices[0])))
         check_same_plan(run)
         hosts.note_once(describe_devices(devices))
+        trackers = hosts.on_main_host(lambda: stack.enter_context(open_trackers(run.spec))) or ()
+        run = replace(run, spec=replace(run.spec, callbacks=(*trackers, *spec.callbacks)))
         requests = StopRequests(deadline)
         with requests.deferring_signals():
             result = _train_within_memory(run, devices, requests)
@@ -158,7 +165,7 @@ def _train(
         logger = None
         if hosts.is_main_host():
             drawn = "bleu" if spec.best_by == "loss" else score_name(spec.best_by)
-            logger = stack.enter_context(contextlib.closing(MetricsLogger(folder, last_logged_step, set_names, drawn)))
+            logger = stack.enter_context(MetricsLogger(folder, last_logged_step, set_names, drawn, spec.callbacks))
         frozen = frozen_checksum(state.frozen) if state.frozen else None
         writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, spec.keep_latest, frozen)))
         loop = TrainLoop(run, state, progress, writer, logger, requests)
