@@ -29,7 +29,7 @@ def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
         ("[[corpus]]\nweight = 2", "a table with train"),
         ("[[corpus]]\ntrain = 'a'\nweight = 0", "weight can't be 0. It takes a number that is above 0"),
         ("heads = 3", "must divide"),
-        ("train = ['a', 'b', 'c']", r"\[\[corpus\]\]"),
+        ("corpus = [{train = []}]", "needs its files"),
         ("[[corpus]]\ntrain = 'a'\nwieght = 2", "wieght"),
         ("shard_optimizer = true\noptimizer = 'muon'", "--shard-optimizer"),
         ("coordinator = 'a:1'", "--hosts"),

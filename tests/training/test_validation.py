@@ -64,8 +64,7 @@ def test_files_stay_files_whatever_their_names(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("valid", "cause"),
     [
-        (["a", "b", "c"], "Several sets need names"),
-        (["news="], "one file of pairs or two"),
+        (["news="], "news needs its files"),
         (["news=a", "news=b"], "Two validation sets are named news"),
         (["news.prefix=a", "news=b"], "must follow news=FILE"),
         (["news=a", "news.columns=en"], "two different columns"),

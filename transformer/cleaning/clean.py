@@ -4,6 +4,7 @@ The corpus is read twice: once to draw a sample that the filters are fitted to, 
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -24,14 +25,15 @@ from transformer.cleaning.filters import (
 )
 from transformer.cleaning.matching import ExcludedTexts
 from transformer.data.corpus import Corpus, Pair
+from transformer.data.layout import DataFiles, held_out_files
 from transformer.errors import TransformerError, os_errors_for
 from transformer.files import STDOUT, lock_output
 from transformer.formats.base import Table
 from transformer.formats.corpus_writer import CorpusRow, CorpusWriter, corpus_format, open_corpus_writer
-from transformer.formats.detect import InputRows, read_pairs
+from transformer.formats.detect import InputRows
 from transformer.formats.json import to_json
-from transformer.formats.lines import STDIN, InputFile, display_name, is_stream
-from transformer.formats.names import prompt_languages
+from transformer.formats.lines import STDIN, InputFile, is_stream
+from transformer.formats.shards import read_shards
 from transformer.formats.writers import check_destination
 from transformer.settings import flag
 from transformer.terminal import excerpt, note, plural, progress
@@ -104,20 +106,24 @@ def clean_file(
 ) -> Report:
     """Clean a corpus. `prompt` holds the languages and a model's prefix, and `load` loads the model, if any."""
     outputs = {"--output": output} | ({} if rejected is None else {"--rejected": rejected})
-    inputs = [*corpus.paths, *exclude]
-    _check_outputs(outputs, inputs)
-    if inputs.count(STDIN) > 1:
+    if [*corpus.paths, *exclude].count(STDIN) > 1:
         raise TransformerError("Standard input (-) can be used for only one file.")
     for setting in LANGUAGE_SETTINGS:
         if prompt[setting] is not None:
             validate_language(prompt[setting], flag(setting))
     codes = prompt["source_language"], prompt["target_language"]
-    name, sample = " and ".join(map(display_name, corpus.paths)), PairSample(SAMPLE_PAIRS)
+    name, sample, data = corpus.name, PairSample(SAMPLE_PAIRS), corpus.find_files()
+    is_aligned = len(data.shards[0]) == 2
+    if corpus.columns and is_aligned:
+        raise TransformerError("--columns can't go with two aligned files: the first is the source.")
+    _check_outputs(outputs, [*data.files, *data.left_out, *held_out_files(exclude)])
+    for line in data.describe():
+        note(line)
     with contextlib.ExitStack() as stack:
         for path in outputs.values():
             stack.enter_context(lock_output(path))
         excluded = ExcludedTexts(exclude, corpus.columns, corpus.encoding)
-        rows, count, names = stack.enter_context(_sample_and_reread(corpus, prompt_languages(prompt), sample))
+        rows, count, names = stack.enter_context(_sample_and_reread(corpus, data, sample))
         if not sample.pairs:
             raise TransformerError(f"{name}: the corpus is empty. No pair has text on both sides.")
         filters = fit_filters(sample.pairs, codes, skip)
@@ -134,9 +140,9 @@ def clean_file(
             chunks = flag_misaligned(chunks, PairScorer(load(), prompt), plausible)
             reasons.append(MISALIGNED)
         report = Report(filters, reasons)
-        source = InputFile(corpus.paths[0]) if len(corpus.paths) == 1 else None
+        sources = [] if is_aligned else list(map(InputFile, data.files))
         writers = [
-            stack.enter_context(open_corpus_writer(path, source, names, bool(corpus.columns), option == "--rejected"))
+            stack.enter_context(open_corpus_writer(path, sources, names, bool(corpus.columns), option == "--rejected"))
             for option, path in outputs.items()
         ]
         _write_outputs(chunks, waiting, count, writers, report)
@@ -160,18 +166,17 @@ def _check_outputs(outputs: dict[str, str], inputs: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _sample_and_reread(
-    corpus: Corpus, codes: tuple[str | None, str | None], sample: PairSample
+    corpus: Corpus, data: DataFiles, sample: PairSample
 ) -> Iterator[tuple[Iterator[CorpusRow], int, tuple[str, ...] | None]]:
     """Fill the sample. Then yield a second pass, the number of rows and the names of the two columns.
 
     A stream is copied to a temporary file.
     """
-    columns = tuple(map(str, corpus.columns)) if corpus.columns else None
     is_read_once, tables = any(map(is_stream, corpus.paths)), list[Table]()
 
     def read() -> Table:
         needs_records = is_read_once or bool(tables)
-        table = read_pairs(corpus.paths, columns, corpus.encoding, languages=codes, whole_records=needs_records)
+        table = read_shards(data.shards, functools.partial(corpus.read_shard, whole_records=needs_records))
         rows: Iterator[Any] = table.with_records() if needs_records else zip(table.rows, itertools.repeat(None))
         if not tables:  # Only the first pass feeds the sample.
             rows, copy = itertools.tee(rows)
@@ -179,7 +184,7 @@ def _sample_and_reread(
         tables.append(table)
         return replace(table, rows=rows)
 
-    rows: InputRows[Any] = InputRows(corpus.paths, read, contents=lambda row: row[0])
+    rows: InputRows[Any] = InputRows(data.files, read, contents=lambda row: row[0])
     with contextlib.ExitStack() as stack:
         if rows.count is None:
             with os_errors_for(tempfile.gettempdir()):

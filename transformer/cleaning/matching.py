@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 import numpy as np
 import regex
 
+from transformer.data.layout import held_out_files
 from transformer.errors import TransformerError
 from transformer.formats.base import select_fields, text_fields
 from transformer.formats.delimited import read_tsv, split_csv
@@ -194,7 +195,7 @@ class ExcludedTexts:
     ) -> None:
         """`columns` and `encoding` are the corpus's. They are used only for a file that can't be read without them."""
         self._keys = KeySet()
-        for path in paths:
+        for path in held_out_files(paths):
             self._read(path, list(map(str, columns)) if columns else None, encoding)
 
     def __bool__(self) -> bool:

@@ -10,6 +10,7 @@ from transformer.cleaning.filters import RULES
 from transformer.cli.flags import InputFlags, ModelFlags, PromptFlags, parse
 from transformer.data.corpus import Corpus
 from transformer.errors import TransformerError
+from transformer.formats.names import prompt_languages
 from transformer.settings import File, LanguageCode, ModelName, flag
 
 Column = Annotated[str, "COLUMN"]
@@ -21,7 +22,8 @@ class CleanFlags(InputFlags, ModelFlags, PromptFlags):
     """Remove duplicates, copied sources, wrong languages, implausible lengths and, with a model, misaligned pairs."""
 
     input: tuple[File, ...]
-    """One file of pairs, or two aligned files. - is TSV on standard input."""
+    """Files of pairs, aligned files, a folder or a glob pattern. Of a data set, the training split is read. - is TSV
+    on standard input."""
     output: File
     """A file for the pairs that are kept, with their other fields. Its suffix chooses its format and compression."""
     rejected: File | None = None
@@ -45,10 +47,8 @@ class CleanFlags(InputFlags, ModelFlags, PromptFlags):
 def clean(arguments: Sequence[str]) -> None:
     settings = parse(CleanFlags, "clean", arguments)
     flags = CleanFlags(**settings)
-    if len(flags.input) not in (1, 2):
-        raise TransformerError("--input takes one file of pairs, or two aligned files.")
-    if flags.columns and len(flags.input) == 2:
-        raise TransformerError("--columns can't go with two aligned files: the first is the source.")
+    if not flags.input:
+        raise TransformerError("--input takes files, a folder or a glob pattern.")
     if flags.columns and len(set(map(str.casefold, flags.columns))) != 2:
         raise TransformerError("--columns takes two different columns: the source's and the target's.")
     if settings.get("skip") == () or not set(flags.skip) <= set(RULES):
@@ -57,7 +57,9 @@ def clean(arguments: Sequence[str]) -> None:
         raise TransformerError("--exclude takes one file or more.")
     if not flags.model and (unused := [name for name in settings if name in NEED_A_MODEL]):
         raise TransformerError(f"{flag(unused[0])} needs a model: give --model and its name.")
-    corpus = Corpus(flags.input, columns=flags.columns, encoding=flags.encoding)
+    corpus = Corpus(
+        flags.input, columns=flags.columns, encoding=flags.encoding, languages=prompt_languages(flags.prompt)
+    )
     load = flags.load if flags.model else None
     report = clean_file(corpus, flags.output, flags.rejected, flags.exclude, flags.prompt, load, flags.skip)
     print(json.dumps(report.as_json(), ensure_ascii=False) if flags.json else report.as_table())

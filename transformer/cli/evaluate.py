@@ -26,14 +26,15 @@ class EvaluateFlags(InputFlags, ModelFlags, PromptFlags, DecodeOptions):  # type
 
     model: ModelName = ""
     """A run's folder, or a Hugging Face name or folder."""
-    input: File = ""
-    """The sources. Without --reference, it must be a file of pairs."""
-    hypotheses: File = ""
-    """Existing output to score, in place of --model and --input."""
+    input: tuple[File, ...] = ()
+    """The sources, or without --reference the pairs: files, a folder or a glob pattern. Of a data set, the test split
+    is read."""
+    hypotheses: tuple[File, ...] = ()
+    """Existing output to score, in place of --model and --input: files, a folder or a glob pattern."""
     baseline: File | None = None
     """Another system's output. This adds its scores, and p-values from the paired bootstrap test."""
     reference: tuple[File, ...] = ()
-    """One file for each reference translation."""
+    """One file, folder or quoted glob pattern for each reference translation."""
     columns: tuple[Column, ...] | None = None
     """The column of the sources or of --hypotheses, and that of the references. With a template, the last is enough."""
     source_template: Annotated[str, "TEMPLATE"] | None = None
@@ -54,6 +55,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     from transformer.data.tasks import task_of_prefix
     from transformer.evaluation import DEFAULT_METRICS, bleu_metric, compute_scores, format_scores
     from transformer.formats.names import prompt_languages
+    from transformer.formats.shards import NeedsLanguages
 
     flags, options = EvaluateFlags(**settings), decode_options(settings)
     _check(flags, settings)
@@ -70,16 +72,23 @@ def evaluate(arguments: Sequence[str]) -> None:
     )
     # The files are read first, so that a mistake in them is found before the model is loaded.
     task = flags.task or task_of_prefix(flags.prefix or "")
-    test_set = files.read(task)
-    bleu = bleu_metric(test_set.references, flags.tokenize, flags.target_language)
-    model = flags.load() if flags.model else None
+    try:
+        test_set = files.read(task)
+        bleu_metric(test_set.references, flags.tokenize, flags.target_language)
+    except NeedsLanguages:
+        if not flags.model:
+            raise
+        test_set = None
+    model, target_language = flags.load() if flags.model else None, flags.target_language
     if model:
         resolved = model.resolve_options(options)
-        # What the model itself does may decide which column is the source.
+        # What the model itself does may decide which column or file is the source.
         for_model = replace(files, languages=prompt_languages(vars(resolved)))
         if (for_model != files or resolved.task == "summarize" != task) and not any(map(is_stream, files.paths)):
-            test_set = for_model.read(resolved.task)
-        bleu, task = bleu_metric(test_set.references, flags.tokenize, resolved.target_language), resolved.task
+            files, test_set = for_model, None
+        task, target_language = resolved.task, resolved.target_language
+    test_set = test_set or files.read(task)
+    bleu = bleu_metric(test_set.references, flags.tokenize, target_language)
     for message in test_set.notes:
         note(message)
     outputs = _translate(model, options, test_set.lines) if model else test_set.lines

@@ -5,17 +5,20 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from transformer.data.demo import demo_pairs
+from transformer.data.layout import DataFiles, Split, find_split, validation_beside
 from transformer.data.store import SIDES
 from transformer.errors import TransformerError
 from transformer.formats.base import Table
 from transformer.formats.detect import read_pairs
-from transformer.formats.lines import check_text, display_name, fingerprint, is_stream
+from transformer.formats.lines import check_text, describe_files, fingerprint, is_stream
+from transformer.formats.shards import Languages, Shard, read_shards
 from transformer.settings import Positive, check_settings
 from transformer.terminal import excerpt
 
@@ -49,28 +52,46 @@ class Corpus(CorpusTable, frozen=True):
 
     source_template: str | None = None
     task: str | None = None
-    languages: tuple[str | None, str | None] = (None, None)  # They choose among columns that are named for languages.
+    languages: Languages = (None, None)  # They choose among the columns and files that are named for languages.
+    split: Split = "train"  # This part is read, if the paths hold several.
 
     def for_task(self, task: str | None) -> "Corpus":
         return msgspec.structs.replace(self, task=task)
 
     @property
     def paths(self) -> tuple[str, ...]:
+        """The files, folders and patterns, as they were given."""
         return (self.train,) if isinstance(self.train, str) else self.train
 
     @property
     def name(self) -> str:
-        return " and ".join(map(display_name, self.paths))
+        return describe_files(self.paths)
 
     @property
     def is_demo(self) -> bool:
         return self.name in (DEMO + "train", DEMO + "valid")
 
+    def find_files(self) -> DataFiles:
+        """Folders are listed anew each time, so that a change in them is noticed."""
+        return find_split(self.paths, self.split, *self._how_to_find)
+
+    def validation_files(self) -> tuple[str, ...]:
+        """The validation split that lies beside this training data, if there is one."""
+        return validation_beside(self.paths, *self._how_to_find)
+
+    @property
+    def _how_to_find(self) -> tuple[str | None, Languages, bool]:
+        return self.encoding, self.languages, self.source_template is not None
+
     def read(self) -> Table:
+        return read_shards(self.find_files().shards, self.read_shard)
+
+    def read_shard(self, shard: Shard, columns: Sequence[str] | None = None, whole_records: bool = False) -> Table:
         if self.is_demo:
             return Table(None, iter(demo_pairs(self.name.removeprefix(DEMO))))
-        columns = tuple(map(str, self.columns)) if self.columns else None
-        return read_pairs(self.paths, columns, self.encoding, self.source_template, self.task, languages=self.languages)
+        columns = columns or (tuple(map(str, self.columns)) if self.columns else None)
+        settings = self.encoding, self.source_template, self.task
+        return read_pairs(shard, columns, *settings, languages=self.languages, whole_records=whole_records)
 
     def identity(self) -> str:
         """Return a fingerprint of the contents and of how they are read. Moving the files leaves it the same."""
@@ -78,8 +99,10 @@ class Corpus(CorpusTable, frozen=True):
             return self.name
         for path in filter(is_stream, self.paths):
             raise TransformerError(f"{path}: training reads its data more than once, so it needs a real file.")
+        with ThreadPoolExecutor() as threads:
+            contents = list(threads.map(fingerprint, self.find_files().files))
         columns = [str(column).casefold() for column in self.columns or ()]
-        return " ".join([*map(fingerprint, self.paths), *columns, self.encoding or "", str(self.weight)])
+        return " ".join([*contents, *columns, self.encoding or "", str(self.weight)])
 
 
 class PairsInMemory:
@@ -139,6 +162,7 @@ class PairCounts:
     indented: int = 0  # This counts those whose target has a tab or an indented line.
     lossy: int = 0  # This counts the kept pairs with text that an imported vocabulary can't encode.
     lost: dict[str, int] = field(default_factory=dict)  # This counts each character that can't be encoded.
+    files: list[str] = field(default_factory=list)  # These lines say which files of a folder were read.
 
     def skip(self, reason: str, count: int = 1) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + count
@@ -148,7 +172,7 @@ class PairCounts:
         return f"{name}: read {self.kept + sum(self.skipped.values()):,} pairs, kept {self.kept:,}{skipped}."
 
     def describe(self, name: str) -> str:
-        lines = [self.counts(name)]
+        lines = [self.counts(name), *(f"  {line}" for line in self.files)]
         if self.direction:
             lines.append(f"  Direction: {' → '.join(map(excerpt, self.direction))} (--columns chooses another).")
         if self.first:
@@ -167,6 +191,7 @@ def nonempty_pairs(corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
     """Yield the pairs that have text on both sides, and count the others in `tally`."""
     table = corpus.read()
     tally.direction = table.names
+    tally.files = corpus.find_files().describe() if isinstance(corpus, Corpus) else []
     for source, target in table.rows:
         if source.strip() and target.strip():
             tally.first = tally.first or (source, target)
@@ -194,7 +219,7 @@ class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def corpus(self) -> Corpus:
-        return Corpus(self.files, 1.0, self.columns, self.encoding)
+        return Corpus(self.files, 1.0, self.columns, self.encoding, split="validation")
 
     @property
     def prompt(self) -> dict[str, str]:
@@ -257,11 +282,8 @@ def _check_valid_sets(sets: Sequence[ValidSet]) -> None:
     names = [each.name or UNNAMED_SET for each in sets]
     for index, (each, name) in enumerate(zip(sets, names, strict=True)):
         paths = each.corpus.paths
-        if len(paths) not in (1, 2) or not all(paths):
-            raise TransformerError(
-                f"A validation set is one file of pairs or two aligned files, not {list(map(display_name, paths))}. "
-                "Several sets need names: --valid news=a.tsv captions=b.en,b.de"
-            )
+        if not paths or not all(paths):
+            raise TransformerError(f"The validation set {name} needs its files, as in --valid {name}=a.en,a.de")
         if index and not each.name:
             raise TransformerError(f"The validation set {each.corpus.name} needs a name, since it isn't the first.")
         if not SET_NAME.fullmatch(name):

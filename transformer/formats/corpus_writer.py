@@ -16,7 +16,7 @@ from transformer.formats.delimited import TABS_AND_NEWLINES, Csv, Tsv
 from transformer.formats.detect import FORMATS, UNSUPPORTED
 from transformer.formats.json import JsonLines, to_json
 from transformer.formats.lines import InputFile, is_stream
-from transformer.formats.parquet import Parquet, column_names, copy_rows
+from transformer.formats.parquet import Parquet, column_names, copy_rows, have_one_schema
 from transformer.formats.writers import (
     TABLE_FORMATS,
     Fields,
@@ -51,19 +51,20 @@ class CorpusWriter:
         name: str,
         file: IO[bytes],
         spool: IO[bytes],
-        source: InputFile | None,
+        sources: Sequence[InputFile],
         names: Sequence[str] | None,
         pair_goes_first: bool,
         has_reasons: bool,
     ) -> None:
-        self._name, self._file, self._spool, self._source, self._names = name, file, spool, source, names
+        self._name, self._file, self._spool, self._sources, self._names = name, file, spool, sources, names
         self._kind, self._has_reasons = corpus_format(name), has_reasons
-        source_kind = FORMATS.get(source.suffix, Tsv) if source else None
+        source_kinds = {FORMATS.get(source.suffix, Tsv) for source in sources}
+        source_kind = source_kinds.pop() if len(source_kinds) == 1 else None
         # Training takes TSV's first two columns for the pair, unless the table has the layout that it was read with.
         keeps_layout = self._kind is not Tsv or (source_kind is Tsv and bool(names or not pair_goes_first))
         self._first = () if keeps_layout else names or SIDES
         self._had_header = bool(names) and source_kind in (Csv, Tsv)
-        self._copies_rows = self._kind is source_kind is Parquet
+        self._copies_rows = self._kind is source_kind is Parquet and have_one_schema(sources)
         self._is_plain_tsv = self._kind is Tsv and not names
         self._direct = self._is_plain_tsv or self._kind is JsonLines
         self._stack = contextlib.ExitStack()
@@ -84,10 +85,11 @@ class CorpusWriter:
 
     def finish(self) -> None:
         with os_errors_for(self._name):
-            if self._copies_rows and self._source:
+            if self._copies_rows:
                 self._spool.seek(0)
-                added = {self._unused_reason_name(column_names(self._source)): "string"} if self._has_reasons else {}
-                copy_rows(self._source, self._output, map(json.loads, self._spool), added)
+                columns = column_names(self._sources[0])
+                added = {self._unused_reason_name(columns): "string"} if self._has_reasons else {}
+                copy_rows(self._sources, self._output, map(json.loads, self._spool), added)
             elif not self._direct:
                 records, last = functools.partial(spooled_records, self._spool), [self._reason_name] * self._has_reasons
                 header = self._kind is not Tsv or self._had_header or self._widest > len(SIDES)
@@ -126,16 +128,16 @@ class CorpusWriter:
 
 @contextlib.contextmanager
 def open_corpus_writer(
-    name: str, source: InputFile | None, names: Sequence[str] | None, pair_goes_first: bool, has_reasons: bool
+    name: str, sources: Sequence[InputFile], names: Sequence[str] | None, pair_goes_first: bool, has_reasons: bool
 ) -> Iterator[CorpusWriter]:
     """A file is replaced atomically, and a pipe or a device is written directly.
 
-    `source` is the file of pairs, and `names` are the columns that were read from it.
+    `sources` are the files of pairs, and `names` are the columns that were read from them.
     """
     with (
         tempfile.TemporaryFile() as spool,
         os_errors_for(name),
         open(name, "wb") if is_stream(name) else atomic_writer(Path(name).resolve()) as file,
-        contextlib.closing(CorpusWriter(name, file, spool, source, names, pair_goes_first, has_reasons)) as writer,
+        contextlib.closing(CorpusWriter(name, file, spool, sources, names, pair_goes_first, has_reasons)) as writer,
     ):
         yield writer

@@ -14,7 +14,7 @@ from transformer.formats.columns import HEAD_ROWS, NO_OPTIONS, ReadOptions
 from transformer.formats.delimited import Csv, Tsv, csv_rows, read_tsv
 from transformer.formats.grid import SEPARATORS
 from transformer.formats.json import JsonArray, JsonLines, JsonStrings, json_format, json_records
-from transformer.formats.lines import InputFile, canonical_encoding, check_text, display_name, is_stream
+from transformer.formats.lines import InputFile, canonical_encoding, check_text, describe_files, display_name, is_stream
 from transformer.formats.markdown import Markdown
 from transformer.formats.parquet import Parquet, parquet_records
 from transformer.formats.po import Po
@@ -218,7 +218,7 @@ class InputRows(Generic[Row]):
     def __init__(
         self, paths: Sequence[str], read: Callable[[], InputPass[Row]], contents: Callable[[Row], object] | None = None
     ) -> None:
-        self._name, self._read, self._contents = " and ".join(map(display_name, paths)), read, contents
+        self._name, self._read, self._contents = describe_files(paths), read, contents
         self.count: int | None = None  # It stays None for a stream.
         self._first_pass: InputPass[Row] | None = None
         self._checksums: list[int] = []
@@ -251,6 +251,15 @@ class InputRows(Generic[Row]):
         return zlib.crc32(msgspec.json.encode(list(map(self._contents, rows)) if self._contents else rows))
 
 
+def holds_pairs(file: InputFile) -> bool | None:
+    """Whether the file is a table of pairs and not one side of a corpus. It is None if the file has no text."""
+    try:
+        (texts,) = _read_sides([file])
+    except _TableAsSide:
+        return True
+    return False if any(map(str.strip, texts)) else None
+
+
 def _read_sides(files: Sequence[InputFile]) -> list[Iterator[str]]:
     """Read a corpus's sources and targets from one file each. A file that holds both is refused."""
     sides = [_side_texts(file) for file in files]
@@ -259,9 +268,9 @@ def _read_sides(files: Sequence[InputFile]) -> list[Iterator[str]]:
         if (file.suffix == ".tsv" and _is_tsv_table(head)) or (
             file.suffix == ".csv" and _is_csv_table(head, file.name)
         ):
-            raise _table_as_side_error(file)
+            raise _TableAsSide(file)
     if all(map(_looks_like_pairs, heads)):
-        raise _table_as_side_error(files[0])
+        raise _TableAsSide(files[0])
     return [itertools.chain(head, rest) for head, rest in zip(heads, sides, strict=True)]
 
 
@@ -269,11 +278,11 @@ def _side_texts(file: InputFile) -> Iterator[str]:
     if _is_plain_text(file):
         return file.lines()
     if file.suffix not in (*JSON_SUFFIXES, *Parquet.suffixes):
-        raise _table_as_side_error(file)
+        raise _TableAsSide(file)
     records, lookahead = itertools.tee(read_records(file))
     first = next((record for _, record in itertools.islice(lookahead, HEAD_ROWS) if record), {})
     if len(text_fields(first)) > 1:
-        raise _table_as_side_error(file)
+        raise _TableAsSide(file)
     return (text for (text,) in select_fields(records, file.name, text_fields(first) or None, 1).rows)
 
 
@@ -286,11 +295,12 @@ def _is_plain_text(file: InputFile) -> bool:
     return file.suffix in (".tsv", ".csv") or reader_for(file) is None
 
 
-def _table_as_side_error(file: InputFile) -> TransformerError:
-    return TransformerError(
-        f"{file.name}: is a table, but two files are read as the sources and their targets, line by line. "
-        "Give one file of pairs at a time, or join them. To train on several, give each a [[corpus]] in --config."
-    )
+class _TableAsSide(TransformerError):
+    def __init__(self, file: InputFile) -> None:
+        super().__init__(
+            f"{file.name}: is a table, but these two files are read as the sources and their targets, line by line. "
+            "Give one file of pairs at a time, or join them. To train on both, give each a [[corpus]] in --config."
+        )
 
 
 def _is_tsv_table(lines: Sequence[str]) -> bool:

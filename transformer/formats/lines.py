@@ -10,7 +10,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -182,6 +182,12 @@ def display_name(path: str) -> str:
     return "standard input" if path == STDIN else escape(without_secrets(path))
 
 
+def describe_files(paths: Sequence[str]) -> str:
+    if len(paths) <= 2:
+        return " and ".join(map(display_name, paths))
+    return f"{display_name(paths[0])} and {len(paths) - 1:,} more files"
+
+
 def is_stream(path: str) -> bool:
     """Whether the path can be read only once, like a pipe."""
     return path == STDIN or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path))
@@ -297,7 +303,7 @@ def _open_only_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
 def _open_remote(url: str) -> IO[bytes]:
     import fsspec
 
-    with _remote_errors(url):
+    with remote_errors(url):
         filesystem, name = fsspec.url_to_fs(url)
         return io.BufferedReader(_RemoteFile(filesystem.open(name, "rb"), url))
 
@@ -315,13 +321,13 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with _remote_errors(self._url):
+        with remote_errors(self._url):
             data = self._file.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        with _remote_errors(self._url):
+        with remote_errors(self._url):
             self._file.seek(offset, whence)
         return self.tell()
 
@@ -334,7 +340,7 @@ class _RemoteFile(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _remote_errors(url: str) -> Iterator[None]:
+def remote_errors(url: str) -> Iterator[None]:
     """Turn the failures of fsspec's many backends into an OSError or a short TransformerError."""
     try:
         yield

@@ -4,10 +4,11 @@ Reading selects text columns. Writing back adds columns for the translations and
 Arrow arrays, so that they keep their types.
 """
 
+import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from transformer.errors import TransformerError, import_extra
@@ -86,7 +87,7 @@ class Parquet(Format):
         self.added_columns.avoid(column_names(self.file))
         *names, flags = self.added_columns.names()
         added = dict.fromkeys(names, arrow.string()) | {flags: arrow.list_(arrow.string())}
-        copy_rows(self.file, output, enumerate(map(json.loads, written), first), added)
+        copy_rows([self.file], output, enumerate(map(json.loads, written), first), added)
 
 
 def _write_cells(nulls: list[bool], translations: list[str], flags: list[str]) -> str:
@@ -94,37 +95,57 @@ def _write_cells(nulls: list[bool], translations: list[str], flags: list[str]) -
 
 
 def column_names(file: InputFile) -> list[str]:
+    return _schema(file).names
+
+
+def have_one_schema(files: Sequence[InputFile]) -> bool:
+    first, *others = map(_schema, files)
+    return all(map(first.equals, others))
+
+
+def _schema(file: InputFile) -> Any:
     with file.open_bytes() as binary:
-        return import_parquet("Reading Parquet").read_schema(binary).names
+        return import_parquet("Reading Parquet").read_schema(binary)
 
 
 def copy_rows(
-    file: InputFile, output: IO[bytes], rows: Iterable[tuple[int, Sequence[Any]]], added: Mapping[str, Any]
+    files: Sequence[InputFile], output: IO[bytes], rows: Iterable[tuple[int, Sequence[Any]]], added: Mapping[str, Any]
 ) -> None:
-    """Copy some rows, each of which is given by its index and its added cells. `added` has those cells' Arrow types."""
+    """Copy some rows, each of which is given by its index and its added cells. `added` has those cells' Arrow types.
+
+    The files have one schema, and their rows are counted as those of one table.
+    """
     import pyarrow as arrow
     from pyarrow import parquet
 
-    with file.open_bytes() as binary:
-        source = parquet.ParquetFile(binary)
-        schema, batches = source.schema_arrow, source.iter_batches(batch_size=ROW_GROUP_SIZE)
-        for name, kind in added.items():
-            schema = schema.append(arrow.field(name, kind))
-        batch, start, end = None, 0, 0
+    def all_batches() -> Generator[Any, None, None]:
+        for file in files:
+            with file.open_bytes() as binary:
+                yield from parquet.ParquetFile(binary).iter_batches(batch_size=ROW_GROUP_SIZE)
 
-        def start_of_batch(row: tuple[int, Sequence[Any]]) -> tuple[int, Any]:
-            nonlocal batch, start, end
-            while row[0] >= end:
-                batch = next(batches)
-                start, end = end, end + len(batch)
-            return start, batch
+    with files[0].open_bytes() as binary:
+        first = parquet.ParquetFile(binary)
+        schema, codec = first.schema_arrow, _codec(first.metadata)
+    for name, kind in added.items():
+        schema = schema.append(arrow.field(name, kind))
+    batch, start, end = None, 0, 0
 
-        with parquet.ParquetWriter(output, schema, compression=_codec(source.metadata)) as writer:
-            for (offset, taken_from), group in itertools.groupby(rows, start_of_batch):
-                indices, cells = zip(*group, strict=True)
-                columns = taken_from.take([index - offset for index in indices]).columns
-                columns += map(arrow.array, zip(*cells, strict=True), added.values())
-                writer.write_batch(arrow.record_batch(columns, schema=schema))
+    def start_of_batch(row: tuple[int, Sequence[Any]]) -> tuple[int, Any]:
+        nonlocal batch, start, end
+        while row[0] >= end:
+            batch = next(batches)
+            start, end = end, end + len(batch)
+        return start, batch
+
+    with (
+        contextlib.closing(all_batches()) as batches,
+        parquet.ParquetWriter(output, schema, compression=codec) as writer,
+    ):
+        for (offset, taken_from), group in itertools.groupby(rows, start_of_batch):
+            indices, cells = zip(*group, strict=True)
+            columns = taken_from.take([index - offset for index in indices]).columns
+            columns += map(arrow.array, zip(*cells, strict=True), added.values())
+            writer.write_batch(arrow.record_batch(columns, schema=schema))
 
 
 def _codec(metadata: Any) -> str:

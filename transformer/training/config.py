@@ -51,10 +51,12 @@ class DataSettings:
     """Data"""
 
     train: tuple[File, ...] = ()
-    """One file of pairs, or two aligned files. Without it, a new run trains on synthetic demo data."""
+    """Files of pairs, aligned files, a folder or a glob pattern. A data set's validation and test splits are left out.
+    Without it, a new run trains on synthetic demo data."""
     valid: Annotated[tuple[str | ValidSet, ...], "FILE"] = ()
     """Validation data in the same forms, or named sets: news=a.tsv captions=b.en,b.de. The first set chooses the best
-    checkpoint. NAME.prefix=TEXT sets a set's prefix; .columns, .encoding and the two languages work in the same way."""
+    checkpoint. NAME.prefix=TEXT sets a set's prefix; .columns, .encoding and the two languages work in the same way.
+    The default is the validation split of --train, if it has one."""
     valid_split: Count | None = None
     """Hold out this many training pairs as the first validation set. They share no source with the other pairs, and
     in translation no target either."""

@@ -79,7 +79,7 @@ def plan_warnings(spec: RunSpec, plan: Plan, model: ModelConfig, store: TokenSto
     if spec.steps and "epochs" in spec.overrides:
         warnings.append("--steps sets the length of this run, so --epochs is not used.")
     corpora = (*spec.corpora, *(each.corpus for each in spec.valid_sets))
-    if spec.columns and all(isinstance(each, Corpus) and len(each.paths) == 2 for each in corpora):
+    if spec.columns and all(isinstance(each, Corpus) and len(each.find_files().shards[0]) == 2 for each in corpora):
         warnings.append("--columns is not used: of two aligned files, the first is the source.")
     if plan.warmup_steps >= plan.steps:
         warnings.append(f"the run ends during its {plan.warmup_steps:,} warm-up steps. See --warmup-steps.")

@@ -19,6 +19,7 @@ from transformer import buckets
 from transformer.cleaning.filters import LanguageCodes
 from transformer.data.batching import Position
 from transformer.data.corpus import Pair
+from transformer.data.layout import held_out_files
 from transformer.data.prepare import read_manifest
 from transformer.data.store import MANIFEST, STORE_FILES
 from transformer.decoding.options import Task
@@ -128,7 +129,7 @@ def data_fingerprints(spec: RunSpec) -> Fingerprints:
         spec.first_valid_corpus.identity() if spec.first_valid_corpus else split,
         more_validation=more_validation,
         tasks=[f"{spec.prompt} {corpus.prompt}" for corpus in spec.corpora] if has_corpus_prompts(spec.corpora) else [],
-        excluded=sorted(set(map(fingerprint, spec.exclude))),
+        excluded=sorted(set(map(fingerprint, held_out_files(spec.exclude)))),
         cleaned_as=[(prompt.get("source_language"), prompt.get("target_language")) for prompt in prompts if spec.clean],
     )
 

@@ -138,9 +138,11 @@ class RunSpec(TrainSettings):
 
     @property
     def valid_sets(self) -> tuple[ValidSet, ...]:
-        """The sets that `valid` names. The pairs that `valid_split` holds out are not among them."""
+        """The sets that `valid` names, or else the data set's own. Those of `valid_split` are not among them."""
         if self.is_demo and not (self.valid or self.valid_split):
             return (ValidSet(DEMO + "valid"),)
+        if not (self.valid or self.valid_split) and isinstance(main := main_corpus(self.corpora), Corpus):
+            return (ValidSet(files, "", main.columns, main.encoding),) if (files := main.validation_files()) else ()
         return tuple(
             msgspec.structs.replace(each, columns=each.columns or self.columns, encoding=each.encoding or self.encoding)
             for each in parse_valid_sets(self.valid)
@@ -319,11 +321,8 @@ def _check_data(spec: RunSpec) -> None:
     if spec.patience and not (spec.valid_sets or spec.valid_split):
         raise TransformerError("--patience needs --valid or --valid-split.")
     for corpus in (*spec.corpora, *(each.corpus for each in spec.valid_sets)):
-        if isinstance(corpus, Corpus) and len(corpus.paths) not in (1, 2):
-            raise TransformerError(
-                f"A corpus is one file of pairs or two aligned files, not {len(corpus.paths)}. "
-                "Several corpora are [[corpus]] tables in the TOML file."
-            )
+        if isinstance(corpus, Corpus) and not corpus.paths:
+            raise TransformerError('Each [[corpus]] needs its files, as in train = "pairs.tsv".')
         names_target = spec.source_template and len(corpus.columns or ()) == 1
         if (
             corpus.columns is not None
