@@ -21,10 +21,11 @@ from transformer.model.network import initial_params
 from transformer.parallel.devices import local_devices
 from transformer.training.logging import Work
 from transformer.training.loop import prepared_steps
+from transformer.training.memory import memory_limit
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.plan import make_plan
 from transformer.training.spec import RunSpec
-from transformer.training.state import TrainState, memory_limit
+from transformer.training.state import TrainState
 from transformer.training.step import StepSettings
 
 

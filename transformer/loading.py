@@ -3,9 +3,6 @@
 import os
 from dataclasses import replace
 
-import jax
-import numpy as np
-
 from transformer.buckets import connected, is_bucket, run_path
 from transformer.decoding.options import Precision
 from transformer.decoding.translator import Translator
@@ -14,6 +11,7 @@ from transformer.interop.importer import import_model
 from transformer.parallel.devices import configure, local_devices
 from transformer.parallel.memory import compiler_bytes, require_room
 from transformer.storage.folder import StoredModel, is_model_folder
+from transformer.storage.params import read_all
 from transformer.terminal import note
 
 
@@ -37,23 +35,23 @@ def load(
         raise TransformerError(f"precision can't be {precision!r}. Choose from auto, float32, bfloat16, int8.")
     require_room(compiler_bytes(layers=0, is_first=True), "starting JAX")
     selected = local_devices(devices)
-    return Translator(_open_model(model, checkpoint), precision, selected)
+    return Translator(open_model(model, checkpoint), precision, selected)
 
 
 def read_model(model: str | os.PathLike[str], checkpoint: str | int = "best") -> StoredModel:
     """Read a model with all its parameters in memory, as float32 numpy arrays."""
-    stored = _open_model(model, checkpoint)
-    return replace(stored, params=jax.tree.map(np.asarray, stored.params))
+    stored = open_model(model, checkpoint)
+    return replace(stored, params=read_all(stored.params))
 
 
-def _open_model(model: str | os.PathLike[str], checkpoint: str | int) -> StoredModel:
-    """Open a run, or import a Hugging Face model, whose parameters are read lazily."""
+def open_model(model: str | os.PathLike[str], checkpoint: str | int = "best", lazily: bool = False) -> StoredModel:
+    """Open a run, or import a Hugging Face model, whose parameters are lazy. A run's are too, if `lazily` is set."""
     configure()
     with connected(folder := run_path(model)):
         if is_model_folder(folder):
             from transformer.storage.checkpoints import read_run  # Orbax is slow to import.
 
-            stored = read_run(folder, checkpoint)
+            stored = read_run(folder, checkpoint, lazily)
             note(f"Using {model}, {stored.origin}.")
             return stored
     if is_bucket(folder):

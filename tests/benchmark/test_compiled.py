@@ -30,7 +30,7 @@ from transformer.benchmark.compiled import (
 from transformer.benchmark.workload import Workload, plan_training, preset_workload, synthetic_pairs
 from transformer.interop.families.t5 import read_config
 from transformer.parallel.devices import local_devices, pmap
-from transformer.training.step import lowered_step
+from transformer.training.programs import lowered_step
 
 FLAN_T5_SMALL = {
     **{"vocab_size": 32128, "d_model": 512, "d_ff": 1024, "num_heads": 6, "d_kv": 64, "num_layers": 8},

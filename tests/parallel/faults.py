@@ -15,8 +15,8 @@ import transformer
 from transformer.kernels.accelerator.training import AcceleratorTrainingBackend
 from transformer.kernels.hardware import Hardware
 from transformer.parallel import hosts
-from transformer.storage import checkpoints
-from transformer.training import loop, state
+from transformer.storage import arrays, checkpoints
+from transformer.training import loop, memory
 from transformer.training.launch import check_same_backend
 from transformer.training.state import TrainState
 
@@ -39,16 +39,14 @@ def keeps_cache(folder):
     return [jax.config.values["jax_enable_compilation_cache"], bool(folder and any(folder.glob("*-cache")))]
 
 
-def read_item_on_the_main_host_only(*arguments, real=checkpoints.read_item):
+def read_on_the_main_host_only(*arguments, real=arrays.read_shards):
     if host:
-        raise checkpoints.DamagedCheckpoint(*arguments[:2], "it isn't there yet")
+        raise FileNotFoundError("It isn't there yet.")
     return real(*arguments)
 
 
-def signal_in_validation(*_):
-    if host:
-        signal.raise_signal(signal.SIGHUP)
-    return loop.ValidationResult(1.0, 1.0, [])
+def signal_in_validation(*arguments):
+    arguments[-1](lambda _: signal.raise_signal(signal.SIGHUP) if host else None)
 
 
 results = {}
@@ -75,14 +73,14 @@ with mock.patch.object(TrainState, "fit", side_effect=ValueError(reset)):
 with mock.patch.object(TrainState, "step", side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")):
     results["out of memory"] = try_training("run")
 try_training("resumed", steps=2)
-with mock.patch.object(checkpoints, "read_item", read_item_on_the_main_host_only):
+with mock.patch.object(arrays, "read_shards", read_on_the_main_host_only):
     results["lagging mount"] = try_training("resumed", steps=4)
 results["checkpoints kept"] = checkpoints.saved_steps(scratch / "resumed")
 try:
     check_same_backend(AcceleratorTrainingBackend(Hardware("gpu"), "bfloat16", fuses_attention=host == 0))
 except transformer.TransformerError as error:
     results["other kernels"] = str(error)
-with mock.patch.object(state, "host_memory", return_value=2**20 if host else 2**40):
+with mock.patch.object(memory, "host_memory", return_value=2**20 if host else 2**40):
     results["one small host"] = try_training("run")
 
 results["caches"] = {

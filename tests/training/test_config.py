@@ -31,7 +31,7 @@ def test_flags_beat_the_file_which_beats_the_preset(tmp_path):
         ("heads = 3", "must divide"),
         ("corpus = [{train = []}]", "needs its files"),
         ("[[corpus]]\ntrain = 'a'\nwieght = 2", "wieght"),
-        ("shard_optimizer = true\noptimizer = 'muon'", "--shard-optimizer"),
+        ("shard_optimizer = false\nfsdp = true", "Leave out --no-shard-optimizer"),
         ("coordinator = 'a:1'", "--hosts"),
         ("steps =", "not valid TOML"),
     ],

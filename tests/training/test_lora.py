@@ -23,6 +23,7 @@ from transformer.kernels.cpu.library import Library
 from transformer.kernels.cpu.training import NativeTrainingBackend
 from transformer.model.network import Transformer
 from transformer.parallel.devices import local_devices
+from transformer.storage.params import read_all
 from transformer.training.lora import (
     FULL_TRAINING,
     Trainable,
@@ -31,9 +32,11 @@ from transformer.training.lora import (
     partition_params,
     partition_shapes,
 )
+from transformer.training.memory import fit_step
 from transformer.training.optimizer import OptimizerSettings
-from transformer.training.state import TrainState, fit_step
-from transformer.training.step import StepSettings, lowered_step
+from transformer.training.programs import lowered_step
+from transformer.training.state import TrainState
+from transformer.training.step import StepSettings
 
 TIED = replace(SHALLOW, output_bias=True, dropout=0.2)
 UNTIED = replace(T5_LIKE, encoder_layers=1, decoder_layers=1, head_width=8)
@@ -99,9 +102,10 @@ def check_step(settings, devices=1, accumulate=1, tolerance=1e-4):
 
 
 @pytest.mark.slow
-def test_adapters_and_added_rows_on_two_devices_in_micro_batches_with_remat_and_sharded_state():
-    state = check_step(settings_of(TIED, LORA, remat=True, shard_optimizer=True), devices=2, accumulate=2)
-    found, expected = state.merged(state.params()), merged(state.params(), perturbed_params(TIED, LORA)[1])
+@pytest.mark.parametrize("sharding", ["shard_optimizer", "fsdp"])
+def test_adapters_and_added_rows_on_two_devices_in_micro_batches_with_remat_and_sharding(sharding):
+    state = check_step(settings_of(TIED, LORA, remat=True, **{sharding: True}), devices=2, accumulate=2)
+    found, expected = read_all(state.merged()), merged(state.params(), perturbed_params(TIED, LORA)[1])
     assert jax.tree.structure(found) == jax.tree.structure(random_params(TIED))
     np.testing.assert_allclose(ravel_pytree(found)[0], ravel_pytree(expected)[0], atol=1e-6)
 
@@ -124,14 +128,12 @@ def test_with_native_kernels():
 
 
 @pytest.mark.slow
-def test_an_accelerator_holds_frozen_matrices_in_bfloat16_and_the_host_keeps_them_exact():
+@pytest.mark.parametrize("fsdp", [False, True], ids=["replicated", "fsdp"])
+def test_an_accelerator_holds_frozen_matrices_in_bfloat16(fsdp):
     trainable = replace(LORA, freeze=("encoder",))
-    state = check_step(settings_of(UNTIED, trainable, AcceleratorTrainingBackend(GPU, "bfloat16")), tolerance=0.2)
-    assert {name.split("/")[-1] for name, each in state._frozen_on_devices.items() if each.dtype == jnp.bfloat16} == {
-        "kernel"
-    }
-    found, expected = state.merged(state.params())["encoder"], random_params(UNTIED)["encoder"]
-    np.testing.assert_array_equal(ravel_pytree(found)[0], ravel_pytree(expected)[0])
+    settings = settings_of(UNTIED, trainable, AcceleratorTrainingBackend(GPU, "bfloat16"), fsdp=fsdp)
+    frozen = check_step(settings, devices=1 + fsdp, tolerance=0.2).on_devices()[1]
+    assert {name.split("/")[-1] for name, each in frozen.items() if each.dtype == jnp.bfloat16} == {"kernel"}
 
 
 def test_no_matmul_or_sum_has_the_shape_of_a_frozen_matrix():

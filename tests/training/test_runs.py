@@ -272,15 +272,15 @@ def exhaust_devices(*_):
     raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
 
-def test_running_out_of_memory_names_the_remedies(settings, tmp_path, monkeypatch):
+def test_running_out_of_memory_tries_each_saving_and_then_names_the_remedies(settings, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(TrainState, "step", exhaust_devices)
     monkeypatch.setattr(loop.TrainLoop, "_compile", lambda *_: 1)
-    with pytest.raises(
-        TransformerError, match=r"--accumulate 2, --remat \(gradient checkpointing\) or --shard-optimizer"
-    ):
-        transformer.train(settings | {"out": tmp_path, "accumulate": 1})
-    with pytest.raises(TransformerError, match="only one row in a micro-batch"):
-        transformer.train(settings | {"out": tmp_path, "batch_tokens": 1})
+    limited = settings | {"out": tmp_path, "valid": (), "fsdp": False}
+    with pytest.raises(TransformerError, match="--accumulate 2 or --fsdp in place of --no-fsdp, which won't change"):
+        transformer.train(limited | {"accumulate": 1})
+    assert capfd.readouterr().err.count("The step doesn't fit in memory") == 3
+    with pytest.raises(TransformerError, match="Start again with more devices, a smaller model"):
+        transformer.train(limited | {"batch_tokens": 1, "devices": 1})
 
 
 @pytest.mark.slow
@@ -400,10 +400,8 @@ def two_slurm_tasks(settings, *more):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("launch", "more"), [(two_slurm_tasks, []), (two_hosts, ["--shard-optimizer"])], ids=["slurm", "sharded"]
-)
-def test_two_hosts_stop_together_resume_and_match_one(settings, on_four_devices, tmp_path, launch, more):
+@pytest.mark.parametrize(("launch", "more"), [(two_slurm_tasks, []), (two_hosts, ["--fsdp"])], ids=["slurm", "fsdp"])
+def test_two_hosts_stop_together_resume_and_match_one(settings, on_four_devices, unbroken, tmp_path, launch, more):
     first, second = launch(settings | {"out": tmp_path}, *more)
     wait_until(lambda: last_step(tmp_path) >= 2, second)
     second.terminate()
@@ -415,6 +413,8 @@ def test_two_hosts_stop_together_resume_and_match_one(settings, on_four_devices,
         assert child.returncode == 0, stderr
     np.testing.assert_allclose(read_params(tmp_path), read_params(on_four_devices), atol=1e-4)
     assert [line["step"] for line in metrics(tmp_path) if "loss" in line] == list(range(2, STEPS + 1, 2))
+    found, expected = (checkpoints.read_record(run, STEPS)["progress"]["at_best"][0] for run in (tmp_path, unbroken))
+    assert found[:2] == pytest.approx(expected[:2], rel=1e-3)  # The hosts shared out the validation's loss and BLEU.
 
 
 @pytest.mark.slow

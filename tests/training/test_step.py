@@ -54,8 +54,9 @@ def plain_step():
         {"accumulate": 4},
         {"settings": replace(PLAIN, remat=True)},
         {"settings": replace(PLAIN, shard_optimizer=True), "devices": 3},
+        {"settings": replace(PLAIN, fsdp=True, remat=True), "devices": 3, "accumulate": 2},
     ],
-    ids=["4 devices", "4 micro-batches", "remat", "sharded state"],
+    ids=["4 devices", "4 micro-batches", "remat", "sharded state", "fsdp"],
 )
 @pytest.mark.slow
 def test_parallelism_and_memory_options_do_not_change_the_step(variant):

@@ -23,10 +23,11 @@ from transformer.model.network import count_params, param_shapes
 from transformer.parallel.devices import Devices, local_devices
 from transformer.runtime import accelerator_plugins, is_cuda
 from transformer.terminal import note
+from transformer.training.config import HardwareSettings
 from transformer.training.logging import step_work
 from transformer.training.lora import count_trained, flop_multipliers
+from transformer.training.memory import USABLE_MEMORY_FRACTION, MemoryFit, MemoryOptions, memory_limit
 from transformer.training.plan import Plan
-from transformer.training.state import USABLE_MEMORY_FRACTION, MemoryFit, fit_step, memory_limit
 from transformer.training.step import StepSettings
 
 GIB = 2**30
@@ -92,6 +93,9 @@ class Step:
     rows: int
     row_lengths: tuple[int, int]
     micro_batches: int
+    shard_optimizer: bool
+    fsdp: bool
+    remat: bool
     memory_bytes: int  # This and the limit are per device.
     memory_limit_bytes: int
     fits: bool
@@ -111,6 +115,7 @@ class Bound:
 @dataclass(frozen=True)
 class CompiledStep:
     step: Step
+    memory_advice: str
     bound: Bound | None = None  # The bound and the HLO text exist only with --target.
     hlo: str = ""
 
@@ -124,22 +129,23 @@ def compile_step(
     data: PreparedData,
     devices: Devices,
     target: Target | None = None,
-    accumulate: int | None = None,
+    requested: HardwareSettings | None = None,
 ) -> CompiledStep:
-    """Compile the step with the micro-batches that training would choose. A `target` needs compile-only devices."""
+    """Compile the step that training would choose with the `requested` flags. A `target` needs compile-only devices."""
     gpu = GPUS[target] if target else None
     device = gpu.name if gpu else devices[0].device_kind
     note(f"Compiling the training step for {len(devices)} × {device}, which can take minutes.")
     limit = int(USABLE_MEMORY_FRACTION * JAX_MEMORY_FRACTION * gpu.memory) if gpu else memory_limit(devices)
     options = COMPILER_OPTIONS if gpu else None
+    memory = MemoryOptions(settings, requested or HardwareSettings(), devices, limit)
     with explain_missing_tools() if gpu else contextlib.nullcontext():
-        fit = fit_step(settings, devices, plan.rows, plan.row_shape, limit, accumulate, options)
-    step = describe_step(settings, plan, data, devices, fit, limit)
+        fit = memory.search(plan.rows, plan.row_shape, options)
+    step, advice = describe_step(memory.current, plan, data, devices, fit, limit), memory.advice()
     if gpu is None:
-        return CompiledStep(step)
+        return CompiledStep(step, advice)
     hlo, (_, flops) = fit.compiled.as_text(), _mean_work(settings, plan, data)
     bound = _roofline_bound(gpu, step.precision, flops / len(devices), hlo)
-    return CompiledStep(replace(step, device=device), bound, hlo)
+    return CompiledStep(replace(step, device=device), advice, bound, hlo)
 
 
 def describe_step(
@@ -156,6 +162,9 @@ def describe_step(
         rows=plan.rows,
         row_lengths=(plan.row_shape.source, plan.row_shape.target),
         micro_batches=fit.accumulate,
+        shard_optimizer=settings.shards_state,
+        fsdp=settings.fsdp,
+        remat=settings.remat,
         memory_bytes=fit.bytes,
         memory_limit_bytes=limit,
         fits=fit.fits,
@@ -260,11 +269,15 @@ Computation = dict[str, Instruction]
 
 
 def parse_kernels(text: str) -> list[Kernel]:
-    """List the kernels in the HLO text of a GPU program.
+    """List the kernels in the HLO text of one or more GPU programs.
 
     A kernel is assumed to read each operand and write each result once, as if the GPU had no cache. Transfers between
     devices and the branches of conditionals aren't counted.
     """
+    return [kernel for module in re.split(r"(?m)^(?=HloModule )", text) if module for kernel in _module_kernels(module)]
+
+
+def _module_kernels(text: str) -> list[Kernel]:
     computations, entry = _parse_hlo(text)
 
     def walk(computation: Computation, runs: int) -> Iterator[Kernel]:

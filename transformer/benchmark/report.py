@@ -15,6 +15,7 @@ from transformer.parallel.devices import Devices
 from transformer.storage.checkpoints import saved_steps
 from transformer.terminal import format_duration
 from transformer.training.launch import step_settings
+from transformer.training.memory import describe_savings
 from transformer.training.setup import draft_run
 from transformer.training.spec import RunSpec
 
@@ -52,7 +53,7 @@ def dry_run(spec: RunSpec, settings: DryRunSettings) -> str:
     devices = select_devices(settings.target, spec.devices)
     with draft_run(spec, hardware_of(devices[0])) as run:
         plan, pairs = run.plan, len(run.data.store)
-        compiled = compile_step(step_settings(run, devices), plan, run.data, devices, settings.target, spec.accumulate)
+        compiled = compile_step(step_settings(run, devices), plan, run.data, devices, settings.target, spec)
     done, epochs = max(saved_steps(run.folder), default=0), plan.steps / plan.steps_in_epoch
 
     facts = {"target": settings.target, "pairs_kept": pairs, "steps": plan.steps, "steps_done": done, "epochs": epochs}
@@ -65,8 +66,7 @@ def dry_run(spec: RunSpec, settings: DryRunSettings) -> str:
         facts["least_run_seconds"] = seconds = (plan.steps - done) * compiled.bound.least_step_seconds
         rows["Minimum total time"] = f"{format_duration(seconds)} for {plan.steps - done:,} steps, by the same bound"
     if not compiled.step.fits:
-        advice = "a higher --accumulate, or none" if spec.accumulate else "--remat or --shard-optimizer"
-        rows["To make it fit"] = f"Try {advice}."
+        rows["To make it fit"] = f"Try {compiled.memory_advice}."
     return json.dumps(facts | compiled.facts()) if settings.json else _format_table(rows)
 
 
@@ -121,6 +121,7 @@ def _step_rows(step: Step) -> dict[str, str]:
             step.step_tokens, step.rows, *step.row_lengths
         ),
         "Micro-batches": str(step.micro_batches),
+        "Saving memory": f"With {describe_savings(step)}",
         "Memory": f"{_format_bytes(step.memory_bytes)} on each device by the compiler's count, "
         f"of {_format_bytes(step.memory_limit_bytes)} usable. {verdict}",
     }

@@ -28,7 +28,8 @@ from transformer.search.state import Sentence, SpecialTokens
 from transformer.terminal import note
 from transformer.training.logging import step_work
 from transformer.training.loop import PreparedStep, prepared_steps
-from transformer.training.state import TrainState, memory_limit
+from transformer.training.memory import memory_limit
+from transformer.training.state import TrainState
 
 # Timing ends after this long, so that a large model on a slow machine gets fewer passes.
 TIME_BUDGET_SECONDS = 15

@@ -27,7 +27,7 @@ from transformer.iterators import chunked
 from transformer.kernels.logits import NO_TOKEN
 from transformer.model.attention import Heads, dot_product_attention
 from transformer.model.masks import Mask, same_sentence
-from transformer.parallel.devices import Devices, pmap
+from transformer.parallel.devices import Devices
 from transformer.text.checks import is_untranslated, numbers_differ
 from transformer.text.languages import HAN_OR_KANA
 from transformer.tokenizers.base import Tokenizer
@@ -284,7 +284,7 @@ def _alignment_program(model_def: ModelDef, devices: Devices) -> Callable[[Weigh
         columns = mask.visible[:, 0].argmax(axis=-1, keepdims=True) + jnp.arange(links.shape[-1])
         return jnp.concatenate([log_probs[..., None], jnp.take_along_axis(links, columns, -1, mode="clip")], -1)
 
-    return model_def.cached(pmap(log_probs_and_links, devices, in_axes=(None, 0)), devices, "align")
+    return model_def.cached(model_def.pmap(log_probs_and_links, devices), devices, "align")
 
 
 def average_heads(

@@ -21,7 +21,8 @@ from transformer.formats.base import Table
 from transformer.formats.detect import InputRows
 from transformer.formats.writers import check_destination, is_compressed
 from transformer.iterators import chunked
-from transformer.parallel.devices import Devices, pmap
+from transformer.parallel.devices import Devices, local_span
+from transformer.parallel.hosts import from_all_devices
 from transformer.terminal import note
 
 if TYPE_CHECKING:
@@ -39,14 +40,14 @@ def forward_pairs(
     """Run a program over packed pairs. Yields each pair's index, and the program's output for its target tokens."""
     if not len(pairs):
         return
-    devices = len(model.devices)
+    devices, local = len(model.devices), local_span(model.devices)
     length = power_of_two(max(pairs.source.lengths.max(), pairs.target.lengths.max(), min_row_length))
     shape = RowShape(length, length)
 
     def run(rows: list[list[int]], device_rows: int) -> np.ndarray:
         batch = pairs.batch(rows + [[]] * (device_rows * devices - len(rows)), shape, model.model_def.config.start_id)
-        by_device = jax.tree.map(lambda leaf: leaf.reshape(devices, device_rows, length), batch)
-        return np.concatenate(np.asarray(program(model.weights, by_device)))
+        by_device = jax.tree.map(lambda leaf: leaf.reshape(devices, device_rows, length)[local], batch)
+        return np.concatenate(from_all_devices(program(model.weights, by_device), model.devices))
 
     waiting = iter(pack_into_rows(pairs, np.arange(len(pairs)), shape))
     device_rows = max(model.scoring_tokens // length, 1)
@@ -54,7 +55,7 @@ def forward_pairs(
         try:
             results = run(rows, device_rows)
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not is_out_of_memory(error) or model.model_def.is_sharded:
                 raise
             if device_rows == 1:
                 longest = max(pairs.source.lengths.max(), pairs.target.lengths.max())
@@ -81,7 +82,7 @@ def scoring_program(model_def: ModelDef, devices: Devices) -> Callable[[Weights,
         logits = model_def.bind(weights)(batch.source, batch.target)
         return jnp.take_along_axis(logits, batch.labels[..., None], -1)[..., 0] - jax.nn.logsumexp(logits, -1)
 
-    return pmap(token_log_probs, devices, in_axes=(None, 0))
+    return model_def.pmap(token_log_probs, devices)
 
 
 def score_file(
@@ -155,4 +156,4 @@ def encode_sources(model: DeviceModel, sources: Sentences) -> list[np.ndarray]:
 
 @functools.lru_cache(maxsize=8)
 def _encoder_program(model_def: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
-    return pmap(lambda weights, batch: model_def.bind(weights).encode(batch.source), devices, in_axes=(None, 0))
+    return model_def.pmap(lambda weights, batch: model_def.bind(weights).encode(batch.source), devices)

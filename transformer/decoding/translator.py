@@ -74,11 +74,13 @@ class Translator:
         precision: The precision of decoding's matmuls: "float32", "bfloat16" or "int8".
     """
 
-    def __init__(self, stored: StoredModel, precision: str, devices: Devices) -> None:
+    def __init__(
+        self, stored: StoredModel, precision: str, devices: Devices, placed: DeviceModel | None = None
+    ) -> None:
         config, tokenizer, generation = stored.config, stored.tokenizer, stored.generation_config
         self.config, self.tokenizer, self.generation_config = config, tokenizer, generation
         self.module = Transformer(config)
-        self.device_model = DeviceModel(config, stored.params, precision, devices)
+        self.device_model = placed or DeviceModel(config, stored.params, precision, devices)
         backend = self.device_model.model_def.backend
         self.precision, self.backend_description = backend.precision, f"{backend.precision}, with {backend.description}"
         # An imported model's embedding table may have rows past the tokenizer's last id, which stand for no text.

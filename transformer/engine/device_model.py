@@ -5,10 +5,10 @@ or quantise the kernels. The Flax model is bound to views of the weights that ha
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -33,11 +33,13 @@ from transformer.parallel.devices import (
     align_arrays,
     check_not_forked,
     cpu_count,
+    pmap,
     replicate_read_only,
 )
 from transformer.parallel.memory import compiler_bytes, require_room
 
 Weights = dict[str, Any]  # The keys are the parameters' paths, joined by "/".
+Multiply = Callable[[Array, Any], Array]  # It takes the inputs and a kernel.
 # Self-attention multiplies one input by three kernels, which is faster as one matmul. FUSED_QKV then replaces QKV.
 QKV = [f"self_attention/{name}/kernel" for name in ("query", "key", "value")]
 FUSED_QKV = "self_attention/joined/kernel"
@@ -113,16 +115,39 @@ def with_bfloat16_biases(weights: Weights) -> Weights:
     return weights | {name: weights[name].astype(jnp.bfloat16) for name in names if name in weights}
 
 
+@dataclass(frozen=True)
+class IndirectKernel:
+    """A kernel that isn't one array on the device, such as a sharded one. Its `matmul` is given the backend's."""
+
+    shape: tuple[int, int]
+    matmul: Callable[[Array, Multiply], Array]
+
+
+class WeightForm(Protocol):
+    """Describes weights that `convert_weights` didn't make."""
+
+    @property
+    def is_sharded(self) -> bool:
+        """If so, every device must run each program, and the same number of steps in it."""
+
+    def pmap_axes(self) -> Any: ...
+
+    def unpack(self, weights: Weights) -> Weights:
+        """Inside a program, return arrays and IndirectKernels under the parameters' names."""
+
+
 class SharedMatmul:
     """Multiplies by a kernel and caches the last result, so that the query, key and value share one fused matmul."""
 
-    def __init__(self, kernel: Any, matmul: Callable[[Array, Any], Array]) -> None:
+    def __init__(self, kernel: Any, matmul: Multiply) -> None:
         self.kernel, self._matmul = kernel, matmul
         self._input: Array | None = None
 
     def __call__(self, x: Array) -> Array:
         if x is not self._input:
-            self._input, self._result = x, self._matmul(x, self.kernel)
+            is_indirect = isinstance(self.kernel, IndirectKernel)
+            self._input = x
+            self._result = self.kernel.matmul(x, self._matmul) if is_indirect else self._matmul(x, self.kernel)
         return self._result
 
 
@@ -138,7 +163,7 @@ class WeightView:
         return self.shared(x)[..., self.start : self.start + self.shape[0]]
 
 
-def with_weight_views(weights: Weights, matmul: Callable[[Array, Any], Array]) -> Params:
+def with_weight_views(weights: Weights, matmul: Multiply) -> Params:
     """A tree with the stored names and shapes, and an untied output layer. It is valid for only one JAX trace."""
     params = {name: weight for name, weight in weights.items() if not name.endswith("/kernel")}
     for name, weight in ({OUTPUT: weights[TABLE]} | weights).items():
@@ -160,6 +185,20 @@ class ModelDef:
 
     config: ModelConfig
     backend: XlaBackend | NativeBackend
+    form: WeightForm | None = None
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.form is not None and self.form.is_sharded
+
+    def pmap(
+        self, function: Callable[..., Any], devices: Devices, arguments: int = 1, donate: Sequence[int] = ()
+    ) -> Callable[..., Any]:
+        """Map a function of the weights and of some more `arguments`, which have an entry for each device."""
+        if (form := self.form) is None:
+            return pmap(function, devices, (None, *[0] * arguments), donate=donate)
+        in_axes = form.pmap_axes(), *[0] * arguments
+        return pmap(lambda weights, *rest: function(form.unpack(weights), *rest), devices, in_axes, donate=donate)
 
     def bind(
         self, weights: Weights, live: Any = None, attention: Any = None, for_decoding: bool = False
@@ -179,7 +218,7 @@ class ModelDef:
             return backend.prediction(x, kernel, bias, live) if for_decoding else backend.output_layer(x, kernel, bias)
 
         operations = Operations(matmul, attention or backend.attention(live), output)
-        multiply: Callable[[jax.Array, Any], jax.Array] = functools.partial(backend.matmul, live=live)
+        multiply: Multiply = functools.partial(backend.matmul, live=live)
         if for_decoding and isinstance(backend, XlaBackend) and backend.decodes_in_bfloat16:
             operations, multiply = replace(operations, normalize=decoding.normalize), decoding.matmul
             weights = with_bfloat16_biases(weights)
@@ -210,13 +249,16 @@ class DeviceModel:
         # Choosing a backend may compile a self-test.
         require_room(compiler_bytes(layers=0, is_first=not DeviceModel.has_compiled), "compiling")
         backend = decoding_backend(precision, hardware, config, devices[0])
-        self.model_def, self.devices = ModelDef(config, backend).for_devices(len(devices)), devices
-        self._weights = convert_weights(params, backend, devices)
-        self.weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self._weights))
-        require_room(self.compiler_bytes(), "compiling")
-        self.scoring_tokens = hardware.sizes.scoring_tokens  # Per device. It is halved when memory runs out.
+        self._hold(ModelDef(config, backend), convert_weights(params, backend, devices), devices)
         # After a lossless conversion, the parameters can be restored from the weights, so no second copy is kept.
         self.stored_params = None if is_lossless(backend) else params
+
+    def _hold(self, model_def: ModelDef, weights: Weights, devices: Devices) -> None:
+        """Only sharded weights may be on the devices of several hosts, which must then all make the same calls."""
+        self.model_def, self._weights, self.devices = model_def.for_devices(len(devices)), weights, devices
+        self.weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
+        require_room(self.compiler_bytes(), "compiling")
+        self.scoring_tokens = model_def.backend.hardware.sizes.scoring_tokens  # Per device. Halved if memory runs out.
 
     def __reduce__(self) -> NoReturn:
         raise TransformerError(f"A loaded model can't be pickled, or sent to another process. {PROCESS_ADVICE}")

@@ -220,7 +220,8 @@ class Engine:
             scheduler = self._schedulers.pop(key)
             if not isinstance(error, Exception):
                 raise
-            if is_out_of_memory(error):
+            # With sharded weights, the other devices may be waiting inside the program, so none can start another.
+            if is_out_of_memory(error) and not self.model.model_def.is_sharded:
                 self._shrink_batch(key, scheduler)
             elif self._may_be_interrupted and not isinstance(error, jax.errors.JaxRuntimeError):
                 # It may be from a signal handler, such as a timeout's, and so meant for this caller alone.

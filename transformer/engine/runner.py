@@ -32,7 +32,8 @@ from transformer.kernels.accelerator.decoding import store_aligned
 from transformer.kernels.attention import Keys, PagedMask, Values
 from transformer.kernels.logits import Prediction
 from transformer.model.attention import Heads
-from transformer.parallel.devices import Devices, host_memory, pmap, shard_by_device
+from transformer.parallel.devices import AXIS, Devices, host_memory, local_span, shard_by_device
+from transformer.parallel.hosts import from_all_devices
 from transformer.parallel.memory import has_room_for
 from transformer.runtime import release_freed_memory
 from transformer.search.loop import DecoderFunctions, run_scans
@@ -83,7 +84,7 @@ def encoding_program(model_def: ModelDef, devices: Devices) -> Callable[[Weights
         entry = rows.positions.ravel() % PAGE
         return [model_def.backend.store(stored, page, entry, new) for stored, new in zip(source, by_token, strict=True)]
 
-    return model_def.cached(pmap(encode, devices, in_axes=(None, 0, 0), donate=[1]), devices, "encode")
+    return model_def.cached(model_def.pmap(encode, devices, arguments=2, donate=[1]), devices, "encode")
 
 
 @functools.lru_cache(maxsize=48)
@@ -102,7 +103,7 @@ def round_program(
         )
         return slots, target, pack_arrays(StepOutputs.of(slots))
 
-    program = pmap(run_round, devices, in_axes=(None, 0, 0, 0, 0), donate=[2, 3])
+    program = model_def.pmap(run_round, devices, arguments=4, donate=[2, 3])
     return model_def.cached(program, devices, f"round {search} {shape}")
 
 
@@ -137,6 +138,8 @@ def _decoder_functions(
     def reorder_cache(target: TargetCache, parents: Array) -> TargetCache:
         return target._replace(visible=reorder_beams(target.visible, table, parents))
 
+    if model_def.is_sharded:
+        return DecoderFunctions(step, reorder_cache, must_step=lambda active: jax.lax.pmax(active.any(), AXIS))
     return DecoderFunctions(step, reorder_cache)
 
 
@@ -157,6 +160,7 @@ class ModelRunner:
         self.shape = shape
         self.block_managers = [BlockManager(shape, search.is_constrained) for _ in range(shape.devices)]
         self._devices, self._weights = model.devices[: shape.devices], model.weights_on(shape.devices)
+        self._local = local_span(self._devices)
         model_def = model.model_def.for_devices(shape.devices)
         self._encode = encoding_program(model_def, self._devices)
         self._run_round = round_program(model_def, search, shape, self._devices)
@@ -190,14 +194,14 @@ class ModelRunner:
             encoder_inputs = {id(manager): manager.encoder_inputs(waiting, share, encoder) for manager in by_load}
             if len(waiting) == before:
                 break
-            stacked = np.stack([encoder_inputs[id(manager)] for manager in self.block_managers])
+            stacked = np.stack([encoder_inputs[id(manager)] for manager in self.block_managers[self._local]])
             self.state = self.state._replace(source=self._encode(self._weights, self.state.source, stacked))
 
     def start_round(self, scans: int) -> None:
         """Returns at once, so that the host can work while the devices do."""
         inputs = np.stack([manager.step_inputs(scans) for manager in self.block_managers])
         slots, source, target = self.state
-        slots, target, self._outputs = self._run_round(self._weights, source, slots, target, inputs)
+        slots, target, self._outputs = self._run_round(self._weights, source, slots, target, inputs[self._local])
         self.state = State(slots, source, target)
         DeviceModel.has_compiled = True
         if self._trim_heap:
@@ -208,7 +212,7 @@ class ModelRunner:
         """Wait for the current round, if there is one. Returns how many sentences it finished."""
         if self._outputs is None:
             return 0
-        outputs, self._outputs = np.asarray(self._outputs), None
+        outputs, self._outputs = from_all_devices(self._outputs, self._devices), None
         by_device = zip(self.block_managers, outputs, strict=True)
         return sum(manager.collect(unpack_arrays(outputs, self._output_structure)) for manager, outputs in by_device)
 
@@ -224,7 +228,7 @@ class ModelRunner:
 
     def _migrate_state(self, empty: State, old: "ModelRunner") -> State:
         managers = zip(self.block_managers, old.block_managers, strict=False)
-        by_device = [manager.migrate_from(old_manager) for manager, old_manager in managers]
+        by_device = [manager.migrate_from(old_manager) for manager, old_manager in managers][self._local]
         parts = [
             jax.tree.map(functools.partial(self._to_devices, old_indices=old_indices), part, old_part)
             for part, old_part, old_indices in zip(empty, old.state, zip(*by_device, strict=True), strict=True)
@@ -233,8 +237,9 @@ class ModelRunner:
 
     def _to_devices(self, empty: np.ndarray, old: Any = None, old_indices: Sequence[list[int]] = ()) -> jax.Array:
         """Copy `empty` to each device, with its first entries replaced by those of `old` at that device's indices."""
-        array = np.stack([empty] * len(self._devices))
+        local = self._devices[self._local]
+        array = np.stack([empty] * len(local))
         for new, before, indices in zip(array, np.asarray(old) if old_indices else (), old_indices, strict=False):
             shared = tuple(slice(size) for size in np.minimum(new.shape[1:], before.shape[1:]))
             new[(slice(len(indices)), *shared)] = before[(indices, *shared)]
-        return shard_by_device(array, self._devices)
+        return shard_by_device(array, local)

@@ -80,6 +80,8 @@ class Scheduler:
         on_devices = [] if self._runner is None else self._runner.items()
         lengths = _lengths([*on_devices, *itertools.chain(*queues.values())])
         wanted, encoder = choose_shapes(self._model.model_def, lengths, self._max_devices, self._max_slots, concurrent)
+        if self._model.model_def.is_sharded:
+            wanted = replace(wanted, devices=len(self._model.devices))
         if self._is_short_of_memory:
             # Growing later would hold two caches at once, and would find that a size doesn't fit only after much work.
             min_length = max(request.options.min_length for request in self._requests)

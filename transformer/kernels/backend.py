@@ -90,8 +90,8 @@ class XlaBackend:
         return kernel.astype(jnp.bfloat16) if self.precision == "bfloat16" else kernel
 
     @property
-    def frozen_dtype(self) -> Any:
-        """The type in which a frozen matrix can be stored without changing the results of its matmuls."""
+    def operand_dtype(self) -> Any:
+        """The type in which a matmul's operands can be stored or sent without changing its result."""
         return jnp.bfloat16 if self.precision == "bfloat16" else jnp.float32
 
     def matmul(

@@ -66,10 +66,13 @@ class Transformer(nn.Module):
         return self.decoder(x, self.decoder.read_source(encoded), target_mask, source_mask, dropout_seeds)
 
 
+def initialize(config: ModelConfig, seed: int) -> Params:
+    return Transformer(config).lazy_init(jax.random.key(seed), _ONE_TOKEN, _ONE_TOKEN)["params"]
+
+
 def initial_params(config: ModelConfig, seed: int) -> Params:
     """Random parameters, as numpy arrays."""
-    variables = Transformer(config).lazy_init(jax.random.key(seed), _ONE_TOKEN, _ONE_TOKEN)
-    return jax.tree.map(np.asarray, variables["params"])
+    return jax.tree.map(np.asarray, initialize(config, seed))
 
 
 def param_shapes(config: ModelConfig) -> Params:

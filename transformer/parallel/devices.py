@@ -67,6 +67,16 @@ def local_devices(count: int | None = None) -> Devices:
     return tuple(available[:count])
 
 
+def local_span(devices: Devices) -> slice:
+    """Return where this host's devices are among those of all hosts, which are in the hosts' order."""
+    indices = [index for index, device in enumerate(devices) if device.process_index == jax.process_index()]
+    return slice(indices[0], indices[-1] + 1)
+
+
+def on_this_host(devices: Devices) -> Devices:
+    return devices[local_span(devices)]
+
+
 def pmap(
     function: Callable[..., Any],
     devices: Devices,
@@ -93,8 +103,13 @@ def shard_by_device(tree: Any, devices: Devices) -> Any:
     return jax.device_put(tree, _sharding(devices, PartitionSpec(AXIS)))
 
 
+@functools.lru_cache(maxsize=16)
+def mesh_of(devices: Devices) -> Mesh:
+    return Mesh(np.array(devices), (AXIS,))
+
+
 def _sharding(devices: Devices, spec: PartitionSpec) -> NamedSharding:
-    return NamedSharding(Mesh(np.array(devices), (AXIS,)), spec)
+    return NamedSharding(mesh_of(devices), spec)
 
 
 def align_arrays(tree: Any) -> Any:

@@ -24,6 +24,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from transformer.buckets import is_bucket
 from transformer.errors import TransformerError, first_line
 from transformer.parallel import slurm
+from transformer.parallel.devices import Devices
 from transformer.terminal import note
 
 MESSAGE_BYTES = 2048  # Messages are padded to a multiple of this, so that few shapes are compiled.
@@ -91,6 +92,13 @@ def from_all_hosts(value: Any) -> list[Any]:
     gathered = multihost_utils.process_allgather(np.frombuffer(text.ljust(blocks * MESSAGE_BYTES), np.uint8))
     by_host = dict(json.loads(message.tobytes()) for message in gathered)
     return [by_host[host] for host in range(jax.process_count())]
+
+
+def from_all_devices(array: jax.Array, devices: Devices) -> np.ndarray:
+    """Fetch a result of pmap. If `devices` are those of several hosts, each gets the entries of them all."""
+    if all(device.process_index == jax.process_index() for device in devices):
+        return np.asarray(array)
+    return multihost_utils.process_allgather(np.asarray(array), tiled=True)
 
 
 def from_main_host(value: Any) -> Any:

@@ -18,6 +18,8 @@ class DecoderFunctions(NamedTuple):
     step: Callable[[Any, Array, Array, Array], tuple[Prediction, Any]]
     # (cache, each beam's parent) → cache
     reorder_cache: Callable[[Any, Array], Any]
+    # (which slots are active) → whether to go on. A device with a shard of the weights must, while any other does.
+    must_step: Callable[[Array], Array] = jnp.any
 
 
 def run_scans(
@@ -48,7 +50,7 @@ def run_scans(
 
     def unfinished(state: tuple[Array, Slots, Any]) -> Array:
         done, slots, _ = state
-        return (done < scans) & is_active(slots).any()
+        return (done < scans) & model.must_step(is_active(slots))
 
     def scan(state: tuple[Array, Slots, Any]) -> tuple[Array, Slots, Any]:
         done, slots, cache = state

@@ -6,6 +6,7 @@ Frozen parameters are stored once for the whole run (see params.py), and the rec
 
 import contextlib
 import errno
+import functools
 import itertools
 import json
 import os
@@ -26,13 +27,19 @@ from etils import epath
 from transformer.buckets import is_bucket, is_failed_request
 from transformer.errors import TransformerError, first_line, is_out_of_memory, os_errors_for
 from transformer.files import check_unused, new_folder, write_json
-from transformer.storage.folder import StoredModel, is_model_folder, read_folder, write_folder
-from transformer.storage.params import FlatParams, checksum, merge_params, read_frozen
+from transformer.parallel import hosts
+from transformer.parallel.devices import host_memory
+from transformer.storage import arrays
+from transformer.storage.arrays import Padded
+from transformer.storage.folder import CONFIG, StoredModel, is_model_folder, read_folder, write_folder
+from transformer.storage.params import FlatParams, checksum, merge_params, read_all, read_frozen
 from transformer.terminal import note
 
 Result = TypeVar("Result")
 SECONDS_BEFORE_RETRY = 0.5
 MAX_ATTEMPTS_IF_PRUNED = 5
+# Training goes on during a save only if a copy of this host's shards takes at most this share of its memory.
+MAX_COPY_SHARE = 1 / 8
 
 
 class DamagedCheckpoint(TransformerError):
@@ -44,6 +51,10 @@ class PrunedCheckpoint(TransformerError):
     """A run that is still training deleted the checkpoint while it was being read."""
 
 
+class NotFinite(Exception):
+    """A checkpoint wasn't saved, since its arrays hold NaN or infinity."""
+
+
 class SaveFailed(TransformerError):
     def __init__(self, folder: Path, reason: str) -> None:
         super().__init__(
@@ -53,13 +64,16 @@ class SaveFailed(TransformerError):
         self.reason = reason
 
 
-def read_run(folder: Path, checkpoint: str | int = "best") -> StoredModel:
-    """Read the model with the parameters of its "best" or "latest" checkpoint, or of a given step."""
+def read_run(folder: Path, checkpoint: str | int = "best", lazily: bool = False) -> StoredModel:
+    """Read the model with the parameters of its "best" or "latest" checkpoint, or of a given step.
+
+    Lazy parameters are checked now, and read again when they are used.
+    """
     model = read_folder(folder)
 
     def read() -> StoredModel:
         steps = _candidate_steps(folder, checkpoint)
-        step, params = read_first_intact(folder, steps, lambda step: _read_full_params(folder, step, model))
+        step, params = read_first_intact(folder, steps, lambda step: _read_full_params(folder, step, model, lazily))
         return replace(model, params=params, origin=_describe_step(folder, step, checkpoint, len(steps)))
 
     return _retry_if_pruned(read)
@@ -123,19 +137,18 @@ def update_record(folder: Path, step: int, changes: dict[str, Any]) -> None:
     write_json(_record_path(folder, step), _with_checksum(read_record(folder, step) | changes))
 
 
-def read_item(folder: Path, step: int, item: str) -> dict[str, Any]:
-    """Read the "params" or the "optimizer" as numpy arrays, which can be placed on any devices."""
-    record = read_record(folder, step)
+def read_item(folder: Path, step: int, item: str, lazily: bool = False) -> dict[str, Any]:
+    """Read the "params" or the "optimizer" as numpy arrays, or as lazy ones."""
+    record, path = read_record(folder, step), _orbax_path(_path(folder, step) / item)
     if item in record.get("empty", ()):
         return {}
-    path = _orbax_path(_path(folder, step) / item)
+
+    def read_part(shapes: Any) -> dict[str, Any]:
+        return _read_with_retry(folder, step, lambda: arrays.read_numpy(path, shapes))
 
     def read() -> dict[str, Any]:
-        # The handler, unlike a checkpointer, waits for no other host.
-        with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-            shapes = handler.metadata(path).tree
-            as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
-            tree = handler.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+        shapes = arrays.stored_shapes(path, record.get("rows", {}).get(item))
+        tree = arrays.lazy_arrays(shapes, read_part) if lazily else arrays.read_numpy(path, shapes)
         if checksum(tree) != record["checksums"].get(item):
             raise ValueError(f"the checksum of its {item} is wrong")
         return tree
@@ -143,10 +156,62 @@ def read_item(folder: Path, step: int, item: str) -> dict[str, Any]:
     return _read_with_retry(folder, step, read)
 
 
-def read_frozen_params(folder: Path, step: int) -> FlatParams:
+def read_frozen_params(folder: Path, step: int, lazily: bool = False) -> FlatParams:
     """Read the frozen parameters that the checkpoint leaves out, if there are any."""
     expected = read_record(folder, step).get("base")
-    return {} if expected is None else read_frozen(folder, expected)
+    return {} if expected is None else read_frozen(folder, expected, lazily)
+
+
+def restore_latest(folder: Path, targets: dict[str, Padded]) -> tuple[int, dict[str, Any]] | None:
+    """Restore the latest intact checkpoint straight onto the devices, if there is any. All hosts must call this."""
+    steps = hosts.from_main_host(hosts.on_main_host(lambda: saved_steps(folder)))
+    for step in reversed(steps):
+        try:
+            items = {item: _restore_item(folder, step, item, target) for item, target in targets.items()}
+        except TransformerError:
+            # Only the main host judges, since an intact checkpoint may look damaged on a host whose mount lags.
+            if not hosts.from_main_host(hosts.on_main_host(functools.partial(_is_damaged, folder, step, targets))):
+                raise
+        else:
+            hosts.on_main_host(functools.partial(_rename_later_checkpoints, folder, step))
+            return step, items
+    if steps:
+        raise TransformerError(f"{folder}: has no intact checkpoint.")
+    return None
+
+
+def _restore_item(folder: Path, step: int, item: str, target: Padded) -> dict[str, Any]:
+    path = _orbax_path(_path(folder, step) / item)
+
+    def read() -> tuple[dict[str, Any], int]:
+        record, shapes = read_record(folder, step), {}
+        if item not in record.get("empty", ()):
+            shapes = _read_with_retry(
+                folder, step, lambda: arrays.stored_shapes(path, record.get("rows", {}).get(item))
+            )
+        if jax.tree.map(np.shape, shapes) != jax.tree.map(np.shape, target.shapes):
+            if item == "optimizer":
+                raise TransformerError(
+                    "The run was started with another kind of optimizer. Pass the same one to resume."
+                )
+            raise TransformerError(f"The checkpoint {_path(folder, step)} doesn't fit the model in the run's {CONFIG}.")
+        tree = _read_with_retry(folder, step, lambda: arrays.read_shards(path, target.arrays)) if shapes else {}
+        return tree, record["checksums"].get(item)
+
+    tree, expected = hosts.on_all_hosts(read)
+    if any(hosts.from_all_hosts(arrays.summarize(target._replace(arrays=tree)).checksum != expected)):
+        raise DamagedCheckpoint(folder, step, f"the checksum of its {item} is wrong")
+    return tree
+
+
+def _is_damaged(folder: Path, step: int, items: Iterable[str]) -> bool:
+    try:
+        for item in items:
+            read_item(folder, step, item, lazily=True)
+    except DamagedCheckpoint as damage:
+        note(f"{damage} Trying the next one.")
+        return True
+    return False
 
 
 def read_first_intact(folder: Path, steps: Iterable[int], read: Callable[[int], Result]) -> tuple[int, Result]:
@@ -159,7 +224,7 @@ def read_first_intact(folder: Path, steps: Iterable[int], read: Callable[[int], 
     raise TransformerError(f"{folder}: has no intact checkpoint.")
 
 
-def rename_later_checkpoints(folder: Path, step: int) -> None:
+def _rename_later_checkpoints(folder: Path, step: int) -> None:
     """Rename the damaged checkpoints that a resumed run is about to save again."""
     for later in saved_steps(folder):
         if later > step:
@@ -196,25 +261,49 @@ class CheckpointWriter:
         self._folder, self._frozen_checksum = folder, frozen_checksum
         self._policy = _KeepLatestAndPinned(keep_latest)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._policy, cleanup_tmp_directories=True)
+        self._copies_first = True
+        handlers = {item: arrays.saving_handler(lambda: self._copies_first) for item in ("params", "optimizer")}
+        handlers["record"] = ocp.JsonCheckpointHandler()
         with self._reporting_failure():
-            self._manager = ocp.CheckpointManager(_orbax_path(folder / "checkpoints"), options=options)
+            self._manager = ocp.CheckpointManager(
+                _orbax_path(folder / "checkpoints"), options=options, item_handlers=handlers
+            )
 
-    def save(self, step: int, items: dict[str, Any], record: dict[str, Any], keep: Sequence[int] = ()) -> None:
-        """`items` holds trees of numpy arrays. Checkpoints in `keep` stay, however old they are."""
-        contents = record | {"checksums": {name: checksum(tree) for name, tree in items.items()}}
+    def save(
+        self,
+        step: int,
+        items: dict[str, Any],
+        record: dict[str, Any],
+        keep: Sequence[int] = (),
+        finite: Sequence[str] = (),
+    ) -> None:
+        """An item is a Padded or a tree of arrays, which may change once this returns.
+
+        Checkpoints in `keep` stay, however old they are. If an item that `finite` names isn't, NotFinite is raised.
+        """
+        padded = {name: item if isinstance(item, Padded) else Padded(item, item) for name, item in items.items()}
+        summaries = {name: arrays.summarize(item) for name, item in padded.items()}
+        if not all(summaries[name].is_finite for name in finite):
+            raise NotFinite
+        contents = record | {"checksums": {name: summary.checksum for name, summary in summaries.items()}}
         if self._frozen_checksum is not None:
             contents["base"] = self._frozen_checksum
         # Orbax refuses a tree with no arrays, such as plain SGD's state.
-        if empty := [name for name, tree in items.items() if not tree]:
+        if empty := [name for name, item in padded.items() if not item.arrays]:
             contents["empty"] = empty
+        if rows := {name: item.rows() for name, item in padded.items() if item.rows()}:
+            contents["rows"] = rows
         stored_record = _with_checksum(contents)
-        trees = {name: ocp.args.PyTreeSave(tree) for name, tree in items.items() if tree}
+        trees = {name: ocp.args.PyTreeSave(item.arrays) for name, item in padded.items() if item.arrays}
         self.wait()
         self._policy.pinned = keep
+        self._copies_first = sum(item.host_bytes() for item in padded.values()) <= MAX_COPY_SHARE * host_memory()
         with self._reporting_failure():
             self._manager.save(
                 step, args=ocp.args.Composite(record=ocp.args.JsonSave(stored_record), **trees), force=True
             )
+        if not self._copies_first:
+            self.wait()
 
     def prune(self, keep: Sequence[int]) -> None:
         """Delete the old checkpoints that are not in `keep`, as the next save would."""
@@ -291,9 +380,10 @@ def _describe_step(folder: Path, step: int, checkpoint: str | int, candidates: i
     return f"step {step}" + (f" ({detail})" if detail else "")
 
 
-def _read_full_params(folder: Path, step: int, model: StoredModel) -> dict[str, Any]:
-    trained = read_item(folder, step, "params")
-    return merge_params(read_frozen_params(folder, step), trained, model.generation_config.added_rows)
+def _read_full_params(folder: Path, step: int, model: StoredModel, lazily: bool = False) -> dict[str, Any]:
+    trained, added_rows = read_item(folder, step, "params", lazily), model.generation_config.added_rows
+    merged = merge_params(read_frozen_params(folder, step, lazily), trained, added_rows)
+    return merged if lazily else read_all(merged)
 
 
 def _retry_if_pruned(read: Callable[[], Result]) -> Result:
@@ -311,6 +401,8 @@ def _read_with_retry(folder: Path, step: int, read: Callable[[], Result]) -> Res
     time.sleep(SECONDS_BEFORE_RETRY)
     try:
         return read()
+    except TransformerError:
+        raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, plain Exception among them.
         if not _path(folder, step).exists():
             raise PrunedCheckpoint(f"{folder}: its run deleted checkpoint {step} as it was being read.") from error

@@ -9,8 +9,11 @@ a trainable delta, which is stored under W's name plus a suffix:
 The gain is a constant, stored with the frozen parameters. It lets one learning rate suit matrices of any scale.
 """
 
+import functools
+import weakref
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,17 @@ from transformer.model.network import Params
 FROZEN_FILE = "base.npz"
 DOWN, UP, ROWS, GAIN = "_down", "_up", "_rows", "_gain"
 FlatParams = dict[str, Any]  # The keys are parameter paths, joined with slashes.
+
+
+@dataclass(frozen=True)
+class LazyArray:
+    """An array that each call of `np.asarray` reads or computes again, so that a model needn't be held whole."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.read(), dtype, copy=copy)
 
 
 def checksum(tree: Any) -> int:
@@ -61,7 +75,7 @@ def write_frozen(folder: Path, frozen: FlatParams) -> None:
         np.savez(file, **frozen)
 
 
-def read_frozen(folder: Path, expected_checksum: int) -> FlatParams:
+def read_frozen(folder: Path, expected_checksum: int, lazily: bool = False) -> FlatParams:
     path = folder / FROZEN_FILE
 
     def unusable_error(state: str) -> TransformerError:
@@ -71,27 +85,60 @@ def read_frozen(folder: Path, expected_checksum: int) -> FlatParams:
         )
 
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-            frozen = dict(stored)
+        archive = _Archive(path)
+        frozen = {name: archive.lazy(name) if lazily else archive.read(name) for name in archive.names}
+        found_checksum = frozen_checksum(frozen)
     except FileNotFoundError as error:
         raise unusable_error("missing") from error
     except Exception as error:  # zipfile and numpy raise many kinds.
         if is_out_of_memory(error) or is_failed_request(error) or getattr(error, "errno", None):
             raise TransformerError(f"{path}: can't be read now ({first_line(error)}).") from error
         raise unusable_error("damaged") from error
-    if frozen_checksum(frozen) != expected_checksum:
+    if found_checksum != expected_checksum:
         raise unusable_error("damaged, or from another run")
     return frozen
 
 
+class _Archive:
+    """An open .npz file, which is closed once its last lazy array is gone."""
+
+    def __init__(self, path: Path) -> None:
+        file = path.open("rb")
+        weakref.finalize(self, file.close)
+        self._arrays: Any = np.lib.npyio.NpzFile(file)
+        self.names: list[str] = self._arrays.files
+
+    def read(self, name: str) -> np.ndarray:
+        return self._arrays[name]
+
+    def lazy(self, name: str) -> LazyArray:
+        with self._arrays.zip.open(f"{name}.npy") as entry:
+            np.lib.format.read_magic(entry)
+            return LazyArray(np.lib.format.read_array_header_1_0(entry)[0], functools.partial(self.read, name))
+
+
 def merge_params(frozen: FlatParams, trained: Params, added_rows: Sequence[int]) -> Params:
-    """Return the full model's parameters. `frozen` is updated in place, so that it is never held twice."""
-    deltas = flatten_dict(trained, sep="/")
+    """Return the full model's parameters. Those that have a delta are lazy."""
+    arrays = frozen | flatten_dict(trained, sep="/")
+
+    def with_rows(*parts: Any) -> np.ndarray:
+        merged, gain, rows = np.array(parts[0]), *map(np.asarray, parts[1:])
+        merged[list(added_rows)] += gain * rows
+        return merged
+
+    def with_adapter(*parts: Any) -> np.ndarray:
+        matrix, gain, up, down = map(np.asarray, parts)
+        return matrix + (gain * up) @ down
+
     for name in [name.removesuffix(GAIN) for name in frozen if name.endswith(GAIN)]:
-        gain = frozen.pop(name + GAIN)
-        if name + ROWS in deltas:
-            frozen[name] = frozen[name].copy()
-            frozen[name][list(added_rows)] += gain * deltas.pop(name + ROWS)
-        else:
-            frozen[name] = frozen[name] + (gain * deltas.pop(name + UP)) @ deltas.pop(name + DOWN)
-    return unflatten_dict(frozen | deltas, sep="/")
+        merge, suffixes = (with_rows, (GAIN, ROWS)) if name + ROWS in arrays else (with_adapter, (GAIN, UP, DOWN))
+        parts = [arrays[name], *(arrays.pop(name + suffix) for suffix in suffixes)]
+        arrays[name] = LazyArray(arrays[name].shape, functools.partial(merge, *parts))
+    return unflatten_dict(arrays, sep="/")
+
+
+def read_all(params: Params) -> Params:
+    """Turn lazy parameters into numpy arrays. It works in place, so that what they were computed from is freed."""
+    for name, value in params.items():
+        params[name] = read_all(value) if isinstance(value, dict) else np.asarray(value)
+    return params

@@ -220,10 +220,12 @@ class HardwareSettings:
     """How many of this host's devices to use. The default is all of them."""
     accumulate: Count | None = None
     """Gradient accumulation: the number of micro-batches in a step. The default is the fewest that fit in memory."""
-    remat: bool = False
-    """Gradient checkpointing: recompute each layer in the backward pass, to save memory."""
-    shard_optimizer: bool = False
-    """ZeRO-1: shard Adam's state over the devices, to save memory."""
+    remat: bool | None = None
+    """Gradient checkpointing: recompute each layer in the backward pass. By default, only if nothing else fits."""
+    shard_optimizer: bool | None = None
+    """ZeRO-1: shard the optimizer's state over the devices. By default, only if it doesn't fit otherwise."""
+    fsdp: bool | None = None
+    """FSDP (ZeRO-3): shard the parameters and gradients too. By default, only if ZeRO-1 doesn't fit."""
     coordinator: Annotated[str, "HOST:PORT"] | None = None
     """For several hosts: the address of the first one, or auto on a TPU pod or under Slurm."""
     hosts: Count | None = None

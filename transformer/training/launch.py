@@ -12,7 +12,7 @@ from transformer.kernels.backend import XlaBackend
 from transformer.kernels.backend_selection import training_backend
 from transformer.kernels.hardware import hardware_of
 from transformer.parallel import hosts
-from transformer.parallel.devices import Devices, configure, local_devices
+from transformer.parallel.devices import Devices, configure, local_devices, on_this_host
 from transformer.settings import flag
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.record import data_fingerprints
@@ -39,7 +39,8 @@ def all_devices(spec: RunSpec) -> Devices:
     if len(local) < jax.local_device_count():
         raise TransformerError("With several hosts, each uses all its devices. Leave out --devices.")
     hosts.drop_unshared_cache()
-    return tuple(jax.devices())
+    # A TPU pod lists its devices by their places, but each host must hold consecutive shards.
+    return tuple(sorted(jax.devices(), key=lambda device: device.process_index))
 
 
 def describe_devices(devices: Devices) -> str:
@@ -49,20 +50,19 @@ def describe_devices(devices: Devices) -> str:
 
 
 def step_settings(run: Run, devices: Devices) -> StepSettings:
+    """Sharding and gradient checkpointing are left for `MemoryOptions` to set."""
     spec, plan, config, family = run.spec, run.plan, run.model.config, FAMILIES[run.model.family]
-    local = tuple(device for device in devices if device.process_index == jax.process_index())
+    local, scales_added_rows = on_this_host(devices), run.trainable.added_rows and not spec.custom_optimizer
     return StepSettings(
         config,
         check_same_backend(training_backend(plan.precision, hardware_of(local[0]), config, local)),
         OptimizerSettings(spec.optimizer, plan.learning_rate, spec.muon_rate, spec.weight_decay, spec.custom_optimizer),
         spec.label_smoothing,
         spec.clip_norm,
-        spec.remat,
-        spec.shard_optimizer,
-        family.frozen_rows(config),
-        run.trainable,
-        family.fine_tuning_learning_rate if run.trainable.added_rows and not spec.custom_optimizer else None,
-        TokenDropout(spec.source_dropout, spec.target_dropout),
+        frozen_rows=family.frozen_rows(config),
+        trainable=run.trainable,
+        default_learning_rate=family.fine_tuning_learning_rate if scales_added_rows else None,
+        token_dropout=TokenDropout(spec.source_dropout, spec.target_dropout),
     )
 
 

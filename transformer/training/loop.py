@@ -5,7 +5,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -21,19 +20,20 @@ from transformer.errors import TransformerError, is_out_of_memory
 from transformer.iterators import chunked, prefetched
 from transformer.parallel import hosts
 from transformer.runtime import release_freed_memory
-from transformer.storage.checkpoints import CheckpointWriter, update_record
+from transformer.storage.checkpoints import CheckpointWriter, NotFinite, update_record
+from transformer.training.borrowed import validation_model
 from transformer.training.logging import MetricsLogger, ThroughputMeter, Work, step_work
 from transformer.training.lora import flop_multipliers
+from transformer.training.memory import MemoryOptions, describe_micro_batches, describe_savings
 from transformer.training.optimizer import schedule_factor
 from transformer.training.plan import Plan
 from transformer.training.record import Progress, ValidationScores
 from transformer.training.setup import Run
-from transformer.training.state import TrainState, memory_limit
+from transformer.training.state import TrainState
 from transformer.training.step import StepBatch, StepMetrics
 from transformer.training.stopping import StopRequests
 from transformer.training.validation import ValidationResult, describe_scores, score_table, untrained_result, validate
 
-MEMORY_FLAGS = "--remat (gradient checkpointing) or --shard-optimizer (ZeRO-1)"
 MAX_SKIPPED_IN_A_ROW = 20
 PROFILE_AFTER, PROFILE_STEPS = 2, 3
 
@@ -74,6 +74,13 @@ class StepOutOfMemory(Exception):
         self.accumulate, self.at_start = accumulate, at_start
 
 
+class StepDoesNotFit(Exception):
+    """By the compiler's count, the step needs more memory than there is, and another of the MemoryOptions is left."""
+
+    def __init__(self, needed: int, at_start: list[ValidationScores]) -> None:
+        self.needed, self.at_start = needed, at_start
+
+
 class TrainLoop:
     def __init__(
         self,
@@ -99,17 +106,17 @@ class TrainLoop:
         if self._run.validations and not self._progress.step and not self._progress.at_start:
             self._validate_start()
         if self._progress.owes_validation:
-            self._validate_saved(self._state.params())
+            self._validate_saved()
             if self._logger:
                 self._logger.draw()
 
-    def run(self, accumulate: int | None) -> int:
+    def run(self, accumulate: int | None, memory: MemoryOptions) -> int:
         """Train until the run ends or is stopped, and return the stop reason."""
         run, progress = self._run, self._progress
         spec, plan, first = run.spec, run.plan, progress.step
         if first == plan.steps:
             return 0
-        self._accumulate = self._compile(accumulate)
+        self._accumulate = self._compile(accumulate, memory)
         batches = prepared_steps(self._state, run.data, plan, spec.seed, self._accumulate, first, progress.position)
         no_bar = contextlib.nullcontext(lambda *_: None)
         bar = terminal.progress("Training", plan.steps, first) if self._logger else no_bar
@@ -141,17 +148,23 @@ class TrainLoop:
                 self._writer.check()
         return 0
 
-    def _compile(self, accumulate: int | None) -> int:
+    def _compile(self, accumulate: int | None, memory: MemoryOptions) -> int:
         """Return the number of micro-batches: `accumulate`, or else the smallest number that fits in memory."""
         hosts.note_once("Compiling the training step. This can take minutes, which the time estimates don't include.")
-        plan, limit = self._run.plan, memory_limit(self._state.devices)
-        fit = self._state.fit(plan.rows, plan.row_shape, limit, accumulate)
+        try:
+            fit = self._state.fit(self._run.plan.rows, self._run.plan.row_shape, memory.limit, accumulate)
+        except MemoryError as error:
+            if memory.has_next:
+                raise StepDoesNotFit(0, self._progress.at_start) from error
+            raise
+        if not fit.fits and memory.has_next:
+            raise StepDoesNotFit(fit.bytes, self._progress.at_start)
         hosts.note_once(
             f"A step runs in {describe_micro_batches(fit.accumulate)}, and needs {fit.bytes / 2**20:,.0f} MiB of the "
-            f"{limit / 2**20:,.0f} MiB available on each device."
+            f"{memory.limit / 2**20:,.0f} MiB available on each device, with {describe_savings(memory.current)}."
         )
         if not fit.fits:
-            hosts.note_once(f"Warning: that is unlikely to fit. Try a higher --accumulate, {MEMORY_FLAGS}.")
+            hosts.note_once(f"Warning: that is unlikely to fit. Try {memory.advice()}.")
         return fit.accumulate
 
     @contextlib.contextmanager
@@ -206,20 +219,22 @@ class TrainLoop:
 
     def _checkpoint(self, validates: bool) -> None:
         started = time.perf_counter()
-        params = self._state.params()
-        items = {"params": params, "optimizer": self._state.optimizer_state()}
+        items = self._state.checkpoint_items()
         # A custom optimizer's state may hold infinity on purpose, as the best loss so far.
-        must_be_finite = params if self._run.spec.custom_optimizer else items
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(must_be_finite)):
-            raise _diverged("The parameters are no longer finite, and weren't saved")
+        finite = ["params"] if self._run.spec.custom_optimizer else list(items)
         # The step is saved first, since a validation may take longer than a scheduler waits after its SIGTERM.
         self._progress.owes_validation = validates
         if self._logger:
             self._logger.flush()
-        self._writer.save(self._progress.step, items, {"progress": msgspec.to_builtins(self._progress)}, self._best())
+        record = {"progress": msgspec.to_builtins(self._progress)}
+        try:
+            self._writer.save(self._progress.step, items, record, self._best(), finite)
+        except NotFinite as error:
+            raise _diverged("The parameters are no longer finite, and weren't saved") from error
+        del items  # With FSDP, its parameters are a copy.
         if validates:
             self._writer.wait()
-            self._validate_saved(params)
+            self._validate_saved()
         if self._logger:
             self._logger.draw()
         release_freed_memory()
@@ -230,18 +245,18 @@ class TrainLoop:
 
     def _validate_start(self) -> None:
         try:
-            self._progress.at_start = self._evaluate(self._state.params(), decodes=self._progress.fine_tunes)
+            self._progress.at_start = self._evaluate(decodes=self._progress.fine_tunes)
         except NoFiniteScore as error:
             raise TransformerError("The initial model's scores on the validation data aren't finite.") from error
         if self._logger:
             self._logger.draw()
         release_freed_memory()
 
-    def _validate_saved(self, params: Any) -> None:
+    def _validate_saved(self) -> None:
         """Validate the step that was saved last, and add the scores to its checkpoint."""
         progress, best_by = self._progress, self._run.spec.best_by
         try:
-            scores = self._evaluate(params)
+            scores = self._evaluate()
         except NoFiniteScore as error:
             raise _diverged("The model's scores on the validation data are no longer finite") from error
         except Exception:
@@ -257,17 +272,18 @@ class TrainLoop:
             update_record(self._run.folder, progress.step, record)
         self._writer.prune(self._best())
 
-    def _evaluate(self, params: Any, decodes: bool = True) -> list[ValidationScores]:
+    def _evaluate(self, decodes: bool = True) -> list[ValidationScores]:
         """Score each validation set, and log and print the results."""
-        run, progress, merged = self._run, self._progress, self._state.merged(params)
+        run, progress, precision = self._run, self._progress, self._run.plan.precision
 
         def measure() -> list[ValidationResult]:
-            model = Translator(replace(run.model, params=merged), run.plan.precision, self._state.local)
+            placed = validation_model(self._state, precision)
+            model = Translator(run.model, precision, placed.devices, placed)
             if decodes:
-                return [validate(model, data, run.spec.bleu_lines) for data in run.validations]
-            return [untrained_result(model, data) for data in run.validations]
+                return [validate(model, data, run.spec.bleu_lines, self._share_out) for data in run.validations]
+            return [untrained_result(model, data, self._share_out) for data in run.validations]
 
-        results = self._stop.interruptible(measure)
+        results = self._stop.interruptible(measure) if jax.process_count() == 1 else measure()
         # All hosts use the main host's scores. Otherwise, rounding could make them disagree about when to stop.
         scores = [ValidationScores(*each) for each in hosts.from_main_host([each.scores for each in results])]
         if self._logger:
@@ -281,13 +297,17 @@ class TrainLoop:
         hosts.note_once(f"Step {progress.step}: {message}")
         return scores
 
+    def _share_out(self, work: Callable[[slice], Any]) -> list[Any]:
+        if self._state.settings.fsdp or jax.process_count() == 1:
+            # One engine spans all the devices, and shares the sentences out itself. No host can leave it alone.
+            self._stop.check()
+            return [work(slice(None))]
+        share = slice(jax.process_index(), None, jax.process_count())
+        return hosts.from_all_hosts(self._stop.interruptible(lambda: work(share)))
+
     def _log_metrics(self, **values: float) -> None:
         if self._logger:
             self._logger.write(self._progress.step, **values)
-
-
-def describe_micro_batches(count: int) -> str:
-    return "1 micro-batch" if count == 1 else f"{count} micro-batches"
 
 
 def _diverged(what: str) -> TransformerError:

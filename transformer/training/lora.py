@@ -82,7 +82,7 @@ def partition_params(trainable: Trainable, config: ModelConfig, params: Params, 
         if name in flat_params:
             return flat_params[name]
         if name.endswith(GAIN):
-            return np.array(_gain(trainable, name, flat_params[name.removesuffix(GAIN)]), np.float32)
+            return np.array(_gain(trainable, name, np.asarray(flat_params[name.removesuffix(GAIN)])), np.float32)
         if name.endswith(DOWN):
             random = np.random.default_rng([seed, zlib.crc32(name.encode())])
             return random.standard_normal(like.shape, np.float32) * like.shape[1] ** -0.5

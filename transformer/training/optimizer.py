@@ -1,5 +1,6 @@
 """The optimizers, and the learning-rate schedules (paper §5.3)."""
 
+import functools
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from transformer.model.network import Params
-from transformer.parallel.devices import AXIS
+from transformer.parallel.devices import AXIS, mesh_of
+from transformer.parallel.sharding import Layout, pad_rows
 from transformer.storage.params import DOWN, UP
 
 ADAM: dict[str, Any] = {"b1": 0.9, "b2": 0.98, "eps": 1e-9}
@@ -19,6 +22,8 @@ MATRICES = ("kernel", "kernel" + DOWN, "kernel" + UP)  # LoRA's adapters are opt
 # An added row's step at the family's default learning rate, relative to the RMS of the old rows.
 RELATIVE_STEP = 0.03
 ROWS_SAMPLED = 1000  # The RMS is estimated from about this many rows.
+
+FlatState = dict[str, Any]
 
 
 class OptimizerSettings(NamedTuple):
@@ -40,8 +45,8 @@ def schedule_factor(schedule: str, step: int, warmup_steps: int, steps: int) -> 
     return (steps + 1 - step) / (steps + 1 - warmup_steps)
 
 
-def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
-    """Build the optimizer at its peak learning rate.
+def make_optimizer(settings: OptimizerSettings, layout: Layout | None = None) -> optax.GradientTransformation:
+    """Build the optimizer at its peak learning rate. It runs inside pmap, or inside jit on arrays in this `layout`.
 
     The training step applies the schedule to the updates, so that extending a run changes no stored state.
     """
@@ -52,7 +57,8 @@ def make_optimizer(settings: OptimizerSettings) -> optax.GradientTransformation:
     adamw = optax.adamw(settings.learning_rate, **ADAM, weight_decay=settings.weight_decay, mask=_weight_decay_mask)
     if settings.name == "adamw":
         return adamw
-    return optax.partition({"muon": muon(settings.muon_rate, settings.weight_decay), "adamw": adamw}, _muon_or_adamw)
+    matrices = muon(settings.muon_rate, settings.weight_decay, layout)
+    return optax.partition({"muon": matrices, "adamw": adamw}, _muon_or_adamw)
 
 
 def decay_per_step(settings: OptimizerSettings) -> float:
@@ -60,7 +66,36 @@ def decay_per_step(settings: OptimizerSettings) -> float:
     return 0.0 if settings.name == "adam" else settings.learning_rate * settings.weight_decay
 
 
-def state_names(settings: OptimizerSettings, state: Any) -> list[str]:
+def flatten_state(settings: OptimizerSettings, state: Any) -> FlatState:
+    """Return the state as a checkpoint stores it, which is also how the devices hold it between steps."""
+
+    def plain(leaf: Any) -> Array:
+        array = jnp.asarray(leaf)
+        # A weak type would be lost in a checkpoint, and a resumed run would then compile another step.
+        return jax.random.key_data(array) if _is_random_key(array) else jax.lax.convert_element_type(array, array.dtype)
+
+    return dict(zip(_state_names(settings, state), map(plain, jax.tree.leaves(state)), strict=True))
+
+
+def unflatten_state(settings: OptimizerSettings, flat: FlatState, params: Params) -> Any:
+    like = jax.eval_shape(make_optimizer(settings).init, params)
+    leaves = [
+        jax.random.wrap_key_data(flat[name]) if _is_random_key(leaf) else flat[name]
+        for name, leaf in zip(_state_names(settings, like), jax.tree.leaves(like), strict=True)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def initial_state(settings: OptimizerSettings, params: Params) -> FlatState:
+    return flatten_state(settings, make_optimizer(settings).init(params))
+
+
+def _is_random_key(leaf: Any) -> bool:
+    """Optimizers that add noise have one in their state, and numpy has no type for it."""
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _state_names(settings: OptimizerSettings, state: Any) -> list[str]:
     """Return the name under which a checkpoint stores each array of the state.
 
     For the built-in optimizers, the names don't depend on how optax nests its transformations.
@@ -91,38 +126,53 @@ def _muon_or_adamw(params: Params) -> Params:
     return jax.tree.map_with_path(label, params)
 
 
-def muon(learning_rate: float, weight_decay: float) -> optax.GradientTransformation:
+def muon(learning_rate: float, weight_decay: float, layout: Layout | None) -> optax.GradientTransformation:
     """Muon, with optax's orthogonalisation divided among the devices instead of repeated on each."""
     return optax.chain(
         optax.trace(MUON_MOMENTUM, nesterov=True),
-        optax.stateless(lambda updates, _: orthogonalize(updates)),
+        optax.stateless(lambda updates, _: orthogonalize(updates, layout)),
         optax.add_decayed_weights(weight_decay),
         optax.scale_by_learning_rate(learning_rate),
     )
 
 
-def orthogonalize(updates: Any) -> Any:
+def orthogonalize(updates: Any, layout: Layout | None = None) -> Any:
+    """Each device works on some of the matrices of each shape, whole."""
+    divided = functools.partial(_divided_in_jit, layout) if layout else _divided_in_pmap
     leaves, structure = jax.tree.flatten(updates)
     by_shape = defaultdict(list)
     for index, leaf in enumerate(leaves):
         by_shape[leaf.shape].append(index)
     for (outputs, inputs), indices in by_shape.items():
-        stack = _sharded_newton_schulz(jnp.stack([leaves[index] for index in indices]))
+        stack = divided(jnp.stack([leaves[index] for index in indices]))
         for position, index in enumerate(indices):
             leaves[index] = stack[position] * max(1, outputs / inputs) ** 0.5
     return jax.tree.unflatten(structure, leaves)
 
 
-def _sharded_newton_schulz(stack: Float[Array, "count outputs inputs"]) -> Array:
+def _divided_in_pmap(stack: Array) -> Array:
     devices = jax.lax.axis_size(AXIS)
-    padded = jnp.pad(stack, ((0, -len(stack) % devices), (0, 0), (0, 0)))
-    local = padded.reshape(devices, -1, *stack.shape[1:])[jax.lax.axis_index(AXIS)]
+    local = pad_rows(stack, devices).reshape(devices, -1, *stack.shape[1:])[jax.lax.axis_index(AXIS)]
+    return jax.lax.all_gather(_newton_schulz(local), AXIS, tiled=True)
+
+
+def _divided_in_jit(layout: Layout, stack: Array) -> Array:
+    """The matrices come and go sharded by rows. Saying so makes each exchange one all-to-all."""
+    by_rows = NamedSharding(mesh_of(layout.devices), PartitionSpec(None, AXIS))
+    count, rows = len(layout.devices), stack.shape[1]
+    padded = jnp.pad(stack, ((0, -len(stack) % count), (0, -rows % count), (0, 0)))
+    whole = layout.constrain(jax.lax.with_sharding_constraint(padded, by_rows))[:, :rows]
+    result = layout.constrain(jnp.pad(_newton_schulz(whole), ((0, 0), (0, -rows % count), (0, 0))))
+    return jax.lax.with_sharding_constraint(result, by_rows)[:, :rows]
+
+
+def _newton_schulz(stack: Float[Array, "count outputs inputs"]) -> Array:
     # With beta=0, this is the Newton-Schulz iteration alone.
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
     newton_schulz = optax.contrib.scale_by_muon(
         ns_steps=4, preconditioning="aol", beta=0, nesterov=False, weight_dimension_numbers=axes
     )
-    return jax.lax.all_gather(newton_schulz.update(local, newton_schulz.init(local))[0], AXIS, tiled=True)
+    return newton_schulz.update(stack, newton_schulz.init(stack))[0]
 
 
 def scale_added_rows(

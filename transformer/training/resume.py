@@ -14,7 +14,7 @@ from transformer.data.corpus import AnyCorpus, Corpus, Pair
 from transformer.data.prepare import PreparedData
 from transformer.decoding.tasks import LANGUAGES
 from transformer.errors import TransformerError
-from transformer.loading import read_model
+from transformer.loading import open_model
 from transformer.settings import flag
 from transformer.storage.checkpoints import DamagedCheckpoint, read_record, saved_steps
 from transformer.storage.params import checksum
@@ -254,7 +254,7 @@ def _same_initial_model(spec: RunSpec, before: str | None, record: RunRecord) ->
         return True
     if record.initial_weights is None:
         return False
-    return checksum(read_model(spec.init_from, spec.checkpoint).params) == record.initial_weights
+    return checksum(open_model(spec.init_from, spec.checkpoint, lazily=True).params) == record.initial_weights
 
 
 def _same_path(name: str, other: str | None) -> bool:

@@ -32,7 +32,7 @@ from transformer.errors import TransformerError
 from transformer.files import temporary_folder
 from transformer.interop.families import FAMILIES
 from transformer.kernels.hardware import Hardware
-from transformer.loading import read_model
+from transformer.loading import open_model
 from transformer.parallel import hosts
 from transformer.storage.checkpoints import saved_steps
 from transformer.storage.folder import StoredModel
@@ -214,7 +214,7 @@ def resume_run(requested: RunSpec, stored: StoredRun, workdir: Path) -> Run:
 
 def _with_tasks(spec: RunSpec) -> tuple[RunSpec, StoredModel | None, RunTasks]:
     """Infer the tasks, on which the reading of the data depends. Also returns the model that --init-from names."""
-    pretrained = read_model(spec.init_from, spec.checkpoint) if spec.init_from else None
+    pretrained = open_model(spec.init_from, spec.checkpoint, lazily=True) if spec.init_from else None
     tasks = infer_tasks(spec, pretrained)
     return spec.with_tasks(tasks.of_corpora), pretrained, tasks
 

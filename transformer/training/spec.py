@@ -41,7 +41,7 @@ from transformer.training.config import (
 
 SETTINGS = {each.name: each for each in fields(TrainSettings)}
 CUSTOM_OPTIMIZER = "the caller's own"  # The run's folder stores this in place of an optimizer's name.
-OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "muon_rate", "weight_decay", "shard_optimizer")
+OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "muon_rate", "weight_decay")
 # An optax optimizer has its own schedule, so its updates are scaled only if the user sets one of these.
 CUSTOM_OPTIMIZER_DEFAULTS = {"schedule": "constant", "warmup_steps": 0}
 
@@ -296,7 +296,7 @@ def _check_custom_optimizer(optimizer: Any, overrides: Mapping[str, Any]) -> Non
             f"optimizer takes an optax optimizer, such as optax.lion(1e-4), not {type(optimizer).__name__}. "
             "The built-in optimizers are chosen by name in the settings."
         )
-    clashes = [name for name in OPTIMIZER_SETTINGS if overrides.get(name) is not None and overrides[name] is not False]
+    clashes = [name for name in OPTIMIZER_SETTINGS if overrides.get(name) is not None]
     if clashes:
         raise TransformerError(f"With an optimizer of your own, leave out the settings of ours: {', '.join(clashes)}.")
 
@@ -359,8 +359,6 @@ def _check_model(spec: RunSpec) -> None:
             raise TransformerError("--extend-vocabulary needs --init-from: a new vocabulary can encode any text.")
     if spec.width and spec.heads and spec.width % spec.heads:
         raise TransformerError(f"heads ({spec.heads}) must divide width ({spec.width}).")
-    if spec.shard_optimizer and spec.optimizer == "muon":
-        raise TransformerError("--shard-optimizer needs --optimizer adam or adamw: Muon uses whole matrices.")
 
 
 def _check_launch(spec: RunSpec) -> None:
@@ -368,6 +366,8 @@ def _check_launch(spec: RunSpec) -> None:
         raise TransformerError("Name the run's folder with --out.")
     if "://" in spec.out and not is_bucket(spec.out):
         raise TransformerError("--out must be a local or mounted folder, or gs://BUCKET/RUN.")
+    if spec.fsdp and spec.shard_optimizer is False:
+        raise TransformerError("--fsdp shards the optimizer's state too. Leave out --no-shard-optimizer.")
     has_rank = spec.hosts is not None and spec.host_id is not None and spec.host_id < spec.hosts
     if spec.coordinator not in (None, "auto") and not has_rank:
         raise TransformerError("--coordinator HOST:PORT needs --hosts N, and --host-id from 0 to N - 1.")

@@ -1,33 +1,41 @@
-"""One training step, as each device runs it, and the pmap program that runs it on all.
+"""One training step: the gradient, as each device computes it, and the update.
 
 `params` are the trainable parameters, and `frozen` are the rest. `remat` turns on gradient checkpointing.
-`shard_optimizer` is ZeRO-1: each device holds one shard of the optimizer's state, and computes that shard's updates.
+`shard_optimizer` (ZeRO-1) shards the optimizer's state, and `fsdp` (ZeRO-3) the parameters and gradients as well.
 """
 
 import functools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, UInt32
 
-from transformer.data.batching import Batch, Packed, RowShape
+from transformer.data.batching import Batch, Packed
 from transformer.kernels.backend import XlaBackend
 from transformer.model.config import ModelConfig
 from transformer.model.dropout import keep_mask
 from transformer.model.network import Params, Transformer
-from transformer.parallel.devices import AXIS, Devices, pmap
+from transformer.parallel.devices import AXIS
+from transformer.parallel.sharding import Layout, scatter_rows
 from transformer.storage.params import FlatParams
-from transformer.training import lora
+from transformer.training import fsdp, lora
 from transformer.training.config import TrainSettings
 from transformer.training.lora import FULL_TRAINING, Trainable, partition_shapes
 from transformer.training.loss import Totals, frozen_output_sums, output_sums, summed_loss
-from transformer.training.optimizer import OptimizerSettings, decay_per_step, make_optimizer, scale_added_rows
+from transformer.training.optimizer import (
+    FlatState,
+    OptimizerSettings,
+    decay_per_step,
+    flatten_state,
+    make_optimizer,
+    scale_added_rows,
+    unflatten_state,
+)
 
 
 class TokenDropout(NamedTuple):
@@ -52,6 +60,11 @@ class StepSettings:
     # The family's usual learning rate for fine-tuning. If it is set, added embedding rows get larger updates.
     default_learning_rate: float | None = None
     token_dropout: TokenDropout = NO_TOKEN_DROPOUT
+    fsdp: bool = False
+
+    @property
+    def shards_state(self) -> bool:
+        return self.shard_optimizer or self.fsdp
 
 
 class StepBatch(NamedTuple):
@@ -71,13 +84,19 @@ class StepMetrics(NamedTuple):
 def local_gradients(
     settings: StepSettings, params: Params, frozen: FlatParams, step_batch: StepBatch
 ) -> tuple[Params, Totals]:
-    """Return the gradients and totals of the loss, summed over this device's micro-batches."""
-    model = Transformer(settings.model, settings.backend.operations, settings.remat)
+    """Return the gradients and totals of the loss, summed over this device's micro-batches.
+
+    With FSDP, a matrix's gradient is instead this device's shard of the sum over all devices.
+    """
+    operations = settings.backend.operations
+    if settings.fsdp:
+        operations = replace(operations, matmul=fsdp.sharded_matmul(settings.backend))
+    model = Transformer(settings.model, operations, settings.remat)
     added_rows, is_frozen = settings.trainable.added_rows, lora.has_frozen_output(settings.model, frozen)
     sums = functools.partial(frozen_output_sums, added_rows) if is_frozen else output_sums
 
     def loss(params: Params, micro_batch: StepBatch) -> tuple[Array, Totals]:
-        bound = model.bind(lora.model_variables(settings.model, params, frozen, added_rows))
+        bound = model.bind(_model_variables(settings, params, frozen))
         batch = drop_tokens(micro_batch.batch, settings.token_dropout, settings.model, micro_batch.dropout_seeds)
         with lora.adapter_context(added_rows):
             totals = summed_loss(
@@ -96,58 +115,70 @@ def local_gradients(
     return jax.lax.scan(add, zeros, step_batch)[0]
 
 
+def _model_variables(settings: StepSettings, params: Params, frozen: FlatParams) -> dict[str, Params]:
+    if settings.fsdp:
+        trained_shapes, frozen_shapes = partition_shapes(settings.trainable, settings.model)
+        flat = fsdp.for_model(flatten_dict(params, sep="/"), flatten_dict(trained_shapes, sep="/"), trains=True)
+        params, frozen = unflatten_dict(flat, sep="/"), fsdp.for_model(frozen, frozen_shapes, trains=False)
+    return lora.model_variables(settings.model, params, frozen, settings.trainable.added_rows)
+
+
 def mean_gradients(
-    settings: StepSettings, params: Params, frozen: FlatParams, step_batch: StepBatch
-) -> tuple[Params, Totals, Array]:
-    """Return the step's gradient per token (with ZeRO-1, this device's shard), the totals, and the gradient norm."""
+    settings: StepSettings, params: Params, frozen: FlatParams, step_batch: StepBatch, stop: Array
+) -> tuple[Params, StepMetrics]:
+    """Return the step's gradient per token. If the optimizer's state is sharded, so is the gradient."""
     gradients, totals = local_gradients(settings, params, frozen, step_batch)
-    if settings.shard_optimizer:
-        gradients, totals = reduce_scatter(gradients), jax.lax.psum(totals, AXIS)
-    else:
-        gradients, totals = jax.lax.psum((gradients, totals), AXIS)
-    gradients = jax.tree.map(lambda leaf: leaf / totals.tokens, gradients)
-    squares = sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(gradients))
-    return gradients, totals, jnp.sqrt(jax.lax.psum(squares, AXIS) if settings.shard_optimizer else squares)
+    leaves, structure = jax.tree.flatten(gradients)
+    shards = {index: leaf for index, leaf in enumerate(leaves) if settings.shards_state and leaf.ndim >= 2}
+    whole = {index: leaf for index, leaf in enumerate(leaves) if index not in shards}
+    whole, totals = jax.lax.psum((whole, totals), AXIS)
+    shards = shards if settings.fsdp else jax.tree.map(scatter_rows, shards)
+    whole, shards = jax.tree.map(lambda leaf: leaf / totals.tokens, (whole, shards))
+    norm = jnp.sqrt(_sum_of_squares(whole) + (jax.lax.psum(_sum_of_squares(shards), AXIS) if shards else 0))
+    finite = jnp.isfinite(totals.loss) & jnp.isfinite(norm)
+    # `stop` shares a collective with a result of the step. Alone, XLA would run it earlier, as an extra barrier.
+    skipped, stop = jax.lax.pmax(jnp.stack([~finite, stop]), AXIS)
+    gradients = jax.tree.unflatten(structure, jax.tree.leaves(whole | shards))
+    return gradients, StepMetrics(totals, norm, skipped > 0, stop)
 
 
-def train_step(
+def _sum_of_squares(tree: Any) -> Any:
+    return sum(jnp.square(leaf).sum() for leaf in jax.tree.leaves(tree))
+
+
+def apply_gradients(
     settings: StepSettings,
     params: Params,
-    state: Any,
-    frozen: FlatParams,
-    step_batch: StepBatch,
+    state: FlatState,
+    gradients: Params,
+    metrics: StepMetrics,
     schedule_factor: Array,
-    stop: Array,
-) -> tuple[Params, Any, StepMetrics]:
-    gradients, totals, norm = mean_gradients(settings, params, frozen, step_batch)
+    layout: Layout | None = None,
+) -> tuple[Params, FlatState]:
+    """Return the new parameters and optimizer state. The arrays have their whole shapes, even if they are sharded."""
     if settings.clip_norm:
-        gradients = jax.tree.map(lambda leaf: leaf * jnp.minimum(1, settings.clip_norm / norm), gradients)
+        scale = jnp.minimum(1, settings.clip_norm / metrics.gradient_norm)
+        gradients = jax.tree.map(lambda leaf: leaf * scale, gradients)
 
-    local_params = local_shard(params) if settings.shard_optimizer else params
     # Some of optax's optimizers also take the loss.
-    optimizer = optax.with_extra_args_support(make_optimizer(settings.optimizer))
+    optimizer = optax.with_extra_args_support(make_optimizer(settings.optimizer, layout))
+    old_state, loss = unflatten_state(settings.optimizer, state, params), metrics.totals.loss / metrics.totals.tokens
     # By default, accelerators round the float32 operands of Muon's matmuls to fewer bits.
     is_exact = settings.backend.precision == "float32" and not settings.backend.hardware.is_cpu
     with jax.default_matmul_precision("highest" if is_exact else None):
-        updates, new_state = optimizer.update(gradients, state, local_params, value=totals.loss / totals.tokens)
-    if settings.shard_optimizer:
-        updates = all_gather(updates, like=params)
+        updates, new_state = optimizer.update(gradients, old_state, params, value=loss)
     if settings.default_learning_rate and (rows := settings.trainable.added_rows):
         decay = decay_per_step(settings.optimizer)
         updates["embedding"] = scale_added_rows(
             updates["embedding"], params["embedding"], rows, settings.default_learning_rate, decay
         )
     updates = jax.tree.map(lambda leaf: leaf * schedule_factor, updates)
-    if settings.frozen_rows and "embedding/table" not in frozen:
-        table = updates["embedding"]["table"]
-        updates["embedding"]["table"] = table.at[jnp.array(settings.frozen_rows)].set(0)
+    if settings.frozen_rows and (table := updates.get("embedding", {}).get("table")) is not None:
+        is_frozen = np.isin(np.arange(len(table)), settings.frozen_rows)
+        updates["embedding"]["table"] = jnp.where(is_frozen[:, None], 0, table)
 
-    finite = jnp.isfinite(totals.loss) & jnp.isfinite(norm)
-    updated = optax.apply_updates(params, updates), new_state
-    params, state = jax.tree.map(lambda new, old: jnp.where(finite, new, old), updated, (params, state))
-    # `stop` shares a collective with a result of the step. Alone, XLA would run it earlier, as an extra barrier.
-    skipped, stop = jax.lax.pmax(jnp.stack([~finite, stop]), AXIS)
-    return params, state, StepMetrics(totals, norm, skipped > 0, stop)
+    updated = optax.apply_updates(params, updates), flatten_state(settings.optimizer, new_state)
+    return jax.tree.map(lambda new, old: jnp.where(metrics.skipped, old, new), updated, (params, state))
 
 
 def drop_tokens(batch: Batch, rates: TokenDropout, config: ModelConfig, seeds: UInt32[Array, " rows"]) -> Batch:
@@ -162,70 +193,4 @@ def drop_tokens(batch: Batch, rates: TokenDropout, config: ModelConfig, seeds: U
 
     return batch._replace(
         source=drop(batch.source, rates.source, "source"), target=drop(batch.target, rates.target, "target")
-    )
-
-
-def to_shards(array: Any, count: int) -> Any:
-    """Flatten, pad and split an array into (count, shard size). A scalar, such as Adam's step count, is copied."""
-    xp = np if isinstance(array, np.ndarray | np.generic) else jax.numpy
-    if not array.ndim:
-        return xp.full(count, array)
-    return xp.pad(array.ravel(), (0, -array.size % count)).reshape(count, -1)
-
-
-def local_shard(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: to_shards(leaf, jax.lax.axis_size(AXIS))[jax.lax.axis_index(AXIS)], tree)
-
-
-def reduce_scatter(tree: Any) -> Any:
-    """Return this device's shard of the sum over devices."""
-    return jax.tree.map(lambda leaf: jax.lax.psum_scatter(to_shards(leaf, jax.lax.axis_size(AXIS)), AXIS), tree)
-
-
-def all_gather(shards: Any, like: Any) -> Any:
-    return jax.tree.map(lambda shard, full: from_shards(jax.lax.all_gather(shard, AXIS), full), shards, like)
-
-
-def from_shards(shards: Any, like: Any) -> Any:
-    return shards.ravel()[: like.size].reshape(like.shape)
-
-
-@functools.lru_cache(maxsize=8)
-def step_program(settings: StepSettings, devices: Devices) -> Callable[..., Any]:
-    state_axis = 0 if settings.shard_optimizer else None
-    step = functools.partial(train_step, settings)
-    return pmap(step, devices, (None, state_axis, None, 0, None, 0), (None, state_axis, None), donate=(0, 1))
-
-
-def frozen_on_devices(settings: StepSettings) -> FlatParams:
-    """Return the shapes and types of the frozen parameters on the devices. Kernels may be stored in bfloat16."""
-    return {
-        name: like.update(dtype=settings.backend.frozen_dtype) if name.endswith("/kernel") else like
-        for name, like in partition_shapes(settings.trainable, settings.model)[1].items()
-    }
-
-
-def lowered_step(settings: StepSettings, devices: Devices, rows: int, shape: RowShape, accumulate: int) -> Any:
-    """Lower a step of `rows` rows over all the devices from shapes alone, with no parameters or data.
-
-    This needs a single host. With several, pmap can lower only from real arrays.
-    """
-    leading = len(devices), accumulate, math.ceil(rows / (len(devices) * accumulate))
-
-    def packed(length: int) -> Any:
-        return Packed(*[jax.ShapeDtypeStruct((*leading, length), np.int32)] * 3)
-
-    def sharded(state: Any) -> Any:
-        return jax.tree.map(lambda leaf: to_shards(leaf, len(devices)), state)
-
-    params = partition_shapes(settings.trainable, settings.model)[0]
-    state = jax.eval_shape(make_optimizer(settings.optimizer).init, params)
-    if settings.shard_optimizer:
-        state = jax.eval_shape(sharded, state)
-    target = packed(shape.target)
-    batch = Batch(packed(shape.source), target, target.tokens, jax.ShapeDtypeStruct(target.tokens.shape, bool))
-    step_batch = StepBatch(batch, jax.ShapeDtypeStruct(leading, np.uint32))
-    program: Any = step_program(settings, devices)
-    return program.lower(
-        params, state, frozen_on_devices(settings), step_batch, np.float32(1), np.zeros(len(devices), np.int32)
     )

@@ -55,9 +55,13 @@ class StopRequests:
                     results.append(work())
             finally:
                 self._may_interrupt = False
+        self.check()
+        return results[0]
+
+    def check(self) -> None:
+        """Raise Stopped on all hosts if any has had a signal."""
         if reason := max(hosts.from_all_hosts(self._signalled)):
             raise Stopped(reason)
-        return results[0]
 
     def _handle(self, number: int, _: Any) -> None:
         self._signalled = SIGNAL_STATUS + number

@@ -19,7 +19,7 @@ from transformer.data.demo import demo_pairs
 from transformer.errors import TransformerError, first_line, is_out_of_memory
 from transformer.kernels.hardware import Hardware, hardware_of
 from transformer.loading import load
-from transformer.model.network import count_params, initial_params, param_shapes
+from transformer.model.network import Params, count_params, initial_params, param_shapes
 from transformer.parallel import hosts
 from transformer.parallel.devices import Devices, configure
 from transformer.storage import checkpoints
@@ -28,17 +28,21 @@ from transformer.storage.params import FROZEN_FILE, FlatParams, frozen_checksum,
 from transformer.terminal import plural
 from transformer.training.launch import all_devices, check_same_inputs, check_same_plan, describe_devices, step_settings
 from transformer.training.logging import MetricsLogger
-from transformer.training.loop import (
-    MEMORY_FLAGS,
-    StepOutOfMemory,
-    TrainLoop,
+from transformer.training.loop import StepDoesNotFit, StepOutOfMemory, TrainLoop
+from transformer.training.lora import count_trained, partition_params, partition_shapes
+from transformer.training.memory import (
+    MemoryOptions,
     describe_micro_batches,
+    describe_savings,
+    memory_advice,
+    memory_limit,
+    micro_batches_at_least,
 )
-from transformer.training.lora import count_trained, partition_params
 from transformer.training.record import Progress, ValidationScores, claim, discard, lock_folder, score_name
 from transformer.training.setup import Run, open_run
 from transformer.training.spec import Callback, RunSpec, TrainConfig
-from transformer.training.state import TrainState, micro_batches_at_least
+from transformer.training.state import OnDevices, TrainState, checkpoint_targets, random_shards
+from transformer.training.step import StepSettings
 from transformer.training.stopping import Stopped, StopRequests, describe_stop, exit_if_signalled
 from transformer.training.trackers import import_trackers, open_trackers
 from transformer.training.validation import closing_summary
@@ -51,6 +55,12 @@ class TrainResult:
     folder: Path
     step: int
     finished: bool  # It is False after the time limit or --prepare-only. Calling `train` again continues the run.
+
+
+class _Start(NamedTuple):
+    state: TrainState
+    progress: Progress
+    frozen_checksum: int | None
 
 
 class _LoopResult(NamedTuple):
@@ -84,7 +94,7 @@ def train(
 
 def run_training(spec: RunSpec) -> tuple[Run, TrainResult]:
     deadline, folder = time.monotonic() + 60 * (spec.time_limit or math.inf), spec.folder
-    with _explain_errors(folder), connected(folder), contextlib.ExitStack() as stack:
+    with _explain_errors(spec), connected(folder), contextlib.ExitStack() as stack:
         if spec.prepare_only:
             configure(spec.devices)
             hosts.on_main_host(lambda: stack.enter_context(lock_folder(folder)))
@@ -114,50 +124,53 @@ def _prepare_only(spec: RunSpec) -> tuple[Run, TrainResult]:
 
 
 def _train_within_memory(run: Run, devices: Devices, requests: StopRequests) -> _LoopResult:
-    """Retry in more micro-batches when memory runs out. A failed step loses the state, so it is restored again."""
-    accumulate = run.spec.accumulate
+    """Start again with more savings while the step doesn't fit. Each attempt restores the state, in its own layout."""
+    memory = MemoryOptions(step_settings(run, devices), run.spec, devices, memory_limit(devices))
+    _report_start(run, memory.current, devices)
+    accumulate, device_rows = run.spec.accumulate, math.ceil(run.plan.rows / len(devices))
     at_start: list[ValidationScores] = []
     while True:
         try:
-            return _train(run, devices, accumulate, at_start, requests)
+            return _train(run, devices, accumulate, memory, at_start, requests)
+        except StepDoesNotFit as failure:
+            at_start = failure.at_start
+            _save_more(memory, failure.needed)
         except StepOutOfMemory as failure:
-            accumulate, at_start = _more_micro_batches(run, devices, failure.accumulate), failure.at_start
-            hosts.note_once(
-                f"Out of memory with {describe_micro_batches(failure.accumulate)}. Trying again with {accumulate}."
-            )
+            at_start, failed = failure.at_start, describe_micro_batches(failure.accumulate)
+            has_one_row = failure.accumulate == device_rows
+            more = None if has_one_row else micro_batches_at_least(2 * failure.accumulate, device_rows)
+            # An explicit --accumulate is never changed. Nor can several hosts retry: some may be inside the step.
+            can_accumulate = more and not run.spec.accumulate
+            if jax.process_count() > 1 or not (can_accumulate or memory.has_next):
+                start = "Start all hosts again" if jax.process_count() > 1 else "Start again"
+                raise TransformerError(f"Out of memory with {failed}. {start} with {memory.advice(more)}.") from failure
+            if can_accumulate:
+                accumulate = more
+                hosts.note_once(f"Out of memory with {failed}. Trying again with {more}.")
+            else:
+                accumulate = run.spec.accumulate
+                _save_more(memory)
         gc.collect()  # The failed attempt's arrays must be freed first.
 
 
-def _more_micro_batches(run: Run, devices: Devices, failed: int) -> int:
-    device_rows = math.ceil(run.plan.rows / len(devices))
-    if failed == device_rows:
-        raise TransformerError(
-            f"Out of memory, with only one row in a micro-batch. Try {MEMORY_FLAGS}, neither of which changes the "
-            "result, or a smaller model or --max-length."
-        )
-    more = micro_batches_at_least(2 * failed, device_rows)
-    # An explicit --accumulate is never changed. Nor can several hosts retry, since some may still be inside the step.
-    if run.spec.accumulate or jax.process_count() > 1:
-        start = "Start all hosts again" if jax.process_count() > 1 else "Start again"
-        raise TransformerError(
-            f"Out of memory with {describe_micro_batches(failed)}. "
-            f"{start} with --accumulate {more}, {MEMORY_FLAGS}. None of these changes the result."
-        )
-    return more
+def _save_more(memory: MemoryOptions, needed: int = 0) -> None:
+    failed = describe_savings(memory.current)
+    memory.advance(needed)
+    hosts.note_once(f"The step doesn't fit in memory with {failed}. Trying {describe_savings(memory.current)}.")
 
 
 def _train(
     run: Run,
     devices: Devices,
     accumulate: int | None,
+    memory: MemoryOptions,
     at_start: list[ValidationScores],
     requests: StopRequests,
 ) -> _LoopResult:
     """`at_start` has the scores of step 0, if an earlier attempt measured them."""
     spec, folder = run.spec, run.folder
-    state, progress = _restore(run, devices)
+    state, progress, frozen = _restore(run, memory.current, devices) or _initialize(run, memory.current, devices)
     progress.at_start = progress.at_start or at_start
-    _report_start(run, state, devices, progress.step)
     with contextlib.ExitStack() as stack:
         # Without a checkpoint, a logged step 0 may be from a start with other settings, so it is dropped.
         last_logged_step = progress.step if progress.step or progress.at_start else -1
@@ -166,22 +179,21 @@ def _train(
         if hosts.is_main_host():
             drawn = "bleu" if spec.best_by == "loss" else score_name(spec.best_by)
             logger = stack.enter_context(MetricsLogger(folder, last_logged_step, set_names, drawn, spec.callbacks))
-        frozen = frozen_checksum(state.frozen) if state.frozen else None
         writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, spec.keep_latest, frozen)))
         loop = TrainLoop(run, state, progress, writer, logger, requests)
         try:
             loop.validate_pending()
-            stop = 0 if loop.out_of_patience() else loop.run(accumulate)
+            stop = 0 if loop.out_of_patience() else loop.run(accumulate, memory)
         except Stopped as stopped:
             stop = stopped.reason
     return _LoopResult(progress, stop, loop.out_of_patience())
 
 
-def _report_start(run: Run, state: TrainState, devices: Devices, step: int) -> None:
-    plan, config, backend = run.plan, run.model.config, state.settings.backend
+def _report_start(run: Run, settings: StepSettings, devices: Devices) -> None:
+    plan, config, backend = run.plan, run.model.config, settings.backend
     size = count_params(param_shapes(config))
     hosts.note_once(f"Model: {size:,} parameters, with a vocabulary of {config.vocab_size:,} tokens.")
-    if state.frozen:
+    if partition_shapes(run.trainable, config)[1]:
         trained = count_trained(run.trainable, config)
         hosts.note_once(f"Trainable parameters: {trained:,} ({trained / size:.1%} of the model's size).")
     hosts.note_once(
@@ -189,8 +201,6 @@ def _report_start(run: Run, state: TrainState, devices: Devices, step: int) -> N
         f"in batches of {plural(plan.rows, 'row')} of packed sentences.\n"
         f"Computing in {backend.precision} on {len(devices)} × {devices[0].device_kind}, with {backend.description}."
     )
-    if step:
-        hosts.note_once(f"Resuming from step {step}.")
 
 
 def _report_end(run: Run, result: _LoopResult) -> TrainResult:
@@ -212,31 +222,29 @@ def _report_end(run: Run, result: _LoopResult) -> TrainResult:
     return TrainResult(folder, progress.step, finished)
 
 
-def _restore(run: Run, devices: Devices) -> tuple[TrainState, Progress]:
-    """Only the main host chooses the checkpoint, since an intact one may look damaged on a host whose mount lags."""
+def _restore(run: Run, settings: StepSettings, devices: Devices) -> _Start | None:
     folder = run.folder
+    if not (latest := checkpoints.restore_latest(folder, checkpoint_targets(settings, devices))):
+        return None
+    step, items = latest
+    record, frozen = hosts.on_all_hosts(
+        lambda: (checkpoints.read_record(folder, step), read_frozen_params(folder, step, lazily=True))
+    )
+    hosts.note_once(f"Resuming from step {step}.")
+    state = TrainState(settings, devices, OnDevices(**items), frozen)
+    return _Start(state, msgspec.convert(record["progress"], Progress), record.get("base"))
 
-    def read(step: int) -> list[Any]:
-        return [checkpoints.read_item(folder, step, item) for item in ("params", "optimizer")]
 
-    def read_latest() -> tuple[int, list[Any]] | None:
-        if not (steps := checkpoints.saved_steps(folder)):
-            return None
-        step, arrays = checkpoints.read_first_intact(folder, steps[::-1], read)
-        checkpoints.rename_later_checkpoints(folder, step)
-        return step, arrays
-
-    latest = hosts.on_main_host(read_latest)
-    step = hosts.from_main_host(latest and latest[0])
-    if step is None:
-        params = run.model.params or initial_params(run.model.config, run.spec.seed)
-        params, frozen = partition_params(run.trainable, run.model.config, params, run.spec.seed)
-        hosts.on_main_host(lambda: _store_frozen(folder, frozen))
-        progress = Progress(fine_tunes=bool(run.spec.init_from))
-        return TrainState(step_settings(run, devices), devices, params, frozen=frozen), progress
-    arrays = hosts.main_host_first(lambda: [*(latest[1] if latest else read(step)), read_frozen_params(folder, step)])
-    progress = msgspec.convert(checkpoints.read_record(folder, step)["progress"], Progress)
-    return TrainState(step_settings(run, devices), devices, *arrays), progress
+def _initialize(run: Run, settings: StepSettings, devices: Devices) -> _Start:
+    config, seed = run.model.config, run.spec.seed
+    params: Params | OnDevices
+    if settings.fsdp and not (run.spec.init_from or run.spec.freeze):
+        params, frozen = random_shards(settings, devices, seed), dict[str, Any]()
+    else:
+        params, frozen = partition_params(run.trainable, config, run.model.params or initial_params(config, seed), seed)
+    hosts.on_main_host(lambda: _store_frozen(run.folder, frozen))
+    progress = Progress(fine_tunes=bool(run.spec.init_from))
+    return _Start(TrainState(settings, devices, params, frozen), progress, frozen_checksum(frozen) if frozen else None)
 
 
 def _store_frozen(folder: Path, frozen: FlatParams) -> None:
@@ -249,16 +257,15 @@ def _store_frozen(folder: Path, frozen: FlatParams) -> None:
 
 
 @contextlib.contextmanager
-def _explain_errors(folder: Path) -> Iterator[None]:
+def _explain_errors(spec: RunSpec) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TransformerError(f"{error.filename or folder}: {error.strerror or first_line(error)}.") from error
+        raise TransformerError(f"{error.filename or spec.folder}: {error.strerror or first_line(error)}.") from error
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise TransformerError(
-                f"Out of memory. Try a higher --accumulate, {MEMORY_FLAGS}. None of these changes the result."
-            ) from error
+            advice = memory_advice(spec, None, can_remat=not spec.remat, can_shard=not spec.fsdp and spec.devices != 1)
+            raise TransformerError(f"Out of memory. Try {advice}.") from error
         if hosts.is_lost_host(error):
             raise TransformerError(
                 f"Lost another host ({first_line(error)}). Run the same commands to resume."

@@ -1,10 +1,11 @@
 """The validation sets, and the loss, the metrics and sample outputs on them."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sacrebleu.metrics import BLEU
 
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 SAMPLES = 3
 MORE_METRICS = ("rouge", "exact")
+# Runs a function on each of n shares of the sentences, where share i is slice(i, None, n), and lists the results.
+ShareOut = Callable[[Callable[[slice], Any]], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -116,25 +119,40 @@ class ValidationResult(NamedTuple):
         return ValidationScores(self.loss, self.bleu, **self.more or {})
 
 
-def validate(model: Translator, data: ValidationSet, bleu_lines: int) -> ValidationResult:
+def validate(model: Translator, data: ValidationSet, bleu_lines: int, share_out: ShareOut) -> ValidationResult:
     """Decode as the run will by default, but greedily, which is several times as fast."""
-    loss = validation_loss(model, data)
+    loss = validation_loss(model, data, share_out)
     sources, references = zip(*data.pairs[:bleu_lines], strict=True)
-    outputs = model.translate(sources, beam=1, **data.text.prompt)
+
+    def decode(share: slice) -> list[str] | None:
+        with contextlib.suppress(NoFiniteScore):  # The other hosts must hear of it too.
+            return model.translate(sources[share], beam=1, **data.text.prompt)
+        return None
+
+    shares = share_out(decode)
+    if None in shares:
+        raise NoFiniteScore
+    outputs = [shares[index % len(shares)][index // len(shares)] for index in range(len(sources))]
     bleu = data.bleu.corpus_score(outputs, [references]).score
     samples = list(dict(zip(sources, outputs, strict=True)).items())[:SAMPLES]
     return ValidationResult(loss, bleu, samples, compute_scores(data.more_metrics, outputs, [references], data.bleu))
 
 
-def untrained_result(model: Translator, data: ValidationSet) -> ValidationResult:
+def untrained_result(model: Translator, data: ValidationSet, share_out: ShareOut) -> ValidationResult:
     """An untrained model would write nonsense up to the length limit, which is slow, and scores 0."""
     zeros = dict.fromkeys(ValidationScores._field_defaults, 0.0) if data.more_metrics else None
-    return ValidationResult(validation_loss(model, data), 0.0, [], zeros)
+    return ValidationResult(validation_loss(model, data, share_out), 0.0, [], zeros)
 
 
-def validation_loss(model: Translator, data: ValidationSet) -> float:
+def validation_loss(model: Translator, data: ValidationSet, share_out: ShareOut) -> float:
     """The mean cross-entropy per token, without label smoothing."""
-    loss = -score_pairs(model.device_model, data.store).sum() / data.store.target.lengths.sum()
+    store = data.store
+
+    def log_prob(share: slice) -> float:
+        sides = ([side.sentence(index) for index in range(len(store))[share]] for side in (store.source, store.target))
+        return float(score_pairs(model.device_model, TokenStore.of(*sides)).sum())
+
+    loss = -sum(share_out(log_prob)) / store.target.lengths.sum()
     if not math.isfinite(loss):
         raise NoFiniteScore
     return float(loss)

@@ -21,7 +21,8 @@ from transformer.model.network import Transformer
 from transformer.parallel.devices import local_devices
 from transformer.training.loss import summed_loss
 from transformer.training.optimizer import OptimizerSettings
-from transformer.training.step import StepSettings, lowered_step
+from transformer.training.programs import lowered_step
+from transformer.training.step import StepSettings
 
 JAXS_ATTENTION = jax.nn.dot_product_attention
 

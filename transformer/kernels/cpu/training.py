@@ -39,7 +39,7 @@ class NativeTrainingBackend(XlaBackend):
         return np.array([self.precision == "bfloat16"])
 
     @property
-    def frozen_dtype(self) -> Any:
+    def operand_dtype(self) -> Any:
         return jnp.float32
 
     def attention(self, live: Any = None) -> Attention:
