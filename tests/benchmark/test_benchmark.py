@@ -1,5 +1,6 @@
 import itertools
 import json
+import tomllib
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import get_args
@@ -8,15 +9,18 @@ import jax
 import numpy as np
 import pytest
 
+from tests.support import t5
 from tests.support.hardware import GPU, REAL_INSTRUCTION_SETS
 from tests.support.models import PAPER
+from tests.support.runs import ROOT
 from transformer.benchmark import timing
 from transformer.benchmark.compiled import GPUS, explain_missing_tools
 from transformer.benchmark.settings import Target
-from transformer.benchmark.workload import preset_workload, synthetic_pairs
+from transformer.benchmark.workload import model_workload, preset_workload, synthetic_pairs
 from transformer.errors import TransformerError
 from transformer.kernels.backend_selection import decoding_backend, training_backend
 from transformer.kernels.hardware import Hardware
+from transformer.loading import read_model
 from transformer.model.config import ModelConfig
 from transformer.parallel.devices import local_devices
 
@@ -74,6 +78,29 @@ def test_a_missing_tool_names_the_extra_and_other_failures_stay_as_they_are():
         raise RuntimeError("cuDNN not found.")
     with pytest.raises(RuntimeError, match="INTERNAL"), explain_missing_tools():
         raise RuntimeError("INTERNAL: ptxas exited with an error")
+
+
+def test_a_jax_that_cannot_compile_without_a_gpu_is_refused_and_the_extra_avoids_it(cli, monkeypatch):
+    monkeypatch.setattr("transformer.benchmark.compiled.accelerator_plugins", lambda: ["xla_cuda13"])
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    status, _, stderr = cli("benchmark", "--target", "h20")
+    assert (status, stderr.count("\n")) == (2, 1)
+    assert "needs a jax older than 0.12" in stderr
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert extras["compile"][0].endswith("<0.12")
+
+
+def test_a_models_config_json_is_enough(tmp_path):
+    whole = read_model(t5.write_folder(tmp_path))
+    for name in ("model.safetensors", "tokenizer.json"):
+        (tmp_path / name).unlink()
+    workload = model_workload(str(tmp_path), 100)
+    assert (workload.model, workload.family) == (whole.config, "t5")
+
+    # transformers 5 saves Flan-T5 as tied, though its weights aren't.
+    saved_again = t5.CONFIG | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(saved_again))
+    assert not model_workload(str(tmp_path), 100).model.tie_output
 
 
 def test_each_target_has_a_gpu_description():

@@ -49,7 +49,7 @@ def test_it_says_when_a_step_does_not_fit(cli, tmp_path, monkeypatch):
     [
         ("--target h100", "--target needs --dry-run"),
         ("--json", "--json needs --dry-run"),
-        ("--dry-run --target v100", "one of a100-40, a100-80, h100, l4"),
+        ("--dry-run --target v100", "one of a100-40, a100-80, a800, h100, h20, h800, l20, l4, rtx-4090"),
         ("--dry-run --target h100 --devices 5000", "--devices can't be 5000"),
         ("--dry-run --target h100", 'pip install ".[compile]"'),
         ("--dry-run --prepare-only", "not both"),

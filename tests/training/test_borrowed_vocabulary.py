@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support import fairseq, marian
+from tests.support import fairseq, marian, t5
 from tests.support.models import random_params
 from tests.support.runs import SMALL, add_fake_checkpoint, open_test_run, write_corpus
 from transformer import TrainConfig, TransformerError
@@ -13,6 +13,7 @@ from transformer.decoding.tasks import Prompt, stored_prompt
 from transformer.interop import huggingface_export
 from transformer.interop.export import export_model
 from transformer.loading import read_model
+from transformer.training.initial_model import read_tokenizer_model
 
 
 @pytest.fixture
@@ -91,3 +92,8 @@ def test_with_an_imported_vocabulary_it_exports_to_ctranslate2_alone(student, tm
     assert '"add_source_eos": false' in (tmp_path / "exported/config.json").read_text()
     with pytest.raises(TransformerError, match=r"can't express .* Try --to ctranslate2"):
         export_model(model, "huggingface", tmp_path / "refused")
+
+
+def test_the_model_needs_no_weights(tmp_path):
+    (t5.write_folder(tmp_path) / "model.safetensors").unlink()
+    assert read_tokenizer_model(str(tmp_path)).tokenizer.kind == "t5"

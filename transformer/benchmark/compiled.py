@@ -36,6 +36,7 @@ MAX_PAIRS_COUNTED = 1_000_000
 JAX_MEMORY_FRACTION = 0.75  # By default, JAX uses this fraction of a GPU's memory.
 
 INSTALL = 'In the project\'s folder, run: pip install ".[compile]"'
+FIRST_UNSUPPORTED_JAX = (0, 12)  # The compile extra has the same limit.
 MISSING_TOOL = re.compile("cuDNN not found|libdevice not found|No PTX compilation provider|suitable version of ptxas")
 # Autotuning needs a real GPU. It would choose between Triton and cuBLAS for each matmul.
 COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -54,7 +55,7 @@ TRIP_COUNT = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU that programs can be compiled for. The figures come from NVIDIA's data sheets."""
+    """A GPU that programs can be compiled for. The figures are the published ones."""
 
     name: str
     capability: tuple[int, int]
@@ -65,18 +66,23 @@ class Gpu:
     l2_cache_mib: int
     memory: int
     bytes_per_second: float
-    flops: dict[str, float]  # This is the peak of dense matmuls in each precision.
+    bfloat16_flops: float  # This is the peak of dense matmuls that accumulate in float32.
+    float32_flops: float
 
 
+H100 = Gpu("H100 SXM", (9, 0), 132, 128, 1.98, 228, 50, 79 * GIB, 3.35e12, 989e12, 67e12)
+A100 = Gpu("A100 80GB", (8, 0), 108, 64, 1.41, 164, 40, 79 * GIB, 2.039e12, 312e12, 19.5e12)
 GPUS: dict[Target, Gpu] = {
-    "h100": Gpu("H100 SXM", (9, 0), 132, 128, 1.98, 228, 50, 79 * GIB, 3.35e12, {"bfloat16": 989e12, "float32": 67e12}),
-    "a100-40": Gpu(
-        "A100 40GB", (8, 0), 108, 64, 1.41, 164, 40, 39 * GIB, 1.555e12, {"bfloat16": 312e12, "float32": 19.5e12}
-    ),
-    "a100-80": Gpu(
-        "A100 80GB", (8, 0), 108, 64, 1.41, 164, 40, 79 * GIB, 2.039e12, {"bfloat16": 312e12, "float32": 19.5e12}
-    ),
-    "l4": Gpu("L4", (8, 9), 58, 128, 2.04, 100, 48, 22 * GIB, 0.3e12, {"bfloat16": 121e12, "float32": 30.3e12}),
+    "h100": H100,
+    "a100-40": replace(A100, name="A100 40GB", memory=39 * GIB, bytes_per_second=1.555e12),
+    "a100-80": A100,
+    "l4": Gpu("L4", (8, 9), 58, 128, 2.04, 100, 48, 22 * GIB, 0.3e12, 121e12, 30.3e12),
+    "h20": Gpu("H20", (9, 0), 78, 128, 1.98, 228, 60, 95 * GIB, 4e12, 148e12, 44e12),
+    # These two have slower links between cards than the H100 and the A100, which the bound doesn't count.
+    "h800": replace(H100, name="H800 SXM"),
+    "a800": replace(A100, name="A800 80GB"),
+    "l20": Gpu("L20", (8, 9), 92, 128, 2.52, 100, 96, 44 * GIB, 0.864e12, 119.5e12, 59.8e12),
+    "rtx-4090": Gpu("RTX 4090", (8, 9), 128, 128, 2.52, 100, 72, 23 * GIB, 1.008e12, 165.2e12, 82.6e12),
 }
 
 
@@ -186,7 +192,8 @@ def _mean_work(settings: StepSettings, plan: Plan, data: PreparedData) -> tuple[
 def _roofline_bound(gpu: Gpu, precision: str, flops: float, hlo: str) -> Bound:
     kernels = parse_kernels(hlo)
     launches, traffic_bytes = sum(kernel.runs for kernel in kernels), memory_traffic(kernels)
-    arithmetic_seconds, traffic_seconds = flops / gpu.flops[precision], traffic_bytes / gpu.bytes_per_second
+    peak_flops = gpu.bfloat16_flops if precision == "bfloat16" else gpu.float32_flops
+    arithmetic_seconds, traffic_seconds = flops / peak_flops, traffic_bytes / gpu.bytes_per_second
     return Bound(launches, traffic_bytes, arithmetic_seconds, traffic_seconds, max(arithmetic_seconds, traffic_seconds))
 
 
@@ -200,6 +207,11 @@ def compile_only_devices(gpu: Gpu, count: int) -> Devices:
         raise TransformerError(f"--devices can't be {count}: a --target takes at most {MAX_TARGET_DEVICES:,}.")
     if not any(map(is_cuda, accelerator_plugins())):
         raise TransformerError(f"--target needs the GPU compiler. {INSTALL}")
+    if jax.__version_info__ >= FIRST_UNSUPPORTED_JAX:
+        raise TransformerError(
+            f"--target needs a jax older than {'.'.join(map(str, FIRST_UNSUPPORTED_JAX))}, since jax {jax.__version__} "
+            f"can't compile cuDNN's attention without a GPU. {INSTALL}"
+        )
     # Otherwise the plugin looks for a GPU and all of CUDA, and refuses to load without them.
     jax.config.update("jax_platforms", "cpu")
     # Only a real GPU can load such a program from the cache, and JAX would warn each time that it tried.

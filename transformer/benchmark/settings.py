@@ -8,7 +8,7 @@ from transformer.errors import TransformerError
 from transformer.settings import Count, File, ModelName, flag
 from transformer.training.config import Preset
 
-Target = Literal["h100", "a100-40", "a100-80", "l4"]
+Target = Literal["h100", "a100-40", "a100-80", "l4", "h20", "h800", "a800", "l20", "rtx-4090"]
 STANDARD_OUTPUT = "-"
 
 

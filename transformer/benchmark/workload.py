@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from transformer.buckets import connected, is_bucket, run_path
 from transformer.data.batching import CorpusWeight
 from transformer.data.prepare import PreparedData
 from transformer.data.store import TokenStore
 from transformer.interop.families import FAMILIES, TRANSFORMER
+from transformer.interop.importer import import_architecture
 from transformer.kernels.backend_selection import training_backend
 from transformer.kernels.hardware import hardware_of
 from transformer.model.config import ModelConfig
 from transformer.parallel.devices import Devices
+from transformer.storage.folder import is_model_folder, read_folder
 from transformer.training.config import ARCHITECTURE, FINE_TUNING
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.plan import Plan, make_plan
@@ -51,11 +54,11 @@ def preset_workload(preset: str, batch_tokens: int) -> Workload:
 
 
 def model_workload(name: str, batch_tokens: int) -> Workload:
-    """Use an existing model's architecture, with the optimizer for fine-tuning."""
-    from transformer.loading import read_model  # Presets need none of the libraries for text and files.
-
-    model = read_model(name)
-    return Workload(name, model.config, batch_tokens, FINE_TUNING["optimizer"], family=model.family)
+    """Use an existing model's architecture, with the optimizer for fine-tuning. No weights are read."""
+    with connected(folder := run_path(name)):
+        run = read_folder(folder) if is_bucket(folder) or is_model_folder(folder) else None
+    family, config = (run.family, run.config) if run else import_architecture(name)
+    return Workload(name, config, batch_tokens, FINE_TUNING["optimizer"], family=family)
 
 
 def synthetic_pairs(config: ModelConfig, count: int) -> tuple[list[list[int]], list[list[int]]]:
@@ -83,7 +86,9 @@ def plan_training(workload: Workload, devices: Devices, steps: int = 1) -> Plann
     )
     family, hardware = FAMILIES[workload.family], hardware_of(devices[0])
     plan = make_plan(spec, data, family, hardware)
-    backend = training_backend(plan.precision, hardware, workload.model, devices)
+    backend = training_backend(
+        plan.precision, hardware, workload.model, devices, plan.row_shape, plan.rows // len(devices)
+    )
     # The learning rate is low, since there is no warm-up. It doesn't affect the speed.
     optimizer = OptimizerSettings(workload.optimizer, 1e-4, 1e-4, spec.weight_decay)
     settings = StepSettings(workload.model, backend, optimizer, frozen_rows=family.frozen_rows(workload.model))

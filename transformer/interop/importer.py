@@ -30,11 +30,29 @@ OUTPUT_KERNEL = "lm_head.weight"
 def import_model(name: str) -> StoredModel:
     """Import a folder or a hub name. The parameters are lazy: `np.asarray` reads each one from its file."""
     repository = Repository(name)
-    settings = read_json(repository.require(CONFIG))
+    model, hf_format = _import_without_params(repository)
+    config, params = _convert_tensors(hf_format, model.config, read_tensors(repository), name)
+    return replace(model, config=config, params=params)
+
+
+def import_without_params(name: str) -> StoredModel:
+    """Import a model for its tokenizer. Its weights are neither downloaded nor needed."""
+    return _import_without_params(Repository(name))[0]
+
+
+def import_architecture(name: str) -> tuple[str, ModelConfig]:
+    """Return a model's family and architecture. Of its files, only config.json is needed."""
+    family, hf_format, _, config = _read_config(Repository(name))
+    # Only the weights would tell for certain, but the published models of this kind are all untied.
+    return family.name, replace(config, tie_output=False) if _may_be_untied(hf_format, config) else config
+
+
+def _read_config(repository: Repository) -> tuple[Family, HuggingFaceFormat, Settings, ModelConfig]:
+    name, settings = repository.name, read_json(repository.require(CONFIG))
     family, hf_format = _detect_family(repository, settings)
     settings = hf_format.defaults | settings
     try:
-        config = hf_format.read_config(settings)
+        return family, hf_format, settings, hf_format.read_config(settings)
     except UnsupportedSetting as error:
         raise TransformerError(f"{name}: its setting {error} isn't supported.") from error
     except KeyError as error:
@@ -42,6 +60,9 @@ def import_model(name: str) -> StoredModel:
     except TransformerError as error:
         raise TransformerError(f"{name}: its config.json describes an impossible model: {error}") from error
 
+
+def _import_without_params(repository: Repository) -> tuple[StoredModel, HuggingFaceFormat]:
+    name, (family, hf_format, settings, config) = repository.name, _read_config(repository)
     found = repository.find_optional(GENERATION_CONFIG, warn=True)
     generation = read_json(found) if found else {}
     generation_config = read_generation_config(hf_format, settings, generation, name)
@@ -52,8 +73,7 @@ def import_model(name: str) -> StoredModel:
     tokenizer = _read_tokenizer(repository, family.tokenizer.kind, config.vocab_size)
     if tokenizer.size > config.vocab_size:
         raise TransformerError(f"{name}: its tokenizer has {tokenizer.size} ids, and its model {config.vocab_size}.")
-    config, params = _convert_tensors(hf_format, config, read_tensors(repository), name)
-    return StoredModel(family.name, config, tokenizer, generation_config, params, origin=name)
+    return StoredModel(family.name, config, tokenizer, generation_config, {}, origin=name), hf_format
 
 
 def _detect_family(repository: Repository, settings: Settings) -> tuple[Family, HuggingFaceFormat]:

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from transformer.data.batching import RowShape
 from transformer.errors import first_line
 from transformer.kernels.accelerator import training
+from transformer.kernels.accelerator.self_test import check_cudnn
 from transformer.kernels.accelerator.training import AcceleratorTrainingBackend
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.decoding import NativeBackend, supports_head_width
@@ -25,6 +27,7 @@ MIN_INT8_WIDTH = 512
 # This is several times int8's rounding error, and far below the error of a matmul that overflows.
 MAX_ERROR = 0.05
 OTHER_PROCESSOR = "they need Linux, and an x86 processor with AVX2"
+SHORT_ROWS = RowShape(48, 48)
 
 
 def training_precision(requested: str, hardware: Hardware) -> str:
@@ -38,8 +41,15 @@ def decoding_precision(requested: str, hardware: Hardware, width: int) -> str:
     return "int8" if requested == "auto" and int8_is_faster else training_precision(requested, hardware)
 
 
-def training_backend(precision: str, hardware: Hardware, config: ModelConfig, devices: Devices) -> XlaBackend:
-    """Choose the backend for `devices`, which are those of this host."""
+def training_backend(
+    precision: str,
+    hardware: Hardware,
+    config: ModelConfig,
+    devices: Devices,
+    shape: RowShape = SHORT_ROWS,
+    rows: int = 1,
+) -> XlaBackend:
+    """Choose the backend for `devices`, which are those of this host. Each will train on `rows` rows of `shape`."""
     lacks_bfloat16 = hardware.native and not INSTRUCTION_SETS[hardware.native].has_bfloat16
     if not (precision == "bfloat16" and lacks_bfloat16) and (library := _native_library(hardware)):
         library = replace(library, threads=max(cpu_count() // len(devices), 1))
@@ -48,11 +58,7 @@ def training_backend(precision: str, hardware: Hardware, config: ModelConfig, de
     if hardware.is_cpu or backend.precision == "float32":
         return backend
     is_gpu = hardware.platform == devices[0].platform == "gpu"
-    fuses = (
-        is_gpu
-        and not kernels_disabled()
-        and _cudnn_is_usable(config.head_width, config.positions == "relative", devices[0])
-    )
+    fuses = is_gpu and not kernels_disabled() and _cudnn_is_usable(config, shape, rows, devices[0])
     return AcceleratorTrainingBackend(hardware, precision, fuses)
 
 
@@ -105,10 +111,10 @@ def _native_library(hardware: Hardware) -> Library | None:
 
 
 @functools.cache
-def _cudnn_is_usable(head_width: int, biased: bool, device: Any) -> bool:
-    if not training.cudnn_supports_head_width(head_width):
+def _cudnn_is_usable(config: ModelConfig, shape: RowShape, rows: int, device: Any) -> bool:
+    if not training.cudnn_supports_head_width(config.head_width):
         return False
-    if problem := _can_run(device) and training.check_cudnn(head_width, biased, device):
+    if problem := _can_run(device) and check_cudnn(config, shape, rows, device):
         note(f"Warning: cuDNN's attention fails its check on this device ({problem}). Using XLA's, which is slower.")
     return not problem
 

@@ -13,7 +13,7 @@ from transformer.data.prepare import Selection, sample_pairs
 from transformer.decoding.tasks import Prompt, stored_prompt
 from transformer.errors import TransformerError
 from transformer.interop.families import TRANSFORMER
-from transformer.interop.importer import import_model
+from transformer.interop.importer import import_without_params
 from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
 from transformer.model.config import ModelConfig
 from transformer.parallel.hosts import note_once
@@ -119,7 +119,7 @@ def read_tokenizer_model(name: str) -> StoredModel:
     """The model that --tokenizer names. Its parameters aren't read, and a run needn't have any yet."""
     try:
         with connected(folder := run_path(name)):
-            return read_folder(folder) if is_bucket(folder) or is_model_folder(folder) else import_model(name)
+            return read_folder(folder) if is_bucket(folder) or is_model_folder(folder) else import_without_params(name)
     except TransformerError as error:
         raise TransformerError(f"--tokenizer: {error}") from error
 

@@ -53,9 +53,12 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
     """Sharding and gradient checkpointing are left for `MemoryOptions` to set."""
     spec, plan, config, family = run.spec, run.plan, run.model.config, FAMILIES[run.model.family]
     local, scales_added_rows = on_this_host(devices), run.trainable.added_rows and not spec.custom_optimizer
+    rows = plan.rows // len(devices)
     return StepSettings(
         config,
-        check_same_backend(training_backend(plan.precision, hardware_of(local[0]), config, local)),
+        check_same_backend(
+            training_backend(plan.precision, hardware_of(local[0]), config, local, plan.row_shape, rows)
+        ),
         OptimizerSettings(spec.optimizer, plan.learning_rate, spec.muon_rate, spec.weight_decay, spec.custom_optimizer),
         spec.label_smoothing,
         spec.clip_norm,

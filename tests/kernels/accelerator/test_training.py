@@ -13,7 +13,7 @@ from tests.support.hardware import AVX2, GPU, OLD_GPU, TPU
 from tests.support.models import PAPER, T5_LIKE, batch_of, random_params, sentences
 from transformer.data.batching import RowShape
 from transformer.kernels import backend_selection
-from transformer.kernels.accelerator import training
+from transformer.kernels.accelerator.self_test import check_cudnn
 from transformer.kernels.accelerator.training import AcceleratorTrainingBackend, normalize
 from transformer.kernels.backend import XlaBackend
 from transformer.model import residual
@@ -86,20 +86,35 @@ def test_a_norms_statistics_are_float32():
     np.testing.assert_allclose(np.float32(found), (x - x.mean()) / x.std(), atol=0.01)
 
 
-@pytest.mark.parametrize("biased", [False, True])
-def test_the_check_passes_correct_attention_and_notices_an_ignored_mask(without_cudnn, monkeypatch, biased):
-    assert training.check_cudnn(8, biased, jax.devices()[0]) is None
+def test_the_check_passes_correct_attention_and_notices_an_ignored_mask(without_cudnn, monkeypatch):
+    config = replace(T5_LIKE, head_width=8)
+    assert check_cudnn(config, RowShape(36, 52), 3, jax.devices()[0]) is None
 
     def unmasked(queries, keys, values, bias, mask, **options):
         return without_cudnn(queries, keys, values, bias, jnp.ones_like(mask), **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", unmasked)
-    assert "off by" in training.check_cudnn(8, biased, jax.devices()[0])
+    assert "off by" in check_cudnn(config, RowShape(36, 52), 3, jax.devices()[0])
 
 
-def test_where_cudnn_fails_a_note_says_so(capfd):
-    assert not backend_selection._cudnn_is_usable.__wrapped__(8, False, jax.devices()[0])
-    assert "cuDNN's attention fails its check" in capfd.readouterr().err
+def test_the_check_notices_a_kernel_that_fails_on_a_wholly_masked_tile(without_cudnn, monkeypatch):
+    def tiled(queries, keys, values, bias, mask, **options):
+        has_masked_tile = ~mask[..., -128:, :128].any()
+        return jnp.where(has_masked_tile, jnp.nan, without_cudnn(queries, keys, values, bias, mask, **options))
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", tiled)
+    assert "not finite" in check_cudnn(PAPER, RowShape(320, 320), 1, jax.devices()[0])
+
+
+def test_where_cudnn_refuses_the_real_shapes_training_falls_back_and_says_so(without_cudnn, monkeypatch, capfd):
+    def refusing(queries, keys, *others, **options):
+        if (*queries.shape[:3], keys.shape[1]) == (5, 16, PAPER.heads, 32):
+            raise NotImplementedError("Unsupported sequence length")
+        return without_cudnn(queries, keys, *others, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", refusing)
+    assert not backend_selection._cudnn_is_usable.__wrapped__(PAPER, RowShape(32, 16), 5, jax.devices()[0])
+    assert "fails its check on this device (Unsupported sequence length)" in capfd.readouterr().err
 
 
 def test_which_backend_trains(monkeypatch):

@@ -9,19 +9,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from transformer.errors import first_line
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.matmul import mixed_precision_einsum
-from transformer.model.attention import Attention, Heads, dot_product_attention
+from transformer.model.attention import Attention, Heads
 from transformer.model.masks import Mask
 from transformer.model.operations import Operations
 
 HEAD_WIDTH_MULTIPLE, MAX_HEAD_WIDTH = 8, 128  # cuDNN's limits.
-MAX_ERROR = 0.05  # Several times bfloat16's rounding error, and far below the error of an ignored mask.
 
 Matrix = Float[Array, "rows columns"]
 
@@ -91,41 +88,6 @@ def cudnn_attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scal
     # A projection's float32 bias makes its result float32, and cuDNN takes only 16-bit inputs.
     queries, keys, values = (each.astype(jnp.bfloat16) for each in (queries, keys, values))
     return jax.nn.dot_product_attention(queries, keys, values, bias, visible, scale=scale, implementation="cudnn"), None
-
-
-def check_cudnn(head_width: int, biased: bool, device: Any) -> str | None:
-    """Return what is wrong with cuDNN's result or gradients on this device, if anything."""
-    # Cross-attention has no bias, and rows of two lengths. In older runs, those are only multiples of 4.
-    return _check_cudnn_at(48, 48, head_width, biased, device) or _check_cudnn_at(36, 52, head_width, False, device)
-
-
-def _check_cudnn_at(queries: int, keys: int, head_width: int, biased: bool, device: Any) -> str | None:
-    random = np.random.default_rng(0)
-    heads = [random.standard_normal((4, length, 2, head_width)) / head_width**0.25 for length in (queries, keys, keys)]
-    heads = [each.astype(jnp.bfloat16) for each in heads]
-    bias = random.standard_normal((2, queries, keys), np.float32) if biased else None
-    visible: Any = (random.random((4, 1, queries, keys)) < 0.3) | np.eye(queries, keys, dtype=bool)
-
-    def with_gradients(
-        implementation: Attention, dtype: Any, heads: list[jax.Array], bias: jax.Array | None
-    ) -> list[jax.Array]:
-        def attend(heads: list[jax.Array], bias: jax.Array | None) -> jax.Array:
-            return implementation(heads[0], heads[1], heads[2], Mask(visible, bias), not biased)[0]
-
-        result, backward = jax.vjp(attend, [each.astype(dtype) for each in heads], bias)
-        return [each.astype(jnp.float32) for each in jax.tree.leaves([result, backward(result)])]
-
-    def run(implementation: Attention, dtype: Any) -> list[np.ndarray]:
-        program = jax.jit(functools.partial(with_gradients, implementation, dtype))
-        return jax.device_get(program(*jax.device_put((heads, bias), device)))
-
-    try:
-        found = run(cudnn_attention, jnp.bfloat16)
-    except (RuntimeError, ValueError, OSError) as error:
-        return first_line(error)
-    pairs = zip(found, run(dot_product_attention, jnp.float32), strict=True)
-    worst = np.max([np.linalg.norm(fused - plain) / np.linalg.norm(plain) for fused, plain in pairs])
-    return None if worst < MAX_ERROR else f"it is off by {worst:.0%}"
 
 
 def normalize(x: Array, scale: Array, shift: Array | None, epsilon: float) -> Array:
