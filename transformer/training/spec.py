@@ -302,6 +302,8 @@ def _check_custom_optimizer(optimizer: Any, overrides: Mapping[str, Any]) -> Non
 
 
 def _check_data(spec: RunSpec) -> None:
+    if not all(table.train for table in spec.corpus):
+        raise TransformerError('Each [[corpus]] needs its files, as in train = "pairs.tsv".')
     if spec.valid_split and any(each.name in ("", HELD_OUT_SET) for each in spec.valid_sets):
         raise TransformerError(
             "Give either --valid FILE or --valid-split, not both. "
@@ -321,8 +323,6 @@ def _check_data(spec: RunSpec) -> None:
     if spec.patience and not (spec.valid_sets or spec.valid_split):
         raise TransformerError("--patience needs --valid or --valid-split.")
     for corpus in (*spec.corpora, *(each.corpus for each in spec.valid_sets)):
-        if isinstance(corpus, Corpus) and not corpus.paths:
-            raise TransformerError('Each [[corpus]] needs its files, as in train = "pairs.tsv".')
         names_target = spec.source_template and len(corpus.columns or ()) == 1
         if (
             corpus.columns is not None
