@@ -5,6 +5,9 @@ import io
 import os
 import signal
 
+from tests.support.clouds import keep_clients_local
+
+keep_clients_local()
 # Before JAX starts. Child processes inherit these, and so share compiled programs with the tests.
 os.environ["JAX_PLATFORMS"] = os.environ.get("TEST_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
@@ -62,6 +65,21 @@ def run_folder(shared):
 @pytest.fixture(scope="session")
 def model(run_folder):
     return transformer.load(run_folder, precision="float32", devices=2)
+
+
+@pytest.fixture(scope="session")
+def emulator():
+    from tests.support.bucket import Bucket
+
+    return Bucket()
+
+
+@pytest.fixture
+def bucket(emulator):
+    """The emulated bucket gs://bucket, with no objects."""
+    emulator.wipe(keep_buckets=True)
+    yield emulator
+    emulator.intercept = None
 
 
 @pytest.fixture(autouse=True)

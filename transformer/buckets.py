@@ -19,8 +19,8 @@ from transformer.errors import TransformerError, first_line
 from transformer.terminal import note, without_secrets
 
 RUN_URL = re.compile(r"gs://[a-z0-9][\w.-]*(/(?!\.\.?(/|$))[^/?#*\[\]]+)+/?")
-# These are TensorStore's statuses for a request that failed, whatever the object holds.
-FAILED_REQUEST = re.compile(r"\b(ABORTED|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE): ")
+# TensorStore raises ValueError for everything, and gcsfs a plain OSError for a refusal, so their messages are read.
+FAILED_REQUEST = re.compile(r"^Forbidden|http_response_code='(40[0138]|429|5..)'|CURL error|retry attempts failed")
 CLIENT_MODULES = ("gcsfs", "aiohttp", "google.auth", "google.api_core")
 LEASE_SECONDS = 30.0  # A lock that hasn't been renewed for this long belongs to a run that was killed.
 RENEWALS_PER_LEASE = 6
@@ -72,9 +72,8 @@ def is_failed_request(error: BaseException) -> bool:
     """Whether the network or the bucket's server caused the error."""
     if isinstance(error, TransformerError):
         return False
-    is_forbidden = isinstance(error, OSError) and str(error).startswith("Forbidden")
     from_client = type(error).__module__.startswith(CLIENT_MODULES) or isinstance(error, TimeoutError)
-    return is_forbidden or from_client or ("gs://" in str(error) and FAILED_REQUEST.search(str(error)) is not None)
+    return from_client or FAILED_REQUEST.search(str(error)) is not None
 
 
 def upload(file: Path, path: Path) -> None:

@@ -122,10 +122,10 @@ def write_json(path: Path, value: Any, like: Path | None = None) -> None:
     write_atomically(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n", like)
 
 
-def prune_cache(folder: Path, max_bytes: int) -> None:
+def prune_cache(folder: Path, max_bytes: int, pattern: str = "*") -> None:
     """Delete the least recently used files that exceed the size limit."""
     total = 0
-    for path in sorted(folder.iterdir(), key=lambda path: -path.stat().st_mtime):
+    for path in sorted(folder.glob(pattern), key=lambda path: -path.stat().st_mtime):
         total += path.stat().st_size
         if total > max_bytes:
             path.unlink()

@@ -1,8 +1,16 @@
+import os
+import signal
+import subprocess
+
 import pytest
 
+from tests.support.runs import ROOT, wait_until
 from tests.support.slurm import task_variables
 from transformer import TransformerError
-from transformer.parallel.slurm import task_gpus
+from transformer.cli.flags import parse
+from transformer.cli.train import TrainFlags
+from transformer.parallel import hosts
+from transformer.parallel.slurm import check_gpus_not_hidden, task_gpus
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7", "SLURM_GPUS_ON_NODE": "8"}
 FOUR = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}
@@ -49,3 +57,60 @@ def test_tasks_are_taken_to_be_spread_evenly_where_no_list_is_given():
 def test_other_launchers_are_left_to_jax():
     assert task_gpus(EIGHT | {"SLURM_JOB_ID": "1", "SLURM_LOCALID": "0"}) is None
     assert task_gpus(task_variables(0, 2, 1) | EIGHT | {"OMPI_MCA_orte_hnp_uri": "1.0;tcp://127.0.0.1:1"}) is None
+
+
+ONE = {"CUDA_VISIBLE_DEVICES": "0"}
+HIDDEN = {
+    "--gpus-per-task=1": ONE | {"SLURM_GPUS_PER_TASK": "1"},
+    "--tres-per-task": FOUR | {"SLURM_TRES_PER_TASK": "gres/gpu=4"},
+    "--gpu-bind=single:1": ONE | {"SLURM_GPU_BIND": "single:1"},
+    "--tres-bind": ONE | {"SLURM_TRES_BIND": "gres/gpu:per_task:1"},
+}
+
+
+@pytest.mark.parametrize("variables", HIDDEN.values(), ids=HIDDEN)
+def test_gpus_that_are_hidden_from_nccl_are_refused_before_the_hosts_join(monkeypatch, variables):
+    for name, value in (task_variables(1, 1, 2) | variables).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("jax.distributed.initialize", lambda *_, **__: pytest.fail("The hosts were joined."))
+    with pytest.raises(TransformerError, match="--gpu-bind=none"):
+        hosts.join("auto", None, None, 60)
+
+
+@pytest.mark.parametrize(
+    ("tasks", "variables"),
+    [
+        (1, EIGHT | {"SLURM_GPUS_PER_TASK": "8"}),
+        (8, EIGHT | {"SLURM_GPUS_PER_TASK": "1"}),
+        (8, ONE | {"SLURM_GPUS_PER_TASK": "1", "SLURM_GPU_BIND": "none"}),
+        (8, ONE | {"SLURM_GPUS_PER_TASK": "1", "SLURM_GRES_FLAGS": "allow-task-sharing"}),
+        (8, ONE),
+        (2, {}),
+    ],
+)
+def test_gpus_that_nccl_can_reach_are_accepted(tasks, variables):
+    assert check_gpus_not_hidden(task_variables(0, 2, tasks) | variables) is None
+
+
+def submit(folder, srun):
+    """Run the manual's batch script, with commands that record their arguments in place of Slurm's."""
+    for name, ending in (("srun", srun), ("scontrol", "")):
+        (folder / name).write_text(f'#!/bin/sh\necho "$@" > {folder / name}.called\n{ending}\n')
+        (folder / name).chmod(0o755)
+    environment = {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    return subprocess.Popen(["bash", ROOT / "docs/example/train.sbatch"], env=environment, start_new_session=True)
+
+
+@pytest.mark.parametrize(("status", "requeues"), [(0, False), (2, False), (128 + signal.SIGTERM, True)])
+def test_the_batch_script_requeues_only_a_run_that_was_told_to_stop(tmp_path, status, requeues):
+    assert submit(tmp_path, f"exit {status}").wait() == (0 if requeues else status)
+    assert [path.read_text() for path in tmp_path.glob("scontrol.called")] == ["requeue 7\n"] * requeues
+    arguments = (tmp_path / "srun.called").read_text().partition(" train ")[2].split()
+    assert parse(TrainFlags, "train", arguments)["coordinator"] == "auto"
+
+
+def test_the_batch_script_does_not_requeue_a_cancelled_job(tmp_path):
+    job = submit(tmp_path, "exec sleep 60")
+    wait_until((tmp_path / "srun.called").exists, job)
+    os.killpg(job.pid, signal.SIGTERM)
+    assert job.wait() != 0 and not (tmp_path / "scontrol.called").exists()

@@ -30,6 +30,7 @@ MAX_JAX_CACHE_BYTES = 2**30
 MAX_EXECUTABLE_CACHE_BYTES = 2**28
 DIGEST_BYTES = 32
 MIN_COMPILE_TIME = "jax_persistent_cache_min_compile_time_secs"
+MAX_SIZE = "jax_compilation_cache_max_size"
 
 _compiling = threading.Lock()
 
@@ -44,14 +45,33 @@ def enable_jax_cache() -> None:
         remove_damaged_entries(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     for name, jax_default, our_default in (
-        ("jax_compilation_cache_max_size", -1, MAX_JAX_CACHE_BYTES),
+        (MAX_SIZE, -1, MAX_JAX_CACHE_BYTES),
         (MIN_COMPILE_TIME, 1.0, 0.0),
     ):
         if jax.config.values[name] == jax_default and name.upper() not in os.environ:
             jax.config.update(name, our_default)
 
 
-def remove_damaged_entries(folder: Path) -> None:
+def use_cache_without_lock(tidies: bool) -> None:
+    """Replace JAX's size limit with our own, for several hosts. One of them `tidies`, before any reads the cache.
+
+    Under a limit, each read takes an exclusive lock, and a timeout counts as a miss. The host that missed would then
+    wait for ever for the others to autotune with it. Entries that are written without a limit lack the access times
+    that a limit needs, so they get a folder of their own.
+    """
+    limit, parent = jax.config.values[MAX_SIZE], jax.config.values["jax_compilation_cache_dir"]
+    if limit <= 0 or not parent:
+        return
+    folder = os.path.join(parent, "several-hosts")
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update(MAX_SIZE, -1)
+    if tidies and os.path.isdir(folder):
+        with contextlib.suppress(OSError, ImportError):
+            prune_cache(Path(folder), limit, "*-cache")
+            remove_damaged_entries(Path(folder), has_access_times=False)
+
+
+def remove_damaged_entries(folder: Path, has_access_times: bool = True) -> None:
     """JAX never replaces an entry that a kill or a full disk has truncated. Only new and changed entries are read."""
     from jax._src.compilation_cache import decompress_executable
 
@@ -64,7 +84,8 @@ def remove_damaged_entries(folder: Path) -> None:
             atime_file = entry.with_name(entry.name.removesuffix("cache") + "atime")
             try:
                 decompress_executable(entry.read_bytes())
-                atime_file.stat()  # While this file is missing, JAX can't add any entry.
+                if has_access_times:
+                    atime_file.stat()  # While this file is missing, JAX can't add any entry.
             except Exception:  # Each compressor has an error of its own.
                 entry.unlink()
                 atime_file.unlink(missing_ok=True)

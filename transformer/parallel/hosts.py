@@ -24,6 +24,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from transformer.buckets import is_bucket
 from transformer.errors import TransformerError, first_line
 from transformer.parallel import slurm
+from transformer.parallel.compilation_cache import use_cache_without_lock
 from transformer.parallel.devices import Devices
 from transformer.terminal import note
 
@@ -45,7 +46,10 @@ def join(coordinator: str, hosts: int | None, host_id: int | None, peer_timeout:
     address = None if coordinator == "auto" else coordinator
     # Otherwise the coordinator listens on every interface, even for a run within one machine.
     bind = address if coordinator.startswith(("127.", "localhost:", "[::1]:")) else None
-    gpus = None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else slurm.task_gpus(os.environ)
+    gpus = None
+    if not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        gpus = slurm.task_gpus(os.environ)
+        slurm.check_gpus_not_hidden(os.environ)
     try:
         jax.distributed.initialize(
             address,
@@ -154,6 +158,7 @@ def drop_unshared_cache() -> None:
     """
     if jax.process_count() == 1:
         return
+    use_cache_without_lock(tidies=is_main_host())
     was_enabled = jax.config.values["jax_enable_compilation_cache"]
     name = jax.config.values["jax_compilation_cache_dir"] if was_enabled else None
     _set_cache_enabled(False)  # Sending a message compiles a program too.

@@ -20,9 +20,7 @@ def task_gpus(environment: Environment) -> TaskGpus | None:
     if not {"SLURM_STEP_NODELIST", "SLURM_LOCALID"} <= environment.keys() or "OMPI_MCA_orte_hnp_uri" in environment:
         return None
     task, tasks = int(environment["SLURM_LOCALID"]), _tasks_on_node(environment)
-    on_node = int(environment.get("SLURM_GPUS_ON_NODE") or 0)
-    listed = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
-    visible = len(listed.split(",")) if listed else on_node
+    on_node, visible = int(environment.get("SLURM_GPUS_ON_NODE") or 0), _visible_gpus(environment)
     if not visible:
         return TaskGpus([] if tasks == 1 else [task], 0)
     if 1 < visible == on_node < tasks and not _gpus_per_task(environment):
@@ -32,6 +30,26 @@ def task_gpus(environment: Environment) -> TaskGpus | None:
         return TaskGpus(list(range(visible)), visible)
     per_task = visible // tasks
     return TaskGpus(list(range(task * per_task, (task + 1) * per_task)), 0 if task else visible)
+
+
+def check_gpus_not_hidden(environment: Environment) -> None:
+    """Slurm binds GPUs to tasks with cgroups, and NCCL then fails when it opens the GPU of a task on the same node."""
+    gpus = task_gpus(environment)
+    if not gpus or _tasks_on_node(environment) == 1 or len(gpus.local_ids) != _visible_gpus(environment):
+        return
+    binding = environment.get("SLURM_GPU_BIND") or "".join(re.findall("gpu:.*", environment.get("SLURM_TRES_BIND", "")))
+    is_shared = "none" in binding or "allow-task-sharing" in environment.get("SLURM_GRES_FLAGS", "")
+    if (binding or _gpus_per_task(environment)) and not is_shared:
+        raise TransformerError(
+            "Slurm hides each task's GPUs from the other tasks on its node, so NCCL can't connect them. Add "
+            "--gpu-bind=none to srun, or use --gpus-per-node in place of --gpus-per-task. If your cluster doesn't "
+            f"confine devices, set JAX_LOCAL_DEVICE_IDS={','.join(map(str, gpus.local_ids))} to go on."
+        )
+
+
+def _visible_gpus(environment: Environment) -> int:
+    listed = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
+    return len(listed.split(",")) if listed else int(environment.get("SLURM_GPUS_ON_NODE") or 0)
 
 
 def _tasks_on_node(environment: Environment) -> int:

@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from transformer.buckets import on_local_disk
 from transformer.data.corpus import Pair
-from transformer.data.store import MANIFEST, Side, open_store, store_checksums
+from transformer.data.store import MANIFEST, STORE_FILES, Side, open_store, store_checksums
 from transformer.data.tasks import SAMPLE_PAIRS, are_paragraphs, has_two_languages, task_of_pairs, task_of_prefix
 from transformer.text.languages import same_language
 from transformer.text.normalize import INVISIBLE_CHARACTERS, MARKS, CorpusStatistics, corpus_statistics
@@ -71,7 +72,8 @@ def _learnt_pieces(tokenizer: Tokenizer) -> list[str]:
 def _sample_pairs(folder: Path, usage: "GenerationConfig", tokenizer: Tokenizer, size: int) -> list[Pair]:
     """Sample the stored pairs. The sample is empty if the token store is missing or clearly damaged."""
     try:
-        store = open_store(folder / "data", tokenizer.size)
+        with on_local_disk(folder / "data", STORE_FILES) as data:
+            store = open_store(data, tokenizer.size)
     except (OSError, ValueError):
         return []
     count = min(len(store.source.lengths), len(store.target.lengths), SAMPLED_SPAN)
@@ -109,7 +111,8 @@ def statistics_from_vocabulary(tokens: Iterable[str]) -> CorpusStatistics:
 def migrate_record(folder: Path, record: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
     """Add the fields of version 3 to the `training` part of `config.json`."""
     from_first_release = record.get("reading_rules", 1) == 1
-    checksums = _data_checksums(folder / "data", record["identities"]["training_data"], model)
+    with on_local_disk(folder / "data", (*STORE_FILES, MANIFEST)) as data:
+        checksums = _data_checksums(data, record["identities"]["training_data"], model)
     if checksums is None and from_first_release and _is_read_differently(record["settings"]):
         checksums = {}  # None would let the run go on with new data of the same size. No data matches this.
     settings = record["settings"]

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -70,7 +71,9 @@ class _Mlflow:
         from mlflow.entities import Metric
 
         now = time.time_ns() // 10**6
-        self._client.log_batch(self.run_id, [Metric(name, value, now, step) for name, value in metrics.items()])
+        # MLflow refuses most punctuation, and its file store can't hold both valid_loss and valid_loss/NAME.
+        named = {re.sub(r"[^\w.-]", ".", name): value for name, value in metrics.items()}
+        self._client.log_batch(self.run_id, [Metric(name, value, now, step) for name, value in named.items()])
 
     def close(self, failed: bool) -> None:
         self._client.set_terminated(self.run_id, "FAILED" if failed else "FINISHED")
