@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import urllib.request
 
 # Every client is pointed at this port, which refuses connections until the bucket's emulator listens on it.
 SOCKET = socket.socket()
@@ -15,9 +16,10 @@ def keep_clients_local():
     for name in list(os.environ):
         if name.startswith(("GOOGLE_", "GCSFS_", "FSSPEC_GS", "FSSPEC_GCS", "WANDB_", "MLFLOW_")):
             del os.environ[name]
+    if proxies := urllib.request.getproxies_environment():
+        os.environ["no_proxy"] = f"127.0.0.1,{proxies.get('no', '')}"
     os.environ.update(
         DO_NOT_TRACK="1",
-        no_proxy=",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy") or os.environ.get("NO_PROXY")])),
         # google-auth then finds no credentials, so orbax doesn't ask Google what kind of bucket it has.
         NO_GCE_CHECK="true",
         CLOUDSDK_CONFIG=os.devnull,
