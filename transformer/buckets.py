@@ -35,9 +35,10 @@ def is_bucket(path: str | os.PathLike[str]) -> bool:
 
 def run_path(name: str | os.PathLike[str]) -> Path:
     """Return the path of a run's folder. In a bucket it is an `epath.Path`, which has the methods that runs use."""
-    if not is_bucket(name):
+    # A pathlib.Path drops a URL's second slash, and must not then become a local folder.
+    if not (url := os.fspath(name)).startswith("gs:/"):
         return Path(name).expanduser()
-    if not RUN_URL.fullmatch(url := os.fspath(name)):
+    if not RUN_URL.fullmatch(url):
         raise TransformerError(f"{without_secrets(url)}: name a run in a bucket as gs://BUCKET/RUN, with no wildcards.")
     from etils import epath
 

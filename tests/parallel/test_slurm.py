@@ -114,3 +114,7 @@ def test_the_batch_script_does_not_requeue_a_cancelled_job(tmp_path):
     wait_until((tmp_path / "srun.called").exists, job)
     os.killpg(job.pid, signal.SIGTERM)
     assert job.wait() != 0 and not (tmp_path / "scontrol.called").exists()
+
+
+def test_the_manual_shows_the_script_that_is_tested():
+    assert (ROOT / "docs/example/train.sbatch").read_text() in (ROOT / "docs/accelerators.md").read_text("utf-8")

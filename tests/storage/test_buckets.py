@@ -6,7 +6,7 @@ import time
 import pytest
 
 import transformer
-from tests.support.runs import ROOT, SMALL, SOURCES, metrics, write_corpus
+from tests.support.runs import ROOT, SMALL, SOURCES, flags, metrics, write_corpus
 from transformer import TransformerError, buckets
 from transformer.files import write_atomically
 from transformer.kernels.hardware import Hardware
@@ -68,6 +68,17 @@ def test_commands_read_a_run_from_a_bucket(bucket, run_folder, model, cli, tmp_p
     assert status == 2 and "Only training writes to a bucket" in stderr
 
 
+def test_decoding_applies_the_template_of_a_run_in_a_bucket(bucket, run_folder, model, cli, tmp_path):
+    bucket.put_folder(run_folder, "run/")
+    config = json.loads(bucket.read("run/config.json"))
+    config["usage"]["source_template"] = "{start} {end}"
+    bucket.write("run/config.json", json.dumps(config).encode())
+    start, end = SOURCES[0].split(" ", 1)
+    (tmp_path / "in.jsonl").write_text(json.dumps({"end": end, "start": start}) + "\n")
+    settings = {"model": RUN, "input": "in.jsonl", "beam": 1, "precision": "float32", "devices": 2, "format": "text"}
+    assert cli("decode", *flags(settings))[:2] == (0, model.translate(SOURCES[:1], beam=1)[0] + "\n")
+
+
 def test_a_checkpoint_whose_save_did_not_end_is_not_listed(bucket, run_folder):
     bucket.put_folder(run_folder, "run/")
     bucket.delete_file("bucket", "run/checkpoints/240/commit_success.txt")
@@ -108,6 +119,7 @@ def test_prepared_data_is_uploaded_once_and_a_dry_run_writes_nothing(bucket, tmp
         (["train", "--out", "gs://absent/run"], "there is no bucket named absent"),
         (["train", "--out", "gs://bucket"], "gs://BUCKET/RUN"),
         (["train", "--out", "gs://bucket/run?key=secret"], "gs://bucket/run: name a run"),
+        (["train", "--out", "gs:/bucket/run"], "gs://BUCKET/RUN"),
         (["train", "--out", "s3://bucket/run"], "or gs://BUCKET/RUN"),
         (["train", "--out", "gs://bucket/mine"], "has a metrics.jsonl that no training run wrote"),
         (["train", "--out", "gs://bucket/locked"], "has a .lock that no training run wrote"),

@@ -4,9 +4,9 @@ import functools
 import json
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, fields
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from transformer.buckets import connected, run_path
 from transformer.cli.flags import InputFlags, ModelFlags, PromptFlags, describe_default, parse
 from transformer.decoding.files import FileOptions, decode_file
 from transformer.decoding.options import GENERATION_NAMES, SAMPLING, DecodeOptions
@@ -66,7 +66,8 @@ def score(arguments: Sequence[str]) -> None:
 def stored_template(model: str) -> str | None:
     """The template that a run was trained with. It is needed to read the input, before the model is loaded."""
     try:
-        return json.loads((Path(model).expanduser() / "config.json").read_bytes())["usage"]["source_template"]
+        with connected(folder := run_path(model)):
+            return json.loads((folder / "config.json").read_bytes())["usage"]["source_template"]
     except (OSError, ValueError, LookupError, TypeError):
         return None  # It is not one of our runs, or loading it will say what is wrong.
 
