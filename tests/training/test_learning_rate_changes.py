@@ -15,6 +15,7 @@ def rate_changes(folder):
     return json.loads((folder / "config.json").read_text())["training"]["rate_changes"]
 
 
+@pytest.mark.slow
 def test_a_new_rate_scales_the_next_update_and_is_recorded_and_kept(tmp_path, capfd):
     settings = SMALL | {"train": write_corpus(tmp_path)["train"], "schedule": "constant", "log_every": 1}
     same, halved = tmp_path / "same", tmp_path / "halved"
