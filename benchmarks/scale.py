@@ -1,6 +1,7 @@
 """Memory and time at scale: preparing and cleaning millions of pairs, and decoding a long file through kills."""
 
 import filecmp
+import functools
 import itertools
 import os
 import random
@@ -13,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import tyro
-from harness import timed, write_results
+from harness import in_turn, ratios, shown, spread, timed, write_results
 from training import find_corpus
 
 from transformer.cleaning.filters import CorpusCleaner
 from transformer.data.corpus import Corpus
 from transformer.data.prepare import PairEncoder, Selection, tokenize_corpora
+from transformer.data.store import store_checksums
 from transformer.tokenizers.bpe import train_bpe
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +59,27 @@ def prepare(data: Path, pairs: tuple[int, ...] = (500_000, 5_000_000), json: Pat
         results[str(count)] = {"preparation_seconds": seconds, "peak_memory_mb": peak}
         print(f"{count:,} pairs: prepared in {seconds:.0f} s, peak memory {peak:,.0f} MB")
     write_results(json, results)
+
+
+def cores(data: Path, counts: tuple[int, ...] = (1, 2), rounds: int = 1, json: Path | None = None) -> None:
+    """Prepare a data set's folder, such as Kyoto's, on each of these numbers of cores. The results must be the same."""
+    available, checksums = sorted(os.sched_getaffinity(0)), set()
+    assert max(counts) <= len(available), f"Only {len(available)} cores are available."
+
+    def seconds(count: int) -> float:
+        with tempfile.TemporaryDirectory() as run:
+            pinned = ["taskset", "-c", ",".join(map(str, available[:count])), sys.executable, ROOT / "train.py"]
+            command = [*pinned, "--train", data, "--preset", "small", "--out", run, "--prepare-only"]
+            elapsed = timed(lambda: subprocess.run(command, check=True, stderr=subprocess.DEVNULL))[0]
+            checksums.add(str(store_checksums(Path(run, "data"))))
+        return elapsed
+
+    times = in_turn({str(count): functools.partial(seconds, count) for count in counts}, rounds)
+    assert len(checksums) == 1, "The tokens depend on the number of cores."
+    speedups = {count: ratios(times[str(counts[0])], each) for count, each in times.items()}
+    for count, each in times.items():
+        print(f"Cores: {count}. Prepared in {shown(spread(each))} s, {shown(speedups[count], 2)} times as fast.")
+    write_results(json, {"seconds": times, "speedup": speedups})
 
 
 def tokenising_seconds(rows: list[tuple[str, ...]], corpus: Path) -> float:
@@ -114,4 +137,5 @@ def decode(model: Path, sources: Path, lines: int = 200_000, beam: int = 4, json
 
 
 if __name__ == "__main__":
-    tyro.extras.subcommand_cli_from_dict({"prepare": prepare, "clean": clean, "decode": decode}, description=__doc__)
+    commands = {"prepare": prepare, "cores": cores, "clean": clean, "decode": decode}
+    tyro.extras.subcommand_cli_from_dict(commands, description=__doc__)

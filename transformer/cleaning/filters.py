@@ -207,8 +207,10 @@ class CorpusCleaner:
         exclude: Sequence[str],
         columns: Sequence[str | int] | None,
         encoding: str | None,
+        workers: int = 1,
     ) -> None:
         """`languages` has an entry for each corpus to be cleaned. `exclude` applies to every corpus."""
+        self.workers = workers  # This many processes may read a corpus.
         self._languages, self._exclude_arguments = languages, (exclude, columns, encoding)
         self._results: dict[AnyCorpus, tuple[bytes, list[str]]] = {}
 
@@ -217,7 +219,7 @@ class CorpusCleaner:
 
     def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
         if not (self.cleans(corpus) or self._exclude_arguments[0]):
-            yield from nonempty_pairs(corpus, tally)
+            yield from nonempty_pairs(corpus, tally, self.workers)
             return
         if corpus not in self._results:
             self._results[corpus] = self._filter_corpus(corpus)
@@ -225,7 +227,7 @@ class CorpusCleaner:
         tally.warnings += warnings
         # The lengths differ only if the file has changed, which its checksum reveals later.
         for pair, reason_id in zip(
-            nonempty_pairs(corpus, tally), itertools.chain(reason_ids, itertools.repeat(0)), strict=False
+            nonempty_pairs(corpus, tally, self.workers), itertools.chain(reason_ids, itertools.repeat(0)), strict=False
         ):
             if reason_id:
                 tally.skip(REASON_MESSAGES[REASONS[reason_id - 1]])
@@ -244,7 +246,7 @@ class CorpusCleaner:
         excluded, reason_ids = self._excluded, bytearray()
         filters = self._fit(corpus) if self.cleans(corpus) else None
         with progress("Cleaning", total=None) as show:
-            for _, reasons in apply_filters(nonempty_pairs(corpus, PairCounts()), filters, excluded):
+            for _, reasons in apply_filters(nonempty_pairs(corpus, PairCounts(), self.workers), filters, excluded):
                 reason_ids.extend(map(REASON_IDS.__getitem__, reasons))
                 show(len(reason_ids))
         if all(reason_ids):
@@ -262,7 +264,7 @@ class CorpusCleaner:
 
     def _fit(self, corpus: AnyCorpus) -> Filters:
         sample, codes = PairSample(SAMPLE_PAIRS), self._languages[corpus]
-        for _ in sample.observe(nonempty_pairs(corpus, PairCounts())):
+        for _ in sample.observe(nonempty_pairs(corpus, PairCounts(), self.workers)):
             pass
         filters = fit_filters(sample.pairs, codes)
         check_languages(filters, sample.pairs, codes, corpus.name)

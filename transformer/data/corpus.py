@@ -19,6 +19,7 @@ from transformer.formats.base import Table
 from transformer.formats.detect import read_pairs
 from transformer.formats.lines import check_text, describe_files, fingerprint, is_stream
 from transformer.formats.shards import Languages, Shard, read_shards
+from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
 from transformer.settings import Positive, check_settings
 from transformer.terminal import excerpt
 
@@ -83,8 +84,8 @@ class Corpus(CorpusTable, frozen=True):
     def _how_to_find(self) -> tuple[str | None, Languages, bool]:
         return self.encoding, self.languages, self.source_template is not None
 
-    def read(self) -> Table:
-        return read_shards(self.find_files().shards, self.read_shard)
+    def read(self, workers: int = 1) -> Table:
+        return read_shards(self.find_files().shards, self.read_shard, workers)
 
     def read_shard(self, shard: Shard, columns: Sequence[str] | None = None, whole_records: bool = False) -> Table:
         if self.is_demo:
@@ -119,7 +120,7 @@ class PairsInMemory:
     def for_task(self, _: str | None) -> "PairsInMemory":
         return self
 
-    def read(self) -> Table:
+    def read(self, _: int = 1) -> Table:
         return Table(None, iter(self._pairs))
 
     def identity(self) -> str:
@@ -130,6 +131,10 @@ class PairsInMemory:
 
 
 AnyCorpus = Corpus | PairsInMemory
+
+
+def in_chunks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+    return chunked_by_size(pairs, lambda pair: len(pair[0]) + len(pair[1]), CHUNK_CHARACTERS)
 
 
 def main_corpus(corpora: Sequence[AnyCorpus]) -> AnyCorpus:
@@ -187,9 +192,9 @@ class PairCounts:
         return "\n".join(lines)
 
 
-def nonempty_pairs(corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
+def nonempty_pairs(corpus: AnyCorpus, tally: PairCounts, workers: int = 1) -> Iterator[Pair]:
     """Yield the pairs that have text on both sides, and count the others in `tally`."""
-    table = corpus.read()
+    table = corpus.read(workers)
     tally.direction = table.names
     tally.files = corpus.find_files().describe() if isinstance(corpus, Corpus) else []
     for source, target in table.rows:

@@ -87,7 +87,7 @@ def find_split(
 
     `has_fields` tells that the files are known to be tables.
     """
-    if is_one_shard(paths, encoding, has_fields):
+    if _is_one_shard(paths, encoding, has_fields):
         return DataFiles([tuple(paths)])
     files, left_out = _select(paths, split, languages, labelled_only=False)
     return DataFiles(_group(paths, files, encoding, languages, has_fields), left_out)
@@ -106,12 +106,11 @@ def find_side(paths: Sequence[str], side: int, encoding: str | None, languages: 
 
 def validation_beside(paths: Sequence[str], encoding: str | None, languages: Languages, has_fields: bool) -> Shard:
     """Return the files of the validation split that came with this training data, if there is one."""
-    if len(paths) < 3 and _are_files(paths) and not all(map(_is_table, paths)):
-        return ()  # This saves opening two aligned files.
-    training = _select(paths, "train", languages, labelled_only=False)[0]
     files = _select(paths, "validation", languages, labelled_only=True)[0]
-    if not files or not set(files).isdisjoint(training):
+    if not files or _is_one_shard(paths, encoding, has_fields):
         return ()
+    if not set(files).isdisjoint(_select(paths, "train", languages, labelled_only=False)[0]):
+        return ()  # The user chose to train on them.
     return DataFiles(_group(paths, files, encoding, languages, has_fields)).files
 
 
@@ -124,7 +123,7 @@ def held_out_files(paths: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(files))
 
 
-def is_one_shard(paths: Sequence[str], encoding: str | None = None, has_fields: bool = False) -> bool:
+def _is_one_shard(paths: Sequence[str], encoding: str | None = None, has_fields: bool = False) -> bool:
     """Whether the arguments are one file of pairs, or two aligned files."""
     if len(paths) > 2 or not _are_files(paths):
         return False

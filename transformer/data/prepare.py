@@ -1,5 +1,7 @@
 """Selects the pairs to train on, and tokenises them into the run's `data/` folder."""
 
+import functools
+import itertools
 import json
 import math
 import random
@@ -7,19 +9,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 import numpy as np
 
 from transformer.data.batching import CorpusWeight
-from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts
-from transformer.data.split import text_key
-from transformer.data.store import MANIFEST, Sentences, Side, TokenStore, open_store, store_checksums, write_store
+from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, in_chunks
+from transformer.data.split import pair_keys
+from transformer.data.store import MANIFEST, Side, TokenStore, open_store, store_checksums, write_store
 from transformer.errors import TransformerError
 from transformer.files import write_json
 from transformer.formats.base import normalize_name
 from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
+from transformer.parallel.workers import map_in_workers, with_results
 from transformer.terminal import progress
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.families import T5Tokenizer
@@ -40,14 +43,25 @@ class Selection:
     held_out: frozenset[int] = frozenset()  # These are the `text_key`s that --valid-split holds out.
     both_sides: bool = False  # Whether they are kept out of the targets too.
 
+    @property
+    def workers(self) -> int:
+        """The number of processes that may share each stage of the work."""
+        return self.cleaner.workers
+
     def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
+        pairs = self.cleaner.pairs_of(corpus, tally)
+        return self._without_held_out(pairs, tally) if self.held_out else pairs
+
+    def _without_held_out(self, pairs: Iterable[Pair], tally: PairCounts) -> Iterator[Pair]:
         # A corpus with its own prompt may be another corpus in reverse, so its targets are checked too.
         sides = 2 if self.both_sides or any(each.prompt for each in self.corpora) else 1
-        for pair in self.cleaner.pairs_of(corpus, tally):
-            if self.held_out and not self.held_out.isdisjoint(map(text_key, pair[:sides])):
-                tally.skip("held out for validation")
-            else:
-                yield pair
+        held_out, count = np.fromiter(self.held_out, np.uint64), 0
+        for chunk, keys in with_results(functools.partial(pair_keys, sides=sides), in_chunks(pairs), self.workers):
+            is_kept = ~np.isin(keys, held_out).any(axis=1)
+            count += len(chunk) - int(is_kept.sum())
+            yield from itertools.compress(chunk, is_kept)
+        if count:
+            tally.skip("held out for validation", count)
 
     def pairs(self) -> Iterator[Pair]:
         return (pair for _, pair in self.indexed_pairs())
@@ -78,6 +92,31 @@ def sample_pairs(pairs: Iterable[tuple[int, Pair]], size: int, seed: int) -> lis
     return sample
 
 
+def normalize_all(normalize: Callable[[str], str], texts: Iterable[str], workers: int) -> Iterator[str]:
+    chunks = chunked_by_size(texts, len, CHUNK_CHARACTERS)
+    return itertools.chain.from_iterable(map_in_workers(functools.partial(_map, normalize), chunks, workers))
+
+
+def _map(function: Callable[[str], str], texts: list[str]) -> list[str]:
+    return list(map(function, texts))
+
+
+def pairs_that_fit(
+    pairs: Iterable[Pair], tokenizer: Tokenizer, max_length: int, limits_sources: bool, workers: int
+) -> list[Pair]:
+    fit = functools.partial(_fit, tokenizer, max_length, 0 if limits_sources else 1)
+    masked = with_results(fit, in_chunks(pairs), workers)
+    return [pair for chunk, fits in masked for pair in itertools.compress(chunk, fits)]
+
+
+def _fit(tokenizer: Tokenizer, max_length: int, first_side: int, pairs: list[Pair]) -> list[bool]:
+    def fits(text: str) -> bool:
+        is_short = len(text.encode()) + 2 <= max_length  # A token is at least one byte.
+        return is_short or len(tokenizer.encode_source([text])[0]) <= max_length
+
+    return [all(map(fits, pair[first_side:])) for pair in pairs]
+
+
 def match_direction(training: AnyCorpus, corpus: Corpus) -> Corpus:
     """Swap a corpus's named columns if they are in the opposite order to the training data's."""
     if corpus.columns is None and (names := training.read().names):
@@ -94,6 +133,13 @@ def _without_region(name: str) -> str:
     return normalize_name(name).partition("-")[0]
 
 
+class EncodedPairs(NamedTuple):
+    sources: Side
+    targets: Side
+    tally: PairCounts
+    lossy: list[int]  # These are the indices of the pairs with text that the vocabulary can't encode.
+
+
 @dataclass(frozen=True)
 class PairEncoder:
     tokenizer: Tokenizer
@@ -103,13 +149,17 @@ class PairEncoder:
     max_source_length: int | None = None  # Documents and prompts have this limit of their own.
     cuts_sources: bool = False  # Whether a source over that limit is cut, as in decoding, instead of being skipped.
 
-    def __call__(self, pairs: Sequence[Pair], tally: PairCounts) -> tuple[Sentences, Sentences]:
+    def __call__(self, pairs: Sequence[Pair], tally: PairCounts) -> tuple[Side, Side]:
         """Return the token ids of the pairs that are within the length limits."""
+        return self.count(pairs, self.encode(pairs), tally)
+
+    def encode(self, pairs: Sequence[Pair]) -> EncodedPairs:
+        """This part depends on no other pairs, so any process can do it."""
         sources = self.tokenizer.encode_source([self.prefix + self.normalize(source) for source, _ in pairs])
         targets = self.tokenizer.encode_target([target for _, target in pairs])
-        kept_sources, kept_targets, unknown = [], [], self.tokenizer.unknown_id
-        limit = self.max_source_length or self.max_length
-        for pair, source, target in zip(pairs, sources, targets, strict=True):
+        kept_sources, kept_targets, lossy, tally = [], [], [], PairCounts()
+        limit, unknown = self.max_source_length or self.max_length, self.tokenizer.unknown_id
+        for index, (pair, source, target) in enumerate(zip(pairs, sources, targets, strict=True)):
             is_long = len(source) > limit
             if len(target) > self.max_length or (is_long and not self.cuts_sources):
                 tally.skip(self._skip_reasons[len(target) <= self.max_length])
@@ -123,11 +173,21 @@ class PairEncoder:
             tally.multiline += "\n" in text
             tally.indented += "\t" in text or "\n " in text
             if unknown is not None and (unknown in source or unknown in target):
-                tally.lossy += 1
-                if tally.lossy <= LOSSY_PAIRS_EXAMINED:
-                    self._count_lost(pair, tally)
-        tally.kept += len(kept_sources)
-        return kept_sources, kept_targets
+                lossy.append(index)
+        return EncodedPairs(Side.of(kept_sources), Side.of(kept_targets), tally, lossy)
+
+    def count(self, pairs: Sequence[Pair], encoded: EncodedPairs, tally: PairCounts) -> tuple[Side, Side]:
+        """Add what `encode` found in these pairs to `tally`, and return their tokens."""
+        for reason, count in encoded.tally.skipped.items():
+            tally.skip(reason, count)
+        tally.kept += len(encoded.sources.lengths)
+        tally.cut += encoded.tally.cut
+        tally.multiline += encoded.tally.multiline
+        tally.indented += encoded.tally.indented
+        for index in encoded.lossy[: max(LOSSY_PAIRS_EXAMINED - tally.lossy, 0)]:
+            self._count_lost(pairs[index], tally)
+        tally.lossy += len(encoded.lossy)
+        return encoded.sources, encoded.targets
 
     def add_warnings(self, tally: PairCounts) -> None:
         """Call this after the last pair. A few overlong pairs are normal only among sentences."""
@@ -181,25 +241,23 @@ def tokenize_corpora(
     unseen = Counter(validation_sources)
     total = unseen.total()
 
-    def chunks() -> Iterator[tuple[Sentences, Sentences]]:
+    def chunks() -> Iterator[tuple[Side, Side]]:
         with progress("Tokenising pairs", total=None) as show:
-            for corpus, encode, tally in zip(selection.corpora, encoders, tallies, strict=True):
+            for corpus, encoder, tally in zip(selection.corpora, encoders, tallies, strict=True):
                 selected = selection.cleaner.warn_if_noisy(corpus, selection.pairs_of(corpus, tally), tally)
-                for pairs in chunked_by_size(selected, _pair_characters, CHUNK_CHARACTERS):
+                for pairs, encoded in with_results(encoder.encode, in_chunks(selected), selection.workers):
                     for source, _ in pairs:
                         unseen.pop(source, None)
-                    yield encode(pairs, tally)
+                    yield encoder.count(pairs, encoded, tally)
                     show(sum(each.kept for each in tallies))
+                # The order in which the reasons came up depends on how far the reading was ahead.
+                tally.skipped = dict(sorted(tally.skipped.items(), key=lambda each: (-each[1], each[0])))
                 if not tally.kept:
                     raise TransformerError(tally.counts(corpus.name))
-                encode.add_warnings(tally)
+                encoder.add_warnings(tally)
 
     write_store(folder, chunks(), encoders[0].tokenizer.size)
     return tallies, total - unseen.total()
-
-
-def _pair_characters(pair: Pair) -> int:
-    return len(pair[0]) + len(pair[1])
 
 
 @dataclass(frozen=True)

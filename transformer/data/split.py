@@ -1,12 +1,14 @@
 """Chooses the pairs that --valid-split holds out."""
 
+import functools
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from transformer.data.corpus import Pair
+from transformer.data.corpus import Pair, in_chunks
 from transformer.errors import TransformerError
+from transformer.parallel.workers import map_in_workers
 from transformer.text.normalize import CorpusStatistics, Normalizer
 
 _DEFAULT_NORMALIZER = Normalizer(CorpusStatistics())
@@ -17,14 +19,19 @@ def text_key(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(_DEFAULT_NORMALIZER(text).casefold().encode(), digest_size=8).digest())
 
 
-def hold_out(read: Callable[[], Iterable[Pair]], count: int, both_sides: bool) -> list[Pair]:
+def pair_keys(pairs: Sequence[Pair], sides: int) -> np.ndarray:
+    """Return a row for each pair, with the key of its source, and with two `sides` also that of its target."""
+    return np.fromiter((text_key(text) for pair in pairs for text in pair[:sides]), np.uint64).reshape(-1, sides)
+
+
+def hold_out(read: Callable[[], Iterable[Pair]], count: int, both_sides: bool, workers: int = 1) -> list[Pair]:
     """Choose up to `count` pairs that share no source with the others, and with `both_sides` no text at all.
 
     Pairs that share a text form a group, which is held out whole. The groups with the highest hashes are chosen, so the
     choice doesn't depend on a seed or on the corpus's order.
     """
     sides = 2 if both_sides else 1
-    keys = np.fromiter((text_key(text) for pair in read() for text in pair[:sides]), np.uint64).reshape(-1, sides)
+    keys = np.concatenate(list(map_in_workers(functools.partial(pair_keys, sides=sides), in_chunks(read()), workers)))
     if count >= len(keys):
         raise TransformerError(f"--valid-split {count} would leave none of the {len(keys):,} pairs to train on.")
     group_of_pair = _connected_groups(keys) if both_sides else keys[:, 0]

@@ -26,7 +26,9 @@ class Side:
         self._ends = np.cumsum(lengths, dtype=np.int64)
 
     @classmethod
-    def of(cls, sentences: Sentences) -> "Side":
+    def of(cls, sentences: "Sentences | Side") -> "Side":
+        if isinstance(sentences, Side):
+            return sentences
         tokens = np.array([token for sentence in sentences for token in sentence], np.int32)
         return cls(tokens, np.array([len(sentence) for sentence in sentences], np.int32))
 
@@ -46,7 +48,7 @@ class TokenStore:
         self.target = target
 
     @classmethod
-    def of(cls, sources: Sentences, targets: Sentences) -> "TokenStore":
+    def of(cls, sources: Sentences | Side, targets: Sentences | Side) -> "TokenStore":
         return cls(Side.of(sources), Side.of(targets))
 
     def __len__(self) -> int:
@@ -58,7 +60,7 @@ class TokenStore:
         return teacher_forcing_batch(source, target, start_id)
 
 
-def write_store(folder: Path, chunks: Iterable[tuple[Sentences, Sentences]], vocab_size: int) -> None:
+def write_store(folder: Path, chunks: Iterable[tuple[Sentences | Side, Sentences | Side]], vocab_size: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with os_errors_for(folder), contextlib.ExitStack() as stack:
         files = [[stack.enter_context(path.open("wb")) for path in _paths(folder, side)] for side in SIDES]

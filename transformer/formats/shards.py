@@ -1,11 +1,12 @@
 """Reads many files as one corpus. Each shard is a file of pairs, or two aligned files."""
 
+import functools
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformer.errors import TransformerError
 from transformer.formats.base import Table
@@ -13,6 +14,8 @@ from transformer.formats.detect import holds_pairs
 from transformer.formats.lines import InputFile, describe_files, display_name, is_stream
 from transformer.formats.names import is_language, names_language, normalize_name, role
 from transformer.formats.paths import in_order, relative_parts, without_compression
+from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
+from transformer.parallel.workers import stream_from_workers
 from transformer.terminal import excerpts
 
 Shard = tuple[str, ...]
@@ -21,6 +24,8 @@ Languages = tuple[str | None, str | None]
 ShardReader = Callable[[Shard, Sequence[str] | None], Table]
 # A side's tag is a whole suffix or folder, as in a.zh-CN and en/a.txt, or else a word, as in src-train.txt.
 TAG_SEPARATORS = (r"[./]", r"[./_-]")
+MIN_BYTES_FOR_WORKERS = 2**22
+MAX_READERS = 8  # The process that takes the rows can't keep up with more.
 SEVERAL_CORPORA = "To train on files of several layouts, give each a [[corpus]] in --config."
 
 
@@ -117,40 +122,59 @@ def _direction(tags: list[str], languages: Languages, source_is_first: bool, fil
     )
 
 
-def read_shards(shards: Sequence[Shard], read: ShardReader) -> Table:
-    """Join the rows of all the shards."""
+def read_shards(shards: Sequence[Shard], read: ShardReader, workers: int = 1) -> Table:
+    """Join the rows of all the shards. With several workers, `read` must be picklable, and the table has no records."""
     if len(shards) == 1:
         return read(shards[0], None)
-    for (path,) in (shard for shard in shards if len(shard) == 1 and is_stream(shard[0])):
+    files = [file for shard in shards for file in shard]
+    for path in filter(is_stream, files):
         raise TransformerError(f"{display_name(path)}: one of several shards must be a real file.")
-    first, table = first_with_text(shards, read)
-    names, skipped, warnings = table.names, Counter[str](), list[str]()
+    # The first shard with text decides the columns, since an empty one may have none.
+    for first in shards:
+        if any(map(any, (table := read(first, None)).rows)):
+            break
+    read_one = functools.partial(_read_like, first=first, names=table.names, read=read)
+    skipped, warnings = Counter[str](), list[str]()
     row: tuple[str, ...] = ()
 
     def rows() -> Iterator[tuple[str, ...]]:
         nonlocal table, row
         for shard in shards:
-            table = read_like(shard, first, names, read)
+            table = read_one(shard)
             for row in table.rows:  # noqa: UP028
                 yield row
             skipped.update(table.skipped)
             warnings.extend(table.warnings())
 
     def record() -> dict[str, Any]:
-        return table.record() if table.record else dict(zip(names or ("source", "target"), row, strict=False))
+        return table.record() if table.record else dict(zip(table.names or ("source", "target"), row, strict=False))
 
-    return Table(names, rows(), skipped, lambda: warnings, record if table.record else None)
+    def rows_from_workers() -> Iterator[tuple[str, ...]]:
+        for part in stream_from_workers(functools.partial(_in_parts, read_one), shards, min(workers, MAX_READERS)):
+            yield from part.rows
+            skipped.update(part.skipped)
+            warnings.extend(part.warnings)
+
+    # A worker would lack any credentials and file systems that the program has given to fsspec.
+    if workers > 1 and all(map(os.path.isfile, files)) and sum(map(os.path.getsize, files)) >= MIN_BYTES_FOR_WORKERS:
+        return Table(table.names, rows_from_workers(), skipped, lambda: warnings)
+    return Table(table.names, rows(), skipped, lambda: warnings, record if table.record else None)
 
 
-def first_with_text(shards: Sequence[Shard], read: ShardReader) -> tuple[Shard, Table]:
-    """Return the shard whose columns the others must have. An empty one may have none."""
-    for shard in shards:
-        if any(map(any, (table := read(shard, None)).rows)):
-            break
-    return shard, table
+class _Part(NamedTuple):
+    rows: list[tuple[str, ...]]
+    skipped: Counter[str]
+    warnings: list[str]
 
 
-def read_like(shard: Shard, first: Shard, names: tuple[str, ...] | None, read: ShardReader) -> Table:
+def _in_parts(read: Callable[[Shard], Table], shard: Shard) -> Iterator[_Part]:
+    table = read(shard)
+    for rows in chunked_by_size(table.rows, lambda row: sum(map(len, row)) + 1, CHUNK_CHARACTERS):
+        yield _Part(rows, Counter(), [])
+    yield _Part([], table.skipped, table.warnings())
+
+
+def _read_like(shard: Shard, first: Shard, names: tuple[str, ...] | None, read: ShardReader) -> Table:
     """Read a shard in the direction of the `first`, whose columns have these names. Its warnings name the shard."""
     table, name = read(shard, None), display_name(shard[0])
     if not _same_columns(table.names, names):

@@ -8,7 +8,7 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from transformer.text.languages import model_language_code
 from transformer.text.normalize import CorpusStatistics
@@ -33,6 +33,17 @@ class Tokenizer(ABC):
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.files = dict(files)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process builds it from the files. The library's own pickles may round a unigram model's scores."""
+        bound = {name: vars(self)[name] for name in ("source_start", "target_start", "_tag") if name in vars(self)}
+        return type(self), (self.files,), bound
+
+    def __copy__(self) -> Self:
+        """A copy shares the vocabulary, which is slow to build."""
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
 
     @abstractmethod
     def encode_source(self, texts: Sequence[str]) -> list[list[int]]:

@@ -5,10 +5,13 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, trainers
 
+from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
+from transformer.parallel.workers import MIN_CHUNKS, call_with_threads, map_in_workers
 from transformer.text.languages import count_han
 from transformer.text.normalize import CorpusStatistics, Normalizer
 from transformer.tokenizers.base import Tokenizer
@@ -66,25 +69,16 @@ class BpeTokenizer(Tokenizer):
         return Normalizer(corpus_stats)
 
 
-def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> BpeTokenizer:
-    """Learn at most `vocab_size` tokens, and fewer from a small corpus."""
+def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4, workers: int = 1) -> BpeTokenizer:
+    """Learn at most `vocab_size` tokens, and fewer from a small corpus. The workers don't change the result."""
     characters: Counter[str] = Counter(" ")
-    for text in texts:
-        characters.update(text)
+    for counts in map_in_workers(Counter, map("".join, chunked_by_size(texts, len, CHUNK_CHARACTERS)), workers):
+        characters.update(counts)
     room = vocab_size - RESERVED_TOKENS
     alphabet = [character for character, _ in characters.most_common(_alphabet_room(vocab_size))]
     merges = int(MERGES_PER_ROOT_CHARACTER * math.sqrt(characters.total()))
-    learner = _build_tokenizer(models.BPE())
-    trainer = trainers.BpeTrainer(
-        vocab_size=min(room, len(alphabet) + merges),
-        min_frequency=2,
-        initial_alphabet=alphabet,
-        limit_alphabet=len(alphabet),
-        max_token_length=MAX_TOKEN_LENGTH,
-        show_progress=False,
-    )
-    learner.train_from_iterator(texts, trainer)
-    learned = json.loads(learner.to_str())["model"]
+    learn = functools.partial(_learn_merges, alphabet=alphabet, vocab_size=min(room, len(alphabet) + merges))
+    learned = call_with_threads(learn, texts, workers if characters.total() > MIN_CHUNKS * CHUNK_CHARACTERS else 1)
 
     # Chinese has no spaces to stop a frequent clause from becoming one token.
     def is_word_sized(piece: str) -> bool:
@@ -97,6 +91,20 @@ def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4) -> 
         byte_fallback=True,
     )
     return BpeTokenizer({"tokenizer.json": _build_tokenizer(model).to_str().encode()})
+
+
+def _learn_merges(texts: Sequence[str], alphabet: list[str], vocab_size: int) -> dict[str, Any]:
+    learner = _build_tokenizer(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
+        max_token_length=MAX_TOKEN_LENGTH,
+        show_progress=False,
+    )
+    learner.train_from_iterator(texts, trainer)
+    return json.loads(learner.to_str())["model"]
 
 
 def _alphabet_room(vocab_size: int) -> int:

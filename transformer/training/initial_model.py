@@ -9,7 +9,7 @@ import numpy as np
 
 from transformer.buckets import connected, is_bucket, run_path
 from transformer.data.corpus import MAX_CHARACTERS_LISTED, Pair
-from transformer.data.prepare import Selection, sample_pairs
+from transformer.data.prepare import Selection, normalize_all, pairs_that_fit, sample_pairs
 from transformer.decoding.tasks import Prompt, stored_prompt
 from transformer.errors import TransformerError
 from transformer.interop.families import TRANSFORMER
@@ -88,8 +88,11 @@ def _from_scratch(spec: RunSpec, selection: Selection, earlier: StoredModel | No
         statistics = _statistics(spec, sample)
         normalize = Normalizer(statistics) if statistics else str
         prefixes = [prompt.prefix if has_corpus_prompts(selection.corpora) else "" for prompt in prompts]
-        pairs: list[Pair] = [(prefixes[index] + normalize(source), target) for index, (source, target) in sample]
-        tokenizer = _train_tokenizer(spec, pairs)
+        sources = normalize_all(normalize, [source for _, (source, _) in sample], selection.workers)
+        pairs: list[Pair] = [
+            (prefixes[index] + source, target) for source, (index, (_, target)) in zip(sources, sample, strict=True)
+        ]
+        tokenizer = _train_tokenizer(spec, pairs, selection.workers)
     model = replace(model, config=replace(model.config, vocab_size=tokenizer.size), tokenizer=tokenizer)
     return InitialModel(model.with_generation(source_habits=statistics), prompts)
 
@@ -156,20 +159,16 @@ def _statistics(spec: RunSpec, sample: list[tuple[int, Pair]]) -> CorpusStatisti
     return corpus_statistics(source for _, (source, _) in sample[:: len(sample) // STATISTICS_SAMPLE + 1])
 
 
-def _train_tokenizer(spec: RunSpec, pairs: list[Pair]) -> Tokenizer:
+def _train_tokenizer(spec: RunSpec, pairs: list[Pair], workers: int) -> Tokenizer:
     def train(pairs: Sequence[Pair]) -> Tokenizer:
-        return train_bpe([text for pair in pairs for text in pair], spec.vocab_size or 0, spec.max_han_piece)
-
-    def fits(text: str) -> bool:
-        is_short = len(text.encode()) + 2 <= spec.max_length  # A token is at least one byte.
-        return is_short or len(tokenizer.encode_source([text])[0]) <= spec.max_length
+        return train_bpe([text for pair in pairs for text in pair], spec.vocab_size or 0, spec.max_han_piece, workers)
 
     def characters(pairs: Sequence[Pair]) -> int:
         return sum(len(text) for pair in pairs for text in pair)
 
     tokenizer = train(pairs)
     limits_sources = set(spec.corpus_tasks) == {"translate"}
-    fitting = [(source, target) for source, target in pairs if fits(target) and (not limits_sources or fits(source))]
+    fitting = pairs_that_fit(pairs, tokenizer, spec.max_length, limits_sources, workers)
     skipped_much = characters(fitting) < (1 - MAX_SKIPPED_SHARE) * characters(pairs)
     return train(fitting) if fitting and skipped_much else tokenizer
 

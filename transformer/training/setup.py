@@ -34,6 +34,7 @@ from transformer.interop.families import FAMILIES
 from transformer.kernels.hardware import Hardware
 from transformer.loading import open_model
 from transformer.parallel import hosts
+from transformer.parallel.devices import cpu_count, host_memory
 from transformer.storage.checkpoints import saved_steps
 from transformer.storage.folder import StoredModel
 from transformer.text.normalize import CorpusStatistics
@@ -79,6 +80,8 @@ from transformer.training.validation import (
     tokenize_validation,
 )
 
+# Each process that prepares data holds a tokenizer, and one process can hand out text to only so many.
+BYTES_PER_WORKER, MAX_WORKERS = 2**30, 32
 # A tokenizer that an earlier start trained is reused only if these are unchanged.
 TOKENIZER_INPUTS = (
     *TOKENIZER_TRAINING,
@@ -313,13 +316,14 @@ class Tokenization:
 def _read_splits(spec: RunSpec, fingerprints: Fingerprints, held_out: list[Pair] | None = None) -> Splits:
     """`held_out` are the pairs that an earlier start chose for --valid-split, which saves reading the corpus."""
     languages = dict(zip(spec.corpora, fingerprints.cleaned_as, strict=False))
-    selection = Selection(spec.corpora, CorpusCleaner(languages, spec.exclude, spec.columns, spec.encoding))
+    workers = max(min(cpu_count(), host_memory() // BYTES_PER_WORKER, MAX_WORKERS), 1)
+    selection = Selection(spec.corpora, CorpusCleaner(languages, spec.exclude, spec.columns, spec.encoding, workers))
     # A translation gives its source away. Other targets, such as labels, may be shared.
     held_out, both_sides = held_out or [], spec.run_task == "translate"
     if spec.valid_split and not held_out:
         # A validation set has one prompt, so it comes from the corpora of that prompt. Its texts leave every corpus.
         main = tuple(corpus for corpus in spec.corpora if corpus.prompt == main_corpus(spec.corpora).prompt)
-        held_out = hold_out(replace(selection, corpora=main).pairs, spec.valid_split, both_sides)
+        held_out = hold_out(replace(selection, corpora=main).pairs, spec.valid_split, both_sides, workers)
     keys = frozenset(text_key(text) for pair in held_out for text in pair[: 2 if both_sides else 1])
     selection = replace(selection, held_out=keys, both_sides=both_sides)
     return Splits(fingerprints, selection, held_out, read_validation(spec, held_out, spec.folder))
