@@ -302,7 +302,8 @@ def test_a_pair_that_training_skips_has_no_effect_on_the_vocabulary(begin, tmp_p
 
 
 def test_long_lines_are_never_all_in_memory(begin, tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "CHUNK_CHARACTERS", 20_000)
+    monkeypatch.setattr("transformer.data.corpus.CHUNK_CHARACTERS", 20_000)
+    monkeypatch.setattr("transformer.training.setup.cpu_count", lambda: 1)  # Only this process's memory is traced.
     corpus = tsv(tmp_path / "long.tsv", [*PAIRS[:50], *[("word " * 2000, "长")] * 100])
     begin(train=tsv(tmp_path / "warm.tsv", PAIRS[:50]))
     tracemalloc.start()

@@ -162,7 +162,7 @@ class PairEncoder:
         for index, (pair, source, target) in enumerate(zip(pairs, sources, targets, strict=True)):
             is_long = len(source) > limit
             if len(target) > self.max_length or (is_long and not self.cuts_sources):
-                tally.skip(self._skip_reasons[len(target) <= self.max_length])
+                tally.skip(self.skip_reasons[len(target) <= self.max_length])
                 continue
             if is_long:
                 del source[limit - 1 : -1]  # The last token is end-of-sentence.
@@ -191,7 +191,7 @@ class PairEncoder:
 
     def add_warnings(self, tally: PairCounts) -> None:
         """Call this after the last pair. A few overlong pairs are normal only among sentences."""
-        skipped = sum(tally.skipped.get(reason, 0) for reason in set(self._skip_reasons))
+        skipped = sum(tally.skipped.get(reason, 0) for reason in set(self.skip_reasons))
         total = tally.kept + skipped
         if tally.cut:
             tally.warnings.append(
@@ -218,7 +218,7 @@ class PairEncoder:
         return self.tokenizer.decode(self.tokenizer.encode_target([text])[0]) != text
 
     @property
-    def _skip_reasons(self) -> tuple[str, str]:
+    def skip_reasons(self) -> tuple[str, str]:
         """The reason for skipping a long target, and that for a long source."""
         too_long = f"longer than {self.max_length} tokens (--max-length)"
         if self.max_source_length in (None, self.max_length):
@@ -250,8 +250,10 @@ def tokenize_corpora(
                         unseen.pop(source, None)
                     yield encoder.count(pairs, encoded, tally)
                     show(sum(each.kept for each in tallies))
-                # The order in which the reasons came up depends on how far the reading was ahead.
-                tally.skipped = dict(sorted(tally.skipped.items(), key=lambda each: (-each[1], each[0])))
+                # The encoder's reasons go last, or their place would depend on how far the reading was ahead.
+                tally.skipped |= {
+                    each: tally.skipped.pop(each) for each in encoder.skip_reasons if each in tally.skipped
+                }
                 if not tally.kept:
                     raise TransformerError(tally.counts(corpus.name))
                 encoder.add_warnings(tally)
