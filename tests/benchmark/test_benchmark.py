@@ -32,10 +32,21 @@ def test_it_times_a_users_model(cli, run_folder, model, tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "CPU_MATMUL_SIZE", 64)
     results = tmp_path / "results.json"
     status, output, _ = cli(
-        "benchmark", "--model", run_folder, "--devices", 2, "--batch-tokens", 200, "--json", results
+        "benchmark",
+        "--model",
+        run_folder,
+        "--devices",
+        2,
+        "--batch-tokens",
+        200,
+        "--fsdp",
+        "--remat",
+        "--json",
+        results,
     )
     found = json.loads(results.read_text())
     assert (status, found["devices"], found["target"]) == (0, 2, None)
+    assert (found["fsdp"], found["remat"]) == (True, True)
     assert found["parameters"] == sum(leaf.size for leaf in jax.tree.leaves(model.params))
     assert found["step_tokens"] == pytest.approx(200, rel=0.15)
     assert found["peak_memory_bytes"] >= found["decoding_peak_memory_bytes"] > found["memory_bytes"] > 0

@@ -3,8 +3,8 @@
 Tests marked `compile` have one layer on each side, and those marked `compile_full` have the real sizes.
 """
 
-import functools
 import json
+import math
 import os
 import re
 import subprocess
@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from tests.support.hardware import TPU
-from tests.support.lowering import lowered_programs
+from tests.support.lowering import loaded_model, lowered_programs
 from tests.support.models import PAPER, SHALLOW, T5_LIKE
 from tests.support.runs import ROOT
 from transformer.benchmark.compiled import (
@@ -28,6 +28,7 @@ from transformer.benchmark.compiled import (
     select_devices,
 )
 from transformer.benchmark.workload import Workload, plan_training, preset_workload, synthetic_pairs
+from transformer.decoding.options import DecodeOptions
 from transformer.interop.families.t5 import read_config
 from transformer.parallel.devices import local_devices, pmap
 from transformer.training.programs import lowered_step
@@ -46,7 +47,7 @@ WORKLOADS = {
         "shallow t5", replace(T5_LIKE, head_width=8, encoder_layers=1, decoder_layers=1), 1000, "adamw", family="t5"
     ),
 }
-MAX_BASE_TRAFFIC, MAX_DECODING_TRAFFIC = 70e9, 2e9
+MAX_BASE_TRAFFIC, MAX_DECODING_TRAFFIC = 62.75e9, 2e9
 DECODING_ROWS = 1024
 
 
@@ -66,16 +67,12 @@ def all_reduces(hlo):
     return re.findall(r"= (.*?) all-reduce(?:-start)?\(", hlo)
 
 
+def float32_count(types):
+    return sum(math.prod(map(int, shape.split(","))) for shape in re.findall(r"f32\[([\d,]+)\]", types))
+
+
 def source_lengths(count):
     return np.array([len(source) for source in synthetic_pairs(PAPER, 4096 * count)[0]])
-
-
-@pytest.fixture
-def for_tpu(monkeypatch):
-    """pmap's own `lower` takes no platform."""
-    lower = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
-    monkeypatch.setattr(jax.stages.Traced, "lower", lower)
-    monkeypatch.setattr("transformer.benchmark.workload.hardware_of", lambda _: TPU)
 
 
 @pytest.mark.parametrize(
@@ -96,8 +93,7 @@ def test_training_compiles_for_an_h100(name, count):
 
     attentions = model.encoder_layers + 2 * model.decoder_layers
     assert calls(hlo, r"__cudnn\$fmha\w*Softmax") == calls(hlo, r"__cudnn\$fmha\w*SoftmaxBackward") == attentions
-    summed = re.findall(r"f32\[([\d,]+)\]", " ".join(all_reduces(hlo)))
-    floats = sum(np.prod([int(size) for size in shape.split(",")]) for shape in summed)
+    floats = float32_count(" ".join(all_reduces(hlo)))
     # Each gradient crosses between the devices once, in float32.
     assert floats == pytest.approx(step.parameters if count > 1 else 0, rel=0.01)
     if (name, count) == ("base", 1):
@@ -109,7 +105,8 @@ def test_training_compiles_for_an_h100(name, count):
 )
 def test_decoding_compiles_for_an_h100(name, beam, count):
     devices = select_devices("h100", count)
-    *lowered, shape = lowered_programs(WORKLOADS[name].model, "auto", devices, beam, source_lengths(count))
+    model = loaded_model(WORKLOADS[name].model, "auto", devices)
+    *lowered, shape = lowered_programs(model, DecodeOptions(beam=beam), source_lengths(count))
     encoder, run_round = (each.compile(COMPILER_OPTIONS) for each in lowered)
     assert (shape.devices, shape.slots * beam) == (count, DECODING_ROWS)
     for program in (encoder, run_round):
@@ -146,8 +143,8 @@ def test_training_lowers_for_a_tpu(for_tpu, name, count):
     ("name", "beam", "count"), [small("shallow", 1, 8), *(full("base", beam, n) for beam in (1, 4) for n in (1, 8))]
 )
 def test_decoding_lowers_for_a_tpu(for_tpu, name, beam, count):
-    config, devices = WORKLOADS[name].model, local_devices(count)
-    *lowered, shape = lowered_programs(config, "auto", devices, beam, source_lengths(count), TPU)
+    model = loaded_model(WORKLOADS[name].model, "auto", local_devices(count), TPU)
+    *lowered, shape = lowered_programs(model, DecodeOptions(beam=beam), source_lengths(count))
     assert (shape.devices, shape.slots * beam) == (count, DECODING_ROWS)
     for text in (each.as_text() for each in lowered):
         assert "xbf16>" in text
@@ -181,6 +178,25 @@ def test_benchmark_counts_the_step_that_it_saves_and_the_plugin_is_silent(tmp_pa
     )
     assert found["least_step_seconds"] == found["traffic_bytes"] / GPUS["l4"].bytes_per_second
     assert "This is a bound" in output
+
+
+@pytest.mark.compile_full
+@pytest.mark.parametrize(
+    ("sizes", "parameters", "target", "limit"),
+    [
+        pytest.param({"d_model": 2048, "d_ff": 5120, "num_heads": 32}, 2.85e9, "a100-40", 16e9, id="xl"),
+        pytest.param({"d_model": 4096, "d_ff": 10240, "num_heads": 64}, 11.1e9, "h100", math.inf, id="xxl"),
+    ],
+)
+def test_flan_t5s_largest_sizes_fit_on_eight_cards(tmp_path, sizes, parameters, target, limit):
+    (tmp_path / "config.json").write_text(json.dumps(FLAN_T5_SMALL | sizes | {"model_type": "t5", "num_layers": 24}))
+    arguments = "--model", tmp_path, "--target", target, "--devices", 8, "--fsdp", "--remat", "--hlo", tmp_path / "hlo"
+    found = json.loads(run_python("-m", "transformer", "benchmark", *arguments, "--json", "-", folder=ROOT)[0])
+    assert (found["parameters"], found["step_tokens"]) == pytest.approx((parameters, 25_000), rel=0.02)
+    assert (found["fits"], found["fsdp"], found["remat"]) == (True, True, True)
+    assert found["memory_bytes"] <= limit
+    scattered = " ".join(re.findall(r"= (.*?) reduce-scatter\(", (tmp_path / "hlo").read_text()))
+    assert float32_count(scattered) == pytest.approx(parameters / 8, rel=0.01)  # Each gradient is summed in float32.
 
 
 @pytest.mark.compile_full

@@ -1,7 +1,7 @@
 """Runs `transformer benchmark` and `train --dry-run`, and formats their results."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from transformer.kernels.hardware import hardware_of
 from transformer.parallel.devices import Devices
 from transformer.storage.checkpoints import saved_steps
 from transformer.terminal import format_duration
+from transformer.training.config import HardwareSettings
 from transformer.training.launch import step_settings
 from transformer.training.memory import describe_savings
 from transformer.training.setup import draft_run
@@ -73,13 +74,17 @@ def dry_run(spec: RunSpec, settings: DryRunSettings) -> str:
 def _select_workload(settings: BenchmarkSettings, on_cpu: bool) -> Workload:
     tokens = settings.batch_tokens or (CPU_TOKENS if on_cpu else TOKENS)
     if settings.model is not None:
-        return model_workload(settings.model, tokens)
-    return preset_workload(settings.preset or (CPU_PRESET if on_cpu else PRESET), tokens)
+        workload = model_workload(settings.model, tokens)
+    else:
+        workload = preset_workload(settings.preset or (CPU_PRESET if on_cpu else PRESET), tokens)
+    return replace(workload, requested=HardwareSettings(fsdp=settings.fsdp, remat=settings.remat))
 
 
 def _compile_for_target(workload: Workload, devices: Devices, settings: BenchmarkSettings) -> Results:
     training = plan_training(workload, devices)
-    compiled = compile_step(training.settings, training.plan, training.data, devices, settings.target)
+    compiled = compile_step(
+        training.settings, training.plan, training.data, devices, settings.target, workload.requested
+    )
     if settings.hlo:
         _write(settings.hlo, compiled.hlo)
     return compiled.facts(), _compiled_rows(compiled)

@@ -36,13 +36,17 @@ class BenchmarkSettings:
     preset: Preset | None = None
     """The model's size and optimizer. The default is base, or tiny on a CPU."""
     model: ModelName | None = None
-    """Use this model's architecture in place of a preset: a run's folder, or a Hugging Face name or folder."""
+    """Use this model's architecture in place of a preset: a run, or a Hugging Face model. config.json is enough."""
     target: Target | None = None
     """Measure no time. Compile the training step for this GPU, and report its kernels, memory traffic and memory."""
     devices: Count | None = None
     """How many devices to use. The default is all of them, or one with --target."""
     batch_tokens: Count | None = None
     """The global batch size, in target tokens without padding. The default is 25,000, or 2,048 on a CPU."""
+    fsdp: bool | None = None
+    """FSDP (ZeRO-3): shard the parameters, gradients and optimizer state. By default, only if training would."""
+    remat: bool | None = None
+    """Gradient checkpointing: recompute each layer in the backward pass. By default, only if training would."""
     json: File | None = None
     """Also write the results to this file as JSON. With -, they are printed in place of the text."""
     hlo: File | None = None

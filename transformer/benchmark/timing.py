@@ -28,8 +28,9 @@ from transformer.search.state import Sentence, SpecialTokens
 from transformer.terminal import note
 from transformer.training.logging import step_work
 from transformer.training.loop import PreparedStep, prepared_steps
-from transformer.training.memory import memory_limit
-from transformer.training.state import TrainState
+from transformer.training.memory import MemoryFit, MemoryOptions, memory_limit
+from transformer.training.plan import Plan
+from transformer.training.state import TrainState, random_shards
 
 # Timing ends after this long, so that a large model on a slow machine gets fewer passes.
 TIME_BUDGET_SECONDS = 15
@@ -70,7 +71,7 @@ class Speed:
 class TimedTraining:
     step: Step
     speed: Speed
-    first_step_seconds: float  # This includes compilation.
+    first_step_seconds: float  # This includes initialisation and compilation.
     first_loss: float
     first_gradient_norm: float
 
@@ -78,11 +79,12 @@ class TimedTraining:
 def time_training(workload: Workload, devices: Devices, steps: int, profile: Path | None = None) -> TimedTraining:
     """Time up to `steps` steps after a warm-up step, fed as in `train`. `profile` is a folder for a profiler trace."""
     training = plan_training(workload, devices, 1 + steps)
-    settings, plan, data = training.settings, training.plan, training.data
-    state = TrainState(settings, devices, initial_params(workload.model, seed=0))
+    plan, data = training.plan, training.data
+    memory = MemoryOptions(training.settings, workload.requested, devices, memory_limit(devices))
     note("Compiling and timing training.")
-    started, limit = time.perf_counter(), memory_limit(devices)
-    step = describe_step(settings, plan, data, devices, state.fit(plan.rows, plan.row_shape, limit), limit)
+    started = time.perf_counter()
+    state, fit = _fitting_state(memory, plan, devices)
+    settings, step = state.settings, describe_step(state.settings, plan, data, devices, fit, memory.limit)
     with contextlib.closing(prepared_steps(state, data, plan, 0, step.micro_batches, 0, Position())) as batches:
         first = jax.device_get(state.step(next(batches).batch, 1.0))
         first_seconds = time.perf_counter() - started
@@ -92,6 +94,19 @@ def time_training(workload: Workload, devices: Devices, steps: int, profile: Pat
     speed = _summarize(passes, settings.backend, matmul_peak(settings.backend, devices))
     loss = float(first.totals.loss / first.totals.tokens)
     return TimedTraining(step, speed, first_seconds, loss, float(first.gradient_norm))
+
+
+def _fitting_state(memory: MemoryOptions, plan: Plan, devices: Devices) -> tuple[TrainState, MemoryFit]:
+    """Start a run with the first option that fits, as `train` does."""
+    while True:
+        settings = memory.current
+        params = random_shards(settings, devices, seed=0) if settings.fsdp else initial_params(settings.model, seed=0)
+        state = TrainState(settings, devices, params)
+        fit = state.fit(plan.rows, plan.row_shape, memory.limit)
+        if fit.fits or not memory.has_next:
+            return state, fit
+        del state, params  # Two states wouldn't fit.
+        memory.advance(fit.bytes)
 
 
 def _time_steps(state: TrainState, batches: Iterator[PreparedStep]) -> Iterator[Pass]:
