@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # For the benchmarks: a folder that holds multi30k/ and newstest2014/.
 DATA ?= data
+OUT ?= runs/gpu-report
 KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,matmul candidates attention store training)
 # The compiler as users have it, which the other tests trade for time.
 OPTIMIZING := JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS=
 
-.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers test-large test-compile test-compile-small test-gpu check format bench docs
+.PHONY: demo example test test-slow test-sanitized test-wheel test-browser test-peers test-large test-compile test-compile-small test-gpu gpu-report check format bench docs
 
 demo: $(VENV)/installed
 	$(BIN)/python train.py --out runs/demo
@@ -54,6 +55,10 @@ test-compile-small: $(VENV)/installed-dev $(VENV)/installed-compile
 test-gpu: $(VENV)/installed-dev $(VENV)/installed-cuda
 	$(OPTIMIZING) TEST_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_PREALLOCATE=false \
 	$(BIN)/python -m pytest -q -n 4 -m gpu tests/gpu
+
+# This installs nothing, so that it needs no network. It uses the virtual environment if there is one.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/accelerator.py --report $(OUT) --minutes 9 $(FLAGS)
 
 bench: $(VENV)/installed-peers
 	$(BIN)/python benchmarks/decoding.py --data $(DATA)/newstest2014 --json runs/bench/decoding.json

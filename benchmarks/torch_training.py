@@ -15,6 +15,7 @@ from transformer.data.store import TokenStore, open_store
 from transformer.model.config import ModelConfig
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PASSES = 3
 
 
 class Peer(nn.Module):
@@ -82,30 +83,30 @@ class Trainer:
         self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-4, (0.9, 0.98), 1e-9, fused=True)
         batches = bucketed_batches(open_store(data, config.vocab_size), tokens, steps * passes)
         self.passes = [batches[first::passes] for first in range(passes)]  # Each has short batches and long ones.
-        self.first_seconds, _ = timed(lambda: self.step(batches[-1]))
+        self.first_seconds, _ = timed(lambda: int(self.step(batches[-1])))
         # A new shape may be compiled, or have kernels chosen for it. That isn't training, so it isn't timed.
         for batch in batches[:-1] if compiled or autocast or DEVICE == "cuda" else []:
-            self.step(batch)
+            int(self.step(batch))
 
     def description(self) -> dict[str, Any]:
         return {"first_step_seconds": self.first_seconds}
 
-    def step(self, batch: list[torch.Tensor]) -> int:
-        """Returns the number of target tokens."""
+    def step(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        """Returns the number of target tokens. Reading it waits for a GPU, so a pass does that only at its end."""
         with torch.autocast(DEVICE, torch.bfloat16, enabled=self.autocast):
             loss = self.loss_of(*batch)
         loss.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return int((batch[2] != 0).sum())  # Reading it waits for a GPU.
+        return (batch[2] != 0).sum()
 
     def timed_pass(self) -> dict[str, float]:
-        seconds, tokens = timed(lambda: sum(map(self.step, self.passes.pop())))
+        seconds, tokens = timed(lambda: int(sum(map(self.step, self.passes.pop()))))
         return {"tokens_per_second": tokens / seconds}
 
 
 def train(config: ModelConfig, data: Path, tokens: int, steps: int, autocast: bool, compiled: bool) -> dict[str, Any]:
-    trainer = Trainer(config, data, tokens, 1, steps, autocast, compiled)
-    speeds = [trainer.timed_pass()["tokens_per_second"] for _ in range(steps)]
+    trainer = Trainer(config, data, tokens, steps, PASSES, autocast, compiled)
+    speeds = [trainer.timed_pass()["tokens_per_second"] for _ in range(PASSES)]
     return trainer.description() | {"tokens_per_second": spread(speeds)}

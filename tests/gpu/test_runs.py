@@ -1,4 +1,4 @@
-"""Whole runs on the card, and what users do with them."""
+"""Whole runs on all the cards, and what users do with them."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,7 @@ import pytest
 
 import transformer
 from tests.support import t5
+from tests.support.gpu import all_cards
 from tests.support.runs import SOURCES, TARGETS, flags, metrics, start, write_corpus, write_lines
 
 pytestmark = pytest.mark.gpu
@@ -16,13 +17,13 @@ RELEASED_RUN = Path(__file__).parents[1] / "storage/fixtures/version_1/run"
 SHALLOW = {"preset": "demo", "encoder_layers": 1, "decoder_layers": 1, "devices": 1, "log_every": 1}
 
 
-def losses(folder):
-    return [line["loss"] for line in metrics(folder) if "loss" in line]
+def losses(folder, name="loss"):
+    return [line[name] for line in metrics(folder) if name in line]
 
 
 def test_the_demo_learns_its_grammar_and_the_cpu_agrees(tmp_path, monkeypatch):
-    transformer.train({"out": tmp_path / "run", "devices": 1, "valid_every": 1000})
-    model = transformer.load(tmp_path / "run", devices=1)
+    transformer.train({"out": tmp_path / "run", "devices": len(all_cards()), "valid_every": 1000})
+    model = transformer.load(tmp_path / "run", devices=len(all_cards()))
     outputs = model.translate(SOURCES)
     assert np.mean(np.array(outputs) == TARGETS) > 0.98
     assert min(model.score(SOURCES[:50], TARGETS[:50])) > max(model.score(SOURCES[:50], TARGETS[50:100]))
@@ -44,11 +45,23 @@ def test_a_released_run_gives_details_follows_a_glossary_and_is_traced(tmp_path,
     assert cli("trace", "--model", RELEASED_RUN, "--text", "the cat", "--output", tmp_path / "trace.html")[0] == 0
 
 
-def test_saving_memory_changes_no_loss(tmp_path):
+def test_saving_memory_on_all_cards_changes_no_loss(tmp_path):
     run = SHALLOW | {"train": write_corpus(tmp_path)["train"], "steps": 6, "optimizer": "adamw"}
     transformer.train(run | {"out": tmp_path / "plain"})
-    transformer.train(run | {"out": tmp_path / "lean", "accumulate": 2, "remat": True, "shard_optimizer": True})
+    lean = {"devices": len(all_cards()), "accumulate": 2, "remat": True, "shard_optimizer": True}
+    transformer.train(run | lean | {"out": tmp_path / "lean"})
     assert losses(tmp_path / "lean") == pytest.approx(losses(tmp_path / "plain"), rel=0.005)
+
+
+def test_fsdp_on_all_cards_trains_validates_and_resumes_as_one_card_does(tmp_path):
+    run = SHALLOW | write_corpus(tmp_path) | {"schedule": "constant", "warmup_steps": 0, "valid_every": 3}
+    transformer.train(run | {"out": tmp_path / "plain", "steps": 6})
+    for steps in (3, 6):
+        transformer.train(run | {"out": tmp_path / "fsdp", "steps": steps, "devices": len(all_cards()), "fsdp": True})
+    for name, count in (("loss", 6), ("valid_loss", 2)):
+        plain, sharded = (losses(tmp_path / folder, name) for folder in ("plain", "fsdp"))
+        assert len(plain) >= count
+        assert sharded == pytest.approx(plain, rel=0.01)
 
 
 def test_with_deterministic_sums_a_resumed_run_ends_bit_for_bit(tmp_path, monkeypatch):
@@ -66,7 +79,7 @@ def test_with_deterministic_sums_a_resumed_run_ends_bit_for_bit(tmp_path, monkey
 def test_fine_tuning_lowers_the_loss(tmp_path, trainable):
     pairs = [("the house", "Жёлтый жук"), ("the", "жук")] * 20
     (folder := tmp_path / "t5").mkdir()
-    run = {"out": tmp_path / "run", "init_from": t5.write_folder(folder), "devices": 1, "log_every": 1}
+    run = {"out": tmp_path / "run", "init_from": t5.write_folder(folder), "devices": len(all_cards()), "log_every": 1}
     transformer.train(run | trainable | {"steps": 30, "learning_rate": 0.01}, pairs=pairs)
     first, *_, last = losses(tmp_path / "run")
     assert last < 0.8 * first

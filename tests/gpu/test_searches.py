@@ -1,15 +1,14 @@
-"""The engine on the card, against the plain model over whole rows on the CPU."""
+"""The engine on all the cards, against the plain model over whole rows on the CPU."""
 
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
 from tests.support.engines import decode
-from tests.support.gpu import FAMILIES, on_cpu, params_of
+from tests.support.gpu import FAMILIES, all_cards, on_cpu, params_of
 from tests.support.models import batch_of, logits_of, sentences
 from transformer.engine.device_model import DeviceModel
 from transformer.engine.engine import Engine
-from transformer.parallel.devices import local_devices
 from transformer.search.state import SpecialTokens
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +30,7 @@ ERRORS = {"float32": 1e-4, "bfloat16": 0.05, "int8": 0.1}  # Of a token's log-pr
 )
 def test_each_output_has_the_plain_models_score(family, precision, options):
     config, error = FAMILIES[family], ERRORS[precision]
-    model = DeviceModel(config, params_of(config), precision, local_devices(1))
+    model = DeviceModel(config, params_of(config), precision, all_cards())
     assert model.model_def.backend.precision == precision
     engine = Engine(model, SpecialTokens(config.start_id, config.end_id))
     sources = sentences(config, np.random.default_rng(0).integers(1, 39, 600 if "batch_size" in options else 30))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tests.support.models import BART_LIKE, PAPER, T5_LIKE
 from transformer.model.network import initial_params
+from transformer.parallel.devices import local_devices
 
 SIZES = {"vocab_size": 1003, "width": 128, "feed_forward": 256, "head_width": 64, "encoder_layers": 1}
 FAMILIES = {
@@ -15,6 +16,12 @@ FAMILIES = {
     "t5": replace(T5_LIKE, **SIZES, decoder_layers=1, scale_attention=True),
     "bart": replace(BART_LIKE, **SIZES | {"head_width": 32}, attention_bias=True, output_bias=True, activation="gelu"),
 }
+
+
+def all_cards():
+    """In a rehearsal on a CPU, two of its devices play the cards."""
+    devices = local_devices()
+    return devices[:2] if devices[0].platform == "cpu" else devices
 
 
 def on_cpu():

@@ -1,4 +1,4 @@
-"""The programs that decode and score, lowered from shapes alone: with no weights, for devices that need not be there."""
+"""The programs that decode and score, lowered from shapes alone, for devices that need not be there."""
 
 from typing import Any, NamedTuple
 
