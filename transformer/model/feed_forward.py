@@ -29,8 +29,8 @@ class FeedForward(nn.Module):
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         config = self.config
         linear = functools.partial(Linear, use_bias=config.feed_forward_bias, matmul=self.operations.matmul)
-        widened = linear(config.feed_forward, name="widen")(x)
-        activated = ACTIVATIONS[config.activation](widened)
+        widened = linear(config.feed_forward, add_bias=self.operations.add_bias, name="widen")(x)
+        activated = (ACTIVATIONS | {"relu": self.operations.relu})[config.activation](widened)
         if config.gated:
             gates = linear(config.feed_forward, name="gate")(x)
             self.sow("intermediates", "ungated", activated)

@@ -1,5 +1,6 @@
 """A learnt linear map: each W, with its b, in the paper's equations."""
 
+import operator
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -21,8 +22,9 @@ class Linear(nn.Module):
     outputs: int
     use_bias: bool
     matmul: Matmul
+    add_bias: Callable[[Array, Array], Array] = operator.add
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
         y = self.matmul(x, self.param("kernel", nn.initializers.xavier_uniform(), (self.outputs, x.shape[-1])))
-        return y + self.param("bias", nn.initializers.zeros, (self.outputs,)) if self.use_bias else y
+        return self.add_bias(y, self.param("bias", nn.initializers.zeros, (self.outputs,))) if self.use_bias else y

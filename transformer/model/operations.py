@@ -1,8 +1,10 @@
 """The operations in which the model spends its time."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 from jaxtyping import Array
 
 from transformer.model.attention import Attention, dot_product_attention
@@ -20,3 +22,6 @@ class Operations:
     output_layer: Callable[[Array, Array, Array | None], Array] = output_layer
     normalize: Normalize = normalize
     normalize_embeddings: Normalize = normalize
+    # These two follow the feed-forward network's up projection.
+    add_bias: Callable[[Array, Array], Array] = operator.add
+    relu: Callable[[Array], Array] = jax.nn.relu

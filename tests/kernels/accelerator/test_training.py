@@ -14,7 +14,7 @@ from tests.support.models import PAPER, T5_LIKE, batch_of, random_params, senten
 from transformer.data.batching import RowShape
 from transformer.kernels import backend_selection
 from transformer.kernels.accelerator.self_test import check_cudnn
-from transformer.kernels.accelerator.training import AcceleratorTrainingBackend, normalize
+from transformer.kernels.accelerator.training import AcceleratorTrainingBackend, add_bias, normalize, relu
 from transformer.kernels.backend import XlaBackend
 from transformer.model import residual
 from transformer.model.network import Transformer
@@ -76,6 +76,14 @@ def test_a_norms_gradients_are_those_of_the_plain_definition(centres):
 
     for found, expected in zip(gradients(normalize), gradients(residual.normalize), strict=True):
         np.testing.assert_allclose(found, expected, rtol=2**-8, atol=1e-5)
+
+
+def test_a_bias_and_relu_have_the_plain_gradients_and_the_bias_sums_in_float32():
+    y = np.random.default_rng(0).integers(-3, 4, (3, 700, 4)).astype(np.float32)
+    bias = np.float32([0, 1, -2, 0.5])
+    found = jax.jit(jax.grad(lambda *both: relu(add_bias(*both)).sum(), (0, 1)))(y.astype(jnp.bfloat16), bias)
+    np.testing.assert_array_equal(np.float32(found[0]), y + bias > 0)
+    np.testing.assert_array_equal(found[1], (y + bias > 0).sum(axis=(0, 1)))  # bfloat16 can't count this high.
 
 
 def test_a_norms_statistics_are_float32():

@@ -35,7 +35,7 @@ class AcceleratorTrainingBackend(XlaBackend):
 
     @property
     def operations(self) -> Operations:
-        return replace(super().operations, normalize=normalize)
+        return replace(super().operations, normalize=normalize, add_bias=add_bias, relu=relu)
 
     def attention(self, live: Any = None) -> Attention:
         return cudnn_attention if self.fuses_attention else super().attention()
@@ -75,6 +75,29 @@ def _multiply(hardware: Hardware, spec: str, a: Matrix, b: Matrix, result_dtype:
     return mixed_precision_einsum(spec, a, b, result_dtype)
 
 
+@jax.custom_vjp
+def add_bias(y: Array, bias: Array) -> Array:
+    """cuBLAS adds a bias inside its matmul only if both are bfloat16. The bias's gradient is still float32."""
+    return y + bias.astype(y.dtype)
+
+
+def _bias_backward(bias: Array, grad_out: Array) -> tuple[Array, Array]:
+    return grad_out, grad_out.reshape(-1, len(bias)).sum(axis=0, dtype=bias.dtype)
+
+
+add_bias.defvjp(lambda y, bias: (add_bias(y, bias), bias), _bias_backward)
+
+
+@jax.custom_jvp
+def relu(x: Array) -> Array:
+    """The gradient reads the result. The input is then never stored, and cuBLAS applies ReLU inside its matmul."""
+    return jnp.maximum(x, 0)
+
+
+# XLA would rewrite `result > 0` as `x > 0`.
+relu.defjvps(lambda tangent, result, _: jnp.where(result == 0, 0, tangent))
+
+
 def cudnn_supports_head_width(head_width: int) -> bool:
     return head_width % HEAD_WIDTH_MULTIPLE == 0 and head_width <= MAX_HEAD_WIDTH
 
@@ -102,12 +125,19 @@ def _normalize(epsilon: float, x: Array, scale: Array, shift: Array | None) -> A
 
 def _norm_forward(epsilon: float, x: Array, scale: Array, shift: Array | None) -> tuple[Array, tuple]:
     # Each barrier makes XLA keep the bfloat16 array, and not a float32 one from which it could be made.
-    x = jax.lax.optimization_barrier(x)
-    mean = None if shift is None else _row_mean(x.astype(jnp.float32))
-    centered = _center(x, mean)
-    inverse_std = jax.lax.rsqrt(_row_mean(centered * centered) + epsilon)
-    scaled = centered * inverse_std * scale
+    x, (mean, variance) = jax.lax.optimization_barrier((x, _statistics(x.astype(jnp.float32), shift is not None)))
+    inverse_std = jax.lax.rsqrt(variance + epsilon)
+    scaled = _center(x, mean) * inverse_std * scale
     return (scaled if shift is None else scaled + shift).astype(x.dtype), (x, mean, inverse_std, scale)
+
+
+def _statistics(x: Array, centers: bool) -> tuple[Array | None, Array]:
+    """Return the mean and the variance. Neither sum waits for the other, so the kernel that writes x can make both."""
+    if not centers:
+        return None, _row_mean(x * x)
+    # The subtraction loses accuracy if the mean is large, but far less than rounding x to bfloat16 has already lost.
+    mean = _row_mean(x)
+    return mean, jnp.maximum(_row_mean(x * x) - mean * mean, 0)
 
 
 def _norm_backward(_: float, residuals: tuple, grad_out: Array) -> tuple[Array, Array, Array | None]:
