@@ -3,6 +3,7 @@
 Tests marked `compile` have one layer on each side, and those marked `compile_full` have the real sizes.
 """
 
+import functools
 import json
 import math
 import os
@@ -30,6 +31,8 @@ from transformer.benchmark.compiled import (
 from transformer.benchmark.workload import Workload, plan_training, preset_workload, synthetic_pairs
 from transformer.decoding.options import DecodeOptions
 from transformer.interop.families.t5 import read_config
+from transformer.kernels.accelerator import self_test
+from transformer.kernels.accelerator.training import cudnn_attention
 from transformer.parallel.devices import local_devices, pmap
 from transformer.training.programs import lowered_step
 
@@ -47,7 +50,7 @@ WORKLOADS = {
         "shallow t5", replace(T5_LIKE, head_width=8, encoder_layers=1, decoder_layers=1), 1000, "adamw", family="t5"
     ),
 }
-MAX_BASE_TRAFFIC, MAX_DECODING_TRAFFIC = 62.75e9, 2e9
+MAX_BASE_TRAFFIC, MAX_DECODING_TRAFFIC = 60e9, 2e9
 DECODING_ROWS = 1024
 
 
@@ -116,6 +119,19 @@ def test_decoding_compiles_for_an_h100(name, beam, count):
         assert all_reduces(program.as_text()) == []  # No device waits for another.
     # A round is counted as one scan, so each step also gets its share of what the round does once.
     assert 0 < memory_traffic(parse_kernels(run_round.as_text())) / shape.scan_steps <= MAX_DECODING_TRAFFIC
+
+
+@pytest.mark.compile_full
+@pytest.mark.parametrize("target", ["h100", "a100-40"])
+def test_cudnns_self_test_compiles(target):
+    on_card = jax.sharding.SingleDeviceSharding(select_devices(target, 1)[0])
+    heads, bias, visible = (
+        jax.ShapeDtypeStruct(shape, dtype, sharding=on_card)
+        for shape, dtype in (((2, 384, 1, 64), "bfloat16"), ((1, 384, 384), "float32"), ((2, 1, 384, 384), bool))
+    )
+    program = jax.jit(functools.partial(self_test._with_gradients, cudnn_attention, "bfloat16", 16, 6))
+    hlo = program.lower(([heads] * 3, bias), visible).compile(COMPILER_OPTIONS).as_text()
+    assert calls(hlo, r"__cudnn\$fmha\w*SoftmaxBackward") == 1
 
 
 @pytest.mark.compile
