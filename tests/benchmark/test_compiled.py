@@ -45,7 +45,6 @@ WORKLOADS = {
     "big": preset_workload("big", 25_000),
     "t5": Workload("t5", read_config(FLAN_T5_SMALL), 25_000, "adamw", family="t5"),
     "shallow": Workload("shallow", SHALLOW, 1000),
-    "shallow bart": Workload("shallow bart", replace(SHALLOW, attention_bias=True), 1000, "adamw", family="bart"),
     "shallow t5": Workload(
         "shallow t5", replace(T5_LIKE, head_width=8, encoder_layers=1, decoder_layers=1), 1000, "adamw", family="t5"
     ),
@@ -82,7 +81,6 @@ def source_lengths(count):
     ("name", "count"),
     [
         small("shallow t5", 8),
-        small("shallow bart", 1),
         *(full(name, n) for name in ("base", "big", "t5") for n in (1, 8)),
     ],
 )

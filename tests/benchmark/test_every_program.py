@@ -52,11 +52,11 @@ PROGRAMS = [*TRAININGS, *SEARCHES, "scoring", "validation"]
 TARGETS = ["h100", "a100-40", "tpu"]
 # With the small cases of test_compiled.py, these have each program, each family and each target at least once.
 QUICK = {
-    ("mt5", "fsdp-lora", "a100-40"),
-    ("marian", "int8", "h100"),
-    ("m2m100", "scoring", "a100-40"),
+    ("bart", "fsdp-lora", "a100-40"),
+    ("marian", "int8", "tpu"),
+    ("m2m100", "scoring", "h100"),
     ("mbart", "sampled", "tpu"),
-    ("bart", "constrained", "tpu"),
+    ("mt5", "constrained", "tpu"),
     ("t5", "validation", "tpu"),
     ("transformer", "lora", "tpu"),
     ("transformer", "fsdp", "tpu"),
