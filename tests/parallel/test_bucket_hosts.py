@@ -36,7 +36,7 @@ def two_hosts(scratch, runs):
                 for name in ("TMPDIR", "XDG_CACHE_HOME"):
                     patch.setenv(name, str(disk))
                 patch.setenv("TRANSFORMER_KERNELS", "off")
-                arguments = flags(settings | {"host_id": host})
+                arguments = ["--fsdp", *flags(settings | {"host_id": host})]
                 children.append(start(disk / "host.py", runs, *arguments, devices=1, cwd=disk))
         yield children
     finally:

@@ -68,6 +68,12 @@ def train_step(
     return *apply_gradients(settings, params, state, gradients, metrics, schedule_factor), metrics
 
 
+def _gradient_leaves(settings: StepSettings, *arguments: Any) -> tuple[tuple[Array, ...], StepMetrics]:
+    """With several hosts, pmap hashes its `out_axes`, so they can't be a dict."""
+    gradients, metrics = mean_gradients(settings, *arguments)
+    return tuple(jax.tree.leaves(gradients)), metrics
+
+
 class ShardedStep:
     """The optimizer's state is global arrays. Everything else is as pmap takes it."""
 
@@ -76,8 +82,8 @@ class ShardedStep:
         self._params, self._state = layouts(settings, devices)
         shapes = self._shapes
         in_axes = self._params.pmap_axes(shapes.params), self._params.pmap_axes(shapes.frozen), 0, 0
-        out_axes = self._state.pmap_axes(shapes.params), None
-        self._gradients: Any = pmap(functools.partial(mean_gradients, settings), devices, in_axes, out_axes)
+        out_axes = self._state.pmap_axes(tuple(jax.tree.leaves(shapes.params))), None
+        self._gradients: Any = pmap(functools.partial(_gradient_leaves, settings), devices, in_axes, out_axes)
         updated = self._params.shardings(shapes.params), self._state.shardings(shapes.optimizer)
         whole = self._state.shardings(np.float32(0))
         in_shardings = *updated, self._state.shardings(shapes.params), whole, whole
@@ -86,7 +92,8 @@ class ShardedStep:
     def __call__(
         self, params: Params, state: FlatState, frozen: FlatParams, step_batch: StepBatch, factor: Array, stop: Array
     ) -> tuple[Params, FlatState, StepMetrics]:
-        gradients, metrics = self._gradients(params, frozen, step_batch, stop)
+        leaves, metrics = self._gradients(params, frozen, step_batch, stop)
+        gradients = jax.tree.unflatten(jax.tree.structure(self._shapes.params), leaves)
         joined = self._state.from_host_local((gradients, metrics, factor))
         params, state = self._update(self._params.from_host_local(params), state, *joined)
         return self._params.to_host_local(params), state, metrics
