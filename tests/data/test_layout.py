@@ -18,7 +18,7 @@ from transformer.training.setup import open_run
 from transformer.training.spec import RunSpec
 
 PAIRS = demo_pairs("train")
-EXTRAS = "README.md .gitattributes dataset_infos.json LICENSE load.py .cache/huggingface/train.jsonl"
+EXTRAS = "README.md .gitattributes dataset_infos.json LICENSE corpus.LICENSE load.py .cache/huggingface/train.jsonl"
 
 
 @pytest.fixture(autouse=True)
@@ -200,6 +200,13 @@ def test_a_run_on_a_folder_is_the_run_on_its_joined_shards_and_notices_changes(c
     write("moved/data/train-2.jsonl", PAIRS[:3])
     with pytest.raises(TransformerError, match="the training data has changed"):
         begin()
+
+
+def test_a_long_series_of_shards_is_reported_briefly():
+    make(*(f"data/train-{number}.tsv" for number in range(12)), "test.tsv")
+    assert Corpus("set").find_files().describe() == [
+        "Files: data/train-0.tsv to train-11.tsv (12). Left out: test.tsv."
+    ]
 
 
 def test_the_user_s_validation_replaces_the_folder_s():

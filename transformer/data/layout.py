@@ -28,7 +28,7 @@ from transformer.formats.paths import (
     without_compression,
 )
 from transformer.formats.shards import Languages, NeedsLanguages, Shard, are_tables, group_shards, has_side_tags
-from transformer.terminal import error_excerpt, excerpts, without_secrets
+from transformer.terminal import MAX_EXCERPTS, error_excerpt, escape, excerpts, without_secrets
 
 Split = Literal["train", "validation", "test"]
 SPLIT_WORDS: dict[str, Split] = {
@@ -42,7 +42,7 @@ CARD_HEADER = re.compile(r"---\s*\n(.*?)\n---\s*$", re.DOTALL | re.MULTILINE)
 NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|citation|changelog|copying|authors|\w+sums)(\.txt)?"
     r"|(dataset_infos?|dataset_dict|state|config|metadata|manifest)\.json"
-    r"|.*\.(md|rst|py|pyc|ipynb|toml|ya?ml|cff|bib|log|lock|crc|md5|sha\d+|png|jpe?g|gif|svg|pdf|docx|html?)",
+    r"|.*\.(md|rst|licen[cs]e|readme|py|pyc|ipynb|toml|ya?ml|cff|bib|log|lock|crc|md5|sha\d+|png|jpe?g|gif|svg|pdf|docx|html?)",
     re.IGNORECASE,
 )
 DEFAULT_CONFIGURATIONS = ("", "default")
@@ -62,10 +62,16 @@ class DataFiles(NamedTuple):
             return []
         names = ["/".join(parts) for parts in relative_parts([*self.files, *self.left_out])]
         read, others = names[: len(self.files)], names[len(self.files) :]
-        listed = (
-            excerpts(read) if len(read) < 5 else f"{len(read):,}, from {excerpts(read[:1])} to {excerpts(read[-1:])}"
-        )
-        return [f"Files: {listed}." + (f" Left out: {excerpts(others)}." if others else "")]
+        return [f"Files: {_summary(read)}." + (f" Left out: {_summary(others)}." if others else "")]
+
+
+def _summary(names: Sequence[str]) -> str:
+    """Of a long series of numbered files, only the first and the last are named."""
+    parts = []
+    for _, group in itertools.groupby(names, lambda name: re.sub(r"\d+", "0", name)):
+        series = list(group)
+        parts += series if len(series) < 4 else [f"{series[0]} to {posixpath.basename(series[-1])} ({len(series):,})"]
+    return ", ".join(map(escape, parts[:MAX_EXCERPTS])) + (f", … ({len(names):,} in all)" * (len(parts) > MAX_EXCERPTS))
 
 
 class _Labelled(NamedTuple):
