@@ -46,7 +46,7 @@ def test_a_misspelt_or_impossible_setting_is_refused(tmp_path, toml, cause):
 def test_every_setting_of_a_recipe_is_followed(recipe):
     config, written = TrainConfig(out="x", config=recipe, train="a.tsv"), tomllib.loads(recipe.read_text("utf-8"))
     assert {name: getattr(config, name) for name in written} == written
-    assert config.heads == written.get("heads", {"tiny": 4, "base": 8, "big": 16}[written["preset"]])
+    assert config.heads == written.get("heads", {"tiny": 4, "small": 4, "base": 8, "big": 16}[written["preset"]])
 
 
 def test_a_copy_keeps_what_was_set_and_resolves_the_rest_again():

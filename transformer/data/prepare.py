@@ -57,8 +57,8 @@ class Selection:
         sides = 2 if self.both_sides or any(each.prompt for each in self.corpora) else 1
         held_out, count = np.fromiter(self.held_out, np.uint64), 0
         for chunk, keys in with_results(functools.partial(pair_keys, sides=sides), in_chunks(pairs), self.workers):
-            is_kept = ~np.isin(keys, held_out).any(axis=1)
-            count += len(chunk) - int(is_kept.sum())
+            is_kept = np.all(np.isin(keys, held_out, invert=True), axis=1).tolist()
+            count += is_kept.count(False)
             yield from itertools.compress(chunk, is_kept)
         if count:
             tally.skip("held out for validation", count)
