@@ -48,12 +48,12 @@ def run_parts(parts: Sequence[Part], deadline: float | None, log: IO[str] | None
 
 def run_part(part: Part, seconds: float | None, log: IO[str] | None) -> dict[str, Any]:
     started = time.monotonic()
-    print(f"=== {part.name}", file=log or sys.stderr, flush=True)
+    print(f"\n=== {part.name}", file=log or sys.stderr, flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         task, results = Path(scratch, "task"), Path(scratch, "results")
         task.write_bytes(pickle.dumps((part.function, part.arguments)))
         results.touch()
-        command = [sys.executable, "-u", __file__, task, results]
+        command = [sys.executable, "-u", "-X", "faulthandler", __file__, task, results]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
         try:
             code = process.wait(seconds)

@@ -209,8 +209,9 @@ def test_flan_t5s_largest_sizes_fit_on_eight_cards(tmp_path, sizes, parameters, 
     assert (found["parameters"], found["step_tokens"]) == pytest.approx((parameters, 25_000), rel=0.02)
     assert (found["fits"], found["fsdp"], found["remat"]) == (True, True, True)
     assert found["memory_bytes"] <= limit
-    scattered = " ".join(re.findall(r"= (.*?) reduce-scatter\(", (tmp_path / "hlo").read_text()))
-    assert float32_count(scattered) == pytest.approx(parameters / 8, rel=0.01)  # Each gradient is summed in float32.
+    scattered = " ".join(re.findall(r"= (.*?) reduce-scatter-start\(", (tmp_path / "hlo").read_text()))
+    # Each gradient is summed once, in float32. The operation's type lists both the whole matrix and its shard.
+    assert float32_count(scattered) == pytest.approx(parameters + parameters / 8, rel=0.01)
 
 
 @pytest.mark.compile_full

@@ -103,6 +103,7 @@ def test_it_compiles(request, family, program, target):
         request.getfixturevalue("for_tpu")
         for text in (each.as_text() for each in lower(family, program, local_devices(DEVICES), TPU)):
             assert "dot_general" in text
+            assert "dense<>" not in text  # An empty constant crashes the compiler of jax 0.11.2, on any hardware.
             assert not re.search(
                 "custom_call @(?!Sharding|SPMD|xla.sdy|mhlo.topk)", text
             )  # None is a GPU's or a CPU's.

@@ -25,6 +25,7 @@ from transformer.model.linear import matmul
 from transformer.model.masks import Mask
 from transformer.parallel.devices import local_devices
 from transformer.training.optimizer import OptimizerSettings
+from transformer.training.programs import lowered_step
 from transformer.training.state import TrainState
 from transformer.training.step import StepSettings
 
@@ -155,6 +156,14 @@ def test_a_step_on_two_devices_in_micro_batches_with_remat_is_the_plain_step(con
     found = gradient_of_a_step(config, native(SETS[0], threads=2), devices=2, accumulate=2, remat=True)
     expected = gradient_of_a_step(config, XlaBackend(CPU, "float32"))
     assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
+
+
+def test_a_step_has_no_empty_constant_which_would_crash_jax_0_11():
+    config = replace(PAPER, encoder_layers=1, decoder_layers=1)
+    settings = StepSettings(config, native(SETS[0], threads=1), OptimizerSettings("adam", 0.01))
+    text = lowered_step(settings, local_devices(2), 2, RowShape(16, 16), 1).as_text()
+    assert "_row_attention" in text
+    assert "dense<>" not in text
 
 
 def test_which_backend_trains(monkeypatch):

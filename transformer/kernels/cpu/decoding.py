@@ -184,7 +184,7 @@ def _scale(queries: Heads, scaled: bool) -> np.ndarray:
 
 def _heads_last(bias: Array | None) -> Any:
     if bias is None:
-        return np.zeros(0, np.float32)
+        return jnp.zeros(0, jnp.float32)  # An empty numpy array inside pmap crashes the compiler of jax 0.11.2.
     return jnp.pad(jnp.moveaxis(bias, 0, -1), ((0, 0), (0, 0), (0, -len(bias) % HEADS_PER_VECTOR)))
 
 

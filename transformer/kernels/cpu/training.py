@@ -135,7 +135,8 @@ def _call_logsumexp(
     kernel_grad_shape: tuple[int, ...],
 ) -> tuple:
     """Return each token's logsumexp, and the gradients for x, kernel and bias. An empty shape skips the kernel's."""
-    bias_or_empty = np.zeros(0, np.float32) if bias is None else bias
+    # An empty numpy array inside pmap crashes the compiler of jax 0.11.2.
+    bias_or_empty = jnp.zeros(0, jnp.float32) if bias is None else bias
     block = min(len(x), backend.hardware.sizes.loss_tokens)
     # Each row is an odd number of vectors long, so that the rows don't compete for the same CPU cache sets.
     logits = _floats(block, round_up(len(kernel), 2 * WIDEST_VECTOR) + WIDEST_VECTOR)
