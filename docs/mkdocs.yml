@@ -52,6 +52,7 @@ nav:
       - training.md
       - fine-tuning.md
       - accelerators.md
+      - large-models.md
       - decoding.md
       - benchmarking.md
       - evaluation.md
