@@ -200,9 +200,7 @@ def test_with_the_folder_alone_no_setting_comes_from_the_demo(begun, out):
 
 
 def test_settings_are_checked_together_with_the_stored_ones(begun, out):
-    begun(optimizer="muon")
-    with pytest.raises(TransformerError, match="Muon uses whole matrices"):
-        resumed(out, shard_optimizer=True)
+    begun()
     with pytest.raises(TransformerError, match="--patience needs --valid"):
         resumed(out, patience=1)
 

@@ -111,7 +111,7 @@ def write_model(folder: Path, model: StoredModel, summary: str, step: int = 0) -
         with new_folder(folder) as partial:
             write_folder(partial, model)
             with contextlib.closing(CheckpointWriter(partial, keep_latest=1)) as writer:
-                writer.save(step, {"params": model.params}, {"summary": summary})
+                writer.save(step, {"params": jax.tree.map(np.asarray, model.params)}, {"summary": summary})
     except SaveFailed as error:
         raise TransformerError(f"{folder}: couldn't be written: {error.reason}.") from error
 
