@@ -25,7 +25,7 @@ from transformer.parallel.devices import cpu_count
 from transformer.storage.params import LazyArray
 
 GROUP_BYTES = 2**29  # Lazy arrays are read in groups of this size, since each call to orbax has a fixed cost.
-TRANSFER_GB = 2  # A host holds about this much of a large checkpoint at a time.
+TRANSFER_GB: Any = 0.5  # A host holds about this much of each item of a large checkpoint at a time.
 MAX_THREADS = 8
 CRC_POLYNOMIAL = 0xEDB88320
 
@@ -106,7 +106,7 @@ def read_shards(path: epath.Path, targets: Any) -> Any:
 
 def _restore(path: epath.Path, shapes: Any, arguments: Any) -> Any:
     largest = max(like.size * like.dtype.itemsize for like in jax.tree.leaves(shapes))
-    limit = TRANSFER_GB + math.ceil(2 * largest / 10**9)  # Orbax refuses a read that exceeds the limit by itself.
+    limit = math.ceil(TRANSFER_GB + 2 * largest / 10**9)  # Orbax refuses a read that exceeds the limit by itself.
     # The handler, unlike a checkpointer, waits for no other host.
     with contextlib.closing(ocp.PyTreeCheckpointHandler(restore_concurrent_gb=limit)) as handler:
         return handler.restore(path, args=ocp.args.PyTreeRestore(shapes, arguments, partial_restore=True))

@@ -18,6 +18,7 @@ from transformer.data.batching import Batch, Packed, RowShape
 from transformer.model.network import Params
 from transformer.parallel.devices import Devices, pmap
 from transformer.parallel.sharding import Layout
+from transformer.runtime import release_freed_memory
 from transformer.storage.params import FlatParams
 from transformer.training.lora import partition_shapes
 from transformer.training.optimizer import FlatState, initial_state
@@ -93,10 +94,19 @@ class ShardedStep:
         self, params: Params, state: FlatState, frozen: FlatParams, step_batch: StepBatch, factor: Array, stop: Array
     ) -> tuple[Params, FlatState, StepMetrics]:
         leaves, metrics = self._gradients(params, frozen, step_batch, stop)
+        self._release_scratch(metrics)
         gradients = jax.tree.unflatten(jax.tree.structure(self._shapes.params), leaves)
         joined = self._state.from_host_local((gradients, metrics, factor))
         params, state = self._update(self._params.from_host_local(params), state, *joined)
+        del leaves, gradients, joined
+        self._release_scratch(params)
         return self._params.to_host_local(params), state, metrics
+
+    def _release_scratch(self, results: Any) -> None:
+        """In a CPU's heap, the two programs' scratch memory would lie side by side, though only one is in use."""
+        if self._settings.backend.hardware.is_cpu:
+            jax.block_until_ready(results)
+            release_freed_memory()
 
     def lower(
         self, params: Params, _: FlatState, frozen: FlatParams, step_batch: StepBatch, factor: Array, stop: Array

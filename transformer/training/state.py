@@ -98,8 +98,11 @@ class TrainState:
         return fit_compiled(compiled, self.settings, self.devices, rows, shape, limit_bytes, accumulate)
 
     def step(self, step_batch: StepBatch, schedule_factor: float, stop: int = 0) -> StepMetrics:
-        """Dispatch a step without waiting. Reading the metrics waits for it. If either fails, the state is lost."""
+        """Dispatch a step. Reading the metrics waits for it. If either fails, the state is lost."""
         program = step_program(self.settings, self.devices)
+        # A CPU gives a program its scratch memory when it is queued, so a step that is queued early can't reuse any.
+        if self.settings.backend.hardware.is_cpu:
+            jax.block_until_ready(jax.tree.leaves(self._params)[0])
         self._params, self._state, metrics = program(*self._arguments(step_batch, schedule_factor, stop))
         return metrics
 
