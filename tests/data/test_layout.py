@@ -152,6 +152,7 @@ def test_two_files_are_aligned_unless_they_are_tables():
         ("a.tsv b.en b.de", "set/*", r"a\.tsv: holds pairs, but set/b\.\w+ holds one side"),
         ("train.tsv train.jsonl", "set", "may hold the same pairs"),
         ("a.jsonl b.tsv", "set", r"b\.tsv: has no header, but set/a\.jsonl has the columns en, de"),
+        ("train-00000-of-00003.jsonl train-00002-of-00003.jsonl", "set", "only 2 of its 3 shards"),
         ("data-00000-of-00001.arrow state.json", "set", "Save it as Parquet"),
     ],
 )

@@ -67,3 +67,11 @@ def test_a_full_disk_leaves_no_half_written_average(run_folder, tmp_path, monkey
         average(run_folder, tmp_path / "mean", 2)
     assert not list(tmp_path.iterdir())
     assert average(run_folder, tmp_path / "mean", 2) == [160, 240]
+
+
+def test_a_damaged_step_that_was_asked_for_by_number_is_the_only_one_blamed(run_folder, tmp_path, capfd):
+    folder = shutil.copytree(run_folder, tmp_path / "run")
+    shutil.rmtree(folder / "checkpoints/240/params")
+    with pytest.raises(TransformerError, match="checkpoints/240 is damaged"):
+        read_run(folder, 240)
+    assert "Trying the next" not in capfd.readouterr().err

@@ -39,7 +39,7 @@ def test_the_callers_optimizer_is_used_as_it_is_and_resumes_bit_for_bit(tmp_path
         np.testing.assert_allclose(np.abs(np.asarray(after) - before), 1e-3, rtol=1e-3)
 
     for cause, keywords in {
-        "--optimizer was": {"pairs": PAIRS},
+        "Resume it from Python": {"pairs": PAIRS},
         "another kind of optimizer": {"pairs": PAIRS, "optimizer": optax.sgd(0.1)},
         "training data has changed": {"pairs": PAIRS[1:], "optimizer": LION},
     }.items():

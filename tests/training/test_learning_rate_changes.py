@@ -37,7 +37,7 @@ def test_a_new_rate_scales_the_next_update_and_is_recorded_and_kept(tmp_path, ca
     ("first", "change", "refusal"),
     [
         ({"optimizer": "muon"}, {"muon_rate": 0.001}, None),
-        ({}, {"muon_rate": 0.001}, "--muon-rate was 0.02"),
+        ({}, {"muon_rate": 0.001}, "doesn't use Muon"),
         ({"steps": 1}, {"learning_rate": 0.001}, "has finished, so another --learning-rate would not be used"),
     ],
 )

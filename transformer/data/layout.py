@@ -8,6 +8,7 @@ import itertools
 import os
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -45,6 +46,7 @@ NOT_DATA = re.compile(
     r"|.*\.(md|rst|licen[cs]e|readme|py|pyc|ipynb|toml|ya?ml|cff|bib|log|lock|crc|md5|sha\d+|png|jpe?g|gif|svg|pdf|docx|html?)",
     re.IGNORECASE,
 )
+NUMBERED_SHARD = re.compile(r"(?P<stem>.*\D)\d+-of-(?P<total>\d+)[^/]*$")
 DEFAULT_CONFIGURATIONS = ("", "default")
 
 
@@ -211,7 +213,19 @@ def _from_folder(
                 f"{display_name(folder)}: {display_name(other)} and {display_name(file)} may hold the same pairs. "
                 "Name the files to read, or give a pattern for one format."
             )
+    _check_complete(files)
     return files
+
+
+def _check_complete(files: Sequence[str]) -> None:
+    """A download that was interrupted leaves fewer shards than their names count."""
+    series = Counter((found["stem"], int(found["total"])) for found in map(NUMBERED_SHARD.match, files) if found)
+    for (stem, total), count in series.items():
+        if count < total:
+            raise TransformerError(
+                f"{display_name(stem)}*: only {count:,} of its {total:,} shards are there. "
+                "Get the others, or give a pattern in quotes to read only these."
+            )
 
 
 def _choose_configuration(folder: str, configurations: dict[str, str], languages: Languages) -> str:

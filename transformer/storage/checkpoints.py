@@ -12,6 +12,7 @@ import json
 import os
 import re
 import tempfile
+import textwrap
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -73,7 +74,11 @@ def read_run(folder: Path, checkpoint: str | int = "best", lazily: bool = False)
 
     def read() -> StoredModel:
         steps = _candidate_steps(folder, checkpoint)
-        step, params = read_first_intact(folder, steps, lambda step: _read_full_params(folder, step, model, lazily))
+        read_step = functools.partial(_read_full_params, folder, model=model, lazily=lazily)
+        if checkpoint in ("best", "latest"):
+            step, params = read_first_intact(folder, steps, read_step)
+        else:
+            step, params = steps[0], read_step(steps[0])
         return replace(model, params=params, origin=_describe_step(folder, step, checkpoint, len(steps)))
 
     return _retry_if_pruned(read)
@@ -410,7 +415,7 @@ def _read_with_retry(folder: Path, step: int, read: Callable[[], Result]) -> Res
             raise TransformerError(
                 f"The checkpoint {_path(folder, step)} can't be read now ({reason}). Nothing was changed."
             ) from error
-        raise DamagedCheckpoint(folder, step, first_line(error)[:80]) from error
+        raise DamagedCheckpoint(folder, step, textwrap.shorten(first_line(error), 80, placeholder="…")) from error
 
 
 def _system_error(error: BaseException | None) -> str | None:

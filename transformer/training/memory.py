@@ -116,8 +116,8 @@ def memory_advice(requested: HardwareSettings, accumulate: int | None, can_remat
 def describe_savings(settings: Any) -> str:
     """`settings` has the fields `shard_optimizer`, `fsdp` and `remat`."""
     sharding = "a sharded optimizer (ZeRO-1)" if settings.shard_optimizer else "no sharding"
-    remat = "gradient checkpointing" if settings.remat else "no gradient checkpointing"
-    return f"{'FSDP (ZeRO-3)' if settings.fsdp else sharding} and {remat}"
+    sharding = "FSDP (ZeRO-3)" if settings.fsdp else sharding
+    return f"gradient checkpointing and {sharding}" if settings.remat else f"{sharding} and no gradient checkpointing"
 
 
 def describe_micro_batches(count: int) -> str:

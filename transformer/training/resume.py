@@ -33,7 +33,7 @@ from transformer.training.record import (
     StoredRun,
     held_out_checksum,
 )
-from transformer.training.spec import LENGTH, PER_START, RunSpec
+from transformer.training.spec import CUSTOM_OPTIMIZER, LENGTH, PER_START, RunSpec
 
 # Files and models are compared by their contents, and languages by their meaning.
 COMPARED_OTHERWISE = (
@@ -76,11 +76,18 @@ def check_same_held_out(spec: RunSpec, record: RunRecord, held_out: list[Pair]) 
 
 def check_same_run(spec: RunSpec, fingerprints: Fingerprints, stored: StoredRun) -> None:
     record = stored.record
-    differences = [*_changed_inputs(spec, fingerprints, stored), *_changed_settings(spec, record)]
-    if differences:
+    if record.settings["optimizer"] == CUSTOM_OPTIMIZER and not spec.custom_optimizer:
         raise TransformerError(
-            f"{spec.out} holds a different run: {'; '.join(differences)}. "
-            "To resume it, leave out what differs. To start a new run, choose another --out."
+            f"{spec.out} was started with an optimizer of your own. Resume it from Python, with the same optimizer=."
+        )
+    if spec.optimizer != "muon" and spec.muon_rate != record.settings["muon_rate"] and not spec.override("preset"):
+        raise TransformerError(f"{spec.out} doesn't use Muon, so another --muon-rate would not be used.")
+    inputs, settings = _changed_inputs(spec, fingerprints, stored), _changed_settings(spec, record)
+    if inputs or settings:
+        remedies = ["give it the data that it began with"] * bool(inputs) + ["leave out what differs"] * bool(settings)
+        raise TransformerError(
+            f"{spec.out} holds a different run: {'; '.join(inputs + settings)}. "
+            f"To resume it, {' and '.join(remedies)}. To start a new run, choose another --out."
         )
     check_same_languages(spec, stored.model, record.settings)
     check_architecture(spec, stored.model.config, spec.out)
@@ -114,6 +121,8 @@ def update_record(spec: RunSpec, fingerprints: Fingerprints, record: RunRecord) 
         notes.append(
             f"Changing {flag(change.setting)} from {change.before:g} to {change.after:g}, after step {change.step}."
         )
+    if spec.optimizer == "muon" and [change.setting for change in changes] == ["learning_rate"]:
+        notes.append(f"The layers' matrices follow --muon-rate, which stays {spec.muon_rate:g}.")
     record = replace(record, rate_changes=(*record.rate_changes, *changes))
     plan = replace(plan, learning_rate=spec.override("learning_rate") or plan.learning_rate)
 
