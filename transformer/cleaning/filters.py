@@ -217,9 +217,9 @@ class CorpusCleaner:
     def cleans(self, corpus: AnyCorpus) -> bool:
         return corpus in self._languages
 
-    def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
+    def pairs_of(self, corpus: AnyCorpus, tally: PairCounts, readers: int) -> Iterator[Pair]:
         if not (self.cleans(corpus) or self._exclude_arguments[0]):
-            yield from nonempty_pairs(corpus, tally, self.workers)
+            yield from nonempty_pairs(corpus, tally, readers)
             return
         if corpus not in self._results:
             self._results[corpus] = self._filter_corpus(corpus)
@@ -227,7 +227,7 @@ class CorpusCleaner:
         tally.warnings += warnings
         # The lengths differ only if the file has changed, which its checksum reveals later.
         for pair, reason_id in zip(
-            nonempty_pairs(corpus, tally, self.workers), itertools.chain(reason_ids, itertools.repeat(0)), strict=False
+            nonempty_pairs(corpus, tally, readers), itertools.chain(reason_ids, itertools.repeat(0)), strict=False
         ):
             if reason_id:
                 tally.skip(REASON_MESSAGES[REASONS[reason_id - 1]])

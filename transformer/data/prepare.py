@@ -48,8 +48,8 @@ class Selection:
         """The number of processes that may share each stage of the work."""
         return self.cleaner.workers
 
-    def pairs_of(self, corpus: AnyCorpus, tally: PairCounts) -> Iterator[Pair]:
-        pairs = self.cleaner.pairs_of(corpus, tally)
+    def pairs_of(self, corpus: AnyCorpus, tally: PairCounts, readers: int | None = None) -> Iterator[Pair]:
+        pairs = self.cleaner.pairs_of(corpus, tally, readers or self.workers)
         return self._without_held_out(pairs, tally) if self.held_out else pairs
 
     def _without_held_out(self, pairs: Iterable[Pair], tally: PairCounts) -> Iterator[Pair]:
@@ -102,19 +102,19 @@ def _map(function: Callable[[str], str], texts: list[str]) -> list[str]:
 
 
 def pairs_that_fit(
-    pairs: Iterable[Pair], tokenizer: Tokenizer, max_length: int, limits_sources: bool, workers: int
+    pairs: Sequence[Pair], tokenizer: Tokenizer, max_length: int, limits_sources: bool, workers: int
 ) -> list[Pair]:
-    fit = functools.partial(_fit, tokenizer, max_length, 0 if limits_sources else 1)
-    masked = with_results(fit, in_chunks(pairs), workers)
-    return [pair for chunk, fits in masked for pair in itertools.compress(chunk, fits)]
+    first_side = 0 if limits_sources else 1
+    # A token is at least one byte, so only the longer texts are tokenised.
+    doubtful = [text for pair in pairs for text in pair[first_side:] if len(text.encode()) + 2 > max_length]
+    chunks = chunked_by_size(doubtful, len, CHUNK_CHARACTERS)
+    found = map_in_workers(functools.partial(_too_long, tokenizer, max_length), chunks, workers)
+    too_long = set(itertools.chain.from_iterable(found))
+    return [pair for pair in pairs if too_long.isdisjoint(pair[first_side:])]
 
 
-def _fit(tokenizer: Tokenizer, max_length: int, first_side: int, pairs: list[Pair]) -> list[bool]:
-    def fits(text: str) -> bool:
-        is_short = len(text.encode()) + 2 <= max_length  # A token is at least one byte.
-        return is_short or len(tokenizer.encode_source([text])[0]) <= max_length
-
-    return [all(map(fits, pair[first_side:])) for pair in pairs]
+def _too_long(tokenizer: Tokenizer, max_length: int, texts: list[str]) -> list[str]:
+    return [text for text, ids in zip(texts, tokenizer.encode_source(texts), strict=True) if len(ids) > max_length]
 
 
 def match_direction(training: AnyCorpus, corpus: Corpus) -> Corpus:
@@ -240,11 +240,13 @@ def tokenize_corpora(
     tallies = [PairCounts() for _ in selection.corpora]
     unseen = Counter(validation_sources)
     total = unseen.total()
+    # Reading is the smaller part of the work. With few cores this process keeps up, and no pair is sent twice.
+    readers = max(selection.workers // 2, 1)
 
     def chunks() -> Iterator[tuple[Side, Side]]:
         with progress("Tokenising pairs", total=None) as show:
             for corpus, encoder, tally in zip(selection.corpora, encoders, tallies, strict=True):
-                selected = selection.cleaner.warn_if_noisy(corpus, selection.pairs_of(corpus, tally), tally)
+                selected = selection.cleaner.warn_if_noisy(corpus, selection.pairs_of(corpus, tally, readers), tally)
                 for pairs, encoded in with_results(encoder.encode, in_chunks(selected), selection.workers):
                     for source, _ in pairs:
                         unseen.pop(source, None)

@@ -6,7 +6,6 @@ function needs. It ends as soon as its input is closed, and so can't outlive a p
 """
 
 import contextlib
-import gc
 import itertools
 import os
 import pickle
@@ -21,7 +20,7 @@ from functools import partial
 from typing import IO, Any, TypeVar
 
 from transformer.errors import TransformerError
-from transformer.runtime import GC_THRESHOLD
+from transformer.runtime import tune_process
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,6 +28,10 @@ Result = TypeVar("Result")
 ITEMS_AHEAD = 3  # A worker is given this many items at once, so that it never waits for the next.
 RESULTS_AHEAD = 64  # A worker pauses when this many of its results wait to be taken.
 MIN_CHUNKS = 8  # Fewer chunks of text are done sooner than workers would start.
+# `tokenizers` makes and frees many small blocks. One thread gains from caching more of them, but several would then
+# share cache lines. They get a heap with huge pages instead, since `tune_process` would make them queue for its lock.
+MALLOC_FOR_ONE_THREAD = "glibc.malloc.tcache_count=512"
+MALLOC_FOR_THREADS = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=33554432"
 RESULT, END_OF_ITEM, ERROR = range(3)
 
 
@@ -100,12 +103,16 @@ def _can_start_workers() -> bool:
 
 class _Worker:
     def __init__(self, threads: int = 1) -> None:
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
-            "TOKENIZERS_PARALLELISM": str(threads > 1).lower(),
-            "RAYON_NUM_THREADS": str(threads),
-            "OPENBLAS_NUM_THREADS": "1",
-        }
+        environment = (
+            {"GLIBC_TUNABLES": MALLOC_FOR_THREADS if threads > 1 else MALLOC_FOR_ONE_THREAD}
+            | os.environ
+            | {
+                "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+                "TOKENIZERS_PARALLELISM": str(threads > 1).lower(),
+                "RAYON_NUM_THREADS": str(threads),
+                "OPENBLAS_NUM_THREADS": "1",
+            }
+        )
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
         # In its own session it doesn't get the terminal's Ctrl-C, which is for the parent to handle.
         self._process: Any = subprocess.Popen(
@@ -146,7 +153,8 @@ def serve() -> None:
     outbox: queue.Queue[bytes] = queue.Queue(RESULTS_AHEAD)
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Nothing that a library prints may be taken for a result.
-    gc.set_threshold(GC_THRESHOLD)
+    if os.environ["TOKENIZERS_PARALLELISM"] == "false":
+        tune_process()
     sys.setswitchinterval(2e-4)  # The parent waits while these two threads wait for the interpreter's lock.
 
     def receive() -> None:
