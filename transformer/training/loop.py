@@ -312,5 +312,6 @@ class TrainLoop:
 
 def _diverged(what: str) -> TransformerError:
     return TransformerError(
-        f"{what}. Resume with a lower --learning-rate (and --muon-rate, if it uses Muon), or start again with more --warmup-steps."
+        f"{what}. Resume with a lower --learning-rate (and --muon-rate, if it uses Muon), "
+        "or start again with more --warmup-steps."
     )
