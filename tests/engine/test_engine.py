@@ -71,7 +71,7 @@ def test_an_output_of_1000_tokens_is_decoded_once(monkeypatch):
     positions, real = [], runner.ModelRunner.finish_round
 
     def recording(self):
-        positions.append(self.occupancy.length)
+        positions.append(self.blocks.occupancy.length)
         return real(self)
 
     monkeypatch.setattr(runner.ModelRunner, "finish_round", recording)

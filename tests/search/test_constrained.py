@@ -36,7 +36,7 @@ def _run(search, settings):
 
 
 def best(*constraints):
-    settings = slot_settings([Sentence([], CAP, constraints=constraints)] * SLOTS, [OPTIONS] * SLOTS, CAP, True)
+    settings = slot_settings([Sentence([], CAP, constraints=constraints)] * SLOTS, OPTIONS, CAP, True)
     finished = jax.device_get(_run(SearchConfig.of(OPTIONS, SpecialTokens(END, END), EDGES), settings).finished)
     return [
         ("".join(map(str, tokens[0, : length[0]])), log_prob[0]) if rank[0] > -np.inf else None

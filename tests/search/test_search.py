@@ -46,9 +46,11 @@ def run(table, forced=(), banned=(), blank=(), each=None, renormalises=False, fo
     """`each` holds one dict of options for each slot, which override the `shared` ones."""
     count, max_new_tokens = table.shape[:2]
     options = [DecodeOptions(**{"beam": 1, "min_length": 0} | shared | row) for row in each or [{}] * count]
-    settings = slot_settings(
-        [Sentence([], max_new_tokens, forced, (slot, 0), free) for slot in range(count)], options, max_new_tokens
-    )
+    by_slot = [
+        slot_settings([Sentence([], max_new_tokens, forced, (slot, 0), free)], own, max_new_tokens)
+        for slot, own in enumerate(options)
+    ]
+    settings = jax.tree.map(lambda *arrays: np.concatenate(arrays), *by_slot)
     special = SpecialTokens(START, END, banned, blank, renormalises, forces_end)
     slots = jax.device_get(_run(SearchConfig.of(options[0], special), settings, table))
     found = [

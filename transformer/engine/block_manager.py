@@ -5,28 +5,28 @@ short and long sentences. Beam search never copies the cache: a page holds the e
 says which entries are each beam's ancestors.
 """
 
-import heapq
-import math
-from collections import deque
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from transformer.data.batching import pack_lists
-from transformer.engine.request import Hypothesis, Request, RequestItem
+from transformer.engine.queue import (
+    LENGTH,
+    MAX_NEW_TOKENS,
+    REQUEST,
+    Admitted,
+    Records,
+    idle_record,
+    pack_arrays,
+    ranks_in_groups,
+)
 from transformer.engine.shapes import PAGE, EncoderShape, Occupancy, RunnerShape, pages_for
-from transformer.search.options import SearchOptions
-from transformer.search.state import Finished, Sentence, Slots, SlotSettings, slot_settings
+from transformer.search.state import Finished, SearchConfig, Slots
 
 # Which cache entries each beam attends to. Entry e of a page was written at position e // beams, by beam e % beams.
 Visible = Bool[Array, "pages beams entries"]
-Tree = TypeVar("Tree")
-
-LOOK_AHEAD = 48  # How far down the queue to look for sentences that fill the encoder's rows.
 
 
 class PageTable(NamedTuple):
@@ -65,11 +65,12 @@ def reorder_beams(visible: Visible, table: PageTable, parents: Int[Array, "slots
 
 
 class StepInputs(NamedTuple):
+    """On the host, each array has one more axis in front, for the devices."""
+
     scans: Any  # The maximum number of scans in this round.
     starts: Any  # Whether each slot begins a new sentence.
     room: Any  # How many output tokens fit in each slot's pages. It is 0 for an idle slot.
-    source_length: Any
-    settings: SlotSettings
+    records: Any  # Each slot's sentence.
     source_table: PageTable
     target_table: PageTable
 
@@ -84,226 +85,221 @@ class StepOutputs(NamedTuple):
         return cls(slots.running, slots.position, slots.finished)
 
 
-def idle_inputs(shape: RunnerShape, constrained: bool = False) -> StepInputs:
-    def table(pages: int) -> PageTable:
-        return PageTable._make([np.full(pages, shape.slots, np.int32), np.zeros(pages, np.int32)])
+RUNNING, POSITION = range(2)  # These are the first columns of packed StepOutputs.
 
-    return StepInputs(
-        scans=np.zeros((), np.int32),
-        starts=np.zeros(shape.slots, bool),
-        room=np.zeros(shape.slots, np.int32),
-        source_length=np.zeros(shape.slots, np.int32),
-        settings=slot_settings(
-            [Sentence([], max_new_tokens=0)] * shape.slots, [SearchOptions()] * shape.slots, shape.length, constrained
-        ),
-        source_table=table(shape.source_pages),
-        target_table=table(shape.target_pages),
+
+def idle_inputs(shape: RunnerShape, search: SearchConfig) -> StepInputs:
+    def filled(*sizes: int, value: Any = 0, dtype: Any = np.int32) -> Any:
+        return np.full((shape.devices, *sizes), value, dtype)
+
+    record = pack_arrays(idle_record(search))[0]
+    source, target = (
+        PageTable(filled(pages, value=shape.slots), filled(pages)) for pages in (shape.source_pages, shape.target_pages)
     )
-
-
-def pack_arrays(tree: Any) -> Any:
-    """Pack a tree of booleans and 32-bit numbers into one int32 array, since each transfer has a fixed cost."""
-    leaves = jax.tree.leaves(tree)
-    parts = [(leaf.astype(np.int32) if leaf.dtype == bool else leaf.view(np.int32)).ravel() for leaf in leaves]
-    return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else jnp.concatenate(parts)
-
-
-def unpack_arrays(packed: Any, like: Tree) -> Tree:
-    leaves, structure = jax.tree.flatten(like)
-    parts, first = [], 0
-    for leaf in leaves:
-        part = packed[first : first + math.prod(leaf.shape)].reshape(leaf.shape)
-        parts.append(part != 0 if leaf.dtype == bool else part.view(leaf.dtype))
-        first += part.size
-    return jax.tree.unflatten(structure, parts)
-
-
-@dataclass(eq=False)
-class Allocation:
-    """The pages that one sentence holds on a device."""
-
-    item: RequestItem
-    source_pages: list[int]
-    target_pages: list[int] = field(default_factory=list)
+    records = filled(shape.slots, len(record), value=record)
+    return StepInputs(filled(), filled(shape.slots, dtype=bool), filled(shape.slots), records, source, target)
 
 
 class OldIndices(NamedTuple):
     """After a migration, the old index of each slot and page in use. The fields follow the runner's `State`."""
 
-    slots: list[int]
-    source_pages: list[int]
-    target_pages: list[int]
+    slots: np.ndarray
+    source_pages: np.ndarray
+    target_pages: np.ndarray
 
 
 class PageAllocator:
     """Allocates the lowest free pages first, so that floating-point results don't depend on earlier requests."""
 
-    def __init__(self, table: Any, no_owner: int) -> None:
-        self._table, self._no_owner = table, no_owner
-        self.free = list(range(len(table.owner)))
+    def __init__(self, table: Any, slots: int) -> None:
+        self.owner, self.start, self._slots = table.owner, table.start, slots
+        self.free = np.full(len(table.owner), table.owner.shape[1])  # The number on each device.
 
-    def allocate(self, count: int) -> list[int]:
-        return [heapq.heappop(self.free) for _ in range(count)]
+    def allocate(self, devices: np.ndarray, owners: np.ndarray, counts: np.ndarray, starts: Any = 0) -> np.ndarray:
+        """Give each owner `counts` pages, for its positions from `starts` on, and return them. `devices` are sorted."""
+        taken = np.bincount(devices, counts, len(self.free)).astype(np.int64)
+        pages = _first_true(self.owner == self._slots, self.free, taken)
+        self.owner.flat[pages] = owners.repeat(counts)
+        self.start.flat[pages] = PAGE * ranks_in_groups(counts) + np.broadcast_to(starts, counts.shape).repeat(counts)
+        self.free -= taken
+        return pages % self.owner.shape[1]
 
-    def assign(self, pages: list[int], slot: int) -> None:
-        for number, page in enumerate(pages):
-            self._table.owner[page], self._table.start[page] = slot, number * PAGE
+    def release(self, is_released: Bool[np.ndarray, "devices pages"]) -> None:
+        np.putmask(self.owner, is_released, self._slots)
+        self.free += is_released.sum(axis=1)
 
-    def release(self, pages: list[int]) -> None:
-        for page in pages:
-            self._table.owner[page] = self._no_owner
-            heapq.heappush(self.free, page)
+    def release_slots(self, is_released: Bool[np.ndarray, "devices slots"]) -> None:
+        padded = np.zeros((len(is_released), self._slots + 1), bool)
+        padded[:, :-1] = is_released
+        self.release(np.take_along_axis(padded, np.minimum(self.owner, self._slots), axis=1))
+
+    def table(self) -> PageTable:
+        return PageTable._make([np.minimum(self.owner, self._slots), self.start])
+
+    def migrate_from(self, old: "PageAllocator", device: int, new_owner: np.ndarray) -> np.ndarray:
+        used = np.flatnonzero(old.owner[device] != old._slots)
+        self.owner[device, : len(used)] = new_owner[old.owner[device, used]]
+        self.start[device, : len(used)] = old.start[device, used]
+        self.free[device] -= len(used)
+        return used
+
+
+def _first_true(mask: np.ndarray, totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return the flat indices of the first `counts` true entries of each row, of which there are `totals`."""
+    return np.flatnonzero(mask)[(totals.cumsum() - totals).repeat(counts) + ranks_in_groups(counts)]
 
 
 class BlockManager:
-    """The host's record of one device's slots and pages. Nothing else assigns them.
+    """The host's record of the slots and pages of all the devices. Nothing else assigns them.
 
-    A sentence is first encoded into source pages. It is then `ready` until it gets a slot, and `running` after that.
+    A sentence is first encoded into source pages. It is then *ready* until it gets a slot, and *running* after that.
+    The owner of the nth ready sentence's pages is the number of slots, plus 1, plus n.
     """
 
-    def __init__(self, shape: RunnerShape, constrained: bool) -> None:
-        self.shape, self._constrained = shape, constrained
-        self.ready: deque[Allocation] = deque()
-        self.running: dict[int, Allocation] = {}  # The keys are slots.
-        self._inputs: Any = idle_inputs(shape, constrained)
-        self._source = PageAllocator(self._inputs.source_table, shape.slots)
-        self._target = PageAllocator(self._inputs.target_table, shape.slots)
-        self.position = np.zeros(shape.slots, np.int32)
-
-    def __len__(self) -> int:
-        return len(self.ready) + len(self.running)
+    def __init__(self, shape: RunnerShape, search: SearchConfig) -> None:
+        self.shape = shape
+        _, _, self._room, self._records, source, target = idle_inputs(shape, search)
+        self._source, self._target = PageAllocator(source, shape.slots), PageAllocator(target, shape.slots)
+        self._position = np.zeros_like(self._room)
+        self._ready, self._ready_device = self._records[0, :0], np.zeros(0, np.int64)
+        self._running_count = np.zeros(shape.devices, np.int64)
 
     @property
-    def idle_slots(self) -> int:
-        """The slots left once every ready sentence has one. It is negative if some have to wait."""
-        return self.shape.slots - len(self)
+    def loads(self) -> np.ndarray:
+        """The number of ready and running sentences on each device."""
+        return self._running_count + np.bincount(self._ready_device, minlength=self.shape.devices)
 
     @property
-    def free_source_pages(self) -> int:
-        return len(self._source.free)
+    def free_source_pages(self) -> np.ndarray:
+        return self._source.free
 
     @property
     def occupancy(self) -> Occupancy:
         shape = self.shape
-        source, target = shape.source_pages - len(self._source.free), shape.target_pages - len(self._target.free)
-        return Occupancy(1, len(self.running), source, target, int(self.position.max()) + 1)
+        source, target = shape.source_pages - self._source.free.min(), shape.target_pages - self._target.free.min()
+        devices = shape.devices if self.loads[1:].any() else 1
+        return Occupancy(devices, *map(int, (self._running_count.max(), source, target, self._position.max() + 1)))
 
     @property
     def out_of_pages(self) -> bool:
-        """Whether every running slot has filled its pages, and no page is free."""
-        return bool(self.running) and not self._target.free and bool((self.position >= self._inputs.room).all())
+        """Whether some device has no free page, and all its running slots have filled theirs."""
+        is_full = (self._target.free == 0) & (self._running_count > 0)
+        return bool(is_full.any() and (is_full & (self._position >= self._room).all(axis=1)).any())
 
-    def encoder_inputs(self, waiting: deque[RequestItem], max_sentences: int, encoder: EncoderShape) -> np.ndarray:
-        """Pack as many waiting sentences as fit in the encoder's rows and the free pages, and mark them as ready."""
-        rows: list[list[list[int]]] = [[] for _ in range(encoder.rows)]
-        room = [encoder.length] * encoder.rows
-        page = np.full(encoder, self.shape.source_pages, np.int32)
-        skipped: list[RequestItem] = []
-        while waiting and max_sentences and len(skipped) < LOOK_AHEAD:
-            item = waiting.popleft()
-            length = len(item.sentence.ids)
-            row = next((row for row, left in enumerate(room) if left >= length), None)
-            if row is None or pages_for(length) > self.free_source_pages:
-                skipped.append(item)
-                continue
-            pages = self._source.allocate(pages_for(length))
-            page[row, encoder.length - room[row] :][:length] = [pages[index // PAGE] for index in range(length)]
-            rows[row].append(item.sentence.ids)
-            room[row] -= length
-            self.ready.append(Allocation(item, pages))
-            item.request.encoded = True
-            max_sentences -= 1
-        waiting.extendleft(reversed(skipped))
-        return np.stack([*pack_lists(rows, encoder.length), page])
+    def running(self) -> Records:
+        return self._records[self._room > 0]
 
-    def step_inputs(self, scans: int) -> np.ndarray:
-        """Allocate pages, give free slots to ready sentences, and return the packed StepInputs for a round."""
+    def source_lengths(self) -> np.ndarray:
+        return np.concatenate([self._ready[:, LENGTH], self._records[..., LENGTH][self._room > 0]])
+
+    def encoder_inputs(self, admitted: Admitted, encoder: EncoderShape) -> Int[np.ndarray, "devices 4 rows length"]:
+        """Mark the sentences as ready, and lay out their tokens, segments, positions and pages."""
+        records, tokens, row_counts = admitted
+        lengths, counts = records[:, LENGTH], row_counts.ravel()
+        device, row = np.divmod(np.arange(len(counts)).repeat(counts), encoder.rows)
+        owners, page_counts = self.shape.slots + 1 + len(self._ready) + np.arange(len(records)), pages_for(lengths)
+        pages = self._source.allocate(device, owners, page_counts)
+        self._ready = np.concatenate([self._ready, records])
+        self._ready_device = np.concatenate([self._ready_device, device])
+
+        starts, segment = lengths.cumsum() - lengths, ranks_in_groups(counts)
+        positions, plane = ranks_in_groups(lengths), encoder.rows * encoder.length
+        first_cell = 4 * plane * device + encoder.length * row + starts - starts[np.arange(len(records)) - segment]
+        token_pages = pages[(page_counts.cumsum() - page_counts).repeat(lengths) + positions // PAGE]
+        inputs = np.zeros((self.shape.devices, 4, *encoder), np.int32)
+        inputs[:, 3] = self.shape.source_pages
+        cells = first_cell.repeat(lengths) + positions
+        for part, values in enumerate((tokens, (segment + 1).repeat(lengths), positions, token_pages)):
+            inputs.reshape(-1)[part * plane :][cells] = values.astype(np.int32, copy=False)
+        return inputs
+
+    def step_inputs(self, scans: int, unstarted: Sequence[int]) -> tuple[np.ndarray, Records]:
+        """Allocate pages, and give free slots to ready sentences, first to those of the `unstarted` requests.
+
+        Returns the packed StepInputs for a round, and the sentences that start in it.
+        """
         self._reserve_pages(self.shape.scan_steps)
-        # Some pages are left for the running sentences, which would otherwise have to wait for the new ones.
-        spare_pages = len(self._target.free) - len(self.running) // 4
-        count = max(min(spare_pages, len(self.ready)), 0)
-        self.ready = deque(sorted(self.ready, key=lambda allocation: allocation.item.request.started))
-        starting = {slot: self.ready.popleft() for slot in np.flatnonzero(self._inputs.room == 0)[:count].tolist()}
-        starts = np.zeros(self.shape.slots, bool)
-        for slot, allocation in starting.items():
-            allocation.target_pages = self._target.allocate(1)
-            allocation.item.request.started = starts[slot] = True
-        self._assign_slots(starting)
+        starts = np.zeros(self._room.shape, bool)
+        starting = self._start_ready(starts, unstarted) if len(self._ready) else self._ready
         if scans > 1:
             self._reserve_pages(scans * self.shape.scan_steps)
-        return pack_arrays(self._inputs._replace(scans=np.array(scans, np.int32), starts=starts))
+        tables = self._source.table(), self._target.table()
+        inputs = StepInputs(np.full(self.shape.devices, scans, np.int32), starts, self._room, self._records, *tables)
+        return pack_arrays(inputs), starting
 
-    def collect(self, outputs: StepOutputs) -> int:
-        """Store the finished sentences' results in their requests, and free their slots. Returns their number."""
-        running = self._inputs.room > 0
-        self.position[running] = outputs.position[running]
-        slots = np.flatnonzero(running & ~outputs.running)
-        tokens, *numbers = (part[slots] for part in outputs.finished)
-        for slot, *columns in zip(slots.tolist(), tokens, *(part.tolist() for part in numbers), strict=True):
-            item = self.running[slot].item
-            item.request.results[item.sentence_index] = [
-                Hypothesis(ids[:length].tolist(), log_prob, rank)
-                for ids, length, log_prob, rank in zip(*columns, strict=True)
-                if rank != -np.inf
-            ][: item.request.options.n_best]
-            self._free(slot)
-        return len(slots)
+    def collect(self, outputs: Int[np.ndarray, "devices slots columns"]) -> tuple[Records, np.ndarray]:
+        """Free the slots that have finished. Returns their sentences, and their rows of the packed StepOutputs."""
+        was_running = self._room > 0
+        self._position = outputs[..., POSITION] * was_running
+        finished = was_running & (outputs[..., RUNNING] == 0)
+        if finished.any():
+            self._free(finished)
+        return self._records[finished], outputs[finished]
 
-    def abort(self, requests: set[Request]) -> None:
+    def abort(self, numbers: Sequence[int]) -> None:
         """Free the slots and pages of these requests."""
-        for slot in [slot for slot, allocation in self.running.items() if allocation.item.request in requests]:
-            self._free(slot)
-        for allocation in list(self.ready):
-            if allocation.item.request in requests:
-                self.ready.remove(allocation)
-                self._source.release(allocation.source_pages)
+        self._free((self._room > 0) & np.isin(self._records[..., REQUEST], numbers))
+        dropped = np.flatnonzero(np.isin(self._ready[:, REQUEST], numbers))
+        self._source.release(np.isin(self._source.owner, self.shape.slots + 1 + dropped))
+        self._remove_ready(dropped, new_owners=self.shape.slots)
 
-    def migrate_from(self, old: "BlockManager") -> OldIndices:
+    def migrate_from(self, old: "BlockManager") -> list[OldIndices]:
         """Move another block manager's sentences into the first slots and pages of this one, which is empty."""
-        old_indices = OldIndices(list(old.running), [], [])
+        self._ready, self._ready_device = old._ready, old._ready_device
+        by_device = []
+        for device in range(min(self.shape.devices, old.shape.devices)):
+            slots = np.flatnonzero(old._room[device])
+            for mine, theirs in (
+                (self._room, old._room),
+                (self._records, old._records),
+                (self._position, old._position),
+            ):
+                mine[device, : len(slots)] = theirs[device, slots]
+            self._running_count[device] = len(slots)
+            new_owner = np.arange(old.shape.slots + 1 + len(old._ready)) + self.shape.slots - old.shape.slots
+            new_owner[slots] = range(len(slots))
+            source = self._source.migrate_from(old._source, device, new_owner)
+            by_device.append(OldIndices(slots, source, self._target.migrate_from(old._target, device, new_owner)))
+        return by_device
 
-        def reallocate(allocation: Allocation) -> Allocation:
-            old_indices.source_pages.extend(allocation.source_pages)
-            old_indices.target_pages.extend(allocation.target_pages)
-            source = self._source.allocate(len(allocation.source_pages))
-            target = self._target.allocate(len(allocation.target_pages))
-            return Allocation(allocation.item, source, target)
+    def _start_ready(self, starts: np.ndarray, unstarted: Sequence[int]) -> Records:
+        ready_count, idle_count = self.loads - self._running_count, self.shape.slots - self._running_count
+        # Some pages are left for the running sentences, which would otherwise have to wait for the new ones.
+        spare_pages = np.maximum(self._target.free - self._running_count // 4, 0)
+        counts = np.minimum(np.minimum(ready_count, idle_count), spare_pages)
+        can_wait = ~np.isin(self._ready[:, REQUEST], unstarted) if unstarted else 0
+        order = np.argsort(2 * self._ready_device + can_wait, kind="stable")
+        chosen = order[(ready_count.cumsum() - ready_count).repeat(counts) + ranks_in_groups(counts)]
+        places = devices, slots = np.divmod(_first_true(self._room == 0, idle_count, counts), self.shape.slots)
+        self._records[places] = records = self._ready[chosen]
+        starts[places], self._room[places] = True, PAGE
+        self._running_count += counts
+        self._target.allocate(devices, slots, np.ones_like(slots))
+        self._remove_ready(chosen, new_owners=slots)
+        return records
 
-        self._assign_slots(dict(enumerate(map(reallocate, old.running.values()))))
-        self.position[: len(old.running)] = old.position[old_indices.slots]
-        self.ready.extend(map(reallocate, old.ready))
-        return old_indices
-
-    def _assign_slots(self, by_slot: dict[int, Allocation]) -> None:
-        if not by_slot:
-            return
-        self.running |= by_slot
-        slots, items = np.array(list(by_slot)), [allocation.item for allocation in by_slot.values()]
-        sentences, options = [item.sentence for item in items], [item.request.options for item in items]
-        settings = slot_settings(sentences, options, self.shape.length, self._constrained)
-        for array, entries in zip(*map(jax.tree.leaves, (self._inputs.settings, settings)), strict=True):
-            array[slots] = entries
-        for slot, allocation in by_slot.items():
-            self._inputs.source_length[slot] = len(allocation.item.sentence.ids)
-            self._source.assign(allocation.source_pages, slot)
-            self._assign_target_pages(slot)
+    def _remove_ready(self, removed: np.ndarray, new_owners: Any) -> None:
+        first, stays = self.shape.slots + 1, np.ones(len(self._ready), bool)
+        stays[removed] = False
+        new_owner = np.concatenate([np.arange(first), first - 1 + stays.cumsum()], dtype=np.int32)
+        new_owner[first + removed] = new_owners
+        self._source.owner = new_owner.take(self._source.owner)
+        self._ready, self._ready_device = self._ready[stays], self._ready_device[stays]
 
     def _reserve_pages(self, steps: int) -> None:
         """Give each running slot the pages for `steps` more tokens, until no page is free."""
-        inputs = self._inputs
-        needed = np.minimum(np.minimum(self.position + steps, inputs.settings.max_new_tokens), self.shape.length)
-        for slot in np.flatnonzero((inputs.room > 0) & (inputs.room < needed)).tolist():
-            missing = pages_for(needed[slot] - inputs.room[slot])
-            self.running[slot].target_pages += self._target.allocate(min(missing, len(self._target.free)))
-            self._assign_target_pages(slot)
+        needed = np.minimum(np.minimum(self._position + steps, self._records[..., MAX_NEW_TOKENS]), self.shape.length)
+        is_short = (self._room > 0) & (self._room < needed)
+        if not is_short.any():
+            return
+        missing = pages_for(needed - self._room) * is_short
+        granted = np.clip(self._target.free[:, None] - missing.cumsum(axis=1) + missing, 0, missing)
+        places = devices, slots = granted.nonzero()
+        self._target.allocate(devices, slots, granted[places], starts=self._room[places])
+        self._room += PAGE * granted
 
-    def _assign_target_pages(self, slot: int) -> None:
-        pages = self.running[slot].target_pages
-        self._target.assign(pages, slot)
-        self._inputs.room[slot] = min(len(pages) * PAGE, self.shape.length)
-
-    def _free(self, slot: int) -> None:
-        allocation = self.running.pop(slot)
-        self._source.release(allocation.source_pages)
-        self._target.release(allocation.target_pages)
-        self._inputs.room[slot] = self.position[slot] = 0
+    def _free(self, slots: Bool[np.ndarray, "devices slots"]) -> None:
+        self._source.release_slots(slots)
+        self._target.release_slots(slots)
+        self._running_count -= slots.sum(axis=1)
+        self._room[slots] = self._position[slots] = 0

@@ -117,7 +117,8 @@ class Engine:
 
     def _enqueue(self, request: Request, word_edges: bytes | None) -> None:
         self._lone_requests = 0 if self._unfinished() else self._lone_requests + 1
-        search = SearchConfig.of(request.options, self.special, word_edges)
+        forced = max(map(len, {sentence.forced for sentence in request.sentences}), default=0)
+        search = SearchConfig.of(request.options, self.special, word_edges, forced)
         self._requests[request] = SchedulerKey(search, request.options.batch_size)
 
     def _wait_for(self, request: Request, index: int) -> None:
@@ -156,11 +157,12 @@ class Engine:
                     self._changed.notify_all()
 
     def _collect(self) -> None:
-        finished = 0
         for key, scheduler in list(self._schedulers.items()):
             with self._recovering(key):
-                finished += scheduler.finish_round()
-        if finished:
+                self._notify_if(scheduler.finish_round())
+
+    def _notify_if(self, has_results: bool) -> None:
+        if has_results:
             with self._changed:
                 self._changed.notify_all()
 
@@ -175,7 +177,7 @@ class Engine:
             batch = [request for request in requests if requests[request] == key]
             if not all(request.paused for request in batch):
                 with self._recovering(key):
-                    scheduler.start_round(batch, concurrent)
+                    self._notify_if(scheduler.start_round(batch, concurrent))
                     self._announce_limit(key.search.beam)
                 self._move_to_express(key, scheduler.starved_requests())
 

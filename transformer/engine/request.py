@@ -1,11 +1,14 @@
 """A request to the engine, and its results."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from transformer.search.options import SearchOptions
 from transformer.search.state import Sentence
+
+_numbers = itertools.count()
 
 
 class Hypothesis(NamedTuple):
@@ -26,20 +29,13 @@ class Request:
     paused: bool = False  # Its caller isn't waiting for it now, so no step is run for its sake alone.
     encoded: bool = False  # At least one of its sentences has been through the encoder.
     started: bool = False  # At least one of its sentences has had a slot.
+    number: int = field(default_factory=lambda: next(_numbers) % 2**31)  # Arrays refer to the request by this.
 
     @property
     def unfinished(self) -> bool:
         return len(self.results) < len(self.sentences) and self.error is None and not self.aborted
 
-    def remaining(self) -> list["RequestItem"]:
-        return [
-            RequestItem(self, index, each) for index, each in enumerate(self.sentences) if index not in self.results
-        ]
-
-
-class RequestItem(NamedTuple):
-    """One sentence of a request."""
-
-    request: Request
-    sentence_index: int
-    sentence: Sentence
+    def remaining(self) -> Sequence[int]:
+        """The indices of the sentences that have no result yet."""
+        indices = range(len(self.sentences))
+        return [index for index in indices if index not in self.results] if self.results else indices

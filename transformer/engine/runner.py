@@ -4,8 +4,8 @@ It runs two compiled programs. One encodes sources into pages, and the other run
 """
 
 import functools
-from collections import deque
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,14 +20,22 @@ from transformer.engine.block_manager import (
     StepOutputs,
     Visible,
     idle_inputs,
-    pack_arrays,
     reorder_beams,
-    unpack_arrays,
     with_new_entry,
 )
 from transformer.engine.device_model import DeviceModel, ModelDef, Weights
-from transformer.engine.request import Request, RequestItem
-from transformer.engine.shapes import MIN_SLOTS, PAGE, EncoderShape, Occupancy, RunnerShape
+from transformer.engine.queue import (
+    INDEX,
+    REQUEST,
+    Record,
+    Records,
+    SentenceQueue,
+    idle_record,
+    pack_arrays,
+    unpack_arrays,
+)
+from transformer.engine.request import Hypothesis, Request
+from transformer.engine.shapes import MIN_SLOTS, PAGE, EncoderShape, RunnerShape
 from transformer.kernels.accelerator.decoding import store_aligned
 from transformer.kernels.attention import Keys, PagedMask, Values
 from transformer.kernels.logits import Prediction
@@ -37,7 +45,7 @@ from transformer.parallel.hosts import from_all_devices
 from transformer.parallel.memory import has_room_for
 from transformer.runtime import release_freed_memory
 from transformer.search.loop import DecoderFunctions, run_scans
-from transformer.search.state import SearchConfig, Slots, new_slots, where_slots
+from transformer.search.state import Finished, SearchConfig, Slots, new_slots, where_slots
 
 PEAK_PER_STATE_BYTE = 1.25  # Making the state takes copies of a few arrays, and a round takes scratch space.
 
@@ -94,12 +102,13 @@ def round_program(
     def run_round(
         weights: Weights, source: Layers, slots: Slots, target: TargetCache, packed: Array
     ) -> tuple[Slots, TargetCache, Array]:
-        inputs = unpack_arrays(packed, like=idle_inputs(shape, search.is_constrained))
+        inputs = unpack_arrays(packed, like=idle_inputs(shape, search))
+        sentences = unpack_arrays(inputs.records, like=idle_record(search))
         slots = where_slots(inputs.starts, new_slots(search, shape.slots, shape.length), slots)
         slots = slots._replace(running=slots.running & (inputs.room > 0))
-        model = _decoder_functions(model_def, weights, source, inputs, shape.length)
+        model = _decoder_functions(model_def, weights, source, inputs, sentences, shape.length)
         slots, target = run_scans(
-            search, inputs.settings, model, slots, target, inputs.room, shape.scan_steps, inputs.scans
+            search, sentences.settings, model, slots, target, inputs.room, shape.scan_steps, inputs.scans
         )
         return slots, target, pack_arrays(StepOutputs.of(slots))
 
@@ -108,10 +117,10 @@ def round_program(
 
 
 def _decoder_functions(
-    model_def: ModelDef, weights: Weights, source: Layers, inputs: StepInputs, max_length: int
+    model_def: ModelDef, weights: Weights, source: Layers, inputs: StepInputs, sentences: Record, max_length: int
 ) -> DecoderFunctions:
     backend, table = model_def.backend, inputs.target_table
-    in_source = inputs.source_table.distances(inputs.source_length, beams=1) < 0
+    in_source = inputs.source_table.distances(sentences.source_length, beams=1) < 0
     # The limit on output tokens is always above the source's length, so it bounds both tables.
     source_pages, target_pages = (each.owned(len(inputs.room), max_length) for each in (inputs.source_table, table))
     source_mask = PagedMask(inputs.source_table.owner, in_source[:, None], owned=source_pages)
@@ -152,13 +161,40 @@ def _check_fits(model: DeviceModel, shape: RunnerShape, state_bytes: int) -> Non
         raise MemoryError
 
 
+class RoundResults(NamedTuple):
+    records: Records
+    finished: Finished
+
+    def store(self, requests: Mapping[int, Request]) -> None:
+        """Turn the arrays into hypotheses, in their requests' results."""
+        numbers, indices = self.records[:, REQUEST], self.records[:, INDEX]
+        tokens, lengths, log_probs, ranks = map(np.asarray, self.finished)
+        distinct = np.unique(numbers)
+        n_best = np.array([requests[number].options.n_best for number in distinct.tolist()])
+        is_kept = (ranks != -np.inf) & (np.arange(ranks.shape[1]) < n_best[distinct.searchsorted(numbers), None])
+        lengths, longest = lengths * is_kept, lengths.max()
+        ids = _split(tokens[..., :longest][np.arange(longest) < lengths[..., None]].tolist(), lengths[is_kept])
+        fields = zip(ids, log_probs[is_kept].tolist(), ranks[is_kept].tolist(), strict=True)
+        found = _split(list(map(Hypothesis._make, fields)), is_kept.sum(axis=1))
+        for number, index, hypotheses in zip(numbers.tolist(), indices.tolist(), found, strict=True):
+            requests[number].results[index] = hypotheses
+
+
+def _split(items: list[Any], sizes: np.ndarray) -> list[list[Any]]:
+    return [items[first:stop] for first, stop in itertools.pairwise([0, *sizes.cumsum().tolist()])]
+
+
 class ModelRunner:
     def __init__(
-        self, model: DeviceModel, search: SearchConfig, shape: RunnerShape, old: "ModelRunner | None" = None
+        self,
+        model: DeviceModel,
+        search: SearchConfig,
+        shape: RunnerShape,
+        queue: SentenceQueue,
+        old: "ModelRunner | None" = None,
     ) -> None:
         """The `old` runner's sentences continue in this one from where they are, each on the same device."""
-        self.shape = shape
-        self.block_managers = [BlockManager(shape, search.is_constrained) for _ in range(shape.devices)]
+        self.shape, self.blocks, self._queue = shape, BlockManager(shape, search), queue
         self._devices, self._weights = model.devices[: shape.devices], model.weights_on(shape.devices)
         self._local = local_span(self._devices)
         model_def = model.model_def.for_devices(shape.devices)
@@ -173,69 +209,66 @@ class ModelRunner:
         # Loading and compiling leave freed memory in the heap. It is worth releasing only if the cache is large.
         self._trim_heap = shape.slots > MIN_SLOTS
 
-    def items(self) -> list[RequestItem]:
-        managers = self.block_managers
-        return [allocation.item for manager in managers for allocation in (*manager.ready, *manager.running.values())]
-
     def running_requests(self) -> set[Request]:
-        return {allocation.item.request for manager in self.block_managers for allocation in manager.running.values()}
+        return self._requests_of(self.blocks.running())
 
-    @property
-    def occupancy(self) -> Occupancy:
-        peak = Occupancy(*map(max, zip(*(manager.occupancy for manager in self.block_managers), strict=True)))
-        return peak._replace(devices=self.shape.devices if any(self.block_managers[1:]) else 1)
+    def admit(self, encoder: EncoderShape, ahead: int = 0) -> None:
+        """Run the encoder on waiting sentences until no more are needed or fit. This is the prefill.
 
-    def admit(self, waiting: deque[RequestItem], encoder: EncoderShape) -> None:
-        """Run the encoder on waiting sentences until no more are needed or fit. This is the prefill."""
-        while waiting and self._worth_encoding(waiting, encoder):
-            before, share = len(waiting), -(-len(waiting) // len(self.block_managers))
-            # The emptiest device chooses first, or sentences that arrive one by one would all go to the same device.
-            by_load = sorted(self.block_managers, key=len)
-            encoder_inputs = {id(manager): manager.encoder_inputs(waiting, share, encoder) for manager in by_load}
-            if len(waiting) == before:
+        Each device gets `ahead` more sentences than it has slots for.
+        """
+        while self._queue and self._worth_encoding(encoder, ahead):
+            admitted = self._queue.take(encoder, self.blocks.free_source_pages.tolist(), self.blocks.loads.tolist())
+            if admitted is None:
                 break
-            stacked = np.stack([encoder_inputs[id(manager)] for manager in self.block_managers[self._local]])
-            self.state = self.state._replace(source=self._encode(self._weights, self.state.source, stacked))
+            for request in self._requests_of(admitted.records):
+                request.encoded = True
+            inputs = self.blocks.encoder_inputs(admitted, encoder)[self._local]
+            self.state = self.state._replace(source=self._encode(self._weights, self.state.source, inputs))
 
     def start_round(self, scans: int) -> None:
         """Returns at once, so that the host can work while the devices do."""
-        inputs = np.stack([manager.step_inputs(scans) for manager in self.block_managers])
+        unstarted = [number for number, request in self._queue.requests.items() if not request.started]
+        inputs, starting = self.blocks.step_inputs(scans, unstarted)
         slots, source, target = self.state
         slots, target, self._outputs = self._run_round(self._weights, source, slots, target, inputs[self._local])
         self.state = State(slots, source, target)
+        for request in self._requests_of(starting) if unstarted else ():
+            request.started = True
         DeviceModel.has_compiled = True
         if self._trim_heap:
             release_freed_memory()
             self._trim_heap = False
 
-    def finish_round(self) -> int:
-        """Wait for the current round, if there is one. Returns how many sentences it finished."""
+    def finish_round(self) -> "RoundResults | None":
+        """Wait for the current round, if there is one. Returns the sentences that it finished, if there are any."""
         if self._outputs is None:
-            return 0
+            return None
         outputs, self._outputs = from_all_devices(self._outputs, self._devices), None
-        by_device = zip(self.block_managers, outputs, strict=True)
-        return sum(manager.collect(unpack_arrays(outputs, self._output_structure)) for manager, outputs in by_device)
+        records, rows = self.blocks.collect(outputs)
+        return RoundResults(records, unpack_arrays(rows, self._output_structure).finished) if len(records) else None
 
-    def _worth_encoding(self, waiting: deque[RequestItem], encoder: EncoderShape) -> bool:
+    def _requests_of(self, records: Records) -> set[Request]:
+        return {self._queue.requests[number] for number in set(records[:, REQUEST].tolist())}
+
+    def _worth_encoding(self, encoder: EncoderShape, ahead: int) -> bool:
         """All devices encode at once, so one with a few idle slots waits until the others have room too."""
-        if not waiting[0].request.encoded:
+        request, least_load = self._queue.next_request, self.blocks.loads.min()
+        if not request.encoded:
             return True  # A new request is encoded at once, so that it can take the next free slot.
-        if all(manager.idle_slots <= 0 for manager in self.block_managers):
+        if least_load >= self.shape.slots + ahead:
             return False
-        batch_fits = all(manager.free_source_pages >= encoder.pages for manager in self.block_managers)
-        some_device_is_empty = any(len(manager) == 0 for manager in self.block_managers)
-        return batch_fits or some_device_is_empty or not waiting[0].request.started
+        return self.blocks.free_source_pages.min() >= encoder.pages or least_load == 0 or not request.started
 
     def _migrate_state(self, empty: State, old: "ModelRunner") -> State:
-        managers = zip(self.block_managers, old.block_managers, strict=False)
-        by_device = [manager.migrate_from(old_manager) for manager, old_manager in managers][self._local]
+        by_device = self.blocks.migrate_from(old.blocks)[self._local]
         parts = [
             jax.tree.map(functools.partial(self._to_devices, old_indices=old_indices), part, old_part)
             for part, old_part, old_indices in zip(empty, old.state, zip(*by_device, strict=True), strict=True)
         ]
         return State(*parts)
 
-    def _to_devices(self, empty: np.ndarray, old: Any = None, old_indices: Sequence[list[int]] = ()) -> jax.Array:
+    def _to_devices(self, empty: np.ndarray, old: Any = None, old_indices: Sequence[np.ndarray] = ()) -> jax.Array:
         """Copy `empty` to each device, with its first entries replaced by those of `old` at that device's indices."""
         local = self._devices[self._local]
         array = np.stack([empty] * len(local))

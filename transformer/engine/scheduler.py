@@ -1,14 +1,14 @@
 """The scheduler orders the sentences of requests that share a batch, and keeps their model runner at a fitting size."""
 
-import itertools
-from collections import defaultdict, deque
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from transformer.engine.device_model import DeviceModel
-from transformer.engine.request import Request, RequestItem
-from transformer.engine.runner import ModelRunner
+from transformer.engine.queue import SentenceQueue
+from transformer.engine.request import Request
+from transformer.engine.runner import ModelRunner, RoundResults
 from transformer.engine.shapes import (
     EncoderShape,
     Occupancy,
@@ -16,11 +16,11 @@ from transformer.engine.shapes import (
     choose_shapes,
     pages_for,
     round_steps,
-    starting_order,
 )
 from transformer.search.state import SearchConfig
 
 STARVATION_TOKENS = 64  # A request is starved if it has no slot, and no sentence has finished for this many tokens.
+MANY_RESULTS = 32  # Storing this many takes long enough that the devices should get their next round first.
 
 
 class Scheduler:
@@ -29,8 +29,8 @@ class Scheduler:
     ) -> None:
         self._model, self._search, self._max_slots, self._max_devices = model, search, max_slots, max_devices
         self._is_short_of_memory = is_short_of_memory
-        self._requests: list[Request] = []
-        self._waiting: deque[RequestItem] = deque()
+        self._queue = SentenceQueue(search)
+        self._unstored: RoundResults | None = None
         self._runner: ModelRunner | None = None
         self._encoder = EncoderShape(0, 0)
         self._steps_without_result = 0
@@ -38,27 +38,41 @@ class Scheduler:
         self.slots = self.devices = 1
         self.migrating: set[Request] = set()
 
-    def finish_round(self) -> int:
-        """Wait for the devices, and return how many sentences they have finished."""
-        finished = 0 if self._runner is None else self._runner.finish_round()
-        if finished:
-            self._steps_without_result = 0
-        return finished
+    @property
+    def _requests(self) -> Collection[Request]:
+        return self._queue.requests.values()
 
-    def start_round(self, requests: list[Request], concurrent: bool) -> None:
-        """`requests` are all that this scheduler now serves. `concurrent` says that several callers are active."""
-        before, self._requests = set(self._requests), requests
-        if aborted := {each for each in before.difference(requests) if len(each.results) < len(each.sentences)}:
+    def finish_round(self) -> bool:
+        """Wait for the devices, and return whether any request has new results."""
+        stored = self._store_results()
+        if self._runner is not None and (results := self._runner.finish_round()):
+            self._unstored, self._steps_without_result = results, 0
+            # A lone request with sentences still in the queue can't end in this round.
+            if len(results.records) < MANY_RESULTS or len(self._requests) > 1 or not self._queue:
+                return self._store_results()
+        return stored
+
+    def start_round(self, requests: list[Request], concurrent: bool) -> bool:
+        """`requests` are all that this scheduler now serves. `concurrent` says that several callers are active.
+
+        Returns whether any request has new results, which were held back from the last round.
+        """
+        before, self._queue.requests = self._queue.requests, {request.number: request for request in requests}
+        ended = before.keys() - self._queue.requests.keys()
+        if aborted := [number for number in ended if len(before[number].results) < len(before[number].sentences)]:
             self._remove(aborted)
-        if new := [request for request in requests if request not in before]:
+        if new := [request for request in requests if request.number not in before]:
             self._add(new, concurrent)
         runner = self._grow_if_full()
-        runner.admit(self._waiting, self._encoder)
-        # A negative count means that more sentences are encoded than there are slots.
-        refills = self._waiting or any(manager.idle_slots < 0 for manager in runner.block_managers)
-        scans = max(round_steps(self._model.model_def, concurrent, bool(refills)) // runner.shape.scan_steps, 1)
+        runner.admit(self._encoder)
+        refills = bool(self._queue or runner.blocks.loads.max() > runner.shape.slots)
+        scans = max(round_steps(self._model.model_def, concurrent, refills) // runner.shape.scan_steps, 1)
         runner.start_round(scans)
         self._steps_without_result += scans * runner.shape.scan_steps
+        if self._unstored:
+            # About as many will finish again. The devices encode their successors while the host reads this round.
+            runner.admit(self._encoder, ahead=len(self._unstored.records) // runner.shape.devices)
+        return self._store_results()
 
     def starved_requests(self) -> list[Request]:
         """The requests that can't start because long outputs hold every slot."""
@@ -66,19 +80,22 @@ class Scheduler:
             return []
         return [request for request in self._requests if not request.started]
 
-    def _remove(self, requests: set[Request]) -> None:
-        self._waiting = deque(item for item in self._waiting if item.request not in requests)
-        for manager in () if self._runner is None else self._runner.block_managers:
-            manager.abort(requests)
+    def _store_results(self) -> bool:
+        results, self._unstored = self._unstored, None
+        if results:
+            results.store(self._queue.requests)
+        return results is not None
+
+    def _remove(self, numbers: list[int]) -> None:
+        self._unstored = None  # Results are held back only for a lone request, which is therefore one of these.
+        self._queue.remove(numbers)
+        if self._runner is not None:
+            self._runner.blocks.abort(numbers)
 
     def _add(self, new: list[Request], concurrent: bool) -> None:
-        queues: dict[Request, list[RequestItem]] = defaultdict(list)
-        for item in self._waiting:
-            queues[item.request].append(item)
-        queues |= {request: request.remaining() for request in new}
-
-        on_devices = [] if self._runner is None else self._runner.items()
-        lengths = _lengths([*on_devices, *itertools.chain(*queues.values())])
+        self._queue.add(new)
+        on_devices = [] if self._runner is None else [self._runner.blocks.source_lengths()]
+        lengths = np.concatenate([*on_devices, self._queue.lengths], dtype=np.int64)
         wanted, encoder = choose_shapes(self._model.model_def, lengths, self._max_devices, self._max_slots, concurrent)
         if self._model.model_def.is_sharded:
             wanted = replace(wanted, devices=len(self._model.devices))
@@ -88,14 +105,7 @@ class Scheduler:
             pages = min(wanted.slots, -(-len(lengths) // wanted.devices)) * pages_for(min_length)
             wanted = wanted.grown_for(Occupancy(wanted.devices, wanted.slots, 0, pages, min_length), encoder)
         self._reshape(wanted, encoder, concurrent)
-
-        for request in new:
-            order = starting_order(_lengths(queues[request]), wanted.slots * wanted.devices)
-            queues[request] = [queues[request][index] for index in order]
-        # The requests are served round-robin, and those that haven't started go first.
-        by_priority = sorted(self._requests, key=lambda request: request.started)
-        turns = itertools.zip_longest(*(queues[request] for request in by_priority))
-        self._waiting = deque(item for turn in turns for item in turn if item)
+        self._queue.arrange(set(new), wanted.slots * wanted.devices)
 
     def _reshape(self, wanted: RunnerShape, encoder: EncoderShape, concurrent: bool) -> None:
         runner = self._runner
@@ -103,8 +113,10 @@ class Scheduler:
             # Rounding depends on the shape, and a lone caller's results must not depend on earlier requests.
             shape = wanted
         elif not runner.shape.is_enough_for(wanted) or encoder.length > self._encoder.length:
-            shape = replace(wanted, slots=max(wanted.slots, runner.shape.slots)).grown_for(runner.occupancy, encoder)
-        elif runner.shape.is_wasteful_for(wanted) and wanted.can_hold(runner.occupancy, encoder):
+            shape = replace(wanted, slots=max(wanted.slots, runner.shape.slots)).grown_for(
+                runner.blocks.occupancy, encoder
+            )
+        elif runner.shape.is_wasteful_for(wanted) and wanted.can_hold(runner.blocks.occupancy, encoder):
             shape = wanted
         else:
             return
@@ -115,8 +127,8 @@ class Scheduler:
     def _grow_if_full(self) -> ModelRunner:
         """The runner, after growing it if an output would otherwise have no room for its next token."""
         assert self._runner is not None
-        shape, occupancy = self._runner.shape, self._runner.occupancy
-        out_of_pages = any(manager.out_of_pages for manager in self._runner.block_managers)
+        shape, occupancy = self._runner.shape, self._runner.blocks.occupancy
+        out_of_pages = self._runner.blocks.out_of_pages
         if not out_of_pages and occupancy.length <= shape.length:
             return self._runner
         # Each size must be compiled, so the sizes that a minimum length is sure to outgrow are skipped.
@@ -130,10 +142,9 @@ class Scheduler:
             self.slots, self.devices = shape.slots, shape.devices
             self.migrating = set() if self._runner is None else self._runner.running_requests()
             # An empty runner is freed before the next is made.
-            old, self._runner = self._runner if self._runner is not None and self._runner.items() else None, None
-            self._runner = ModelRunner(self._model, self._search, shape, old)
+            old, self._runner = (
+                self._runner if self._runner is not None and self._runner.blocks.loads.any() else None,
+                None,
+            )
+            self._runner = ModelRunner(self._model, self._search, shape, self._queue, old)
         return self._runner
-
-
-def _lengths(items: list[RequestItem]) -> np.ndarray:
-    return np.array([len(item.sentence.ids) for item in items])

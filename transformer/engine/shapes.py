@@ -1,7 +1,7 @@
 """Chooses the compiled shapes for a set of sentences, and the order in which to start them."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,7 +80,7 @@ class RunnerShape:
         )
 
 
-def pages_for(tokens: int) -> int:
+def pages_for(tokens: Any) -> Any:
     return -(-tokens // PAGE)
 
 
@@ -136,16 +136,15 @@ def choose_shapes(
     return RunnerShape(devices, slots, pages + encoder.pages, target_pages, length, steps), encoder
 
 
-def starting_order(lengths: np.ndarray, slots: int) -> list[int]:
+def starting_order(lengths: np.ndarray, slots: int) -> np.ndarray:
     """Roughly the input's order, which keeps the mix of lengths steady, but with no long sentence left until last."""
-    if len(lengths) == 1:
-        return [0]
     latest_start = lengths.sum() / slots - 1.5 * lengths
     starts = np.where(latest_start > 0, latest_start * np.linspace(0, 1, len(lengths)), latest_start)
-    order = np.argsort(starts, kind="stable").tolist()
+    order = np.argsort(starts, kind="stable")
     # The last few waves of sentences go longest first, so that the slots all end at about the same time.
-    last = sorted(order[-LAST_WAVES * slots :], key=lambda index: -lengths[index])
-    return order[: -len(last)] + last
+    last = order[-LAST_WAVES * slots :]
+    last[:] = last[np.argsort(-lengths[last], kind="stable")]
+    return order
 
 
 def _choose_slots(hardware: Hardware, busy: float, max_slots: int) -> int:

@@ -36,7 +36,7 @@ class Choices(NamedTuple):
 
 
 def next_token_processors(search: SearchConfig, settings: SlotSettings, slots: Slots) -> LogitsProcessors:
-    forced = jnp.take_along_axis(settings.forced, slots.position[:, None], axis=1, mode="clip")
+    forced = jnp.take_along_axis(settings.forced, slots.position[:, None], axis=1, mode="fill", fill_value=NO_TOKEN)
 
     def by_row(tokens: Int[Array, "slots beams listed"]) -> TokenLists:
         return jnp.where(forced[..., None] == NO_TOKEN, tokens, NO_TOKEN).reshape(-1, tokens.shape[-1])

@@ -4,7 +4,7 @@ The settings have two parts. SearchConfig holds the few that are compiled into t
 rest as arrays, so sentences with different options can share a batch.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from transformer.data.batching import power_of_two
 from transformer.kernels.logits import NO_TOKEN
 from transformer.search.constraints import Constraint, ConstraintState, Phrases, initial_constraint_state, slot_phrases
 from transformer.search.options import SearchOptions
 
 TINY = float(np.finfo(np.float32).tiny)  # Anything smaller would be flushed to 0.
+MIN_FORCED = 16  # Prefixes of up to this many tokens need no program of their own.
 
 Tree = TypeVar("Tree")
 
@@ -47,13 +49,17 @@ class SearchConfig:
     has_no_repeat_ngram: bool
     renormalises: bool
     word_edges: bytes | None  # For a search with constraints: whether each token begins, and ends, with a letter.
+    max_forced: int = MIN_FORCED  # The room for each output's prefix.
 
     @property
     def is_constrained(self) -> bool:
         return self.word_edges is not None
 
     @classmethod
-    def of(cls, options: SearchOptions, special: SpecialTokens, word_edges: bytes | None = None) -> "SearchConfig":
+    def of(
+        cls, options: SearchOptions, special: SpecialTokens, word_edges: bytes | None = None, forced: int = 0
+    ) -> "SearchConfig":
+        """`forced` is the length of the longest prefix."""
         return cls(
             special,
             options.beam,
@@ -65,6 +71,7 @@ class SearchConfig:
             has_no_repeat_ngram=options.no_repeat_ngram > 0,
             renormalises=special.renormalises and options.beam > 1,  # It can't change a greedy choice.
             word_edges=word_edges,
+            max_forced=power_of_two(max(forced, MIN_FORCED)),
         )
 
 
@@ -83,7 +90,7 @@ class SlotSettings(NamedTuple):
     """The settings that may differ between slots. SearchOptions and Sentence explain the fields."""
 
     max_new_tokens: Int[Array, " slots"]
-    forced: Int[Array, "slots length"]
+    forced: Int[Array, "slots max_forced"]
     seed: UInt32[Array, "slots 2"]
     free: Int[Array, " slots"]
     min_length: Int[Array, " slots"]
@@ -101,34 +108,37 @@ class SlotSettings(NamedTuple):
 
 
 def slot_settings(
-    sentences: Sequence[Sentence], options: Sequence[SearchOptions], length: int, constrained: bool = False
+    sentences: Sequence[Sentence], options: SearchOptions, max_forced: int, constrained: bool = False
 ) -> SlotSettings:
-    """Build numpy arrays with one slot for each sentence, for outputs of up to `length` tokens."""
-    forced: Any = np.full((len(sentences), length), NO_TOKEN, np.int32)
-    for row, sentence in enumerate(sentences):
-        if sentence.forced:
-            forced[row, : len(sentence.forced)] = sentence.forced[:length]
+    """Build numpy arrays with one slot for each sentence."""
+    _, max_new_tokens, prefixes, seeds, free, constraints = zip(*sentences, strict=True)
 
-    def array(values: Iterable[Any], dtype: type) -> Any:
-        return np.array(list(values), dtype)
+    def of_distinct(values: Sequence[tuple], convert: Callable[[tuple], tuple], dtype: type) -> Any:
+        """Most sentences share these values, and converting a tuple is slow."""
+        rows = {value: row for row, value in enumerate(dict.fromkeys(values))}
+        table: Any = np.array(list(map(convert, rows)), dtype)
+        return table[list(map(rows.__getitem__, values))] if len(rows) > 1 else table.repeat(len(values), axis=0)
+
+    def filled(value: Any, dtype: type) -> Any:
+        return np.full(len(sentences), value, dtype)
 
     return SlotSettings(
-        max_new_tokens=array((each.max_new_tokens for each in sentences), np.int32),
-        forced=forced,
-        seed=array((each.seed for each in sentences), np.uint32),
-        free=array((each.free for each in sentences), np.int32),
-        min_length=array((each.min_length for each in options), np.int32),
-        n_best=array((each.n_best for each in options), np.int32),
-        alpha=array((each.alpha for each in options), np.float32),
-        paper_length_penalty=array((each.length_penalty == "paper" for each in options), bool),
-        stops_at_bound=array((each.stopping == "bound" for each in options), bool),
-        stops_by_heuristic=array((each.stopping == "heuristic" for each in options), bool),
-        temperature=array((max(each.temperature, TINY) for each in options), np.float32),
-        top_k=array((each.top_k for each in options), np.int32),
-        top_p=array((max(each.top_p, TINY) for each in options), np.float32),
-        no_repeat_ngram=array((each.no_repeat_ngram for each in options), np.int32),
-        repetition_penalty=array((each.repetition_penalty for each in options), np.float32),
-        phrases=slot_phrases([each.constraints for each in sentences]) if constrained else None,
+        max_new_tokens=filled(max_new_tokens, np.int32),
+        forced=of_distinct(prefixes, lambda ids: (*ids, *[NO_TOKEN] * (max_forced - len(ids))), np.int32),
+        seed=of_distinct(seeds, tuple, np.uint32),
+        free=filled(free, np.int32),
+        min_length=filled(options.min_length, np.int32),
+        n_best=filled(options.n_best, np.int32),
+        alpha=filled(options.alpha, np.float32),
+        paper_length_penalty=filled(options.length_penalty == "paper", bool),
+        stops_at_bound=filled(options.stopping == "bound", bool),
+        stops_by_heuristic=filled(options.stopping == "heuristic", bool),
+        temperature=filled(max(options.temperature, TINY), np.float32),
+        top_k=filled(options.top_k, np.int32),
+        top_p=filled(max(options.top_p, TINY), np.float32),
+        no_repeat_ngram=filled(options.no_repeat_ngram, np.int32),
+        repetition_penalty=filled(options.repetition_penalty, np.float32),
+        phrases=slot_phrases(constraints) if constrained else None,
     )
 
 
