@@ -35,7 +35,7 @@ inline void write_entry(const Heads& heads, const float* numbers, float* entry) 
 inline void write_entry(const Heads& heads, const float* numbers, int8_t* entry) {
   for (int64_t head = 0; head < heads.count; head++) {
     const int64_t start = head * heads.depth;
-    store(entry + heads.width() + 4 * head, quantize_to_int8(numbers + start, heads.depth, 127, entry + start));
+    store(entry + heads.width() + 4 * head, quantize_to_int8(numbers + start, heads.depth, entry + start));
   }
 }
 

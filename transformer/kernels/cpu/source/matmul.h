@@ -174,6 +174,7 @@ class Rows {
                                     Sums (*out)[PANEL_VECTORS]) const {
     if constexpr (COUNT > 1)
       if (count < COUNT) return dense_tile<COUNT - 1>(count, tile, panel, prefetch, out);
+    if constexpr (!IS_FLOAT && NARROW_WORDS && COUNT > 1) return narrow_tile<COUNT>(tile, panel, prefetch, out);
     Sums sums[COUNT][PANEL_VECTORS] = {};
     const auto add = [&](int64_t word) __attribute__((always_inline)) {
       if (COUNT == TILE_ROWS) __builtin_prefetch(prefetch + 64 * word, 0, 2);
@@ -196,6 +197,36 @@ class Rows {
     for (int row = 0; row < COUNT; row++)
 #pragma GCC unroll 4
       for (int v = 0; v < PANEL_VECTORS; v++) out[row][v] = sums[row][v];
+  }
+
+  // The 16-bit sums fill the registers, so the 32-bit ones stay in memory.
+  template <int COUNT>
+  void narrow_tile(const Row* tile, const char* panel, const char* prefetch, Ints (*out)[PANEL_VECTORS]) const {
+    const Word* inputs[COUNT];
+    for (int row = 0; row < COUNT; row++) inputs[row] = tile[row].words, std::fill_n(out[row], PANEL_VECTORS, Ints{});
+    const auto add = [&](int64_t first, auto words) __attribute__((always_inline)) {
+      Shorts sums[COUNT][PANEL_VECTORS] = {};
+#pragma GCC unroll 4
+      for (int64_t word = first; word < first + words; word++) {
+        __builtin_prefetch(prefetch + 64 * word, 0, 2);
+#pragma GCC unroll 8
+        for (int row = 0; row < COUNT; row++)
+#pragma GCC unroll 4
+          for (int v = 0; v < PANEL_VECTORS; v++) {
+            sums[row][v] += pair_products(inputs[row][word], load<Ints>(panel + 4 * (word * PANEL + v * LANES)));
+            asm("" : "+v"(sums[row][v]));  // Otherwise GCC reorders the sum, and runs out of registers.
+          }
+      }
+#pragma GCC unroll 8
+      for (int row = 0; row < COUNT; row++)
+#pragma GCC unroll 4
+        for (int v = 0; v < PANEL_VECTORS; v++) out[row][v] += widen(sums[row][v]);
+      asm("" ::: "memory");
+    };
+    int64_t word = 0;
+    for (const int64_t last = weights.words - NARROW_WORDS; word <= last; word += NARROW_WORDS)
+      add(word, std::integral_constant<int, NARROW_WORDS>{});
+    for (; word < weights.words; word++) add(word, std::integral_constant<int, 1>{});
   }
 
   [[gnu::noinline]] void sparse_row(size_t index, int64_t panel, Sums* out) const {

@@ -21,14 +21,14 @@ struct Packing {
   void as_bytes() const {
     balance();
     const int64_t words = (inputs + 3) / 4;
-    std::vector<float> inverse(inputs), balanced(inputs);
+    std::vector<float> inverse(inputs), balanced((inputs + 15) / 16 * 16);
     std::vector<int32_t> panel(PANEL * words);
     for (int64_t i = 0; i < inputs; i++) inverse[i] = 1 / input_scale[i];
     for (int64_t first = 0; first < outputs; first += PANEL) {
       for (int64_t output = first; output < std::min(first + PANEL, outputs); output++) {
         for (int64_t i = 0; i < inputs; i++) balanced[i] = (kernel[output * inputs + i] - mean[i]) * inverse[i];
         int8_t* bytes = (int8_t*)&panel[(output - first) * words];
-        output_scale[output] = quantize_to_int8(balanced.data(), inputs, MAX_WEIGHT, bytes);
+        output_scale[output] = quantize_to_int8(balanced.data(), inputs, bytes, least_scale(balanced));
         int32_t total = 0;
         for (int64_t i = 0; i < inputs; i++) total += bytes[i];
         totals[output] = total;
@@ -38,6 +38,20 @@ struct Packing {
   }
 
  private:
+  // A 16-bit sum takes half of each of NARROW_WORDS words, times inputs of up to 255. It can't overflow if neither its
+  // positive nor its negative weights add up to more than 128. Rounding adds at most a half to each of the eight.
+  static float least_scale(const std::vector<float>& weights) {
+    static_assert(NARROW_WORDS == 0 || NARROW_WORDS == 4);
+    Eight largest = {};
+    for (size_t first = 0; NARROW_WORDS && first < weights.size(); first += 16) {
+      const Eight a = load_eight(&weights[first]), b = load_eight(&weights[first + 8]);
+      const Eight positive = maximum(a, Eight{}) + maximum(b, Eight{});
+      const Eight pairs = _mm256_hadd_ps(positive, positive - (a + b));
+      largest = maximum(largest, pairs + (Eight)_mm256_permute2f128_ps(pairs, pairs, 1));
+    }
+    return lane_maximum(largest) / 124;
+  }
+
   // Inputs that are always large meet small weights, so evening out the columns evens out the inputs too.
   void balance() const {
     for (int64_t output = 0; output < outputs; output++) {

@@ -13,14 +13,17 @@ constexpr int LANES = 16, PANEL_VECTORS = 4, TILE_ROWS = 6;  // A tile's sums fi
 constexpr int LANES = 8, PANEL_VECTORS = 2, TILE_ROWS = 5;
 #endif
 
+// Without VNNI, products of bytes are summed in 16 bits, and widening a sum costs as much as a multiplication.
+// So it is done only once for this many words. packing.h scales the weights so that those sums can't overflow.
 #ifdef __AVX512VNNI__
-constexpr int MAX_WEIGHT = 127;
+constexpr int NARROW_WORDS = 0;
 #else
-constexpr int MAX_WEIGHT = 63;  // Pairs of byte products are summed in 16 bits.
+constexpr int NARROW_WORDS = 4;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef int64_t Longs __attribute__((vector_size(4 * LANES)));
 typedef float Eight __attribute__((vector_size(32)));  // Eight floats, for attention's narrow heads.
 
@@ -66,16 +69,25 @@ inline Eight fold_halves(Floats vector) { return _mm512_castps512_ps256(vector) 
 // A word is one float, or four bytes. Each lane gains the product of `input` and that lane's word of `weights`.
 inline void multiply_add(Floats& sums, float input, Floats weights) { sums += input * weights; }
 
-// The input's bytes are unsigned.
-inline void multiply_add(Ints& sums, int32_t input, Ints weights) {
-  const Ints inputs = input + Ints{};
-#if defined(__AVX512VNNI__)
-  // Given the intrinsic, GCC copies every sum to another register and back.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(inputs), "v"(weights));
-#elif defined(__AVX512BW__)
-  sums += (Ints)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)inputs, (__m512i)weights), _mm512_set1_epi16(1));
+// The input's bytes are unsigned. `pair_products` sums each half of a word, and `widen` adds the two halves.
+#ifdef __AVX512BW__
+inline Shorts pair_products(int32_t input, Ints weights) {
+  return (Shorts)_mm512_maddubs_epi16(_mm512_set1_epi32(input), (__m512i)weights);
+}
+inline Ints widen(Shorts sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
 #else
-  sums += (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)inputs, (__m256i)weights), _mm256_set1_epi16(1));
+inline Shorts pair_products(int32_t input, Ints weights) {
+  return (Shorts)_mm256_maddubs_epi16(_mm256_set1_epi32(input), (__m256i)weights);
+}
+inline Ints widen(Shorts sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+#endif
+
+inline void multiply_add(Ints& sums, int32_t input, Ints weights) {
+#ifdef __AVX512VNNI__
+  // Given the intrinsic, GCC copies every sum to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(input + Ints{}), "v"(weights));
+#else
+  sums += widen(pair_products(input, weights));
 #endif
 }
 
@@ -147,11 +159,12 @@ inline float lane_maximum(Vector vector) {
 // Adding this to a small float leaves the nearest integer in its lowest bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// Quantizes to integers up to ±limit, and returns their scale.
-inline float quantize_to_int8(const float* __restrict numbers, int64_t count, int limit, int8_t* __restrict bytes) {
+// Quantizes to integers up to ±127, and returns their scale, which is at least `least`.
+inline float quantize_to_int8(const float* __restrict numbers, int64_t count, int8_t* __restrict bytes,
+                              float least = 0) {
   int32_t largest = 0;  // Absolute values are ordered as their bits are, with NaN highest.
   for (int64_t i = 0; i < count; i++) largest = std::max(largest, bits_as<int32_t>(numbers[i]) & INT32_MAX);
-  const float scale = std::max(bits_as<float>(largest), 1e-30f) / limit, inverse = 1 / scale;
+  const float scale = std::max(std::max(bits_as<float>(largest), 1e-30f) / 127, least), inverse = 1 / scale;
   for (int64_t i = 0; i < count; i++) bytes[i] = bits_as<int32_t>(numbers[i] * inverse + ROUNDER);
   return scale;
 }
