@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import math
+import operator
 import struct
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,7 +21,7 @@ from transformer.decoding.results import (
 from transformer.engine.engine import Engine
 from transformer.engine.request import Hypothesis
 from transformer.errors import TransformerError
-from transformer.formats.lines import check_text
+from transformer.formats.lines import check_text, check_texts
 from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
 from transformer.search.state import Sentence
 from transformer.storage.folder import GenerationConfig
@@ -36,6 +37,10 @@ if TYPE_CHECKING:
 
 MIN_TOKENS_AFTER_PREFIX = 8
 LENGTH_OPTIONS = ("min_length", "max_length", "max_source_length")
+OUTPUT_FLAGS = ("truncated", "repetition", "unknown_tokens", "lost_span")
+
+Batch = list[list[Hypothesis]]  # The hypotheses of some consecutive sentences.
+Output = tuple[list[Hypothesis], str]  # A sentence's hypotheses, and the text of the best.
 
 
 class Line(NamedTuple):
@@ -53,8 +58,15 @@ class Line(NamedTuple):
     def sentences(self) -> list[Sentence]:
         return [part for part in self.parts if isinstance(part, Sentence)]
 
-    def passages(self, results: list[list[Hypothesis]]) -> list[Passage | str]:
-        best = (hypotheses[0].ids for hypotheses in results)
+    def part_texts(self, by_sentence: list[str]) -> list[str]:
+        """Put the copied parts among the sentences' outputs."""
+        if len(by_sentence) == len(self.parts):
+            return by_sentence
+        decoded = iter(by_sentence)
+        return [part if isinstance(part, str) else next(decoded) for part in self.parts]
+
+    def passages(self, outputs: list[Output]) -> list[Passage | str]:
+        best = (hypotheses[0].ids for hypotheses, _ in outputs)
         parts = zip(self.parts, self.model_texts, strict=True)
         return [part if isinstance(part, str) else Passage(text, part.ids, next(best)) for part, text in parts]
 
@@ -109,9 +121,8 @@ class Pipeline:
 
     def prepare(self, texts: Sequence[str], lines_before: int = 0, allow_copy: bool = True) -> list[Line]:
         """Tokenise a window. Line numbers, which seed sampling, start after `lines_before`."""
-        sources = [
-            self._normalize(check_text(text, f"Line {number}")) for number, text in enumerate(texts, lines_before + 1)
-        ]
+        check_texts(texts, "Line", lines_before + 1)
+        sources = list(map(self._normalize, texts))
         encoded = enumerate(zip(texts, sources, self._encode(sources), strict=True), lines_before)
         return [self._prepare_line(text, source, ids, index, allow_copy) for index, (text, source, ids) in encoded]
 
@@ -144,25 +155,31 @@ class Pipeline:
             if self.options.details:
                 from transformer.decoding.details import with_details  # Compiling its regexes would slow every start.
 
-                yield from with_details(decoded, self._engine.model, self._tokenizer, self._translates)
+                results = (Decoded(line.text, line.passages(outputs), each) for line, outputs, each in decoded)
+                yield from with_details(results, self._engine.model, self._tokenizer, self._translates)
             else:
-                yield from (each.translation for each in decoded)
+                yield from map(operator.itemgetter(2), decoded)
 
-    def _decode_lines(self, lines: Sequence[Line]) -> Generator[Decoded, None, None]:
-        with contextlib.closing(self._search_lines(lines)) as hypotheses:
-            for line in lines:
+    def _decode_lines(self, lines: Sequence[Line]) -> Generator[tuple[Line, list[Output], Translation], None, None]:
+        by_line = [line.sentences for line in lines]
+        with contextlib.closing(self._search_lines(lines, list(itertools.chain.from_iterable(by_line)))) as batches:
+            remaining = itertools.chain.from_iterable(map(self.detokenize, batches))
+            for line, sentences in zip(lines, by_line, strict=True):
                 if line.warning and not self._has_warned:
                     self._has_warned = True
                     note(line.warning)
-                results = list(itertools.islice(hypotheses, len(line.sentences)))
-                translation = self.assemble(line, results)
-                yield Decoded(line.text, line.passages(results), translation)
+                outputs = list(itertools.islice(remaining, len(sentences)))
+                yield line, outputs, self.assemble(line, outputs)
 
-    def _search_lines(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
-        return self.search([sentence for line in lines for sentence in line.sentences])
+    def _search_lines(self, lines: Sequence[Line], sentences: list[Sentence]) -> Generator[Batch, None, None]:
+        return self._engine.generate_batches(sentences, self.options)
 
     def search(self, sentences: Sequence[Sentence]) -> Generator[list[Hypothesis], None, None]:
         return self._engine.generate(sentences, self.options)
+
+    def detokenize(self, batch: Batch) -> Iterator[Output]:
+        texts = self._tokenizer.decode_outputs([hypotheses[0].ids if hypotheses else [] for hypotheses in batch])
+        return zip(batch, texts, strict=True)
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         # A tokenizer holds about a hundred bytes for each character of a batch.
@@ -198,43 +215,44 @@ class Pipeline:
         digest = hashlib.sha256(f"{options.seed} {line_index} {part}".encode()).digest()
         return sentence._replace(seed=struct.unpack_from("<II", digest))
 
-    def assemble(self, line: Line, results: list[list[Hypothesis]]) -> Translation:
-        """Build a line's translation. `results` has the hypotheses for each of its sentences."""
+    def assemble(self, line: Line, outputs: list[Output]) -> Translation:
+        """Build a line's translation from the outputs for its sentences."""
         if not line.parts and line.plan is None:
             return Translation()
-        if not all(hypotheses and math.isfinite(hypotheses[0].log_prob) for hypotheses in results):
-            raise NoFiniteScore("No output has a finite score: the model is broken, or the options ban every token.")
-        # The nth best of a split line joins the nth best of each of its sentences.
-        alternatives = [self._alternative(line, nth) for nth in (zip(*results, strict=False) if results else [()])]
-        sources = [sentence.ids for sentence in line.sentences]
-        outputs = [hypotheses[0].ids for hypotheses in results]
-        best, pairs = alternatives[0], zip(sources, outputs, strict=True)
-        flags = {
-            "truncated": any(ids[-1] != self._engine.special.end for ids in outputs),
-            "repetition": any(has_repetition(output) and not has_repetition(source) for source, output in pairs),
-            "unknown_tokens": any(self._tokenizer.unknown_id in ids for ids in sources + outputs),
-            "lost_span": self._translates and not self.options.protect and loses_placeholder(line.text, best.text),
-        }
-        return Translation(
-            best.text,
-            best.score,
-            input_tokens=sum(map(len, sources)),
-            output_tokens=best.output_tokens,
-            flags=[*line.flags, *(name for name, raised in flags.items() if raised and name not in line.flags)],
-            n_best=alternatives if self.options.n_best > 1 else [],
-        )
+        end, unknown = self._engine.special.end, self._tokenizer.unknown_id
+        log_probs, texts, input_tokens, output_tokens = [], [], 0, 0
+        truncated = repetition = unknown_tokens = False
+        for sentence, (hypotheses, text) in zip(line.sentences, outputs, strict=True):
+            if not (hypotheses and math.isfinite(hypotheses[0].log_prob)):
+                raise NoFiniteScore(
+                    "No output has a finite score: the model is broken, or the options ban every token."
+                )
+            source, (output, log_prob, _) = sentence.ids, hypotheses[0]
+            log_probs.append(log_prob)
+            texts.append(text)
+            input_tokens, output_tokens = input_tokens + len(source), output_tokens + len(output)
+            truncated |= output[-1] != end
+            repetition |= has_repetition(output) and not has_repetition(source)
+            unknown_tokens |= unknown is not None and (unknown in source or unknown in output)
+        text = self._join_parts(line, line.part_texts(texts))
+        lost_span = self._translates and not self.options.protect and loses_placeholder(line.text, text)
+        flags, raised = list(line.flags), (truncated, repetition, unknown_tokens, lost_span)
+        if any(raised):
+            flags += [name for name in itertools.compress(OUTPUT_FLAGS, raised) if name not in line.flags]
+        n_best = self._alternatives(line, outputs) if self.options.n_best > 1 else []
+        return Translation(text, math.fsum(log_probs), input_tokens, output_tokens, flags, n_best)
 
-    def _alternative(self, line: Line, hypotheses: Sequence[Hypothesis]) -> Alternative:
-        return Alternative(
-            self._join_parts(line, self._part_texts(line, hypotheses)),
-            score=math.fsum(hypothesis.log_prob for hypothesis in hypotheses),
-            ranking_score=math.fsum(hypothesis.rank for hypothesis in hypotheses),
-            output_tokens=sum(len(hypothesis.ids) for hypothesis in hypotheses),
-        )
-
-    def _part_texts(self, line: Line, hypotheses: Sequence[Hypothesis]) -> list[str]:
-        decoded = (self._tokenizer.decode_output(hypothesis.ids) for hypothesis in hypotheses)
-        return [part if isinstance(part, str) else next(decoded) for part in line.parts]
+    def _alternatives(self, line: Line, outputs: list[Output]) -> list[Alternative]:
+        """The nth best of a split line joins the nth best of each of its sentences."""
+        return [
+            Alternative(
+                self._join_parts(line, line.part_texts([self._tokenizer.decode_output(each.ids) for each in nth])),
+                score=math.fsum(each.log_prob for each in nth),
+                ranking_score=math.fsum(each.rank for each in nth),
+                output_tokens=sum(len(each.ids) for each in nth),
+            )
+            for nth in (zip(*(hypotheses for hypotheses, _ in outputs), strict=False) if outputs else [()])
+        ]
 
     def _join_parts(self, line: Line, texts: list[str]) -> str:
         return texts[0] if len(texts) == 1 else join_sentences(texts)

@@ -70,9 +70,11 @@ def one_line(text: str) -> str:
 
 def has_repetition(ids: Sequence[int]) -> bool:
     repeated = len(ids) - len(set(ids))
+    if repeated < MIN_REPEATED_TOKENS * (MIN_REPEATS - 1) / MIN_REPEATS:  # This cheap test rules out most lines.
+        return False
     for period in range(1, min(MAX_PHRASE_TOKENS, len(ids) // MIN_REPEATS) + 1):
         needed, run = max(period * MIN_REPEATS, MIN_REPEATED_TOKENS) - period, 0
-        if repeated < needed:  # This cheap test rules out nearly every line.
+        if repeated < needed:
             continue
         for token, earlier in zip(ids[period:], ids, strict=False):
             run = run + 1 if token == earlier else 0

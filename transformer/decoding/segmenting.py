@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from transformer.decoding.constraints import PhraseEncoder, SentenceConstraints
 from transformer.decoding.options import DecodeOptions
-from transformer.decoding.pipeline import Line, Pipeline, is_blank
+from transformer.decoding.pipeline import Batch, Line, Output, Pipeline, is_blank
 from transformer.decoding.results import Translation
 from transformer.engine.engine import Engine
 from transformer.engine.request import Hypothesis
@@ -160,11 +160,11 @@ class SegmentingPipeline(Pipeline):
                 spans_before.setdefault(term._replace(start=0, end=0), count)
         return SentenceConstraints(masked.spans, tuple(offsets), spans_before)
 
-    def assemble(self, line: Line, results: list[list[Hypothesis]]) -> Translation:
-        translation, plan = super().assemble(line, results), line.plan
+    def assemble(self, line: Line, outputs: list[Output]) -> Translation:
+        translation, plan = super().assemble(line, outputs), line.plan
         if plan is None:
             return translation
-        texts = self._part_texts(line, [hypotheses[0] for hypotheses in results])
+        texts = [text for _, text in outputs]
         unwrapped = " ".join(translation.text.split())
         flags = {
             "guessed_span": plan.build(texts)[1],
@@ -175,24 +175,29 @@ class SegmentingPipeline(Pipeline):
         }
         return replace(translation, flags=[*translation.flags, *(name for name, raised in flags.items() if raised)])
 
-    def _search_lines(self, lines: Sequence[Line]) -> Generator[list[Hypothesis], None, None]:
-        sentences: list[Sentence] = []
+    def _search_lines(self, lines: Sequence[Line], sentences: list[Sentence]) -> Generator[Batch, None, None]:
         required: dict[int, SentenceConstraints] = {}  # The keys are indices into `sentences`.
+        first = 0
         for line in lines:
             if line.plan:
-                numbered = enumerate(line.plan.constraints, len(sentences))
+                numbered = enumerate(line.plan.constraints, first)
                 required |= {index: each for index, each in numbered if each.spans or each.terms}
-            sentences += line.sentences
+            first += len(line.sentences)
         found: dict[int, list[Hypothesis]] = {}  # From the first failure on, results wait for the second search.
         failed: list[int] = []
-        with contextlib.closing(self.search(sentences)) as results:
-            for index, hypotheses in enumerate(results):
-                if index in required and hypotheses:
-                    failed += [index] * any(self._violations(required[index], hypotheses[0]))
-                if failed:
-                    found[index] = hypotheses
-                else:
-                    yield self._select_best(required[index], hypotheses) if index in required else hypotheses
+
+        def selected(indices: Iterable[int]) -> Batch:
+            results = ((index, found.pop(index)) for index in list(indices))
+            return [self._select_best(required[index], each) if index in required else each for index, each in results]
+
+        with contextlib.closing(super()._search_lines(lines, sentences)) as batches:
+            first = 0
+            for batch in batches:
+                indices, first = range(first, first + len(batch)), first + len(batch)
+                found.update(zip(indices, batch, strict=True))
+                checked = (index for index in filter(required.__contains__, indices) if found[index])
+                failed += [index for index in checked if any(self._violations(required[index], found[index][0]))]
+                yield selected(range(indices.start, failed[0]) if failed else indices)
         if failed:
             again = [self._add_constraints(sentences[index], required[index]) for index in failed]
             beam = max(self.options.beam, MIN_CONSTRAINED_BEAM)
@@ -200,8 +205,7 @@ class SegmentingPipeline(Pipeline):
             results = self._engine.generate(again, options, self._phrase_encoder.word_edges)
             for index, more in zip(failed, results, strict=True):
                 found[index] = found[index] + more
-        for index, hypotheses in found.items():
-            yield self._select_best(required[index], hypotheses) if index in required else hypotheses
+            yield selected(found)
 
     def _add_constraints(self, sentence: Sentence, required: SentenceConstraints) -> Sentence:
         constraints = required.constraints(self._phrase_encoder)

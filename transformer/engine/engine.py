@@ -5,6 +5,7 @@ blocking form: one of the threads that are waiting runs the steps for all of the
 """
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
@@ -103,15 +104,27 @@ class Engine:
 
         The queue's limit doesn't apply, since a caller that blocks can't pile requests up.
         """
+        with contextlib.closing(self.generate_batches(sentences, options, word_edges)) as batches:
+            for batch in batches:
+                yield from batch
+
+    def generate_batches(
+        self, sentences: Sequence[Sentence], options: SearchOptions, word_edges: bytes | None = None
+    ) -> Generator[list[list[Hypothesis]], None, None]:
+        """Like `generate`, but yields at once all the next sentences that have finished."""
         check_not_forked()
         request = Request(sentences, options, paused=True)
         with self._changed:
             self._enqueue(request, word_edges)
         try:
-            for index in range(len(sentences)):
+            index = 0
+            while index < len(sentences):
                 if index not in request.results:
                     self._wait_for(request, index)
-                yield request.results[index]
+                finished = itertools.takewhile(request.results.__contains__, itertools.count(index))
+                batch = list(map(request.results.__getitem__, finished))
+                index += len(batch)
+                yield batch
         finally:
             self.abort_request(request)
 

@@ -209,6 +209,15 @@ def canonical_encoding(encoding: str | None) -> str:
     return "" if name in ("utf-8", "utf-8-sig") else name
 
 
+def check_texts(texts: Sequence[Any], what: str, first_number: int = 1) -> None:
+    """`check_text` for each text, after one quick test of them all."""
+    with contextlib.suppress(TypeError, UnicodeEncodeError):
+        if max(map(len, map(str.encode, texts)), default=0) <= MAX_LINE_CHARACTERS:
+            return
+    for number, text in enumerate(texts, first_number):
+        check_text(text, f"{what} {number}")
+
+
 def check_text(text: object, where: str) -> str:
     """Check text from a record or a Python caller as a file's line is checked. `where` begins any error message."""
     if not isinstance(text, str):

@@ -60,6 +60,10 @@ class Tokenizer(ABC):
         """Like `decode`, but U+FFFD marks each `<unk>`, so that a reader sees that something is missing."""
         return self._decode_with_unknown(ids) if self.unknown_id in ids else self.decode(ids)
 
+    def decode_outputs(self, outputs: Sequence[Sequence[int]]) -> list[str]:
+        """`decode_output` for many outputs, which may be faster than one at a time."""
+        return list(map(self.decode_output, outputs))
+
     def _decode_with_unknown(self, ids: Sequence[int]) -> str:
         raise NotImplementedError
 

@@ -44,6 +44,9 @@ class BpeTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in ids if token >= len(CONTROL_TOKENS)])
 
+    def decode_outputs(self, outputs: Sequence[Sequence[int]]) -> list[str]:
+        return self._tokenizer.decode_batch([list(filter(len(CONTROL_TOKENS).__le__, ids)) for ids in outputs])
+
     @property
     def fallback_ids(self) -> frozenset[int]:
         return _BYTE_IDS

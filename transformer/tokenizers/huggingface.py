@@ -5,6 +5,7 @@ only that file. So a run that was stored without it keeps the ids that it was tr
 """
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -166,6 +167,13 @@ class FastTokenizer(ImportedTokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([token for token in ids if token not in self._skipped_ids]).strip(" ")
+
+    def decode_outputs(self, outputs: Sequence[Sequence[int]]) -> list[str]:
+        visible = [list(itertools.filterfalse(self._skipped_ids.__contains__, ids)) for ids in outputs]
+        return [
+            self._decode_with_unknown(ids) if self.unknown_id in ids else text.strip(" ")
+            for ids, text in zip(outputs, self._tokenizer.decode_batch(visible), strict=True)
+        ]
 
     def _decode_with_unknown(self, ids: Sequence[int]) -> str:
         visible = {token: self._pieces.get(token) for token in ids if token not in self._skipped_ids}
