@@ -9,8 +9,9 @@ from flax.traverse_util import flatten_dict
 from transformer.data.batching import Batch, Packed
 from transformer.decoding.options import DecodeOptions
 from transformer.decoding.scoring import MIN_ROW_LENGTH, scoring_program
-from transformer.engine.block_manager import idle_inputs, pack_arrays
+from transformer.engine.block_manager import idle_inputs
 from transformer.engine.device_model import ModelDef, converted_shapes
+from transformer.engine.queue import pack_arrays
 from transformer.engine.runner import empty_state, encoding_program, round_program
 from transformer.engine.shapes import RunnerShape, choose_shapes, default_slots
 from transformer.kernels.backend import XlaBackend
@@ -64,7 +65,7 @@ def lowered_programs(
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((len(devices), *leaf.shape), leaf.dtype), tree)
 
     state = on_each_device(empty_state(network, search, shape))
-    sources, inputs = on_each_device((np.zeros((4, *encoder), np.int32), pack_arrays(idle_inputs(shape, constrained))))
+    sources, inputs = on_each_device(np.zeros((4, *encoder), np.int32)), pack_arrays(idle_inputs(shape, search))
     encode: Any = encoding_program(network, devices)
     run_round: Any = round_program(network, search, shape, devices)
     return (

@@ -112,32 +112,32 @@ class PageAllocator:
     """Allocates the lowest free pages first, so that floating-point results don't depend on earlier requests."""
 
     def __init__(self, table: Any, slots: int) -> None:
-        self.owner, self.start, self._slots = table.owner, table.start, slots
+        self.owner, self.start, self.slots = table.owner, table.start, slots
         self.free = np.full(len(table.owner), table.owner.shape[1])  # The number on each device.
 
     def allocate(self, devices: np.ndarray, owners: np.ndarray, counts: np.ndarray, starts: Any = 0) -> np.ndarray:
         """Give each owner `counts` pages, for its positions from `starts` on, and return them. `devices` are sorted."""
         taken = np.bincount(devices, counts, len(self.free)).astype(np.int64)
-        pages = _first_true(self.owner == self._slots, self.free, taken)
+        pages = _first_true(self.owner == self.slots, self.free, taken)
         self.owner.flat[pages] = owners.repeat(counts)
         self.start.flat[pages] = PAGE * ranks_in_groups(counts) + np.broadcast_to(starts, counts.shape).repeat(counts)
         self.free -= taken
         return pages % self.owner.shape[1]
 
     def release(self, is_released: Bool[np.ndarray, "devices pages"]) -> None:
-        np.putmask(self.owner, is_released, self._slots)
+        np.putmask(self.owner, is_released, self.slots)
         self.free += is_released.sum(axis=1)
 
     def release_slots(self, is_released: Bool[np.ndarray, "devices slots"]) -> None:
-        padded = np.zeros((len(is_released), self._slots + 1), bool)
+        padded = np.zeros((len(is_released), self.slots + 1), bool)
         padded[:, :-1] = is_released
-        self.release(np.take_along_axis(padded, np.minimum(self.owner, self._slots), axis=1))
+        self.release(np.take_along_axis(padded, np.minimum(self.owner, self.slots), axis=1))
 
     def table(self) -> PageTable:
-        return PageTable._make([np.minimum(self.owner, self._slots), self.start])
+        return PageTable._make([np.minimum(self.owner, self.slots), self.start])
 
     def migrate_from(self, old: "PageAllocator", device: int, new_owner: np.ndarray) -> np.ndarray:
-        used = np.flatnonzero(old.owner[device] != old._slots)
+        used = np.flatnonzero(old.owner[device] != old.slots)
         self.owner[device, : len(used)] = new_owner[old.owner[device, used]]
         self.start[device, : len(used)] = old.start[device, used]
         self.free[device] -= len(used)
@@ -158,49 +158,49 @@ class BlockManager:
 
     def __init__(self, shape: RunnerShape, search: SearchConfig) -> None:
         self.shape = shape
-        _, _, self._room, self._records, source, target = idle_inputs(shape, search)
-        self._source, self._target = PageAllocator(source, shape.slots), PageAllocator(target, shape.slots)
-        self._position = np.zeros_like(self._room)
-        self._ready, self._ready_device = self._records[0, :0], np.zeros(0, np.int64)
+        _, _, self.room, self.records, source, target = idle_inputs(shape, search)
+        self.source, self.target = PageAllocator(source, shape.slots), PageAllocator(target, shape.slots)
+        self.position = np.zeros_like(self.room)
+        self.ready, self.ready_device = self.records[0, :0], np.zeros(0, np.int64)
         self._running_count = np.zeros(shape.devices, np.int64)
 
     @property
     def loads(self) -> np.ndarray:
         """The number of ready and running sentences on each device."""
-        return self._running_count + np.bincount(self._ready_device, minlength=self.shape.devices)
+        return self._running_count + np.bincount(self.ready_device, minlength=self.shape.devices)
 
     @property
     def free_source_pages(self) -> np.ndarray:
-        return self._source.free
+        return self.source.free
 
     @property
     def occupancy(self) -> Occupancy:
         shape = self.shape
-        source, target = shape.source_pages - self._source.free.min(), shape.target_pages - self._target.free.min()
+        source, target = shape.source_pages - self.source.free.min(), shape.target_pages - self.target.free.min()
         devices = shape.devices if self.loads[1:].any() else 1
-        return Occupancy(devices, *map(int, (self._running_count.max(), source, target, self._position.max() + 1)))
+        return Occupancy(devices, *map(int, (self._running_count.max(), source, target, self.position.max() + 1)))
 
     @property
     def out_of_pages(self) -> bool:
         """Whether some device has no free page, and all its running slots have filled theirs."""
-        is_full = (self._target.free == 0) & (self._running_count > 0)
-        return bool(is_full.any() and (is_full & (self._position >= self._room).all(axis=1)).any())
+        is_full = (self.target.free == 0) & (self._running_count > 0)
+        return bool(is_full.any() and (is_full & (self.position >= self.room).all(axis=1)).any())
 
     def running(self) -> Records:
-        return self._records[self._room > 0]
+        return self.records[self.room > 0]
 
     def source_lengths(self) -> np.ndarray:
-        return np.concatenate([self._ready[:, LENGTH], self._records[..., LENGTH][self._room > 0]])
+        return np.concatenate([self.ready[:, LENGTH], self.records[..., LENGTH][self.room > 0]])
 
     def encoder_inputs(self, admitted: Admitted, encoder: EncoderShape) -> Int[np.ndarray, "devices 4 rows length"]:
         """Mark the sentences as ready, and lay out their tokens, segments, positions and pages."""
         records, tokens, row_counts = admitted
         lengths, counts = records[:, LENGTH], row_counts.ravel()
         device, row = np.divmod(np.arange(len(counts)).repeat(counts), encoder.rows)
-        owners, page_counts = self.shape.slots + 1 + len(self._ready) + np.arange(len(records)), pages_for(lengths)
-        pages = self._source.allocate(device, owners, page_counts)
-        self._ready = np.concatenate([self._ready, records])
-        self._ready_device = np.concatenate([self._ready_device, device])
+        owners, page_counts = self.shape.slots + 1 + len(self.ready) + np.arange(len(records)), pages_for(lengths)
+        pages = self.source.allocate(device, owners, page_counts)
+        self.ready = np.concatenate([self.ready, records])
+        self.ready_device = np.concatenate([self.ready_device, device])
 
         starts, segment = lengths.cumsum() - lengths, ranks_in_groups(counts)
         positions, plane = ranks_in_groups(lengths), encoder.rows * encoder.length
@@ -219,87 +219,87 @@ class BlockManager:
         Returns the packed StepInputs for a round, and the sentences that start in it.
         """
         self._reserve_pages(self.shape.scan_steps)
-        starts = np.zeros(self._room.shape, bool)
-        starting = self._start_ready(starts, unstarted) if len(self._ready) else self._ready
+        starts = np.zeros(self.room.shape, bool)
+        starting = self._start_ready(starts, unstarted) if len(self.ready) else self.ready
         if scans > 1:
             self._reserve_pages(scans * self.shape.scan_steps)
-        tables = self._source.table(), self._target.table()
-        inputs = StepInputs(np.full(self.shape.devices, scans, np.int32), starts, self._room, self._records, *tables)
+        tables = self.source.table(), self.target.table()
+        inputs = StepInputs(np.full(self.shape.devices, scans, np.int32), starts, self.room, self.records, *tables)
         return pack_arrays(inputs), starting
 
     def collect(self, outputs: Int[np.ndarray, "devices slots columns"]) -> tuple[Records, np.ndarray]:
         """Free the slots that have finished. Returns their sentences, and their rows of the packed StepOutputs."""
-        was_running = self._room > 0
-        self._position = outputs[..., POSITION] * was_running
+        was_running = self.room > 0
+        self.position = outputs[..., POSITION] * was_running
         finished = was_running & (outputs[..., RUNNING] == 0)
         if finished.any():
             self._free(finished)
-        return self._records[finished], outputs[finished]
+        return self.records[finished], outputs[finished]
 
     def abort(self, numbers: Sequence[int]) -> None:
         """Free the slots and pages of these requests."""
-        self._free((self._room > 0) & np.isin(self._records[..., REQUEST], numbers))
-        dropped = np.flatnonzero(np.isin(self._ready[:, REQUEST], numbers))
-        self._source.release(np.isin(self._source.owner, self.shape.slots + 1 + dropped))
+        self._free((self.room > 0) & np.isin(self.records[..., REQUEST], numbers))
+        dropped = np.flatnonzero(np.isin(self.ready[:, REQUEST], numbers))
+        self.source.release(np.isin(self.source.owner, self.shape.slots + 1 + dropped))
         self._remove_ready(dropped, new_owners=self.shape.slots)
 
     def migrate_from(self, old: "BlockManager") -> list[OldIndices]:
         """Move another block manager's sentences into the first slots and pages of this one, which is empty."""
-        self._ready, self._ready_device = old._ready, old._ready_device
+        self.ready, self.ready_device = old.ready, old.ready_device
         by_device = []
         for device in range(min(self.shape.devices, old.shape.devices)):
-            slots = np.flatnonzero(old._room[device])
+            slots = np.flatnonzero(old.room[device])
             for mine, theirs in (
-                (self._room, old._room),
-                (self._records, old._records),
-                (self._position, old._position),
+                (self.room, old.room),
+                (self.records, old.records),
+                (self.position, old.position),
             ):
                 mine[device, : len(slots)] = theirs[device, slots]
             self._running_count[device] = len(slots)
-            new_owner = np.arange(old.shape.slots + 1 + len(old._ready)) + self.shape.slots - old.shape.slots
+            new_owner = np.arange(old.shape.slots + 1 + len(old.ready)) + self.shape.slots - old.shape.slots
             new_owner[slots] = range(len(slots))
-            source = self._source.migrate_from(old._source, device, new_owner)
-            by_device.append(OldIndices(slots, source, self._target.migrate_from(old._target, device, new_owner)))
+            source = self.source.migrate_from(old.source, device, new_owner)
+            by_device.append(OldIndices(slots, source, self.target.migrate_from(old.target, device, new_owner)))
         return by_device
 
     def _start_ready(self, starts: np.ndarray, unstarted: Sequence[int]) -> Records:
         ready_count, idle_count = self.loads - self._running_count, self.shape.slots - self._running_count
         # Some pages are left for the running sentences, which would otherwise have to wait for the new ones.
-        spare_pages = np.maximum(self._target.free - self._running_count // 4, 0)
+        spare_pages = np.maximum(self.target.free - self._running_count // 4, 0)
         counts = np.minimum(np.minimum(ready_count, idle_count), spare_pages)
-        can_wait = ~np.isin(self._ready[:, REQUEST], unstarted) if unstarted else 0
-        order = np.argsort(2 * self._ready_device + can_wait, kind="stable")
+        can_wait = ~np.isin(self.ready[:, REQUEST], unstarted) if unstarted else 0
+        order = np.argsort(2 * self.ready_device + can_wait, kind="stable")
         chosen = order[(ready_count.cumsum() - ready_count).repeat(counts) + ranks_in_groups(counts)]
-        places = devices, slots = np.divmod(_first_true(self._room == 0, idle_count, counts), self.shape.slots)
-        self._records[places] = records = self._ready[chosen]
-        starts[places], self._room[places] = True, PAGE
+        places = devices, slots = np.divmod(_first_true(self.room == 0, idle_count, counts), self.shape.slots)
+        self.records[places] = records = self.ready[chosen]
+        starts[places], self.room[places] = True, PAGE
         self._running_count += counts
-        self._target.allocate(devices, slots, np.ones_like(slots))
+        self.target.allocate(devices, slots, np.ones_like(slots))
         self._remove_ready(chosen, new_owners=slots)
         return records
 
     def _remove_ready(self, removed: np.ndarray, new_owners: Any) -> None:
-        first, stays = self.shape.slots + 1, np.ones(len(self._ready), bool)
+        first, stays = self.shape.slots + 1, np.ones(len(self.ready), bool)
         stays[removed] = False
         new_owner = np.concatenate([np.arange(first), first - 1 + stays.cumsum()], dtype=np.int32)
         new_owner[first + removed] = new_owners
-        self._source.owner = new_owner.take(self._source.owner)
-        self._ready, self._ready_device = self._ready[stays], self._ready_device[stays]
+        self.source.owner = new_owner.take(self.source.owner)
+        self.ready, self.ready_device = self.ready[stays], self.ready_device[stays]
 
     def _reserve_pages(self, steps: int) -> None:
         """Give each running slot the pages for `steps` more tokens, until no page is free."""
-        needed = np.minimum(np.minimum(self._position + steps, self._records[..., MAX_NEW_TOKENS]), self.shape.length)
-        is_short = (self._room > 0) & (self._room < needed)
+        needed = np.minimum(np.minimum(self.position + steps, self.records[..., MAX_NEW_TOKENS]), self.shape.length)
+        is_short = (self.room > 0) & (self.room < needed)
         if not is_short.any():
             return
-        missing = pages_for(needed - self._room) * is_short
-        granted = np.clip(self._target.free[:, None] - missing.cumsum(axis=1) + missing, 0, missing)
+        missing = pages_for(needed - self.room) * is_short
+        granted = np.clip(self.target.free[:, None] - missing.cumsum(axis=1) + missing, 0, missing)
         places = devices, slots = granted.nonzero()
-        self._target.allocate(devices, slots, granted[places], starts=self._room[places])
-        self._room += PAGE * granted
+        self.target.allocate(devices, slots, granted[places], starts=self.room[places])
+        self.room += PAGE * granted
 
     def _free(self, slots: Bool[np.ndarray, "devices slots"]) -> None:
-        self._source.release_slots(slots)
-        self._target.release_slots(slots)
+        self.source.release_slots(slots)
+        self.target.release_slots(slots)
         self._running_count -= slots.sum(axis=1)
-        self._room[slots] = self._position[slots] = 0
+        self.room[slots] = self.position[slots] = 0
