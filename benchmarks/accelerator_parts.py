@@ -109,10 +109,13 @@ def pytorch_training(
 
 
 def our_decoding(record: Record, workload: "Workload", count: int) -> None:
-    from transformer.benchmark.timing import time_decoding
+    from transformer.benchmark.decoding import RandomTokens, timed_passes
+    from transformer.benchmark.results import Spread
 
-    speeds = time_decoding(workload, compared_devices(), count)
-    record(**{f"beam_{beam}": asdict(speed.tokens_per_second) for beam, speed in speeds.items()})
+    job = RandomTokens(workload, compared_devices(), count)
+    for beam in (1, 4):
+        speeds = [each.tokens / each.seconds for each in timed_passes(job, beam, None)]
+        record(**{f"beam_{beam}": asdict(Spread.of(speeds))})
 
 
 def transformers_decoding(record: Record, config: ModelConfig, sides: Pairs, on_cpu: bool) -> None:

@@ -1,5 +1,6 @@
 import itertools
 import json
+import sys
 import tomllib
 from dataclasses import replace
 from types import SimpleNamespace
@@ -26,10 +27,9 @@ from transformer.parallel.devices import local_devices
 
 
 @pytest.mark.slow
-def test_it_times_a_users_model(cli, run_folder, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformer.benchmark.report.CPU_SENTENCES", 2)
+def test_it_times_a_users_model(cli, run_folder, model, tmp_path, monkeypatch, one_process):
+    monkeypatch.setattr("transformer.benchmark.sweep.CPU_SENTENCES", 2)
     monkeypatch.setattr("transformer.benchmark.workload.MAX_SENTENCE_TOKENS", 12)
-    monkeypatch.setattr(timing, "CPU_MATMUL_SIZE", 64)
     results = tmp_path / "results.json"
     status, output, _ = cli(
         "benchmark",
@@ -126,6 +126,23 @@ def test_each_target_has_a_gpu_description():
         ("--target h100 --hlo -", "--hlo takes a file"),
         ("--json absent/results.json", "--json can't be"),
         ("--json .", "--json can't be"),
+        ("--plot chart.txt", "--plot can't be"),
+        ("--plot absent/chart.png", "--plot can't be"),
+        ("--plot chart.png", 'pip install ".[plots]"'),
+        ("--model x --input a.txt --json ./a.txt", "--json would overwrite --input"),
+        ("--input a.txt", "--input needs --model"),
+        ("--model x --input a.txt --target h100", "--input can't go with --target"),
+        ("--model x --input a.txt --only training", "--input is for decoding"),
+        ("--model x --input a.txt --no-remat", "--remat is for training"),
+        ("--prefix x", "--prefix needs --input"),
+        ("--only training --beam 1 4", "--beam is for decoding"),
+        ("--only training --batch-size auto", "--batch-size is for decoding"),
+        ("--only decoding --batch-tokens 9", "--batch-tokens is for training"),
+        ("--precision int8", "Training can't use --precision int8"),
+        ("--only training --precision float32 int8", "Training can't use --precision int8"),
+        ("--beam", "--beam takes one value or more"),
+        ("--beam 2 2", "each of them once"),
+        ("--batch-size 0", "--batch-size can't be"),
         ("--devices 99", "--devices can't be 99"),
         ("--model ./absent", "absent"),
         ("--target h100", 'pip install ".[compile]"'),
@@ -134,6 +151,7 @@ def test_each_target_has_a_gpu_description():
 def test_a_mistake_gives_one_line_and_status_2(cli, tmp_path, monkeypatch, arguments, cause):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("transformer.benchmark.compiled.accelerator_plugins", list)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
     status, output, stderr = cli("benchmark", *arguments.split())
     assert (status, output, stderr.count("\n")) == (2, "", 1)
     assert cause in stderr

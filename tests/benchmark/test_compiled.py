@@ -17,7 +17,6 @@ import numpy as np
 import pytest
 
 from tests.support.hardware import TPU
-from tests.support.lowering import loaded_model, lowered_programs
 from tests.support.models import PAPER, SHALLOW, T5_LIKE
 from tests.support.runs import ROOT
 from transformer.benchmark.compiled import (
@@ -28,6 +27,7 @@ from transformer.benchmark.compiled import (
     parse_kernels,
     select_devices,
 )
+from transformer.benchmark.lowering import loaded_model, lowered_programs
 from transformer.benchmark.workload import Workload, plan_training, preset_workload, synthetic_pairs
 from transformer.decoding.options import DecodeOptions
 from transformer.interop.families.t5 import read_config
@@ -107,7 +107,7 @@ def test_training_compiles_for_an_h100(name, count):
 def test_decoding_compiles_for_an_h100(name, beam, count):
     devices = select_devices("h100", count)
     model = loaded_model(WORKLOADS[name].model, "auto", devices)
-    *lowered, shape = lowered_programs(model, DecodeOptions(beam=beam), source_lengths(count))
+    *lowered, shape = lowered_programs(model, DecodeOptions(beam=beam), source_lengths(count))[:3]
     encoder, run_round = (each.compile(COMPILER_OPTIONS) for each in lowered)
     assert (shape.devices, shape.slots * beam) == (count, DECODING_ROWS)
     for program in (encoder, run_round):
@@ -158,7 +158,7 @@ def test_training_lowers_for_a_tpu(for_tpu, name, count):
 )
 def test_decoding_lowers_for_a_tpu(for_tpu, name, beam, count):
     model = loaded_model(WORKLOADS[name].model, "auto", local_devices(count), TPU)
-    *lowered, shape = lowered_programs(model, DecodeOptions(beam=beam), source_lengths(count))
+    *lowered, shape = lowered_programs(model, DecodeOptions(beam=beam), source_lengths(count))[:3]
     assert (shape.devices, shape.slots * beam) == (count, DECODING_ROWS)
     for text in (each.as_text() for each in lowered):
         assert "xbf16>" in text
@@ -179,12 +179,13 @@ def run_python(*arguments, folder):
 def test_benchmark_counts_the_step_that_it_saves_and_the_plugin_is_silent(tmp_path):
     model = ROOT / "tests/storage/fixtures/version_1/run"
     arguments = "--model", model, "--target", "l4", "--json", tmp_path / "step.json", "--hlo", tmp_path / "step.hlo"
+    arguments += "--beam", 1, "--batch-size", 64
     output, stderr = run_python("-m", "transformer", "benchmark", *arguments, folder=ROOT)
     found, kernels = (
         json.loads((tmp_path / "step.json").read_text()),
         parse_kernels((tmp_path / "step.hlo").read_text()),
     )
-    assert [line.split()[0] for line in stderr] == ["Using", "Compiling"]
+    assert [line.split()[0] for line in stderr] == ["Compiling", "Compiling"]
     assert (found["devices"], found["step_tokens"]) == (1, pytest.approx(25_000, rel=0.02))
     assert (found["kernels"], found["traffic_bytes"]) == (
         sum(kernel.runs for kernel in kernels),
@@ -192,6 +193,13 @@ def test_benchmark_counts_the_step_that_it_saves_and_the_plugin_is_silent(tmp_pa
     )
     assert found["least_step_seconds"] == found["traffic_bytes"] / GPUS["l4"].bytes_per_second
     assert "This is a bound" in output
+
+    _, decoding = found["settings"]
+    assert (decoding["batch_size_used"], decoding["out_of_memory"]) == (64, False)
+    assert decoding["memory_bytes"] > 2 * found["parameters"]
+    assert decoding["bound"]["traffic_bytes"] > found["parameters"]  # A step reads the decoder's weights.
+    assert decoding["most_tokens_per_second"] == 64 / decoding["bound"]["least_step_seconds"]
+    assert f"{decoding['most_tokens_per_second']:,.0f}" in output
 
 
 @pytest.mark.compile_full
@@ -205,6 +213,7 @@ def test_benchmark_counts_the_step_that_it_saves_and_the_plugin_is_silent(tmp_pa
 def test_flan_t5s_largest_sizes_fit_on_eight_cards(tmp_path, sizes, parameters, target, limit):
     (tmp_path / "config.json").write_text(json.dumps(FLAN_T5_SMALL | sizes | {"model_type": "t5", "num_layers": 24}))
     arguments = "--model", tmp_path, "--target", target, "--devices", 8, "--fsdp", "--remat", "--hlo", tmp_path / "hlo"
+    arguments += "--only", "training"
     found = json.loads(run_python("-m", "transformer", "benchmark", *arguments, "--json", "-", folder=ROOT)[0])
     assert (found["parameters"], found["step_tokens"]) == pytest.approx((parameters, 25_000), rel=0.02)
     assert (found["fits"], found["fsdp"], found["remat"]) == (True, True, True)

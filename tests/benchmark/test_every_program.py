@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from tests.support.hardware import TPU
-from tests.support.lowering import loaded_model, lowered_programs, lowered_scoring, validated_model
+from tests.support.lowering import lowered_scoring, validated_model
 from transformer.benchmark.compiled import COMPILER_OPTIONS, select_devices
+from transformer.benchmark.lowering import loaded_model, lowered_programs
 from transformer.benchmark.workload import Workload, plan_training
 from transformer.decoding.options import DecodeOptions
 from transformer.interop.families import FAMILIES
@@ -80,7 +81,7 @@ def lower(family, program, devices, hardware):
         model = loaded_model(config, "int8" if program == "int8" else "auto", devices, hardware)
         if program == "scoring":
             return [lowered_scoring(model)]
-        encoder, run_round, _ = lowered_programs(model, SEARCHES[program], lengths, program == "constrained")
+        encoder, run_round, *_ = lowered_programs(model, SEARCHES[program], lengths, program == "constrained")
         return [encoder, run_round] if program in ("greedy", "int8") else [run_round]  # A search has no own encoder.
     # Muon is the default for training from scratch, and AdamW for fine-tuning.
     optimizer = "muon" if family == "transformer" else "adamw"

@@ -68,21 +68,26 @@ class Gpu:
     bytes_per_second: float
     bfloat16_flops: float  # This is the peak of dense matmuls that accumulate in float32.
     float32_flops: float
+    int8_flops: float
+
+    @property
+    def usable_memory(self) -> int:
+        return int(USABLE_MEMORY_FRACTION * JAX_MEMORY_FRACTION * self.memory)
 
 
-H100 = Gpu("H100 SXM", (9, 0), 132, 128, 1.98, 228, 50, 79 * GIB, 3.35e12, 989e12, 67e12)
-A100 = Gpu("A100 80GB", (8, 0), 108, 64, 1.41, 164, 40, 79 * GIB, 2.039e12, 312e12, 19.5e12)
+H100 = Gpu("H100 SXM", (9, 0), 132, 128, 1.98, 228, 50, 79 * GIB, 3.35e12, 989e12, 67e12, 1979e12)
+A100 = Gpu("A100 80GB", (8, 0), 108, 64, 1.41, 164, 40, 79 * GIB, 2.039e12, 312e12, 19.5e12, 624e12)
 GPUS: dict[Target, Gpu] = {
     "h100": H100,
     "a100-40": replace(A100, name="A100 40GB", memory=39 * GIB, bytes_per_second=1.555e12),
     "a100-80": A100,
-    "l4": Gpu("L4", (8, 9), 58, 128, 2.04, 100, 48, 22 * GIB, 0.3e12, 121e12, 30.3e12),
-    "h20": Gpu("H20", (9, 0), 78, 128, 1.98, 228, 60, 95 * GIB, 4e12, 148e12, 44e12),
+    "l4": Gpu("L4", (8, 9), 58, 128, 2.04, 100, 48, 22 * GIB, 0.3e12, 121e12, 30.3e12, 242e12),
+    "h20": Gpu("H20", (9, 0), 78, 128, 1.98, 228, 60, 95 * GIB, 4e12, 148e12, 44e12, 296e12),
     # These two have slower links between cards than the H100 and the A100, which the bound doesn't count.
     "h800": replace(H100, name="H800 SXM"),
     "a800": replace(A100, name="A800 80GB"),
-    "l20": Gpu("L20", (8, 9), 92, 128, 2.52, 100, 96, 44 * GIB, 0.864e12, 119.5e12, 59.8e12),
-    "rtx-4090": Gpu("RTX 4090", (8, 9), 128, 128, 2.52, 100, 72, 23 * GIB, 1.008e12, 165.2e12, 82.6e12),
+    "l20": Gpu("L20", (8, 9), 92, 128, 2.52, 100, 96, 44 * GIB, 0.864e12, 119.5e12, 59.8e12, 239e12),
+    "rtx-4090": Gpu("RTX 4090", (8, 9), 128, 128, 2.52, 100, 72, 23 * GIB, 1.008e12, 165.2e12, 82.6e12, 660.6e12),
 }
 
 
@@ -141,7 +146,7 @@ def compile_step(
     gpu = GPUS[target] if target else None
     device = gpu.name if gpu else devices[0].device_kind
     note(f"Compiling the training step for {len(devices)} × {device}, which can take minutes.")
-    limit = int(USABLE_MEMORY_FRACTION * JAX_MEMORY_FRACTION * gpu.memory) if gpu else memory_limit(devices)
+    limit = gpu.usable_memory if gpu else memory_limit(devices)
     options = COMPILER_OPTIONS if gpu else None
     memory = MemoryOptions(settings, requested or HardwareSettings(), devices, limit)
     with explain_missing_tools() if gpu else contextlib.nullcontext():
@@ -150,7 +155,7 @@ def compile_step(
     if gpu is None:
         return CompiledStep(step, advice)
     hlo, (_, flops) = fit.compiled.as_text(), _mean_work(settings, plan, data)
-    bound = _roofline_bound(gpu, step.precision, flops / len(devices), hlo)
+    bound = roofline_bound(gpu, step.precision, flops / len(devices), [(hlo, 1)])
     return CompiledStep(replace(step, device=device), advice, bound, hlo)
 
 
@@ -189,10 +194,12 @@ def _mean_work(settings: StepSettings, plan: Plan, data: PreparedData) -> tuple[
     return work.target_tokens / steps, work.flops / steps
 
 
-def _roofline_bound(gpu: Gpu, precision: str, flops: float, hlo: str) -> Bound:
-    kernels = parse_kernels(hlo)
-    launches, traffic_bytes = sum(kernel.runs for kernel in kernels), memory_traffic(kernels)
-    peak_flops = gpu.bfloat16_flops if precision == "bfloat16" else gpu.float32_flops
+def roofline_bound(gpu: Gpu, precision: str, flops: float, programs: list[tuple[str, float]]) -> Bound:
+    """`programs` has the HLO text of each program, and how many times it runs in a step, which may be a fraction."""
+    parsed = [(parse_kernels(hlo), runs) for hlo, runs in programs]
+    launches = round(sum(runs * kernel.runs for kernels, runs in parsed for kernel in kernels))
+    traffic_bytes = round(sum(runs * memory_traffic(kernels) for kernels, runs in parsed))
+    peak_flops = {"float32": gpu.float32_flops, "bfloat16": gpu.bfloat16_flops, "int8": gpu.int8_flops}[precision]
     arithmetic_seconds, traffic_seconds = flops / peak_flops, traffic_bytes / gpu.bytes_per_second
     return Bound(launches, traffic_bytes, arithmetic_seconds, traffic_seconds, max(arithmetic_seconds, traffic_seconds))
 

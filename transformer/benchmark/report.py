@@ -1,46 +1,38 @@
 """Runs `transformer benchmark` and `train --dry-run`, and formats their results."""
 
 import json
-from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from transformer.benchmark.compiled import Bound, CompiledStep, Step, compile_step, select_devices
+from transformer.benchmark.results import Sweep
 from transformer.benchmark.settings import STANDARD_OUTPUT, BenchmarkSettings, DryRunSettings
-from transformer.benchmark.timing import Speed, peak_memory, time_decoding, time_training
-from transformer.benchmark.workload import Workload, model_workload, plan_training, preset_workload
-from transformer.errors import TransformerError, os_errors_for
+from transformer.benchmark.sweep import compile_for_target, time_on_devices
+from transformer.benchmark.table import draw, format_bytes, format_seconds, format_table
+from transformer.errors import TransformerError, import_extra, os_errors_for
 from transformer.kernels.hardware import hardware_of
-from transformer.parallel.devices import Devices
 from transformer.storage.checkpoints import saved_steps
 from transformer.terminal import format_duration
-from transformer.training.config import HardwareSettings
 from transformer.training.launch import step_settings
 from transformer.training.memory import describe_savings
 from transformer.training.setup import draft_run
 from transformer.training.spec import RunSpec
 
-STEPS = 10
-# A CPU gets less work, so that it ends within a minute or two.
-CPU_PRESET, CPU_TOKENS, CPU_SENTENCES = "tiny", 2048, 256
-PRESET, TOKENS, SENTENCES_PER_DEVICE = "base", 25_000, 4096
-
-Results = tuple[dict[str, Any], dict[str, str]]  # These are the fields of the JSON, and the rows of the printed table.
-
 
 def benchmark(settings: BenchmarkSettings) -> str:
     """Time this hardware, or compile for a target. Write the files that were asked for, and return the report."""
-    devices = select_devices(settings.target, settings.devices)
-    workload = _select_workload(settings, on_cpu=devices[0].platform == "cpu")
-    facts, rows = (
-        _compile_for_target(workload, devices, settings) if settings.target else _time_on_devices(workload, devices)
-    )
-    as_json = json.dumps({"model": workload.name, "target": settings.target} | facts, indent=1)
+    if settings.plot:
+        import_extra("matplotlib", "plots", "--plot")
+    sweep = compile_for_target(settings) if settings.target else time_on_devices(settings)
+    as_json = json.dumps({"model": sweep.model, "target": settings.target} | sweep.facts(), indent=1)
+    if settings.json and settings.json != STANDARD_OUTPUT:
+        _write(settings.json, f"{as_json}\n".encode())
+    if settings.hlo:
+        _write(settings.hlo, sweep.hlo.encode())
+    if settings.plot:
+        _write(settings.plot, draw(sweep, Path(settings.plot).suffix[1:].lower()))
     if settings.json == STANDARD_OUTPUT:
         return as_json
-    if settings.json:
-        _write(settings.json, as_json + "\n")
-    return _format_table({"Model": workload.name} | rows)
+    return f"{_format_rows(_sweep_rows(sweep))}\n\n{format_table(sweep.results)}"
 
 
 def dry_run(spec: RunSpec, settings: DryRunSettings) -> str:
@@ -68,52 +60,24 @@ def dry_run(spec: RunSpec, settings: DryRunSettings) -> str:
         rows["Minimum total time"] = f"{format_duration(seconds)} for {plan.steps - done:,} steps, by the same bound"
     if not compiled.step.fits:
         rows["To make it fit"] = f"Try {compiled.memory_advice}."
-    return json.dumps(facts | compiled.facts()) if settings.json else _format_table(rows)
+    return json.dumps(facts | compiled.facts()) if settings.json else _format_rows(rows)
 
 
-def _select_workload(settings: BenchmarkSettings, on_cpu: bool) -> Workload:
-    tokens = settings.batch_tokens or (CPU_TOKENS if on_cpu else TOKENS)
-    if settings.model is not None:
-        workload = model_workload(settings.model, tokens)
-    else:
-        workload = preset_workload(settings.preset or (CPU_PRESET if on_cpu else PRESET), tokens)
-    return replace(workload, requested=HardwareSettings(fsdp=settings.fsdp, remat=settings.remat))
+def _sweep_rows(sweep: Sweep) -> dict[str, str]:
+    """What stands above the table. It describes the best of training's settings, if any was measured."""
+    rows = {"Model": sweep.model, "Devices": f"{sweep.devices} × {sweep.device}"}
+    if (training := sweep.training) and training.step:
+        rows |= _step_rows(training.step) | (_bound_rows(training.bound) if training.bound else {})
+        rows["Devices"] = f"{sweep.devices} × {sweep.device}; training in {training.step.precision}"
+    if sweep.sentences:
+        source = f"lines of {sweep.input}, text in and text out" if sweep.input else "of random tokens"
+        rows["Sentences"] = f"{sweep.sentences:,} {source}" + (f", to {sweep.task}" if sweep.task else "")
+    return rows
 
 
-def _compile_for_target(workload: Workload, devices: Devices, settings: BenchmarkSettings) -> Results:
-    training = plan_training(workload, devices)
-    compiled = compile_step(
-        training.settings, training.plan, training.data, devices, settings.target, workload.requested
-    )
-    if settings.hlo:
-        _write(settings.hlo, compiled.hlo)
-    return compiled.facts(), _compiled_rows(compiled)
-
-
-def _time_on_devices(workload: Workload, devices: Devices) -> Results:
-    sentences = CPU_SENTENCES if devices[0].platform == "cpu" else SENTENCES_PER_DEVICE * len(devices)
-    # Decoding goes first, since it needs less memory and a peak can't be reset.
-    decoding, decoding_memory = time_decoding(workload, devices, sentences), peak_memory(devices)
-    training, memory = time_training(workload, devices, STEPS), peak_memory(devices)
-    facts = asdict(training.step) | {
-        "training": asdict(training.speed),
-        "decoding": {f"beam_{beam}": asdict(speed) for beam, speed in decoding.items()},
-        "decoding_peak_memory_bytes": decoding_memory,
-        "peak_memory_bytes": memory,
-    }
-    rows = _step_rows(training.step) | {"Training": _format_speed(training.speed)}
-    rows |= {f"Decoding, beam {beam}": _format_speed(speed) for beam, speed in decoding.items()}
-    if memory and decoding_memory:
-        scope = "the process" if devices[0].platform == "cpu" else "a device"
-        rows["Peak memory"] = (
-            f"{_format_bytes(decoding_memory)} in decoding, {_format_bytes(memory)} in all, for {scope}"
-        )
-    return facts, rows
-
-
-def _write(path: str, text: str) -> None:
+def _write(path: str, content: bytes) -> None:
     with os_errors_for(path):
-        Path(path).write_text(text, encoding="utf-8")
+        Path(path).write_bytes(content)
 
 
 def _step_rows(step: Step) -> dict[str, str]:
@@ -127,8 +91,8 @@ def _step_rows(step: Step) -> dict[str, str]:
         ),
         "Micro-batches": str(step.micro_batches),
         "Saving memory": f"With {describe_savings(step)}",
-        "Memory": f"{_format_bytes(step.memory_bytes)} on each device by the compiler's count, "
-        f"of {_format_bytes(step.memory_limit_bytes)} usable. {verdict}",
+        "Memory": f"{format_bytes(step.memory_bytes)} on each device by the compiler's count, "
+        f"of {format_bytes(step.memory_limit_bytes)} usable. {verdict}",
     }
 
 
@@ -139,29 +103,13 @@ def _compiled_rows(compiled: CompiledStep) -> dict[str, str]:
 def _bound_rows(bound: Bound) -> dict[str, str]:
     return {
         "Kernels": f"{bound.kernels:,} in a step, on each device",
-        "Traffic": f"{_format_bytes(bound.traffic_bytes)} in a step, on each device",
-        "Minimum step time": f"{_format_seconds(bound.least_step_seconds)}. This is a bound, not a forecast: "
-        f"the longer of {_format_seconds(bound.arithmetic_seconds)} of arithmetic and "
-        f"{_format_seconds(bound.traffic_seconds)} of traffic, each at the GPU's peak.",
+        "Traffic": f"{format_bytes(bound.traffic_bytes)} in a step, on each device",
+        "Minimum step time": f"{format_seconds(bound.least_step_seconds)}. This is a bound, not a forecast: "
+        f"the longer of {format_seconds(bound.arithmetic_seconds)} of arithmetic and "
+        f"{format_seconds(bound.traffic_seconds)} of traffic, each at the GPU's peak.",
     }
 
 
-def _format_table(rows: dict[str, str]) -> str:
+def _format_rows(rows: dict[str, str]) -> str:
     width = max(map(len, rows)) + 2
     return "\n".join(f"{name:{width}}{value}" for name, value in rows.items())
-
-
-def _format_speed(speed: Speed) -> str:
-    tokens = speed.tokens_per_second
-    return (
-        f"{tokens.median:,.0f} target tokens/s ({tokens.min:,.0f}–{tokens.max:,.0f}), {speed.share_of_peak:.0%} of "
-        f"the peak of {speed.peak_flops / 1e12:,.3g} TFLOP/s in {speed.precision}, with {speed.kernels}"
-    )
-
-
-def _format_bytes(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
-
-
-def _format_seconds(seconds: float) -> str:
-    return f"{1000 * seconds:,.1f} ms" if seconds >= 0.001 else f"{1e6 * seconds:,.1f} µs"

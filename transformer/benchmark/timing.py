@@ -1,6 +1,7 @@
-"""Times training and decoding on the local devices."""
+"""Times training on the local devices, and measures what decoding shares with it: the peak speed and the memory."""
 
 import contextlib
+import re
 import statistics
 import sys
 import time
@@ -13,20 +14,15 @@ import jax
 import numpy as np
 
 from transformer.benchmark.compiled import Step, describe_step
-from transformer.benchmark.workload import Workload, plan_training, synthetic_pairs
+from transformer.benchmark.results import Latency, Speed, Spread
+from transformer.benchmark.workload import Workload, plan_training
 from transformer.data.batching import Position
-from transformer.decoding.options import DecodeOptions
-from transformer.engine.device_model import DeviceModel
-from transformer.engine.engine import Engine
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.decoding import NativeBackend
 from transformer.kernels.cpu.training import NativeTrainingBackend
-from transformer.model.config import ModelConfig
 from transformer.model.network import initial_params
 from transformer.parallel.devices import Devices, pmap, replicate
-from transformer.search.state import Sentence, SpecialTokens
-from transformer.terminal import note
-from transformer.training.logging import step_work
+from transformer.parallel.memory import STATUS
 from transformer.training.loop import PreparedStep, prepared_steps
 from transformer.training.memory import MemoryFit, MemoryOptions, memory_limit
 from transformer.training.plan import Plan
@@ -34,8 +30,6 @@ from transformer.training.state import TrainState, random_shards
 
 # Timing ends after this long, so that a large model on a slow machine gets fewer passes.
 TIME_BUDGET_SECONDS = 15
-BEAMS = (1, 4)
-DECODING_PASSES = 3
 # The peak FLOP/s is the best of several multiplications of square matrices of this size.
 CPU_MATMUL_SIZE, ACCELERATOR_MATMUL_SIZE = 1536, 8192
 PEAK_TRIES = 8
@@ -50,27 +44,11 @@ class Pass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Spread:
-    median: float
-    min: float
-    max: float
-    runs: int
-
-
-@dataclass(frozen=True)
-class Speed:
-    precision: str
-    kernels: str
-    tokens_per_second: Spread
-    model_flops_per_second: float  # Work on padding isn't counted.
-    peak_flops: float
-    share_of_peak: float
-
-
-@dataclass(frozen=True)
 class TimedTraining:
     step: Step
     speed: Speed
+    latency: Latency
+    peak_memory_bytes: int | None
     first_step_seconds: float  # This includes initialisation and compilation.
     first_loss: float
     first_gradient_norm: float
@@ -81,7 +59,6 @@ def time_training(workload: Workload, devices: Devices, steps: int, profile: Pat
     training = plan_training(workload, devices, 1 + steps)
     plan, data = training.plan, training.data
     memory = MemoryOptions(training.settings, workload.requested, devices, memory_limit(devices))
-    note("Compiling and timing training.")
     started = time.perf_counter()
     state, fit = _fitting_state(memory, plan, devices)
     settings, step = state.settings, describe_step(state.settings, plan, data, devices, fit, memory.limit)
@@ -91,9 +68,10 @@ def time_training(workload: Workload, devices: Devices, steps: int, profile: Pat
         with jax.profiler.trace(profile) if profile else contextlib.nullcontext():
             passes = within_time_budget(_time_steps(state, batches))
     state.params()  # This waits for any queued step, which would slow down the measurement of the peak.
-    speed = _summarize(passes, settings.backend, matmul_peak(settings.backend, devices))
+    held, latency = peak_memory(devices), Latency.of([each.seconds for each in passes])
+    speed = summarize(passes, settings.backend, devices)
     loss = float(first.totals.loss / first.totals.tokens)
-    return TimedTraining(step, speed, first_seconds, loss, float(first.gradient_norm))
+    return TimedTraining(step, speed, latency, held, first_seconds, loss, float(first.gradient_norm))
 
 
 def _fitting_state(memory: MemoryOptions, plan: Plan, devices: Devices) -> tuple[TrainState, MemoryFit]:
@@ -121,40 +99,6 @@ def _time_steps(state: TrainState, batches: Iterator[PreparedStep]) -> Iterator[
         started = ended
 
 
-def time_decoding(workload: Workload, devices: Devices, count: int) -> dict[int, Speed]:
-    """Time the decoding of `count` sentences at each beam size.
-
-    Random weights don't stop at realistic lengths, so end-of-sentence is banned and each output has a seeded length.
-    """
-    config = workload.model
-    model = DeviceModel(config, initial_params(config, seed=0), workload.precision, devices)
-    engine = Engine(model, SpecialTokens(config.start_id, config.end_id, banned=(config.end_id,)))
-    sentences = [Sentence(source, len(target)) for source, target in zip(*synthetic_pairs(config, count), strict=True)]
-    sources = np.array([len(sentence.ids) for sentence in sentences])
-    peak = matmul_peak(model.model_def.backend, devices)
-
-    def decode(beam: int) -> Pass:
-        started = time.perf_counter()
-        lengths = np.array([len(best.ids) for (best,) in engine.generate(sentences, DecodeOptions(beam=beam))])
-        return Pass(time.perf_counter() - started, int(lengths.sum()), _decoding_flops(config, sources, lengths, beam))
-
-    def speed(beam: int) -> Speed:
-        note(f"Compiling and timing decoding at beam {beam}.")
-        decode(beam)
-        passes = within_time_budget(decode(beam) for _ in range(DECODING_PASSES))
-        return _summarize(passes, model.model_def.backend, peak)
-
-    return {beam: speed(beam) for beam in BEAMS}
-
-
-def _decoding_flops(config: ModelConfig, sources: np.ndarray, targets: np.ndarray, beam: int) -> float:
-    """The forward pass is a third of a training step. Beams share the work on their source."""
-    encoder_flops, total_flops = (
-        step_work(config, sources, lengths, 0).flops / 3 for lengths in (0 * targets, targets)
-    )
-    return encoder_flops + beam * (total_flops - encoder_flops)
-
-
 def within_time_budget(passes: Iterable[Pass]) -> list[Pass]:
     finished = []
     for each in passes:
@@ -164,10 +108,10 @@ def within_time_budget(passes: Iterable[Pass]) -> list[Pass]:
     return finished
 
 
-def _summarize(passes: list[Pass], backend: XlaBackend | NativeBackend, peak: float) -> Speed:
-    throughputs = [each.tokens / each.seconds for each in passes]
+def summarize(passes: list[Pass], backend: XlaBackend | NativeBackend, devices: Devices) -> Speed:
+    """This runs a large matmul, so memory must be read before it."""
+    spread, peak = Spread.of([each.tokens / each.seconds for each in passes]), matmul_peak(backend, devices)
     flops = statistics.median(each.flops / each.seconds for each in passes)
-    spread = Spread(statistics.median(throughputs), min(throughputs), max(throughputs), len(throughputs))
     return Speed(backend.precision, backend.description, spread, flops, peak, flops / peak)
 
 
@@ -200,6 +144,9 @@ def peak_memory(devices: Devices) -> int | None:
         return max((device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in devices) or None
     if sys.platform == "win32":
         return None
+    # On Linux, getrusage would start from the peak of the parent process.
+    if STATUS.exists() and (found := re.search(r"VmHWM:\s+(\d+) kB", STATUS.read_text(errors="replace"))):
+        return 1024 * int(found[1])
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -99,7 +99,9 @@ def describe_default(field: Field[Any]) -> str:
 def format_value(value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    return " ".join(value) if isinstance(value, tuple) else f"{value:.3g}" if isinstance(value, float) else str(value)
+    if isinstance(value, tuple):
+        return " ".join(map(format_value, value))
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
 def parse(

@@ -26,7 +26,7 @@ COMMANDS = {
     "trace": ("model_commands", "show how a model processes one sentence, stage by stage"),
     "export": ("model_commands", "write a model for CTranslate2 or transformers"),
     "average": ("model_commands", "average a run's checkpoints"),
-    "benchmark": ("train", "measure training and decoding speed, or compile the step for a GPU"),
+    "benchmark": ("train", "measure training and decoding speed, or compile them for a GPU"),
 }
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]  # Windows has no SIGHUP.
 STOP_GRACE_SECONDS = 5

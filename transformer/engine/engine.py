@@ -49,6 +49,7 @@ class BatchLimit(NamedTuple):
 class Engine:
     def __init__(self, model: DeviceModel, special: SpecialTokens, max_queued: int = MAX_QUEUED_SENTENCES) -> None:
         self.model, self.special, self.max_queued = model, special, max_queued
+        self.has_run_out_of_memory = False  # If so, a batch may be smaller than its caller asked for.
         self._changed = threading.Condition()  # It guards the next four attributes.
         self._requests: dict[Request, SchedulerKey] = {}
         self._unreported: list[Request] = []  # Those from `add_request` that `step` has not yet returned.
@@ -247,6 +248,7 @@ class Engine:
 
     def _shrink_batch(self, key: SchedulerKey, scheduler: Scheduler) -> None:
         beam = key.search.beam
+        self.has_run_out_of_memory = True
         self._unannounced.add(beam)
         if scheduler.slots > 1:
             self._limits[beam] = BatchLimit(scheduler.slots // 2, len(self.model.devices))

@@ -10,6 +10,7 @@ from transformer.settings import Natural, Positive, Seed
 MAX_BEAM = 64
 MAX_LENGTH = 2048
 Beam = Annotated[int, Meta(ge=1, le=MAX_BEAM)]
+BatchSize = Annotated[int, Meta(ge=1, le=4096)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,5 +47,5 @@ class SearchOptions:
     """Forbid any n-gram of this many tokens to appear twice. 0 turns this off."""
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     """Above 1, tokens that were already written become less likely."""
-    batch_size: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    batch_size: BatchSize | None = None
     """The maximum number of sentences that a device decodes at once. The default suits the model and the hardware."""
