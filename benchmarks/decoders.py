@@ -1,14 +1,16 @@
 """Each toolkit as a decoder of lines, text in and text out. Each is imported only in its own worker."""
 
 import itertools
+import os
 import sys
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness import CORES, peak_memory_mb, timed
+from harness import CORES, machine, peak_memory_mb, timed
 from subject import Subject
 
 import transformer
@@ -23,6 +25,12 @@ CTRANSLATE2_SUMMARY = {
     "length_penalty": 2.0,
 }
 TRANSFORMERS_SUMMARY = {"min_new_tokens": 55, "max_new_tokens": 141, "no_repeat_ngram_size": 3, "length_penalty": 2.0}
+NO_TELEMETRY = {
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "NNCF_CI": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 Output = tuple[str, int]  # The text, and its tokens with end-of-sentence.
 
 
@@ -76,8 +84,6 @@ class Ours(Decoder):
         next(self.model.stream(lines, beam=beam, **self.options | short))
 
     def description(self) -> str:
-        pass
-
         return f"{self.model.precision}, {self.model.device_model.model_def.backend.description}"
 
     def source_tokens(self, lines: Sequence[str]) -> int:
@@ -108,13 +114,21 @@ class CTranslate2(Decoder):
 
 
 class Transformers(Decoder):
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, threads: int = CORES, **settings: Any) -> None:
         super().__init__(subject, tuned=True)  # PyTorch allocates anew at every step, and so gains most.
+        _turn_off_telemetry()
         import torch
-        from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+        from transformers import AutoTokenizer
 
+        torch.set_num_threads(threads)
         self.tokenizer = AutoTokenizer.from_pretrained(subject.model)
-        self.model = AutoModelForSeq2SeqLM.from_pretrained(subject.model, dtype=torch.float32).eval()
+        self.model = self.load(subject, threads, **settings)
+
+    def load(self, subject: Subject, threads: int) -> Any:
+        import torch
+        from transformers import AutoModelForSeq2SeqLM
+
+        return AutoModelForSeq2SeqLM.from_pretrained(subject.model, dtype=torch.float32).eval()
 
     def decode(self, lines: Sequence[str], beam: int, batch: int | None) -> list[Output]:
         tokenizer, found = self.tokenizer, {}
@@ -130,6 +144,31 @@ class Transformers(Decoder):
                 length = sum(1 for _ in itertools.takewhile(lambda token: token != tokenizer.eos_token_id, ids))
                 found[index] = tokenizer.decode(ids, skip_special_tokens=True).strip(), min(length + 1, max_new_tokens)
         return [found[index] for index in range(len(lines))]
+
+
+class OpenVino(Transformers):
+    """int8 weights. With activations in f32, it quantises them at each matmul. Otherwise it may use bfloat16."""
+
+    def load(self, subject: Subject, threads: int, *, folder: Path, **hints: str) -> Any:
+        from optimum.intel import OVModelForSeq2SeqLM
+
+        # Replicas that pinned their threads would all choose the first core.
+        config = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": threads == CORES, "CACHE_DIR": ""}
+        return OVModelForSeq2SeqLM.from_pretrained(folder, ov_config=config | {"PERFORMANCE_HINT": "LATENCY"} | hints)
+
+
+class OnnxRuntime(Transformers):
+    """int8 weights, and activations that are quantised at each matmul."""
+
+    def load(self, subject: Subject, threads: int, *, folder: Path) -> Any:
+        from onnxruntime import SessionOptions
+        from optimum.onnxruntime import ORTModelForSeq2SeqLM
+
+        options = SessionOptions()
+        options.intra_op_num_threads = threads
+        # Each of the three graphs has its own threads, which would spin while another graph or PyTorch works.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return ORTModelForSeq2SeqLM.from_pretrained(folder, session_options=options, use_merged=False)
 
 
 def loading_peaks(subject: Subject, tuned: bool, precision: str) -> dict[str, Any]:
@@ -154,6 +193,46 @@ def convert_for_ctranslate2(subject: Subject, folder: Path) -> dict[str, Any]:
 
         TransformersConverter(subject.model, copy_files=["tokenizer.json"]).convert(str(folder))
     return {}
+
+
+def convert_for_openvino(subject: Subject, folder: Path) -> dict[str, Any]:
+    _turn_off_telemetry()
+    from optimum.intel import OVModelForSeq2SeqLM, OVWeightQuantizationConfig
+
+    int8 = OVWeightQuantizationConfig(bits=8)
+    model = OVModelForSeq2SeqLM.from_pretrained(subject.model, export=True, quantization_config=int8, compile=False)
+    model.save_pretrained(folder)
+    return {}
+
+
+def convert_for_onnxruntime(subject: Subject, folder: Path) -> dict[str, Any]:
+    """Export the model, fuse its operations, and quantise it."""
+    _turn_off_telemetry()
+    from onnx import TensorProto
+    from onnxruntime.quantization import quantize_dynamic
+    from optimum.onnxruntime import ORTModelForSeq2SeqLM, ORTOptimizer
+    from optimum.onnxruntime.configuration import AutoOptimizationConfig
+
+    model = ORTModelForSeq2SeqLM.from_pretrained(subject.model, export=True, use_merged=False)
+    model.config.save_pretrained(folder)
+    # Without VNNI, sums of 8-bit products can saturate, so the weights get 7 bits.
+    reduce_range = "avx512_vnni" not in machine()["features"]
+    # Types can't be inferred through fused operations, and optimum's own quantiser can't be given a default.
+    types = {"DefaultTensorType": TensorProto.FLOAT}
+    with tempfile.TemporaryDirectory() as fused:
+        ORTOptimizer.from_pretrained(model).optimize(AutoOptimizationConfig.O2(), fused, file_suffix="")
+        for graph in sorted(Path(fused).glob("*.onnx")):
+            quantize_dynamic(
+                graph, folder / graph.name, per_channel=True, reduce_range=reduce_range, extra_options=types
+            )
+    model.generation_config.save_pretrained(folder)
+    return {}
+
+
+def _turn_off_telemetry() -> None:
+    """OpenVINO, NNCF and ONNX Runtime report their use unless this comes before their first import."""
+    os.environ.update(NO_TELEMETRY)
+    sys.modules["openvino_telemetry"] = None  # Older releases have no variable for it, but all go on without it.
 
 
 def _cap(longest_source: int) -> int:

@@ -1,4 +1,4 @@
-"""Decoding speed beside CTranslate2 and transformers, text in and text out."""
+"""Decoding speed beside CTranslate2, transformers, OpenVINO and ONNX Runtime, text in and text out."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ import tyro
 from command import memory_by_input, start_times
 from harness import write_results
 from latency import compare_single, compare_threads
-from lineup import HELD_TO_AVX2, Lineup
+from lineup import HELD_TO_AVX2, OPTIMUM, Installed, Lineup
 from subject import SHORT_NAMES, T5_SMALL, Subject
 from throughput import add_shares_of_peak, compare_throughput, search_name
 from workers import in_own_process
@@ -48,7 +48,11 @@ class Flags:
     ctranslate2: bool = True
     """Compare with CTranslate2."""
     converted: Path | None = None
-    """A folder in which to keep this model for CTranslate2 from one run to the next."""
+    """A folder in which to keep this model for CTranslate2 from one run to the next. Other peers' go beside it."""
+    openvino: Path | None = None
+    """The Python of an environment with optimum-intel. It adds OpenVINO in int8 to throughput."""
+    onnxruntime: Path | None = None
+    """The Python of an environment with optimum-onnx. It adds ONNX Runtime in int8 to throughput."""
     plain: bool = False
     """Also time ours with TRANSFORMER_KERNELS=off."""
     avx2: bool = False
@@ -66,6 +70,13 @@ def refusal(flags: Flags, subject: Subject) -> str | None:
         return "--plain can't go with --avx2: the library that does XLA's products chooses its own instructions."
     if subject.is_run and "transformers" in flags.parts:
         return "transformers can't load our runs. Name the other --parts."
+    if flags.openvino or flags.onnxruntime:
+        if subject.is_run:
+            return "optimum can't load our runs. Leave out --openvino and --onnxruntime."
+        if "throughput" not in flags.parts or "auto" not in flags.precisions:
+            return "--openvino and --onnxruntime need the part throughput and the precision auto."
+    if flags.onnxruntime and flags.avx2:
+        return "--onnxruntime can't go with --avx2: it chooses its own instructions."
     return None
 
 
@@ -119,7 +130,12 @@ def main(flags: Flags) -> None:
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         scratch, rounds = Path(name), flags.repeats
         converted = (flags.converted or scratch / "model") if flags.ctranslate2 else None
-        lineup = Lineup(subject, flags.precisions, flags.plain, flags.tuned, converted, stack)
+        optimum = {
+            peer: Installed(python, Path(f"{flags.converted or scratch / 'model'}-{peer}"))
+            for peer in OPTIMUM
+            if (python := getattr(flags, peer))
+        }
+        lineup = Lineup(subject, flags.precisions, flags.plain, flags.tuned, converted, stack, optimum)
         measures = {
             "throughput": lambda: measure_throughput(flags, lineup),
             "single": lambda: compare_single(lineup, subject.sources(min(flags.lines, SINGLE_LINES)), rounds),
