@@ -12,7 +12,10 @@ from tests.support.hardware import AVX2, BFLOAT16_AND_VNNI, GPU, TPU
 from tests.support.models import BART_LIKE, PAPER, SHALLOW, T5_LIKE, sentences
 from transformer import TransformerError
 from transformer.engine import runner
-from transformer.engine.shapes import choose_shapes
+from transformer.engine.device_model import ModelDef
+from transformer.engine.shapes import choose_shapes, default_slots
+from transformer.kernels.backend import XlaBackend
+from transformer.model.config import ModelConfig
 
 MARIAN_LIKE = replace(SHALLOW, attention_bias=True, output_bias=True, vocab_size=600)
 
@@ -114,6 +117,16 @@ def test_an_accelerator_has_fewer_pages_for_outputs_that_will_be_at_different_st
     shapes = [choose_shapes(model_def, lengths, 1, 1024, concurrent=False)[0] for lengths in (mixed, alike)]
     sizes = [(each.slots, each.source_pages, each.target_pages) for each in shapes]
     assert sizes == [(1024, 3328, 2048), (1024, 3328, 3072)]
+
+
+def test_the_batch_size_follows_the_models_size_and_an_accelerators_free_memory():
+    base, large = ModelConfig(), ModelConfig(width=2048, heads=32, decoder_layers=24)
+    cpu, gpu = XlaBackend(AVX2, "float32"), XlaBackend(GPU, "bfloat16")
+    assert default_slots(ModelDef(SHALLOW, cpu), 1) > default_slots(ModelDef(base, cpu), 1) == 128
+    assert default_slots(ModelDef(base, gpu), 4, free_bytes=20 * 10**9) == 256
+    # The large model's cache takes 50 MB for a source and an output of 128 tokens each.
+    slots = [default_slots(ModelDef(large, gpu), 1, gigabytes * 10**9) for gigabytes in (0, 8, 9, 60)]
+    assert slots == [1, 64, 64, 512]
 
 
 def test_running_out_of_memory_retries_smaller_and_is_remembered(monkeypatch, capfd):

@@ -26,17 +26,18 @@ from transformer.kernels.hardware import Hardware, hardware_of
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer, param_shapes
 from transformer.model.operations import Operations
-from transformer.parallel import compilation_cache
+from transformer.parallel import compilation_cache, hosts
 from transformer.parallel.devices import (
     PROCESS_ADVICE,
     Devices,
     align_arrays,
     check_not_forked,
     cpu_count,
+    on_this_host,
     pmap,
     replicate_read_only,
 )
-from transformer.parallel.memory import compiler_bytes, require_room
+from transformer.parallel.memory import compiler_bytes, free_device_bytes, require_room
 
 Weights = dict[str, Any]  # The keys are the parameters' paths, joined by "/".
 Multiply = Callable[[Array, Any], Array]  # It takes the inputs and a kernel.
@@ -257,6 +258,10 @@ class DeviceModel:
         """Only sharded weights may be on the devices of several hosts, which must then all make the same calls."""
         self.model_def, self._weights, self.devices = model_def.for_devices(len(devices)), weights, devices
         self.weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(weights))
+        # It is read before any cache is made, so that the batch size doesn't depend on earlier requests.
+        self.free_bytes = free_device_bytes(on_this_host(devices))
+        if model_def.is_sharded and self.free_bytes is not None:
+            self.free_bytes = min(hosts.from_all_hosts(self.free_bytes))
         require_room(self.compiler_bytes(), "compiling")
         self.scoring_tokens = model_def.backend.hardware.sizes.scoring_tokens  # Per device. Halved if memory runs out.
 

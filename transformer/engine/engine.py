@@ -222,7 +222,7 @@ class Engine:
 
     def _new_scheduler(self, key: SchedulerKey) -> Scheduler:
         beam = key.search.beam
-        slots = key.batch_size or default_slots(self.model.model_def, beam)
+        slots = key.batch_size or default_slots(self.model.model_def, beam, self.model.free_bytes)
         limit = self._limits.get(beam, BatchLimit(slots, len(self.model.devices)))
         slots = min(slots, limit.slots, SMALL_BATCH if key.express else slots)
         return Scheduler(self.model, key.search, slots, limit.devices, is_short_of_memory=beam in self._limits)

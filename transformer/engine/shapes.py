@@ -1,5 +1,6 @@
 """Chooses the compiled shapes for a set of sentences, and the order in which to start them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ MIN_OUTPUT_LENGTH = 256  # A slot can hold at least this many output tokens.
 LAST_WAVES = 3  # A wave is one sentence for each slot.
 # If the parameters don't fit in the processor's caches, a small batch is fastest on one device, which reads them once.
 MAX_CACHED_PARAMS, SMALL_BATCH = 8_000_000, 16
+SMALL_MODEL_MULTIPLE = 4  # Such a model's step is so short that it takes more rows to outweigh the fixed costs.
+# An accelerator's batch leaves room for sources and outputs of this many tokens, and for a few copies of the logits.
+PLANNED_TOKENS, LOGIT_BYTES = 128, 12
+PLANNED_MEMORY_SHARE = 0.5  # A cache that grows is held twice for a moment.
 # This keeps an accelerator busy. More tokens would only wait in pages, which every step reads.
 MAX_ENCODER_TOKENS = 4096
 # Rounds can be this long when nothing is waiting for a slot, and no other caller is waiting for a result.
@@ -92,8 +97,19 @@ def round_steps(model_def: ModelDef, concurrent: bool, refills: bool) -> int:
     return min(concurrent_steps, LONG_ROUND_STEPS) if concurrent else LONG_ROUND_STEPS
 
 
-def default_slots(model_def: ModelDef, beam: int) -> int:
-    return max(model_def.backend.hardware.sizes.decoding_rows // beam, 1)
+def default_slots(model_def: ModelDef, beam: int, free_bytes: int | None = None) -> int:
+    """`free_bytes` is the memory that an accelerator has left beside the model."""
+    config, hardware = model_def.config, model_def.backend.hardware
+    rows = hardware.sizes.decoding_rows
+    if hardware.is_cpu and _params_per_step(config) <= MAX_CACHED_PARAMS:
+        rows *= SMALL_MODEL_MULTIPLE
+    if free_bytes is not None:
+        entry = 2 * config.decoder_layers * config.heads * config.head_width
+        cache = entry * np.dtype(model_def.backend.attention_dtype).itemsize * PLANNED_TOKENS * (1 + 1 / beam)
+        fitting = PLANNED_MEMORY_SHARE * free_bytes / (cache + LOGIT_BYTES * config.vocab_size)
+        # With a power of two, a small change in the free memory seldom changes the shapes, and so the rounding.
+        rows = min(rows, 2 ** int(math.log2(max(fitting, 1))))
+    return max(rows // beam, 1)
 
 
 def choose_shapes(

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from transformer.errors import TransformerError
-from transformer.parallel.devices import cpu_count
+from transformer.parallel.devices import Devices, cpu_count
 from transformer.runtime import memory_limits
 
 MEGABYTE = 2**20
@@ -25,6 +25,12 @@ def compiler_bytes(layers: int, is_first: bool) -> int:
     threads = (4 if is_first else 1) * cpu_count()
     fixed = COMPILER_BYTES + is_first * FIRST_COMPILATION_BYTES
     return fixed + layers * COMPILER_BYTES_PER_LAYER + threads * THREAD_STACK_BYTES
+
+
+def free_device_bytes(devices: Devices) -> int | None:
+    """Return the least memory that any of the devices has left. A CPU reports none."""
+    reported = [stats for device in devices if "bytes_limit" in (stats := device.memory_stats() or {})]
+    return min((stats["bytes_limit"] - stats["bytes_in_use"] for stats in reported), default=None)
 
 
 def has_room_for(size: int) -> bool:

@@ -4,6 +4,7 @@ The settings have two parts. SearchConfig holds the few that are compiled into t
 rest as arrays, so sentences with different options can share a batch.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -111,7 +112,9 @@ def slot_settings(
     sentences: Sequence[Sentence], options: SearchOptions, max_forced: int, constrained: bool = False
 ) -> SlotSettings:
     """Build numpy arrays with one slot for each sentence."""
-    _, max_new_tokens, prefixes, seeds, free, constraints = zip(*sentences, strict=True)
+
+    def column(name: str) -> list[Any]:
+        return list(map(operator.attrgetter(name), sentences))
 
     def of_distinct(values: Sequence[tuple], convert: Callable[[tuple], tuple], dtype: type) -> Any:
         """Most sentences share these values, and converting a tuple is slow."""
@@ -123,10 +126,10 @@ def slot_settings(
         return np.full(len(sentences), value, dtype)
 
     return SlotSettings(
-        max_new_tokens=filled(max_new_tokens, np.int32),
-        forced=of_distinct(prefixes, lambda ids: (*ids, *[NO_TOKEN] * (max_forced - len(ids))), np.int32),
-        seed=of_distinct(seeds, tuple, np.uint32),
-        free=filled(free, np.int32),
+        max_new_tokens=filled(column("max_new_tokens"), np.int32),
+        forced=of_distinct(column("forced"), lambda ids: (*ids, *[NO_TOKEN] * (max_forced - len(ids))), np.int32),
+        seed=of_distinct(column("seed"), tuple, np.uint32),
+        free=filled(column("free"), np.int32),
         min_length=filled(options.min_length, np.int32),
         n_best=filled(options.n_best, np.int32),
         alpha=filled(options.alpha, np.float32),
@@ -138,7 +141,7 @@ def slot_settings(
         top_p=filled(max(options.top_p, TINY), np.float32),
         no_repeat_ngram=filled(options.no_repeat_ngram, np.int32),
         repetition_penalty=filled(options.repetition_penalty, np.float32),
-        phrases=slot_phrases(constraints) if constrained else None,
+        phrases=slot_phrases(column("constraints")) if constrained else None,
     )
 
 
