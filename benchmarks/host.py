@@ -71,10 +71,9 @@ def main(sentences: int = DEVICES * 4096 * 2, repeats: int = 5) -> None:
             gaps = [start - end for (_, end), (start, _) in itertools.pairwise(calls)]
             full_rounds.append(statistics.median(gaps[len(gaps) // 4 : len(gaps) // 2]))
             all_rounds.append(seconds / len(calls))
-    print(f"A round in which every slot is busy: {1000 * statistics.median(full_rounds[1:]):.1f} ms.")
-    print(
-        f"The mean of all {len(calls)} rounds, with queueing the request: {1000 * statistics.median(all_rounds[1:]):.1f} ms."
-    )
+    full, mean = (1000 * statistics.median(each[1:]) for each in (full_rounds, all_rounds))
+    print(f"A round in which every slot is busy: {full:.1f} ms.")
+    print(f"The mean of all {len(calls)} rounds, with queueing the request: {mean:.1f} ms.")
 
 
 if __name__ == "__main__":
