@@ -8,7 +8,7 @@ from tests.support.hardware import AVX2, GPU, VNNI
 from tests.support.models import SHALLOW, random_params, sentences
 from transformer import TransformerError
 from transformer.data.store import TokenStore
-from transformer.decoding import scoring
+from transformer.decoding import forward
 from transformer.decoding.scoring import score_pairs
 from transformer.engine.device_model import DeviceModel
 from transformer.parallel.devices import local_devices
@@ -39,20 +39,21 @@ def test_flax_checks_the_shapes_of_converted_weights(precision):
 
 def test_running_out_of_memory_scores_fewer_rows_at_once_and_is_remembered(monkeypatch, capfd):
     model = DeviceModel(SHALLOW, random_params(SHALLOW), "float32", local_devices(2), AVX2)
-    pairs, program = TokenStore.of(SOURCES * 12, TARGETS * 12), scoring.scoring_program(model.model_def, model.devices)
+    pairs = TokenStore.of(SOURCES * 24, TARGETS * 24)
+    program = forward.forward_program(forward.label_log_probs, model.model_def, model.devices)
     expected, calls, fitting = score_pairs(model, pairs), [], 2
 
     def limited(weights, batch):
         calls.append(batch.labels.shape[1])
-        # The first call fits, so that some pairs already have their scores.
-        if len(calls) > 1 and calls[-1] > fitting:
+        # The first two calls fit, so that some pairs already have their scores and others are under way.
+        if len(calls) > 2 and calls[-1] > fitting:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return program(weights, batch)
 
-    monkeypatch.setattr(scoring, "scoring_program", lambda *_: limited)
+    monkeypatch.setattr(forward, "forward_program", lambda *_: limited)
     for _ in range(2):
         np.testing.assert_allclose(score_pairs(model, pairs), expected, rtol=1e-5)
-    assert [rows for rows in calls if rows > fitting] == [8, 8, 4]
+    assert [rows for rows in calls if rows > fitting] == [8, 8, 8, 4]
     assert capfd.readouterr().err.count("Out of device memory") == 2
     fitting = 0
     with pytest.raises(TransformerError, match="40 tokens doesn't fit"):

@@ -8,7 +8,8 @@ from flax.traverse_util import flatten_dict
 
 from transformer.benchmark.lowering import AbstractModel
 from transformer.data.batching import Batch, Packed
-from transformer.decoding.scoring import MIN_ROW_LENGTH, scoring_program
+from transformer.decoding.forward import forward_program, label_log_probs
+from transformer.decoding.scoring import MIN_ROW_LENGTH
 from transformer.engine.device_model import ModelDef
 from transformer.kernels.backend import XlaBackend
 from transformer.parallel.devices import Devices
@@ -29,5 +30,5 @@ def lowered_scoring(model: AbstractModel) -> Any:
     shape = len(model.devices), model.network.backend.hardware.sizes.scoring_tokens // MIN_ROW_LENGTH, MIN_ROW_LENGTH
     ids = jax.ShapeDtypeStruct(shape, np.int32)
     batch = Batch(Packed(ids, ids, ids), Packed(ids, ids, ids), ids, jax.ShapeDtypeStruct(shape, bool))
-    program: Any = scoring_program(model.network, model.devices)
+    program: Any = forward_program(label_log_probs, model.network, model.devices)
     return program.lower(model.weights, batch)

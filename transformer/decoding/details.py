@@ -9,25 +9,16 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Float
 
-from transformer.data.batching import Batch, power_of_two
-from transformer.data.store import Sentences, TokenStore
+from transformer.decoding.alignment import Alignment, align
 from transformer.decoding.results import Decoded, Passage, Span, Token, Translation
-from transformer.decoding.scoring import forward_pairs
-from transformer.engine.device_model import DeviceModel, ModelDef, Weights
+from transformer.engine.device_model import DeviceModel
 from transformer.iterators import chunked
-from transformer.kernels.logits import NO_TOKEN
-from transformer.model.attention import Heads, dot_product_attention
-from transformer.model.masks import Mask, same_sentence
-from transformer.parallel.devices import Devices
 from transformer.text.checks import is_untranslated, numbers_differ
 from transformer.text.languages import HAN_OR_KANA
 from transformer.tokenizers.base import Tokenizer
@@ -38,9 +29,6 @@ OPENING_TOKENS = 6  # A truncated text is located among its source's tokens by t
 # Matching takes quadratic time, so it looks only this many characters past a difference, trying each in turn.
 MATCH_WINDOWS = (32, 128, 512, 2048)
 SURE_MATCH = 8  # This many equal characters in a row are assumed not to be a coincidence.
-
-MIN_ROW_LENGTH = 128  # This fits nearly any sentence, so that one compiled program serves most files.
-EPSILON = 1e-20
 
 # These thresholds were tuned on newstest2009 with t5-small and flan-t5-small, and on Tatoeba's dev set with a small
 # model. A source token's coverage is the sum of the links to it.
@@ -53,13 +41,9 @@ MAX_RUN_DEFICIT, MAX_SENTENCE_DEFICIT = 6, 2
 MIN_SENTENCE_COVERAGE, MIN_COMPARED_TOKENS = 0.4, 3
 _SENTENCE_END = re.compile(r"[.?!]\S*\s|[。？！।؟]")
 _LETTER = re.compile(rf"[^\W_{HAN_OR_KANA}]")
+_ALPHANUMERIC = re.compile(r"[^\W_]")
 
-
-class Alignment(NamedTuple):
-    """For each target token, its log-probability and how much it attends to each source token."""
-
-    log_probs: Float[np.ndarray, " target"]
-    links: Float[np.ndarray, "target source"]  # Each row sums to 1.
+TextIds = Mapping[str, list[int]]  # Each passage's text, tokenised without the prefix.
 
 
 def with_details(
@@ -70,8 +54,10 @@ def with_details(
     for chunk in chunked(lines, CHUNK_LINES):
         passages = [passage for line in chunk for passage in _passages(line)]
         alignments = iter(align(model, [each.source for each in passages], [each.output for each in passages]))
+        texts = [each.text for each in passages]
+        text_ids = dict(zip(texts, tokenizer.encode_source(texts), strict=True))
         for line in chunk:
-            yield builder.add_details(line, [next(alignments) for _ in _passages(line)])
+            yield builder.add_details(line, [next(alignments) for _ in _passages(line)], text_ids)
 
 
 class _DetailsBuilder:
@@ -81,10 +67,10 @@ class _DetailsBuilder:
         self._piece = functools.cache(tokenizer.readable_piece)
         self._leading_tokens = len(tokenizer.encode_source([""])[0]) - 1  # For example, a language token.
 
-    def add_details(self, line: Decoded, alignments: Sequence[Alignment]) -> Translation:
+    def add_details(self, line: Decoded, alignments: Sequence[Alignment], text_ids: TextIds) -> Translation:
         translation, passages = line.translation, _passages(line)
         after_tag = len(line.text) - len(self._tokenizer.split_language_tag(line.text)[1])
-        sources = _locate_tokens(line, self._source_texts, line.text, after_tag)
+        sources = _locate_tokens(line, lambda each: self._source_texts(each, text_ids), line.text, after_tag)
         outputs = _locate_tokens(line, self._output_texts, translation.text)
         tokens, omitted = [], []
         for passage, alignment, source, output in zip(passages, alignments, sources, outputs, strict=True):
@@ -116,17 +102,18 @@ class _DetailsBuilder:
         }
         return [name for name, raised in flags.items() if raised]
 
-    def _source_texts(self, passage: Passage) -> list[str]:
+    def _source_texts(self, passage: Passage, ids_by_text: TextIds) -> list[str]:
         """Return each source token's text, with "" for the prefix's tokens, which aren't in the user's line."""
         source = list(passage.source)
-        text_ids = self._tokenizer.encode_source([passage.text])[0][self._leading_tokens :]
+        text_ids = ids_by_text[passage.text][self._leading_tokens :]
         start = len(source) - len(text_ids)
         # A mismatch means that the source was truncated. The first token is skipped, since a prefix can change it.
         if source[start + 1 :] != text_ids[1:]:
             opening = text_ids[1:OPENING_TOKENS]
             starts = (index for index in range(len(source)) if source[index + 1 : index + OPENING_TOKENS] == opening)
             start = next(starts, start)
-        return [self._token_text(token) if index >= start else "" for index, token in enumerate(source)]
+        start = max(start, 0)
+        return [*[""] * start, *map(self._token_text, source[start:])]
 
     def _output_texts(self, passage: Passage) -> list[str]:
         return list(map(self._token_text, passage.output))
@@ -176,9 +163,13 @@ def token_offsets(token_texts: Sequence[str], text: str, start: int = 0) -> list
     """
     characters, token_texts = list(map(_normalize, text[start:])), list(map(_normalize, token_texts))
     offsets = [offset for offset, normalized in enumerate(characters, start) for _ in normalized]
-    by_character = _character_spans("".join(token_texts), "".join(characters))
+    decoded, original = "".join(token_texts), "".join(characters)
+    bounds = itertools.pairwise([0, *itertools.accumulate(map(len, token_texts))])
+    if decoded == original:  # Most lines need no matching.
+        return [(offsets[first], offsets[end - 1] + 1) if first < end else None for first, end in bounds]
+    by_character = _character_spans(decoded, original)
     token_spans: list[Span | None] = []
-    for first, end in itertools.pairwise([0, *itertools.accumulate(map(len, token_texts))]):
+    for first, end in bounds:
         spans = [span for span in by_character[first:end] if span]
         token_spans.append((offsets[spans[0][0]], offsets[spans[-1][1] - 1] + 1) if spans else None)
     return token_spans
@@ -245,71 +236,9 @@ def _resynchronize(decoded: str, text: str, i: int, j: int) -> list[tuple[int, i
     return runs
 
 
-def align(model: DeviceModel, sources: Sentences, targets: Sentences) -> list[Alignment]:
-    """Align each pair in one teacher-forced pass, in the same precision as decoding."""
-    lengths = [power_of_two(max(*map(len, pair), MIN_ROW_LENGTH)) for pair in zip(sources, targets, strict=True)]
-    program, alignments = _alignment_program(model.model_def, model.devices), {}
-    for length in sorted(set(lengths)):  # Pairs are bucketed by length, so a long one doesn't pad the others.
-        bucket = [index for index, row_length in enumerate(lengths) if row_length == length]
-        pairs = TokenStore.of([sources[index] for index in bucket], [targets[index] for index in bucket])
-        for position, result in forward_pairs(model, pairs, program, length):
-            trimmed = result[:, : 1 + pairs.source.lengths[position]].copy()
-            alignments[bucket[position]] = Alignment(trimmed[:, 0], trimmed[:, 1:])
-    return [alignments[index] for index in range(len(sources))]
-
-
-@functools.lru_cache(maxsize=8)
-def _alignment_program(model_def: ModelDef, devices: Devices) -> Callable[[Weights, Batch], jax.Array]:
-    def log_probs_and_links(weights: Weights, batch: Batch) -> jax.Array:
-        source, target, config = batch.source, batch.target, model_def.config
-        live, attention_inputs = (source.segments > 0) | batch.mask, []
-
-        def attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> Any:
-            attention_inputs.append((queries, keys, values))  # Fused attention never exposes its weights.
-            return model_def.backend.attention(live)(queries, keys, values, mask, scaled)
-
-        prediction: Any = model_def.bind(weights, live, attention, for_decoding=True)(source, target)
-        labels = batch.labels.reshape(-1, 1)
-        candidates = prediction.candidates(1, jnp.full_like(labels, NO_TOKEN), labels)
-        log_probs = (candidates.logits[:, -1] - candidates.log_normalizer).reshape(batch.labels.shape)
-
-        mask = Mask(same_sentence(target.segments, source.segments))
-        # Each decoder layer attends to the target, and then to the source.
-        layers = [
-            dot_product_attention(queries.astype(jnp.float32), keys, values, mask, config.scale_attention)[1]
-            for queries, keys, values in attention_inputs[config.encoder_layers + 1 :: 2]
-        ]
-        links = average_heads(layers, same_sentence(target.segments, target.segments)[:, 0])
-        # Rows are packed, so shift each token's links left until they begin at its own source.
-        columns = mask.visible[:, 0].argmax(axis=-1, keepdims=True) + jnp.arange(links.shape[-1])
-        return jnp.concatenate([log_probs[..., None], jnp.take_along_axis(links, columns, -1, mode="clip")], -1)
-
-    return model_def.cached(model_def.pmap(log_probs_and_links, devices), devices, "align")
-
-
-def average_heads(
-    layers: Sequence[Float[Array, "rows heads target source"]], same_target: Bool[Array, "rows target target"]
-) -> Float[Array, "rows target source"]:
-    """Average the heads' attention weights, favouring the heads that align. No model says which those are.
-
-    An aligning head looks at one source token, and at a different one for each word. So a head is weighted by the
-    mutual information between target and source positions within the sentence. Low layers count less, since their sharp
-    heads follow the previous token rather than the next one.
-    """
-    sentence_mean = same_target / same_target.sum(axis=-1, keepdims=True)
-    links, total = jnp.zeros(()), jnp.zeros(())
-    for depth, weights in enumerate(layers, 1):
-        marginal = jnp.einsum("rtu,rhus->rhts", sentence_mean, weights)
-        divergence = (weights * jnp.log((weights + EPSILON) / (marginal + EPSILON))).sum(axis=-1)
-        head_weights = (depth * jnp.einsum("rtu,rhu->rht", sentence_mean, divergence)) ** 2 + EPSILON
-        links += (head_weights[..., None] * weights).sum(axis=1)
-        total += head_weights.sum(axis=1)
-    return links / total[..., None]
-
-
 def word_tokens(text: str, spans: Sequence[Span | None]) -> dict[int, Span]:
     """Return the spans of the tokens that have a letter or a digit, by index. Punctuation is never an omission."""
-    return {token: span for token, span in enumerate(spans) if span and any(map(str.isalnum, text[slice(*span)]))}
+    return {token: span for token, span in enumerate(spans) if span and _ALPHANUMERIC.search(text, *span)}
 
 
 def omitted_spans(text: str, words: Sequence[Span], links: Float[np.ndarray, "output words"]) -> list[Span]:
@@ -320,16 +249,21 @@ def omitted_spans(text: str, words: Sequence[Span], links: Float[np.ndarray, "ou
     # Models differ in how sharply they attend. The self-weighted mean is the typical coverage of the translated part.
     typical = (coverage**2).sum() / coverage.sum() if coverage.any() else 1
     deficits = (1 - coverage / (LOW_COVERAGE * typical)).tolist()
-    is_omitted = np.zeros(len(words), bool)
-    for first, end in _deficit_runs(deficits):
-        is_omitted[first:end] = True
+    omitted = list(_deficit_runs(deficits))
     sentences = list(_sentence_ranges(text, words))
-    means = {first: coverage[first:end].mean() for first, end in sentences if end - first >= MIN_COMPARED_TOKENS}
+    compared = [(first, end) for first, end in sentences if end - first >= MIN_COMPARED_TOKENS]
+    means = {first: coverage[first:end].mean() for first, end in compared} if compared[1:] else {}
     min_mean = MIN_SENTENCE_COVERAGE * max(means.values(), default=0)
-    for first, end in sentences:
-        is_omitted[first:end] |= (
-            sum(deficits[first:end]) > MAX_SENTENCE_DEFICIT or means.get(first, min_mean) < min_mean
-        )
+    omitted += [
+        (first, end)
+        for first, end in sentences
+        if sum(deficits[first:end]) > MAX_SENTENCE_DEFICIT or means.get(first, min_mean) < min_mean
+    ]
+    if not omitted:
+        return []
+    is_omitted = np.zeros(len(words), bool)
+    for first, end in omitted:
+        is_omitted[first:end] = True
     edges = np.flatnonzero(np.diff(is_omitted, prepend=False, append=False)).reshape(-1, 2).tolist()
     return [_extend_to_words(text, words[first][0], words[end - 1][1]) for first, end in edges]
 

@@ -80,6 +80,11 @@ class Admitted(NamedTuple):
 
 
 class SentenceQueue:
+    _records: Records
+    _tokens: np.ndarray
+    _head: int  # The sentences before this one have left.
+    _token_ends: list[int]
+
     def __init__(self, search: SearchConfig) -> None:
         self.requests: dict[int, Request] = {}  # By number. They include those whose sentences have all left the queue.
         self._search = search

@@ -58,12 +58,16 @@ class Transformer(nn.Module):
 
     def decode(self, encoded: Vectors, source: Packed, target: Packed, dropout_seeds: DropoutSeeds = None) -> Vectors:
         """The right half of the figure, up to the output layer: a vector for each target token."""
+        x, target_mask, source_mask = self.decoder_inputs(source, target)
+        return self.decoder(x, self.decoder.read_source(encoded), target_mask, source_mask, dropout_seeds)
+
+    def decoder_inputs(self, source: Packed, target: Packed) -> tuple[Vectors, Mask, Mask]:
+        """The target's embeddings, and what each of them may see of the target and of the source."""
         length = target.tokens.shape[1]
         x = self.embedding(target.tokens, self.decoder_positions.encoding(target.positions, length))
         so_far = same_sentence(target.segments, target.segments) & not_later(length)
         target_mask = Mask(so_far, self.decoder_positions.bias(distances(length)))
-        source_mask = Mask(same_sentence(target.segments, source.segments))
-        return self.decoder(x, self.decoder.read_source(encoded), target_mask, source_mask, dropout_seeds)
+        return x, target_mask, Mask(same_sentence(target.segments, source.segments))
 
 
 def initialize(config: ModelConfig, seed: int) -> Params:
