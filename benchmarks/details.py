@@ -8,12 +8,14 @@ by how much of its own translation, made apart, is found in the pair's.
 
 import random
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import tyro
-from harness import in_turn, ratios, shown, timed
+from harness import in_turn, ratios, shown, spread, timed
 
 import transformer
 from transformer.text.languages import detect_writing_system, join_sentences
@@ -21,6 +23,8 @@ from transformer.text.languages import detect_writing_system, join_sentences
 FLAGS = ("omission", "untranslated", "numbers_differ")
 # A sentence is lost below the first recall, and kept above the second. Between them, a part of it is there.
 LOST, KEPT = 0.25, 0.6
+
+Translate = Callable[..., list[transformer.Translation]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,9 @@ class Flags:
     beam: int = 4
     lines: int = 1000
     rounds: int = 3
-    """Of timing, on a fifth of the lines."""
+    """Of timing, on a fifth of the lines, and on one line that is made to give a long output."""
+    long_tokens: int = 2048
+    only: tuple[Literal["flags", "short", "long"], ...] = ("flags", "short", "long")
 
 
 def recall(own: str, joined: str, other: str) -> float:
@@ -61,11 +67,7 @@ def report(name: str, flag: str, translations: list[transformer.Translation]) ->
     print(f"{flag:15} {marked:4} of {len(translations):4} ({marked / max(len(translations), 1):6.1%}) {name}")
 
 
-def main(flags: Flags) -> None:
-    transformer.tune_process()
-    translate = partial(transformer.load(flags.model).translate_detailed, prefix=flags.prefix, beam=flags.beam)
-
-    lines = shuffled_lines(flags.input, flags.lines)
+def report_flags(translate: Translate, lines: list[str]) -> None:
     apart = translate(lines, details=True)
     pairs = [join_sentences(pair) for pair in zip(lines[::2], lines[1::2], strict=True)]
     joined = translate(pairs, details=True, split_sentences=False)
@@ -80,12 +82,30 @@ def main(flags: Flags) -> None:
     for flag in FLAGS:
         report("ordinary lines", flag, apart)
 
-    if flags.rounds:
-        passes = {name: partial(translate, lines[::5], details=name == "with") for name in ("with", "without")}
-        turns = in_turn({name: partial(timed, work) for name, work in passes.items()}, 1 + flags.rounds)
-        # The first round compiles.
-        ratio = ratios(*([seconds for seconds, _ in each[1:]] for each in turns.values()))
-        print(f"With details, decoding takes {shown(ratio, 2)} times as long.")
+
+def report_cost(name: str, work: Translate, rounds: int) -> None:
+    passes = [partial(timed, partial(work, details=details)) for details in (True, False)]
+    results = passes[0]()[1]  # This compiles the programs of both.
+    turns = in_turn(dict(zip(("with", "without"), passes, strict=True)), rounds)
+    detailed, plain = ([seconds for seconds, _ in each] for each in turns.values())
+    tokens = sum(each.output_tokens for each in results)
+    print(
+        f"{name} ({tokens:,} tokens): {shown(spread(plain), 2)} s, and with details {shown(spread(detailed), 2)} s, "
+        f"or {shown(ratios(detailed, plain), 2)} times as long."
+    )
+
+
+def main(flags: Flags) -> None:
+    transformer.tune_process()
+    translate = partial(transformer.load(flags.model).translate_detailed, prefix=flags.prefix, beam=flags.beam)
+    lines = shuffled_lines(flags.input, flags.lines)
+    if "flags" in flags.only:
+        report_flags(translate, lines)
+    if "short" in flags.only and flags.rounds:
+        report_cost("Short outputs", partial(translate, lines[::5]), flags.rounds)
+    if "long" in flags.only and flags.rounds:
+        length = {"min_length": flags.long_tokens, "max_length": flags.long_tokens, "split_sentences": False}
+        report_cost("One long output", partial(translate, lines[:1], **length), flags.rounds)
 
 
 if __name__ == "__main__":
