@@ -52,7 +52,7 @@ class Trial(NamedTuple):
     setting: Setting
     workload: Workload
     lines: Sequence[str]
-    count: int  # Without lines, this many sentences of random tokens are decoded.
+    sentences: int  # Without lines, this many sentences of random tokens are decoded.
 
 
 def time_on_devices(settings: BenchmarkSettings) -> Sweep:
@@ -166,7 +166,7 @@ def _load(trial: Trial) -> Job:
     devices, precision = local_devices(trial.settings.devices), trial.setting.precision
     if trial.lines:
         return RealText(trial.workload.name, precision, devices, trial.lines, trial.settings.prompt)
-    return RandomTokens(replace(trial.workload, precision=precision), devices, trial.count)
+    return RandomTokens(replace(trial.workload, precision=precision), devices, trial.sentences)
 
 
 def in_own_process(function: Callable[..., Value], *arguments: Any) -> Value:
