@@ -207,7 +207,8 @@ class Rows {
     const auto add = [&](int64_t first, auto words) __attribute__((always_inline)) {
       Shorts sums[COUNT][PANEL_VECTORS] = {};
 #pragma GCC unroll 4
-      for (int64_t word = first; word < first + words; word++) {
+      for (int offset = 0; offset < words.value; offset++) {
+        const int64_t word = first + offset;
         __builtin_prefetch(prefetch + 64 * word, 0, 2);
 #pragma GCC unroll 8
         for (int row = 0; row < COUNT; row++)
