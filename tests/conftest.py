@@ -35,8 +35,9 @@ gc.set_threshold(100_000)  # Tracing makes many objects, and few cycles.
 hardware.cpu_features = frozenset
 with contextlib.redirect_stderr(io.StringIO()):  # It is said once, and no test should be the one to hear it.
     backend_selection.warn_no_native_kernels(backend_selection.OTHER_PROCESSOR)
-# A shell ignores SIGINT for background jobs, and our children would inherit that.
+# A shell ignores SIGINT for background jobs, and nohup ignores SIGHUP. Our children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session")

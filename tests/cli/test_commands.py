@@ -66,7 +66,7 @@ def test_version(cli):
         ("decode --model x --precision f", "It takes one of auto"),
         ("train --out x --steps 0", "steps can't be 0. It takes a whole number that is at least 1 and below"),
         ("train --out x --train a --valid b --valid-split 5", "not both"),
-        ("train --out x --train in\x1b[2J.tsv", "in\\x1b[2J.tsv: no such file"),
+        ("train --out x --train in\x1b[2J.tsv", "in\\x1b[2J.tsv: no file matches"),
         ("decode --model x --beam 65", "It takes a whole number that is at least 1 and at most 64."),
         ("decode --model x --top-p 2", "It takes a number that is above 0 and at most 1."),
         ("train --out x --preset huge", "huge"),

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ from transformer.errors import TransformerError
 from transformer.formats.lines import check_text
 from transformer.iterators import chunked, prefetched
 from transformer.model.network import Params, Transformer
-from transformer.parallel.devices import Devices
+from transformer.parallel.devices import PROCESS_ADVICE, Devices
 from transformer.search.state import SpecialTokens
 from transformer.settings import check_settings, flag
 from transformer.storage.folder import StoredModel
@@ -189,6 +189,9 @@ class Translator:
         write_model(Path(folder).expanduser(), self.stored(), "saved from Python")
 
     # The members below are for the rest of the package, and are not part of the public API.
+
+    def __reduce__(self) -> NoReturn:
+        raise TransformerError(f"A loaded model can't be pickled, or sent to another process. {PROCESS_ADVICE}")
 
     @functools.cached_property
     def scoring_model(self) -> DeviceModel:

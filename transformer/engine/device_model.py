@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 
-from transformer.errors import TransformerError
 from transformer.kernels.accelerator import decoding
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.backend_selection import decoding_backend
@@ -28,7 +27,6 @@ from transformer.model.network import Params, Transformer, param_shapes
 from transformer.model.operations import Operations
 from transformer.parallel import compilation_cache, hosts
 from transformer.parallel.devices import (
-    PROCESS_ADVICE,
     Devices,
     align_arrays,
     check_not_forked,
@@ -264,9 +262,6 @@ class DeviceModel:
             self.free_bytes = min(hosts.from_all_hosts(self.free_bytes))
         require_room(self.compiler_bytes(), "compiling")
         self.scoring_tokens = model_def.backend.hardware.sizes.scoring_tokens  # Per device. Halved if memory runs out.
-
-    def __reduce__(self) -> NoReturn:
-        raise TransformerError(f"A loaded model can't be pickled, or sent to another process. {PROCESS_ADVICE}")
 
     @property
     def weights(self) -> Weights:
