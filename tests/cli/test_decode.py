@@ -123,7 +123,7 @@ def test_a_pipe_is_answered_line_by_line_and_ctrl_c_is_quiet(run_folder, model):
             assert child.stdout.readline() == model.translate([line])[0] + "\n"
         child.send_signal(signal.SIGINT)
         assert child.wait(30) == 128 + signal.SIGINT
-        assert len(child.stderr.read().splitlines()) == 1  # The one line says which checkpoint was used.
+        assert len(child.stderr.read().splitlines()) == 2  # They name the checkpoint and the task.
 
 
 @pytest.mark.slow
@@ -132,7 +132,7 @@ def test_a_closed_pipe_is_a_quiet_end(run_folder, tmp_path):
         child.stdout.readline()
         child.stdout.close()
         assert child.wait(60) == 0
-        assert len(child.stderr.read().splitlines()) == 1
+        assert len(child.stderr.read().splitlines()) == 2
 
 
 @pytest.mark.slow

@@ -131,7 +131,7 @@ def test_the_commands_take_the_languages(folder, nllb, cli, tmp_path, monkeypatc
     assert cli(*decode, *FLAGS)[0] == 0
     status, _, stderr = cli(*decode, *FLAGS[:3], "fr")
     assert (status, "these have changed: target language." in stderr) == (2, True)
-    assert "Resuming after line 2" in cli(*decode, *FLAGS[:3], "deu_Latn")[2]
+    assert "Resuming after line 3" in cli(*decode, *FLAGS[:3], "deu_Latn")[2]
     assert output.read_text("utf-8").splitlines() == nllb.translate(LINES, **GERMAN, **SHORT)
 
     scores = list(map(float, cli("score", *model, "--input", pairs, *FLAGS)[1].split()))

@@ -6,6 +6,7 @@ import transformer
 from tests.support.hardware import GPU
 from tests.support.runs import SOURCES, write_lines
 from transformer.decoding import files, translator
+from transformer.decoding.results import one_line
 from transformer.decoding.pipeline import Pipeline
 
 LINES = SOURCES[:1] * 15
@@ -48,7 +49,7 @@ def test_a_sampled_file_resumes_on_another_number_of_gpus(cli, run_folder, tmp_p
 
     windows.clear()
     model = transformer.load(run_folder, precision="float32", devices=3)
-    assert model.translate(LINES, temperature=3, batch_size=1) == whole
+    assert list(map(one_line, model.translate(LINES, temperature=3, batch_size=1))) == whole
     assert windows == [(0, 6), (6, 6), (12, 3)]
 
 

@@ -183,10 +183,11 @@ def test_a_forced_start_follows_the_first_token_that_nothing_forces(tmp_path):
 def test_a_summarizer_that_is_fine_tuned_to_translate_drops_its_generation_settings(tmp_path, capfd):
     folder = fairseq.write_folder("bart", tmp_path / "bart", min_length=56, max_length=60, length_penalty=2.0)
     pairs = [(LONG, "Too long."), *((line, line.upper()) for line in SOURCES[:20])]
-    transformer.train({"out": tmp_path / "run", "init_from": folder, "steps": 2, "devices": 1}, pairs=pairs)
+    settings = {"out": tmp_path / "run", "init_from": folder, "steps": 2, "devices": 1, "task": "translate"}
+    transformer.train(settings, pairs=pairs)
     stderr = capfd.readouterr().err
     assert "longer than 100 tokens" in stderr
-    assert "don't look like summaries" in stderr
+    assert "won't use the initial model's settings for the length of a summary" in stderr
     before, tuned = read_model(folder), transformer.load(tmp_path / "run", precision="float32", devices=1)
     moved = jax.tree.map(lambda old, new: np.abs(np.asarray(old) - new).max(), before.params, tuned.params)
     assert 0 < min(moved["decoder_positions"]["table"], moved["encoder"]["embedding_norm"]["scale"]) < 1e-3

@@ -17,13 +17,13 @@ from transformer import TransformerError
 from transformer.engine import runner
 from transformer.parallel import memory
 
-# After loading, the limit is lowered until it leaves 4 MB beside the compiler's share.
+# After loading, the limit is lowered until it leaves 8 MB beside the compiler's share. One sentence needs 4.
 DECODE_WITH_LITTLE_ROOM = """
 import pathlib, re, resource, sys, transformer
 transformer.tune_process()
 model = transformer.load(sys.argv[1])
 used = 1024 * int(re.search(r"VmData:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-resource.setrlimit(resource.RLIMIT_DATA, [used + model.device_model.compiler_bytes() + 4 * 2**20] * 2)
+resource.setrlimit(resource.RLIMIT_DATA, [used + model.device_model.compiler_bytes() + 8 * 2**20] * 2)
 print(len(model.translate(sys.argv[2:], beam=64, batch_size=64, min_length=130, max_length=130)))
 """
 

@@ -9,9 +9,9 @@ import jax
 def programs_made():
     made = []
 
-    def listen(event, *_, **__):
+    def listen(event, *_, **details):
         if event.endswith("jaxpr_to_mlir_module_duration"):
-            made.append(event)
+            made.append(details.get("fun_name", event))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:

@@ -199,6 +199,7 @@ class Engine:
         """A second batch takes more memory, so there is none where the caller or the memory has set a limit."""
         short = [request for request in requests if len(request.sentences) <= SMALL_BATCH]
         if short and key.batch_size is None and key.search.beam not in self._limits:
+            self._schedulers[key].remove([request.number for request in short])
             with self._changed:
                 self._requests |= dict.fromkeys(short, key._replace(express=True))
 

@@ -60,7 +60,7 @@ class Scheduler:
         before, self._queue.requests = self._queue.requests, {request.number: request for request in requests}
         ended = before.keys() - self._queue.requests.keys()
         if aborted := [number for number in ended if len(before[number].results) < len(before[number].sentences)]:
-            self._remove(aborted)
+            self.remove(aborted)
         if new := [request for request in requests if request.number not in before]:
             self._add(new, concurrent)
         runner = self._grow_if_full()
@@ -86,7 +86,8 @@ class Scheduler:
             results.store(self._queue.requests)
         return results is not None
 
-    def _remove(self, numbers: list[int]) -> None:
+    def remove(self, numbers: list[int]) -> None:
+        """Drop these requests' sentences, wherever they are."""
         self._unstored = None  # Results are held back only for a lone request, which is therefore one of these.
         self._queue.remove(numbers)
         if self._runner is not None:

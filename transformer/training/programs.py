@@ -114,8 +114,14 @@ class ShardedStep:
         """Several hosts can lower pmap only from real arrays, but the update from shapes too."""
         lowered, shapes = self._gradients.lower(params, frozen, step_batch, stop), self._shapes
         metrics = jax.tree.map(lambda like: jax.ShapeDtypeStruct((), like.dtype), lowered.out_info[1])
-        arguments = self._params.stacked_shapes(shapes.params), self._state.global_shapes(shapes.optimizer)
-        update = self._update.lower(*arguments, *self._state.stacked_shapes((shapes.params, metrics)), factor)
+
+        def placed(layout: Layout, tree: Any) -> Any:
+            """Without their shardings, the shapes would differ from the real arrays, which would compile again."""
+            shaped = layout.stacked_shapes(tree)
+            return jax.tree.map(lambda like, where: like.update(sharding=where), shaped, layout.shardings(tree))
+
+        arguments = placed(self._params, shapes.params), self._state.global_shapes(shapes.optimizer)
+        update = self._update.lower(*arguments, *placed(self._state, (shapes.params, metrics)), factor)
         return ProgramPair(lowered, update, self._state.device_bytes(shapes.optimizer))
 
     def _apply(

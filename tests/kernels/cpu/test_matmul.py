@@ -88,7 +88,12 @@ def test_the_largest_bytes_do_not_saturate(backend):
     rows, inputs, outputs = SHAPES[-1]
     x, kernel = np.ones((rows, inputs), np.float32), np.ones((outputs, inputs), np.float32)
     x[::2], kernel[::2] = -1, -1
-    np.testing.assert_allclose(matmul(backend, x, kernel), x @ kernel.T, rtol=1e-4)
+    weight = 1
+    if backend.precision == "int8":  # It is rounded to the largest integer that the instruction set's sums allow.
+        packed = backend.convert_kernel(kernel)
+        weight = packed.values[0, 0, 1, 0] * packed.output_scale[1] * packed.input_scale[0]
+        assert abs(weight - 1) < 0.04
+    np.testing.assert_allclose(matmul(backend, x, kernel), weight * x @ kernel.T, rtol=1e-4)
 
 
 @pytest.mark.parametrize("number", [np.nan, np.inf, -np.inf])
