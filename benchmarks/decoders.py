@@ -104,7 +104,10 @@ class CTranslate2(Decoder):
 
     def decode(self, lines: Sequence[str], beam: int, batch: int | None) -> list[Output]:
         pieces = [each.tokens for each in self.tokenizer.encode_batch([self.prefix + line for line in lines])]
-        settings: dict[str, Any] = {"max_decoding_length": _cap(max(map(len, pieces))), "length_penalty": self.alpha}
+        settings: dict[str, Any] = {
+            "max_decoding_length": output_cap(max(map(len, pieces))),
+            "length_penalty": self.alpha,
+        }
         if self.summarises:
             settings = CTRANSLATE2_SUMMARY | {"target_prefix": [["<s>"]] * len(pieces)}
         found = self.model.translate_batch(pieces, beam_size=beam, max_batch_size=batch or 0, **settings)
@@ -137,7 +140,9 @@ class Transformers(Decoder):
         for start in range(0, len(order), batch or 1):
             chosen = order[start : start + (batch or 1)]
             inputs = tokenizer([self.prefix + lines[index] for index in chosen], padding=True, return_tensors="pt")
-            settings = TRANSFORMERS_SUMMARY if self.summarises else {"max_new_tokens": _cap(inputs.input_ids.shape[1])}
+            settings = (
+                TRANSFORMERS_SUMMARY if self.summarises else {"max_new_tokens": output_cap(inputs.input_ids.shape[1])}
+            )
             max_new_tokens = settings["max_new_tokens"]
             outputs = self.model.generate(**inputs, **settings, **search)[:, 1:].tolist()
             for index, ids in zip(chosen, outputs, strict=True):
@@ -235,7 +240,7 @@ def _turn_off_telemetry() -> None:
     sys.modules["openvino_telemetry"] = None  # Older releases have no variable for it, but all go on without it.
 
 
-def _cap(longest_source: int) -> int:
+def output_cap(longest_source: int) -> int:
     """About ours. With more, one output that loops would keep a peer's nearly empty batch going."""
     return min(2 * longest_source + LENGTH_MARGIN, MAX_TOKENS)
 

@@ -1,9 +1,10 @@
-"""Scoring and `encode` beside CTranslate2, from text to numbers.
+"""Scoring, `encode`, sampling, n-best and glossaries beside CTranslate2, from text to results.
 
 python benchmarks/features.py --data data/newstest2014
 
 Each peer is timed at its best batch size and division of the cores. The last column is the distance of its numbers from
-ours in float32: the mean difference of a pair's score, or the relative difference of the encoder's output.
+ours in float32: the mean difference of a pair's score, or the relative difference of the encoder's output. For a search,
+it is the relative difference in the number of output tokens. The peer has no glossaries, so it decodes without one.
 """
 
 import contextlib
@@ -13,10 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import tyro
+from decoders import output_cap
 from harness import CORES, in_turn, ratios, shown, spread, timed, write_results
 from subject import T5_SMALL, Subject
 from workers import Worker, in_own_process
@@ -28,7 +30,16 @@ TUNING_STRIDE = 3  # A peer's settings are tried on every third line.
 OURS = "ours auto"
 
 Pairs = list[tuple[str, str]]
-Feature = Literal["score", "encode"]
+Feature = Literal["score", "encode", "sample", "top_k", "top_p", "n_best", "glossary"]
+GLOSSARY = {"people": "Menschen", "government": "Regierung", "police": "Polizei", "company": "Firma", "city": "Stadt"}
+# Each search, as we and as CTranslate2 spell it.
+SEARCHES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "sample": ({"temperature": 0.7}, {"sampling_temperature": 0.7, "sampling_topk": 0}),
+    "top_k": ({"top_k": 10}, {"sampling_topk": 10}),
+    "top_p": ({"top_p": 0.9}, {"sampling_topp": 0.9, "sampling_topk": 0}),
+    "n_best": ({"beam": 4, "n_best": 4}, {"beam_size": 4, "num_hypotheses": 4}),
+    "glossary": ({"beam": 4, "glossary": GLOSSARY}, {"beam_size": 4}),
+}
 
 
 @dataclass(frozen=True)
@@ -38,7 +49,7 @@ class Flags:
     model: str = T5_SMALL
     """A T5 on the hub, or the folder of one of our runs. CTranslate2 gets the encoder alone only from the hub."""
     languages: tuple[str, str] = ("en", "de")
-    only: tuple[Feature, ...] = ("score", "encode")
+    only: tuple[Feature, ...] = get_args(Feature)
     lines: int = 200
     rounds: int = 3
     output: Path | None = None
@@ -46,14 +57,15 @@ class Flags:
 
 
 class Toolkit:
-    """It has a method for each feature, which takes the pairs and a batch size in tokens."""
+    """It has the methods score, encode and search, which take the pairs and a batch size in tokens."""
 
     def __init__(self, subject: Subject) -> None:
         transformer.tune_process()
         self.prefix = subject.prefix
 
     def time(self, feature: Feature, pairs: Pairs, batch: int | None) -> tuple[float, Any]:
-        return timed(lambda: getattr(self, feature)(pairs, batch))
+        work = partial(self.search, feature) if feature in SEARCHES else getattr(self, feature)
+        return timed(lambda: work(pairs, batch))
 
 
 class Ours(Toolkit):
@@ -67,6 +79,12 @@ class Ours(Toolkit):
     def encode(self, pairs: Pairs, _: None) -> list[np.ndarray]:
         return self.model.encode([source for source, _ in pairs], prefix=self.prefix)
 
+    def search(self, feature: Feature, pairs: Pairs, _: None) -> int:
+        found = self.model.translate_detailed(
+            [source for source, _ in pairs], prefix=self.prefix, **SEARCHES[feature][0]
+        )
+        return sum(each.output_tokens for each in found)
+
 
 class CTranslate2(Toolkit):
     def __init__(self, subject: Subject, feature: Feature, folder: Path, precision: str, replicas: int) -> None:
@@ -76,7 +94,7 @@ class CTranslate2(Toolkit):
 
         self.tokenizer, self.replicas = Tokenizer.from_file(str(folder / "tokenizer.json")), replicas
         threads = {"inter_threads": replicas, "intra_threads": CORES // replicas}
-        self.model = (Translator if feature == "score" else Encoder)(str(folder), compute_type=precision, **threads)
+        self.model = (Encoder if feature == "encode" else Translator)(str(folder), compute_type=precision, **threads)
 
     def score(self, pairs: Pairs, batch: int) -> list[float]:
         sources = [each.tokens for each in self._sources(pairs)]
@@ -102,6 +120,15 @@ class CTranslate2(Toolkit):
         with ThreadPoolExecutor(self.replicas) as pool:
             found = dict(itertools.chain.from_iterable(pool.map(encode_batch, batches)))
         return [found[index] for index in range(len(sources))]
+
+    def search(self, feature: Feature, pairs: Pairs, batch: int) -> int:
+        sources = [each.tokens for each in self._sources(pairs)]
+        settings = {"beam_size": 1, "max_decoding_length": output_cap(max(map(len, sources)))} | SEARCHES[feature][1]
+        found = self.model.translate_batch(sources, max_batch_size=batch, batch_type="tokens", **settings)
+        self.tokenizer.decode_batch(
+            [list(map(self.tokenizer.token_to_id, one)) for each in found for one in each.hypotheses]
+        )
+        return sum(len(each.hypotheses[0]) + 1 for each in found)
 
     def _sources(self, pairs: Pairs) -> list[Any]:
         return self.tokenizer.encode_batch([self.prefix + source for source, _ in pairs])
@@ -135,6 +162,8 @@ def best_peer(workers: dict[int, Worker], feature: Feature, sample: Pairs) -> tu
 
 
 def distance(feature: Feature, found: Any, expected: Any) -> float:
+    if feature in SEARCHES:
+        return abs(found / expected - 1)
     if feature == "score":
         return float(np.abs(np.subtract(found, expected)).mean())
     found, expected = np.concatenate(found), np.concatenate(expected)
@@ -144,15 +173,15 @@ def distance(feature: Feature, found: Any, expected: Any) -> float:
 def compare(subject: Subject, feature: Feature, pairs: Pairs, rounds: int) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         passes = {}
-        for precision in ("auto", "int8"):
+        for precision in ("auto",) if feature in SEARCHES else ("auto", "int8"):
             worker = stack.enter_context(Worker("features.Ours", subject, precision))
             passes[f"ours {precision}"] = partial(worker.call, "time", feature, pairs, None)
             passes[f"ours {precision}"]()  # This compiles.
-        if feature == "score" or not subject.is_run:
+        if feature != "encode" or not subject.is_run:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
-            converter = "decoders.convert_for_ctranslate2" if feature == "score" else "features.convert_encoder"
+            converter = "features.convert_encoder" if feature == "encode" else "decoders.convert_for_ctranslate2"
             in_own_process(converter, subject, folder)
-            for precision in ("int8", "float32"):
+            for precision in ("int8",) if feature in SEARCHES else ("int8", "float32"):
                 start = partial(Worker, "features.CTranslate2", subject, feature, folder, precision)
                 workers = {replicas: stack.enter_context(start(replicas)) for replicas in sorted({1, CORES})}
                 replicas, batch = best_peer(workers, feature, pairs[::TUNING_STRIDE])

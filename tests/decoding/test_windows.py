@@ -6,8 +6,8 @@ import transformer
 from tests.support.hardware import GPU
 from tests.support.runs import SOURCES, write_lines
 from transformer.decoding import files, translator
-from transformer.decoding.results import one_line
 from transformer.decoding.pipeline import Pipeline
+from transformer.decoding.results import one_line
 
 LINES = SOURCES[:1] * 15
 

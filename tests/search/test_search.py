@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import log_softmax
+from scipy.stats import chisquare
 
 from transformer.decoding.options import DecodeOptions
 from transformer.kernels.logits import StoredLogits
-from transformer.search.greedy import top_p_filter
+from transformer.search.greedy import sample
 from transformer.search.loop import DecoderFunctions, run_scans
 from transformer.search.state import SearchConfig, Sentence, SpecialTokens, new_slots, slot_settings
 
@@ -242,7 +243,14 @@ def test_a_forced_end_is_left_out_unless_the_model_chose_it(options):
     assert {tokens[-1] == END for tokens in free if len(tokens) == 3} == {False, True}
 
 
-def test_top_p_equals_sorting():
-    logits = 3 * np.random.default_rng(0).standard_normal((20, 500)).astype(np.float32)
-    needed = (np.cumsum(-np.sort(-np.exp(log_softmax(logits, axis=1))), axis=1) < 0.9).sum(axis=1) + 1
-    np.testing.assert_array_equal(np.isfinite(jax.jit(top_p_filter)(logits, np.full(20, 0.9))).sum(axis=1), needed)
+@pytest.mark.parametrize("top_p", [None, 1, 0.9, 0.3, 1e-9])
+def test_samples_follow_the_nucleus_that_sorting_finds(top_p):
+    draws, weights = 20_000, np.exp(np.random.default_rng(0).standard_normal(300)).astype(np.float32)
+    order, expected = np.argsort(-weights), weights.astype(np.float64)
+    expected[order[np.cumsum(expected[order]) - expected[order] >= (top_p or 1) * expected.sum()]] = 0
+    seeds, masses = jax.random.split(jax.random.key(0), draws), top_p and np.full(draws, top_p, np.float32)
+    counts = np.bincount(jax.jit(sample)(seeds, np.tile(weights, (draws, 1)), masses), minlength=len(weights))
+    assert not counts[expected == 0].any()
+    assert (
+        top_p == 1e-9 or chisquare(counts[expected > 0], draws * expected[expected > 0] / expected.sum()).pvalue > 1e-3
+    )

@@ -117,7 +117,9 @@ class Translator:
         )
         size = WINDOW_LINES * self.window_multiple
         windows = zip(itertools.count(0, size), chunked(paired, size), strict=False)
-        decoded = self.decode_windows(windows, lambda window: (window[0], _runs(window[1])))
+        # Another thread may read ahead only in a collection. Reading an iterator runs the caller's code.
+        read_ahead = isinstance(lines, list | tuple) and len(lines) > size and not any(map(_is_list, options.values()))
+        decoded = self.decode_windows(windows, lambda window: (window[0], _runs(window[1])), read_ahead)
         return (translation for _, translations in decoded for translation in translations)
 
     def score(

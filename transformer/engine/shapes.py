@@ -18,7 +18,7 @@ MIN_OUTPUT_LENGTH = 256  # A slot can hold at least this many output tokens.
 LAST_WAVES = 3  # A wave is one sentence for each slot.
 # If the parameters don't fit in the processor's caches, a small batch is fastest on one device, which reads them once.
 MAX_CACHED_PARAMS, SMALL_BATCH = 8_000_000, 16
-SMALL_MODEL_MULTIPLE = 4  # Such a model's step is so short that it takes more rows to outweigh the fixed costs.
+SMALL_MODEL_MULTIPLE = 2  # Such a model's step is so short that it takes more rows to outweigh the fixed costs.
 # An accelerator's batch leaves room for sources and outputs of this many tokens, and for a few copies of the logits.
 PLANNED_TOKENS, LOGIT_BYTES = 128, 12
 PLANNED_MEMORY_SHARE = 0.5  # A cache that grows is held twice for a moment.

@@ -12,12 +12,15 @@ from transformer.data.batching import RowShape
 from transformer.data.store import TokenStore
 from transformer.model.network import Params, initialize
 from transformer.parallel.devices import Devices, local_span, on_this_host, replicate_read_only, shard_by_device
+from transformer.runtime import release_freed_memory
 from transformer.storage.arrays import Padded
 from transformer.storage.params import FlatParams, merge_params
 from transformer.training.memory import MemoryFit, fit_compiled
 from transformer.training.optimizer import FlatState, initial_state
 from transformer.training.programs import layouts, state_shapes, step_program
 from transformer.training.step import StepBatch, StepMetrics, StepSettings
+
+LARGE_STEP_BYTES = 2**30
 
 
 class OnDevices(NamedTuple):
@@ -59,6 +62,7 @@ class TrainState:
             self._params = self._layout.place(params, self._shapes.params)
         state = self._initial_state() if state is None else state
         self._state = state if settings.shards_state else self._state_layout.to_host_local(state)
+        self._has_large_scratch = False
         self._frozen = jax.tree.map(self._put_frozen, frozen or {}, self._shapes.frozen)
 
     def _initial_state(self) -> FlatState:
@@ -95,7 +99,9 @@ class TrainState:
             empty = self.put_batch(TokenStore.of([], []), [[]] * rows, shape, np.zeros(rows, np.uint32), count)
             return program.lower(*self._arguments(empty, 1.0, 0)).compile()
 
-        return fit_compiled(compiled, self.settings, self.devices, rows, shape, limit_bytes, accumulate)
+        fit = fit_compiled(compiled, self.settings, self.devices, rows, shape, limit_bytes, accumulate)
+        self._has_large_scratch = fit.bytes > LARGE_STEP_BYTES
+        return fit
 
     def step(self, step_batch: StepBatch, schedule_factor: float, stop: int = 0) -> StepMetrics:
         """Dispatch a step. Reading the metrics waits for it. If either fails, the state is lost."""
@@ -104,6 +110,9 @@ class TrainState:
         if self.settings.backend.hardware.is_cpu:
             jax.block_until_ready(jax.tree.leaves(self._params)[0])
         self._params, self._state, metrics = program(*self._arguments(step_batch, schedule_factor, stop))
+        if self._has_large_scratch:
+            # glibc often can't reuse the last step's aligned block for this step's, and would keep both in memory.
+            release_freed_memory()
         return metrics
 
     def _arguments(self, step_batch: StepBatch, schedule_factor: float, stop: int) -> tuple[Any, ...]:
