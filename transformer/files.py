@@ -93,10 +93,11 @@ def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def atomic_writer(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
+def atomic_writer(path: Path, like: Path | None = None, partial: Path | None = None) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once it is complete. A crash leaves either the old contents or the new.
 
-    The file has the permissions of `like`, or by default those of the file that it replaces.
+    The file has the permissions of `like`, or by default those of the file that it replaces. Until it is complete, it
+    is at `partial`, which by default is a hidden name beside `path`.
     """
     if buckets.is_bucket(path):
         with os_errors_for(path), temporary_folder() as folder:
@@ -104,7 +105,8 @@ def atomic_writer(path: Path, like: Path | None = None) -> Iterator[BinaryIO]:
                 yield file
             buckets.upload(folder / path.name, path)
         return
-    with os_errors_for(path), _temporary(sidecar_path(path, f"{os.urandom(6).hex()}.partial")) as partial:
+    partial = partial or sidecar_path(path, f"{os.urandom(6).hex()}.partial")
+    with os_errors_for(path), _temporary(partial):
         with open(partial, "xb", opener=_opener_like(like or path)) as file:
             yield file
             file.flush()

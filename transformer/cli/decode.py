@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, fields
 from typing import Annotated, Any, Literal
@@ -13,6 +14,7 @@ from transformer.decoding.options import GENERATION_NAMES, SAMPLING, DecodeOptio
 from transformer.errors import TransformerError
 from transformer.formats.detect import read_pairs
 from transformer.formats.names import prompt_languages
+from transformer.formats.paths import is_folder, is_pattern
 from transformer.settings import File
 
 Column = Annotated[str, "COLUMN"]
@@ -21,7 +23,7 @@ OPTIONS = [field.name for field in fields(DecodeOptions)]
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeFlags(ModelFlags, FileOptions, InputFlags, PromptFlags, DecodeOptions):  # type: ignore[misc]
-    """Translate each line of the input, or each text of a table or document."""
+    """Translate each line of the input, each text of a table or document, or each file of a folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +45,23 @@ class ScoreFlags(InputFlags, ModelFlags, PromptFlags):
 def decode(arguments: Sequence[str]) -> None:
     settings = parse(DecodeFlags, "decode", arguments, default_or_models)
     flags = DecodeFlags(**settings)
-    decode_file(
-        flags, flags.encoding, decode_options(settings), flags.precision, flags.load, stored_template(flags.model)
-    )
+    how = flags.encoding, decode_options(settings), flags.precision, flags.load, stored_template(flags.model)
+    if not names_folder(flags):
+        return decode_file(flags, *how)
+    from transformer.decoding.folders import FolderJob
+
+    job = FolderJob(flags, *how)
+    if flags.ray:
+        from transformer.decoding.ray_workers import decode_with_ray
+
+        return decode_with_ray(job, flags.ray)
+    job.decode()
+
+
+def names_folder(files: FileOptions) -> bool:
+    """Whether the output is a folder. It is one for several files or several workers, and if its name says so."""
+    has_several = is_pattern(files.input) or is_folder(files.input) or files.ray or files.shard == "auto"
+    return bool(has_several) or files.output.endswith(("/", os.sep)) or os.path.isdir(files.output)
 
 
 def score(arguments: Sequence[str]) -> None:

@@ -59,9 +59,9 @@ class FileOptions:
     """Input and output"""
 
     input: File = STDIN
-    """Lines of text, a table or a document. - is standard input."""
+    """Lines of text, a table or a document, or a folder or a quoted pattern of them. - is standard input."""
     output: File = STDOUT
-    """The output file. Its suffix chooses its format and its compression. - is standard output."""
+    """A file, whose suffix chooses its format and its compression, or a folder. - is standard output."""
     columns: tuple[Annotated[str, "COLUMN"], ...] | None = None
     """The columns to translate in a table, such as CSV or JSON Lines. The default is its one column of text."""
     source_template: Annotated[str, "TEMPLATE"] | None = None
@@ -71,9 +71,11 @@ class FileOptions:
     keep_format: bool | None = None
     """Write the input's own format, whatever the output's name. --no-keep-format always writes plain lines."""
     resume: bool = False
-    """Continue an interrupted --output."""
-    shard: Annotated[str, "I/N"] | None = None
-    """Decode only the Ith of N consecutive parts of --input, counting from 1."""
+    """Continue an interrupted output file. An output folder is always continued."""
+    shard: Annotated[str, "I/N|auto"] | None = None
+    """Decode only the Ith of N parts of --input, counting from 1. auto takes I and N from Slurm."""
+    ray: Annotated[str, "local|ADDRESS"] | None = None
+    """Decode into a folder with one Ray worker for each GPU, or for each node if there are no GPUs."""
 
 
 class FlagCounts:
@@ -162,16 +164,15 @@ def decode_file(
     stored_template: str | None = None,
 ) -> None:
     """An input file is read to its end before the model is loaded, so that its errors are reported at once."""
-    from transformer.data.tasks import task_of_prefix  # It is imported late, so that --help is quick.
-
     if files.output != STDOUT:
         check_destination(files.output, files.input)
-    task = options.get("task") or task_of_prefix(options.get("prefix") or "")
-    reading = read_options(files.source_template, task, stored_template)
-    source_language, _ = prompt_languages(options)
-    reading = replace(reading, languages=(source_language, None), joins_sentences=options.get("split_sentences", True))
+    reading = reading_options(files, options, stored_template)
     files = _resolve_format(files, encoding, reading)
-    _check_options(files, options)
+    check_options(files, options)
+    if (files.resume or files.shard) and is_stream(files.input):
+        raise TransformerError("--resume and --shard need a file for --input.")
+    if files.resume and files.output == STDOUT:
+        raise TransformerError("--resume needs a file for --output.")
     source = _open_input(files, encoding, reading)
     destination = _find_destination(files, source.format)
     draft, previous = destination.draft, destination.previous
@@ -196,13 +197,18 @@ def decode_file(
     note("\n".join([*source.rows.warnings(), str(summary)]))
 
 
+def reading_options(files: FileOptions, options: dict[str, Any], stored_template: str | None) -> ReadOptions:
+    from transformer.data.tasks import task_of_prefix  # It is imported late, so that --help is quick.
+
+    task = options.get("task") or task_of_prefix(options.get("prefix") or "")
+    reading = read_options(files.source_template, task, stored_template)
+    source_language, _ = prompt_languages(options)
+    return replace(reading, languages=(source_language, None), joins_sentences=options.get("split_sentences", True))
+
+
 def _resolve_format(files: FileOptions, encoding: str | None, reading: ReadOptions) -> FileOptions:
     """Return the options with `format` set if the output is one line for each row, and None if it has entries."""
     suffix = output_suffix(files.output)
-    if files.format and files.keep_format:
-        raise TransformerError(
-            f"--format {files.format} can't go with --keep-format, which writes the input's own format."
-        )
     if files.keep_format is False:
         return replace(files, format=files.format or "text")
     if files.format == "jsonl" and suffix in FORMATS and suffix not in (*JsonLines.suffixes, ".json"):
@@ -217,7 +223,11 @@ def _resolve_format(files: FileOptions, encoding: str | None, reading: ReadOptio
     return replace(files, format=None if has_entries else "text")
 
 
-def _check_options(files: FileOptions, options: dict[str, Any]) -> None:
+def check_options(files: FileOptions, options: dict[str, Any]) -> None:
+    if files.format and files.keep_format:
+        raise TransformerError(
+            f"--format {files.format} can't go with --keep-format, which writes the input's own format."
+        )
     if files.keep_format and options.get("n_best", 1) > 1:
         raise TransformerError("--n-best can't go with --keep-format, which has room for one translation.")
     if options.get("n_best", 1) > 1 and files.format != "jsonl":
@@ -228,10 +238,6 @@ def _check_options(files: FileOptions, options: dict[str, Any]) -> None:
         raise TransformerError(
             "Several --columns need a table as --output, such as a .csv or .jsonl file, and no --format."
         )
-    if (files.resume or files.shard) and is_stream(files.input):
-        raise TransformerError("--resume and --shard need a file for --input.")
-    if files.resume and files.output == STDOUT:
-        raise TransformerError("--resume needs a file for --output.")
 
 
 def _open_input(files: FileOptions, encoding: str | None, reading: ReadOptions) -> _Input:
@@ -276,18 +282,24 @@ def _input_settings(files: FileOptions, encoding: str | None) -> dict[str, Any]:
     }
 
 
-def _shard_range(shard: str | None, rows: int) -> tuple[int, int]:
-    """The number of rows before the shard, and the number in it."""
+def parse_shard(shard: str | None) -> tuple[int, int]:
     match = re.fullmatch(r"(\d+)/(\d+)", shard or "1/1")
     index, count = map(int, match.groups()) if match else (0, 0)
     if not 1 <= index <= count:
-        raise TransformerError(f"--shard can't be {shard}. Give I/N, with I from 1 to N, as in 2/8.")
+        raise TransformerError(f"--shard can't be {shard}. Give auto, or I/N with I from 1 to N, as in 2/8.")
+    return index, count
+
+
+def _shard_range(shard: str | None, rows: int) -> tuple[int, int]:
+    """The number of rows before the shard, and the number in it."""
+    index, count = parse_shard(shard)
     start = rows * (index - 1) // count
     return start, rows * index // count - start
 
 
 def _find_destination(files: FileOptions, file_format: Format | None) -> _Destination:
-    is_written_whole = is_compressed(files.output) or (file_format and not file_format.appendable)
+    # Shards are joined by other programs, which can't tell a partial one from a whole one.
+    is_written_whole = files.shard or is_compressed(files.output) or (file_format and not file_format.appendable)
     draft = Draft(files.output) if is_written_whole and can_be_replaced(files.output) else None
     is_finished = bool(files.resume and draft and draft.was_finished())
     path = draft.path if draft and not is_finished else Path(files.output)
@@ -352,10 +364,10 @@ def _decode_lines(
 
     for window, translations in model.decode_windows(windows, lines_of, read_ahead=True):
         for number, translation in enumerate(translations, window[0][0] + 1):
-            yield DecodedRow(number, translation, _format_line(translation, output_format))
+            yield DecodedRow(number, translation, format_line(translation, output_format))
 
 
-def _format_line(translation: Translation, output_format: str | None) -> bytes:
+def format_line(translation: Translation, output_format: str | None) -> bytes:
     if output_format != "jsonl":
         line = one_line(translation.text.strip("\r\n"))
     else:
@@ -388,11 +400,11 @@ def decode_entries(
 
     for window, translations in model.decode_windows(windows, lines_of, read_ahead=True):
         for row in window:
-            yield _format_entry(row.entry, list(itertools.islice(translations, len(row.lines))))
+            yield format_entry(row.entry, list(itertools.islice(translations, len(row.lines))))
         next(translations, None)  # This ends the engine's request.
 
 
-def _format_entry(entry: Entry, translations: list[Translation]) -> DecodedRow:
+def format_entry(entry: Entry, translations: list[Translation]) -> DecodedRow:
     remaining = iter(translations)
     texts = [next(remaining).text if text.strip() else text for text in entry.texts]
     flags = list(dict.fromkeys(flag for each in translations for flag in each.flags))

@@ -149,7 +149,7 @@ class Pipeline:
         ]
         return Line(parts, ("split", *flags), text=text, model_texts=tuple(chunk for chunk, _ in chunks))
 
-    def translate(self, lines: Sequence[Line]) -> Iterator[Translation]:
+    def translate(self, lines: Sequence[Line]) -> Generator[Translation, None, None]:
         """Yield the translations in order, each as soon as it and those before it are done."""
         with contextlib.closing(self._decode_lines(lines)) as decoded:
             if self.options.details:

@@ -66,8 +66,6 @@ def read_record(output: Path) -> Record:
         params, tokenizer, config, generation_config = record["model"]
         record["model"] = [params, tokenizer, dict(config), dict(generation_config)]
         record["encoding"] = canonical_encoding(record["encoding"])
-        # An option that is newer than the record takes its default.
-        record = _as_json({**asdict(DecodeOptions()), **record})
         is_supported = record.get("version") == VERSION and record["precision"] in ("float32", "bfloat16", "int8")
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise TransformerError(
@@ -80,12 +78,18 @@ def read_record(output: Path) -> Record:
     return record
 
 
-def check_unchanged(output: Path, previous: Record, current: Record) -> None:
+def changed_settings(previous: Record, current: Record) -> list[str]:
+    """An option that is newer than the previous record takes its default there."""
+    previous = _as_json({**asdict(DecodeOptions()), **previous})
     params, tokenizer, *configs = current["model"]
     # A later release may have added fields to the configs of the same model.
     configs = [_fields_of(old, new) for old, new in zip(previous["model"][2:], configs, strict=True)]
     current = current | {"model": [params, tokenizer, *configs], "task": previous["task"] and current["task"]}
-    if changed := [name.replace("_", " ") for name in current if previous.get(name) != current[name]]:
+    return [name.replace("_", " ") for name in current if previous.get(name) != current[name]]
+
+
+def check_unchanged(output: Path, previous: Record, current: Record) -> None:
+    if changed := changed_settings(previous, current):
         raise TransformerError(
             f"{output}: can't be resumed, since these have changed: {', '.join(changed)}. "
             "Restore them, or leave out --resume to start again."

@@ -1,4 +1,4 @@
-"""Decides which GPUs a Slurm task uses. By default, JAX would take only the GPU with the index SLURM_LOCALID."""
+"""A Slurm task's place in its job, and its GPUs. By default, JAX would take only GPU number SLURM_LOCALID."""
 
 import math
 import re
@@ -8,11 +8,37 @@ from typing import NamedTuple
 from transformer.errors import TransformerError
 
 Environment = Mapping[str, str]
+VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 class TaskGpus(NamedTuple):
     local_ids: list[int]  # These index the GPUs that the task sees. To JAX, an empty list means all of them.
     contribution: int  # Summed over the tasks, this gives the job's GPUs.
+
+
+def task_shard(environment: Environment) -> tuple[int, int]:
+    """Return this task's number, from 1, among the tasks of a job array, of srun, or of srun inside an array."""
+    if not {"SLURM_ARRAY_TASK_ID", "SLURM_PROCID"} & environment.keys():
+        raise TransformerError("--shard auto needs a Slurm job array or srun. Elsewhere, give --shard I/N.")
+
+    def number(name: str, default: int) -> int:
+        return int(environment.get(f"SLURM_{name}") or default)
+
+    first, step, jobs = number("ARRAY_TASK_MIN", 0), number("ARRAY_TASK_STEP", 1), number("ARRAY_TASK_COUNT", 1)
+    job, rest = divmod(number("ARRAY_TASK_ID", 0) - first, step)
+    last = first + (jobs - 1) * step
+    if rest or not 0 <= job < jobs or number("ARRAY_TASK_MAX", last) != last:
+        raise TransformerError("--shard auto needs a job array with evenly spaced indices, such as --array 1-8.")
+    tasks = number("STEP_NUM_TASKS", number("NTASKS", 1))
+    return job * tasks + number("PROCID", 0) + 1, jobs * tasks
+
+
+def own_gpus(environment: Environment) -> dict[str, str]:
+    """Return the variables that keep a task that works alone from taking the GPUs of the other tasks on its node."""
+    gpus, name = task_gpus(environment), next(filter(environment.get, VISIBLE_GPUS), None)
+    if not (gpus and name):
+        return {}
+    return {name: ",".join(environment[name].split(",")[index] for index in gpus.local_ids)}
 
 
 def task_gpus(environment: Environment) -> TaskGpus | None:
@@ -48,7 +74,7 @@ def check_gpus_not_hidden(environment: Environment) -> None:
 
 
 def _visible_gpus(environment: Environment) -> int:
-    listed = environment.get("CUDA_VISIBLE_DEVICES") or environment.get("ROCR_VISIBLE_DEVICES")
+    listed = next(filter(None, map(environment.get, VISIBLE_GPUS)), None)
     return len(listed.split(",")) if listed else int(environment.get("SLURM_GPUS_ON_NODE") or 0)
 
 
