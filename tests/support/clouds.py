@@ -1,4 +1,4 @@
-"""Keeps the clients of Google Cloud, wandb and MLflow on this machine. They read their settings when imported."""
+"""Keeps the clients of Google Cloud, wandb, MLflow, OpenAI and Ray on this machine. They read their settings when imported."""
 
 import json
 import os
@@ -14,7 +14,7 @@ URL = f"http://{ADDRESS}"
 
 def keep_clients_local():
     for name in list(os.environ):
-        if name.startswith(("GOOGLE_", "GCSFS_", "FSSPEC_GS", "FSSPEC_GCS", "WANDB_", "MLFLOW_")):
+        if name.startswith(("GOOGLE_", "GCSFS_", "FSSPEC_GS", "FSSPEC_GCS", "WANDB_", "MLFLOW_", "OPENAI_", "RAY_")):
             del os.environ[name]
     if proxies := urllib.request.getproxies_environment():
         os.environ["no_proxy"] = f"127.0.0.1,{proxies.get('no', '')}"
@@ -39,4 +39,7 @@ def keep_clients_local():
         WANDB_BASE_URL=URL,
         MLFLOW_DISABLE_TELEMETRY="true",
         MLFLOW_TRACKING_URI=URL,
+        OPENAI_BASE_URL=URL,
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Ray then takes 127.0.0.1 as its address, on Linux too.
     )

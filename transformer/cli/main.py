@@ -21,6 +21,7 @@ COMMANDS = {
     "clean": ("clean", "remove the noisy pairs from a corpus"),
     "train": ("train", "train from scratch, fine-tune, or resume a run"),
     "decode": ("decode", "translate text"),
+    "serve": ("serve", "serve a model over HTTP"),
     "evaluate": ("evaluate", "compute BLEU and chrF against references"),
     "score": ("decode", "compute the log-probability of given pairs"),
     "trace": ("model_commands", "show how a model processes one sentence, stage by stage"),

@@ -126,6 +126,9 @@ class OutputFolder:
             )
         return found
 
+    def count_finished(self) -> int:
+        return len(self._sizes(DONE))
+
     def is_finished(self, source: SourceFile) -> bool:
         stored = self._read(self._record_name(source))
         is_current = stored and msgspec.json.decode(stored, type=Finished).key == self._key(source)

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import math
 import operator
+import os
 import struct
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -23,6 +24,7 @@ from transformer.engine.request import Hypothesis
 from transformer.errors import TransformerError
 from transformer.formats.lines import check_text, check_texts
 from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
+from transformer.search.options import SearchOptions
 from transformer.search.state import Sentence
 from transformer.storage.folder import GenerationConfig
 from transformer.terminal import note
@@ -30,16 +32,18 @@ from transformer.text.languages import join_sentences
 from transformer.text.normalize import CorpusStatistics, has_words
 from transformer.text.placeholders import loses_placeholder
 from transformer.text.sentences import base_language, split_sentences, split_to_fit
-from transformer.tokenizers.base import Tokenizer
+from transformer.tokenizers.base import REPLACEMENT_CHARACTER, Tokenizer
 
 if TYPE_CHECKING:
     from transformer.decoding.segmenting import LinePlan
 
 MIN_TOKENS_AFTER_PREFIX = 8
+UNSTABLE_TOKENS = 2  # A tokenizer may join or respace this many tokens at the end when more follow.
 LENGTH_OPTIONS = ("min_length", "max_length", "max_source_length")
 OUTPUT_FLAGS = ("truncated", "repetition", "unknown_tokens", "lost_span")
 
 Batch = list[list[Hypothesis]]  # The hypotheses of some consecutive sentences.
+Search = Callable[[Sequence[Sentence], SearchOptions, bytes | None], Generator[Batch, None, None]]
 Output = tuple[list[Hypothesis], str]  # A sentence's hypotheses, and the text of the best.
 
 
@@ -88,7 +92,7 @@ class Pipeline:
         corpus_stats = generation_config.source_habits or CorpusStatistics()
         check_lengths(config, **{name: getattr(options, name) for name in LENGTH_OPTIONS})
         self._max_tokens = max_tokens(config)
-        self._max_source_length = options.max_source_length or generation_config.max_source_length
+        self.max_source_length = options.max_source_length or generation_config.max_source_length
         self._has_warned = False
         self._language = base_language(options.language)
         # A prompt is left as it is, unless the run was trained on normalised prompts.
@@ -98,8 +102,8 @@ class Pipeline:
         # A source without words is copied, unless the model may have been trained on them, as for arithmetic.
         self._copies_wordless = self._translates and not corpus_stats.is_common(corpus_stats.wordless)
         prefix = tokenizer.encode_source([check_text(options.prefix, "--prefix")])[0]
-        if options.prefix and len(prefix) + MIN_TOKENS_AFTER_PREFIX > self._max_source_length:
-            raise TransformerError(f"--prefix leaves no room in a source of {self._max_source_length} tokens.")
+        if options.prefix and len(prefix) + MIN_TOKENS_AFTER_PREFIX > self.max_source_length:
+            raise TransformerError(f"--prefix leaves no room in a source of {self.max_source_length} tokens.")
         # Every output begins with these tokens, such as a language token.
         self._start_tokens = (tokenizer.needs_languages and tokenizer.target_start) or generation_config.forced_first
         if options.forced_start and not self._start_tokens:
@@ -135,7 +139,7 @@ class Pipeline:
         flags = ("no_words",) if self._translates and not has_words(rest) else ()
         if flags and copies and not self._forced_start:
             return Line([(rest if tag else text).strip()], flags, text=text, model_texts=(rest,))
-        if len(ids) <= self._max_source_length:
+        if len(ids) <= self.max_source_length:
             return Line([self._make_sentence(ids, index, 0)], flags, text=text, model_texts=(rest,))
         # The answers for a text's parts add up only to a translation, and not to a summary or an answer.
         if not (self._translates or self.options.split_sentences):
@@ -149,9 +153,12 @@ class Pipeline:
         ]
         return Line(parts, ("split", *flags), text=text, model_texts=tuple(chunk for chunk, _ in chunks))
 
-    def translate(self, lines: Sequence[Line]) -> Generator[Translation, None, None]:
-        """Yield the translations in order, each as soon as it and those before it are done."""
-        with contextlib.closing(self._decode_lines(lines)) as decoded:
+    def translate(self, lines: Sequence[Line], search: Search | None = None) -> Generator[Translation, None, None]:
+        """Yield the translations in order, each as soon as it and those before it are done.
+
+        A server gives its own `search`, which waits on the engine's queue.
+        """
+        with contextlib.closing(self._decode_lines(lines, search or self._engine.generate_batches)) as decoded:
             if self.options.details:
                 from transformer.decoding.details import with_details  # Compiling its regexes would slow every start.
 
@@ -160,9 +167,9 @@ class Pipeline:
             else:
                 yield from map(operator.itemgetter(2), decoded)
 
-    def _decode_lines(self, lines: Sequence[Line]) -> Generator[tuple[Line, list[Output], Translation], None, None]:
+    def _decode_lines(self, lines: Sequence[Line], search: Search) -> Generator[tuple[Line, list[Output], Translation], None, None]:
         by_line = [line.sentences for line in lines]
-        with contextlib.closing(self._search_lines(lines, list(itertools.chain.from_iterable(by_line)))) as batches:
+        with contextlib.closing(self._search_lines(lines, list(itertools.chain(*by_line)), search)) as batches:
             remaining = itertools.chain.from_iterable(map(self.detokenize, batches))
             for line, sentences in zip(lines, by_line, strict=True):
                 if line.warning and not self._has_warned:
@@ -171,8 +178,17 @@ class Pipeline:
                 outputs = list(itertools.islice(remaining, len(sentences)))
                 yield line, outputs, self.assemble(line, outputs)
 
-    def _search_lines(self, lines: Sequence[Line], sentences: list[Sentence]) -> Generator[Batch, None, None]:
-        return self._engine.generate_batches(sentences, self.options)
+    def _search_lines(self, lines: Sequence[Line], sentences: list[Sentence], search: Search) -> Generator[Batch, None, None]:
+        return search(sentences, self.options, None)
+
+    def searches(self) -> list[tuple[DecodeOptions, bytes | None]]:
+        """The options and word edges of each search that this pipeline may run."""
+        return [(self.options, None)]
+
+    def stable_text(self, ids: list[int]) -> str:
+        """The start of an unfinished output's text, which later tokens can't change."""
+        texts = [self._tokenizer.decode_output(ids[: len(ids) - count]) for count in range(min(UNSTABLE_TOKENS + 1, len(ids) + 1))]
+        return os.path.commonprefix(texts).rstrip(f" {REPLACEMENT_CHARACTER}")  # noqa: RUF071
 
     def search(self, sentences: Sequence[Sentence]) -> Generator[list[Hypothesis], None, None]:
         return self._engine.generate(sentences, self.options)
@@ -187,7 +203,7 @@ class Pipeline:
         return [ids for chunk in chunks for ids in self._tokenizer.encode_source(chunk)]
 
     def _truncate(self, ids: list[int], line_index: int) -> Line:
-        limit = self._max_source_length
+        limit = self.max_source_length
         warning = (
             f"Warning: line {line_index + 1:,} has {len(ids):,} tokens, and only the first {limit:,} are "
             "read. Every such line gets the flag too_long."
@@ -196,7 +212,7 @@ class Pipeline:
 
     def _split_line(self, tag: str, text: str) -> list[tuple[str, list[int]]]:
         def fits(chunk: str) -> bool:
-            return len(self._encode([tag + chunk])[0]) <= self._max_source_length
+            return len(self._encode([tag + chunk])[0]) <= self.max_source_length
 
         chunks = [chunk for sentence in split_sentences(text, self._language) for chunk in split_to_fit(sentence, fits)]
         return list(zip(chunks, self._encode([tag + chunk for chunk in chunks]), strict=True))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from transformer.decoding.constraints import PhraseEncoder, SentenceConstraints
 from transformer.decoding.options import DecodeOptions
-from transformer.decoding.pipeline import Batch, Line, Output, Pipeline, is_blank
+from transformer.decoding.pipeline import Batch, Line, Output, Pipeline, Search, is_blank
 from transformer.decoding.results import Translation
 from transformer.engine.engine import Engine
 from transformer.engine.request import Hypothesis
@@ -135,7 +135,7 @@ class SegmentingPipeline(Pipeline):
             for sentence in line.model_texts
         ]
         flags = [flag for line in lines for flag in line.flags]
-        flags += ["split"] * (len(ids) > self._max_source_length and len(lines) > 1)
+        flags += ["split"] * (len(ids) > self.max_source_length and len(lines) > 1)
         flags += ["unknown_tokens"] * any(lines or has_words(each) for each in segments.unknown)
         return Line(
             [self._make_sentence(sentence.ids, index, part) for part, sentence in enumerate(sentences)],
@@ -175,7 +175,7 @@ class SegmentingPipeline(Pipeline):
         }
         return replace(translation, flags=[*translation.flags, *(name for name, raised in flags.items() if raised)])
 
-    def _search_lines(self, lines: Sequence[Line], sentences: list[Sentence]) -> Generator[Batch, None, None]:
+    def _search_lines(self, lines: Sequence[Line], sentences: list[Sentence], search: Search) -> Generator[Batch, None, None]:
         required: dict[int, SentenceConstraints] = {}  # The keys are indices into `sentences`.
         first = 0
         for line in lines:
@@ -190,7 +190,7 @@ class SegmentingPipeline(Pipeline):
             results = ((index, found.pop(index)) for index in list(indices))
             return [self._select_best(required[index], each) if index in required else each for index, each in results]
 
-        with contextlib.closing(super()._search_lines(lines, sentences)) as batches:
+        with contextlib.closing(super()._search_lines(lines, sentences, search)) as batches:
             first = 0
             for batch in batches:
                 indices, first = range(first, first + len(batch)), first + len(batch)
@@ -200,12 +200,17 @@ class SegmentingPipeline(Pipeline):
                 yield selected(range(indices.start, failed[0]) if failed else indices)
         if failed:
             again = [self._add_constraints(sentences[index], required[index]) for index in failed]
-            beam = max(self.options.beam, MIN_CONSTRAINED_BEAM)
-            options = replace(self.options, beam=beam, n_best=beam, sample=False)
-            results = self._engine.generate(again, options, self._phrase_encoder.word_edges)
+            results = itertools.chain.from_iterable(search(again, *self._constrained_search()))
             for index, more in zip(failed, results, strict=True):
                 found[index] = found[index] + more
             yield selected(found)
+
+    def searches(self) -> list[tuple[DecodeOptions, bytes | None]]:
+        return super().searches() + [self._constrained_search()] * bool(self.options.protect or self._glossary)
+
+    def _constrained_search(self) -> tuple[DecodeOptions, bytes | None]:
+        beam = max(self.options.beam, MIN_CONSTRAINED_BEAM)
+        return replace(self.options, beam=beam, n_best=beam, sample=False), self._phrase_encoder.word_edges
 
     def _add_constraints(self, sentence: Sentence, required: SentenceConstraints) -> Sentence:
         constraints = required.constraints(self._phrase_encoder)

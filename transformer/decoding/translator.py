@@ -54,6 +54,7 @@ from transformer.text.languages import parse_language
 from transformer.text.normalize import CorpusStatistics
 
 SHORTEST_BATCH = 16
+WARM_UP_TEXT = "One <b>two</b>. Three {four}."
 _END = object()
 
 Window = TypeVar("Window")
@@ -121,6 +122,13 @@ class Translator:
         read_ahead = isinstance(lines, list | tuple) and len(lines) > size and not any(map(_is_list, options.values()))
         decoded = self.decode_windows(windows, lambda window: (window[0], _runs(window[1])), read_ahead)
         return (translation for _, translations in decoded for translation in translations)
+
+    def warm_up(self, **options: Any) -> None:
+        """Compile now what `translate` needs for these options, so that its calls don't wait for the compiler.
+
+        Later calls with such options use a few fixed batch shapes, whatever their lengths and their number of threads.
+        """
+        self.compile_searches(options, is_usual=True)
 
     def score(
         self,
@@ -206,6 +214,18 @@ class Translator:
     def window_multiple(self) -> int:
         """A window has this many times WINDOW_LINES lines, since it takes that many to fill each accelerator."""
         return 1 if self.device_model.model_def.backend.hardware.is_cpu else len(self.device_model.devices)
+
+    def compile_searches(self, overrides: Mapping[str, Any], is_usual: bool) -> None:
+        """A search that is not the usual one gets only the shape that takes any request."""
+        pipeline = self.pipeline(overrides)
+        pipeline.prepare([WARM_UP_TEXT])  # The first text with sentences and placeholders sets their handling up.
+        limits = pipeline.max_source_length, self.max_output_tokens(pipeline.options)
+        for index, (options, word_edges) in enumerate(pipeline.searches()):
+            self.engine.warm_up(options, word_edges, *limits, options.task == "summarize", is_usual and not index)
+
+    def max_output_tokens(self, options: DecodeOptions) -> int:
+        usual = max(self.generation_config.max_output_length, options.min_length + 1)
+        return min(options.max_length or usual, max_tokens(self.config))
 
     def stored(self) -> StoredModel:
         return replace(self._stored, params=self.device_model.params())

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax
 
 from transformer.engine.device_model import DeviceModel
+from transformer.engine.presets import Preset, presets_for
 from transformer.engine.request import Hypothesis, Request
 from transformer.engine.scheduler import Scheduler
 from transformer.engine.shapes import SMALL_BATCH, default_slots
@@ -57,24 +58,53 @@ class Engine:
         self._is_stepping = False
         # Only the thread that is stepping uses these.
         self._schedulers: dict[SchedulerKey, Scheduler] = {}
+        self._presets: dict[SchedulerKey, list[Preset]] = {}
         self._limits: dict[int, BatchLimit] = {}  # By beam width. They are set when memory runs out.
         self._unannounced: set[int] = set()  # The beam widths whose new limit has not yet been found to fit.
         self._may_be_interrupted = False  # Whether a signal handler of the stepping caller may raise an error.
 
     def add_request(
-        self, sentences: Sequence[Sentence], options: SearchOptions, word_edges: bytes | None = None
+        self, sentences: Sequence[Sentence], options: SearchOptions, word_edges: bytes | None = None, streams: bool = False
     ) -> Request:
         """Queue the sentences, or raise QueueFull. With `word_edges`, the search follows their constraints."""
         check_not_forked()
         if len(sentences) > self.max_queued:
             raise TransformerError(f"A request has {len(sentences):,} sentences, and the limit is {self.max_queued:,}.")
         with self._changed:
-            queued = sum(len(each.sentences) - len(each.results) for each in self._unreported if each.unfinished)
-            if queued + len(sentences) > self.max_queued:
+            if (queued := self.queued_sentences()) + len(sentences) > self.max_queued:
                 raise QueueFull(f"The queue holds {queued:,} sentences, and its limit is {self.max_queued:,}.")
-            self._enqueue(request := Request(sentences, options), word_edges)
+            self._enqueue(request := Request(sentences, options, streams=streams), word_edges)
             self._unreported.append(request)
         return request
+
+    def queued_sentences(self) -> int:
+        return sum(len(each.sentences) - len(each.results) for each in self._unreported if each.unfinished)
+
+    def warm_up(
+        self,
+        options: SearchOptions,
+        word_edges: bytes | None,
+        max_source: int,
+        max_output: int,
+        are_long: bool,
+        is_usual: bool,
+    ) -> None:
+        """Compile presets for this search, which then uses only those. `presets_for` explains the sizes."""
+        key = SchedulerKey(SearchConfig.of(options, self.special, word_edges), options.batch_size)
+        slots = self._default_slots(key) if is_usual or key.batch_size else min(self._default_slots(key), SMALL_BATCH)
+        presets = presets_for(self.model.model_def, len(self.model.devices), slots, max_source, max_output, are_long)
+        presets = presets if is_usual else presets[-1:]
+        if len(self._presets.get(key, ())) >= len(presets):
+            return
+        with self._turn_to_step(until=lambda: False):
+            for preset in presets:
+                scheduler = Scheduler(self.model, key.search, slots, preset.runner.devices, False, [preset])
+                request = Request([Sentence([self.special.end], max_new_tokens=1)], options)
+                while request.unfinished:
+                    scheduler.start_round([request], concurrent=False)
+                    scheduler.finish_round()
+            self._presets[key] = presets
+            self._schedulers.pop(key, None)
 
     def abort_request(self, request: Request) -> None:
         """No more work is done for it, and other requests get its slots and pages."""
@@ -198,7 +228,7 @@ class Engine:
     def _move_to_express(self, key: SchedulerKey, requests: list[Request]) -> None:
         """A second batch takes more memory, so there is none where the caller or the memory has set a limit."""
         short = [request for request in requests if len(request.sentences) <= SMALL_BATCH]
-        if short and key.batch_size is None and key.search.beam not in self._limits:
+        if short and key.batch_size is None and key.search.beam not in self._limits and key not in self._presets:
             self._schedulers[key].remove([request.number for request in short])
             with self._changed:
                 self._requests |= dict.fromkeys(short, key._replace(express=True))
@@ -222,11 +252,14 @@ class Engine:
         return dict(self._requests)
 
     def _new_scheduler(self, key: SchedulerKey) -> Scheduler:
-        beam = key.search.beam
-        slots = key.batch_size or default_slots(self.model.model_def, beam, self.model.free_bytes)
+        beam, slots = key.search.beam, self._default_slots(key)
         limit = self._limits.get(beam, BatchLimit(slots, len(self.model.devices)))
         slots = min(slots, limit.slots, SMALL_BATCH if key.express else slots)
-        return Scheduler(self.model, key.search, slots, limit.devices, is_short_of_memory=beam in self._limits)
+        presets = () if beam in self._limits else self._presets.get(key, ())
+        return Scheduler(self.model, key.search, slots, limit.devices, beam in self._limits, presets)
+
+    def _default_slots(self, key: SchedulerKey) -> int:
+        return key.batch_size or default_slots(self.model.model_def, key.search.beam, self.model.free_bytes)
 
     @contextlib.contextmanager
     def _recovering(self, key: SchedulerKey) -> Iterator[None]:

@@ -29,6 +29,8 @@ class Request:
     paused: bool = False  # Its caller isn't waiting for it now, so no step is run for its sake alone.
     encoded: bool = False  # At least one of its sentences has been through the encoder.
     started: bool = False  # At least one of its sentences has had a slot.
+    streams: bool = False  # It has one sentence and one beam, and its caller wants the tokens as they come.
+    partial: list[int] = field(default_factory=list)  # Those tokens.
     number: int = field(default_factory=lambda: next(_numbers) % 2**31)  # Arrays refer to the request by this.
 
     @property

@@ -246,6 +246,10 @@ class ModelRunner:
             return None
         outputs, self._outputs = from_all_devices(self._outputs, self._devices), None
         records, rows = self.blocks.collect(outputs)
+        for request in (request for request in self._queue.requests.values() if request.streams):
+            for row in outputs[(self.blocks.room > 0) & (self.blocks.records[..., REQUEST] == request.number)]:
+                _, position, finished = unpack_arrays(row, self._output_structure)
+                request.partial = finished.tokens[0, :position].tolist()
         return RoundResults(records, unpack_arrays(rows, self._output_structure).finished) if len(records) else None
 
     def _requests_of(self, records: Records) -> set[Request]:

@@ -101,7 +101,7 @@ def default_slots(model_def: ModelDef, beam: int, free_bytes: int | None = None)
     """`free_bytes` is the memory that an accelerator has left beside the model."""
     config, hardware = model_def.config, model_def.backend.hardware
     rows = hardware.sizes.decoding_rows
-    if hardware.is_cpu and _params_per_step(config) <= MAX_CACHED_PARAMS:
+    if hardware.is_cpu and not is_large(config):
         rows *= SMALL_MODEL_MULTIPLE
     if free_bytes is not None:
         entry = 2 * config.decoder_layers * config.heads * config.head_width
@@ -120,12 +120,12 @@ def choose_shapes(
     Every size is rounded to one of a few buckets, so that few shapes are ever compiled. None depends on the options:
     a model runner grows when its outputs turn out to be long.
     """
-    hardware, is_large = model_def.backend.hardware, _params_per_step(model_def.config) > MAX_CACHED_PARAMS
+    hardware = model_def.backend.hardware
     longest, sizes = int(lengths.max()), hardware.sizes
     length = power_of_two(max(2 * longest, MIN_OUTPUT_LENGTH))
     if len(lengths) == 1 and not concurrent:
         devices = slots = 1
-    elif concurrent and is_large and len(lengths) <= min(SMALL_BATCH, max_slots):
+    elif concurrent and is_large(model_def.config) and len(lengths) <= min(SMALL_BATCH, max_slots):
         devices, slots = 1, min(power_of_two(max(len(lengths), MIN_SLOTS)), max_slots)
     elif len(lengths) <= devices and not concurrent:
         slots = 1
@@ -172,6 +172,10 @@ def _choose_slots(hardware: Hardware, busy: float, max_slots: int) -> int:
         return min(MIN_SLOTS if busy < 8 else 16, max_slots)
     # An accelerator's small step takes hardly longer with more rows, so the number is rounded up.
     return min(MIN_SLOTS if busy <= MIN_SLOTS else max(min(power_of_two(busy), max_slots // 4), 16), max_slots)
+
+
+def is_large(config: ModelConfig) -> bool:
+    return _params_per_step(config) > MAX_CACHED_PARAMS
 
 
 def _params_per_step(config: ModelConfig) -> int:

@@ -26,7 +26,9 @@ class Tokenizer(ABC):
     unknown_id: int | None = None
     languages: tuple[str, ...] = ()  # The model's codes for the languages that it has a token or a tag for.
     needs_languages: ClassVar[bool] = False
-    source_language: str | None = None  # The language that it was made to read, if its files name one.
+    # The languages that it was made to read and to write, if its files name them.
+    source_language: str | None = None
+    target_language: str | None = None
     # The ids with which every source and every target begins.
     source_start: tuple[int, ...] = ()
     target_start: tuple[int, ...] = ()

@@ -225,7 +225,8 @@ class MarianTokenizer(SentencePieceTokenizer, WithLanguageTags):
         processor = import_extra("sentencepiece", "sentencepiece", "A Marian model").SentencePieceProcessor
         self._source, self._target = (processor(model_proto=files[name]) for name in ("source.spm", "target.spm"))
         self._set_vocabulary(json.loads(files["vocab.json"]), CONTROL_TOKENS)
-        self.source_language = str(read_tokenizer_config(files).get("source_lang") or "") or None
+        config = read_tokenizer_config(files)
+        self.source_language, self.target_language = (str(config.get(f"{side}_lang") or "") or None for side in ("source", "target"))
         self.languages = tuple(piece[2:-2] for piece in self._text_ids if self.tag_pattern.fullmatch(piece))
 
     def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
