@@ -148,7 +148,9 @@ def main(
             few = subject.sources(SINGLE_LINES)
             passes = {
                 "server": lambda: 1000 / asyncio.run(sentences_per_second(url, few, 1)),
-                "python": lambda: 1000 * sum(direct.call("all_at_once", [each], beam, None).seconds for each in few) / len(few),
+                "python": lambda: (
+                    1000 * sum(direct.call("all_at_once", [each], beam, None).seconds for each in few) / len(few)
+                ),
             }
             times = {name: each[1:] for name, each in in_turn(passes, 1 + 2 * rounds).items()}
             added = spread([ours - bare for ours, bare in zip(*times.values(), strict=True)])

@@ -43,7 +43,7 @@ def corpus(tmp_path):
     write_lines(folder / "empty.txt", [])
     (folder / "深/er/a.txt.gz").write_bytes(gzip.compress("\n".join([*SOURCES[:3], "", SOURCES[4]]).encode()))
     rows = [f'{n},"{line}"' for n, line in enumerate(SOURCES[:40])]
-    write_lines(folder / "深/b.csv", ["id,text", *rows, f"40,{SOURCES[0]},a cell too many"])
+    write_lines(folder / "深/b.csv", ["id,text", *rows, "", "40,"])
     write_lines(folder / "c.jsonl", [json.dumps({"id": n, "text": line}) for n, line in enumerate(SOURCES[:5])])
     parquet.write_table(pyarrow.table({"id": range(7), "text": SOURCES[:7]}), folder / "d.parquet")
     for name in ("cues.srt", "wrapped.po", "sheet.xlsx"):
@@ -71,7 +71,7 @@ def test_each_output_is_that_of_its_file_alone(decode, corpus, tmp_path, more):
     alone = tmp_path / "alone"
     for name in outputs(corpus):
         (alone / name).parent.mkdir(parents=True, exist_ok=True)
-        assert decode(corpus / name, alone / name, *more)[0] == 0
+        assert decode(corpus / name, alone / name, *more)[0] == 0, name
     assert decode(corpus, tmp_path / "out", *more)[0] == 0
     assert outputs(tmp_path / "out") == outputs(alone)
     for index in (2, 3, 1):

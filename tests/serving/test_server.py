@@ -18,6 +18,7 @@ from tests.support.runs import SOURCES, start
 from transformer.serving import server as serving
 from transformer.serving.libretranslate import Page
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's client says so of completions.
 KEY = "sesame-1234"
 OPTIONS = {"beam": 1, "batch_size": 4, "source_language": "en", "target_language": "zh"}
 
@@ -30,7 +31,9 @@ class Server:
     def send(self, path, body=None, key=KEY, kind="application/json"):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
         body = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("POST" if body else "GET", path, body, {"Authorization": f"Bearer {key}", "Content-Type": kind})
+        connection.request(
+            "POST" if body else "GET", path, body, {"Authorization": f"Bearer {key}", "Content-Type": kind}
+        )
         return connection
 
     def ask(self, *arguments, **options):
@@ -177,7 +180,10 @@ def test_a_stream_sends_text_before_the_output_is_finished(server, expected, mon
 )
 def test_a_bad_request_is_told_its_cause(server, path, body, status, cause):
     found, answer = server.ask(path, body)
-    assert (found, cause in (answer["error"]["message"] if path.startswith("/v1") else answer["error"])) == (status, True)
+    assert (found, cause in (answer["error"]["message"] if path.startswith("/v1") else answer["error"])) == (
+        status,
+        True,
+    )
 
 
 def test_only_health_metrics_and_languages_need_no_key(server):

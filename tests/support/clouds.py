@@ -1,4 +1,4 @@
-"""Keeps the clients of Google Cloud, wandb, MLflow, OpenAI and Ray on this machine. They read their settings when imported."""
+"""Keeps the clients of clouds, trackers, OpenAI and Ray on this machine. They read their settings when imported."""
 
 import json
 import os

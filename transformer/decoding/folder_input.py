@@ -70,7 +70,9 @@ def filesystem_of(path: str) -> tuple[Any, str]:
 
 def _real_folder(path: str) -> str:
     path = path.removeprefix("file://")
-    return (path if "://" in path else os.path.realpath(os.path.expanduser(path)).replace(os.sep, "/")).rstrip("/") + "/"
+    return (path if "://" in path else os.path.realpath(os.path.expanduser(path)).replace(os.sep, "/")).rstrip(
+        "/"
+    ) + "/"
 
 
 def _output_name(name: str, files: FileOptions) -> str:

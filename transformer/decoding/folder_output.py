@@ -151,7 +151,9 @@ class OutputFolder:
             if part.stop > done:
                 name = f"{self._parts_name(source)}/{part.start}-{part.stop}"
                 try:
-                    yield from msgspec.msgpack.decode(self._read(name) or b"", type=list[Translation])[done - part.start :]
+                    yield from msgspec.msgpack.decode(self._read(name) or b"", type=list[Translation])[
+                        done - part.start :
+                    ]
                 except msgspec.DecodeError as error:
                     self._remove(name)
                     raise TransformerError(f"{self.name}: {name} was damaged or removed.") from error
@@ -170,7 +172,9 @@ class OutputFolder:
 
     def mark_complete(self, finished: dict[SourceFile, Finished]) -> Totals:
         totals = sum((record.totals for record in finished.values()), Totals())
-        flagged = {display_name(each.name): flags for each, record in finished.items() if (flags := record.totals.flags)}
+        flagged = {
+            display_name(each.name): flags for each, record in finished.items() if (flags := record.totals.flags)
+        }
         report = msgspec.structs.asdict(totals) | {"flags_by_file": flagged}
         with contextlib.suppress(TransformerError):  # A worker that repeats another's work may be adding to them.
             self._remove(PARTS)

@@ -215,7 +215,7 @@ class Worker:
         return next(pipeline for known, pipeline in self._pipelines if known == options)
 
     def _translate(self, window: Window, show: Callable[[int, str], None]) -> list[list[Translation]]:
-        """Return each piece's translations. If the window fails, each piece is tried alone, to find whose fault it is."""
+        """Return each piece's translations. If the window fails, each piece is tried alone, to find the cause."""
         found: list[list[Translation]] = []
         with (
             contextlib.suppress(TransformerError),

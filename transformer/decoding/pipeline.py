@@ -167,7 +167,9 @@ class Pipeline:
             else:
                 yield from map(operator.itemgetter(2), decoded)
 
-    def _decode_lines(self, lines: Sequence[Line], search: Search) -> Generator[tuple[Line, list[Output], Translation], None, None]:
+    def _decode_lines(
+        self, lines: Sequence[Line], search: Search
+    ) -> Generator[tuple[Line, list[Output], Translation], None, None]:
         by_line = [line.sentences for line in lines]
         with contextlib.closing(self._search_lines(lines, list(itertools.chain(*by_line)), search)) as batches:
             remaining = itertools.chain.from_iterable(map(self.detokenize, batches))
@@ -178,7 +180,9 @@ class Pipeline:
                 outputs = list(itertools.islice(remaining, len(sentences)))
                 yield line, outputs, self.assemble(line, outputs)
 
-    def _search_lines(self, lines: Sequence[Line], sentences: list[Sentence], search: Search) -> Generator[Batch, None, None]:
+    def _search_lines(
+        self, lines: Sequence[Line], sentences: list[Sentence], search: Search
+    ) -> Generator[Batch, None, None]:
         return search(sentences, self.options, None)
 
     def searches(self) -> list[tuple[DecodeOptions, bytes | None]]:
@@ -187,7 +191,10 @@ class Pipeline:
 
     def stable_text(self, ids: list[int]) -> str:
         """The start of an unfinished output's text, which later tokens can't change."""
-        texts = [self._tokenizer.decode_output(ids[: len(ids) - count]) for count in range(min(UNSTABLE_TOKENS + 1, len(ids) + 1))]
+        texts = [
+            self._tokenizer.decode_output(ids[: len(ids) - count])
+            for count in range(min(UNSTABLE_TOKENS + 1, len(ids) + 1))
+        ]
         return os.path.commonprefix(texts).rstrip(f" {REPLACEMENT_CHARACTER}")  # noqa: RUF071
 
     def search(self, sentences: Sequence[Sentence]) -> Generator[list[Hypothesis], None, None]:

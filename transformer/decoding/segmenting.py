@@ -175,7 +175,9 @@ class SegmentingPipeline(Pipeline):
         }
         return replace(translation, flags=[*translation.flags, *(name for name, raised in flags.items() if raised)])
 
-    def _search_lines(self, lines: Sequence[Line], sentences: list[Sentence], search: Search) -> Generator[Batch, None, None]:
+    def _search_lines(
+        self, lines: Sequence[Line], sentences: list[Sentence], search: Search
+    ) -> Generator[Batch, None, None]:
         required: dict[int, SentenceConstraints] = {}  # The keys are indices into `sentences`.
         first = 0
         for line in lines:

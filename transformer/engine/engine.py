@@ -64,7 +64,11 @@ class Engine:
         self._may_be_interrupted = False  # Whether a signal handler of the stepping caller may raise an error.
 
     def add_request(
-        self, sentences: Sequence[Sentence], options: SearchOptions, word_edges: bytes | None = None, streams: bool = False
+        self,
+        sentences: Sequence[Sentence],
+        options: SearchOptions,
+        word_edges: bytes | None = None,
+        streams: bool = False,
     ) -> Request:
         """Queue the sentences, or raise QueueFull. With `word_edges`, the search follows their constraints."""
         check_not_forked()

@@ -27,7 +27,13 @@ MANY_RESULTS = 32  # Storing this many takes long enough that the devices should
 
 class Scheduler:
     def __init__(
-        self, model: DeviceModel, search: SearchConfig, max_slots: int, max_devices: int, is_short_of_memory: bool, presets: Sequence[Preset] = ()
+        self,
+        model: DeviceModel,
+        search: SearchConfig,
+        max_slots: int,
+        max_devices: int,
+        is_short_of_memory: bool,
+        presets: Sequence[Preset] = (),
     ) -> None:
         """With `presets`, the runner takes only those shapes, unless its outputs outgrow the last."""
         self._model, self._search, self._max_slots, self._max_devices = model, search, max_slots, max_devices
@@ -157,7 +163,9 @@ class Scheduler:
         pages = max(shape.target_pages + out_of_pages, pages_for(min_length))
         needed = occupancy._replace(target_pages=pages, length=max(occupancy.length, min_length))
         if larger := self._presets[self._preset + 1 :]:
-            return self._take_preset(self._preset + 1 + smallest_preset(larger, 1, self._encoder.length, needed), needed)
+            return self._take_preset(
+                self._preset + 1 + smallest_preset(larger, 1, self._encoder.length, needed), needed
+            )
         return self._resize(shape.grown_for(needed, self._encoder))
 
     def _resize(self, shape: RunnerShape) -> ModelRunner:

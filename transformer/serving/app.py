@@ -60,7 +60,9 @@ def parse(fields: Fields, kind: type[Parameters]) -> Parameters:
     try:
         return msgspec.convert({name: value for name, value in fields.items() if value is not None}, kind, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise Refusal(400, f"{excerpt(str(error).replace('Object contains unknown field', 'Unsupported parameter'))}.") from None
+        raise Refusal(
+            400, f"{excerpt(str(error).replace('Object contains unknown field', 'Unsupported parameter'))}."
+        ) from None
 
 
 def _endpoint(route: Route, service: Service, keys: Collection[str]) -> Callable[[Request], Awaitable[Response]]:

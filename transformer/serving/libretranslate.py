@@ -64,7 +64,9 @@ class Languages:
         elif "prefix" not in options and not only_target:
             for pair, prefix in model.generation_config.prefixes.items():
                 first, second = pair.split(" to ")
-                self.pairs.setdefault(source or AUTO if first == ANY_LANGUAGE else first, {})[second] = {"prefix": prefix}
+                self.pairs.setdefault(source or AUTO if first == ANY_LANGUAGE else first, {})[second] = {
+                    "prefix": prefix
+                }
         if target and not any(target in targets for targets in self.pairs.values()):
             self.pairs.setdefault(source or AUTO, {})[target] = {}
         self._defaults = source, target
@@ -82,12 +84,16 @@ class Languages:
         if not self.pairs and target == AUTO:
             return {}
         if not self.pairs:
-            raise Refusal(400, "The model's languages are unknown. Start it with --source-language and --target-language.")
+            raise Refusal(
+                400, "The model's languages are unknown. Start it with --source-language and --target-language."
+            )
         source = AUTO if AUTO in self.pairs else _find(source, tuple(self.pairs), "source")
         targets = self.pairs[source]
         if target == AUTO and not (target := self._defaults[1] or ""):
             raise Refusal(400, "The parameter target is missing.")
-        return targets[_find(target, tuple(targets), "target")] | ({} if source == AUTO else {"source_language": source})
+        return targets[_find(target, tuple(targets), "target")] | (
+            {} if source == AUTO else {"source_language": source}
+        )
 
     def any_options(self) -> dict[str, Any]:
         return next((self.options(source, next(iter(targets))) for source, targets in self.pairs.items()), {})
@@ -178,7 +184,9 @@ def _readable(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    return "".join(part if index % 2 else html.escape(part, quote=False) for index, part in enumerate(ENTITY.split(text)))
+    return "".join(
+        part if index % 2 else html.escape(part, quote=False) for index, part in enumerate(ENTITY.split(text))
+    )
 
 
 def _find(code: str, codes: tuple[str, ...], parameter: str) -> str:

@@ -106,7 +106,9 @@ def _chat_prompt(messages: list[Fields], service: Service) -> str:
     if messages[-1].get("role") != "user" or not all(isinstance(each.get("role"), str) for each in messages):
         raise Refusal(400, "Each message needs a role, and the last must be the user's.")
     try:
-        fields = chat_fields({"messages": messages if service.defaults.task == "generate" else messages[-1:]}, "messages")
+        fields = chat_fields(
+            {"messages": messages if service.defaults.task == "generate" else messages[-1:]}, "messages"
+        )
     except TransformerError as error:
         raise Refusal(400, str(error)) from None
     return fields["user"] if fields else ""
@@ -167,16 +169,23 @@ class Answer:
         first_line = secrets.randbits(62) if request.seed is None else request.seed << 20
         translations = await self._service.translate(self._texts, overrides, job, first_line)
         choices = list(map(self._cut, translations))
-        inputs, outputs = sum(each.input_tokens for each in translations[:: request.n]), sum(each[2] for each in choices)
+        inputs, outputs = (
+            sum(each.input_tokens for each in translations[:: request.n]),
+            sum(each[2] for each in choices),
+        )
         return choices, {"prompt_tokens": inputs, "completion_tokens": outputs, "total_tokens": inputs + outputs}
 
     def _cut(self, translation: Translation) -> Choice:
         """The search limits each sentence, but max_tokens is for the whole text."""
-        choice = Choice(translation.text, "length" if "truncated" in translation.flags else "stop", translation.output_tokens)
+        choice = Choice(
+            translation.text, "length" if "truncated" in translation.flags else "stop", translation.output_tokens
+        )
         limit, tokenizer = self._request.max_tokens, self._service.model.tokenizer
         if limit and choice.tokens > limit:
             ends = range(len(choice.text) + 1)
-            end = bisect.bisect(ends, limit + 1, key=lambda end: len(tokenizer.encode_target([choice.text[:end]])[0])) - 1
+            end = (
+                bisect.bisect(ends, limit + 1, key=lambda end: len(tokenizer.encode_target([choice.text[:end]])[0])) - 1
+            )
             choice = Choice(choice.text[:end], "length" if end < len(choice.text) else choice.finish_reason, limit)
         text = self._before_stop(choice.text)
         return choice if text == choice.text else choice._replace(text=text, finish_reason="stop")

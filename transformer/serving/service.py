@@ -139,7 +139,9 @@ class Service:
         lines = pipeline.prepare(texts, first_line)
         if any("too_long" in line.flags for line in lines):
             limit = pipeline.max_source_length
-            raise Refusal(400, f"A text is longer than the model's limit of {limit:,} tokens.", "context_length_exceeded")
+            raise Refusal(
+                400, f"A text is longer than the model's limit of {limit:,} tokens.", "context_length_exceeded"
+            )
         search = functools.partial(self._search, job, _text_so_far(pipeline, lines) if job.on_text else None)
         translations = list(pipeline.translate(lines, search))
         self.metrics.tokens.labels("input").inc(sum(each.input_tokens for each in translations))

@@ -226,7 +226,9 @@ class MarianTokenizer(SentencePieceTokenizer, WithLanguageTags):
         self._source, self._target = (processor(model_proto=files[name]) for name in ("source.spm", "target.spm"))
         self._set_vocabulary(json.loads(files["vocab.json"]), CONTROL_TOKENS)
         config = read_tokenizer_config(files)
-        self.source_language, self.target_language = (str(config.get(f"{side}_lang") or "") or None for side in ("source", "target"))
+        self.source_language, self.target_language = (
+            str(config.get(f"{side}_lang") or "") or None for side in ("source", "target")
+        )
         self.languages = tuple(piece[2:-2] for piece in self._text_ids if self.tag_pattern.fullmatch(piece))
 
     def encode_source(self, texts: Sequence[str]) -> list[list[int]]:
