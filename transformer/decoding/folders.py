@@ -54,8 +54,9 @@ class FolderJob:
             )
         if files.ray and files.shard:
             raise TransformerError("--shard can't go with --ray, which divides the work by itself.")
-        paths = {name: _absolute(getattr(files, name)) for name in ("input", "output")} if files.ray else {}
-        self.files = replace(files, format=files.format or ("text" if files.keep_format is False else None), **paths)
+        if files.ray:
+            files = replace(files, input=_absolute(files.input), output=_absolute(files.output))
+        self.files = replace(files, format=files.format or ("text" if files.keep_format is False else None))
         check_options(self.files, options)
         self.shard = slurm.task_shard(os.environ) if files.shard == "auto" else parse_shard(files.shard)
         if files.shard == "auto":

@@ -133,7 +133,7 @@ def routes(service: Service, languages: Languages) -> list[Route]:
         pages = [Page(text) for text in texts] if is_html else []
         overrides |= {"protect": True} if is_html else {}
         found = await service.translate([page.text for page in pages] or texts, overrides)
-        finishes = [page.finish for page in pages] or [str] * len(texts)
+        finishes: list[Any] = [page.finish for page in pages] or [str] * len(texts)
         answer: dict[str, list[Any]] = {
             "translatedText": [finish(each.text) for finish, each in zip(finishes, found, strict=True)]
         }
