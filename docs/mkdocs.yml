@@ -54,6 +54,8 @@ nav:
       - accelerators.md
       - large-models.md
       - decoding.md
+      - corpora.md
+      - serving.md
       - benchmarking.md
       - evaluation.md
       - cleaning.md

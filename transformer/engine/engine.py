@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 
 from transformer.engine.device_model import DeviceModel
-from transformer.engine.presets import Preset, presets_for
+from transformer.engine.fixed_shapes import FixedShape, fixed_shapes_for
 from transformer.engine.request import Hypothesis, Request
 from transformer.engine.scheduler import Scheduler
 from transformer.engine.shapes import SMALL_BATCH, default_slots
@@ -58,7 +58,7 @@ class Engine:
         self._is_stepping = False
         # Only the thread that is stepping uses these.
         self._schedulers: dict[SchedulerKey, Scheduler] = {}
-        self._presets: dict[SchedulerKey, list[Preset]] = {}
+        self._fixed_shapes: dict[SchedulerKey, list[FixedShape]] = {}
         self._limits: dict[int, BatchLimit] = {}  # By beam width. They are set when memory runs out.
         self._unannounced: set[int] = set()  # The beam widths whose new limit has not yet been found to fit.
         self._may_be_interrupted = False  # Whether a signal handler of the stepping caller may raise an error.
@@ -93,21 +93,23 @@ class Engine:
         are_long: bool,
         is_usual: bool,
     ) -> None:
-        """Compile presets for this search, which then uses only those. `presets_for` explains the sizes."""
+        """Compile fixed shapes for this search, which then uses only those. `fixed_shapes_for` explains the sizes."""
         key = SchedulerKey(SearchConfig.of(options, self.special, word_edges), options.batch_size)
         slots = self._default_slots(key) if is_usual or key.batch_size else min(self._default_slots(key), SMALL_BATCH)
-        presets = presets_for(self.model.model_def, len(self.model.devices), slots, max_source, max_output, are_long)
-        presets = presets if is_usual else presets[-1:]
-        if len(self._presets.get(key, ())) >= len(presets):
+        fixed_shapes = fixed_shapes_for(
+            self.model.model_def, len(self.model.devices), slots, max_source, max_output, are_long
+        )
+        fixed_shapes = fixed_shapes if is_usual else fixed_shapes[-1:]
+        if len(self._fixed_shapes.get(key, ())) >= len(fixed_shapes):
             return
         with self._turn_to_step(until=lambda: False):
-            for preset in presets:
-                scheduler = Scheduler(self.model, key.search, slots, preset.runner.devices, False, [preset])
+            for fixed in fixed_shapes:
+                scheduler = Scheduler(self.model, key.search, slots, fixed.runner.devices, False, [fixed])
                 request = Request([Sentence([self.special.end], max_new_tokens=1)], options)
                 while request.unfinished:
                     scheduler.start_round([request], concurrent=False)
                     scheduler.finish_round()
-            self._presets[key] = presets
+            self._fixed_shapes[key] = fixed_shapes
             self._schedulers.pop(key, None)
 
     def abort_request(self, request: Request) -> None:
@@ -232,7 +234,7 @@ class Engine:
     def _move_to_express(self, key: SchedulerKey, requests: list[Request]) -> None:
         """A second batch takes more memory, so there is none where the caller or the memory has set a limit."""
         short = [request for request in requests if len(request.sentences) <= SMALL_BATCH]
-        if short and key.batch_size is None and key.search.beam not in self._limits and key not in self._presets:
+        if short and key.batch_size is None and key.search.beam not in self._limits and key not in self._fixed_shapes:
             self._schedulers[key].remove([request.number for request in short])
             with self._changed:
                 self._requests |= dict.fromkeys(short, key._replace(express=True))
@@ -259,8 +261,8 @@ class Engine:
         beam, slots = key.search.beam, self._default_slots(key)
         limit = self._limits.get(beam, BatchLimit(slots, len(self.model.devices)))
         slots = min(slots, limit.slots, SMALL_BATCH if key.express else slots)
-        presets = () if beam in self._limits else self._presets.get(key, ())
-        return Scheduler(self.model, key.search, slots, limit.devices, beam in self._limits, presets)
+        fixed_shapes = () if beam in self._limits else self._fixed_shapes.get(key, ())
+        return Scheduler(self.model, key.search, slots, limit.devices, beam in self._limits, fixed_shapes)
 
     def _default_slots(self, key: SchedulerKey) -> int:
         return key.batch_size or default_slots(self.model.model_def, key.search.beam, self.model.free_bytes)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from transformer.engine.device_model import DeviceModel
-from transformer.engine.presets import Preset, smallest_preset
+from transformer.engine.fixed_shapes import FixedShape, smallest_shape
 from transformer.engine.queue import SentenceQueue
 from transformer.engine.request import Request
 from transformer.engine.runner import ModelRunner, RoundResults
@@ -21,7 +21,7 @@ from transformer.engine.shapes import (
 from transformer.search.state import SearchConfig
 
 STARVATION_TOKENS = 64  # A request is starved if it has no slot, and no sentence has finished for this many tokens.
-PATIENCE = 32  # A change of preset copies the cache, so a smaller one must be enough this many times in a row.
+PATIENCE = 32  # A change of shape copies the cache, so a smaller one must be enough this many times in a row.
 MANY_RESULTS = 32  # Storing this many takes long enough that the devices should get their next round first.
 
 
@@ -33,12 +33,12 @@ class Scheduler:
         max_slots: int,
         max_devices: int,
         is_short_of_memory: bool,
-        presets: Sequence[Preset] = (),
+        fixed_shapes: Sequence[FixedShape] = (),
     ) -> None:
-        """With `presets`, the runner takes only those shapes, unless its outputs outgrow the last."""
+        """With `fixed_shapes`, the runner takes only those shapes, unless its outputs outgrow the last."""
         self._model, self._search, self._max_slots, self._max_devices = model, search, max_slots, max_devices
         self._is_short_of_memory = is_short_of_memory
-        self._presets, self._preset, self._times_too_large = presets, 0, 0
+        self._fixed_shapes, self._shape_index, self._times_too_large = fixed_shapes, 0, 0
         self._queue = SentenceQueue(search)
         self._unstored: RoundResults | None = None
         self._runner: ModelRunner | None = None
@@ -108,8 +108,8 @@ class Scheduler:
         self._queue.add(new)
         on_devices = [] if self._runner is None else [self._runner.blocks.source_lengths()]
         lengths = np.concatenate([*on_devices, self._queue.lengths], dtype=np.int64)
-        if self._presets:
-            wanted = self._use_preset(lengths, concurrent).shape
+        if self._fixed_shapes:
+            wanted = self._use_fixed_shape(lengths, concurrent).shape
             return self._queue.arrange(set(new), wanted.slots * wanted.devices)
         wanted, encoder = choose_shapes(self._model.model_def, lengths, self._max_devices, self._max_slots, concurrent)
         if self._model.model_def.is_sharded:
@@ -122,16 +122,16 @@ class Scheduler:
         self._reshape(wanted, encoder, concurrent)
         self._queue.arrange(set(new), wanted.slots * wanted.devices)
 
-    def _use_preset(self, lengths: np.ndarray, concurrent: bool) -> ModelRunner:
+    def _use_fixed_shape(self, lengths: np.ndarray, concurrent: bool) -> ModelRunner:
         occupancy = self._runner.blocks.occupancy if self._runner else Occupancy(1, 0, 0, 0, 0)
-        index = smallest_preset(self._presets, max(len(lengths), 1 + concurrent), lengths.max(), occupancy)
-        self._times_too_large = self._times_too_large + 1 if index < self._preset else 0
-        if self._runner and (index == self._preset or (concurrent and 0 < self._times_too_large < PATIENCE)):
+        index = smallest_shape(self._fixed_shapes, max(len(lengths), 1 + concurrent), lengths.max(), occupancy)
+        self._times_too_large = self._times_too_large + 1 if index < self._shape_index else 0
+        if self._runner and (index == self._shape_index or (concurrent and 0 < self._times_too_large < PATIENCE)):
             return self._runner
-        return self._take_preset(index, occupancy)
+        return self._take_fixed_shape(index, occupancy)
 
-    def _take_preset(self, index: int, needed: Occupancy) -> ModelRunner:
-        self._preset, (shape, self._encoder) = index, self._presets[index]
+    def _take_fixed_shape(self, index: int, needed: Occupancy) -> ModelRunner:
+        self._shape_index, (shape, self._encoder) = index, self._fixed_shapes[index]
         return self._resize(shape.grown_for(needed, self._encoder))
 
     def _reshape(self, wanted: RunnerShape, encoder: EncoderShape, concurrent: bool) -> None:
@@ -162,9 +162,9 @@ class Scheduler:
         min_length = max(request.options.min_length for request in self._requests)
         pages = max(shape.target_pages + out_of_pages, pages_for(min_length))
         needed = occupancy._replace(target_pages=pages, length=max(occupancy.length, min_length))
-        if larger := self._presets[self._preset + 1 :]:
-            return self._take_preset(
-                self._preset + 1 + smallest_preset(larger, 1, self._encoder.length, needed), needed
+        if larger := self._fixed_shapes[self._shape_index + 1 :]:
+            return self._take_fixed_shape(
+                self._shape_index + 1 + smallest_shape(larger, 1, self._encoder.length, needed), needed
             )
         return self._resize(shape.grown_for(needed, self._encoder))
 
