@@ -3,8 +3,8 @@
 python benchmarks/features.py --data data/newstest2014
 
 Each peer is timed at its best batch size and division of the cores. The last column is the distance of its numbers from
-ours in float32: the mean difference of a pair's score, or the relative difference of the encoder's output. For a search,
-it is the relative difference in the number of output tokens. The peer has no glossaries, so it decodes without one.
+ours in float32: the mean difference of a pair's score, or the relative difference of the encoder's output. For a
+search, it is the relative difference in the number of output tokens. The peer has no glossaries, and decodes without.
 """
 
 import contextlib

@@ -3,7 +3,7 @@
 python benchmarks/fine_tuning.py --data data/multi30k
 
 Both sides take steps of the same number of tokens, with the same dropout and AdamW. The peer's batches are sorted by
-length, so that they have almost no padding. It is timed in float32 and in bfloat16.
+length, so that they have almost no padding. It is timed in float32, and in bfloat16 if the processor has that.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from unittest import mock
 import tyro
 from harness import in_turn, ratios, shown, spread, timed
 from subject import T5_PREFIX, T5_SMALL
-from training import find_corpus
+from training import find_corpus, peer_modes
 from workers import Worker
 
 import transformer
@@ -98,18 +98,18 @@ class Peer:
 def main(data: Path, model: str = T5_SMALL, ranks: tuple[int, ...] = (0, 16), rounds: int = 3) -> None:
     """`data` is Multi30k's folder. A rank of 0 is full fine-tuning."""
     pairs = list(itertools.islice(read_pairs(find_corpus(data).train).rows, PAIRS))
+    modes = peer_modes("auto", compiled=False)
     for rank in ranks:
         with contextlib.ExitStack() as stack:
             workers = {"ours": stack.enter_context(Worker("fine_tuning.Ours", model, pairs, rank))}
-            for name, autocast in {"peer float32": False, "peer bfloat16": True}.items():
-                workers[name] = stack.enter_context(Worker("fine_tuning.Peer", model, pairs, rank, autocast))
+            for name, mode in modes.items():
+                workers[name] = stack.enter_context(Worker("fine_tuning.Peer", model, pairs, rank, mode["autocast"]))
                 workers[name].call("timed_pass")  # The first pass chooses kernels.
             speeds = in_turn({name: partial(each.call, "timed_pass") for name, each in workers.items()}, rounds)
             for name, each in speeds.items():
                 lead, memory = shown(ratios(speeds["ours"], each), 2), workers[name].peak_memory_mb() or 0
-                print(
-                    f"rank {rank:2} {name:14} {shown(spread(each))} tokens/s, {memory:,.0f} MB; ours has {lead} times that"
-                )
+                speed = shown(spread(each))
+                print(f"rank {rank:2} {name:14} {speed} tokens/s, {memory:,.0f} MB; ours has {lead} times that")
 
 
 if __name__ == "__main__":

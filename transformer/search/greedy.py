@@ -96,8 +96,8 @@ def _sample_tokens(
 def sample(seeds: Array, weights: Float[Array, "rows tokens"], top_p: Float[Array, " rows"] | None) -> Array:
     """Draw an index for each row, in proportion to its weights. Drawing in two stages needs few random numbers.
 
-    The nucleus is the smallest set of likeliest tokens that holds `top_p` of the weight. Sorting a vocabulary to find it
-    is slow. Instead, a token is drawn again, from among the likelier ones, for as long as those alone hold `top_p`.
+    The nucleus is the smallest set of likeliest tokens that holds `top_p` of the weight. Sorting a vocabulary to find
+    it is slow. Instead, a token is drawn again, from among the likelier ones, for as long as those alone hold `top_p`.
     """
     rows, count = weights.shape
     blocks = jnp.pad(weights, ((0, 0), (0, -count % BLOCK))).reshape(rows, -1, BLOCK)
