@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 # For the benchmarks: a folder that holds multi30k/ and newstest2014/.
 DATA ?= data
 OUT ?= runs/gpu-report
+# For make test: some of the tests' files or folders, in place of all.
+TESTS ?=
 KERNEL_TESTS := $(patsubst %,tests/kernels/cpu/test_%.py,matmul candidates attention store training)
 # The compiler as users have it, which the other tests trade for time.
 OPTIMIZING := JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS=
@@ -19,7 +21,7 @@ example: $(VENV)/installed
 	$(BIN)/transformer trace --model runs/qa --text "什么是机器学习？" --output runs/qa/trace.html
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(TESTS)
 
 test-slow: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -q -n 2 -m slow
