@@ -49,7 +49,10 @@ class Ours:
             return metrics
 
         with tempfile.TemporaryDirectory() as out, mock.patch.object(TrainState, "step", step):
-            transformer.train(self.settings | {"out": out, "steps": 2 + STEPS}, pairs=self.pairs)
+            # By default, so short a run would save between the timed steps.
+            transformer.train(
+                self.settings | {"out": out, "steps": 2 + STEPS, "save_every": 2 + STEPS}, pairs=self.pairs
+            )
         return sum(tokens for tokens, _ in marks[2:]) / (marks[-1][1] - marks[1][1])
 
 
