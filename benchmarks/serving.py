@@ -82,6 +82,21 @@ async def sentences_per_second(url: str, lines: list[str], clients: int) -> floa
         return len(lines) / (time.perf_counter() - begun)
 
 
+async def latency(url: str, direct: Worker, lines: list[str], beam: int, rounds: int) -> list[list[float]]:
+    """Each round's milliseconds for a sentence, and their excess over `translate`. The two take turns on each line."""
+
+    async def both(line: str) -> tuple[float, float]:
+        begun = time.perf_counter()
+        async with http.post(f"{url}/translate", data=body_for(line), raise_for_status=True) as response:
+            await response.read()
+        served = time.perf_counter() - begun
+        return 1000 * served, 1000 * (served - direct.call("all_at_once", [line], beam, None).seconds)
+
+    async with session() as http:
+        _, *times = [[await both(line) for line in lines] for _ in range(1 + rounds)]  # The first round compiles.
+    return [[statistics.mean(each[column] for each in one_round) for one_round in times] for column in (0, 1)]
+
+
 async def overload(url: str, process: int, expected: dict[str, str], minutes: float) -> None:
     """More clients than the server takes. Some send bad requests or long lists, and some leave before their answer."""
     deadline, outcomes, lines = time.monotonic() + 60 * minutes, Counter[Any](), list(expected)
@@ -145,16 +160,8 @@ def main(
                 lead = shown(ratios(speeds["server"], each), 2)
                 print(f"{name:12} {shown(spread(each), 1)} sentences/s; the server has {lead} times that")
         if "latency" in parts:
-            few = subject.sources(SINGLE_LINES)
-            passes = {
-                "server": lambda: 1000 / asyncio.run(sentences_per_second(url, few, 1)),
-                "python": lambda: (
-                    1000 * sum(direct.call("all_at_once", [each], beam, None).seconds for each in few) / len(few)
-                ),
-            }
-            times = {name: each[1:] for name, each in in_turn(passes, 1 + 2 * rounds).items()}
-            added = spread([ours - bare for ours, bare in zip(*times.values(), strict=True)])
-            print(f"one client: {statistics.median(times['server']):.1f} ms a sentence; HTTP adds {shown(added, 1)} ms")
+            served, added = asyncio.run(latency(url, direct, subject.sources(SINGLE_LINES), beam, rounds))
+            print(f"one client: {statistics.median(served):.1f} ms a sentence; HTTP adds {shown(spread(added), 1)} ms")
     if "overload" in parts:
         with Worker("decoders.Ours", subject, True, "float32") as exact:
             few = sources[:200]
