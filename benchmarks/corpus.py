@@ -22,6 +22,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import platformdirs
 import psutil
 import tyro
 from harness import in_turn, ratios, shown, spread, timed
@@ -121,12 +122,10 @@ def slurm_job(begin: Any, chance: random.Random) -> Iterator[bool]:
 
 def ray_job(begin: Any, chance: random.Random) -> Iterator[bool]:
     """The cluster has three nodes, which are all on 127.0.0.1."""
-    os.environ.update(ray_workers.QUIET | ray_workers.LOOPBACK)
-    from ray.cluster_utils import Cluster
+    os.environ.update(ray_workers.QUIET, XDG_CACHE_HOME=platformdirs.user_cache_dir())
+    with ray_workers.private_cluster(), contextlib.ExitStack() as stack:
+        from ray.cluster_utils import Cluster
 
-    home = os.path.expanduser("~")
-    os.environ.setdefault("XDG_CACHE_HOME", f"{home}/.cache")
-    with ray_workers.no_cloud_lookup(), contextlib.ExitStack() as stack:
         stack.callback((cluster := Cluster()).shutdown)
         for _ in range(WORKERS):
             cluster.add_node(num_cpus=1, include_dashboard=False)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import site
 from collections.abc import Iterator
 from typing import Any
@@ -15,44 +16,53 @@ from transformer.terminal import note, plural, progress
 
 MAX_RETRIES = 100  # Machines may be preempted often, but a shard that always crashes must end.
 POLL_SECONDS = 5
-# Ray reads these when it is imported. The last keeps a local cluster on 127.0.0.1, on Linux too.
-QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray reads these when it is imported.
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DEDUP_LOGS": "0",
+    "RAY_COLOR_PREFIX": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
 
 
 def decode_with_ray(job: FolderJob, address: str) -> None:
-    os.environ.update(QUIET | (LOOPBACK if address == "local" else {}))
-    ray = import_extra("ray", "ray", "--ray")
-    home = {"HOME": os.path.expanduser("~")} if address == "local" else {}
-    try:
-        if address == "local":
-            with no_cloud_lookup():
-                ray.init("local", include_dashboard=False, logging_level=logging.ERROR)
-        else:
-            ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise TransformerError(f"--ray {address}: {first_line(error)}") from error
-    try:
-        failed = _run_shards(ray, job, home)
-    except ray.exceptions.RayError as error:
-        if isinstance(cause := getattr(error, "cause", None), TransformerError):
-            raise cause from None
-        raise TransformerError(f"A Ray worker failed: {first_line(cause or error)}") from error
-    finally:
-        ray.shutdown()
+    os.environ.update(QUIET)
+    with contextlib.ExitStack() as stack:
+        environment = stack.enter_context(private_cluster()) if address == "local" else {}
+        ray = import_extra("ray", "ray", "--ray")
+        try:
+            ray.init(address, logging_level=logging.ERROR, **({"include_dashboard": False} if environment else {}))
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise TransformerError(f"--ray {address}: {first_line(error)}") from error
+        stack.callback(ray.shutdown)
+        os.environ.update(environment)
+        try:
+            failed = _run_shards(ray, job, environment)
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), TransformerError):
+                raise cause from None
+            raise TransformerError(f"A Ray worker failed: {first_line(cause or error)}") from error
     job.conclude(failed, is_whole_job=True)
 
 
 @contextlib.contextmanager
-def no_cloud_lookup() -> Iterator[None]:
-    """Start Ray in here. Even with usage reports off, it asks which cloud it is on, unless its home has this file."""
-    before = os.path.expanduser("~")
+def private_cluster() -> Iterator[dict[str, str]]:
+    """A cluster that is imported and started in here stays on 127.0.0.1, and takes work only from this job.
+
+    Even with usage reports off, Ray asks which cloud it is on, unless its home has a certain file. So it gets a home of
+    its own. This yields the variable that brings the user's back.
+    """
+    users = {"HOME": os.path.expanduser("~")}
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-    with contextlib.ExitStack() as stack:
-        (home := stack.enter_context(temporary_folder())).joinpath("ray_bootstrap_config.yaml").write_text("{}")
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # This keeps it on 127.0.0.1, on Linux too.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    with temporary_folder() as home:
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
         os.environ["HOME"] = str(home)
-        stack.callback(os.environ.update, HOME=before)
-        yield
+        try:
+            yield users
+        finally:
+            os.environ.update(users)
 
 
 def _run_shards(ray: Any, job: FolderJob, environment: dict[str, str]) -> list[str]:
