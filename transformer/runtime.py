@@ -15,7 +15,7 @@ import warnings
 # Huge pages back this much of the heap. It is below the size at which glibc would give the heap's end back.
 HUGE_PAGE_BYTES = 3 * 2**29
 AMPLE_LIMIT_BYTES = 2**34  # Under a memory limit of this size, the heap can afford to keep freed memory.
-GC_THRESHOLD = 50_000
+GC_THRESHOLD, SERVING_GC_THRESHOLD = 50_000, 2000
 # These are mallopt's parameters, from malloc.h.
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8
 NVIDIA_DRIVER_FILES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")  # JAX detects a GPU by these files.
@@ -41,6 +41,18 @@ def tune_process() -> None:
     atexit.register(gc.freeze)  # Otherwise they would all be visited once more at exit.
     if _heap_is_tuned:
         _tune_heap()
+
+
+def tune_for_serving() -> None:
+    """Call this once the start-up is done. Garbage is then collected often, and only among the objects made later.
+
+    A failed request leaves reference cycles that hold its texts. The rare collections of a tuned process would let
+    them pile up.
+    """
+    if _tuned:
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(SERVING_GC_THRESHOLD)
 
 
 def memory_limits() -> dict[str, int]:

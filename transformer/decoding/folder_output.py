@@ -106,7 +106,7 @@ class OutputFolder:
         if changed := changed_settings(self.read_settings() or settings, settings):
             raise TransformerError(
                 f"{self.name}: was begun with other settings: {', '.join(changed)}. "
-                "Restore them, or choose another --output."
+                "Restore them. Files that need other settings must go to another --output."
             )
 
     def finished(self, sources: Sequence[SourceFile]) -> dict[SourceFile, Finished]:

@@ -48,10 +48,10 @@ class FolderJob:
         load: Callable[[str], "Translator"],
         stored_template: str | None = None,
     ) -> None:
-        if files.output == STDOUT or is_stream(files.input):
-            raise TransformerError(
-                "A folder, a pattern, --ray and --shard auto need a folder for --output, and that needs an --input."
-            )
+        if is_stream(files.input):
+            raise TransformerError("A folder can't be written from a stream. Give a file or a folder as --input.")
+        if files.output == STDOUT:
+            raise TransformerError("Several files or workers need a folder to write to. Name it with --output.")
         if files.ray and files.shard:
             raise TransformerError("--shard can't go with --ray, which divides the work by itself.")
         if files.ray:
@@ -107,7 +107,8 @@ class FolderJob:
             names = list(dict.fromkeys(failed)) or [each.name for each in self.sources if each not in finished]
             raise TransformerError(
                 f"{len(names):,} of {plural(total, 'file')} failed: {excerpts(names)}. "
-                "Mend or remove them, and run the same command again. Finished files are kept."
+                "Mend them or move them away, and run the same command again. Finished files are kept. "
+                "A file that needs other flags must go to another --output."
             )
         note(f"This shard is done, and so are {len(finished):,} of {total:,} files. The last shard writes {SUCCESS}.")
 

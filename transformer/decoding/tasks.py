@@ -107,6 +107,8 @@ def ignores_target_language(overrides: Mapping[str, Any], prompt: Prompt, model:
     target, stored = overrides.get("target_language"), stored_prompt(model)
     if target is None or model.tokenizer.languages or overrides.get("prefix") is not None:
         return False
+    if model.family == "transformer" and not (stored.target_language or model.generation_config.prefixes):
+        return False  # The run has one direction, which the caller is only naming.
     known_prefixes = model.generation_config.prefixes.values()
     return not same_language(target, stored.target_language) and prompt.prefix not in known_prefixes
 

@@ -140,6 +140,8 @@ def routes(service: Service, languages: Languages) -> list[Route]:
         if request.alternatives:
             others = [dict.fromkeys(other.text for other in each.n_best if other.text != each.text) for each in found]
             answer["alternatives"] = [list(map(finish, each)) for finish, each in zip(finishes, others, strict=True)]
+        if any(each.flags for each in found):  # LibreTranslate has no such field, and its clients ignore it.
+            answer["flags"] = [each.flags for each in found]
         if detected:
             answer["detectedLanguage"] = [detected] * len(texts)
         return {name: values[0] for name, values in answer.items()} if isinstance(request.q, str) else answer

@@ -11,6 +11,7 @@ import uvicorn
 
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError, os_errors_for
+from transformer.runtime import tune_for_serving
 from transformer.serving import libretranslate, openai
 from transformer.serving.app import make_app
 from transformer.serving.service import Service
@@ -49,6 +50,7 @@ def prepare(
 
 def run(listener: socket.socket, service: Service, server: uvicorn.Server) -> None:
     """Serve until SIGTERM or Ctrl-C. Requests that have begun are then finished."""
+    tune_for_serving()
     host, port = listener.getsockname()[:2]
     # uvicorn raises the signal again when it has finished, and that must not count as a failure.
     previous = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

@@ -26,6 +26,7 @@ STYLE_TAGS = frozenset(["a", "b", "i", "u", "s", "em", "strong", "span", "font",
 MAX_SPANS = 48
 _TO_ASCII_BRACKETS = str.maketrans("【】〔〕", "[][]")
 _WORD = regex.compile(r"\p{L}{3}")  # One or two letters next to a span are a unit or a suffix, as in %dpx.
+_TAG = regex.compile(r"<[^<>]*+>")
 _FIRST_LETTERS, _LAST_LETTERS = regex.compile(f"{LETTER}*"), regex.compile(f"{LETTER}*", regex.REVERSE)
 
 
@@ -187,7 +188,9 @@ def _extend_to_words(split: _SplitText) -> None:
         if spans[index].kind != "word":
             continue
         before, after = _adjacent_letters(texts[index], texts[index + 1])
-        if _is_markup(spans[index]) and any(map(_WORD.search, (before, after))):  # An example is Password<sup>*</sup>.
+        # Letters are a word of their own in Password<sup>*</sup> and in <img/>Go, but a unit in <b>%d</b>px.
+        is_word = _WORD.search if _TAG.sub("", spans[index].text) else bool
+        if _is_markup(spans[index]) and any(map(is_word, (before, after))):
             spans[index] = spans[index]._replace(kind="mark")
             continue
         texts[index], texts[index + 1] = texts[index].removesuffix(before), texts[index + 1].removeprefix(after)

@@ -36,12 +36,14 @@ _MAIL_CHARACTER = rf"(?:{LETTER}|[._+-])"
 # limited, and the search for a closing mark stops at the next opening one.
 MAX_BRACE_DEPTH = 16
 _BRACES = r"\{(?:[^{}]++|" * (MAX_BRACE_DEPTH - 1) + r"\{[^{}]*+\}" + r")*+\}" * (MAX_BRACE_DEPTH - 1)
+_NOT_TO_TRANSLATE = r"""[^<>]*?\s(?:translate=["']?no\b|class=["']?[\w -]*?\bnotranslate\b)"""
 # At each position, the first pattern that matches wins.
 _PATTERNS = {
     # Backticks also serve as apostrophes and opening quotes, as in: don`t move `a' to `b'.
     "code": r"(?<!`)(?!(?<=[A-Za-z])`[a-z]{1,2}\b[^`]|`++[^`']*+'(?!\w)[^`]*\s`++[^\s`])"
     r"(?:``(?!`)(?:[^`]++|`(?!`))++``|(?P<ticks>`++)[^`]++(?P=ticks))",
-    "verbatim": r"(?i:<(?P<element>code|kbd|samp|pre|script|style)(?=[\s>])(?:(?!<(?P=element)).)*?</(?P=element)>)",
+    "verbatim": rf"(?i:<(?P<element>code|kbd|samp|pre|script|style|[a-z]\w*+(?={_NOT_TO_TRANSLATE}))(?=[\s>])"
+    r"(?:(?!<(?P=element)\b).)*?</(?P=element)>)",
     # The last alternative is a subtitle's timestamp.
     "comment": r"<!--(?:(?!<!--).)*?-->|<!(?i:doctype)[^<>]*+>|<\d++:[\d:.]++>",
     "template": r"<%(?:(?!<%).)*?%>|<\?(?:(?!<\?).)*?\?>|\$t?\([\w.:]++\)|\$[A-Za-z_][A-Za-z_\d]*+\$?",
