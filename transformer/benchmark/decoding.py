@@ -93,7 +93,8 @@ def time_decoding(job: Job, setting: Setting) -> Result:
 
 def timed_passes(job: Job, beam: int, batch_size: int | None) -> list[Pass]:
     """Decode all the sources in one call, a few times. A first call compiles, and isn't counted."""
-    _timed(job, job.sources, beam, batch_size)
+    if not _timed(job, job.sources, beam, batch_size).tokens:
+        raise TransformerError("--input has no words, so every line would be copied and none decoded.")
     return within_time_budget(_timed(job, job.sources, beam, batch_size) for _ in range(PASSES))
 
 

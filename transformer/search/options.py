@@ -20,7 +20,7 @@ class SearchOptions:
     beam: Beam = 4
     """The beam width. 1 is greedy decoding."""
     n_best: Beam = 1
-    """How many hypotheses to return for each line. It can't be above the beam width."""
+    """How many hypotheses to return for each line. It widens the default beam, but can't be above one that you set."""
     length_penalty: Literal["paper", "average"] = "paper"
     """Rank hypotheses by log p / ((5 + n) / 6)^alpha, or by log p / n^alpha. Imported models and runs of the preset
     tiny use average."""

@@ -1,7 +1,7 @@
 """Runs requests on the engine's queue, so that they share batches. It knows nothing of HTTP but its statuses.
 
-One thread steps the engine. Each request has a thread of its own, which tokenises, waits, and builds the text, so the
-event loop never waits for any of that.
+One thread steps the engine. Each request has a thread of its own, which waits and builds the text, so the event loop
+never waits for any of that.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from transformer.search.state import Sentence
 
 MAX_REQUESTS = 512  # This many may be in progress at once.
 MAX_CHARACTERS, MAX_TEXTS = 100_000, 1024  # In one request.
-MAX_PIPELINES = 256
+MAX_PIPELINES, TOKENIZER_THREADS = 256, 4
 MIN_N_BEST_BEAM = 4
 # Clients can choose only among these kinds of search, and each is compiled before the server is ready.
 GREEDY: dict[str, Any] = {"beam": 1, "sample": False, "temperature": None, "top_k": None, "top_p": None}
@@ -81,6 +81,8 @@ class Service:
         self.metrics.queued.set_function(self._engine.queued_sentences)
         self._pipeline = functools.lru_cache(MAX_PIPELINES)(lambda items: model.pipeline(options | dict(items)))
         self._threads = ThreadPoolExecutor(MAX_REQUESTS, "request")
+        # The tokenizer keeps a cache in each thread that uses it, so only a few do.
+        self._tokenizing = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
         self._in_progress = 0
         self._jobs: dict[Request, Job] = {}
         self._has_work = threading.Condition()  # It guards `_jobs`.
@@ -103,6 +105,7 @@ class Service:
 
     def close(self) -> None:
         self._threads.shutdown()
+        self._tokenizing.shutdown()
         with self._has_work:
             self._is_closed = True
             self._has_work.notify()
@@ -136,7 +139,7 @@ class Service:
         if job.is_cancelled:
             return []
         pipeline = self._pipeline(tuple(sorted(overrides.items())))
-        lines = pipeline.prepare(texts, first_line)
+        lines = self._tokenizing.submit(pipeline.prepare, texts, first_line).result()
         if any("too_long" in line.flags for line in lines):
             limit = pipeline.max_source_length
             raise Refusal(
