@@ -127,7 +127,7 @@ def test_cudnns_self_test_compiles(target):
         jax.ShapeDtypeStruct(shape, dtype, sharding=on_card)
         for shape, dtype in (((2, 384, 1, 64), "bfloat16"), ((1, 384, 384), "float32"), ((2, 1, 384, 384), bool))
     )
-    program = jax.jit(functools.partial(self_test._with_gradients, cudnn_attention, "bfloat16", 16, 6))
+    program = jax.jit(functools.partial(self_test._with_gradients, cudnn_attention, "bfloat16", 16, (6, 2)))
     hlo = program.lower(([heads] * 3, bias), visible).compile(COMPILER_OPTIONS).as_text()
     assert calls(hlo, r"__cudnn\$fmha\w*SoftmaxBackward") == 1
 

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.hardware import TPU
 from tests.support.lowering import lowered_scoring, validated_model
+from tests.support.models import MODERN
 from transformer.benchmark.compiled import COMPILER_OPTIONS, select_devices
 from transformer.benchmark.lowering import loaded_model, lowered_programs
 from transformer.benchmark.workload import Workload, plan_training
@@ -60,18 +61,21 @@ QUICK = {
     ("mt5", "constrained", "tpu"),
     ("t5", "validation", "tpu"),
     ("transformer", "lora", "tpu"),
-    ("transformer", "fsdp", "tpu"),
+    ("modern", "fsdp", "h100"),
+    ("modern", "beam", "tpu"),
 }
 
 
 def config_of(family, settings=None):
+    if family == "modern":
+        return replace(MODERN, vocab_size=VOCAB_SIZE, width=128, head_width=64, encoder_layers=1, decoder_layers=1)
     if not (stored := FAMILIES[family].hugging_face):
         return ModelConfig(VOCAB_SIZE, 128, 256, heads=2, head_width=64, encoder_layers=1, decoder_layers=1)
     return stored.read_config(stored.defaults | (settings or CONFIG_JSON[family]) | {"vocab_size": VOCAB_SIZE})
 
 
 def cases():
-    for case in itertools.product(["transformer", *CONFIG_JSON], PROGRAMS, TARGETS):
+    for case in itertools.product(["transformer", "modern", *CONFIG_JSON], PROGRAMS, TARGETS):
         yield pytest.param(*case, marks=pytest.mark.compile if case in QUICK else pytest.mark.compile_full)
 
 
@@ -84,6 +88,7 @@ def lower(family, program, devices, hardware):
         encoder, run_round, *_ = lowered_programs(model, SEARCHES[program], lengths, program == "constrained")
         return [encoder, run_round] if program in ("greedy", "int8") else [run_round]  # A search has no own encoder.
     # Muon is the default for training from scratch, and AdamW for fine-tuning.
+    family = family.replace("modern", "transformer")
     optimizer = "muon" if family == "transformer" else "adamw"
     training = plan_training(Workload(family, config, 1000, optimizer, family=family), devices)
     settings = replace(training.settings, **TRAININGS.get(program, TRAININGS["fsdp-lora"]))

@@ -2,18 +2,18 @@ import numpy as np
 import pytest
 
 from tests.support import paper
-from tests.support.models import BART_LIKE, PAPER, PRE_NORM, T5_LIKE, batch_of, logits_of, random_params, sentences
+from tests.support.models import BART_LIKE, MODERN, PAPER, PRE_NORM, T5_LIKE, batch_of, logits_of, random_params, sentences
 from transformer import TrainConfig
 from transformer.model.config import ModelConfig
 from transformer.model.network import count_params, param_shapes
-from transformer.training.config import ARCHITECTURE
+from transformer.training.spec import RunSpec
 
 
-@pytest.mark.parametrize("config", [PAPER, PRE_NORM])
+@pytest.mark.parametrize("config", [PAPER, PRE_NORM, MODERN])
 def test_logits_equal_the_papers_equations(config):
     source, target = sentences(config, [9, 7])
     expected = paper.logits(
-        random_params(config), source, [config.start_id, *target[:-1]], config.heads, config is PRE_NORM
+        random_params(config), source, [config.start_id, *target[:-1]], config.heads, config is PRE_NORM, config is MODERN
     )
     np.testing.assert_allclose(logits_of(config, batch_of(config, [[source]], [[target]]))[0, :7], expected, atol=2e-5)
 
@@ -37,7 +37,7 @@ def test_a_learnt_table_of_positions_gives_nan_past_its_end_but_not_in_padding()
     assert np.isnan(logits[1]).all()
 
 
-@pytest.mark.parametrize("config", [PAPER, T5_LIKE, BART_LIKE])
+@pytest.mark.parametrize("config", [PAPER, T5_LIKE, BART_LIKE, MODERN])
 def test_packed_equals_unpacked(config):
     sources, targets = sentences(config, [9, 3, 11]), sentences(config, [4, 12, 8], seed=1)
     packed = logits_of(config, batch_of(config, [sources], [targets]))[0]
@@ -49,6 +49,6 @@ def test_packed_equals_unpacked(config):
 
 @pytest.mark.parametrize(("preset", "millions"), [("base", 63), ("big", 214)])
 def test_presets_have_the_papers_sizes(preset, millions):
-    config = TrainConfig(out="unused", preset=preset)
-    model = ModelConfig(config.vocab_size, **{name: getattr(config, name) for name in ARCHITECTURE})
+    spec = RunSpec.resolve({"out": "unused", "preset": preset})
+    model = spec.new_model(spec.vocab_size)
     assert round(count_params(param_shapes(model)) / 1e6) == millions

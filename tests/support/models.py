@@ -30,6 +30,7 @@ T5_LIKE = replace(
     start_id=0,
     end_id=1,
 )
+MODERN = replace(PAPER, norm="rms", gated=True, positions="rotary", heads=6, kv_heads=2, qk_norm=True)
 
 
 @functools.cache

@@ -49,9 +49,7 @@ class PlannedTraining:
 def preset_workload(preset: str, batch_tokens: int) -> Workload:
     """Use a preset's architecture, with the largest vocabulary that the preset allows."""
     spec = RunSpec.resolve({"out": "unused", "preset": preset})
-    sizes: dict[str, Any] = {name: getattr(spec, name) for name in (*ARCHITECTURE, "vocab_size", "dropout")}
-    model = ModelConfig(head_width=sizes["width"] // sizes["heads"], **sizes)
-    return Workload(preset, model, batch_tokens, spec.optimizer)
+    return Workload(preset, spec.new_model(spec.vocab_size or 0), batch_tokens, spec.optimizer)
 
 
 def model_workload(name: str, batch_tokens: int) -> Workload:

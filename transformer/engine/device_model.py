@@ -5,6 +5,7 @@ or quantise the kernels. The Flax model is bound to views of the weights that ha
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -102,7 +103,7 @@ def restore_params(weights: Weights) -> Params:
     params: dict[str, Any] = {}
     for name, weight in weights.items():
         if name.endswith(FUSED_QKV):
-            params |= dict(zip(_qkv_names(name), np.split(weight, len(QKV)), strict=True))
+            params |= {part: weight[rows.start : rows.stop] for part, rows in _qkv_rows(name, weights).items()}
         else:
             params[name] = weight
     return unflatten_dict(params, sep="/")
@@ -167,15 +168,18 @@ def with_weight_views(weights: Weights, matmul: Multiply) -> Params:
     params = {name: weight for name, weight in weights.items() if not name.endswith("/kernel")}
     for name, weight in ({OUTPUT: weights[TABLE]} | weights).items():
         if name.endswith("/kernel"):
-            parts = _qkv_names(name) if name.endswith(FUSED_QKV) else [name]
             shared, (outputs, inputs) = SharedMatmul(weight, matmul), weight.shape
-            size = outputs // len(parts)
-            params |= {part: WeightView(shared, index * size, (size, inputs)) for index, part in enumerate(parts)}
+            parts = _qkv_rows(name, weights) if name.endswith(FUSED_QKV) else {name: range(outputs)}
+            params |= {part: WeightView(shared, rows.start, (len(rows), inputs)) for part, rows in parts.items()}
     return unflatten_dict(params, sep="/")
 
 
-def _qkv_names(fused: str) -> list[str]:
-    return [fused.removesuffix(FUSED_QKV) + part for part in QKV]
+def _qkv_rows(fused: str, weights: Weights) -> dict[str, range]:
+    """Each projection's rows in the fused kernel. The keys and values may have fewer heads than the queries."""
+    layer = fused.removesuffix(FUSED_QKV)
+    queries, total = weights[layer + "self_attention/output/kernel"].shape[1], weights[fused].shape[0]
+    cuts = itertools.pairwise((0, queries, (queries + total) // 2, total))
+    return {layer + part: range(*cut) for part, cut in zip(QKV, cuts, strict=True)}
 
 
 @dataclass(frozen=True)

@@ -137,9 +137,10 @@ def _decoder_functions(
             return layers[layer]
 
         # A finished slot's position may be just past the end of the model's position table.
-        safe_positions = jnp.where(live.any(axis=1), positions, 0)
-        x = model.embedding(tokens, model.decoder_positions.encoding(safe_positions[:, None], max_length))
-        target_mask = PagedMask(table.owner, visible, model.decoder_positions.bias(distances), target_pages)
+        places, order = jnp.where(live.any(axis=1), positions, 0)[:, None], model.decoder_positions
+        x = model.embedding(tokens, order.encoding(places, max_length))
+        rotation = order.rotation(places, max_length)
+        target_mask = PagedMask(table.owner, visible, order.bias(distances), target_pages, rotation)
         caches = [functools.partial(update_cache, layer) for layer in range(len(layers))]
         x = model.decoder(x, source, target_mask, source_mask, caches=caches)
         return model.embedding.logits(x), TargetCache(visible, layers)

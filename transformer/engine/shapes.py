@@ -104,7 +104,7 @@ def default_slots(model_def: ModelDef, beam: int, free_bytes: int | None = None)
     if hardware.is_cpu and not is_large(config):
         rows *= SMALL_MODEL_MULTIPLE
     if free_bytes is not None:
-        entry = 2 * config.decoder_layers * config.heads * config.head_width
+        entry = 2 * config.decoder_layers * config.key_value_heads * config.head_width
         cache = entry * np.dtype(model_def.backend.attention_dtype).itemsize * PLANNED_TOKENS * (1 + 1 / beam)
         fitting = PLANNED_MEMORY_SHARE * free_bytes / (cache + LOGIT_BYTES * config.vocab_size)
         # With a power of two, a small change in the free memory seldom changes the shapes, and so the rounding.
@@ -179,7 +179,7 @@ def is_large(config: ModelConfig) -> bool:
 
 
 def _params_per_step(config: ModelConfig) -> int:
-    layer = 6 * config.heads * config.head_width + 2 * config.feed_forward
+    layer = (4 * config.heads + 2 * config.key_value_heads) * config.head_width + 2 * config.feed_forward
     return config.width * (config.decoder_layers * layer + config.vocab_size)
 
 

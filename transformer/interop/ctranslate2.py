@@ -9,7 +9,7 @@ import numpy as np
 from flax.traverse_util import path_aware_map
 
 from transformer.data.store import Sentences
-from transformer.errors import import_extra
+from transformer.errors import TransformerError, import_extra
 from transformer.interop.families import FAMILIES
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params
@@ -44,6 +44,13 @@ DEFAULT_MAX_DECODING_LENGTH = 256
 
 def write(model: StoredModel, folder: Path, int8: bool = False) -> None:
     config = model.config
+    unsupported = {
+        "--positions rotary": config.positions == "rotary",
+        "--kv-heads": config.key_value_heads != config.heads,
+        "--qk-norm": config.qk_norm,
+    }
+    if used := [name for name, is_used in unsupported.items() if is_used]:
+        raise TransformerError(f"A model with {' and '.join(used)} can't be exported to CTranslate2.")
     spec = _build_spec(config, model.params, model.banned_ids, int8)
     tokens = _tokens(model, range(config.vocab_size))
     spec.register_source_vocabulary(tokens)

@@ -3,6 +3,8 @@
 The cache is divided into pages, each of which belongs to one slot. engine/block_manager.py allocates them.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +14,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.matmul import einsum
-from transformer.model.attention import MASKED, Heads, Weights
+from transformer.model.attention import MASKED, Heads, Weights, for_each_head
 from transformer.model.config import ModelConfig
 from transformer.model.masks import Mask
+from transformer.model.positions import Rotation
 
 # Each layout puts the longer axis last in the result of the matmul that reads it.
 Keys = Float[Array, "pages heads depth entries"]
@@ -25,6 +28,7 @@ def row_attention(
     hardware: Hardware, dtype: Any, queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool
 ) -> tuple[Heads, Weights]:
     """`dot_product_attention` with matmuls in `dtype`. It scales the queries, which are fewer than the scores."""
+    keys, values = for_each_head(queries, keys, values)
     if scaled:
         queries = queries * queries.shape[-1] ** -0.5
     scores = einsum(hardware, "bqhd,bkhd->bhqk", queries, keys.astype(dtype))
@@ -41,10 +45,17 @@ class PagedMask(NamedTuple):
     visible: Bool[Array, "pages beams entries"]
     bias: Float[Array, "heads pages entries"] | None = None
     owned: Int[Array, "slots max_pages"] | None = None  # The block table: each slot's pages, padded out of range.
+    rotation: Rotation | None = None
+
+
+def by_key_value_head(multiply: Callable[[Array, Array], Array], each_head: Array, stored: Array) -> Array:
+    """Multiply (pages, heads, beams, …) by pages that may have fewer heads. A group's heads then count as beams."""
+    pages, heads, beams, size = each_head.shape
+    return multiply(each_head.reshape(pages, stored.shape[1], -1, size), stored).reshape(pages, heads, beams, -1)
 
 
 def empty_pages(config: ModelConfig, dtype: Any, pages: int, entries: int) -> tuple[Keys, Values]:
-    values: Any = np.broadcast_to(np.zeros((), dtype), (pages, config.heads, entries, config.head_width))
+    values: Any = np.broadcast_to(np.zeros((), dtype), (pages, config.key_value_heads, entries, config.head_width))
     return values.swapaxes(2, 3), values
 
 
@@ -55,7 +66,7 @@ def paged_attention(
     owner, slots = mask.owner, len(queries)
     if scaled:
         queries = queries * queries.shape[-1] ** -0.5
-    scores = einsum(hardware, "phbd,phde->phbe", queries.swapaxes(1, 2)[owner], keys)
+    scores = by_key_value_head(partial(einsum, hardware, "phbd,phde->phbe"), queries.swapaxes(1, 2)[owner], keys)
     if mask.bias is not None:
         scores = scores + mask.bias.swapaxes(0, 1)[:, :, None]
     scores = jnp.where(mask.visible[:, None], scores, MASKED)
@@ -63,7 +74,8 @@ def paged_attention(
     maxima = jax.ops.segment_max(scores.max(axis=-1), owner, slots + 1)
     exponentials = jnp.exp(scores - maxima[owner][..., None])
     totals = jax.ops.segment_sum(exponentials.sum(axis=-1), owner, slots + 1)
-    page_outputs = einsum(hardware, "phbe,phed->phbd", exponentials / totals[owner][..., None], values)
+    weights = exponentials / totals[owner][..., None]
+    page_outputs = by_key_value_head(partial(einsum, hardware, "phbe,phed->phbd"), weights, values)
     return jax.ops.segment_sum(page_outputs, owner, slots).swapaxes(1, 2), None
 
 

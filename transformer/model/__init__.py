@@ -10,8 +10,8 @@
     §3.5    PE(pos, 2i) and PE(pos, 2i + 1)         positions.py: sinusoids
     §5.4    dropout                                 dropout.py; used in residual.py and on each stack's input
 
-config.py has the sizes, and the switches that turn the paper's model into T5 or BART. The learning rate
-(equation 3) and label smoothing are part of training: see optimizer.py and loss.py in training/.
+config.py has the sizes, and the switches that turn the paper's model into T5, BART or a newer design. The learning
+rate (equation 3) and label smoothing are part of training: see optimizer.py and loss.py in training/.
 
 `self.sow` names a value for `transformer.trace`, and does nothing otherwise. Flax creates a module's parameters
 only if it is called, so the modules that the paper's model doesn't use add none.

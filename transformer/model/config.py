@@ -9,7 +9,7 @@ from transformer.settings import Count, Fraction, Natural, NonNegative, check_se
 Activation = Literal["relu", "gelu", "gelu_tanh", "swish"]
 # "sinusoidal" alternates sines and cosines; "sinusoidal_halves" puts all the sines first, and so does
 # "sinusoidal_fairseq", whose waves are slightly longer.
-Positions = Literal["sinusoidal", "sinusoidal_halves", "sinusoidal_fairseq", "learnt", "relative", "none"]
+Positions = Literal["sinusoidal", "sinusoidal_halves", "sinusoidal_fairseq", "learnt", "relative", "rotary", "none"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class ModelConfig:
     relative_max_distance: Natural = 128
     activation: Activation = "relu"
     gated: bool = False
+    kv_heads: Count | None = None  # Grouped-query attention. None gives each head its own keys and values.
+    qk_norm: bool = False  # RMSNorm on each head's queries and keys.
 
     # Which linear layers have a bias.
     attention_bias: bool = False
@@ -56,7 +58,10 @@ class ModelConfig:
             self._require(
                 name, getattr(self, name) < self.vocab_size, f"It must be below vocab_size, {self.vocab_size}."
             )
-        if self.positions.startswith("sinusoidal"):
+        self._require("kv_heads", self.heads % self.key_value_heads == 0, f"It must divide heads, {self.heads}.")
+        if self.positions == "rotary":
+            self._require("head_width", self.head_width % 2 == 0, "Rotary positions need an even width for each head.")
+        elif self.positions.startswith("sinusoidal"):
             self._require("width", self.width % 2 == 0, "Sinusoidal positions need an even width.")
         elif self.positions == "learnt":
             self._require("max_positions", self.max_positions > 0, "Learnt positions need a table of at least one row.")
@@ -64,6 +69,10 @@ class ModelConfig:
             self._require("relative_buckets", self.relative_buckets >= 4, "Relative positions need at least 4.")
             is_far = self.relative_max_distance > self.relative_buckets // 2
             self._require("relative_max_distance", is_far, "It must be above half of relative_buckets.")
+
+    @property
+    def key_value_heads(self) -> int:
+        return self.kv_heads or self.heads
 
     def _require(self, name: str, is_possible: bool, reason: str) -> None:
         if not is_possible:

@@ -40,7 +40,7 @@ class DecoderLayer(nn.Module):
         cache: Cache | None,
     ) -> Vectors:
         branch = self.self_attention_residual.branch(x)
-        keys, values = self.self_attention.keys_and_values(branch)
+        keys, values = self.self_attention.keys_and_values(branch, target_mask.rotation)
         if cache is not None:
             keys, values = cache(keys, values)
         x = self.self_attention_residual.join(x, self.self_attention(branch, keys, values, target_mask), seeds)

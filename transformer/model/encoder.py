@@ -25,7 +25,7 @@ class EncoderLayer(nn.Module):
 
     def __call__(self, x: Vectors, mask: Mask, seeds: DropoutSeeds) -> Vectors:
         branch = self.self_attention_residual.branch(x)
-        keys, values = self.self_attention.keys_and_values(branch)
+        keys, values = self.self_attention.keys_and_values(branch, mask.rotation)
         x = self.self_attention_residual.join(x, self.self_attention(branch, keys, values, mask), seeds)
 
         branch = self.feed_forward_residual.branch(x)

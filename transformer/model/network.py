@@ -51,9 +51,10 @@ class Transformer(nn.Module):
 
     def encode(self, source: Packed, dropout_seeds: DropoutSeeds = None) -> Vectors:
         """The left half of the figure: a vector for each source token."""
-        length = source.tokens.shape[1]
-        x = self.embedding(source.tokens, self.encoder_positions.encoding(source.positions, length))
-        mask = Mask(same_sentence(source.segments, source.segments), self.encoder_positions.bias(distances(length)))
+        length, positions = source.tokens.shape[1], self.encoder_positions
+        x = self.embedding(source.tokens, positions.encoding(source.positions, length))
+        visible = same_sentence(source.segments, source.segments)
+        mask = Mask(visible, positions.bias(distances(length)), positions.rotation(source.positions, length))
         return self.encoder(x, mask, dropout_seeds)
 
     def decode(self, encoded: Vectors, source: Packed, target: Packed, dropout_seeds: DropoutSeeds = None) -> Vectors:
@@ -63,10 +64,10 @@ class Transformer(nn.Module):
 
     def decoder_inputs(self, source: Packed, target: Packed) -> tuple[Vectors, Mask, Mask]:
         """The target's embeddings, and what each of them may see of the target and of the source."""
-        length = target.tokens.shape[1]
-        x = self.embedding(target.tokens, self.decoder_positions.encoding(target.positions, length))
+        length, positions = target.tokens.shape[1], self.decoder_positions
+        x = self.embedding(target.tokens, positions.encoding(target.positions, length))
         so_far = same_sentence(target.segments, target.segments) & not_later(length)
-        target_mask = Mask(so_far, self.decoder_positions.bias(distances(length)))
+        target_mask = Mask(so_far, positions.bias(distances(length)), positions.rotation(target.positions, length))
         return x, target_mask, Mask(same_sentence(target.segments, source.segments))
 
 

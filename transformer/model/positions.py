@@ -1,6 +1,7 @@
-"""How the model knows the order of tokens: the paper's sinusoids (§3.5), a learnt table, or T5's relative bias."""
+"""How the model knows the order of tokens: the paper's sinusoids (§3.5), a learnt table, T5's bias, or rotations."""
 
 import math
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -24,8 +25,23 @@ def sinusoids(config: ModelConfig, length: int) -> Float[np.ndarray, "length wid
     return encoding
 
 
+class Rotation(NamedTuple):
+    """Not in the paper. Rotary positions (RoPE) turn each pair of a head's numbers by pos / 10000^(2i / depth).
+
+    The dot product of a query and a key then depends only on their distance. Number i is paired with i + depth / 2.
+    """
+
+    cosines: Float[Array, "batch length 1 depth/2"]
+    sines: Float[Array, "batch length 1 depth/2"]
+
+    def turn(self, heads: Float[Array, "batch length heads depth"]) -> Float[Array, "batch length heads depth"]:
+        x, y = jnp.split(heads, 2, axis=-1)
+        turned = x * self.cosines - y * self.sines, x * self.sines + y * self.cosines
+        return jnp.concatenate(turned, axis=-1).astype(heads.dtype)
+
+
 class StackPositions(nn.Module):
-    """Tells one stack the order of its tokens, by an `encoding` or by a `bias`. The other of the two is None."""
+    """Tells one stack the order of its tokens, by an `encoding`, a `bias` or a `rotation`. The other two are None."""
 
     config: ModelConfig
     causal: bool
@@ -49,6 +65,13 @@ class StackPositions(nn.Module):
             # NaN past the table's end, where plain indexing would repeat the last row unnoticed.
             return jnp.asarray(self.table).at[config.position_offset + positions].get(mode="fill")
         return None
+
+    def rotation(self, positions: Int[Array, "batch length"], longest: int) -> Rotation | None:
+        if self.config.positions != "rotary":
+            return None
+        depth = self.config.head_width
+        angles = np.arange(longest)[:, None, None] / 10_000 ** (np.arange(0, depth, 2) / depth)
+        return Rotation(*(jnp.asarray(wave(angles), jnp.float32)[positions] for wave in (np.cos, np.sin)))
 
     def bias(self, distances: Int[Array, "queries keys"]) -> Float[Array, "heads queries keys"] | None:
         """Not in the paper. In T5, each head adds a learnt number to its scores, by the distance from query to key."""

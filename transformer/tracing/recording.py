@@ -182,7 +182,8 @@ def _layer_arrays(
 ) -> list[dict[str, Arrays]]:
     def sublayer(layer: str, name: str) -> Arrays:
         residual = recorded[layer][f"{name}_residual"]
-        found = {key: calls[0][0] for key, calls in (recorded[layer][name] | residual).items() if key != "norm"}
+        own = (recorded[layer][name] | residual).items()
+        found = {key: calls[0][0] for key, calls in own if not key.endswith("norm")}
         keys = source_length if name == "cross_attention" else length
         arrays = {key: array[:, :length, :keys] if key == "weights" else array[:length] for key, array in found.items()}
         return arrays | _norm_arrays(residual, params[layer][f"{name}_residual"], length)

@@ -85,6 +85,8 @@ def _embedding(config: ModelConfig, arrays: Arrays) -> list[Stage]:
         total += " + p"
     elif config.positions == "relative":
         explanation += " This model adds no position to it: distances enter as a bias in attention."
+    elif config.positions == "rotary":
+        explanation += " This model adds no position to it: attention turns its queries and keys by their positions."
     if not config.embedding_norm:
         return [Stage("Embedding", explanation, [*rows, Row("x₁", total, "the input of layer 1", arrays["sum"])])]
     embedded = Row("x₀", total, "the embedded token", arrays["sum"])
@@ -135,6 +137,11 @@ def _attention(config: ModelConfig, arrays: Arrays, x: Row, subscript: str, kind
     mask = " + mask" if kind == "masked" else ""
     terms = " The bias is learnt for each distance between two tokens." if bias else ""
     terms += " The mask is −∞ for later tokens, which gives them no weight." if mask else ""
+    terms += " Each head's queries and keys first pass through an RMSNorm." if config.qk_norm else ""
+    if config.positions == "rotary" and kind != "cross":
+        terms += " Each pair of numbers in a query or key is turned by an angle that grows with the token's position."
+    if (group := config.heads // config.key_value_heads) > 1:
+        terms += f" Each group of {group} heads shares its keys and values."
     explanation = (
         f"{purpose} A head's attention weights are softmax(QKᵀ{scale}{bias}{mask}), and add up to 100%.{terms}"
         " Q holds the queries and K the keys. Attention mixes the values V by each head's weights, then joins the heads"

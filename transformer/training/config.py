@@ -139,7 +139,15 @@ class ArchitectureSettings:
     activation: Activation | None = None
     """The activation of the feed-forward networks."""
     positions: Positions | None = None
-    """The position encoding: the paper's sinusoidal, T5's relative, or BART's learnt."""
+    """The position encoding: the paper's sinusoidal, T5's relative, BART's learnt, or rotary (RoPE)."""
+    norm: Literal["layer", "rms"] | None = None
+    """LayerNorm, which is the default, or RMSNorm."""
+    gated: bool | None = None
+    """Gate the feed-forward networks with a third matrix. With --activation swish, that is SwiGLU."""
+    kv_heads: Count | None = None
+    """Grouped-query attention: the number of key-value heads. It must divide --heads, which is the default."""
+    qk_norm: bool | None = None
+    """Apply RMSNorm to each head's queries and keys."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,6 +259,7 @@ class TrainSettings(
 
 
 ARCHITECTURE = tuple(ArchitectureSettings.__annotations__)
+VARIANTS = ("norm", "gated", "kv_heads", "qk_norm")  # Unless one of these is set, a new model follows the paper.
 TOKENIZER_TRAINING = ("vocab_size", "max_han_piece", "tokenizer_sample")
 
 _PAPER: dict[str, Any] = {"activation": "relu", "positions": "sinusoidal"}

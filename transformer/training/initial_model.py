@@ -98,12 +98,8 @@ def _from_scratch(spec: RunSpec, selection: Selection, earlier: StoredModel | No
 
 
 def _untrained(spec: RunSpec, tokenizer: Tokenizer) -> StoredModel:
-    sizes: dict[str, Any] = {name: getattr(spec, name) for name in ARCHITECTURE}
-    head_width = sizes["width"] // sizes["heads"]
-    sizes["max_positions"] = spec.max_length if spec.positions == "learnt" else 0
-    model = ModelConfig(vocab_size=tokenizer.size, head_width=head_width, dropout=spec.dropout, **sizes)
     generation_config = GenerationConfig(options=dict(DECODING.get(spec.preset or "", {})))
-    return StoredModel(TRANSFORMER.name, model, tokenizer, generation_config, params={})
+    return StoredModel(TRANSFORMER.name, spec.new_model(tokenizer.size), tokenizer, generation_config, params={})
 
 
 def _with_tokenizer_of(spec: RunSpec, name: str) -> StoredModel:
@@ -130,7 +126,7 @@ def read_tokenizer_model(name: str) -> StoredModel:
 def check_architecture(spec: RunSpec, model: ModelConfig, name: str) -> None:
     # A preset's vocab_size says nothing of a vocabulary that came from elsewhere.
     for setting in (*ARCHITECTURE, *{"vocab_size"} & spec.overrides):
-        requested, fixed = getattr(spec, setting), getattr(model, setting)
+        requested, fixed = getattr(spec, setting), getattr(model, setting.replace("kv_", "key_value_"))
         if requested not in (None, fixed) and not (setting == "vocab_size" and requested > fixed):
             raise TransformerError(f"{flag(setting)} can't be {requested}: in {name} it is {fixed}.")
 

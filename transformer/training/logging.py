@@ -48,10 +48,11 @@ def step_work(
     """
     sources, targets = sources.astype(np.float64), targets.astype(np.float64)
     inner = config.heads * config.head_width
-    projection = config.width * inner
+    projection, keys_and_values = config.width * inner, 2 * config.width * config.key_value_heads * config.head_width
     feed_forward = (3 if config.gated else 2) * config.width * config.feed_forward
-    encoder = sources * (4 * projection + feed_forward + 2 * inner * sources)
-    decoder = targets * (6 * projection + feed_forward + inner * (targets + 2 * sources)) + sources * 2 * projection
+    encoder = sources * (2 * projection + keys_and_values + feed_forward + 2 * inner * sources)
+    decoder = targets * (4 * projection + keys_and_values + feed_forward + inner * (targets + 2 * sources))
+    decoder += sources * keys_and_values
     output = targets * config.width * config.vocab_size
     forward = config.encoder_layers * encoder.sum(), config.decoder_layers * decoder.sum(), output.sum()
     return Work(int(sources.sum()), int(targets.sum()), padded_tokens, 2 * float(np.dot(multipliers, forward)))

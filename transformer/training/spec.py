@@ -28,12 +28,14 @@ from transformer.data.tasks import task_of_prefix
 from transformer.decoding.options import Task
 from transformer.errors import TransformerError
 from transformer.formats.names import prompt_languages
+from transformer.model.config import ModelConfig
 from transformer.settings import check_settings, flag
 from transformer.terminal import without_secrets
 from transformer.training.config import (
     ARCHITECTURE,
     PRESETS,
     TOKENIZER_TRAINING,
+    VARIANTS,
     HardwareSettings,
     TrainSettings,
     preset_values,
@@ -168,6 +170,12 @@ class RunSpec(TrainSettings):
         if spec.best_by != "auto":
             return spec
         return replace(spec, best_by="bleu" if spec.run_task in (None, "translate") else "rouge")
+
+    def new_model(self, vocab_size: int) -> ModelConfig:
+        """The architecture of a run from scratch."""
+        sizes = {name: value for name in ARCHITECTURE if (value := getattr(self, name)) is not None}
+        sizes["max_positions"] = self.max_length if self.positions == "learnt" else 0
+        return ModelConfig(vocab_size, head_width=sizes["width"] // sizes["heads"], dropout=self.dropout, **sizes)
 
     def override(self, name: str) -> Any:
         """The setting's value if the user set it, and otherwise None."""
@@ -349,7 +357,7 @@ def _check_model(spec: RunSpec) -> None:
         )
     if not spec.init_from:
         for name in (*ARCHITECTURE, "vocab_size", "learning_rate"):
-            if getattr(spec, name) is None:
+            if getattr(spec, name) is None and name not in VARIANTS:
                 raise TransformerError(f"{name} can be None only with --init-from.")
         if spec.checkpoint != "best":
             raise TransformerError("--checkpoint needs --init-from RUN. A run always resumes from its latest step.")
@@ -359,6 +367,8 @@ def _check_model(spec: RunSpec) -> None:
             raise TransformerError("--extend-vocabulary needs --init-from: a new vocabulary can encode any text.")
     if spec.width and spec.heads and spec.width % spec.heads:
         raise TransformerError(f"heads ({spec.heads}) must divide width ({spec.width}).")
+    if not spec.init_from:
+        spec.new_model(spec.vocab_size or 0)  # This refuses an impossible design before the data is read.
 
 
 def _check_launch(spec: RunSpec) -> None:

@@ -10,7 +10,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from tests.support.hardware import REAL_INSTRUCTION_SETS
-from tests.support.models import PAPER, T5_LIKE, random_params, sentences
+from tests.support.models import MODERN, PAPER, T5_LIKE, random_params, sentences
 from transformer.data.batching import RowShape
 from transformer.data.store import Side, TokenStore
 from transformer.kernels import backend_selection
@@ -150,7 +150,7 @@ def gradient_of_a_step(config, backend, devices=1, accumulate=1, remat=False):
     return ravel_pytree({name: leaf for name, leaf in state.optimizer_state().items() if name[:3] == "mu-"})[0]
 
 
-@pytest.mark.parametrize("config", [PAPER, T5_LIKE], ids=["paper", "t5"])
+@pytest.mark.parametrize("config", [PAPER, T5_LIKE, MODERN], ids=["paper", "t5", "modern"])
 @pytest.mark.slow
 def test_a_step_on_two_devices_in_micro_batches_with_remat_is_the_plain_step(config):
     found = gradient_of_a_step(config, native(SETS[0], threads=2), devices=2, accumulate=2, remat=True)

@@ -4,6 +4,7 @@ Matmul accumulators, norm statistics and logits stay float32. No sum is a scatte
 isn't deterministic.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from transformer.data.batching import round_up
-from transformer.kernels.attention import PagedMask, scatter_runs
+from transformer.kernels.attention import PagedMask, by_key_value_head, scatter_runs
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.logits import NO_TOKEN, Candidates, Columns, TokenLists
 from transformer.kernels.matmul import einsum, mixed_precision_einsum
@@ -56,7 +57,7 @@ def _merge_sums(a: RunningSum, b: RunningSum) -> RunningSum:
 
 
 def empty_pages(config: ModelConfig, dtype: Any, pages: int, entries: int) -> tuple[Pages, Pages]:
-    empty: Any = np.broadcast_to(np.zeros((), dtype), (pages, config.heads, entries, config.head_width))
+    empty: Any = np.broadcast_to(np.zeros((), dtype), (pages, config.key_value_heads, entries, config.head_width))
     return empty, empty
 
 
@@ -68,7 +69,7 @@ def paged_attention(
     def gather_by_slot(per_page: Array, missing: float) -> Float[Array, "slots max_pages ..."]:
         return per_page.at[mask.owned].get(mode="fill", fill_value=missing)
 
-    scores = _scores(hardware, queries.swapaxes(1, 2)[mask.owner], keys)
+    scores = by_key_value_head(partial(_scores, hardware), queries.swapaxes(1, 2)[mask.owner], keys)
     if scaled:
         scores = scores * queries.shape[-1] ** -0.5
     if mask.bias is not None:
@@ -80,7 +81,7 @@ def paged_attention(
     weights = jax.lax.optimization_barrier(
         jnp.exp(scores - log_normalizers[mask.owner][..., None]).astype(values.dtype)
     )
-    per_page = _weighted_values(hardware, weights, values).astype(values.dtype)
+    per_page = by_key_value_head(partial(_weighted_values, hardware), weights, values).astype(values.dtype)
     return gather_by_slot(per_page, 0).sum(axis=1, dtype=jnp.float32).swapaxes(1, 2), None
 
 

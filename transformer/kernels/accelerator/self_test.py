@@ -46,17 +46,17 @@ def _check_attention(config: ModelConfig, rows: int, queries: int, keys: int, bi
     visible = _segments(queries)[:, None, :, None] == _segments(keys)[:, None, None, :]
     rows = max(min(rows, MAX_SCORES // (config.heads * queries * keys)), count)
 
-    def run(attention: Attention, dtype: Any, rows: int, heads: int) -> list[np.ndarray]:
+    def run(attention: Attention, dtype: Any, rows: int, heads: tuple[int, int]) -> list[np.ndarray]:
         program = jax.jit(functools.partial(_with_gradients, attention, dtype, rows, heads))
         return jax.device_get(program(*jax.device_put((inputs, visible), device)))
 
     try:
-        found = run(cudnn_attention, jnp.bfloat16, rows, config.heads)
+        found = run(cudnn_attention, jnp.bfloat16, rows, (config.heads, config.key_value_heads))
     except (RuntimeError, ValueError, OSError) as error:
         return first_line(error)
     if not all(np.isfinite(each).all() for each in found):
         return "its results are not finite"
-    pairs = zip(found, run(dot_product_attention, jnp.float32, count, 1), strict=True)
+    pairs = zip(found, run(dot_product_attention, jnp.float32, count, (1, 1)), strict=True)
     worst = max(np.linalg.norm(fused - plain) / np.linalg.norm(plain) for fused, plain in pairs)
     return None if worst < MAX_ERROR else f"it is off by {worst:.0%}"
 
@@ -66,14 +66,18 @@ def _segments(length: int) -> np.ndarray:
 
 
 def _with_gradients(
-    attention: Attention, dtype: Any, rows: int, heads: int, inputs: Inputs, visible: jax.Array
+    attention: Attention, dtype: Any, rows: int, heads: tuple[int, int], inputs: Inputs, visible: jax.Array
 ) -> list[jax.Array]:
-    """Return the result and the gradients of the first rows and head. A NaN in any copy reaches the gradients."""
+    """Return the result and the gradients of the first rows and head. A NaN in any copy reaches the gradients.
+
+    `heads` are the numbers of query heads and of key-value heads.
+    """
     copied = np.arange(rows) % len(visible)
 
     def attend(vectors: list[jax.Array], bias: jax.Array | None) -> jax.Array:
-        queries, keys, values = (each[copied].repeat(heads, axis=2).astype(dtype) for each in vectors)
-        mask = Mask(visible[copied], None if bias is None else bias.repeat(heads, axis=0))
+        counted = zip(vectors, (*heads, heads[1]), strict=True)
+        queries, keys, values = (each[copied].repeat(count, axis=2).astype(dtype) for each, count in counted)
+        mask = Mask(visible[copied], None if bias is None else bias.repeat(heads[0], axis=0))
         return attention(queries, keys, values, mask, bias is None)[0][: len(visible), :, :1].astype(jnp.float32)
 
     result, backward = jax.vjp(attend, *jax.tree.map(jnp.float32, inputs))

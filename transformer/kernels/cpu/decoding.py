@@ -21,7 +21,7 @@ from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.library import Library, load_library
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.logits import Candidates, Columns, TokenLists
-from transformer.model.attention import Attention, Heads, KeysAndValues
+from transformer.model.attention import Attention, Heads, KeysAndValues, for_each_head
 from transformer.model.config import ModelConfig
 from transformer.model.masks import Mask
 from transformer.parallel.devices import aligned_empty
@@ -147,6 +147,7 @@ def row_attention(
     scaled: bool,
 ) -> tuple[Heads, None]:
     live = jnp.ones(queries.shape[:2], bool) if live is None else live
+    keys, values = for_each_head(queries, keys, values)
     return library.call("row_attention", _like(queries), *row_operands(queries, keys, values, mask, scaled), live), None
 
 
@@ -169,7 +170,7 @@ def paged_attention(
 
 
 def empty_pages(dtype: Any, count: int, entries: int, heads: int, depth: int) -> np.ndarray:
-    scales = 4 * round_up(heads, HEADS_PER_VECTOR) if dtype == np.int8 else 0
+    scales = 4 * heads if dtype == np.int8 else 0
     return np.broadcast_to(np.zeros((), dtype), (count, entries, heads * depth + scales))
 
 
@@ -234,7 +235,7 @@ class NativeBackend:
     def empty_pages(self, config: ModelConfig, count: int, entries: int) -> tuple[Any, Any]:
         if not self.native_attention:
             return self._fallback.empty_pages(config, count, entries)
-        pages = empty_pages(self.attention_dtype, count, entries, config.heads, config.head_width)
+        pages = empty_pages(self.attention_dtype, count, entries, config.key_value_heads, config.head_width)
         return pages, pages
 
     def store(self, stored: tuple[Any, Any], page: Array, first: Array, new: KeysAndValues) -> tuple[Any, Any]:

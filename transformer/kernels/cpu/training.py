@@ -13,7 +13,7 @@ from transformer.data.batching import round_up
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.decoding import row_attention, row_operands
 from transformer.kernels.cpu.library import Library
-from transformer.model.attention import Attention, Heads
+from transformer.model.attention import Attention, Heads, for_each_head
 from transformer.model.masks import Mask
 
 # Attention's backward pass divides the rows into groups for the threads. Each group needs its own bias gradient.
@@ -64,7 +64,7 @@ def attention(
     library: Library, queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool
 ) -> tuple[Heads, None]:
     """Differentiable attention over whole rows. A query that sees no key gets zeros, and adds to no gradient."""
-    return _attend(library, scaled, queries, keys, values, mask), None
+    return _attend(library, scaled, queries, *for_each_head(queries, keys, values), mask), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -85,7 +85,7 @@ def _attend_backward(library: Library, scaled: bool, operands: tuple, grad_out: 
     *grad_heads, grad_bias = library.call("attention_gradients", results, *arrays, grad_out)
     # Add the groups one by one: on long rows, XLA's reduction over this axis takes longer than the rest of a step.
     grad_bias = None if mask.bias is None else jnp.moveaxis(functools.reduce(jnp.add, grad_bias)[..., :heads], -1, 0)
-    return *grad_heads, mask._replace(visible=None, bias=grad_bias)
+    return *grad_heads, mask._replace(visible=None, bias=grad_bias, rotation=None)
 
 
 _attend.defvjp(_attend_forward, _attend_backward)

@@ -14,7 +14,9 @@ using PerHead = std::vector<float>;
 // The cache entries that one query can see, and its attention weights over them.
 class VisibleKeys {
  public:
-  explicit VisibleKeys(Heads heads) : heads(heads), stride(8 * heads.groups()) {}
+  explicit VisibleKeys(Heads heads) : heads(heads), stride(8 * heads.groups()) {
+    for (int64_t head = 0; head < heads.count; head++) stored_head.push_back(head * heads.stored / heads.count);
+  }
 
   const Heads heads;
   const int64_t stride;  // Floats per entry in a PerHead.
@@ -58,17 +60,16 @@ class VisibleKeys {
 #pragma GCC unroll 8
           for (int head = 0; head < 8; head++) {
             if (first + head >= heads.count) break;
-            const int64_t start = (first + head) * depth;
+            const int64_t start = (first + head) * depth, shared = stored_head[first + head];
             for (int64_t d = 0; prefetch && d < depth; d += 64 / sizeof(Number))
-              __builtin_prefetch(prefetch + entries[i] * size + start + d, 0, 2);
+              __builtin_prefetch(prefetch + entries[i] * size + shared * depth + d, 0, 2);
             Vector sum = {};
             for (int64_t d = 0; d < depth; d += sizeof(Vector) / 4)
-              sum += load<Vector>(vector + start + d) * load_as_floats<Vector>(entry + start + d);
+              sum += load<Vector>(vector + start + d) * load_as_floats<Vector>(entry + shared * depth + d);
             sums[head] = fold_halves(sum);
+            if (IS_SCALED<Number>) sums[head] *= scale_of(heads, entry, shared);
           }
-          Eight products = sums_of(sums);
-          if (IS_SCALED<Number>) products *= scales_of<Eight>(heads, entry, first);
-          store(found.data() + i * stride + first, products);
+          store(found.data() + i * stride + first, sums_of(sums));
         }
       }
     });
@@ -82,14 +83,14 @@ class VisibleKeys {
       constexpr int WIDE = sizeof(Vector) / 4, VECTORS = UNROLLED<decltype(depth)> / WIDE;
       const int64_t size = entry_size<Number>(heads);
       for (int64_t offset = 0; offset < heads.width(); offset += VECTORS * WIDE) {
-        const int64_t head = offset / depth;
+        const int64_t head = offset / depth, shared = stored_head[head], start = shared * depth + offset % depth;
         Vector sums[VECTORS] = {};
         for (size_t i = 0; i < entries.size(); i++) {
           const Number* entry = stored + entries[i] * size;
           float coefficient = coefficients[i * stride + head];
-          if (IS_SCALED<Number>) coefficient *= scales_of<float>(heads, entry, head);
+          if (IS_SCALED<Number>) coefficient *= scale_of(heads, entry, shared);
 #pragma GCC unroll 8
-          for (int v = 0; v < VECTORS; v++) sums[v] += coefficient * load_as_floats<Vector>(entry + offset + v * WIDE);
+          for (int v = 0; v < VECTORS; v++) sums[v] += coefficient * load_as_floats<Vector>(entry + start + v * WIDE);
         }
 #pragma GCC unroll 8
         for (int v = 0; v < VECTORS; v++) store(out + offset + v * WIDE, sums[v]);
@@ -98,6 +99,8 @@ class VisibleKeys {
   }
 
  private:
+  std::vector<int64_t> stored_head;  // For each query head, the head of an entry that it reads.
+
   // How much of a head is summed at once: all of it, if its depth is a constant.
   template <class Depth>
   static constexpr int UNROLLED = std::max<int>(Depth{}, 8);

@@ -73,8 +73,10 @@ void call_candidates(const Call& call) {
 
 void call_paged_attention(const Call& call) {
   enum { QUERIES, KEYS, VALUES, SCALE, LIVE, OWNER, VISIBLE, BIAS };
+  Heads heads = call.heads(QUERIES, SCALE);
+  heads.stored = call.size(KEYS, 2) / (heads.depth + (call.holds_floats(KEYS) ? 0 : sizeof(float)));
   const PagedAttention attention{
-      .heads = call.heads(QUERIES, SCALE),
+      .heads = heads,
       .slots = call.size(QUERIES, 0),
       .beams = call.size(QUERIES, 1),
       .pages = call.size(KEYS, 0),

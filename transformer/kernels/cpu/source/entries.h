@@ -10,6 +10,7 @@
 struct Heads {
   int64_t count, depth;  // The depth is a multiple of 8.
   float scale;           // Multiplies the scores.
+  int64_t stored = count;  // An entry has this many heads. If they are fewer, consecutive query heads share one.
 
   int64_t width() const { return count * depth; }
   int64_t groups() const { return (count + 7) / 8; }
@@ -20,12 +21,12 @@ constexpr bool IS_SCALED = std::is_same_v<Number, int8_t>;
 
 template <class Number>
 int64_t entry_size(const Heads& heads) {
-  return heads.width() + (IS_SCALED<Number> ? sizeof(Eight) * heads.groups() : 0);
+  return heads.stored * (heads.depth + (IS_SCALED<Number> ? sizeof(float) : 0));
 }
 
-template <class Vector, class Number>
-Vector scales_of(const Heads& heads, const Number* entry, int64_t first_head) {
-  return load<Vector>((const float*)(entry + heads.width()) + first_head);
+template <class Number>
+float scale_of(const Heads& heads, const Number* entry, int64_t stored_head) {
+  return load<float>(entry + heads.stored * heads.depth + sizeof(float) * stored_head);
 }
 
 inline void write_entry(const Heads& heads, const float* numbers, float* entry) {
