@@ -1,9 +1,11 @@
 """Loads a model from a run's folder, a Hugging Face folder or the hub."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 from transformer.buckets import connected, is_bucket, run_path
+from transformer.decoding.ensemble import Ensemble
 from transformer.decoding.options import Precision
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
@@ -16,7 +18,7 @@ from transformer.terminal import note
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     precision: Precision = "auto",
     devices: int | None = None,
@@ -26,7 +28,7 @@ def load(
 
     Args:
         model: A run's folder or `gs://BUCKET/RUN`, a Hugging Face folder, or a name on the Hugging Face hub (`name` or
-            `name@revision`).
+            `name@revision`). A list of models that share a vocabulary is loaded as an ensemble.
         precision: "float32", "bfloat16" or "int8". "auto" is the fastest that keeps quality on this hardware.
         devices: How many devices to use. The default is all of them.
         checkpoint: Which of a run's checkpoints to load: "best", "latest" or a step.
@@ -35,7 +37,10 @@ def load(
         raise TransformerError(f"precision can't be {precision!r}. Choose from auto, float32, bfloat16, int8.")
     require_room(compiler_bytes(layers=0, is_first=True), "starting JAX")
     selected = local_devices(devices)
-    return Translator(open_model(model, checkpoint), precision, selected)
+    if not (names := list(model) if isinstance(model, list | tuple) else [model]):
+        raise TransformerError("The list of models is empty.")
+    members = [(str(name), open_model(name, checkpoint)) for name in names]  # type: ignore[arg-type]
+    return Ensemble(members, precision, selected) if members[1:] else Translator(members[0][1], precision, selected)
 
 
 def read_model(model: str | os.PathLike[str], checkpoint: str | int = "best") -> StoredModel:

@@ -103,7 +103,7 @@ def _check(flags: EvaluateFlags, settings: dict[str, Any]) -> None:
     has_output = bool(flags.hypotheses and flags.reference and not (flags.model or flags.input))
     if not has_output and (flags.hypotheses or not (flags.model and flags.input)):
         raise TransformerError("Give either --model and --input, or --hypotheses and --reference.")
-    unused = [name for name in (*OPTIONS, "precision", "devices", "checkpoint") if name in settings]
+    unused = [name for name in (*OPTIONS, "precision", "devices", "checkpoint", "ensemble") if name in settings]
     if has_output and (unused := [flag(name) for name in unused if name not in ("target_language", "task")]):
         note(f"Warning: --hypotheses are not decoded, so these are not used: {', '.join(unused)}.")
     if has_output and flags.source_template is not None:

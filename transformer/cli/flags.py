@@ -51,6 +51,8 @@ class CheckpointFlags:
 class ModelFlags(CheckpointFlags):
     """Model"""
 
+    ensemble: tuple[ModelName, ...] = ()
+    """More models with the same vocabulary. Their probabilities are averaged with those of --model."""
     precision: Precision = "auto"
     """The precision of matmuls. auto is the fastest that keeps quality on this hardware."""
     devices: Count | None = None
@@ -59,9 +61,8 @@ class ModelFlags(CheckpointFlags):
     def load(self, precision: Any = None) -> "Translator":
         from transformer.loading import load
 
-        model = load(
-            self.model, precision=precision or self.precision, devices=self.devices, checkpoint=self.checkpoint
-        )
+        names = [self.model, *self.ensemble]
+        model = load(names, precision=precision or self.precision, devices=self.devices, checkpoint=self.checkpoint)
         if isinstance(self, DecodeOptions):
             note(model.describe_task({name: getattr(self, name) for name in TASK_OPTIONS}))
         return model

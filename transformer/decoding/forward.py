@@ -14,6 +14,7 @@ from transformer.data.batching import Batch, RowShape, pack_into_rows, power_of_
 from transformer.data.store import TokenStore
 from transformer.engine.device_model import DeviceModel, ModelDef, Weights
 from transformer.errors import TransformerError, is_out_of_memory
+from transformer.kernels.ensemble import log_mean
 from transformer.kernels.logits import NO_TOKEN
 from transformer.model.attention import Attention
 from transformer.parallel.devices import Devices, local_span
@@ -33,17 +34,23 @@ def label_log_probs(
 ) -> Float[Array, "rows target"]:
     """log p(label | source, earlier labels). The backend may skip the padding, and need not store the logits.
 
-    `attention` replaces the decoder's. With `for_decoding`, the activations have the precision that a search has.
+    `attention` replaces the decoder's, in an ensemble only the first member's. With `for_decoding`, the activations have
+    the precision that a search has.
     """
-    reader = model_def.bind(weights, batch.source.segments > 0, for_decoding=for_decoding)
-    sources = reader.decoder.read_source(reader.encode(batch.source))
-    writer = model_def.bind(weights, batch.mask, attention, for_decoding)
-    x, target_mask, source_mask = writer.decoder_inputs(batch.source, batch.target)
-    x = writer.decoder(x, sources, target_mask, source_mask)
-    prediction: Any = model_def.bind(weights, batch.mask, for_decoding=True).embedding.logits(x)
+
+    def predict(member: ModelDef, weights: Weights, attention: Attention | None) -> Any:
+        reader = member.bind(weights, batch.source.segments > 0, for_decoding=for_decoding)
+        sources = reader.decoder.read_source(reader.encode(batch.source))
+        writer = member.bind(weights, batch.mask, attention, for_decoding)
+        x, target_mask, source_mask = writer.decoder_inputs(batch.source, batch.target)
+        x = writer.decoder(x, sources, target_mask, source_mask)
+        return member.bind(weights, batch.mask, for_decoding=True).embedding.logits(x)
+
+    first, *others = model_def.with_weights(weights)
+    predictions = [predict(*first, attention), *(predict(*other, None) for other in others)]
     labels = batch.labels.reshape(-1, 1)
-    candidates = prediction.candidates(1, jnp.full_like(labels, NO_TOKEN), labels)
-    return (candidates.logits[:, -1] - candidates.log_normalizer).reshape(batch.labels.shape)
+    found = [each.candidates(1, jnp.full_like(labels, NO_TOKEN), labels) for each in predictions]
+    return log_mean([each.logits[:, -1] - each.log_normalizer for each in found]).reshape(batch.labels.shape)
 
 
 @functools.lru_cache(maxsize=24)

@@ -43,7 +43,8 @@ from transformer.engine.engine import Engine
 from transformer.errors import TransformerError
 from transformer.formats.lines import check_text
 from transformer.iterators import chunked, prefetched
-from transformer.model.network import Params, Transformer
+from transformer.model.config import ModelConfig
+from transformer.model.network import Params, Transformer, param_shapes
 from transformer.parallel.devices import PROCESS_ADVICE, Devices
 from transformer.search.state import SpecialTokens
 from transformer.settings import check_settings, flag
@@ -187,9 +188,16 @@ class Translator:
             self._params = jax.tree.map(lambda leaf: jnp.array(np.asarray(leaf)), self.device_model.lazy_params())
         return jax.tree.map(lambda leaf: leaf, self._params)
 
-    def with_params(self, params: Mapping[str, Any]) -> "Translator":
-        """Return a new model with these parameters. They must be finite, with the names and shapes of `params`."""
-        changed = replace(self._stored, params=validate_params(params, like=self.device_model.lazy_params()))
+    def with_params(self, params: Mapping[str, Any], config: ModelConfig | None = None) -> "Translator":
+        """Return a new model with these parameters. They must be finite, with the names and shapes of `params`.
+
+        With `config`, they are instead those of `Transformer(config)`, which gets this model's tokenizer and settings.
+        """
+        changed = self._stored
+        if config and config != self.config:
+            check_same_ids(self.config, config, "config")
+            changed = replace(changed, family="transformer", config=config)
+        changed = replace(changed, params=validate_params(params, like=param_shapes(changed.config)))
         return Translator(changed, self._requested_precision, self.device_model.devices)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -205,10 +213,13 @@ class Translator:
 
     @functools.cached_property
     def scoring_model(self) -> DeviceModel:
+        return self.for_scoring(self.device_model)
+
+    def for_scoring(self, model: DeviceModel) -> DeviceModel:
         """The model for scores and encoder states. Users read those as numbers, so `auto` doesn't use int8 for them."""
         if (self._requested_precision, self.precision) != ("auto", "int8"):
-            return self.device_model
-        return DeviceModel(self.config, self.device_model.lazy_params(), "float32", self.device_model.devices)
+            return model
+        return DeviceModel(model.model_def.config, model.lazy_params(), "float32", model.devices)
 
     @property
     def window_multiple(self) -> int:
@@ -333,6 +344,12 @@ class Translator:
             if len(ids) > limit:
                 raise TransformerError(f"{what} {number} has {len(ids):,} tokens, and the limit is {limit:,}.")
         return sentences
+
+
+def check_same_ids(config: ModelConfig, other: ModelConfig, name: str) -> None:
+    for setting in ("vocab_size", "pad_id", "start_id", "end_id"):
+        if (needed := getattr(config, setting)) != (found := getattr(other, setting)):
+            raise TransformerError(f"{name} has the {setting} {found}, but the vocabulary needs {needed}.")
 
 
 def _invalid_options(model: StoredModel) -> dict[str, str]:

@@ -44,6 +44,7 @@ Multiply = Callable[[Array, Any], Array]  # It takes the inputs and a kernel.
 QKV = [f"self_attention/{name}/kernel" for name in ("query", "key", "value")]
 FUSED_QKV = "self_attention/joined/kernel"
 TABLE, OUTPUT = "embedding/table", "embedding/kernel"
+OTHERS = "others"  # An ensemble has its first member's weights, and under this key a list of the others'.
 MAX_THREADS = 8
 
 
@@ -189,6 +190,16 @@ class ModelDef:
     config: ModelConfig
     backend: XlaBackend | NativeBackend
     form: WeightForm | None = None
+    others: tuple["ModelDef", ...] = ()  # The further members of an ensemble.
+
+    @property
+    def members(self) -> tuple["ModelDef", ...]:
+        return (replace(self, others=()), *self.others)
+
+    def with_weights(self, weights: Weights) -> list[tuple["ModelDef", Weights]]:
+        """Each member, with its own weights."""
+        first = {name: weight for name, weight in weights.items() if name != OTHERS}
+        return list(zip(self.members, [first, *weights.get(OTHERS, ())], strict=True))
 
     @property
     def is_sharded(self) -> bool:
@@ -237,7 +248,8 @@ class ModelDef:
 
     def for_devices(self, device_count: int) -> "ModelDef":
         """The same model, with the CPU's cores divided among this many devices."""
-        return replace(self, backend=self.backend.with_threads(max(cpu_count() // device_count, 1)))
+        others = tuple(other.for_devices(device_count) for other in self.others)
+        return replace(self, backend=self.backend.with_threads(max(cpu_count() // device_count, 1)), others=others)
 
 
 class DeviceModel:
@@ -273,8 +285,8 @@ class DeviceModel:
         return self._weights
 
     def compiler_bytes(self) -> int:
-        config = self.model_def.config
-        return compiler_bytes(config.encoder_layers + config.decoder_layers, is_first=not DeviceModel.has_compiled)
+        layers = sum(each.config.encoder_layers + each.config.decoder_layers for each in self.model_def.members)
+        return compiler_bytes(layers, is_first=not DeviceModel.has_compiled)
 
     def params(self) -> Params:
         """The stored float32 parameters. The caller must not change them."""
@@ -296,3 +308,19 @@ class DeviceModel:
     @functools.cached_property
     def _first_device_weights(self) -> Weights:
         return replicate_read_only(jax.tree.map(lambda leaf: leaf.addressable_data(0), self.weights), self.devices[:1])
+
+
+class DeviceEnsemble(DeviceModel):
+    """Several models on the same devices, which each program runs side by side."""
+
+    def __init__(self, members: Sequence[DeviceModel]) -> None:
+        first, *others = self.members = members
+        model_def = replace(first.model_def, others=tuple(each.model_def for each in others))
+        self._hold(model_def, first.weights | {OTHERS: [each.weights for each in others]}, first.devices)
+
+    def lazy_params(self) -> Params:
+        return {str(index): member.lazy_params() for index, member in enumerate(self.members)}
+
+    def free_stored_params(self) -> None:
+        for member in self.members:
+            member.free_stored_params()

@@ -38,6 +38,7 @@ from transformer.engine.request import Hypothesis, Request
 from transformer.engine.shapes import MIN_SLOTS, PAGE, EncoderShape, RunnerShape
 from transformer.kernels.accelerator.decoding import store_aligned
 from transformer.kernels.attention import Keys, PagedMask, Values
+from transformer.kernels.ensemble import averaged
 from transformer.kernels.logits import Prediction
 from transformer.model.attention import Heads
 from transformer.parallel.devices import AXIS, Devices, host_memory, local_span, shard_by_device
@@ -49,7 +50,7 @@ from transformer.search.state import Finished, SearchConfig, Slots, new_slots, w
 
 PEAK_PER_STATE_BYTE = 1.25  # Making the state takes copies of a few arrays, and a round takes scratch space.
 
-Layers = list[tuple[Keys, Values]]  # The pages of each decoder layer.
+Layers = list[tuple[Keys, Values]]  # The pages of each decoder layer. An ensemble's members follow each other.
 # The tokens, segments and positions of packed sources, and the page for each token's keys and values.
 EncoderInputs = Int[Array, "4 rows length"]
 
@@ -71,10 +72,13 @@ class State(NamedTuple):
 
 def empty_state(model_def: ModelDef, search: SearchConfig, shape: RunnerShape) -> State:
     """The initial state of one device, as numpy arrays."""
-    config = model_def.config
 
     def layers(pages: int, entries: int) -> Any:
-        return [model_def.backend.empty_pages(config, pages, entries)] * config.decoder_layers
+        return [
+            member.backend.empty_pages(member.config, pages, entries)
+            for member in model_def.members
+            for _ in range(member.config.decoder_layers)
+        ]
 
     entries = PAGE * search.beam
     visible: Any = np.zeros((shape.target_pages, search.beam, entries), bool)
@@ -86,11 +90,13 @@ def empty_state(model_def: ModelDef, search: SearchConfig, shape: RunnerShape) -
 def encoding_program(model_def: ModelDef, devices: Devices) -> Callable[[Weights, Layers, Any], Layers]:
     def encode(weights: Weights, source: Layers, encoder_inputs: EncoderInputs) -> Layers:
         rows, page = Packed(*encoder_inputs[:3]), encoder_inputs[3].ravel()
-        model = model_def.bind(weights, live=rows.segments > 0, for_decoding=True)
-        layers = model.decoder.read_source(model.encode(rows))
-        by_token = jax.tree.map(lambda heads: heads.reshape(len(page), 1, *heads.shape[2:]), layers)
-        entry = rows.positions.ravel() % PAGE
-        return [model_def.backend.store(stored, page, entry, new) for stored, new in zip(source, by_token, strict=True)]
+        entry, updated = rows.positions.ravel() % PAGE, Layers()
+        for member, own in model_def.with_weights(weights):
+            model = member.bind(own, live=rows.segments > 0, for_decoding=True)
+            for layer in model.decoder.read_source(model.encode(rows)):
+                by_token = jax.tree.map(lambda heads: heads.reshape(len(page), 1, *heads.shape[2:]), layer)
+                updated.append(member.backend.store(source[len(updated)], page, entry, by_token))
+        return updated
 
     return model_def.cached(model_def.pmap(encode, devices, arguments=2, donate=[1]), devices, "encode")
 
@@ -119,31 +125,35 @@ def round_program(
 def _decoder_functions(
     model_def: ModelDef, weights: Weights, source: Layers, inputs: StepInputs, sentences: Record, max_length: int
 ) -> DecoderFunctions:
-    backend, table = model_def.backend, inputs.target_table
+    hardware, table = model_def.backend.hardware, inputs.target_table
     in_source = inputs.source_table.distances(sentences.source_length, beams=1) < 0
     # The limit on output tokens is always above the source's length, so it bounds both tables.
     source_pages, target_pages = (each.owned(len(inputs.room), max_length) for each in (inputs.source_table, table))
     source_mask = PagedMask(inputs.source_table.owner, in_source[:, None], owned=source_pages)
-    store = store_aligned if backend.hardware.is_tpu else backend.store
 
     def step(target: TargetCache, tokens: Array, positions: Array, live: Array) -> tuple[Prediction, TargetCache]:
-        model: Any = model_def.bind(weights, live, backend.paged_attention(live), for_decoding=True)
         beams, layers = tokens.shape[1], list(target.layers)
         page, distances = table.page_at(positions, live.any(axis=1)), table.distances(positions, beams)
         visible = with_new_entry(target.visible, distances)
+        # A finished slot's position may be just past the end of the model's position table.
+        places = jnp.where(live.any(axis=1), positions, 0)[:, None]
 
-        def update_cache(layer: int, keys: Heads, values: Heads) -> tuple[Keys, Values]:
+        def update_cache(member: ModelDef, layer: int, keys: Heads, values: Heads) -> tuple[Keys, Values]:
+            store = store_aligned if hardware.is_tpu else member.backend.store
             layers[layer] = store(layers[layer], page, positions % PAGE * beams, (keys, values))
             return layers[layer]
 
-        # A finished slot's position may be just past the end of the model's position table.
-        places, order = jnp.where(live.any(axis=1), positions, 0)[:, None], model.decoder_positions
-        x = model.embedding(tokens, order.encoding(places, max_length))
-        rotation = order.rotation(places, max_length)
-        target_mask = PagedMask(table.owner, visible, order.bias(distances), target_pages, rotation)
-        caches = [functools.partial(update_cache, layer) for layer in range(len(layers))]
-        x = model.decoder(x, source, target_mask, source_mask, caches=caches)
-        return model.embedding.logits(x), TargetCache(visible, layers)
+        predictions, stop = [], 0
+        for member, own in model_def.with_weights(weights):
+            model: Any = member.bind(own, live, member.backend.paged_attention(live), for_decoding=True)
+            order, first, stop = model.decoder_positions, stop, stop + member.config.decoder_layers
+            x = model.embedding(tokens, order.encoding(places, max_length))
+            rotation = order.rotation(places, max_length)
+            target_mask = PagedMask(table.owner, visible, order.bias(distances), target_pages, rotation)
+            caches = [functools.partial(update_cache, member, layer) for layer in range(first, stop)]
+            x = model.decoder(x, source[first:stop], target_mask, source_mask, caches=caches)
+            predictions.append(model.embedding.logits(x))
+        return averaged(predictions), TargetCache(visible, layers)
 
     def reorder_cache(target: TargetCache, parents: Array) -> TargetCache:
         return target._replace(visible=reorder_beams(target.visible, table, parents))

@@ -104,9 +104,10 @@ def default_slots(model_def: ModelDef, beam: int, free_bytes: int | None = None)
     if hardware.is_cpu and not is_large(config):
         rows *= SMALL_MODEL_MULTIPLE
     if free_bytes is not None:
-        entry = 2 * config.decoder_layers * config.key_value_heads * config.head_width
+        configs = [member.config for member in model_def.members]
+        entry = sum(2 * each.decoder_layers * each.key_value_heads * each.head_width for each in configs)
         cache = entry * np.dtype(model_def.backend.attention_dtype).itemsize * PLANNED_TOKENS * (1 + 1 / beam)
-        fitting = PLANNED_MEMORY_SHARE * free_bytes / (cache + LOGIT_BYTES * config.vocab_size)
+        fitting = PLANNED_MEMORY_SHARE * free_bytes / (cache + LOGIT_BYTES * config.vocab_size * len(configs))
         # With a power of two, a small change in the free memory seldom changes the shapes, and so the rounding.
         rows = min(rows, 2 ** int(math.log2(max(fitting, 1))))
     return max(rows // beam, 1)

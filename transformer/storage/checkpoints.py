@@ -1,6 +1,7 @@
 """Saves a run's checkpoints with orbax, and reads or averages models from them.
 
 A checkpoint holds the trainable parameters, the optimizer's state and a small JSON record, each with a checksum.
+With --ema, it also holds the parameters' moving average, which is then the model that is read from it.
 Frozen parameters are stored once for the whole run (see params.py), and the record's key "base" holds their checksum.
 """
 
@@ -37,6 +38,7 @@ from transformer.storage.params import FlatParams, checksum, merge_params, read_
 from transformer.terminal import note
 
 Result = TypeVar("Result")
+ITEMS = ("params", "optimizer", "average")
 SECONDS_BEFORE_RETRY = 0.5
 MAX_ATTEMPTS_IF_PRUNED = 5
 # Training goes on during a save only if a copy of this host's shards takes at most this share of its memory.
@@ -143,7 +145,7 @@ def update_record(folder: Path, step: int, changes: dict[str, Any]) -> None:
 
 
 def read_item(folder: Path, step: int, item: str, lazily: bool = False) -> dict[str, Any]:
-    """Read the "params" or the "optimizer" as numpy arrays, or as lazy ones."""
+    """Read the "params", the "optimizer" or the "average" as numpy arrays, or as lazy ones."""
     record, path = read_record(folder, step), _orbax_path(_path(folder, step) / item)
     if item in record.get("empty", ()):
         return {}
@@ -267,7 +269,7 @@ class CheckpointWriter:
         self._policy = _KeepLatestAndPinned(keep_latest)
         options = ocp.CheckpointManagerOptions(preservation_policy=self._policy, cleanup_tmp_directories=True)
         self._copies_first = True
-        handlers = {item: arrays.saving_handler(lambda: self._copies_first) for item in ("params", "optimizer")}
+        handlers = {item: arrays.saving_handler(lambda: self._copies_first) for item in ITEMS}
         handlers["record"] = ocp.JsonCheckpointHandler()
         with self._reporting_failure():
             self._manager = ocp.CheckpointManager(
@@ -386,7 +388,8 @@ def _describe_step(folder: Path, step: int, checkpoint: str | int, candidates: i
 
 
 def _read_full_params(folder: Path, step: int, model: StoredModel, lazily: bool = False) -> dict[str, Any]:
-    trained, added_rows = read_item(folder, step, "params", lazily), model.generation_config.added_rows
+    item = "average" if "average" in read_record(folder, step)["checksums"] else "params"
+    trained, added_rows = read_item(folder, step, item, lazily), model.generation_config.added_rows
     merged = merge_params(read_frozen_params(folder, step, lazily), trained, added_rows)
     return merged if lazily else read_all(merged)
 

@@ -185,6 +185,8 @@ class OptimizationSettings:
     """Token dropout: the share of source tokens that are hidden in training. It helps on a small corpus."""
     target_dropout: Fraction = 0.0
     """Token dropout for the earlier target tokens that the decoder reads."""
+    ema: Annotated[float, Meta(gt=0, lt=1), "DECAY"] | None = None
+    """Keep an exponential moving average of the parameters, which validation and decoding use. 0.999 is usual."""
 
 
 @dataclass(frozen=True, kw_only=True)

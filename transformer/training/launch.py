@@ -59,13 +59,14 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
         check_same_backend(
             training_backend(plan.precision, hardware_of(local[0]), config, local, plan.row_shape, rows)
         ),
-        OptimizerSettings(spec.optimizer, plan.learning_rate, spec.muon_rate, spec.weight_decay, spec.custom_optimizer),
+        OptimizerSettings(spec.optimizer, plan.learning_rate, spec.muon_rate, spec.weight_decay, spec.custom_optimizer, spec.ema),
         spec.label_smoothing,
         spec.clip_norm,
         frozen_rows=family.frozen_rows(config),
         trainable=run.trainable,
         default_learning_rate=family.fine_tuning_learning_rate if scales_added_rows else None,
         token_dropout=TokenDropout(spec.source_dropout, spec.target_dropout),
+        custom_loss=spec.custom_loss,
     )
 
 

@@ -1,4 +1,4 @@
-"""Cross-entropy with label smoothing (paper §5.4)."""
+"""Cross-entropy with label smoothing (paper §5.4), or the user's own loss."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,13 +6,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float
 
 from transformer.data.batching import Batch, Packed
+from transformer.errors import TransformerError
 from transformer.kernels.backend import XlaBackend
 from transformer.model.dropout import DropoutSeeds
 from transformer.model.network import Transformer
 from transformer.training.lora import indices_among, output_deltas
+from transformer.training.spec import TokenLoss
 
 
 class Totals(NamedTuple):
@@ -77,12 +80,33 @@ def summed_loss(
 
     -log p(token) is logsumexp(logits) - logits[token], and only the first term needs every logit.
     """
-    source, target = _isolate_padding(batch.source, -1), _isolate_padding(batch.target, -2)
-    x = model.decode(model.encode(source, seeds), source, target, seeds).reshape(-1, model.config.width)
+    x = _decoder_output(model, batch, seeds).reshape(-1, model.config.width)
     labels, mask = batch.labels.ravel(), batch.mask.ravel().astype(jnp.float32)
     log_normalizers, label_logits, mean_logits = sums(model, backend, x, labels, mask)
     loss = log_normalizers - (1 - smoothing) * label_logits - smoothing * mean_logits
     return Totals(loss, log_normalizers - label_logits, mask.sum())
+
+
+def custom_loss(
+    model: Transformer, batch: Batch, seeds: DropoutSeeds, loss: TokenLoss, rows_with_deltas: tuple[int, ...]
+) -> Totals:
+    """Sum the user's loss over a batch. Unlike `summed_loss`, it holds all the logits at once."""
+    x = _decoder_output(model, batch, seeds)
+    logits = model.embedding.logits(x).astype(jnp.float32)
+    if rows_with_deltas:
+        logits = logits.at[..., np.array(rows_with_deltas)].add(model.operations.matmul(x, output_deltas(model)))
+    if (shape := jnp.shape(losses := loss(logits, batch))) != batch.labels.shape:
+        raise TransformerError(
+            f"loss must give one number for each token, in the labels' shape {batch.labels.shape}, and not {shape}."
+        )
+    cross_entropy = optax.softmax_cross_entropy_with_integer_labels(jax.lax.stop_gradient(logits), batch.labels)
+    terms = losses, cross_entropy, 1
+    return Totals(*(jnp.where(batch.mask, each, 0).sum(dtype=jnp.float32) for each in terms))
+
+
+def _decoder_output(model: Transformer, batch: Batch, seeds: DropoutSeeds) -> Array:
+    source, target = _isolate_padding(batch.source, -1), _isolate_padding(batch.target, -2)
+    return model.decode(model.encode(source, seeds), source, target, seeds)
 
 
 def _logit_sums(

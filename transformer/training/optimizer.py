@@ -23,6 +23,9 @@ MATRICES = ("kernel", "kernel" + DOWN, "kernel" + UP)  # LoRA's adapters are opt
 RELATIVE_STEP = 0.03
 ROWS_SAMPLED = 1000  # The RMS is estimated from about this many rows.
 
+# With a moving average, the state also has these: a tree like the parameters, and the sum of its terms' weights.
+AVERAGE, AVERAGE_WEIGHT = "average", "average-weight"
+
 FlatState = dict[str, Any]
 
 
@@ -32,6 +35,7 @@ class OptimizerSettings(NamedTuple):
     muon_rate: float = 0.0
     weight_decay: float = 0.0
     custom: optax.GradientTransformation | None = None  # The user's optimizer, which replaces all the above.
+    ema: float | None = None  # The decay of the parameters' moving average.
 
 
 def schedule_factor(schedule: str, step: int, warmup_steps: int, steps: int) -> float:
@@ -87,7 +91,16 @@ def unflatten_state(settings: OptimizerSettings, flat: FlatState, params: Params
 
 
 def initial_state(settings: OptimizerSettings, params: Params) -> FlatState:
-    return flatten_state(settings, make_optimizer(settings).init(params))
+    average = {AVERAGE: jax.tree.map(jnp.copy, params), AVERAGE_WEIGHT: jnp.zeros((), jnp.float32)}
+    return flatten_state(settings, make_optimizer(settings).init(params)) | (average if settings.ema else {})
+
+
+def updated_average(decay: float, state: FlatState, params: Params) -> FlatState:
+    """It is corrected for bias, as Adam's moments are, so the initial parameters have no part in it."""
+    weight = state[AVERAGE_WEIGHT] + (1 - decay) * (1 - state[AVERAGE_WEIGHT])
+    share = (1 - decay) / weight
+    average = jax.tree.map(lambda old, new: old + share * (new - old), state[AVERAGE], params)
+    return {AVERAGE: average, AVERAGE_WEIGHT: weight}
 
 
 def _is_random_key(leaf: Any) -> bool:

@@ -160,6 +160,7 @@ class RunRecord:
     source_limit: int | None = None  # Sources were read up to this many tokens, except for translation.
     secret_urls: tuple[str, ...] = ()  # These settings are stored without their URLs' queries and passwords.
     rate_changes: tuple[RateChange, ...] = ()
+    has_custom_loss: bool = False
 
 
 class StoredRun(NamedTuple):

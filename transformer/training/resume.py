@@ -80,6 +80,9 @@ def check_same_run(spec: RunSpec, fingerprints: Fingerprints, stored: StoredRun)
         raise TransformerError(
             f"{spec.out} was started with an optimizer of your own. Resume it from Python, with the same optimizer=."
         )
+    if record.has_custom_loss != bool(spec.custom_loss):
+        advice = "from Python, with the same loss=" if record.has_custom_loss else "without loss="
+        raise TransformerError(f"{spec.out} was started with another loss. Resume it {advice}.")
     if spec.optimizer != "muon" and spec.muon_rate != record.settings["muon_rate"] and not spec.override("preset"):
         raise TransformerError(f"{spec.out} doesn't use Muon, so another --muon-rate would not be used.")
     inputs, settings = _changed_inputs(spec, fingerprints, stored), _changed_settings(spec, record)

@@ -359,6 +359,7 @@ def _plan_run(
     fingerprints = replace(splits.fingerprints, tokenizer=model.tokenizer.identity())
     record = RunRecord(spec.to_json(), plan, fingerprints, data.checksums, initial_weights=initial.checksum, tasks=mix)
     record = replace(record, corpus_tasks=spec.corpus_tasks, source_limit=limit, secret_urls=spec.secret_urls)
+    record = replace(record, has_custom_loss=bool(spec.custom_loss))
     model = replace(model, generation_config=generation_config)
     return _store_run(tokenization, model, record, data, notes)
 

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from transformer.buckets import is_bucket, run_path
+from transformer.data.batching import Batch
 from transformer.data.corpus import (
     DEMO,
     HELD_OUT_SET,
@@ -53,6 +54,7 @@ LENGTH = ("steps", "epochs", "max_steps")
 PER_START = (*HardwareSettings.__annotations__, "out", "config", "prepare_only", "time_limit", "profile")
 
 Callback = Callable[[dict[str, Any]], object]  # It is given each line of metrics.jsonl.
+TokenLoss = Callable[[Any, Batch], Any]  # From the logits and the batch, it gives each target token's loss.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +68,7 @@ class RunSpec(TrainSettings):
     pairs: PairsInMemory | None = field(default=None, compare=False)
     custom_optimizer: Any = field(default=None, compare=False)
     callbacks: tuple[Callback, ...] = field(default=(), compare=False)
+    custom_loss: TokenLoss | None = field(default=None, compare=False)
 
     @classmethod
     def resolve(
@@ -74,11 +77,16 @@ class RunSpec(TrainSettings):
         optimizer: Any = None,
         pairs: Iterable[Sequence[str]] | None = None,
         callbacks: Sequence[Callback] = (),
+        loss: TokenLoss | None = None,
     ) -> "RunSpec":
         """Apply `settings` over the TOML file that they name, and that over the preset. Check the result."""
         if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
             raise TransformerError("callbacks takes a list of functions, each of which is given a dict of metrics.")
         overrides = _with_config_file(_checked(settings))
+        if not (loss is None or callable(loss)):
+            raise TransformerError("loss takes a function of the logits and the batch.")
+        if loss and overrides.get("label_smoothing"):
+            raise TransformerError("With a loss of your own, leave out label_smoothing, which is a setting of ours.")
         has_data = overrides.get("train") or overrides.get("corpus") or pairs is not None
         preset = overrides.get("preset") or ("tiny" if has_data else "demo")
         values = preset_values(preset, fine_tuning=bool(overrides.get("init_from")))
@@ -92,6 +100,7 @@ class RunSpec(TrainSettings):
             pairs=None if pairs is None else PairsInMemory(pairs),
             custom_optimizer=optimizer,
             callbacks=tuple(callbacks),
+            custom_loss=loss,
         )
         _check_launch(spec)
         # A run that is resumed may take more settings from its folder, so it is checked once it has them.

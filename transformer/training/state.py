@@ -16,7 +16,7 @@ from transformer.runtime import release_freed_memory
 from transformer.storage.arrays import Padded
 from transformer.storage.params import FlatParams, merge_params
 from transformer.training.memory import MemoryFit, fit_compiled
-from transformer.training.optimizer import FlatState, initial_state
+from transformer.training.optimizer import AVERAGE, FlatState, initial_state
 from transformer.training.programs import layouts, state_shapes, step_program
 from transformer.training.step import StepBatch, StepMetrics, StepSettings
 
@@ -29,13 +29,24 @@ class OnDevices(NamedTuple):
     params: Params
     optimizer: FlatState | None = None
 
+    @classmethod
+    def restored(cls, params: Params, optimizer: FlatState, **average: Params) -> "OnDevices":
+        return cls(params, optimizer | average)
+
+
+def _state_items(state: FlatState, shapes: FlatState) -> dict[str, Padded]:
+    """The moving average is an item of its own, so that decoding can read it without the optimizer's state."""
+    rest = ({name: each for name, each in tree.items() if name != AVERAGE} for tree in (state, shapes))
+    average = {AVERAGE: Padded(state[AVERAGE], shapes[AVERAGE])} if AVERAGE in state else {}
+    return {"optimizer": Padded(*rest)} | average
+
 
 def checkpoint_targets(settings: StepSettings, devices: Devices) -> dict[str, Padded]:
     """Return the shapes and shardings in which to restore each item of a checkpoint."""
     shapes, (params, state) = state_shapes(settings), layouts(settings, devices)
     return {
         "params": Padded(params.global_shapes(shapes.params), shapes.params),
-        "optimizer": Padded(state.global_shapes(shapes.optimizer), shapes.optimizer),
+        **_state_items(state.global_shapes(shapes.optimizer), shapes.optimizer),
     }
 
 
@@ -124,12 +135,17 @@ class TrainState:
         state = self._state if self.settings.shards_state else self._state_layout.from_host_local(self._state)
         return {
             "params": Padded(self._layout.from_pmap(self._params, self._shapes.params), self._shapes.params),
-            "optimizer": Padded(state, self._shapes.optimizer),
+            **_state_items(state, self._shapes.optimizer),
         }
 
     def on_devices(self) -> tuple[Params, FlatParams]:
-        """Return the trainable and the frozen parameters as pmap takes them. They are valid until the next step."""
-        return self._params, self._frozen
+        """Return the trainable parameters, or their moving average, and the frozen ones, as pmap takes them.
+
+        They are valid until the next step.
+        """
+        if AVERAGE not in self._state or not self.settings.shards_state:
+            return self._state.get(AVERAGE, self._params), self._frozen
+        return self._layout.to_pmap(_in_params_layout(self.settings, self.devices)(self._state[AVERAGE])), self._frozen
 
     def params(self) -> Params:
         """Copy the trainable parameters to the host. With FSDP, there must be only one host."""
@@ -140,10 +156,11 @@ class TrainState:
         return _copy_to_host(self._state_layout, self._state, self._shapes.optimizer)
 
     def merged(self) -> Params:
-        """Return the whole model's parameters on the host: the trainable ones, merged lazily with the frozen ones."""
+        """Return the whole model's parameters on the host, as `on_devices` has them, merged lazily."""
         frozen = self._layout.unpad(jax.device_get(self._frozen), self._shapes.frozen)
         frozen = {name: array.astype(np.float32, copy=False) for name, array in frozen.items()}
-        return merge_params(frozen, self.params(), self.settings.trainable.added_rows)
+        trained = _copy_to_host(self._layout, self.on_devices()[0], self._shapes.params)
+        return merge_params(frozen, trained, self.settings.trainable.added_rows)
 
 
 @functools.lru_cache(maxsize=8)
@@ -153,6 +170,12 @@ def _initializer(settings: StepSettings, devices: Devices) -> Any:
         lambda stacked: state.pad(initial_state(settings.optimizer, params.unpad(stacked, shapes.params))),
         out_shardings=state.shardings(shapes.optimizer),
     )
+
+
+@functools.lru_cache(maxsize=8)
+def _in_params_layout(settings: StepSettings, devices: Devices) -> Any:
+    shapes, (params, state) = state_shapes(settings).params, layouts(settings, devices)
+    return jax.jit(lambda tree: params.pad(state.unpad(tree, shapes)), out_shardings=params.shardings(shapes))
 
 
 def _copy_to_host(layout: Any, tree: Any, shapes: Any) -> Any:

@@ -26,7 +26,8 @@ from transformer.storage.params import FlatParams
 from transformer.training import fsdp, lora
 from transformer.training.config import TrainSettings
 from transformer.training.lora import FULL_TRAINING, Trainable, partition_shapes
-from transformer.training.loss import Totals, frozen_output_sums, output_sums, summed_loss
+from transformer.training.loss import Totals, custom_loss, frozen_output_sums, output_sums, summed_loss
+from transformer.training.spec import TokenLoss
 from transformer.training.optimizer import (
     FlatState,
     OptimizerSettings,
@@ -35,6 +36,7 @@ from transformer.training.optimizer import (
     make_optimizer,
     scale_added_rows,
     unflatten_state,
+    updated_average,
 )
 
 
@@ -61,6 +63,7 @@ class StepSettings:
     default_learning_rate: float | None = None
     token_dropout: TokenDropout = NO_TOKEN_DROPOUT
     fsdp: bool = False
+    custom_loss: TokenLoss | None = None
 
     @property
     def shards_state(self) -> bool:
@@ -97,11 +100,13 @@ def local_gradients(
 
     def loss(params: Params, micro_batch: StepBatch) -> tuple[Array, Totals]:
         bound = model.bind(_model_variables(settings, params, frozen))
-        batch = drop_tokens(micro_batch.batch, settings.token_dropout, settings.model, micro_batch.dropout_seeds)
+        seeds = micro_batch.dropout_seeds
+        batch = drop_tokens(micro_batch.batch, settings.token_dropout, settings.model, seeds)
         with lora.adapter_context(added_rows):
-            totals = summed_loss(
-                bound, settings.backend, batch, micro_batch.dropout_seeds, settings.label_smoothing, sums
-            )
+            if settings.custom_loss:
+                totals = custom_loss(bound, batch, seeds, settings.custom_loss, added_rows if is_frozen else ())
+            else:
+                totals = summed_loss(bound, settings.backend, batch, seeds, settings.label_smoothing, sums)
         return totals.loss, totals
 
     gradients = jax.grad(loss, has_aux=True)
@@ -177,7 +182,10 @@ def apply_gradients(
         is_frozen = np.isin(np.arange(len(table)), settings.frozen_rows)
         updates["embedding"]["table"] = jnp.where(is_frozen[:, None], 0, table)
 
-    updated = optax.apply_updates(params, updates), flatten_state(settings.optimizer, new_state)
+    new_params, flat = optax.apply_updates(params, updates), flatten_state(settings.optimizer, new_state)
+    if settings.optimizer.ema:
+        flat |= updated_average(settings.optimizer.ema, state, new_params)
+    updated = new_params, flat
     return jax.tree.map(lambda new, old: jnp.where(metrics.skipped, old, new), updated, (params, state))
 
 

@@ -40,7 +40,7 @@ from transformer.training.memory import (
 )
 from transformer.training.record import Progress, ValidationScores, claim, discard, lock_folder, score_name
 from transformer.training.setup import Run, open_run
-from transformer.training.spec import Callback, RunSpec, TrainConfig
+from transformer.training.spec import Callback, RunSpec, TokenLoss, TrainConfig
 from transformer.training.state import OnDevices, TrainState, checkpoint_targets, random_shards
 from transformer.training.step import StepSettings
 from transformer.training.stopping import Stopped, StopRequests, describe_stop, exit_if_signalled
@@ -75,6 +75,7 @@ def train(
     optimizer: optax.GradientTransformation | None = None,
     pairs: Iterable[Sequence[str]] | None = None,
     callbacks: Sequence[Callback] = (),
+    loss: TokenLoss | None = None,
 ) -> TrainResult:
     """Do all that `train.py` does: start a run, or resume the one in its folder.
 
@@ -85,11 +86,13 @@ def train(
         optimizer: Any optax optimizer, in place of the built-in ones. Pass it again when you resume.
         pairs: (source, target) texts, in place of training files.
         callbacks: Functions that the first host calls with each line of `metrics.jsonl`, as a dict.
+        loss: A JAX function of the logits and the batch, which gives each target token's loss. It replaces the
+            cross-entropy in training, but not in validation. Pass it again when you resume.
     """
     if isinstance(config, TrainConfig):
         config = vars(config)
-    spec = RunSpec.resolve(config if isinstance(config, Mapping) else {"config": config}, optimizer, pairs, callbacks)
-    return run_training(spec)[1]
+    settings = config if isinstance(config, Mapping) else {"config": config}
+    return run_training(RunSpec.resolve(settings, optimizer, pairs, callbacks, loss))[1]
 
 
 def run_training(spec: RunSpec) -> tuple[Run, TrainResult]:
@@ -231,7 +234,7 @@ def _restore(run: Run, settings: StepSettings, devices: Devices) -> _Start | Non
         lambda: (checkpoints.read_record(folder, step), read_frozen_params(folder, step, lazily=True))
     )
     hosts.note_once(f"Resuming from step {step}.")
-    state = TrainState(settings, devices, OnDevices(**items), frozen)
+    state = TrainState(settings, devices, OnDevices.restored(**items), frozen)
     return _Start(state, msgspec.convert(record["progress"], Progress), record.get("base"))
 
 

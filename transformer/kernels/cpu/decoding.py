@@ -126,6 +126,10 @@ class StreamingTopK(NamedTuple):
     def logits(self) -> Columns:
         return self.logit_rows().T
 
+    def exact_logits(self, tokens: TokenLists) -> Float[Array, "rows listed"]:
+        logits = (self.packed.exact[tokens] * self.rows[:, None]).sum(axis=-1)
+        return logits if self.bias is None else logits + self.bias[tokens]
+
     def logit_rows(self) -> Float[Array, "rows vocab"]:
         logits = matmul(self.library, self.rows, self.live, self.packed.centered)
         logits = logits + (self.rows @ self.packed.mean)[:, None]
