@@ -65,6 +65,7 @@ nav:
       - documents.md
       - details.md
       - python.md
+      - research.md
       - exporting.md
       - tracing.md
   - migrating.md

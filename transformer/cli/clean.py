@@ -14,7 +14,7 @@ from transformer.formats.names import prompt_languages
 from transformer.settings import File, LanguageCode, ModelName, flag
 
 Column = Annotated[str, "COLUMN"]
-NEED_A_MODEL = ("model", "prefix", "checkpoint", "precision", "devices")
+NEED_A_MODEL = ("model", "ensemble", "prefix", "checkpoint", "precision", "devices")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from transformer.kernels.accelerator.decoding import SinglePassLogits
 from transformer.kernels.cpu.decoding import StreamingTopK
 from transformer.kernels.logits import Candidates, Columns, Prediction, StoredLogits, TokenLists
 
-RESCORED = 3  # This many more candidates are found in int8 than are asked for, before all get their exact scores.
+RESCORED = 7  # This many more candidates are found in int8 than are asked for, before all get their exact scores.
 
 
 def averaged(predictions: Sequence[Any]) -> Prediction:
