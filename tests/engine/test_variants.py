@@ -9,9 +9,8 @@ from tests.support.engines import LENGTHS, decode, device_model, engine_for, unc
 from tests.support.hardware import AVX2, GPU, TPU
 from tests.support.models import MODERN, T5_LIKE, random_params, sentences
 from transformer.engine.device_model import restore_params
-from transformer.kernels.hardware import Hardware, hardware_of
+from transformer.kernels.hardware import Hardware
 from transformer.model.config import ModelConfig
-from transformer.parallel.devices import local_devices
 
 ONE_LAYER = replace(MODERN, encoder_layers=1, decoder_layers=1)
 GROUPS_WITH_BIAS = replace(T5_LIKE, heads=10, kv_heads=5, head_width=8, encoder_layers=1, decoder_layers=1)

@@ -2,9 +2,17 @@ import numpy as np
 import pytest
 
 from tests.support import paper
-from tests.support.models import BART_LIKE, MODERN, PAPER, PRE_NORM, T5_LIKE, batch_of, logits_of, random_params, sentences
-from transformer import TrainConfig
-from transformer.model.config import ModelConfig
+from tests.support.models import (
+    BART_LIKE,
+    MODERN,
+    PAPER,
+    PRE_NORM,
+    T5_LIKE,
+    batch_of,
+    logits_of,
+    random_params,
+    sentences,
+)
 from transformer.model.network import count_params, param_shapes
 from transformer.training.spec import RunSpec
 
@@ -13,7 +21,12 @@ from transformer.training.spec import RunSpec
 def test_logits_equal_the_papers_equations(config):
     source, target = sentences(config, [9, 7])
     expected = paper.logits(
-        random_params(config), source, [config.start_id, *target[:-1]], config.heads, config is PRE_NORM, config is MODERN
+        random_params(config),
+        source,
+        [config.start_id, *target[:-1]],
+        config.heads,
+        config is PRE_NORM,
+        config is MODERN,
     )
     np.testing.assert_allclose(logits_of(config, batch_of(config, [[source]], [[target]]))[0, :7], expected, atol=2e-5)
 

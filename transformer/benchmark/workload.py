@@ -1,7 +1,6 @@
 """What a benchmark measures: an architecture, its training settings, and synthetic sentences in place of a corpus."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from transformer.kernels.hardware import hardware_of
 from transformer.model.config import ModelConfig
 from transformer.parallel.devices import Devices
 from transformer.storage.folder import is_model_folder, read_folder
-from transformer.training.config import ARCHITECTURE, FINE_TUNING, HardwareSettings
+from transformer.training.config import FINE_TUNING, HardwareSettings
 from transformer.training.optimizer import OptimizerSettings
 from transformer.training.plan import Plan, make_plan
 from transformer.training.spec import RunSpec

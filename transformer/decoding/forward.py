@@ -34,8 +34,8 @@ def label_log_probs(
 ) -> Float[Array, "rows target"]:
     """log p(label | source, earlier labels). The backend may skip the padding, and need not store the logits.
 
-    `attention` replaces the decoder's, in an ensemble only the first member's. With `for_decoding`, the activations have
-    the precision that a search has.
+    `attention` replaces the decoder's, in an ensemble only the first member's. With `for_decoding`, the activations
+    have the precision that a search has.
     """
 
     def predict(member: ModelDef, weights: Weights, attention: Attention | None) -> Any:

@@ -59,7 +59,9 @@ def step_settings(run: Run, devices: Devices) -> StepSettings:
         check_same_backend(
             training_backend(plan.precision, hardware_of(local[0]), config, local, plan.row_shape, rows)
         ),
-        OptimizerSettings(spec.optimizer, plan.learning_rate, spec.muon_rate, spec.weight_decay, spec.custom_optimizer, spec.ema),
+        OptimizerSettings(
+            spec.optimizer, plan.learning_rate, spec.muon_rate, spec.weight_decay, spec.custom_optimizer, spec.ema
+        ),
         spec.label_smoothing,
         spec.clip_norm,
         frozen_rows=family.frozen_rows(config),

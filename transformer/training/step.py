@@ -27,7 +27,6 @@ from transformer.training import fsdp, lora
 from transformer.training.config import TrainSettings
 from transformer.training.lora import FULL_TRAINING, Trainable, partition_shapes
 from transformer.training.loss import Totals, custom_loss, frozen_output_sums, output_sums, summed_loss
-from transformer.training.spec import TokenLoss
 from transformer.training.optimizer import (
     FlatState,
     OptimizerSettings,
@@ -38,6 +37,7 @@ from transformer.training.optimizer import (
     unflatten_state,
     updated_average,
 )
+from transformer.training.spec import TokenLoss
 
 
 class TokenDropout(NamedTuple):
