@@ -107,9 +107,10 @@ def test_real_text_is_timed_and_a_batch_that_does_not_fit_stops_no_other(cli, tm
     tokens = small["speed"]["tokens_per_second"]["median"] / small["sentences_per_second"]["median"]
     assert tokens == pytest.approx(np.mean([each.output_tokens for each in expected]))
 
-    (tmp_path / "in.txt").write_text(" \n")
-    status, _, stderr = cli(*common)
-    assert (status, "has no text" in stderr) == (2, True)
+    for text, cause in {" \n": "has no text", "42\n...\n": "has no words"}.items():
+        (tmp_path / "in.txt").write_text(text)
+        status, _, stderr = cli(*common, "--precision", "float32")
+        assert (status, cause in stderr) == (2, True)
 
 
 def own_peak():

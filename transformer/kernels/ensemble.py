@@ -11,7 +11,16 @@ from jaxtyping import Array, Float
 
 from transformer.kernels.accelerator.decoding import SinglePassLogits
 from transformer.kernels.cpu.decoding import StreamingTopK
-from transformer.kernels.logits import Candidates, Columns, Prediction, StoredLogits, TokenLists
+from transformer.kernels.logits import (
+    NO_TOKEN,
+    Candidates,
+    Columns,
+    Prediction,
+    StoredLogits,
+    TokenLists,
+    top_tokens,
+    with_logits,
+)
 
 RESCORED = 7  # This many more candidates are found in int8 than are asked for, before all get their exact scores.
 
@@ -36,21 +45,33 @@ class NativeAverage(NamedTuple):
     members: tuple[StreamingTopK, ...]
 
     def candidates(self, count: int, banned: TokenLists, requested: TokenLists, sum_rest: bool = False) -> Candidates:
-        logits = [member.logit_rows() for member in self.members]
-        normalizers = [jax.nn.logsumexp(each, axis=1, keepdims=True) for each in logits]
-        mean = log_mean([each - normalizer for each, normalizer in zip(logits, normalizers, strict=True)])
-        found = SinglePassLogits(mean).candidates(count + RESCORED, banned, requested, sum_rest)
-        best, is_allowed = found.tokens.shape[1] - requested.shape[1], ~jnp.isneginf(found.logits)
+        rough = [_exponentials(member.logit_rows()) for member in self.members]
+        # The mean stays a probability, since logarithms of the whole vocabulary would take longer than the model.
+        mean = sum(exponentials / (len(rough) * total) for exponentials, total, _ in rough)
+        rest = with_logits(jnp.transpose(mean), jnp.hstack([banned, requested]), -jnp.inf)
+        chances, chosen = top_tokens(rest, count + RESCORED)
+        best, listed = chosen.shape[1], jnp.hstack([chosen, requested])
+        may_request = (requested != NO_TOKEN) & (requested[..., None] != banned[:, None]).all(axis=-1)
+        is_allowed = jnp.hstack([~jnp.isneginf(chances), may_request])
 
-        def exact(member: StreamingTopK, rough: Array, normalizer: Array) -> Float[Array, "rows listed"]:
-            scores = member.exact_logits(found.tokens) - normalizer
-            change = jnp.exp(scores) - jnp.exp(jnp.take_along_axis(rough, found.tokens, axis=1) - normalizer)
-            return scores - jnp.log1p(jnp.where(is_allowed, change, 0).sum(axis=1, keepdims=True))
+        def exact(member: StreamingTopK, exponentials: Array, total: Array, highest: Array) -> Array:
+            logits = member.exact_logits(listed) - highest
+            change = jnp.exp(logits[:, :best]) - jnp.take_along_axis(exponentials, chosen, axis=1)
+            return logits - jnp.log(total + jnp.where(is_allowed[:, :best], change, 0).sum(axis=1, keepdims=True))
 
-        scores = jnp.where(is_allowed, log_mean(list(map(exact, self.members, logits, normalizers))), -jnp.inf)
+        scores = log_mean([exact(member, *each) for member, each in zip(self.members, rough, strict=True)])
+        scores = jnp.where(is_allowed, scores, -jnp.inf)
         top, order = jax.lax.top_k(scores[:, :best], min(count, best))
-        tokens = jnp.hstack([jnp.take_along_axis(found.tokens, order, axis=1), requested])
-        return Candidates(tokens, jnp.hstack([top, scores[:, best:]]), jnp.zeros(len(mean)), found.rest_log_normalizer)
+        tokens = jnp.hstack([jnp.take_along_axis(chosen, order, axis=1), requested])
+        rest_log_normalizer = jnp.log(jnp.maximum(rest, 0).sum(axis=0)) if sum_rest else None
+        return Candidates(tokens, jnp.hstack([top, scores[:, best:]]), jnp.zeros(len(tokens)), rest_log_normalizer)
 
     def logits(self) -> Columns:
         return log_mean([jax.nn.log_softmax(member.logit_rows()) for member in self.members]).T
+
+
+def _exponentials(logits: Float[Array, "rows vocab"]) -> tuple[Array, Array, Array]:
+    """exp(logits - highest), each row's sum of them, and its highest logit."""
+    highest = logits.max(axis=1, keepdims=True)
+    exponentials = jnp.exp(logits - highest)
+    return exponentials, exponentials.sum(axis=1, keepdims=True), highest
