@@ -10,6 +10,7 @@ from transformer.decoding.options import Precision
 from transformer.decoding.translator import Translator
 from transformer.errors import TransformerError
 from transformer.interop.importer import import_model
+from transformer.interop.peft import is_adapter, read_adapter
 from transformer.parallel.devices import configure, local_devices
 from transformer.parallel.memory import compiler_bytes, require_room
 from transformer.storage.folder import StoredModel, is_model_folder
@@ -28,7 +29,8 @@ def load(
 
     Args:
         model: A run's folder or `gs://BUCKET/RUN`, a Hugging Face folder, or a name on the Hugging Face hub (`name` or
-            `name@revision`). A list of models that share a vocabulary is loaded as an ensemble.
+            `name@revision`). The last two may be peft's LoRA adapters. A list of models that share a vocabulary is
+            loaded as an ensemble.
         precision: "float32", "bfloat16" or "int8". "auto" is the fastest that keeps quality on this hardware.
         devices: How many devices to use. The default is all of them.
         checkpoint: Which of a run's checkpoints to load: "best", "latest" or a step.
@@ -63,4 +65,5 @@ def open_model(model: str | os.PathLike[str], checkpoint: str | int = "best", la
         raise TransformerError(f"{folder}: holds no run. A Hugging Face folder must be local or mounted.")
     if checkpoint != "best":
         raise TransformerError(f"{model}: is not one of our runs, so it has no checkpoint {checkpoint}.")
-    return import_model(os.fspath(model))
+    name = os.fspath(model)
+    return read_adapter(name).merged(name) if is_adapter(name) else import_model(name)

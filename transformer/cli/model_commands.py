@@ -31,8 +31,8 @@ class AverageFlags:
 class ExportFlags(CheckpointFlags):
     """Write a model for another toolkit, and check it there if that toolkit is installed."""
 
-    to: Literal["ctranslate2", "huggingface"]
-    """ctranslate2 takes any model. huggingface takes models that came from there, fine-tuned or not."""
+    to: Literal["ctranslate2", "huggingface", "peft"]
+    """huggingface takes models that came from there, fine-tuned or not. peft writes a LoRA run's adapter alone."""
     output: Folder
     """A new folder for the exported model."""
     quantization: Literal["int8"] | None = None
@@ -67,11 +67,17 @@ def average(arguments: Sequence[str]) -> None:
 
 def export(arguments: Sequence[str]) -> None:
     flags = ExportFlags(**parse(ExportFlags, "export", arguments))
-    from transformer.interop.export import check_request, export_model
+    from transformer.interop.export import check_request, export_model, print_prefix_note
+    from transformer.interop.peft import export_adapter
     from transformer.loading import read_model
 
     check_request(flags.to, Path(flags.output), flags.quantization)
-    export_model(read_model(flags.model, flags.checkpoint), flags.to, Path(flags.output), flags.quantization)
+    model, output = read_model(flags.model, flags.checkpoint), Path(flags.output)
+    if flags.to != "peft":
+        return export_model(model, flags.to, output, flags.quantization)
+    base = export_adapter(flags.model, flags.checkpoint, model, output)
+    note(f"Wrote {output}. Added to {base}, it gives the model's weights.")
+    print_prefix_note(model)
 
 
 def trace(arguments: Sequence[str]) -> None:

@@ -58,7 +58,7 @@ def export_model(model: StoredModel, to: str, output: Path, quantization: str | 
             toolkit.write(model, folder)
             summary = _check(with_languages, toolkit, folder, forced_first)
     note(f"Wrote {output}. {summary}")
-    _print_prefix_note(model)
+    print_prefix_note(model)
     if toolkit is ctranslate2:
         ctranslate2.print_usage_notes(with_languages, forced_first)
 
@@ -74,7 +74,7 @@ def _with_languages(model: StoredModel) -> tuple[StoredModel, Sequence[int]]:
     return replace(model, tokenizer=prompt.tokenizer(model)), with_prompt(prompt, model).forced_first
 
 
-def _print_prefix_note(model: StoredModel) -> None:
+def print_prefix_note(model: StoredModel) -> None:
     prompt = stored_prompt(model)
     tag = (
         model.tokenizer.language_tag(prompt.target_language)

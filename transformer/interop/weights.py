@@ -115,9 +115,9 @@ class LazyTensor:
         return np.array(values.reshape(self.shape), dtype, copy=copy)
 
 
-def read_tensors(repository: Repository) -> dict[str, Any]:
+def read_tensors(repository: Repository, files: tuple[str, ...] = WEIGHT_FILES) -> dict[str, Any]:
     """Find a model's tensors by name. Each has `shape` and `reshape`, and `np.asarray` reads its values as float32."""
-    path = repository.require(*WEIGHT_FILES)
+    path = repository.require(*files)
     if path.name.endswith(".index.json"):
         shards = sorted({Path(shard).name for shard in read_json(path).get("weight_map", {}).values()})
         paths = [repository.require(shard) for shard in shards]

@@ -25,6 +25,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
+from flax.traverse_util import flatten_dict
 
 from transformer.buckets import is_bucket, is_failed_request
 from transformer.errors import TransformerError, first_line, is_out_of_memory, os_errors_for
@@ -84,6 +85,15 @@ def read_run(folder: Path, checkpoint: str | int = "best", lazily: bool = False)
         return replace(model, params=params, origin=_describe_step(folder, step, checkpoint, len(steps)))
 
     return _retry_if_pruned(read)
+
+
+def read_unmerged(folder: Path, checkpoint: str | int) -> FlatParams:
+    """Read the frozen parameters lazily, with the trained ones and their adapters beside them."""
+
+    def read(step: int) -> FlatParams:
+        return read_frozen_params(folder, step, True) | flatten_dict(_read_trained(folder, step, False), sep="/")
+
+    return _retry_if_pruned(lambda: read_first_intact(folder, _candidate_steps(folder, checkpoint), read)[1])
 
 
 def describe_best_checkpoint(folder: Path) -> str:
@@ -387,9 +397,14 @@ def _describe_step(folder: Path, step: int, checkpoint: str | int, candidates: i
     return f"step {step}" + (f" ({detail})" if detail else "")
 
 
+def _read_trained(folder: Path, step: int, lazily: bool) -> dict[str, Any]:
+    return read_item(
+        folder, step, "average" if "average" in read_record(folder, step)["checksums"] else "params", lazily
+    )
+
+
 def _read_full_params(folder: Path, step: int, model: StoredModel, lazily: bool = False) -> dict[str, Any]:
-    item = "average" if "average" in read_record(folder, step)["checksums"] else "params"
-    trained, added_rows = read_item(folder, step, item, lazily), model.generation_config.added_rows
+    trained, added_rows = _read_trained(folder, step, lazily), model.generation_config.added_rows
     merged = merge_params(read_frozen_params(folder, step, lazily), trained, added_rows)
     return merged if lazily else read_all(merged)
 
