@@ -263,5 +263,4 @@ def _source_tokens(model: StoredModel, sources: Sentences) -> list[list[str]]:
 
 def _tokenizer_adds_eos(model: StoredModel) -> bool:
     """The tokenizer's family decides, since a model trained with --tokenizer has another family's tokenizer."""
-    family = next(family for family in FAMILIES.values() if family.tokenizer.kind == model.tokenizer.kind)
-    return family.tokenizer_adds_eos
+    return all(each.tokenizer_adds_eos for each in FAMILIES.values() if each.tokenizer.kind == model.tokenizer.kind)

@@ -31,14 +31,15 @@ def write(model: StoredModel, folder: Path) -> None:
     ids = {"pad_token_id": config.pad_id, "decoder_start_token_id": config.start_id, "eos_token_id": config.end_id}
     settings = hf_format.write_config(config) | ids | {"model_type": hf_format.model_type, "is_encoder_decoder": True}
     settings |= task_settings(hf_format, generation_config)
-    if hf_format.tokenizer_class:
-        settings["tokenizer_class"] = hf_format.tokenizer_class
+    own_class = getattr(model.tokenizer, "hugging_face_class", "")  # Such a tokenizer can go with any family.
+    if tokenizer_class := own_class or hf_format.tokenizer_class:
+        settings["tokenizer_class"] = tokenizer_class
     settings.setdefault(
         hf_format.length_setting, max(generation_config.max_source_length, generation_config.max_output_length)
     )
 
     # A field that changes when the settings are read back is one that the format can't express.
-    ours = asdict(config) | {"tokenizer": model.tokenizer.kind}
+    ours = asdict(config) | ({} if own_class else {"tokenizer": model.tokenizer.kind})
     read_back = asdict(hf_format.read_config(settings)) | {"tokenizer": family.tokenizer.kind}
     if lost := [f"{name} = {value!r}" for name, value in ours.items() if value != read_back[name]]:
         raise TransformerError(f"transformers' {family.name} can't express {', '.join(lost)}. Try --to ctranslate2.")

@@ -19,6 +19,7 @@ from transformer.terminal import note
 from transformer.tokenizers.base import Tokenizer
 from transformer.tokenizers.families import IMPORTED_TOKENIZERS, import_tokenizer
 from transformer.tokenizers.huggingface import ADDED_TOKENS_FILE, TOKENIZER_CONFIG_FILE
+from transformer.tokenizers.plain_vocabularies import BY_CLASS, VOCABULARY_FILE, WordPieceTokenizer
 
 # These files list the added tokens, and are kept so that an export can write them back.
 OTHER_TOKENIZER_FILES = (TOKENIZER_CONFIG_FILE, "special_tokens_map.json", ADDED_TOKENS_FILE, "spiece.model")
@@ -70,7 +71,9 @@ def _import_without_params(repository: Repository) -> tuple[StoredModel, Hugging
         raise TransformerError(
             f"{name}: its forced_bos_token_id, {generation_config.forced_first[0]}, is not one of its ids."
         )
-    tokenizer = _read_tokenizer(repository, family.tokenizer.kind, config.vocab_size)
+    tokenizer = _read_tokenizer(repository, _tokenizer_kind(repository, family, settings), config.vocab_size)
+    if tokenizer.kind == "wordpiece" and tokenizer.end_id != config.end_id:
+        raise TransformerError(f"{name}: its eos_token_id, {config.end_id}, is not [SEP], which ends each text.")
     if tokenizer.size > config.vocab_size:
         raise TransformerError(f"{name}: its tokenizer has {tokenizer.size} ids, and its model {config.vocab_size}.")
     return StoredModel(family.name, config, tokenizer, generation_config, {}, origin=name), hf_format
@@ -88,13 +91,37 @@ def _detect_family(repository: Repository, settings: Settings) -> tuple[Family, 
         )
     if len(matches) == 1:
         return matches[0]
-    found = repository.find_optional(TOKENIZER_CONFIG_FILE)
-    tokenizer_settings = read_json(found) if found else {}
-    tokenizer_class = tokenizer_settings.get("tokenizer_class") or settings.get("tokenizer_class")
+    tokenizer_class = _tokenizer_class(repository, settings)
     for family, hf_format in matches:
-        if not tokenizer_class or str(tokenizer_class).removesuffix("Fast") == hf_format.tokenizer_class:
+        if tokenizer_class in ("", hf_format.tokenizer_class):
             return family, hf_format
-    raise TransformerError(f"{repository.name}: its tokenizer_class, {tokenizer_class!r}, isn't supported.")
+    raise _unsupported_tokenizer(repository, tokenizer_class)
+
+
+def _tokenizer_class(repository: Repository, settings: Settings) -> str:
+    found = repository.find_optional(TOKENIZER_CONFIG_FILE)
+    named = (read_json(found) if found else {}).get("tokenizer_class") or settings.get("tokenizer_class")
+    return str(named or "").removesuffix("Fast")
+
+
+def _tokenizer_kind(repository: Repository, family: Family, settings: Settings) -> str:
+    """A model may name another tokenizer than its family's. An unknown one is tried if it has the family's files."""
+    tokenizer_class = _tokenizer_class(repository, settings)
+    if tokenizer_class in BY_CLASS:
+        return BY_CLASS[tokenizer_class].kind
+    try:
+        _find_vocabulary_files(repository, family.tokenizer.kind)
+    except TransformerError:
+        if not repository.find_optional(VOCABULARY_FILE):
+            raise
+        if tokenizer_class:
+            raise _unsupported_tokenizer(repository, tokenizer_class) from None
+        return WordPieceTokenizer.kind
+    return family.tokenizer.kind
+
+
+def _unsupported_tokenizer(repository: Repository, tokenizer_class: str) -> TransformerError:
+    return TransformerError(f"{repository.name}: its tokenizer_class, {tokenizer_class!r}, isn't supported.")
 
 
 def _read_tokenizer(repository: Repository, kind: str, vocab_size: int) -> Tokenizer:

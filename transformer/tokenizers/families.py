@@ -28,6 +28,7 @@ from transformer.tokenizers.huggingface import (
     with_added_tokens,
     with_definition,
 )
+from transformer.tokenizers.plain_vocabularies import ByteTokenizer, WordPieceTokenizer
 from transformer.tokenizers.sentencepiece import (
     COLLAPSE_SPACES,
     FAIRSEQ_CONTROL_TOKENS,
@@ -102,7 +103,7 @@ class T5Tokenizer(FastTokenizer, WithLanguageTags):
     """The tokenizer of T5, Flan-T5, mT5 and MADLAD-400, and that of CodeT5, which puts `<s>` before each text."""
 
     kind = "t5"
-    file_choices = ((TOKENIZER_FILE,), (T5_SENTENCEPIECE_FILE,))
+    file_choices = ((TOKENIZER_FILE,), (T5_SENTENCEPIECE_FILE,), ("vocab.json", "merges.txt"))
     tag_template = "<2{}>"
     tag_pattern = re.compile(r"\s*(<2\w[\w-]*>)\s*")
 
@@ -118,6 +119,8 @@ class T5Tokenizer(FastTokenizer, WithLanguageTags):
 
     @classmethod
     def complete_files(cls, files: Mapping[str, bytes], rows: int | None) -> Mapping[str, bytes]:
+        if "merges.txt" in files and TOKENIZER_FILE not in files:  # CodeT5 has BART's kind of files.
+            files = BartTokenizer.complete_files(files, rows)
         if TOKENIZER_FILE in files:
             start = read_start_ids(files)
             return {**files, START_IDS_FILE: json.dumps(start).encode()} if start else files
@@ -359,7 +362,7 @@ class M2m100Tokenizer(SentencePieceTokenizer, WithLanguageTokens):
 IMPORTED_TOKENIZERS: dict[str, type[ImportedTokenizer]] = {
     each.kind: each
     for each in (T5Tokenizer, MarianTokenizer, BartTokenizer, NllbTokenizer, M2m100Tokenizer, MbartTokenizer)
-}
+} | {each.kind: each for each in (WordPieceTokenizer, ByteTokenizer)}
 TOKENIZERS: dict[str, type[Tokenizer]] = {BpeTokenizer.kind: BpeTokenizer, **IMPORTED_TOKENIZERS}
 
 

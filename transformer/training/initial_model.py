@@ -205,6 +205,8 @@ def _is_extension(earlier: StoredModel, tokenizer: Tokenizer) -> bool:
 
 def _extended_tokenizer(tokenizer: Tokenizer, selection: Selection, prefixes: list[str]) -> Tokenizer:
     extension = create_extension(tokenizer)
+    if extension is None and tokenizer.unknown_id is not None:
+        raise TransformerError(f"--extend-vocabulary can't add tokens to a {tokenizer.kind} vocabulary.")
     if extension is None:
         return tokenizer
     punctuation: Counter[str] = Counter()
