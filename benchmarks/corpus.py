@@ -29,7 +29,7 @@ from harness import in_turn, ratios, shown, spread, timed
 from scale import ROOT, peak_memory_mb
 
 from transformer.cli.main import main as command_line
-from transformer.decoding import ray_workers
+from transformer.decoding.ray_workers import QUIET, private_cluster
 
 WORKERS = 3
 SUFFIXES = (".txt", ".txt.gz", ".jsonl", ".csv", ".jsonl.gz")
@@ -122,8 +122,8 @@ def slurm_job(begin: Any, chance: random.Random) -> Iterator[bool]:
 
 def ray_job(begin: Any, chance: random.Random) -> Iterator[bool]:
     """The cluster has three nodes, which are all on 127.0.0.1."""
-    os.environ.update(ray_workers.QUIET, XDG_CACHE_HOME=platformdirs.user_cache_dir())
-    with ray_workers.private_cluster(), contextlib.ExitStack() as stack:
+    os.environ.update(QUIET, XDG_CACHE_HOME=platformdirs.user_cache_dir())
+    with private_cluster(), contextlib.ExitStack() as stack:
         from ray.cluster_utils import Cluster
 
         stack.callback((cluster := Cluster()).shutdown)

@@ -36,7 +36,7 @@ def test_another_toolkits_name_points_to_ours(declared, name, meant):
     [
         ("train --lr 0.1", "Did you mean --learning-rate?"),
         ("train --gradient_checkpointing", "Did you mean --remat?"),
-        ("train --gated", "train has no such option. See --help."),
+        ("train --quantum", "train has no such option. See --help."),
         ("train --steps 1e3", "below 2,147,483,648."),
         ("decode --model x --num-beams=2", "Did you mean --beam?"),
         ("decode --model x --no-split", "Did you mean --no-split-sentences?"),

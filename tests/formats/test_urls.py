@@ -72,6 +72,7 @@ def test_no_message_shows_a_query_or_a_password(save, site, name):
 
 def test_decoding_neither_prints_nor_stores_a_query(save, site, cli, run_folder, model, monkeypatch, tmp_path):
     monkeypatch.setattr("transformer.cli.flags.ModelFlags.load", lambda *_: model)
+    monkeypatch.setattr(model.device_model, "free_stored_params", lambda: None)  # Other tests share the model.
     save("a.csv", "id,text\n1,I draw maps.\n2,\n")
     files = "--input", site + "a.csv?sig=SECRET", "--output", tmp_path / "b.csv"
     status, _, stderr = cli("decode", "--model", run_folder, *files, "--resume")

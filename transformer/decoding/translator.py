@@ -45,7 +45,7 @@ from transformer.formats.lines import check_text
 from transformer.iterators import chunked, prefetched
 from transformer.model.config import ModelConfig
 from transformer.model.network import Params, Transformer, param_shapes
-from transformer.parallel.devices import PROCESS_ADVICE, Devices
+from transformer.parallel.devices import PROCESS_ADVICE, Devices, check_not_forked
 from transformer.search.state import SpecialTokens
 from transformer.settings import check_settings, flag
 from transformer.storage.folder import StoredModel
@@ -193,6 +193,7 @@ class Translator:
 
         With `config`, they are instead those of `Transformer(config)`, which gets this model's tokenizer and settings.
         """
+        check_not_forked()
         changed = self._stored
         if config and config != self.config:
             check_same_ids(self.config, config, "config")

@@ -21,6 +21,7 @@ def decode(cli, run_folder, model, monkeypatch, tmp_path):
     monkeypatch.setattr(files, "WINDOW_LINES", 4)
     monkeypatch.setattr(parquet_format, "ROW_GROUP_SIZE", 4)
     monkeypatch.setattr("transformer.cli.flags.ModelFlags.load", lambda *_: model)
+    monkeypatch.setattr(model.device_model, "free_stored_params", lambda: None)  # Other tests share the model.
     monkeypatch.chdir(tmp_path)
     with open("in.csv", "w", newline="") as file:
         csv.writer(file).writerows([("id", "en"), *enumerate(CELLS)])
