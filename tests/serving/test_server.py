@@ -236,7 +236,8 @@ def test_another_address_needs_a_key_and_is_refused_before_the_model_is_loaded(c
 
 
 @pytest.mark.slow
-def test_sigterm_lets_a_request_finish(run_folder, model):
+def test_sigterm_lets_a_request_finish(run_folder, model, monkeypatch):
+    monkeypatch.setenv("PYTHONSAFEPATH", "1")  # Otherwise the package's folders would hide libraries of their names.
     flags = "serve", "--model", run_folder, "--port", 0, "--precision", "float32", "--devices", 2, "--beam", 1
     with start("transformer/__main__.py", *flags) as child:
         try:
