@@ -93,8 +93,8 @@ def test_a_limit_with_no_room_to_compile_is_refused(run_folder, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_under_a_real_limit_the_compiler_never_aborts(run_folder):
-    child = run_limited(4096, "-c", DECODE_WITH_LITTLE_ROOM, run_folder, *SOURCES[:8])
-    assert (child.returncode, child.stdout, "Going on with" in child.stderr) == (0, "8\n", True), child.stderr
+    child = run_limited(4096, "-c", DECODE_WITH_LITTLE_ROOM, run_folder, *SOURCES[:16])
+    assert (child.returncode, child.stdout, "Going on with" in child.stderr) == (0, "16\n", True), child.stderr
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
