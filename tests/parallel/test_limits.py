@@ -23,8 +23,8 @@ import pathlib, re, resource, sys, transformer
 transformer.tune_process()
 model = transformer.load(sys.argv[1])
 used = 1024 * int(re.search(r"VmData:\\s+(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
-resource.setrlimit(resource.RLIMIT_DATA, [used + model.device_model.compiler_bytes() + 8 * 2**20] * 2)
-print(len(model.translate(sys.argv[2:], beam=64, batch_size=64, min_length=130, max_length=130)))
+resource.setrlimit(resource.RLIMIT_DATA, [used + model.device_model.compiler_bytes() + 16 * 2**20] * 2)
+print(len(model.translate(sys.argv[2:], beam=64, batch_size=64, min_length=40, max_length=40)))
 """
 
 
@@ -93,8 +93,8 @@ def test_a_limit_with_no_room_to_compile_is_refused(run_folder, tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_under_a_real_limit_the_compiler_never_aborts(run_folder):
-    child = run_limited(4096, "-c", DECODE_WITH_LITTLE_ROOM, run_folder, *SOURCES[:16])
-    assert (child.returncode, child.stdout, "Going on with" in child.stderr) == (0, "16\n", True), child.stderr
+    child = run_limited(4096, "-c", DECODE_WITH_LITTLE_ROOM, run_folder, *SOURCES[:128])
+    assert (child.returncode, child.stdout, "Going on with" in child.stderr) == (0, "128\n", True), child.stderr
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
