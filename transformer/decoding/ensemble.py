@@ -16,6 +16,8 @@ from transformer.storage.folder import StoredModel
 class Ensemble(Translator):
     """It has the first member's generation settings, and its precision."""
 
+    device_model: DeviceEnsemble
+
     def __init__(self, members: Sequence[tuple[str, StoredModel]], precision: str, devices: Devices) -> None:
         """Each member comes with its name."""
         (first_name, first), *others = members
@@ -25,12 +27,11 @@ class Ensemble(Translator):
         chosen = placed[0].model_def.backend.precision
         placed += [DeviceModel(other.config, other.params, chosen, devices) for _, other in others]
         super().__init__(first, precision, devices, DeviceEnsemble(placed))
-        self._members = placed
 
     @functools.cached_property
     def scoring_model(self) -> DeviceModel:
-        members = [self.for_scoring(member) for member in self._members]
-        return self.device_model if members == self._members else DeviceEnsemble(members)
+        members = [self.for_scoring(member) for member in self.device_model.members]
+        return self.device_model if members == self.device_model.members else DeviceEnsemble(members)
 
     def encode(self, *_: Any, **__: Any) -> NoReturn:
         raise _needs_one_model("encode")

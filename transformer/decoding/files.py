@@ -30,6 +30,7 @@ from transformer.decoding.resume import (
     check_unchanged,
     has_content,
     make_record,
+    precision_to_load,
     read_record,
 )
 from transformer.errors import TransformerError, os_errors_for
@@ -177,8 +178,7 @@ def decode_file(
     destination = _find_destination(files, source.format)
     draft, previous = destination.draft, destination.previous
 
-    # A resumed decode keeps its precision, since auto may choose another on this machine, or in this release.
-    model = load(previous["precision"] if previous and precision == "auto" else precision)
+    model = load(precision_to_load(precision, previous))
     task = model.resolve_options(options).task
     if source.format and source.format.depends_on_task and task != (reading.task or "translate"):
         source = _open_input(files, encoding, replace(reading, task=task))

@@ -19,7 +19,7 @@ from transformer.decoding.folder_input import Document, Share, SourceFile, find_
 from transformer.decoding.folder_output import SUCCESS, OutputFolder, Totals
 from transformer.decoding.options import WINDOW_LINES
 from transformer.decoding.results import Translation
-from transformer.decoding.resume import make_record
+from transformer.decoding.resume import make_record, precision_to_load
 from transformer.errors import TransformerError
 from transformer.files import STDOUT
 from transformer.formats.lines import canonical_encoding, display_name, is_stream
@@ -74,9 +74,7 @@ class FolderJob:
 
     def decode_shard(self, index: int, count: int, shows_progress: bool = True) -> list[str]:
         """Do what is left of one shard. Returns the names of the files that failed."""
-        previous = self.output.read_settings()
-        # The folder keeps its precision, since auto may choose another on this machine.
-        model = self._load(previous["precision"] if previous and self._precision == "auto" else self._precision)
+        model = self._load(precision_to_load(self._precision, self.output.read_settings()))
         settings = {name: getattr(self.files, name) for name in ("columns", "source_template", "format")}
         options = replace(model.pipeline(self.options).options, batch_size=None)  # A worker may need its own size.
         self.output.claim(make_record(settings | {"encoding": self.encoding}, model, options))

@@ -78,6 +78,11 @@ def read_record(output: Path) -> Record:
     return record
 
 
+def precision_to_load(requested: str, previous: Record | None) -> str:
+    """A resumed decode keeps its precision, since auto may choose another on this machine, or in this release."""
+    return previous["precision"] if previous and requested == "auto" else requested
+
+
 def changed_settings(previous: Record, current: Record) -> list[str]:
     """An option that is newer than the previous record takes its default there."""
     previous = _as_json({**asdict(DecodeOptions()), **previous})

@@ -12,12 +12,12 @@ from jaxtyping import Array, Float
 from transformer.kernels.accelerator.decoding import SinglePassLogits
 from transformer.kernels.cpu.decoding import StreamingTopK
 from transformer.kernels.logits import (
-    NO_TOKEN,
     Candidates,
     Columns,
     Prediction,
     StoredLogits,
     TokenLists,
+    is_allowed,
     top_tokens,
     with_logits,
 )
@@ -49,18 +49,17 @@ class NativeAverage(NamedTuple):
         # The mean stays a probability, since logarithms of the whole vocabulary would take longer than the model.
         mean = sum(exponentials / (len(rough) * total) for exponentials, total, _ in rough)
         rest = with_logits(jnp.transpose(mean), jnp.hstack([banned, requested]), -jnp.inf)
-        chances, chosen = top_tokens(rest, count + RESCORED)
+        probabilities, chosen = top_tokens(rest, count + RESCORED)
         best, listed = chosen.shape[1], jnp.hstack([chosen, requested])
-        may_request = (requested != NO_TOKEN) & (requested[..., None] != banned[:, None]).all(axis=-1)
-        is_allowed = jnp.hstack([~jnp.isneginf(chances), may_request])
+        is_candidate = jnp.hstack([~jnp.isneginf(probabilities), is_allowed(requested, banned)])
 
         def exact(member: StreamingTopK, exponentials: Array, total: Array, highest: Array) -> Array:
             logits = member.exact_logits(listed) - highest
             change = jnp.exp(logits[:, :best]) - jnp.take_along_axis(exponentials, chosen, axis=1)
-            return logits - jnp.log(total + jnp.where(is_allowed[:, :best], change, 0).sum(axis=1, keepdims=True))
+            return logits - jnp.log(total + jnp.where(is_candidate[:, :best], change, 0).sum(axis=1, keepdims=True))
 
         scores = log_mean([exact(member, *each) for member, each in zip(self.members, rough, strict=True)])
-        scores = jnp.where(is_allowed, scores, -jnp.inf)
+        scores = jnp.where(is_candidate, scores, -jnp.inf)
         top, order = jax.lax.top_k(scores[:, :best], min(count, best))
         tokens = jnp.hstack([jnp.take_along_axis(chosen, order, axis=1), requested])
         rest_log_normalizer = jnp.log(jnp.maximum(rest, 0).sum(axis=0)) if sum_rest else None

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from transformer.data.batching import power_of_two, round_up
 from transformer.kernels.hardware import Hardware
@@ -150,6 +150,10 @@ class StoredLogits(NamedTuple):
 
     def logits(self) -> Columns:
         return self.columns
+
+
+def is_allowed(requested: TokenLists, banned: TokenLists) -> Bool[Array, "rows listed"]:
+    return (requested != NO_TOKEN) & (requested[..., None] != banned[:, None]).all(axis=-1)
 
 
 def logits_of(columns: Columns, tokens: TokenLists) -> Float[Array, "rows listed"]:

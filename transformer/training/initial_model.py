@@ -126,7 +126,8 @@ def read_tokenizer_model(name: str) -> StoredModel:
 def check_architecture(spec: RunSpec, model: ModelConfig, name: str) -> None:
     # A preset's vocab_size says nothing of a vocabulary that came from elsewhere.
     for setting in (*ARCHITECTURE, *{"vocab_size"} & spec.overrides):
-        requested, fixed = getattr(spec, setting), getattr(model, setting.replace("kv_", "key_value_"))
+        requested = getattr(spec, setting)
+        fixed = model.key_value_heads if setting == "kv_heads" else getattr(model, setting)
         if requested not in (None, fixed) and not (setting == "vocab_size" and requested > fixed):
             raise TransformerError(f"{flag(setting)} can't be {requested}: in {name} it is {fixed}.")
 

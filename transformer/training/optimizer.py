@@ -91,8 +91,10 @@ def unflatten_state(settings: OptimizerSettings, flat: FlatState, params: Params
 
 
 def initial_state(settings: OptimizerSettings, params: Params) -> FlatState:
-    average = {AVERAGE: jax.tree.map(jnp.copy, params), AVERAGE_WEIGHT: jnp.zeros((), jnp.float32)}
-    return flatten_state(settings, make_optimizer(settings).init(params)) | (average if settings.ema else {})
+    state = flatten_state(settings, make_optimizer(settings).init(params))
+    if settings.ema:
+        state |= {AVERAGE: jax.tree.map(jnp.copy, params), AVERAGE_WEIGHT: jnp.zeros((), jnp.float32)}
+    return state
 
 
 def updated_average(decay: float, state: FlatState, params: Params) -> FlatState:

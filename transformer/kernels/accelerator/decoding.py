@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from transformer.data.batching import round_up
 from transformer.kernels.attention import PagedMask, by_key_value_head, scatter_runs
 from transformer.kernels.hardware import Hardware
-from transformer.kernels.logits import NO_TOKEN, Candidates, Columns, TokenLists
+from transformer.kernels.logits import Candidates, Columns, TokenLists, is_allowed
 from transformer.kernels.matmul import einsum, mixed_precision_einsum
 from transformer.model import residual
 from transformer.model.attention import MASKED, Heads
@@ -158,10 +158,9 @@ class SinglePassLogits(NamedTuple):
             tokens, best, requested_logits = _top_1(logits, rest, requested)
         else:
             tokens, best, requested_logits = self._top_k(rest.max(axis=-1), listed, min(count, vocab), requested)
-        is_allowed = (requested != NO_TOKEN) & (requested[..., None] != banned[:, None]).all(axis=-1)
         return Candidates(
             jnp.hstack([tokens, requested]),
-            jnp.hstack([best, jnp.where(is_allowed, requested_logits, -jnp.inf)]),
+            jnp.hstack([best, jnp.where(is_allowed(requested, banned), requested_logits, -jnp.inf)]),
             logsumexp(logsumexp(logits)),
             logsumexp(logsumexp(rest)) if sum_rest else None,
         )
