@@ -21,7 +21,7 @@ from transformer.engine.shapes import (
 from transformer.search.state import SearchConfig
 
 STARVATION_TOKENS = 64  # A request is starved if it has no slot, and no sentence has finished for this many tokens.
-PATIENCE = 32  # A change of shape copies the cache, so a smaller one must be enough this many times in a row.
+SHRINK_AFTER = 32  # A change of shape copies the cache, so a smaller one must be enough this many times in a row.
 MANY_RESULTS = 32  # Storing this many takes long enough that the devices should get their next round first.
 
 
@@ -126,7 +126,7 @@ class Scheduler:
         occupancy = self._runner.blocks.occupancy if self._runner else Occupancy(1, 0, 0, 0, 0)
         index = smallest_shape(self._fixed_shapes, max(len(lengths), 1 + concurrent), lengths.max(), occupancy)
         self._times_too_large = self._times_too_large + 1 if index < self._shape_index else 0
-        if self._runner and (index == self._shape_index or (concurrent and 0 < self._times_too_large < PATIENCE)):
+        if self._runner and (index == self._shape_index or (concurrent and 0 < self._times_too_large < SHRINK_AFTER)):
             return self._runner
         return self._take_fixed_shape(index, occupancy)
 

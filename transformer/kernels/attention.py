@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.matmul import einsum
-from transformer.model.attention import MASKED, Heads, Weights, for_each_head
+from transformer.model.attention import MASKED, Heads, Weights, repeat_kv
 from transformer.model.config import ModelConfig
 from transformer.model.masks import Mask
 from transformer.model.positions import Rotation
@@ -28,7 +28,7 @@ def row_attention(
     hardware: Hardware, dtype: Any, queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool
 ) -> tuple[Heads, Weights]:
     """`dot_product_attention` with matmuls in `dtype`. It scales the queries, which are fewer than the scores."""
-    keys, values = for_each_head(queries, keys, values)
+    keys, values = repeat_kv(queries, keys, values)
     if scaled:
         queries = queries * queries.shape[-1] ** -0.5
     scores = einsum(hardware, "bqhd,bkhd->bhqk", queries, keys.astype(dtype))

@@ -32,7 +32,7 @@ def dot_product_attention(
     queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool = True
 ) -> tuple[Heads, Weights]:
     """softmax(QKᵀ / √d) V (paper, equation 1) for each head, and the weights that the softmax gave."""
-    keys, values = for_each_head(queries, keys, values)
+    keys, values = repeat_kv(queries, keys, values)
     scores = jnp.einsum("bqhd,bkhd->bhqk", queries, keys)
     if scaled:
         scores = scores / math.sqrt(queries.shape[-1])
@@ -42,7 +42,7 @@ def dot_product_attention(
     return jnp.einsum("bhqk,bkhd->bqhd", weights, values), weights
 
 
-def for_each_head(queries: Heads, keys: Heads, values: Heads) -> KeysAndValues:
+def repeat_kv(queries: Heads, keys: Heads, values: Heads) -> KeysAndValues:
     """Not in the paper. In grouped-query attention, each group of consecutive heads shares its keys and values."""
     group = queries.shape[2] // keys.shape[2]
     return (keys, values) if group == 1 else (jnp.repeat(keys, group, axis=2), jnp.repeat(values, group, axis=2))
@@ -68,11 +68,11 @@ class MultiHeadAttention(nn.Module):
 
     def keys_and_values(self, attended: Vectors, rotation: Rotation | None = None) -> KeysAndValues:
         """Project the keys and values. This is a separate step so that decoding can cache them."""
-        keys = self._normalize_and_turn(self._split_heads(self.key(attended)), self.key_norm, rotation)
+        keys = self._normalize_and_rotate(self._split_heads(self.key(attended)), self.key_norm, rotation)
         return keys, self._split_heads(self.value(attended))
 
     def __call__(self, x: Vectors, keys: Heads, values: Heads, mask: Mask) -> Vectors:
-        queries = self._normalize_and_turn(self._split_heads(self.query(x)), self.query_norm, mask.rotation)
+        queries = self._normalize_and_rotate(self._split_heads(self.query(x)), self.query_norm, mask.rotation)
         heads, weights = self.operations.attention(queries, keys, values, mask, self.config.scale_attention)
         self.sow("intermediates", "weights", weights)
         concatenated = heads.reshape(*x.shape[:2], -1)
@@ -83,8 +83,8 @@ class MultiHeadAttention(nn.Module):
         return x.reshape(*x.shape[:2], -1, self.config.head_width)
 
     @nn.nowrap
-    def _normalize_and_turn(self, heads: Heads, norm: Norm, rotation: Rotation | None) -> Heads:
+    def _normalize_and_rotate(self, heads: Heads, norm: Norm, rotation: Rotation | None) -> Heads:
         """The paper does neither. QK-norm bounds the scores, which steadies training at high learning rates."""
         if self.config.qk_norm:
             heads = norm(heads)
-        return heads if rotation is None else rotation.turn(heads)
+        return heads if rotation is None else rotation.rotate(heads)

@@ -15,7 +15,7 @@ from transformer.model.positions import Rotation
 class Mask(NamedTuple):
     visible: Bool[Array, "batch 1 queries keys"]
     bias: Float[Array, "heads queries keys"] | None = None  # Added to the scores. Only relative positions have one.
-    rotation: Rotation | None = None  # It turns the queries and keys. Only rotary positions have one.
+    rotation: Rotation | None = None  # It rotates the queries and keys. Only rotary positions have one.
 
 
 def same_sentence(

@@ -26,7 +26,7 @@ def sinusoids(config: ModelConfig, length: int) -> Float[np.ndarray, "length wid
 
 
 class Rotation(NamedTuple):
-    """Not in the paper. Rotary positions (RoPE) turn each pair of a head's numbers by pos / 10000^(2i / depth).
+    """Not in the paper. Rotary positions (RoPE) rotate each pair of a head's numbers by pos / 10000^(2i / depth).
 
     The dot product of a query and a key then depends only on their distance. Number i is paired with i + depth / 2.
     """
@@ -34,10 +34,10 @@ class Rotation(NamedTuple):
     cosines: Float[Array, "batch length 1 depth/2"]
     sines: Float[Array, "batch length 1 depth/2"]
 
-    def turn(self, heads: Float[Array, "batch length heads depth"]) -> Float[Array, "batch length heads depth"]:
+    def rotate(self, heads: Float[Array, "batch length heads depth"]) -> Float[Array, "batch length heads depth"]:
         x, y = jnp.split(heads, 2, axis=-1)
-        turned = x * self.cosines - y * self.sines, x * self.sines + y * self.cosines
-        return jnp.concatenate(turned, axis=-1).astype(heads.dtype)
+        rotated = x * self.cosines - y * self.sines, x * self.sines + y * self.cosines
+        return jnp.concatenate(rotated, axis=-1).astype(heads.dtype)
 
 
 class StackPositions(nn.Module):

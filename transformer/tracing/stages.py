@@ -86,7 +86,7 @@ def _embedding(config: ModelConfig, arrays: Arrays) -> list[Stage]:
     elif config.positions == "relative":
         explanation += " This model adds no position to it: distances enter as a bias in attention."
     elif config.positions == "rotary":
-        explanation += " This model adds no position to it: attention turns its queries and keys by their positions."
+        explanation += " This model adds no position to it: attention rotates its queries and keys by their positions."
     if not config.embedding_norm:
         return [Stage("Embedding", explanation, [*rows, Row("x₁", total, "the input of layer 1", arrays["sum"])])]
     embedded = Row("x₀", total, "the embedded token", arrays["sum"])
@@ -139,7 +139,7 @@ def _attention(config: ModelConfig, arrays: Arrays, x: Row, subscript: str, kind
     terms += " The mask is −∞ for later tokens, which gives them no weight." if mask else ""
     terms += " Each head's queries and keys first pass through an RMSNorm." if config.qk_norm else ""
     if config.positions == "rotary" and kind != "cross":
-        terms += " Each pair of numbers in a query or key is turned by an angle that grows with the token's position."
+        terms += " Each pair of numbers in a query or key is rotated by an angle that grows with the token's position."
     if (group := config.heads // config.key_value_heads) > 1:
         terms += f" Each group of {group} heads shares its keys and values."
     explanation = (

@@ -21,7 +21,7 @@ from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.library import Library, load_library
 from transformer.kernels.hardware import Hardware
 from transformer.kernels.logits import Candidates, Columns, TokenLists
-from transformer.model.attention import Attention, Heads, KeysAndValues, for_each_head
+from transformer.model.attention import Attention, Heads, KeysAndValues, repeat_kv
 from transformer.model.config import ModelConfig
 from transformer.model.masks import Mask
 from transformer.parallel.devices import aligned_empty
@@ -151,7 +151,7 @@ def row_attention(
     scaled: bool,
 ) -> tuple[Heads, None]:
     live = jnp.ones(queries.shape[:2], bool) if live is None else live
-    keys, values = for_each_head(queries, keys, values)
+    keys, values = repeat_kv(queries, keys, values)
     return library.call("row_attention", _like(queries), *row_operands(queries, keys, values, mask, scaled), live), None
 
 

@@ -13,7 +13,7 @@ from transformer.data.batching import round_up
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.cpu.decoding import row_attention, row_operands
 from transformer.kernels.cpu.library import Library
-from transformer.model.attention import Attention, Heads, for_each_head
+from transformer.model.attention import Attention, Heads, repeat_kv
 from transformer.model.masks import Mask
 
 # Attention's backward pass divides the rows into groups for the threads. Each group needs its own bias gradient.
@@ -64,7 +64,7 @@ def attention(
     library: Library, queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool
 ) -> tuple[Heads, None]:
     """Differentiable attention over whole rows. A query that sees no key gets zeros, and adds to no gradient."""
-    return _attend(library, scaled, queries, *for_each_head(queries, keys, values), mask), None
+    return _attend(library, scaled, queries, *repeat_kv(queries, keys, values), mask), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
