@@ -21,7 +21,7 @@ def texts(text, spans):
 def details_for(device_model, tokenizer, line, output, model_input=None, prefix="", translates=True, max_tokens=None):
     """Return the details of an output that the test chooses, instead of one that the model generates."""
     (source,), (target,) = tokenizer.encode_source([prefix + (model_input or line)]), tokenizer.encode_target([output])
-    passage = Passage(model_input or line, source[:-1][:max_tokens] + source[-1:], target)
+    passage = Passage(model_input or line, source[:-1][:max_tokens] + source[-1:], target, [0.0] * len(target))
     translation = Translation(output, flags=["unknown_tokens"] * (tokenizer.unknown_id in source))
     (found,) = with_details([Decoded(line, [passage], translation)], device_model, tokenizer, translates)
     return found

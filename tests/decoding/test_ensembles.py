@@ -35,11 +35,12 @@ def mean_log_probs(source, output):
 def test_members_of_different_sizes_decode_and_score_by_their_mean_probability(hardware, options):
     model = DeviceEnsemble([device_model(config, hardware=hardware) for config in MEMBERS])
     sources, engine = sentences(SHALLOW, LENGTHS[:8]), Engine(model, SpecialTokens(SHALLOW.start_id, SHALLOW.end_id))
-    found = [best for best, *_ in decode(engine, sources, **options)]
+    found = [best for best, *_ in decode(engine, sources, details=True, **options)]
     for source, best in zip(sources, found, strict=True):
         log_probs = mean_log_probs(source, best.ids)
         assert best.log_prob == pytest.approx(log_probs[range(len(best.ids)), best.ids].sum(), abs=1e-3)
-        assert options or best.ids == log_probs.argmax(axis=-1).tolist()
+        np.testing.assert_allclose(best.token_log_probs, log_probs[range(len(best.ids)), best.ids], atol=1e-3)
+        assert options or list(best.ids) == log_probs.argmax(axis=-1).tolist()
     if not options:
         scores = score_pairs(model, TokenStore.of(sources, [best.ids for best in found]))
         np.testing.assert_allclose(scores, [best.log_prob for best in found], atol=1e-3)

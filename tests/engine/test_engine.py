@@ -25,7 +25,7 @@ def test_cached_greedy_equals_uncached(config, hardware):
     sources = sentences(config, LENGTHS)
     for source, (best,) in zip(sources, decode(engine_for(config, hardware=hardware), sources), strict=True):
         log_probs, forced = uncached_log_probs(config, source, best.ids)
-        assert best.ids == log_probs.argmax(axis=-1).tolist()
+        assert list(best.ids) == log_probs.argmax(axis=-1).tolist()
         assert best.log_prob == pytest.approx(forced, abs=1e-3)
 
 

@@ -40,7 +40,7 @@ def best(*constraints):
     finished = jax.device_get(_run(SearchConfig.of(OPTIONS, SpecialTokens(END, END), EDGES), settings).finished)
     return [
         ("".join(map(str, tokens[0, : length[0]])), log_prob[0]) if rank[0] > -np.inf else None
-        for tokens, length, log_prob, rank in zip(*finished, strict=True)
+        for tokens, length, log_prob, rank in zip(*finished[:4], strict=True)
     ]
 
 

@@ -56,7 +56,7 @@ def run(table, forced=(), banned=(), blank=(), each=None, renormalises=False, fo
     slots = jax.device_get(_run(SearchConfig.of(options[0], special), settings, table))
     found = [
         [(tuple(tokens[:length].tolist()), score) for tokens, length, score, _ in zip(*slot, strict=True)][: row.n_best]
-        for row, *slot in zip(options, *slots.finished, strict=True)
+        for row, *slot in zip(options, *slots.finished[:4], strict=True)
     ]
     return found, slots.position
 

@@ -35,7 +35,7 @@ def decode(engine, sources, **options):
 
 
 def best_ids(results):
-    return [best.ids for best, *_ in results]
+    return [list(best.ids) for best, *_ in results]
 
 
 def uncached_log_probs(config, source, output, length=48):

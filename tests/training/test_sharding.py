@@ -135,7 +135,7 @@ def test_decoding_on_the_training_arrays_equals_decoding_the_merged_model(fsdp):
         # The outputs end at different steps, and with one sentence, two devices have none.
         waiting = [Sentence(source, 3 + 7 * index) for index, source in enumerate(SOURCES[:count])]
         engine = Engine(model, SpecialTokens(CONFIG.start_id, CONFIG.end_id, banned=(CONFIG.end_id,)))
-        return [best.ids for (best,) in engine.generate(waiting, SearchOptions(beam=1))]
+        return [list(best.ids) for (best,) in engine.generate(waiting, SearchOptions(beam=1))]
 
     expected = decode(merged, 5)
     assert (decode(borrowed, 5), decode(borrowed, 1)) == (expected, expected[:1])

@@ -1,7 +1,7 @@
 """Aligns an output with its source, by the cross-attention weights of one teacher-forced pass."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from transformer.data.batching import Batch
 from transformer.data.store import Sentences, TokenStore
-from transformer.decoding.forward import forward_pairs, label_log_probs
+from transformer.decoding.forward import decoder_states, forward_pairs
 from transformer.engine.device_model import DeviceModel, ModelDef, Weights
 from transformer.model.attention import Heads, dot_product_attention
 from transformer.model.masks import Mask, same_sentence
@@ -18,36 +18,33 @@ MIN_ROW_LENGTH = 128  # This fits nearly any sentence, so that one compiled prog
 EPSILON = 1e-20
 MIN_INFORMATION = 1e-6  # Less is rounding error, which must not choose among the heads of a one-token output.
 
-
-class Alignment(NamedTuple):
-    """For each target token, its log-probability and how much it attends to each source token."""
-
-    log_probs: Float[np.ndarray, " target"]
-    links: Float[np.ndarray, "target source"]  # Each row sums to 1.
+Links = Float[np.ndarray, "target source"]  # How much each target token attends to each source token. A row sums to 1.
 
 
-def align(model: DeviceModel, sources: Sentences, targets: Sentences) -> list[Alignment]:
+def align(model: DeviceModel, sources: Sentences, targets: Sentences) -> list[Links]:
     """Align each pair in one teacher-forced pass, in the same precision as decoding."""
-    outputs = forward_pairs(model, TokenStore.of(sources, targets), _log_probs_and_links, MIN_ROW_LENGTH)
-    trimmed = {index: result[:, : 1 + len(sources[index])].copy() for index, result in outputs}
-    return [Alignment(trimmed[index][:, 0], trimmed[index][:, 1:]) for index in range(len(sources))]
+    outputs = forward_pairs(model, TokenStore.of(sources, targets), _links, MIN_ROW_LENGTH)
+    trimmed = {index: links[:, : len(sources[index])].copy() for index, links in outputs}
+    return [trimmed[index] for index in range(len(sources))]
 
 
-def _log_probs_and_links(model_def: ModelDef, weights: Weights, batch: Batch) -> Float[Array, "rows target 1+source"]:
+def _links(model_def: ModelDef, weights: Weights, batch: Batch) -> Float[Array, "rows target source"]:
+    """Nothing after the last cross-attention is needed, so the compiler drops it. An ensemble's first member aligns."""
+    (member, own), *_ = model_def.with_weights(weights)
     attention_inputs = []
 
     def attention(queries: Heads, keys: Heads, values: Heads, mask: Mask, scaled: bool) -> Any:
         attention_inputs.append((queries.astype(jnp.float32), keys, values, mask, scaled))
-        return model_def.backend.attention(batch.mask)(queries, keys, values, mask, scaled)
+        return member.backend.attention(batch.mask)(queries, keys, values, mask, scaled)
 
-    log_probs = label_log_probs(model_def, weights, batch, attention, for_decoding=True)
+    decoder_states(member, own, batch, attention, for_decoding=True)
     # Fused attention never exposes its weights. Each layer attends to the target, and then to the source.
     layers = [dot_product_attention(*inputs)[1] for inputs in attention_inputs[1::2]]
     visible = same_sentence(batch.target.segments, batch.source.segments)[:, 0] & batch.mask[..., None]
     links = average_heads(layers, visible)
     # Rows are packed, so shift each token's links left until they begin at its own source.
     columns = visible.argmax(axis=-1, keepdims=True) + jnp.arange(links.shape[-1])
-    return jnp.concatenate([log_probs[..., None], jnp.take_along_axis(links, columns, -1, mode="clip")], -1)
+    return jnp.take_along_axis(links, columns, -1, mode="clip")
 
 
 def average_heads(

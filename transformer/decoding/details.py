@@ -1,7 +1,7 @@
 """`--details`: each token's log-probability and position in the source, and the flags that say what to check.
 
-One teacher-forced pass gives the log-probabilities and the links: cross-attention weights, averaged over heads. Tokens
-are then located in the user's text, and source words that get too little attention are reported as omitted.
+The search keeps the log-probabilities. One teacher-forced pass gives the links: cross-attention weights, averaged over
+heads. Tokens are then located in the user's text, and source words that get too little attention count as omitted.
 """
 
 import difflib
@@ -15,7 +15,7 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from transformer.decoding.alignment import Alignment, align
+from transformer.decoding.alignment import Links, align
 from transformer.decoding.results import Decoded, Passage, Span, Token, Translation
 from transformer.engine.device_model import DeviceModel
 from transformer.iterators import chunked
@@ -67,22 +67,22 @@ class _DetailsBuilder:
         self._piece = functools.cache(tokenizer.readable_piece)
         self._leading_tokens = len(tokenizer.encode_source([""])[0]) - 1  # For example, a language token.
 
-    def add_details(self, line: Decoded, alignments: Sequence[Alignment], text_ids: TextIds) -> Translation:
+    def add_details(self, line: Decoded, alignments: Sequence[Links], text_ids: TextIds) -> Translation:
         translation, passages = line.translation, _passages(line)
         after_tag = len(line.text) - len(self._tokenizer.split_language_tag(line.text)[1])
         sources = _locate_tokens(line, lambda each: self._source_texts(each, text_ids), line.text, after_tag)
         outputs = _locate_tokens(line, self._output_texts, translation.text)
         tokens, omitted = [], []
         for passage, alignment, source, output in zip(passages, alignments, sources, outputs, strict=True):
-            linked = _linked_spans(alignment.links, source)
-            columns = passage.output, alignment.log_probs.tolist(), output, linked
+            linked = _linked_spans(alignment, source)
+            columns = passage.output, passage.log_probs, output, linked
             tokens += [
                 Token(self._piece(token), log_prob, output_span, source_span if output_span else None)
                 for token, log_prob, output_span, source_span in zip(*columns, strict=True)
             ]
             if self._translates:
                 words, output_words = word_tokens(line.text, source), word_tokens(translation.text, output)
-                links = alignment.links[list(output_words)][:, list(words)]
+                links = alignment[list(output_words)][:, list(words)]
                 omitted += omitted_spans(line.text, list(words.values()), links)
         flags = self._flags(line, omitted) if self._translates and passages else []
         return replace(

@@ -3,7 +3,6 @@
 import collections
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from transformer.errors import TransformerError, is_out_of_memory
 from transformer.kernels.ensemble import log_mean
 from transformer.kernels.logits import NO_TOKEN
 from transformer.model.attention import Attention
+from transformer.model.residual import Vectors
 from transformer.parallel.devices import Devices, local_span
 from transformer.parallel.hosts import from_all_devices
 from transformer.terminal import note
@@ -29,25 +29,23 @@ Forward = Callable[[ModelDef, Weights, Batch], Array]  # Its result begins with 
 Rows = list[list[int]]  # The indices of the pairs in each row.
 
 
-def label_log_probs(
-    model_def: ModelDef, weights: Weights, batch: Batch, attention: Attention | None = None, for_decoding: bool = False
-) -> Float[Array, "rows target"]:
-    """log p(label | source, earlier labels). The backend may skip the padding, and need not store the logits.
+def decoder_states(
+    member: ModelDef, weights: Weights, batch: Batch, attention: Attention | None = None, for_decoding: bool = False
+) -> Vectors:
+    """`attention` replaces the decoder's. With `for_decoding`, the activations have the precision that a search has."""
+    reader = member.bind(weights, batch.source.segments > 0, for_decoding=for_decoding)
+    sources = reader.decoder.read_source(reader.encode(batch.source))
+    writer = member.bind(weights, batch.mask, attention, for_decoding)
+    x, target_mask, source_mask = writer.decoder_inputs(batch.source, batch.target)
+    return writer.decoder(x, sources, target_mask, source_mask)
 
-    `attention` replaces the decoder's, in an ensemble only the first member's. With `for_decoding`, the activations
-    have the precision that a search has.
-    """
 
-    def predict(member: ModelDef, weights: Weights, attention: Attention | None) -> Any:
-        reader = member.bind(weights, batch.source.segments > 0, for_decoding=for_decoding)
-        sources = reader.decoder.read_source(reader.encode(batch.source))
-        writer = member.bind(weights, batch.mask, attention, for_decoding)
-        x, target_mask, source_mask = writer.decoder_inputs(batch.source, batch.target)
-        x = writer.decoder(x, sources, target_mask, source_mask)
-        return member.bind(weights, batch.mask, for_decoding=True).embedding.logits(x)
-
-    first, *others = model_def.with_weights(weights)
-    predictions = [predict(*first, attention), *(predict(*other, None) for other in others)]
+def label_log_probs(model_def: ModelDef, weights: Weights, batch: Batch) -> Float[Array, "rows target"]:
+    """log p(label | source, earlier labels). The backend may skip the padding, and need not store the logits."""
+    predictions: list[Any] = [
+        member.bind(own, batch.mask, for_decoding=True).embedding.logits(decoder_states(member, own, batch))
+        for member, own in model_def.with_weights(weights)
+    ]
     labels = batch.labels.reshape(-1, 1)
     found = [each.candidates(1, jnp.full_like(labels, NO_TOKEN), labels) for each in predictions]
     return log_mean([each.logits[:, -1] - each.log_normalizer for each in found]).reshape(batch.labels.shape)

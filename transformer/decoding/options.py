@@ -68,6 +68,10 @@ class TextOptions:
 class DecodeOptions(SearchOptions, TextOptions):
     """The keywords of `translate`. A default applies only if neither the caller nor the model sets that option."""
 
+    @property
+    def needs_token_log_probs(self) -> bool:
+        return self.details
+
 
 def resolve_options(overrides: Mapping[str, Any], model_options: Mapping[str, Any]) -> DecodeOptions:
     """Apply the caller's options over the model's, over the defaults. An override of None counts as not given."""

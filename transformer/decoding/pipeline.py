@@ -70,9 +70,9 @@ class Line(NamedTuple):
         return [part if isinstance(part, str) else next(decoded) for part in self.parts]
 
     def passages(self, outputs: list[Output]) -> list[Passage | str]:
-        best = (hypotheses[0].ids for hypotheses, _ in outputs)
+        best = ((best.ids, best.token_log_probs) for (best, *_), _ in outputs)
         parts = zip(self.parts, self.model_texts, strict=True)
-        return [part if isinstance(part, str) else Passage(text, part.ids, next(best)) for part, text in parts]
+        return [part if isinstance(part, str) else Passage(text, part.ids, *next(best)) for part, text in parts]
 
 
 class Pipeline:
@@ -250,7 +250,7 @@ class Pipeline:
                 raise NoFiniteScore(
                     "No output has a finite score: the model is broken, or the options ban every token."
                 )
-            source, (output, log_prob, _) = sentence.ids, hypotheses[0]
+            source, (output, log_prob, _, _) = sentence.ids, hypotheses[0]
             log_probs.append(log_prob)
             texts.append(text)
             input_tokens, output_tokens = input_tokens + len(source), output_tokens + len(output)

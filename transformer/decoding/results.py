@@ -54,6 +54,7 @@ class Passage(NamedTuple):
     text: str  # The model's input, without the prefix or a language tag.
     source: Sequence[int]
     output: Sequence[int]
+    log_probs: Sequence[float]  # One for each output token.
 
 
 class Decoded(NamedTuple):

@@ -111,7 +111,7 @@ class SegmentingPipeline(Pipeline):
         # Another window may be running. In its batch, the probes would change its rounding from one run to the next.
         engine = Engine(self._engine.model, self._engine.special)
         options = DecodeOptions(beam=1, batch_size=self.options.batch_size)
-        return [found[0].ids if found else [] for found in engine.generate(sentences, options)]
+        return [list(found[0].ids) if found else [] for found in engine.generate(sentences, options)]
 
     def _segment_line(self, whole: str, source: str, ids: list[int], index: int, allow_copy: bool) -> Line | None:
         """Return None if the line turns out to be one text that the model can take as it is."""

@@ -12,9 +12,10 @@ _numbers = itertools.count()
 
 
 class Hypothesis(NamedTuple):
-    ids: list[int]  # The last is end-of-sentence, unless the length limit came first.
+    ids: Sequence[int]  # An `array.array`. The last is end-of-sentence, unless the length limit came first.
     log_prob: float
     rank: float  # The log-probability after the length penalty.
+    token_log_probs: Sequence[float] = ()  # They are kept only if the options need them.
 
 
 @dataclass(eq=False)

@@ -3,9 +3,10 @@
 It runs two compiled programs. One encodes sources into pages, and the other runs a round of the search.
 """
 
+import array
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -179,20 +180,31 @@ class RoundResults(NamedTuple):
     def store(self, requests: Mapping[int, Request]) -> None:
         """Turn the arrays into hypotheses, in their requests' results."""
         numbers, indices = self.records[:, REQUEST], self.records[:, INDEX]
-        tokens, lengths, log_probs, ranks = map(np.asarray, self.finished)
+        tokens, lengths, log_probs, ranks, token_log_probs = jax.tree.map(np.asarray, self.finished)
         distinct = np.unique(numbers)
         n_best = np.array([requests[number].options.n_best for number in distinct.tolist()])
         is_kept = (ranks != -np.inf) & (np.arange(ranks.shape[1]) < n_best[distinct.searchsorted(numbers), None])
         lengths, longest = lengths * is_kept, lengths.max()
-        ids = _split(tokens[..., :longest][np.arange(longest) < lengths[..., None]].tolist(), lengths[is_kept])
-        fields = zip(ids, log_probs[is_kept].tolist(), ranks[is_kept].tolist(), strict=True)
-        found = _split(list(map(Hypothesis._make, fields)), is_kept.sum(axis=1))
-        for number, index, hypotheses in zip(numbers.tolist(), indices.tolist(), found, strict=True):
+        is_written = np.arange(longest) < lengths[..., None]
+
+        def by_hypothesis(values: np.ndarray) -> Iterator[Sequence[Any]]:
+            # A list would hold an object for each token, and the garbage collector would visit them again and again.
+            written = array.array(values.dtype.char, values[..., :longest][is_written].tobytes())
+            return _split(written, lengths[is_kept])
+
+        totals = log_probs[is_kept].tolist(), ranks[is_kept].tolist()
+        by_token = itertools.repeat(()) if token_log_probs is None else by_hypothesis(token_log_probs)
+        # Unlike the class's own constructor, this runs no Python.
+        make = functools.partial(tuple.__new__, Hypothesis)
+        found = list(map(make, zip(by_hypothesis(tokens), *totals, by_token, strict=False)))
+        by_sentence = _split(found, is_kept.sum(axis=1))
+        for number, index, hypotheses in zip(numbers.tolist(), indices.tolist(), by_sentence, strict=True):
             requests[number].results[index] = hypotheses
 
 
-def _split(items: list[Any], sizes: np.ndarray) -> list[list[Any]]:
-    return [items[first:stop] for first, stop in itertools.pairwise([0, *sizes.cumsum().tolist()])]
+def _split(items: Sequence[Any], sizes: np.ndarray) -> Iterator[Any]:
+    ends = sizes.cumsum().tolist()
+    return map(items.__getitem__, map(slice, [0, *ends], ends))
 
 
 class ModelRunner:
@@ -286,8 +298,8 @@ class ModelRunner:
     def _to_devices(self, empty: np.ndarray, old: Any = None, old_indices: Sequence[np.ndarray] = ()) -> jax.Array:
         """Copy `empty` to each device, with its first entries replaced by those of `old` at that device's indices."""
         local = self._devices[self._local]
-        array = np.stack([empty] * len(local))
-        for new, before, indices in zip(array, np.asarray(old) if old_indices else (), old_indices, strict=False):
+        stacked = np.stack([empty] * len(local))
+        for new, before, indices in zip(stacked, np.asarray(old) if old_indices else (), old_indices, strict=False):
             shared = tuple(slice(size) for size in np.minimum(new.shape[1:], before.shape[1:]))
             new[(slice(len(indices)), *shared)] = before[(indices, *shared)]
-        return shard_by_device(array, local)
+        return shard_by_device(stacked, local)

@@ -16,7 +16,7 @@ from transformer.search.logits_processors import (
     next_token_processors,
     processed_logits,
 )
-from transformer.search.state import Finished, SearchConfig, Slots, SlotSettings, append_tokens, apply_length_penalty
+from transformer.search.state import SearchConfig, Slots, SlotSettings, append_tokens, apply_length_penalty
 
 # k is data, so top-k is compiled for these sizes and the whole vocabulary. The smallest that suits every slot runs.
 # The first two are so few that the backend can find them without storing any logits.
@@ -45,7 +45,7 @@ def greedy_step(
     position = slots.position + 1
     length = position[:, None]
     output_length = length - (tokens == NO_TOKEN)
-    finished = Finished(live.tokens, output_length, live.log_prob, apply_length_penalty(settings, live.score, length))
+    finished = live.finished(output_length, apply_length_penalty(settings, live.score, length))
     running = (tokens[:, 0] != end) & (position < settings.max_new_tokens)
     return slots._replace(running=running, position=position, live=live, finished=finished), jnp.zeros_like(tokens)
 

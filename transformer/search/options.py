@@ -49,3 +49,7 @@ class SearchOptions:
     """Above 1, tokens that were already written become less likely."""
     batch_size: BatchSize | None = None
     """The maximum number of sentences that a device decodes at once. The default suits the model and the hardware."""
+
+    @property
+    def needs_token_log_probs(self) -> bool:
+        return False

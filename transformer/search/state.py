@@ -51,6 +51,7 @@ class SearchConfig:
     renormalises: bool
     word_edges: bytes | None  # For a search with constraints: whether each token begins, and ends, with a letter.
     max_forced: int = MIN_FORCED  # The room for each output's prefix.
+    keeps_token_log_probs: bool = False
 
     @property
     def is_constrained(self) -> bool:
@@ -73,6 +74,7 @@ class SearchConfig:
             renormalises=special.renormalises and options.beam > 1,  # It can't change a greedy choice.
             word_edges=word_edges,
             max_forced=power_of_two(max(forced, MIN_FORCED)),
+            keeps_token_log_probs=options.needs_token_log_probs,
         )
 
 
@@ -154,6 +156,10 @@ class LiveBeams(NamedTuple):
     has_text: Bool[Array, "slots beams"]
     distinct: Int[Array, "slots beams length"] | None  # For the repetition penalty: each written token, once.
     constraint_state: ConstraintState | None  # Only in a constrained search.
+    token_log_probs: Float[Array, "slots beams length"] | None  # Only if the search keeps them.
+
+    def finished(self, length: Array, rank: Array) -> "Finished":
+        return Finished(self.tokens, length, self.log_prob, rank, self.token_log_probs)
 
 
 class Finished(NamedTuple):
@@ -163,6 +169,7 @@ class Finished(NamedTuple):
     length: Int[Array, "slots finished"]
     log_prob: Float[Array, "slots finished"]
     rank: Float[Array, "slots finished"]  # The score after the length penalty.
+    token_log_probs: Float[Array, "slots finished length"] | None
 
 
 class Slots(NamedTuple):
@@ -186,9 +193,14 @@ def new_slots(search: SearchConfig, count: int, length: int) -> Slots:
     scores = filled(beams, [0] + [-np.inf] * (search.beam - 1), np.float32)
     distinct = filled((*beams, length), NO_TOKEN) if search.has_repetition_penalty else None
     constraint_state = initial_constraint_state(*beams) if search.is_constrained else None
-    live = LiveBeams(filled((*beams, length)), scores, scores, filled(beams, False, bool), distinct, constraint_state)
+    live_log_probs, finished_log_probs = (
+        filled((*shape, length), 0, np.float32) if search.keeps_token_log_probs else None
+        for shape in (beams, max_finished)
+    )
+    has_text = filled(beams, False, bool)
+    live = LiveBeams(filled((*beams, length)), scores, scores, has_text, distinct, constraint_state, live_log_probs)
     unused = filled(max_finished, -np.inf, np.float32)
-    finished = Finished(filled((*max_finished, length)), filled(max_finished), unused, unused)
+    finished = Finished(filled((*max_finished, length)), filled(max_finished), unused, unused, finished_log_probs)
     return Slots(filled((count,), True, bool), filled((count,)), live, finished, filled((count,)))
 
 
@@ -213,9 +225,14 @@ def append_tokens(
     distinct = live.distinct
     if distinct is not None:
         distinct = jnp.where(here & (distinct != token).all(axis=-1, keepdims=True), token, distinct)
-    written = jnp.where(here, token, live.tokens)
-    return LiveBeams(
-        written, live.log_prob + log_probs, live.score + scores, live.has_text | ~blank, distinct, live.constraint_state
+    if live.token_log_probs is not None:
+        live = live._replace(token_log_probs=jnp.where(here, log_probs[..., None], live.token_log_probs))
+    return live._replace(
+        tokens=jnp.where(here, token, live.tokens),
+        log_prob=live.log_prob + log_probs,
+        score=live.score + scores,
+        has_text=live.has_text | ~blank,
+        distinct=distinct,
     )
 
 
@@ -225,7 +242,7 @@ def update_finished(
     """Keep the best among the finished hypotheses and the candidates that end at this position."""
     length = jnp.broadcast_to(slots.position[:, None], ends.shape)
     rank = jnp.where(ends, apply_length_penalty(settings, candidates.score, length), -jnp.inf)
-    ended = Finished(candidates.tokens, length - (new_tokens == NO_TOKEN), candidates.log_prob, rank)
+    ended = candidates.finished(length - (new_tokens == NO_TOKEN), rank)
     combined = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), slots.finished, ended)
     finished = gather_beams(combined, jax.lax.top_k(combined.rank, search.max_finished)[1])
     return slots._replace(finished=finished, finished_count=slots.finished_count + ends.sum(axis=1))

@@ -83,7 +83,7 @@ def trace(
     sentence = _single_sentence(line, min(MAX_SOURCE_TOKENS, stored.generation_config.max_source_length))
     (hypotheses,) = request.search([sentence._replace(max_new_tokens=min(sentence.max_new_tokens, MAX_OUTPUT_TOKENS))])
     translation = request.assemble(line, list(request.detokenize([hypotheses])))
-    source, output = sentence.ids, hypotheses[0].ids
+    source, output = sentence.ids, list(hypotheses[0].ids)
 
     logits, probabilities, recorded = _record(stored, source, output)
     top_ids = np.argsort(-probabilities, kind="stable")[:, :TOP_K].tolist()
