@@ -56,7 +56,7 @@ def open_model(model: str | os.PathLike[str], checkpoint: str | int = "best", la
     configure()
     with connected(folder := run_path(model)):
         if is_model_folder(folder):
-            from transformer.storage.checkpoints import read_run  # Orbax is slow to import.
+            from transformer.storage.models import read_run  # Orbax is slow to import.
 
             stored = read_run(folder, checkpoint, lazily)
             note(f"Using {model}, {stored.origin}.")

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from filelock import FileLock
 import transformer
 from tests.support.marian import published_settings, tokenizer_files
 from tests.support.models import batch_of, logits_of
-from tests.support.runs import SMALL, SOURCES, write_corpus, write_lines
+from tests.support.runs import SMALL, SOURCES, metrics, write_corpus, write_lines
 from transformer import TransformerError
+from transformer.data.store import TokenStore
 from transformer.interop import ctranslate2 as to_ctranslate2
 from transformer.interop import huggingface_export
 from transformer.interop.export import export_model
@@ -261,3 +263,23 @@ def test_our_runs_export_to_ctranslate2(norm_position, tmp_path):
     assert [tokenizer.decoder.decode(each.hypotheses[0]) for each in found] == ours(
         run, SOURCES[:50], beam=1, max_length=20
     )
+
+
+def test_pre_training_t5_has_the_loss_of_transformers_and_lowers_it(tmp_path):
+    import torch
+
+    settings = {"objective": "span-corruption", "init_from": T5, "train": write_lines(tmp_path / "a.txt", ENGLISH * 4)}
+    settings |= {"out": tmp_path / "run", "max_length": 64, "dropout": 0, "precision": "float32", "devices": 1}
+    settings |= {"valid": settings["train"], "steps": 8, "log_every": 1}
+    with mock.patch.object(TokenStore, "batch", autospec=True, side_effect=TokenStore.batch) as spy:
+        transformer.train(settings)
+    # Training has one pair in each row. Validation packs several, and compiling has none.
+    store = next(call.args[0] for call in spy.call_args_list if set(map(len, call.args[1])) == {1})
+    sources, labels = (
+        torch.nn.utils.rnn.pad_sequence([torch.tensor(side.sentence(each)) for each in range(len(store))], True, pad)
+        for side, pad in ((store.source, 0), (store.target, -100))
+    )
+    expected = their_model(T5)[1](input_ids=sources, attention_mask=sources != 0, labels=labels).loss.item()
+    lines = metrics(tmp_path / "run")
+    assert next(line["loss"] for line in lines if "loss" in line) == pytest.approx(expected, abs=1e-3)
+    assert lines[-1]["valid_loss"] < lines[0]["valid_loss"]

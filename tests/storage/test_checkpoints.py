@@ -7,7 +7,8 @@ import pytest
 
 from transformer import TransformerError
 from transformer.storage import checkpoints
-from transformer.storage.checkpoints import CheckpointWriter, average, read_item, read_run
+from transformer.storage.checkpoints import CheckpointWriter, read_item
+from transformer.storage.models import average, read_run
 
 
 def test_an_optimizer_with_no_state_is_saved(tmp_path):

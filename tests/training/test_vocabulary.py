@@ -17,7 +17,7 @@ from transformer.data import prepare
 from transformer.interop import huggingface_export
 from transformer.loading import read_model
 from transformer.storage import checkpoints
-from transformer.storage.checkpoints import write_model
+from transformer.storage.models import write_model
 from transformer.training.setup import draft_run, open_run
 from transformer.training.spec import RunSpec
 

@@ -15,7 +15,7 @@ import numpy as np
 from transformer.cleaning.langid import LanguageFilter, fit_language
 from transformer.cleaning.lengths import LengthRatio, fit_length_ratio, lengths_are_unrelated
 from transformer.cleaning.matching import CHUNK_CHARACTERS, ExcludedTexts, KeySet, Texts, hash_keys
-from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, nonempty_pairs
+from transformer.data.corpus import AnyCorpus, Corpus, Pair, PairCounts, TextCorpus, nonempty_pairs
 from transformer.errors import TransformerError
 from transformer.iterators import chunked_by_size
 from transformer.terminal import progress
@@ -235,7 +235,7 @@ class CorpusCleaner:
                 yield pair
 
     def warn_if_noisy(self, corpus: AnyCorpus, pairs: Iterable[Pair], tally: PairCounts) -> Iterable[Pair]:
-        return pairs if self.cleans(corpus) else warn_if_noisy(corpus, pairs, tally)
+        return pairs if self.cleans(corpus) or isinstance(corpus, TextCorpus) else warn_if_noisy(corpus, pairs, tally)
 
     @functools.cached_property
     def _excluded(self) -> ExcludedTexts:

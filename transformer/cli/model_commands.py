@@ -56,11 +56,11 @@ def average(arguments: Sequence[str]) -> None:
     flags = AverageFlags(**settings)
     if "last" in settings and flags.best:
         raise TransformerError("Give either --last or --best.")
-    from transformer.storage import checkpoints
+    from transformer.storage import models
 
     count = flags.best or flags.last
     with connected(folder := run_path(flags.model)):
-        steps = checkpoints.average(folder, Path(flags.output), count, "best" if flags.best else "latest")
+        steps = models.average(folder, Path(flags.output), count, "best" if flags.best else "latest")
     fewer = " The run keeps no more: see --keep-latest." if len(steps) < count else ""
     note(f"Wrote the mean of steps {', '.join(map(str, steps))} to {flags.output}.{fewer}")
 

@@ -121,6 +121,11 @@ def choose_row_shape(store: "TokenStore") -> RowShape:
     return min(itertools.starmap(RowShape, itertools.product(*map(candidate_lengths, means, longest))), key=cost)
 
 
+def one_pair_row_shape(store: "TokenStore") -> RowShape:
+    """Pairs of equal length need no packing, and attention costs least with one in each row."""
+    return RowShape(*(round_up(side.lengths.max(), SMALL_TILE) for side in (store.source, store.target)))
+
+
 def assign_rows(source_lengths: np.ndarray, target_lengths: np.ndarray, shape: RowShape) -> list[list[int]]:
     """Return the indices of the pairs in each row. A row keeps taking the longest target that still fits."""
     # For each target length, list the unassigned pairs and their source lengths, shortest source first.

@@ -6,22 +6,22 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
 
 from transformer.data.demo import demo_pairs
-from transformer.data.layout import DataFiles, Split, find_split, validation_beside
+from transformer.data.layout import DataFiles, Split, find_split, find_texts, validation_beside, validation_files
 from transformer.data.store import SIDES
 from transformer.errors import TransformerError
 from transformer.formats.base import Table
-from transformer.formats.detect import read_pairs
-from transformer.formats.lines import check_text, describe_files, fingerprint, is_stream
+from transformer.formats.detect import read_pairs, read_sources
+from transformer.formats.lines import InputFile, check_text, describe_files, fingerprint, is_stream
 from transformer.formats.shards import Languages, Shard, read_shards
 from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
 from transformer.settings import Positive, check_settings
-from transformer.terminal import excerpt
+from transformer.terminal import excerpt, plural
 
 DEMO = "demo:"  # "demo:train" and "demo:valid" can be given in place of a path.
 PROMPT_SETTINGS = ("prefix", "source_language", "target_language")
@@ -106,6 +106,20 @@ class Corpus(CorpusTable, frozen=True):
         return " ".join([*contents, *columns, self.encoding or "", str(self.weight)])
 
 
+class TextCorpus(Corpus, frozen=True):
+    """Plain text for pre-training. Each line or cell is the source of a pair that has no target."""
+
+    def find_files(self) -> DataFiles:
+        return find_texts(self.paths, self.split)
+
+    def validation_files(self) -> tuple[str, ...]:
+        return tuple(validation_files(self.paths))
+
+    def read_shard(self, shard: Shard, columns: Sequence[str] | None = None, whole_records: bool = False) -> Table:
+        table = read_sources(InputFile(shard[0], self.encoding), columns or list(map(str, self.columns or ())) or None)
+        return replace(table, rows=((text, "") for row in table.rows for text in row), record=None)
+
+
 class PairsInMemory:
     """A corpus that was handed to `train` as pairs of texts."""
 
@@ -168,37 +182,43 @@ class PairCounts:
     lossy: int = 0  # This counts the kept pairs with text that an imported vocabulary can't encode.
     lost: dict[str, int] = field(default_factory=dict)  # This counts each character that can't be encoded.
     files: list[str] = field(default_factory=list)  # These lines say which files of a folder were read.
+    unit: str = "pair"
+    sequences: int = 0  # Texts are joined and cut into this many sequences, each of which becomes a pair.
 
     def skip(self, reason: str, count: int = 1) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + count
 
     def counts(self, name: str) -> str:
         skipped = "".join(f"; skipped {count:,} {reason}" for reason, count in self.skipped.items())
-        return f"{name}: read {self.kept + sum(self.skipped.values()):,} pairs, kept {self.kept:,}{skipped}."
+        return f"{name}: read {self.kept + sum(self.skipped.values()):,} {self.unit}s, kept {self.kept:,}{skipped}."
 
     def describe(self, name: str) -> str:
         lines = [self.counts(name), *(f"  {line}" for line in self.files)]
+        title, separator, sides = ("Direction", " → ", 2) if self.unit == "pair" else ("Columns", ", ", 1)
         if self.direction:
-            lines.append(f"  Direction: {' → '.join(map(excerpt, self.direction))} (--columns chooses another).")
+            lines.append(f"  {title}: {separator.join(map(excerpt, self.direction))} (--columns chooses another).")
         if self.first:
-            lines.append(f"  First pair: {' → '.join(repr(text[:200]) for text in self.first)}")
+            lines.append(f"  First {self.unit}: {' → '.join(repr(text[:200]) for text in self.first[:sides])}")
+        if self.sequences:
+            lines.append(f"  The texts were joined, and cut into {plural(self.sequences, 'sequence')}.")
         lines += [f"  Warning: {warning}" for warning in self.warnings]
         if self.lossy:
             most_common = " ".join(character for character, _ in Counter(self.lost).most_common(MAX_CHARACTERS_LISTED))
             lines.append(
-                f"  Warning: {self.lossy:,} of the {self.kept:,} pairs ({self.lossy / self.kept:.1%}) lose text that "
-                f"the model's vocabulary lacks. The most common lost characters: {most_common}"
+                f"  Warning: {self.lossy:,} of the {self.kept:,} {self.unit}s ({self.lossy / self.kept:.1%}) lose text "
+                f"that the model's vocabulary lacks. The most common lost characters: {most_common}"
             )
         return "\n".join(lines)
 
 
 def nonempty_pairs(corpus: AnyCorpus, tally: PairCounts, workers: int = 1) -> Iterator[Pair]:
-    """Yield the pairs that have text on both sides, and count the others in `tally`."""
+    """Yield the pairs that have text on both sides, or the plain texts, and count the others in `tally`."""
     table = corpus.read(workers)
-    tally.direction = table.names
+    is_text = isinstance(corpus, TextCorpus)
+    tally.direction, tally.unit = table.names, "text" if is_text else "pair"
     tally.files = corpus.find_files().describe() if isinstance(corpus, Corpus) else []
     for source, target in table.rows:
-        if source.strip() and target.strip():
+        if source.strip() and (is_text or target.strip()):
             tally.first = tally.first or (source, target)
             yield source, target
         elif source.strip() or target.strip():
@@ -208,7 +228,8 @@ def nonempty_pairs(corpus: AnyCorpus, tally: PairCounts, workers: int = 1) -> It
     tally.warnings += table.warnings()
     if tally.first is None:
         skipped = "".join(f" Skipped {count:,} {reason}." for reason, count in tally.skipped.items())
-        raise TransformerError(f"{corpus.name}: the corpus is empty. No pair has text on both sides.{skipped}")
+        reason = "" if is_text else " No pair has text on both sides."
+        raise TransformerError(f"{corpus.name}: the corpus is empty.{reason}{skipped}")
 
 
 class ValidSet(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

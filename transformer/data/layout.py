@@ -101,6 +101,14 @@ def find_split(
     return DataFiles(_group(paths, files, encoding, languages, has_fields), left_out)
 
 
+def find_texts(paths: Sequence[str], split: Split) -> DataFiles:
+    """Like `find_split`, for plain text. Each file is a shard."""
+    if len(paths) == 1 and _are_files(paths):
+        return DataFiles([tuple(paths)])
+    files, left_out = _select(paths, split, (None, None), labelled_only=False)
+    return DataFiles([(file,) for file in in_order(files)], left_out)
+
+
 def find_side(paths: Sequence[str], side: int, encoding: str | None, languages: Languages) -> DataFiles:
     """Find a test set's sources (side 0), or its references or a system's output (side 1). Each shard is one file."""
     if len(paths) == 1 and _are_files(paths):
@@ -114,12 +122,16 @@ def find_side(paths: Sequence[str], side: int, encoding: str | None, languages: 
 
 def validation_beside(paths: Sequence[str], encoding: str | None, languages: Languages, has_fields: bool) -> Shard:
     """Return the files of the validation split that came with this training data, if there is one."""
-    files = _select(paths, "validation", languages, labelled_only=True)[0]
+    files = validation_files(paths, languages)
     if not files or _is_one_shard(paths, encoding, has_fields):
         return ()
-    if not set(files).isdisjoint(_select(paths, "train", languages, labelled_only=False)[0]):
-        return ()  # The user chose to train on them.
     return DataFiles(_group(paths, files, encoding, languages, has_fields)).files
+
+
+def validation_files(paths: Sequence[str], languages: Languages = (None, None)) -> list[str]:
+    """The files that are labelled as the validation split, unless the user chose to train on them."""
+    files = _select(paths, "validation", languages, labelled_only=True)[0]
+    return files if files and set(files).isdisjoint(_select(paths, "train", languages, labelled_only=False)[0]) else []
 
 
 def held_out_files(paths: Sequence[str]) -> list[str]:

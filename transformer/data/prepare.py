@@ -29,6 +29,7 @@ from transformer.tokenizers.families import T5Tokenizer
 
 if TYPE_CHECKING:
     from transformer.cleaning.filters import CorpusCleaner
+    from transformer.data.span_corruption import SpanCorruption
 
 LOSSY_PAIRS_EXAMINED = 1000  # Lost characters are counted in only this many pairs, since that is slow.
 MAX_LONG_SHARE = 0.01
@@ -169,6 +170,7 @@ class PairEncoder:
                 tally.cut += 1
             kept_sources.append(source)
             kept_targets.append(target)
+            tally.kept += 1
             text = pair[1].strip()
             tally.multiline += "\n" in text
             tally.indented += "\t" in text or "\n " in text
@@ -180,7 +182,8 @@ class PairEncoder:
         """Add what `encode` found in these pairs to `tally`, and return their tokens."""
         for reason, count in encoded.tally.skipped.items():
             tally.skip(reason, count)
-        tally.kept += len(encoded.sources.lengths)
+        tally.kept += encoded.tally.kept
+        tally.sequences += encoded.tally.sequences
         tally.cut += encoded.tally.cut
         tally.multiline += encoded.tally.multiline
         tally.indented += encoded.tally.indented
@@ -280,6 +283,7 @@ class PreparedData:
     corpus_weights: list[CorpusWeight]
     report: str  # This tells the user what was read, kept and skipped.
     checksums: dict[str, int] = field(default_factory=dict)  # The keys are the names of the store's files.
+    corruption: "SpanCorruption | None" = None  # If it is set, each step hides new spans.
 
 
 def write_prepared(
@@ -320,7 +324,7 @@ def open_prepared(folder: Path, manifest: Manifest, corpora: Sequence[AnyCorpus]
             f"Warning: the training data also holds {manifest.also_in_validation:,} of the validation sentences, "
             "so validation scores will be too high."
         )
-    weights = [CorpusWeight(tally.kept, corpus.weight) for corpus, tally in counted]
+    weights = [CorpusWeight(tally.sequences or tally.kept, corpus.weight) for corpus, tally in counted]
     return PreparedData(store, weights, "\n".join(lines), manifest.checksums)
 
 

@@ -203,7 +203,7 @@ class Translator:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model to a new or empty folder, which `load`, `--model` and `--init-from` accept."""
-        from transformer.storage.checkpoints import write_model  # Orbax is slow to import.
+        from transformer.storage.models import write_model  # Orbax is slow to import.
 
         write_model(Path(folder).expanduser(), self.stored(), "saved from Python")
 

@@ -110,7 +110,7 @@ def export_adapter(name: str, checkpoint: str | int, model: StoredModel, output:
 
 def _adapter_of_run(folder: Path, checkpoint: str | int) -> Adapter:
     """A run that began from an adapter has both, side by side."""
-    from transformer.storage.checkpoints import read_unmerged  # Orbax is slow to import.
+    from transformer.storage.models import read_unmerged  # Orbax is slow to import.
 
     settings = (read_training_record(folder) or {}).get("settings", {})
     if not settings.get("lora_rank"):

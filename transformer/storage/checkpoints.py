@@ -1,4 +1,4 @@
-"""Saves a run's checkpoints with orbax, and reads or averages models from them.
+"""Saves a run's checkpoints with orbax, and restores them.
 
 A checkpoint holds the trainable parameters, the optimizer's state and a small JSON record, each with a checksum.
 With --ema, it also holds the parameters' moving average, which is then the model that is read from it.
@@ -17,7 +17,7 @@ import textwrap
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,23 +25,21 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
-from flax.traverse_util import flatten_dict
 
 from transformer.buckets import is_bucket, is_failed_request
 from transformer.errors import TransformerError, first_line, is_out_of_memory, os_errors_for
-from transformer.files import check_unused, new_folder, write_json
+from transformer.files import write_json
 from transformer.parallel import hosts
 from transformer.parallel.devices import host_memory
 from transformer.storage import arrays
 from transformer.storage.arrays import Padded
-from transformer.storage.folder import CONFIG, StoredModel, is_model_folder, read_folder, write_folder
-from transformer.storage.params import FlatParams, checksum, merge_params, read_all, read_frozen
+from transformer.storage.folder import CONFIG
+from transformer.storage.params import FlatParams, checksum, read_frozen
 from transformer.terminal import note
 
 Result = TypeVar("Result")
 ITEMS = ("params", "optimizer", "average")
 SECONDS_BEFORE_RETRY = 0.5
-MAX_ATTEMPTS_IF_PRUNED = 5
 # Training goes on during a save only if a copy of this host's shards takes at most this share of its memory.
 MAX_COPY_SHARE = 1 / 8
 
@@ -66,71 +64,6 @@ class SaveFailed(TransformerError):
             "and the same command resumes from the last of them."
         )
         self.reason = reason
-
-
-def read_run(folder: Path, checkpoint: str | int = "best", lazily: bool = False) -> StoredModel:
-    """Read the model with the parameters of its "best" or "latest" checkpoint, or of a given step.
-
-    Lazy parameters are checked now, and read again when they are used.
-    """
-    model = read_folder(folder)
-
-    def read() -> StoredModel:
-        steps = _candidate_steps(folder, checkpoint)
-        read_step = functools.partial(_read_full_params, folder, model=model, lazily=lazily)
-        if checkpoint in ("best", "latest"):
-            step, params = read_first_intact(folder, steps, read_step)
-        else:
-            step, params = steps[0], read_step(steps[0])
-        return replace(model, params=params, origin=_describe_step(folder, step, checkpoint, len(steps)))
-
-    return _retry_if_pruned(read)
-
-
-def read_unmerged(folder: Path, checkpoint: str | int) -> FlatParams:
-    """Read the frozen parameters lazily, with the trained ones and their adapters beside them."""
-
-    def read(step: int) -> FlatParams:
-        return read_frozen_params(folder, step, True) | flatten_dict(_read_trained(folder, step, False), sep="/")
-
-    return _retry_if_pruned(lambda: read_first_intact(folder, _candidate_steps(folder, checkpoint), read)[1])
-
-
-def describe_best_checkpoint(folder: Path) -> str:
-    """Describe the checkpoint that `read_run` takes by default."""
-    steps = _steps_best_first(folder)
-    return read_first_intact(folder, steps, lambda step: _describe_step(folder, step, "best", len(steps)))[1]
-
-
-def average(folder: Path, output: Path, count: int, of: str = "latest") -> list[int]:
-    """Write a model whose parameters are the mean of `count` checkpoints (paper §6.1), and return their steps."""
-    if not is_model_folder(folder):
-        raise TransformerError(f"{folder}: is not the folder of one of our runs.")
-    model = read_folder(folder)
-    check_unused(output)
-
-    def sum_params() -> tuple[list[int], Any]:
-        steps, total = sorted(_candidate_steps(folder, of)[:count]), None
-        for step in steps:
-            params = jax.tree.map(lambda leaf: leaf.astype(np.float64), _read_full_params(folder, step, model))
-            total = params if total is None else jax.tree.map(np.add, total, params)
-        return steps, total
-
-    steps, total = _retry_if_pruned(sum_params)
-    mean = jax.tree.map(lambda leaf: (leaf / len(steps)).astype(np.float32), total)
-    write_model(output, replace(model, params=mean), f"the mean of steps {', '.join(map(str, steps))}", steps[-1])
-    return steps
-
-
-def write_model(folder: Path, model: StoredModel, summary: str, step: int = 0) -> None:
-    """Write a model folder that has one checkpoint and no training state."""
-    try:
-        with new_folder(folder) as partial:
-            write_folder(partial, model)
-            with contextlib.closing(CheckpointWriter(partial, keep_latest=1)) as writer:
-                writer.save(step, {"params": jax.tree.map(np.asarray, model.params)}, {"summary": summary})
-    except SaveFailed as error:
-        raise TransformerError(f"{folder}: couldn't be written: {error.reason}.") from error
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -229,16 +162,6 @@ def _is_damaged(folder: Path, step: int, items: Iterable[str]) -> bool:
         note(f"{damage} Trying the next one.")
         return True
     return False
-
-
-def read_first_intact(folder: Path, steps: Iterable[int], read: Callable[[int], Result]) -> tuple[int, Result]:
-    """Read the first of these checkpoints that isn't damaged."""
-    for step in steps:
-        try:
-            return step, read(step)
-        except DamagedCheckpoint as damage:
-            note(f"{damage} Trying the next one.")
-    raise TransformerError(f"{folder}: has no intact checkpoint.")
 
 
 def _rename_later_checkpoints(folder: Path, step: int) -> None:
@@ -359,62 +282,6 @@ class _KeepLatestAndPinned(ocp.checkpoint_managers.PreservationPolicy):
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
         return [step in self.pinned or step in sorted(steps)[-self.latest :] for step in steps]
-
-
-def _candidate_steps(folder: Path, checkpoint: str | int) -> list[int]:
-    """List the steps to try for "best", "latest" or a step number, in order of preference."""
-    saved = saved_steps(folder)
-    if not saved:
-        raise TransformerError(f"{folder}: has no checkpoint yet.")
-    if checkpoint == "best":
-        return _steps_best_first(folder)
-    if checkpoint == "latest":
-        return saved[::-1]
-    if str(checkpoint) not in map(str, saved):
-        listed = ", ".join(map(str, saved))
-        raise TransformerError(f"{folder}: has no checkpoint {checkpoint}. Choose best, latest or one of {listed}.")
-    return [int(checkpoint)]
-
-
-def _steps_best_first(folder: Path) -> list[int]:
-    """Sort the steps by validation score, and then newest first."""
-
-    def rank(step: int) -> tuple[float, int]:
-        try:
-            score = read_record(folder, step).get("score")
-        except DamagedCheckpoint:
-            return np.inf, step  # It is tried first, so that the damage is reported.
-        return (-np.inf if score is None else score), step
-
-    return sorted(saved_steps(folder), key=rank, reverse=True)
-
-
-def _describe_step(folder: Path, step: int, checkpoint: str | int, candidates: int) -> str:
-    summary = read_record(folder, step).get("summary")
-    detail = "the latest, not validated" if not summary and checkpoint == "best" else summary
-    if summary and checkpoint == "best" and candidates > 1:
-        detail = f"the best, {summary}"
-    return f"step {step}" + (f" ({detail})" if detail else "")
-
-
-def _read_trained(folder: Path, step: int, lazily: bool) -> dict[str, Any]:
-    return read_item(
-        folder, step, "average" if "average" in read_record(folder, step)["checksums"] else "params", lazily
-    )
-
-
-def _read_full_params(folder: Path, step: int, model: StoredModel, lazily: bool = False) -> dict[str, Any]:
-    trained, added_rows = _read_trained(folder, step, lazily), model.generation_config.added_rows
-    merged = merge_params(read_frozen_params(folder, step, lazily), trained, added_rows)
-    return merged if lazily else read_all(merged)
-
-
-def _retry_if_pruned(read: Callable[[], Result]) -> Result:
-    """Retry `read`, which lists checkpoints and then reads some, if a live run deletes one in between."""
-    for _ in range(MAX_ATTEMPTS_IF_PRUNED - 1):
-        with contextlib.suppress(PrunedCheckpoint):
-            return read()
-    return read()
 
 
 def _read_with_retry(folder: Path, step: int, read: Callable[[], Result]) -> Result:

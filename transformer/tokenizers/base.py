@@ -4,7 +4,9 @@ In this package, a `token` is an integer id, and a `piece` is the string that th
 """
 
 import copy
+import functools
 import hashlib
+import itertools
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +17,12 @@ from transformer.text.normalize import CorpusStatistics
 
 SOURCE_FLAG, TARGET_FLAG = "--source-language", "--target-language"
 REPLACEMENT_CHARACTER = "\ufffd"
+SENTINEL = re.compile(r"<extra_id_\d+>")
+DEFAULT_SENTINELS = 100
+
+
+def sentinel_name(number: int) -> str:
+    return f"<extra_id_{number}>"
 
 
 class Tokenizer(ABC):
@@ -89,6 +97,14 @@ class Tokenizer(ABC):
     @abstractmethod
     def blank_ids(self) -> list[int]:
         """Return the tokens that add nothing but white space to the decoded text."""
+
+    @functools.cached_property
+    def sentinels(self) -> list[int]:
+        """The tokens `<extra_id_0>`, `<extra_id_1>` and so on, which stand for hidden spans in T5's pre-training."""
+        # mT5's pieces begin with a space mark. Some of its files repeat them as later tokens, which are untrained.
+        pieces = ((self.piece(token).lstrip("▁"), token) for token in reversed(range(self.size)))
+        ids = {piece: token for piece, token in pieces if SENTINEL.fullmatch(piece)}
+        return [ids[name] for name in itertools.takewhile(ids.__contains__, map(sentinel_name, itertools.count()))]
 
     def for_languages(self, source: str | None, target: str | None) -> Self:
         """Return a tokenizer that adds the model's tokens or tags for these languages to each text. This is cheap."""

@@ -14,7 +14,7 @@ from transformer.iterators import CHUNK_CHARACTERS, chunked_by_size
 from transformer.parallel.workers import MIN_CHUNKS, call_with_threads, map_in_workers
 from transformer.text.languages import count_han
 from transformer.text.normalize import CorpusStatistics, Normalizer
-from transformer.tokenizers.base import Tokenizer
+from transformer.tokenizers.base import DEFAULT_SENTINELS, SENTINEL, Tokenizer, sentinel_name
 
 END_ID = 2  # Padding is 0, and the start token is 1.
 # No text can produce these, because the pre-tokenizer separates letters from digits and punctuation.
@@ -58,7 +58,7 @@ class BpeTokenizer(Tokenizer):
     def _untrained_bytes(self) -> frozenset[int]:
         """If the corpus had more characters than the alphabet has room for, the model has learnt to read bytes."""
         alphabet = sum(len(piece) == 1 for piece in self._tokenizer.get_vocab())
-        is_full = alphabet >= _alphabet_room(self.size)
+        is_full = alphabet >= _alphabet_room(self.size - len(self.sentinels))
         return frozenset(len(CONTROL_TOKENS) + byte for byte in SIGN_BYTES) if is_full else _BYTE_IDS
 
     def piece(self, token: int) -> str:
@@ -96,6 +96,20 @@ def train_bpe(texts: Sequence[str], vocab_size: int, max_han_piece: int = 4, wor
     return BpeTokenizer({"tokenizer.json": _build_tokenizer(model).to_str().encode()})
 
 
+def with_sentinels(tokenizer: Tokenizer) -> BpeTokenizer:
+    """Add T5's sentinels to one of our vocabularies. In a text, each takes the place of words and the space before."""
+    definition = json.loads(tokenizer.files["tokenizer.json"])
+    definition["model"]["vocab"] |= {sentinel_name(each): tokenizer.size + each for each in range(DEFAULT_SENTINELS)}
+    definition["model"]["ignore_merges"] = True  # No merges lead to a sentinel, so it must be looked up whole.
+    extended, sentinel = tokenizers.Tokenizer.from_str(json.dumps(definition)), SENTINEL.pattern
+    extended.normalizer = normalizers.Sequence([*_normalizers(), normalizers.Replace(Regex(f" (?={sentinel})"), "")])
+    patterns = sentinel, f"{sentinel}|{PRE_TOKENIZER_PATTERN}"
+    extended.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(each), "isolated") for each in patterns]
+    )
+    return BpeTokenizer({"tokenizer.json": extended.to_str().encode()})
+
+
 def _learn_merges(texts: Sequence[str], alphabet: list[str], vocab_size: int) -> dict[str, Any]:
     learner = _build_tokenizer(models.BPE())
     trainer = trainers.BpeTrainer(
@@ -115,12 +129,14 @@ def _alphabet_room(vocab_size: int) -> int:
     return (vocab_size - RESERVED_TOKENS) * 3 // 4
 
 
+def _normalizers() -> list[normalizers.Normalizer]:
+    """A leading space gives the first word the same tokens as later words. Chinese doesn't need it."""
+    return [normalizers.Prepend(" "), normalizers.Replace(Regex(r"\A (?= *\p{Han})"), "")]
+
+
 def _build_tokenizer(model: models.Model) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer(model)
-    # A leading space gives the first word the same tokens as later words. Chinese doesn't need it.
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend(" "), normalizers.Replace(Regex(r"\A (?= *\p{Han})"), "")]
-    )
+    tokenizer.normalizer = normalizers.Sequence(_normalizers())
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(PRE_TOKENIZER_PATTERN), "isolated")
     tokenizer.decoder = decoders.Sequence(
         [decoders.ByteFallback(), decoders.Fuse(), decoders.Replace(Regex(r"\A (?! *\p{Han})"), "")]

@@ -11,7 +11,7 @@ import msgspec
 from tokenizers import decoders
 
 from transformer.errors import TransformerError, first_line, import_extra
-from transformer.tokenizers.base import Tokenizer, WithLanguageTags, WithLanguageTokens
+from transformer.tokenizers.base import DEFAULT_SENTINELS, Tokenizer, WithLanguageTags, WithLanguageTokens
 from transformer.tokenizers.bpe import BpeTokenizer
 from transformer.tokenizers.huggingface import (
     CONTROL_TOKENS,
@@ -47,7 +47,6 @@ T5_SENTENCEPIECE_FILE = "spiece.model"
 FAIRSEQ_SENTENCEPIECE_FILE = "sentencepiece.bpe.model"
 # An import writes this file, so a run that was stored without it keeps the ids that it was trained on.
 START_IDS_FILE = "start_ids.json"
-DEFAULT_SENTINELS = 100
 MASK = "<mask>"
 
 # These are components of `tokenizer.json`.

@@ -16,7 +16,7 @@ import msgspec
 import tokenizers
 from tokenizers import decoders
 
-from transformer.tokenizers.base import REPLACEMENT_CHARACTER, Tokenizer
+from transformer.tokenizers.base import REPLACEMENT_CHARACTER, SENTINEL, Tokenizer
 
 TOKENIZER_FILE = "tokenizer.json"
 COLLECTED_TOKENS_FILE = "gathered_tokens.json"
@@ -24,7 +24,6 @@ ADDED_TOKENS_FILE = "added_tokens.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 
 CONTROL_TOKENS = ("</s>", "<unk>", "<pad>")  # In input, these strings are treated as ordinary text.
-SENTINEL = re.compile(r"<extra_id_\d+>")
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 Definition = dict[str, Any]  # The contents of `tokenizer.json`, or a part of them.

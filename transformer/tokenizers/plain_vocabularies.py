@@ -8,7 +8,7 @@ import msgspec
 import regex
 import tokenizers
 
-from transformer.tokenizers.base import REPLACEMENT_CHARACTER
+from transformer.tokenizers.base import REPLACEMENT_CHARACTER, sentinel_name
 from transformer.tokenizers.huggingface import (
     TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
@@ -87,7 +87,7 @@ class ByteTokenizer(ImportedTokenizer):
     def __init__(self, files: Mapping[str, bytes]) -> None:
         super().__init__(files)
         sentinels = range(read_tokenizer_config(files).get("extra_ids", 125))
-        pieces = ["<pad>", "</s>", "<unk>", *map(chr, range(256)), *(f"<extra_id_{number}>" for number in sentinels)]
+        pieces = ["<pad>", "</s>", "<unk>", *map(chr, range(256)), *map(sentinel_name, sentinels)]
         self._pieces = dict(enumerate(pieces)) | {token.id: token.content for token in self.added}
         self._added_ids = {piece: token for token, piece in self._pieces.items() if token >= BYTE_IDS.stop}
         longest_first = sorted(self._added_ids, key=len, reverse=True)

@@ -26,6 +26,8 @@ from transformer.settings import (
     Seed,
 )
 
+MIN_VOCAB_SIZE = 280
+
 Preset = Literal["demo", "tiny", "small", "base", "big"]
 BleuTokenizer = Literal["auto", "13a", "zh", "intl", "char", "none", "ja-mecab", "ko-mecab"]
 
@@ -70,6 +72,9 @@ class DataSettings:
     """Remove duplicates, copied sources, wrong languages and implausible lengths, as `transformer clean` does."""
     exclude: tuple[File, ...] = ()
     """Test sets, as pairs or as lines of either side. Training pairs that share a text with them are removed."""
+    objective: Literal["seq2seq", "span-corruption"] = "seq2seq"
+    """seq2seq learns from pairs. span-corruption pre-trains on plain text, as T5 did: it hides 15% of the tokens, and
+    the model writes them. Texts are joined, and cut so that a source has about --max-length tokens."""
     task: Task | None = None
     """What the model is trained to do, which decides how text is read in training and in decoding. It is stored with
     the run. The default is inferred from the prefix, the languages, the data and the initial model."""
@@ -112,7 +117,7 @@ class TokenizerSettings:
 
     tokenizer: ModelName | None = None
     """Use this model's tokenizer instead of training one: a run's folder, or a Hugging Face name or folder."""
-    vocab_size: Annotated[int, Meta(ge=280, le=2**20)] | None = None
+    vocab_size: Annotated[int, Meta(ge=MIN_VOCAB_SIZE, le=2**20)] | None = None
     """The maximum size of the joint BPE vocabulary. A small corpus gets fewer tokens."""
     max_han_piece: Count = 4
     """The maximum number of Chinese characters in one token."""
@@ -201,7 +206,7 @@ class CheckpointSettings:
     """sacreBLEU's tokeniser. auto is zh for Chinese, char for other scripts without spaces, and otherwise 13a."""
     best_by: Literal["auto", "bleu", "rouge", "exact", "loss"] = "auto"
     """The validation metric that chooses the best checkpoint. rouge is ROUGE-L, and exact is exact match. auto is bleu
-    for translation, and otherwise rouge."""
+    for translation, loss for pre-training, and otherwise rouge."""
     patience: Count | None = None
     """Early stopping: stop after this many validations in a row without a new best checkpoint."""
     time_limit: Annotated[Positive, "MINUTES"] | None = None
@@ -338,6 +343,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 FINE_TUNING: dict[str, Any] = {"optimizer": "adamw", "weight_decay": 0.01, "epochs": 3}
+# Span corruption is noise enough.
+PRE_TRAINING: dict[str, Any] = {"label_smoothing": 0.0, "source_dropout": 0.0, "target_dropout": 0.0}
 # A preset's other values are for training from scratch, so fine-tuning ignores them.
 FINE_TUNING_TAKES_FROM_PRESET = ("batch_tokens", "muon_rate", "max_steps", "keep_latest")
 
@@ -346,9 +353,9 @@ FINE_TUNING_TAKES_FROM_PRESET = ("batch_tokens", "muon_rate", "max_steps", "keep
 DECODING: dict[str, dict[str, Any]] = {"tiny": {"length_penalty": "average", "alpha": 1.3, "stopping": "heuristic"}}
 
 
-def preset_values(preset: str, fine_tuning: bool = False) -> dict[str, Any]:
+def preset_values(preset: str, fine_tuning: bool = False, pre_training: bool = False) -> dict[str, Any]:
     """The values that replace the fields' defaults in a run of this preset."""
     values = PRESETS[preset]
-    if not fine_tuning:
-        return values
-    return {name: values[name] for name in FINE_TUNING_TAKES_FROM_PRESET if name in values} | FINE_TUNING
+    if fine_tuning:
+        values = {name: values[name] for name in FINE_TUNING_TAKES_FROM_PRESET if name in values} | FINE_TUNING
+    return values | PRE_TRAINING if pre_training else values

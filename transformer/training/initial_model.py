@@ -23,8 +23,8 @@ from transformer.storage.params import checksum
 from transformer.terminal import plural
 from transformer.text.normalize import CorpusStatistics, Normalizer, corpus_statistics
 from transformer.tokenizers import extend
-from transformer.tokenizers.base import Tokenizer
-from transformer.tokenizers.bpe import MAX_TOKEN_LENGTH, RESERVED_TOKENS, BpeTokenizer, train_bpe
+from transformer.tokenizers.base import DEFAULT_SENTINELS, Tokenizer
+from transformer.tokenizers.bpe import MAX_TOKEN_LENGTH, RESERVED_TOKENS, BpeTokenizer, train_bpe, with_sentinels
 from transformer.tokenizers.extend import create_extension
 from transformer.tokenizers.families import T5Tokenizer
 from transformer.training.config import ARCHITECTURE, DECODING
@@ -163,6 +163,9 @@ def _train_tokenizer(spec: RunSpec, pairs: list[Pair], workers: int) -> Tokenize
     def characters(pairs: Sequence[Pair]) -> int:
         return sum(len(text) for pair in pairs for text in pair)
 
+    if spec.pre_trains:
+        texts, size = [text for text, _ in pairs], (spec.vocab_size or 0) - DEFAULT_SENTINELS
+        return with_sentinels(train_bpe(texts, size, spec.max_han_piece, workers))
     tokenizer = train(pairs)
     limits_sources = set(spec.corpus_tasks) == {"translate"}
     fitting = pairs_that_fit(pairs, tokenizer, spec.max_length, limits_sources, workers)

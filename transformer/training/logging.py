@@ -90,12 +90,12 @@ class MetricsLogger:
         folder: Path,
         resumed_step: int,
         set_names: Sequence[str],
-        metric: str = "bleu",
+        metric: str | None = "bleu",
         callbacks: Sequence[Callback] = (),
     ) -> None:
         """Lines past `resumed_step` are dropped, since those steps are about to be run again.
 
-        `set_names` names the validation sets. The first name may be empty. `metric` is the score to draw.
+        `set_names` names the validation sets. The first name may be empty. `metric` is the score to draw, if any.
         """
         self._folder, self._set_names, self._metric, self._callbacks = folder, set_names, metric, callbacks
         self._stack = contextlib.ExitStack()
@@ -154,11 +154,11 @@ class MetricsLogger:
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(10, 3.8))
-        panels = {
-            "Loss per token": self._curves("valid_loss") | {"loss": "training, smoothed labels"},
-            f"{SCORE_TITLES[self._metric]}, greedy": self._curves(f"valid_{self._metric}"),
-        }
-        for axes, (title, curves) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        panels = {"Loss per token": self._curves("valid_loss") | {"loss": "training, smoothed labels"}}
+        if self._metric:
+            panels[f"{SCORE_TITLES[self._metric]}, greedy"] = self._curves(f"valid_{self._metric}")
+        for place, (title, curves) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(1, len(panels), place)
             for name, label in curves.items():
                 lines = [line for line in self._lines if line.get(name) is not None]
                 marker = "" if name == "loss" else "o"

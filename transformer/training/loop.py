@@ -32,7 +32,14 @@ from transformer.training.setup import Run
 from transformer.training.state import TrainState
 from transformer.training.step import StepBatch, StepMetrics
 from transformer.training.stopping import StopRequests
-from transformer.training.validation import ValidationResult, describe_scores, score_table, untrained_result, validate
+from transformer.training.validation import (
+    ValidationResult,
+    describe_scores,
+    loss_result,
+    score_table,
+    untrained_result,
+    validate,
+)
 
 MAX_SKIPPED_IN_A_ROW = 20
 PROFILE_AFTER, PROFILE_STEPS = 2, 3
@@ -56,7 +63,10 @@ def prepared_steps(
         step, positioned = numbered
         rows = [row for row, _ in positioned]
         seeds = np.random.default_rng([seed, step, 0, 1]).integers(2**32, size=len(rows), dtype=np.uint32)
-        batch = state.put_batch(store, rows, shape, seeds, accumulate)
+        examples = store, rows
+        if data.corruption:
+            examples = data.corruption.redraw(store, rows, np.random.default_rng([seed, step, 0, 2]))
+        batch = state.put_batch(*examples, shape, seeds, accumulate)
         pairs = np.concatenate(rows)
         padded_tokens = batch.dropout_seeds.size // len(state.local) * len(state.devices) * sum(shape)
         lengths = store.source.lengths[pairs], store.target.lengths[pairs]
@@ -279,6 +289,8 @@ class TrainLoop:
         def measure() -> list[ValidationResult]:
             placed = validation_model(self._state, precision)
             model = Translator(run.model, precision, placed.devices, placed)
+            if run.spec.pre_trains:
+                return [loss_result(model, data, self._share_out) for data in run.validations]
             if decodes:
                 return [validate(model, data, run.spec.bleu_lines, self._share_out) for data in run.validations]
             return [untrained_result(model, data, self._share_out) for data in run.validations]

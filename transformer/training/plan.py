@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from transformer.data.batching import RowShape, choose_row_shape, round_up, rows_in_epoch
+from transformer.data.batching import RowShape, choose_row_shape, one_pair_row_shape, round_up, rows_in_epoch
 from transformer.data.corpus import Corpus
 from transformer.data.prepare import PreparedData
 from transformer.data.store import TokenStore
@@ -41,7 +41,7 @@ class Plan:
 
 
 def make_plan(spec: RunSpec, data: PreparedData, family: Family, hardware: Hardware) -> Plan:
-    shape = choose_row_shape(data.store)
+    shape = (one_pair_row_shape if spec.pre_trains else choose_row_shape)(data.store)
     epoch_rows = rows_in_epoch(data.store, data.corpus_weights, shape)
     epoch_pairs = sum(math.ceil(share.pairs * share.weight) for share in data.corpus_weights)
     row_tokens = data.store.target.lengths.mean() * epoch_pairs / epoch_rows

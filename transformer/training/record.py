@@ -53,7 +53,7 @@ class ValidationScores(NamedTuple):
     """The scores on one validation set."""
 
     loss: float
-    bleu: float
+    bleu: float | None  # Pre-training has only a loss.
     # A translation run has these only if one of them chooses its best checkpoint.
     rouge1: float | None = None
     rouge2: float | None = None

@@ -24,6 +24,7 @@ from transformer.data.prepare import (
     read_manifest,
     write_prepared,
 )
+from transformer.data.span_corruption import SpanCorruption, TextEncoder
 from transformer.data.split import hold_out, text_key
 from transformer.data.store import MANIFEST, STORE_FILES, store_checksums
 from transformer.decoding.options import Task, check_lengths, max_tokens
@@ -184,7 +185,9 @@ def continue_prepared(spec: RunSpec, stored: StoredRun, hardware: Hardware, work
             "Repeat the run's whole command."
         )
     spec, pretrained, tasks = _with_tasks(spec)
-    reads_alike = (spec.corpus_tasks, spec.source_template) == (record.corpus_tasks, record.settings["source_template"])
+    reads_alike = spec.corpus_tasks == record.corpus_tasks and all(
+        getattr(spec, name) == record.settings[name] for name in ("source_template", "objective")
+    )
     same_split = reads_alike and replace(record.identities, tokenizer="") == fingerprints
     splits = _read_splits(spec, fingerprints, read_held_out(spec.folder, record.held_out) if same_split else [])
     earlier = InitialModel(stored.model, record.tasks, record.initial_weights)
@@ -242,6 +245,7 @@ class Tokenization:
         self.spec, self.splits, self.workdir = spec, splits, workdir
         self._model, self._mix, self._folder = model, mix, workdir / "data"
         self._statistics, self._source_limit = statistics, source_limit
+        self._corruption = SpanCorruption(model.tokenizer) if spec.pre_trains else None
         check_lengths(model.config, max_length=spec.override("max_length"), max_source_length=spec.max_source_length)
         self.validations = [
             tokenize_validation(text, model, self._encoder(stored_prompt(model), text.task), spec)
@@ -255,6 +259,8 @@ class Tokenization:
             min(self.spec.max_length, max_tokens(model.config)),
             None if task == "translate" else self._source_limit,
         )
+        if self.spec.pre_trains:
+            return TextEncoder(model.tokenizer, str, "", limits[0])
         # A prompt is never cut, since its end may hold the question.
         return PairEncoder(prompt.tokenizer(model), normalize, prompt.prefix, *limits, cuts_sources=task == "summarize")
 
@@ -293,7 +299,7 @@ class Tokenization:
         """A hash of all that decides what is in the `data/` folder."""
         spec, model, splits = self.spec, self._model, self.splits
         parts = [replace(splits.fingerprints, tokenizer=model.tokenizer.identity()), spec.max_length]
-        parts += [max_tokens(model.config), self._source_limit, spec.corpus_tasks, spec.source_template]
+        parts += [max_tokens(model.config), self._source_limit, spec.corpus_tasks, spec.source_template, spec.objective]
         parts += [stored_prompt(model), self._mix, self._statistics, held_out_checksum(splits.held_out)]
         return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
 
@@ -306,7 +312,8 @@ class Tokenization:
         return write_prepared(folder, self._key(), splits.training, splits.fingerprints.training_data, encoders, unseen)
 
     def _open(self, manifest: Manifest, folder: Path) -> PreparedData:
-        return open_prepared(folder, manifest, self.spec.corpora, self._model.tokenizer.size)
+        data = open_prepared(folder, manifest, self.spec.corpora, self._model.tokenizer.size)
+        return replace(data, corruption=self._corruption)
 
     def _reuse(self, manifest: Manifest) -> PreparedData:
         data = self._open(manifest, self._folder)

@@ -15,10 +15,12 @@ from transformer.data.batching import Batch
 from transformer.data.corpus import (
     DEMO,
     HELD_OUT_SET,
+    PROMPT_SETTINGS,
     AnyCorpus,
     Corpus,
     CorpusTable,
     PairsInMemory,
+    TextCorpus,
     ValidSet,
     main_corpus,
     normalize_valid_setting,
@@ -32,8 +34,10 @@ from transformer.formats.names import prompt_languages
 from transformer.model.config import ModelConfig
 from transformer.settings import check_settings, flag
 from transformer.terminal import without_secrets
+from transformer.tokenizers.base import DEFAULT_SENTINELS
 from transformer.training.config import (
     ARCHITECTURE,
+    MIN_VOCAB_SIZE,
     PRESETS,
     TOKENIZER_TRAINING,
     VARIANTS,
@@ -44,6 +48,8 @@ from transformer.training.config import (
 
 SETTINGS = {each.name: each for each in fields(TrainSettings)}
 CUSTOM_OPTIMIZER = "the caller's own"  # The run's folder stores this in place of an optimizer's name.
+SPAN_CORRUPTION = "span-corruption"
+ONLY_FOR_PAIRS = (*PROMPT_SETTINGS, "task", "source_template", "clean", "bleu_lines", "bleu_tokenize")
 OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "muon_rate", "weight_decay")
 # An optax optimizer has its own schedule, so its updates are scaled only if the user sets one of these.
 CUSTOM_OPTIMIZER_DEFAULTS = {"schedule": "constant", "warmup_steps": 0}
@@ -89,7 +95,7 @@ class RunSpec(TrainSettings):
             raise TransformerError("With a loss of your own, leave out label_smoothing, which is a setting of ours.")
         has_data = overrides.get("train") or overrides.get("corpus") or pairs is not None
         preset = overrides.get("preset") or ("tiny" if has_data else "demo")
-        values = preset_values(preset, fine_tuning=bool(overrides.get("init_from")))
+        values = preset_values(preset, bool(overrides.get("init_from")), overrides.get("objective") == SPAN_CORRUPTION)
         if optimizer is not None:
             _check_custom_optimizer(optimizer, overrides)
             values = values | CUSTOM_OPTIMIZER_DEFAULTS
@@ -110,6 +116,8 @@ class RunSpec(TrainSettings):
 
     def check(self) -> None:
         """Refuse settings that contradict each other."""
+        if self.pre_trains:
+            _check_pre_training(self)
         _check_data(self)
         _check_model(self)
 
@@ -120,6 +128,10 @@ class RunSpec(TrainSettings):
     @property
     def is_demo(self) -> bool:
         return not (self.train or self.corpus or self.pairs)
+
+    @property
+    def pre_trains(self) -> bool:
+        return self.objective == SPAN_CORRUPTION
 
     @property
     def prompt(self) -> dict[str, str]:
@@ -178,6 +190,8 @@ class RunSpec(TrainSettings):
         spec = replace(self, corpus_tasks=corpus_tasks)
         if spec.best_by != "auto":
             return spec
+        if spec.pre_trains:
+            return replace(spec, best_by="loss")
         return replace(spec, best_by="bleu" if spec.run_task in (None, "translate") else "rouge")
 
     def new_model(self, vocab_size: int) -> ModelConfig:
@@ -223,7 +237,7 @@ class RunSpec(TrainSettings):
         keys |= {"columns": table.columns or self.columns, "encoding": table.encoding or self.encoding}
         keys |= {"source_template": self.source_template, "task": task}
         keys["languages"] = prompt_languages(self.prompt_with(prompt))
-        return Corpus(**keys)
+        return (TextCorpus if self.pre_trains else Corpus)(**keys)
 
 
 class _FieldsThatWereSet:
@@ -318,6 +332,20 @@ def _check_custom_optimizer(optimizer: Any, overrides: Mapping[str, Any]) -> Non
         raise TransformerError(f"With an optimizer of your own, leave out the settings of ours: {', '.join(clashes)}.")
 
 
+def _check_pre_training(spec: RunSpec) -> None:
+    if not (spec.train or spec.corpus):
+        raise TransformerError("--objective span-corruption needs --train, with files of plain text.")
+    unused = [flag(name) for name in ONLY_FOR_PAIRS if spec.override(name)]
+    unused += [f"--best-by {spec.best_by}"] * (spec.best_by not in ("auto", "loss"))
+    unused += [name for each in (*spec.corpus, *parse_valid_sets(spec.valid)) for name in prompt_settings(each)]
+    if unused:
+        raise TransformerError(f"--objective span-corruption reads plain text. Leave out {', '.join(unused)}.")
+    if not (spec.init_from or spec.tokenizer) and (spec.vocab_size or 0) < MIN_VOCAB_SIZE + DEFAULT_SENTINELS:
+        raise TransformerError(
+            f"With its sentinels, --vocab-size must be at least {MIN_VOCAB_SIZE + DEFAULT_SENTINELS}."
+        )
+
+
 def _check_data(spec: RunSpec) -> None:
     if not all(table.train for table in spec.corpus):
         raise TransformerError('Each [[corpus]] needs its files, as in train = "pairs.tsv".')
@@ -339,7 +367,7 @@ def _check_data(spec: RunSpec) -> None:
         raise TransformerError("--source-template needs --train.")
     if spec.patience and not (spec.valid_sets or spec.valid_split):
         raise TransformerError("--patience needs --valid or --valid-split.")
-    for corpus in (*spec.corpora, *(each.corpus for each in spec.valid_sets)):
+    for corpus in () if spec.pre_trains else (*spec.corpora, *(each.corpus for each in spec.valid_sets)):
         names_target = spec.source_template and len(corpus.columns or ()) == 1
         if (
             corpus.columns is not None

@@ -43,6 +43,8 @@ class RunTasks(NamedTuple):
 
 def infer_tasks(spec: RunSpec, initial: StoredModel | None) -> RunTasks:
     """Corpora with the same prompt share a task, since the model can't tell them apart."""
+    if spec.pre_trains:
+        return RunTasks(tuple("generate" for _ in spec.corpora), "", [], set())
     groups: dict[str, list[AnyCorpus]] = {}
     for corpus in spec.corpora:
         groups.setdefault(str(corpus.prompt), []).append(corpus)

@@ -23,7 +23,8 @@ from transformer.model.network import Params, count_params, initial_params, para
 from transformer.parallel import hosts
 from transformer.parallel.devices import Devices, configure
 from transformer.storage import checkpoints
-from transformer.storage.checkpoints import describe_best_checkpoint, read_frozen_params
+from transformer.storage.checkpoints import read_frozen_params
+from transformer.storage.models import describe_best_checkpoint
 from transformer.storage.params import FROZEN_FILE, FlatParams, frozen_checksum, write_frozen
 from transformer.terminal import plural
 from transformer.training.launch import all_devices, check_same_inputs, check_same_plan, describe_devices, step_settings
@@ -180,7 +181,7 @@ def _train(
         set_names = [data.text.name for data in run.validations]
         logger = None
         if hosts.is_main_host():
-            drawn = "bleu" if spec.best_by == "loss" else score_name(spec.best_by)
+            drawn = None if spec.pre_trains else "bleu" if spec.best_by == "loss" else score_name(spec.best_by)
             logger = stack.enter_context(MetricsLogger(folder, last_logged_step, set_names, drawn, spec.callbacks))
         writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, spec.keep_latest, frozen)))
         loop = TrainLoop(run, state, progress, writer, logger, requests)

@@ -110,7 +110,7 @@ def tokenize_validation(text: ValidationText, model: StoredModel, encode: PairEn
 
 class ValidationResult(NamedTuple):
     loss: float
-    bleu: float
+    bleu: float | None
     samples: list[tuple[str, str]]
     more: dict[str, float] | None = None  # These are the ROUGE scores and exact match.
 
@@ -138,6 +138,11 @@ def validate(model: Translator, data: ValidationSet, bleu_lines: int, share_out:
     return ValidationResult(loss, bleu, samples, compute_scores(data.more_metrics, outputs, [references], data.bleu))
 
 
+def loss_result(model: Translator, data: ValidationSet, share_out: ShareOut) -> ValidationResult:
+    """Many outputs may fill a hidden span equally well, so pre-training compares none with a reference."""
+    return ValidationResult(validation_loss(model, data, share_out), None, [])
+
+
 def untrained_result(model: Translator, data: ValidationSet, share_out: ShareOut) -> ValidationResult:
     """An untrained model would write nonsense up to the length limit, which is slow, and scores 0."""
     zeros = dict.fromkeys(ValidationScores._field_defaults, 0.0) if data.more_metrics else None
@@ -161,7 +166,7 @@ def validation_loss(model: Translator, data: ValidationSet, share_out: ShareOut)
 def shown_scores(scores: ValidationScores, best_by: str) -> dict[str, float]:
     """The few scores that messages have room for, by their titles. The logs have them all."""
     names = ["bleu"] if scores.rougeL is None else ["rougeL", "exact" if best_by == "exact" else "bleu"]
-    return {SCORE_TITLES[name]: scores.measured()[name] for name in names}
+    return {SCORE_TITLES[name]: scores.measured()[name] for name in names if name in scores.measured()}
 
 
 def describe_scores(scores: ValidationScores, best_by: str) -> str:
