@@ -214,7 +214,7 @@ def resume_run(requested: RunSpec, stored: StoredRun, workdir: Path) -> Run:
     statistics = model.generation_config.source_habits if record.normalizes_sources else None
     tokenization = Tokenization(spec, splits, model, record.tasks, statistics, record.source_limit, workdir)
     data = tokenization.restore(record)
-    notes = [describe_task(model), *describe_inherited(requested, spec), *notes]
+    notes = [describe_task(spec, model), *describe_inherited(requested, spec), *notes]
     return _store_run(tokenization, model, replace(record, data_checksums=data.checksums), data, notes)
 
 
@@ -360,7 +360,7 @@ def _plan_run(
     data = tokenization.prepare()
     plan = make_plan(spec, data, FAMILIES[model.family], hardware)
     generation_config, notes = fit_generation_config(spec, data.store, model, limit)
-    notes.insert(0, describe_task(model, tasks.reason))
+    notes.insert(0, describe_task(spec, model, tasks.reason))
     notes += plan_warnings(spec, plan, model.config, data.store)
     notes += unknown_token_warnings(spec, model.tokenizer, data.store)
     fingerprints = replace(splits.fingerprints, tokenizer=model.tokenizer.identity())

@@ -97,7 +97,9 @@ def with_task(model: StoredModel, spec: RunSpec, sources: Sequence[str]) -> Stor
     return replace(model, generation_config=generation_config)
 
 
-def describe_task(model: StoredModel, reason: str = "") -> str:
+def describe_task(spec: RunSpec, model: StoredModel, reason: str = "") -> str:
+    if spec.pre_trains:
+        return "Objective: span corruption. Each step hides new spans, and validation always hides the same ones."
     options = model.generation_config.options
     effect = DESCRIPTIONS[options["task"]]
     if options["task"] == "translate" and options.get("split_sentences") is False:
