@@ -1,5 +1,6 @@
 """Each toolkit as a decoder of lines, text in and text out. Each is imported only in its own worker."""
 
+import gc
 import itertools
 import os
 import sys
@@ -220,17 +221,21 @@ def convert_for_onnxruntime(subject: Subject, folder: Path) -> dict[str, Any]:
 
     model = ORTModelForSeq2SeqLM.from_pretrained(subject.model, export=True, use_merged=False)
     model.config.save_pretrained(folder)
+    model.generation_config.save_pretrained(folder)
     # Without VNNI, sums of 8-bit products can saturate, so the weights get 7 bits.
     reduce_range = "avx512_vnni" not in machine()["features"]
     # Types can't be inferred through fused operations, and optimum's own quantiser can't be given a default.
     types = {"DefaultTensorType": TensorProto.FLOAT}
-    with tempfile.TemporaryDirectory() as fused:
-        ORTOptimizer.from_pretrained(model).optimize(AutoOptimizationConfig.O2(), fused, file_suffix="")
+    with tempfile.TemporaryDirectory() as exported, tempfile.TemporaryDirectory() as fused:
+        model.save_pretrained(exported)
+        del model  # Its sessions hold so much memory that a large model couldn't be optimised beside them.
+        gc.collect()
+        graphs = [graph.name for graph in Path(exported).glob("*.onnx")]
+        ORTOptimizer.from_pretrained(exported, graphs).optimize(AutoOptimizationConfig.O2(), fused, file_suffix="")
         for graph in sorted(Path(fused).glob("*.onnx")):
             quantize_dynamic(
                 graph, folder / graph.name, per_channel=True, reduce_range=reduce_range, extra_options=types
             )
-    model.generation_config.save_pretrained(folder)
     return {}
 
 
