@@ -51,6 +51,7 @@ nav:
   - Guides:
       - training.md
       - fine-tuning.md
+      - pre-training.md
       - accelerators.md
       - large-models.md
       - decoding.md

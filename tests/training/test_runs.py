@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 import transformer
 from tests.support.hardware import REAL_FEATURES
-from tests.support.runs import SMALL, flags, metrics, start, wait_until, write_corpus, write_lines
+from tests.support.runs import SMALL, SOURCES, flags, metrics, start, wait_until, write_corpus, write_lines
 from tests.support.slurm import free_port, task_variables
 from transformer import TransformerError
 from transformer.data.demo import demo_pairs
@@ -415,6 +415,19 @@ def test_two_hosts_stop_together_resume_and_match_one(settings, on_four_devices,
     assert [line["step"] for line in metrics(tmp_path) if "loss" in line] == list(range(2, STEPS + 1, 2))
     found, expected = (checkpoints.read_record(run, STEPS)["progress"]["at_best"][0] for run in (tmp_path, unbroken))
     assert found[:2] == pytest.approx(expected[:2], rel=1e-3)  # The hosts shared out the validation's loss and BLEU.
+
+
+@pytest.mark.slow
+def test_two_hosts_pre_train_and_keep_a_sharded_average_as_one_does(tmp_path):
+    text = write_lines(tmp_path / "a.txt", SOURCES)
+    settings = SMALL | {"objective": "span-corruption", "train": text, "valid_split": 30, "max_length": 48}
+    settings |= {"steps": 4, "valid_every": 4, "ema": 0.5}
+    for child in two_hosts(settings | {"out": tmp_path / "two"}, "--shard-optimizer"):
+        stderr = child.communicate(timeout=120)
+        assert child.returncode == 0, stderr
+    runs = tmp_path / "two", transformer.train(settings | {"out": tmp_path / "one"}).folder
+    np.testing.assert_allclose(*(ravel_pytree(checkpoints.read_item(run, 4, "average"))[0] for run in runs), atol=2e-4)
+    np.testing.assert_allclose(*(metrics(run)[-1]["valid_loss"] for run in runs), rtol=1e-4)
 
 
 @pytest.mark.slow
