@@ -20,17 +20,20 @@ def search_name(beam: int) -> str:
 
 
 def best_batch(peer: Worker, lines: list[str], beam: int) -> int:
-    """Tries the usual sizes, and larger ones while they gain.
+    """Tries the usual sizes, and then larger or smaller ones while they gain.
 
     The sample is of lines of middling length. The peers sort a whole input, so their batches hold little padding.
     """
     speeds, batch = {}, FIRST_BATCH
     while True:
         speeds[batch] = peer.call("all_at_once", _middling(lines, batch), beam, batch).speed
-        best = max(speeds, key=speeds.__getitem__)
-        if batch >= len(lines) or (batch >= LAST_USUAL_BATCH and best != batch):
+        best, largest = max(speeds, key=speeds.__getitem__), max(speeds)
+        if largest < len(lines) and (largest < LAST_USUAL_BATCH or best == largest):
+            batch = 2 * largest
+        elif best == min(speeds) > 1:
+            batch = best // 2
+        else:
             return best
-        batch *= 2
 
 
 def _middling(lines: list[str], batch: int) -> list[str]:
