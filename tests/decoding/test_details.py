@@ -6,7 +6,7 @@ from tests.support.hardware import AVX2
 from tests.support.marian import small_model
 from tests.support.runs import SOURCES, write_lines
 from transformer import Translation
-from transformer.decoding.details import with_details
+from transformer.decoding.details import token_offsets, with_details
 from transformer.decoding.results import Decoded, Passage
 from transformer.engine.device_model import DeviceModel
 from transformer.parallel.devices import local_devices
@@ -104,3 +104,8 @@ def test_the_command_adds_fields_only_when_asked_and_gives_flags_with_text(cli, 
     status, out, err = cli(*command, "--details")
     assert (status, out) == (0, plain["text"] + "\n")
     assert "numbers_differ on 1 (line 1)" in err
+
+
+def test_a_mask_token_covers_a_placeholder_that_shares_a_letter_with_it():
+    text = "I like {name}."
+    assert texts(text, token_offsets(["I", " like", " Tom", "."], text)) == ["I", "like", "{name}", "."]

@@ -114,9 +114,27 @@ def test_spans_go_where_their_mask_tokens_are():
     assert translated("  <i>Hi %s</i> ", "Hallo XY") == ("  <i>Hallo %s</i> ", False)
 
 
-@pytest.mark.parametrize("output", ["XZ eins XY zwei", "eins XY zwei", "XY eins XZ XZ zwei"])
+@pytest.mark.parametrize("output", ["XZ eins XY zwei", "eins zwei", "XY eins XZ XZ zwei"])
 def test_mask_tokens_that_are_lost_doubled_or_out_of_order_are_placed_by_guess(output):
     assert translated("%s one two %d", output) == ("%s eins zwei %d", True)
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "expected"),
+    [
+        ("%s one two %d", "eins XY zwei", "eins %s zwei %d"),
+        ("I like {name} and <b>cats</b>.", "我喜欢XY和猫。", "我喜欢{name}和<b>猫</b>。"),
+        ("I saw {name} in the <b>park</b>.", "我在公园里看到了XY。", "我在公园里看到<b>了</b>{name}。"),
+        (
+            "Ask <b>dear {name}</b> about it.",
+            "Frag die liebe XY danach.",
+            "Frag <b>die liebe {name}</b> danach.",
+        ),
+        ("{a} has <b>red</b> cars", "hat Autos in [Rot]", "{a} hat Autos in <b>Rot</b>"),
+    ],
+)
+def test_what_the_model_placed_stays_there_when_other_spans_are_guessed(source, output, expected):
+    assert translated(source, output) == (expected, True)
 
 
 def test_tags_that_are_placed_by_guess_enclose_a_word():

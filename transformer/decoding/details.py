@@ -220,11 +220,11 @@ def _resynchronize(decoded: str, text: str, i: int, j: int) -> list[tuple[int, i
     for window in MATCH_WINDOWS:
         decoded_window, text_window = decoded[i : i + window], text[j : j + window]
         blocks = difflib.SequenceMatcher(None, decoded_window, text_window, autojunk=False).get_matching_blocks()
-        # A lone capital or digit may be part of a mask token such as XY, and match only by chance.
+        # A lone letter or digit may be part of a mask token such as XY or Tom, and match only by chance.
         runs = [
             (a, b, size)
             for a, b, size in blocks
-            if size != 1 or not (decoded_window[a].isupper() or decoded_window[a].isdigit())
+            if size != 1 or not (decoded_window[a].isascii() and decoded_window[a].isalnum())
         ]
         total = 0
         for count, (_, _, size) in enumerate(runs, 1):

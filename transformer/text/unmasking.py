@@ -1,13 +1,15 @@
 """Puts a text's placeholders back into its translation, in place of their mask tokens.
 
-`unmask` turns "Hallo, XY!" into "Hallo, {name}!". If the model loses a mask token or breaks their order, the positions
-are guessed from the source.
+`unmask` turns "Hallo, XY!" into "Hallo, {name}!". If the model loses a mask token or breaks their order, positions are
+guessed from the source.
 """
 
 import bisect
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import regex
 
 from transformer.text.languages import UNSPACED, ends_unspaced, joins_words
@@ -15,6 +17,8 @@ from transformer.text.masking import MaskedSpan, MaskedText, SentenceGap
 from transformer.text.placeholders import NO_MASK_TOKEN, count_placeholders, find_placeholders
 
 _MARKUP = regex.compile(r"[`<>${}%@&\\]")
+_SPACES = regex.compile(r"\s+")
+_ANCHOR = "\ufffc"  # While positions are guessed, it stands for a mask token that stays where the model wrote it.
 _COUNT = regex.compile(r"#|%(?:\(\w+\)|\d+\$)?l*[diu]|(?:\{+|%\(|:)(?:n|count|num\w*|total)(?:\}+|\)s)?")
 _BETWEEN_WORDS = regex.compile(rf"^|(?<=\s)|(?=[{UNSPACED}])|(?<=\S)(?=\p{{P}}*$)")
 _AFTER_WORDS = regex.compile(rf"(?<=[^\s\p{{P}}])(?=\p{{P}}*(?:\s|$))|(?<=[{UNSPACED}])")
@@ -97,11 +101,19 @@ def _has_stray_mark(layout: _Layout) -> bool:
 
 
 def _place_spans(masked: MaskedText, output: str) -> _Layout:
-    """Place the spans at their mask tokens if those are all valid, and otherwise by their positions in the source."""
-    texts, indices = _split_at_mask_tokens(masked.spans, output)
-    if _meets_constraints(masked.spans, range(len(masked.spans)), texts, indices):
-        return _Layout(texts, [masked.spans[index] for index in indices])
-    return _guess_layout(masked.spans, " ".join(" ".join(texts).split()))
+    """Place the spans at their mask tokens if those are all valid. Otherwise, guess as few positions as possible."""
+    spans, every = masked.spans, range(len(masked.spans))
+    texts, indices = _split_at_mask_tokens(spans, output)
+    if _meets_constraints(spans, every, texts, indices):
+        return _Layout(texts, [spans[index] for index in indices])
+    for kept in _trusted_spans(spans, indices):
+        text, anchors = _with_anchors(texts, indices, kept)
+        for positions in _likely_positions(spans, text, anchors):
+            parts, order = _guess_layout(spans, positions, text, anchors)
+            if _meets_constraints(spans, every, parts, order):
+                return _Layout(parts, [spans[index] for index in order], True)
+    parts, _ = _guess_layout(spans, [span.position for span in spans], *_with_anchors(texts, indices, ()))
+    return _Layout(parts, list(spans), True)
 
 
 def _render(layout: _Layout, clean: Callable[[str], str] | None = None) -> str:
@@ -177,17 +189,60 @@ def _meets_constraints(
     return True
 
 
-def _guess_layout(spans: Sequence[MaskedSpan], text: str) -> _Layout:
-    """Put each span at the word boundary nearest to its relative position in the source."""
+def _trusted_spans(spans: Sequence[MaskedSpan], indices: list[int]) -> list[set[int]]:
+    """The spans that may stay where the model wrote them: all that it wrote once, or else only the words among them."""
+    once = {index for index, count in Counter(indices).items() if count == 1}
+    pairs = [{max(span.inside), index} for index, span in enumerate(spans) if span.kind == "closes"]
+    once = once.difference(*(pair for pair in pairs if not pair <= once))
+    words = {index for index in once if spans[index].kind == "word"}
+    return [each for each in ([once] if once == words else [once, words]) if each]
+
+
+def _with_anchors(texts: list[str], indices: list[int], kept: Collection[int]) -> tuple[str, dict[int, int]]:
+    """Join the texts, with one character for each mask token that is `kept`. Also return those characters' offsets."""
+    text, anchors = _SPACES.sub(" ", texts[0]).lstrip(), {}
+    for index, after in zip(indices, (_SPACES.sub(" ", each) for each in texts[1:]), strict=True):
+        if index in kept:
+            anchors[index] = len(text)
+            text += _ANCHOR + after
+        else:
+            text = text.rstrip()
+            text += " " * bool(text and not ends_unspaced(text)) + after.lstrip()
+    return text.rstrip(), anchors
+
+
+def _likely_positions(spans: Sequence[MaskedSpan], text: str, anchors: Mapping[int, int]) -> Iterator[list[float]]:
+    """Yield guesses at each span's relative position in the translation, best first."""
+    in_source = [span.position for span in spans]
+    if list(anchors) == sorted(anchors):  # The spans keep their places between the anchors.
+        known = [0, *(in_source[index] for index in anchors), 1]
+        moved = [0, *((offset + 0.5) / len(text) for offset in anchors.values()), 1]
+        yield np.interp(in_source, known, moved).tolist()
+    yield in_source
+    # A pair of tags around one word is least likely to take in an anchor that belongs outside.
+    yield [0 if span.kind == "closes" else span.position for span in spans]
+
+
+def _guess_layout(
+    spans: Sequence[MaskedSpan], positions: Sequence[float], text: str, anchors: Mapping[int, int]
+) -> tuple[list[str], list[int]]:
+    """Put each span that has no anchor at the word boundary nearest to its position. Return the texts and the order."""
     starts, ends = ([cut.start() for cut in cuts.finditer(text)] or [0] for cuts in (_BETWEEN_WORDS, _AFTER_WORDS))
-    cuts = [0]
-    for span in spans:
+    starts = sorted({*starts, *anchors.values()})
+    ends = sorted({*ends, *(offset + 1 for offset in anchors.values())})
+    cuts, last = dict[int, int](), 0
+    for index, span in enumerate(spans):
+        if index in anchors:
+            continue
         choices = starts
         if span.kind == "opens":  # A pair of tags must have a word between them.
             choices = starts[: bisect.bisect_left(starts, ends[-1])] or starts
         elif span.kind == "closes":
-            choices = ends[bisect.bisect(ends, cuts[max(span.inside) + 1]) :] or ends
-        offset = span.position * len(text)
+            choices = ends[bisect.bisect(ends, cuts[max(span.inside)]) :] or ends
+        offset = positions[index] * len(text)
         later = bisect.bisect(choices, offset)
-        cuts.append(max(min(choices[max(later - 1, 0) : later + 1], key=lambda cut: abs(cut - offset)), cuts[-1]))
-    return _Layout([text[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)], list(spans), True)
+        cuts[index] = last = max(min(choices[max(later - 1, 0) : later + 1], key=lambda cut: abs(cut - offset)), last)
+    places = [(cut, cut, index) for index, cut in cuts.items()]
+    places = sorted(places + [(offset, offset + 1, index) for index, offset in anchors.items()])
+    edges = [0, *(edge for place in places for edge in place[:2]), len(text)]
+    return [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)], [each[2] for each in places]
