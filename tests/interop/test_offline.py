@@ -130,7 +130,10 @@ def test_fine_tuning_keeps_the_tokenizer_the_prefix_and_the_start_row(stored, fo
 
 
 def test_what_the_target_cannot_express_is_named(stored, run_folder, tmp_path):
-    with pytest.raises(TransformerError, match="norm_position = 'pre'"):
+    with_qk_norm = replace(stored, config=replace(stored.config, qk_norm=True))
+    with pytest.raises(TransformerError, match="qk_norm = True"):
+        export.export_model(with_qk_norm, "huggingface", tmp_path / "out")
+    with pytest.raises(TransformerError, match="Only a model that came from Hugging Face"):
         export.export_model(read_model(run_folder), "huggingface", tmp_path / "out")
     with pytest.raises(TransformerError, match="--quantization int8 can't go with --to huggingface"):
         export.export_model(stored, "huggingface", tmp_path / "out", "int8")

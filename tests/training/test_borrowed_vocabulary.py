@@ -90,7 +90,7 @@ def test_with_an_imported_vocabulary_it_exports_to_ctranslate2_alone(student, tm
     export_model(model, "ctranslate2", tmp_path / "exported")
     assert "gives the same scores" in capfd.readouterr().err
     assert '"add_source_eos": false' in (tmp_path / "exported/config.json").read_text()
-    with pytest.raises(TransformerError, match=r"can't express .* Try --to ctranslate2"):
+    with pytest.raises(TransformerError, match="Only a model that came from Hugging Face"):
         export_model(model, "huggingface", tmp_path / "refused")
 
 

@@ -62,6 +62,8 @@ def test_a_folder_of_records_like_c4s_gives_its_texts_and_its_validation_split(t
 
 def test_columns_exclude_and_valid_split_apply_to_texts(tmp_path):
     table = write_lines(tmp_path / "pairs.tsv", map("\t".join, demo_pairs("train")[:40]))
+    with pytest.raises(TransformerError, match=r"Choose one or more with --columns\."):
+        opened(tmp_path, table)
     excluded = write_lines(tmp_path / "test.txt", TEXTS[:1])
     run = opened(tmp_path, table, columns=[1, 2], exclude=excluded, valid_split=10)
     held_out, stored = {text for text, _ in run.validation.pairs}, stored_texts(run)
@@ -74,7 +76,8 @@ def test_columns_exclude_and_valid_split_apply_to_texts(tmp_path):
     ("settings", "message"),
     [
         ({"prefix": "a: "}, "Leave out --prefix"),
-        ({"clean": True, "best_by": "bleu"}, "Leave out --clean, --best-by bleu"),
+        ({"clean": True, "max_source_length": 64}, "Leave out --clean, --max-source-length"),
+        ({"best_by": "bleu"}, "validates only the loss"),
         ({"vocab_size": 300}, "at least 380"),
         ({"train": ()}, "needs --train"),
     ],

@@ -16,6 +16,7 @@ from transformer.data.layout import DataFiles, Split, find_split, find_texts, va
 from transformer.data.store import SIDES
 from transformer.errors import TransformerError
 from transformer.formats.base import Table
+from transformer.formats.columns import ReadOptions
 from transformer.formats.detect import read_pairs, read_sources
 from transformer.formats.lines import InputFile, check_text, describe_files, fingerprint, is_stream
 from transformer.formats.shards import Languages, Shard, read_shards
@@ -116,7 +117,8 @@ class TextCorpus(Corpus, frozen=True):
         return tuple(validation_files(self.paths))
 
     def read_shard(self, shard: Shard, columns: Sequence[str] | None = None, whole_records: bool = False) -> Table:
-        table = read_sources(InputFile(shard[0], self.encoding), columns or list(map(str, self.columns or ())) or None)
+        columns = columns or list(map(str, self.columns or ())) or None
+        table = read_sources(InputFile(shard[0], self.encoding), columns, 1, ReadOptions(plain_text=True))
         return replace(table, rows=((text, "") for row in table.rows for text in row), record=None)
 
 
@@ -190,7 +192,7 @@ class PairCounts:
 
     def counts(self, name: str) -> str:
         skipped = "".join(f"; skipped {count:,} {reason}" for reason, count in self.skipped.items())
-        return f"{name}: read {self.kept + sum(self.skipped.values()):,} {self.unit}s, kept {self.kept:,}{skipped}."
+        return f"{name}: read {plural(self.kept + sum(self.skipped.values()), self.unit)}, kept {self.kept:,}{skipped}."
 
     def describe(self, name: str) -> str:
         lines = [self.counts(name), *(f"  {line}" for line in self.files)]

@@ -54,7 +54,7 @@ class SpanCorruption:
             return len(self.start) + length - hidden + spans + 1 > max_length or spans > len(self.sentinels)
 
         if (longest := bisect.bisect(range(2 * max_length), False, key=is_too_long) - 1) < 2 * MIN_TOKENS:
-            raise TransformerError(f"--max-length {max_length} is too short for --objective span-corruption.")
+            raise TransformerError(f"--max-length {max_length} is too short to hide a span in. Give at least 8.")
         return longest
 
     def corrupt(self, texts: Sequence[np.ndarray], random: np.random.Generator) -> TokenStore:

@@ -33,7 +33,9 @@ def hold_out(read: Callable[[], Iterable[Pair]], count: int, both_sides: bool, w
     sides = 2 if both_sides else 1
     keys = np.concatenate(list(map_in_workers(functools.partial(pair_keys, sides=sides), in_chunks(read()), workers)))
     if count >= len(keys):
-        raise TransformerError(f"--valid-split {count} would leave none of the {len(keys):,} pairs to train on.")
+        raise TransformerError(
+            f"--valid-split {count} would leave none of the {len(keys):,} pairs to train on. Lower it, or give --valid."
+        )
     group_of_pair = _connected_groups(keys) if both_sides else keys[:, 0]
     groups, sizes = np.unique(group_of_pair, return_counts=True)
     chosen: dict[int, list[Pair]] = {}

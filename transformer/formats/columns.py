@@ -47,6 +47,8 @@ class ReadOptions:
     """Whether a sentence that runs over several cues is one text."""
     whole_records: bool = False
     """Whether the caller uses `Table.record`, so that a reader can't leave out the other columns."""
+    plain_text: bool = False
+    """Whether the texts are for pre-training. No column is then a source, so the first has no precedence."""
 
     @property
     def explicit_template(self) -> Template | None:
@@ -214,14 +216,16 @@ class ColumnChooser:
 
     def _source(self) -> str:
         texts = self._text_columns(list(self._sample), 1) or [name for name in self._sample if self._kind(name) == "id"]
-        if len(self._sample) == 1 or len(texts) == 1 or (texts and self._source_is_first):
+        takes_first = self._source_is_first and not self._options.plain_text
+        if len(self._sample) == 1 or len(texts) == 1 or (texts and takes_first):
             return (texts or list(self._sample))[0]
         sources, others = [name for name in texts if role(name) > 0], [name for name in texts if role(name) <= 0]
         # Other prose beside the source, such as a title, may need translating too. A data set's target doesn't.
         is_data_set = any(role(name) < -1 for name in self._sample) or self._options.task == "summarize"
         if len(sources) == 1 and (is_data_set or all(all(map(is_single_word, self._sample[name])) for name in others)):
             return sources[0]
-        advice = "Choose one or more with --columns, or join them with --source-template."
+        advice = "Choose one or more with --columns"
+        advice += "." if self._options.plain_text else ", or join them with --source-template."
         plain = "" if self._has_names else " If each line is one text, end the file's name in .txt."
         raise self._choice_error(texts, advice + plain)
 

@@ -13,7 +13,6 @@ from transformer.decoding.tasks import stored_prompt
 from transformer.errors import TransformerError
 from transformer.files import write_json
 from transformer.interop.families import FAMILIES
-from transformer.interop.families.fairseq import MARIAN, MARIAN_FORMAT
 from transformer.interop.generation import generation_settings, task_settings
 from transformer.interop.importer import GENERATION_CONFIG
 from transformer.storage.folder import StoredModel
@@ -27,7 +26,7 @@ def write(model: StoredModel, folder: Path) -> None:
     config, generation_config = model.config, model.generation_config
     family, hf_format = FAMILIES[model.family], FAMILIES[model.family].hugging_face
     if hf_format is None:
-        family, hf_format = MARIAN, MARIAN_FORMAT  # It is the closest, so the error below can name the differences.
+        raise TransformerError("Only a model that came from Hugging Face can be exported in its format.")
     ids = {"pad_token_id": config.pad_id, "decoder_start_token_id": config.start_id, "eos_token_id": config.end_id}
     settings = hf_format.write_config(config) | ids | {"model_type": hf_format.model_type, "is_encoder_decoder": True}
     settings |= task_settings(hf_format, generation_config)

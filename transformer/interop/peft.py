@@ -114,7 +114,7 @@ def _adapter_of_run(folder: Path, checkpoint: str | int) -> Adapter:
 
     settings = (read_training_record(folder) or {}).get("settings", {})
     if not settings.get("lora_rank"):
-        raise TransformerError(f"{folder}: is not a run with --lora-rank, so it has no adapter. Try --to huggingface.")
+        raise TransformerError(f"{folder}: is not a run with --lora-rank, so it has no adapter.")
     arrays, start = read_unmerged(folder, checkpoint), settings["init_from"]
     if any(name.endswith(ROWS) for name in arrays):
         raise TransformerError(f"{folder}: has added tokens, which an adapter can't hold. Try --to huggingface.")

@@ -49,7 +49,7 @@ from transformer.training.config import (
 SETTINGS = {each.name: each for each in fields(TrainSettings)}
 CUSTOM_OPTIMIZER = "the caller's own"  # The run's folder stores this in place of an optimizer's name.
 SPAN_CORRUPTION = "span-corruption"
-ONLY_FOR_PAIRS = (*PROMPT_SETTINGS, "task", "source_template", "clean", "bleu_lines", "bleu_tokenize")
+ONLY_FOR_PAIRS = (*PROMPT_SETTINGS, "task", "source_template", "clean", "max_source_length")
 OPTIMIZER_SETTINGS = ("optimizer", "learning_rate", "muon_rate", "weight_decay")
 # An optax optimizer has its own schedule, so its updates are scaled only if the user sets one of these.
 CUSTOM_OPTIMIZER_DEFAULTS = {"schedule": "constant", "warmup_steps": 0}
@@ -336,10 +336,11 @@ def _check_pre_training(spec: RunSpec) -> None:
     if not (spec.train or spec.corpus):
         raise TransformerError("--objective span-corruption needs --train, with files of plain text.")
     unused = [flag(name) for name in ONLY_FOR_PAIRS if spec.override(name)]
-    unused += [f"--best-by {spec.best_by}"] * (spec.best_by not in ("auto", "loss"))
     unused += [name for each in (*spec.corpus, *parse_valid_sets(spec.valid)) for name in prompt_settings(each)]
     if unused:
-        raise TransformerError(f"--objective span-corruption reads plain text. Leave out {', '.join(unused)}.")
+        raise TransformerError(f"Pre-training cuts plain text by --max-length. Leave out {', '.join(unused)}.")
+    if spec.best_by not in ("auto", "loss") or spec.override("bleu_lines") or spec.override("bleu_tokenize"):
+        raise TransformerError("Pre-training validates only the loss. Leave out --best-by and the settings of BLEU.")
     if not (spec.init_from or spec.tokenizer) and (spec.vocab_size or 0) < MIN_VOCAB_SIZE + DEFAULT_SENTINELS:
         raise TransformerError(
             f"With its sentinels, --vocab-size must be at least {MIN_VOCAB_SIZE + DEFAULT_SENTINELS}."

@@ -63,7 +63,8 @@ def read_validation(spec: RunSpec, held_out: list[Pair], folder: Path) -> list[V
     texts = []
     if held_out:
         name = HELD_OUT_SET if spec.valid_sets else ""
-        texts.append(ValidationText(name, str(folder / record.HELD_OUT), held_out, spec.run_task))
+        counts = PairCounts(unit="text" if spec.pre_trains else "pair")
+        texts.append(ValidationText(name, str(folder / record.HELD_OUT), held_out, spec.run_task, pair_counts=counts))
     for each in spec.valid_sets:
         pair_counts = PairCounts()
         # A set with its own prompt may go in the other direction on purpose.
