@@ -70,7 +70,7 @@ class Line(NamedTuple):
         return [part if isinstance(part, str) else next(decoded) for part in self.parts]
 
     def passages(self, outputs: list[Output]) -> list[Passage | str]:
-        best = ((best.ids, best.token_log_probs) for (best, *_), _ in outputs)
+        best = ((hypotheses[0].ids, hypotheses[0].token_log_probs) for hypotheses, _ in outputs)
         parts = zip(self.parts, self.model_texts, strict=True)
         return [part if isinstance(part, str) else Passage(text, part.ids, *next(best)) for part, text in parts]
 

@@ -11,7 +11,13 @@ import msgspec
 from tokenizers import decoders
 
 from transformer.errors import TransformerError, first_line, import_extra
-from transformer.tokenizers.base import DEFAULT_SENTINELS, Tokenizer, WithLanguageTags, WithLanguageTokens
+from transformer.tokenizers.base import (
+    DEFAULT_SENTINELS,
+    Tokenizer,
+    WithLanguageTags,
+    WithLanguageTokens,
+    sentinel_name,
+)
 from transformer.tokenizers.bpe import BpeTokenizer
 from transformer.tokenizers.huggingface import (
     CONTROL_TOKENS,
@@ -128,7 +134,7 @@ class T5Tokenizer(FastTokenizer, WithLanguageTags):
         count = read_tokenizer_config(files).get("extra_ids", DEFAULT_SENTINELS)
         if rows is not None and len(pieces) + count > rows:
             count = 0  # transformers would give them ids that the model has no rows for.
-        sentinels = special_tokens((f"<extra_id_{number}>" for number in reversed(range(count))), len(pieces))
+        sentinels = special_tokens(map(sentinel_name, reversed(range(count))), len(pieces))
         control = [
             AddedToken(token, entry.piece, special=True)
             for token, entry in enumerate(proto.pieces)

@@ -343,7 +343,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 FINE_TUNING: dict[str, Any] = {"optimizer": "adamw", "weight_decay": 0.01, "epochs": 3}
-# Span corruption is noise enough.
+# Span corruption already adds noise, so pre-training adds no other.
 PRE_TRAINING: dict[str, Any] = {"label_smoothing": 0.0, "source_dropout": 0.0, "target_dropout": 0.0}
 # A preset's other values are for training from scratch, so fine-tuning ignores them.
 FINE_TUNING_TAKES_FROM_PRESET = ("batch_tokens", "muon_rate", "max_steps", "keep_latest")

@@ -157,15 +157,16 @@ def _statistics(spec: RunSpec, sample: list[tuple[int, Pair]]) -> CorpusStatisti
 
 
 def _train_tokenizer(spec: RunSpec, pairs: list[Pair], workers: int) -> Tokenizer:
+    if spec.pre_trains:
+        texts, size = [text for text, _ in pairs], (spec.vocab_size or 0) - DEFAULT_SENTINELS
+        return with_sentinels(train_bpe(texts, size, spec.max_han_piece, workers))
+
     def train(pairs: Sequence[Pair]) -> Tokenizer:
         return train_bpe([text for pair in pairs for text in pair], spec.vocab_size or 0, spec.max_han_piece, workers)
 
     def characters(pairs: Sequence[Pair]) -> int:
         return sum(len(text) for pair in pairs for text in pair)
 
-    if spec.pre_trains:
-        texts, size = [text for text, _ in pairs], (spec.vocab_size or 0) - DEFAULT_SENTINELS
-        return with_sentinels(train_bpe(texts, size, spec.max_han_piece, workers))
     tokenizer = train(pairs)
     limits_sources = set(spec.corpus_tasks) == {"translate"}
     fitting = pairs_that_fit(pairs, tokenizer, spec.max_length, limits_sources, workers)

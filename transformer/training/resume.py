@@ -139,7 +139,7 @@ def update_record(spec: RunSpec, fingerprints: Fingerprints, record: RunRecord) 
 
 def describe_inherited(requested: RunSpec, spec: RunSpec) -> list[str]:
     """Name the settings that the user once chose and has now left out. The preset's own values need no mention."""
-    values = preset_values(spec.preset or "tiny", bool(spec.init_from), spec.pre_trains)
+    values = preset_values(spec.preset or "tiny", fine_tuning=bool(spec.init_from), pre_training=spec.pre_trains)
     defaults, shown = RunSpec(**values, preset="tiny", objective=spec.objective).with_tasks(spec.corpus_tasks[:1]), []
     for name, value in spec.to_json().items():
         if value is False or getattr(spec, name) in (getattr(requested, name), getattr(defaults, name)):

@@ -95,7 +95,8 @@ class RunSpec(TrainSettings):
             raise TransformerError("With a loss of your own, leave out label_smoothing, which is a setting of ours.")
         has_data = overrides.get("train") or overrides.get("corpus") or pairs is not None
         preset = overrides.get("preset") or ("tiny" if has_data else "demo")
-        values = preset_values(preset, bool(overrides.get("init_from")), overrides.get("objective") == SPAN_CORRUPTION)
+        pre_training = overrides.get("objective") == SPAN_CORRUPTION
+        values = preset_values(preset, fine_tuning=bool(overrides.get("init_from")), pre_training=pre_training)
         if optimizer is not None:
             _check_custom_optimizer(optimizer, overrides)
             values = values | CUSTOM_OPTIMIZER_DEFAULTS
@@ -368,7 +369,9 @@ def _check_data(spec: RunSpec) -> None:
         raise TransformerError("--source-template needs --train.")
     if spec.patience and not (spec.valid_sets or spec.valid_split):
         raise TransformerError("--patience needs --valid or --valid-split.")
-    for corpus in () if spec.pre_trains else (*spec.corpora, *(each.corpus for each in spec.valid_sets)):
+    if spec.pre_trains:
+        return  # The other checks are for pairs.
+    for corpus in (*spec.corpora, *(each.corpus for each in spec.valid_sets)):
         names_target = spec.source_template and len(corpus.columns or ()) == 1
         if (
             corpus.columns is not None

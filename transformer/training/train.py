@@ -181,7 +181,8 @@ def _train(
         set_names = [data.text.name for data in run.validations]
         logger = None
         if hosts.is_main_host():
-            drawn = None if spec.pre_trains else "bleu" if spec.best_by == "loss" else score_name(spec.best_by)
+            metric = "bleu" if spec.best_by == "loss" else score_name(spec.best_by)
+            drawn = None if spec.pre_trains else metric
             logger = stack.enter_context(MetricsLogger(folder, last_logged_step, set_names, drawn, spec.callbacks))
         writer = stack.enter_context(contextlib.closing(checkpoints.CheckpointWriter(folder, spec.keep_latest, frozen)))
         loop = TrainLoop(run, state, progress, writer, logger, requests)
