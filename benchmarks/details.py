@@ -85,7 +85,7 @@ def report_flags(translate: Translate, lines: list[str]) -> None:
 
 def report_cost(name: str, work: Translate, rounds: int) -> None:
     passes = [partial(timed, partial(work, details=details)) for details in (True, False)]
-    results = passes[0]()[1]  # This compiles the programs of both.
+    results, _ = (each()[1] for each in passes)  # Each has programs of its own to compile.
     turns = in_turn(dict(zip(("with", "without"), passes, strict=True)), rounds)
     detailed, plain = ([seconds for seconds, _ in each] for each in turns.values())
     tokens = sum(each.output_tokens for each in results)
