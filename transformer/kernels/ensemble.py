@@ -7,20 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from transformer.kernels.accelerator.decoding import SinglePassLogits
-from transformer.kernels.cpu.decoding import StreamingTopK
-from transformer.kernels.logits import (
-    Candidates,
-    Columns,
-    Prediction,
-    StoredLogits,
-    TokenLists,
-    is_allowed,
-    top_tokens,
-    with_logits,
-)
+from transformer.kernels.cpu.decoding import StreamingTopK, mixture_top_k
+from transformer.kernels.logits import NO_TOKEN, Candidates, Columns, Prediction, StoredLogits, TokenLists, is_allowed
 
 RESCORED = 7  # This many more candidates are found in int8 than are asked for, before all get their exact scores.
 
@@ -45,32 +36,27 @@ class NativeAverage(NamedTuple):
     members: tuple[StreamingTopK, ...]
 
     def candidates(self, count: int, banned: TokenLists, requested: TokenLists, sum_rest: bool = False) -> Candidates:
-        rough = [_exponentials(member.logit_rows()) for member in self.members]
-        # The mean stays a probability, since logarithms of the whole vocabulary would take longer than the model.
-        mean = sum(exponentials / (len(rough) * total) for exponentials, total, _ in rough)
-        rest = with_logits(jnp.transpose(mean), jnp.hstack([banned, requested]), -jnp.inf)
-        probabilities, chosen = top_tokens(rest, count + RESCORED)
-        best, listed = chosen.shape[1], jnp.hstack([chosen, requested])
-        is_candidate = jnp.hstack([~jnp.isneginf(probabilities), is_allowed(requested, banned)])
+        first, biases = self.members[0], [member.bias for member in self.members]
+        rough = [member.centered_logits() for member in self.members]
+        best, excluded = min(count + RESCORED, first.packed.shape[0]), jnp.hstack([banned, requested])
+        chosen, log_normalizers, rest = mixture_top_k(first.library, rough, biases, first.live, excluded, best)
+        is_candidate = jnp.hstack([chosen != NO_TOKEN, is_allowed(requested, banned)])
+        listed = jnp.maximum(jnp.hstack([chosen, requested]), 0)
 
-        def exact(member: StreamingTopK, exponentials: Array, total: Array, highest: Array) -> Array:
-            logits = member.exact_logits(listed) - highest
-            change = jnp.exp(logits[:, :best]) - jnp.take_along_axis(exponentials, chosen, axis=1)
-            return logits - jnp.log(total + jnp.where(is_candidate[:, :best], change, 0).sum(axis=1, keepdims=True))
+        def exact(member: StreamingTopK, logits: Array, log_normalizer: Array) -> Array:
+            """The member's log-probabilities. Its normalizer is corrected for the tokens that are rescored."""
+            log_probs = member.exact_logits(listed) - member.mean_logit() - log_normalizer[:, None]
+            before = jnp.take_along_axis(logits, listed, axis=1) - log_normalizer[:, None]
+            before += 0 if member.bias is None else member.bias[listed]
+            change = jnp.where(is_candidate, jnp.exp(log_probs) - jnp.exp(before), 0)
+            return log_probs - jnp.log1p(change[:, :best].sum(axis=1, keepdims=True))
 
-        scores = log_mean([exact(member, *each) for member, each in zip(self.members, rough, strict=True)])
+        scores = log_mean([exact(*each) for each in zip(self.members, rough, log_normalizers, strict=True)])
         scores = jnp.where(is_candidate, scores, -jnp.inf)
         top, order = jax.lax.top_k(scores[:, :best], min(count, best))
-        tokens = jnp.hstack([jnp.take_along_axis(chosen, order, axis=1), requested])
-        rest_log_normalizer = jnp.log(jnp.maximum(rest, 0).sum(axis=0)) if sum_rest else None
+        tokens = jnp.hstack([jnp.take_along_axis(listed, order, axis=1), requested])
+        rest_log_normalizer = jnp.log(rest / len(rough)) if sum_rest else None
         return Candidates(tokens, jnp.hstack([top, scores[:, best:]]), jnp.zeros(len(tokens)), rest_log_normalizer)
 
     def logits(self) -> Columns:
         return log_mean([jax.nn.log_softmax(member.logit_rows()) for member in self.members]).T
-
-
-def _exponentials(logits: Float[Array, "rows vocab"]) -> tuple[Array, Array, Array]:
-    """exp(logits - highest), each row's sum of them, and its highest logit."""
-    highest = logits.max(axis=1, keepdims=True)
-    exponentials = jnp.exp(logits - highest)
-    return exponentials, exponentials.sum(axis=1, keepdims=True), highest

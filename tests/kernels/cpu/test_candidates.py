@@ -1,4 +1,4 @@
-"""The native output layer against StoredLogits, which has every logit."""
+"""The native output layer, of one model and of an ensemble, against StoredLogits, which has every logit."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from transformer.kernels.ensemble import averaged
 from transformer.kernels.logits import NO_TOKEN, StoredLogits
 
 # Candidates are rescored in float32, but the rest of a logsumexp is summed from int8 logits.
@@ -163,3 +164,42 @@ def test_whole_rows_of_logits_for_sampling(backend, random):
     case = random_case(random, *SMALL)
     prediction = backend.prediction(case.x, backend.convert_output_kernel(case.table), case.bias)
     np.testing.assert_allclose(prediction.logits().T, case.logits, atol=5 * LOGSUMEXP_TOLERANCE[backend.precision])
+
+
+@jax.jit(static_argnames=("backend", "count"))
+def _native_average(backend, members, live, count, banned, requested):
+    predictions = [backend.prediction(*member, live) for member in members]
+    return averaged(predictions).candidates(count, banned, requested, sum_rest=True)
+
+
+def native_average(backend, cases, live):
+    members = [(case.x, backend.convert_output_kernel(case.table), case.bias) for case in cases]
+    return jax.device_get(_native_average(backend, members, live, *cases[0][-3:]))
+
+
+@pytest.mark.parametrize("shape", [SHAPES[0], WORTH_EIGHT_THREADS], ids=str)
+def test_an_ensemble_chooses_by_the_mean_probability(backend, random, shape):
+    rows, width, vocab, count = shape
+    cases = [random_case(random, rows, width + extra, vocab, count) for extra in range(3)]
+    cases[1] = cases[1]._replace(bias=None)
+    log_mean = np.log(np.mean([np.exp(each.logits) / np.exp(each.logits).sum(1, keepdims=True) for each in cases], 0))
+    expected = jax.device_get(_plain(log_mean, *cases[0][-3:]))
+    found = native_average(backend.with_threads(3), cases, np.ones(rows, bool))
+    tolerance = 1.5 * LOGSUMEXP_TOLERANCE[backend.precision]
+    np.testing.assert_allclose(found.logits, expected.logits, atol=tolerance)
+    np.testing.assert_allclose(found.rest_log_normalizer, expected.rest_log_normalizer, atol=2 * tolerance)
+    filled = expected.logits > -np.inf
+    np.testing.assert_allclose(
+        np.take_along_axis(log_mean, found.tokens, axis=1)[filled], expected.logits[filled], atol=tolerance
+    )
+
+
+def test_an_ensemble_skips_dead_rows_and_shows_a_members_nan(backend, random):
+    cases = [random_case(random, *SMALL) for _ in range(2)]
+    live = np.ones(len(cases[0].x), bool)
+    clean = native_average(backend, cases, live)
+    live[0], cases[1].x[1, -1] = False, np.nan
+    found = native_average(backend, cases, live)
+    assert np.isneginf(found.logits[0, : cases[0].count]).all()
+    assert np.isnan(found.logits[1, : cases[0].count]).all()
+    np.testing.assert_array_equal(found.logits[2:], clean.logits[2:])

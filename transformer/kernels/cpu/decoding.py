@@ -6,7 +6,9 @@ A skipped row, or a query that sees no key, gets zeros.
 
 import ctypes
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -131,9 +133,36 @@ class StreamingTopK(NamedTuple):
         return logits if self.bias is None else logits + self.bias[tokens]
 
     def logit_rows(self) -> Float[Array, "rows vocab"]:
-        logits = matmul(self.library, self.rows, self.live, self.packed.centered)
-        logits = logits + (self.rows @ self.packed.mean)[:, None]
+        logits = self.centered_logits() + self.mean_logit()
         return logits if self.bias is None else logits + self.bias
+
+    def centered_logits(self) -> Float[Array, "rows vocab"]:
+        """The logits without the bias, and less `mean_logit`."""
+        return matmul(self.library, self.rows, self.live, self.packed.centered)
+
+    def mean_logit(self) -> Float[Array, "rows 1"]:
+        return (self.rows @ self.packed.mean)[:, None]
+
+
+def mixture_top_k(
+    library: Library,
+    logits: Sequence[Float[Array, "rows vocab"]],
+    biases: Sequence[Float[Array, " vocab"] | None],
+    live: Bool[Array, " rows"],
+    excluded: TokenLists,
+    count: int,
+) -> tuple[TokenLists, Float[Array, "members rows"], Float[Array, " rows"]]:
+    """Rank the tokens that aren't excluded by the sum of each member's softmax(logits + bias).
+
+    Returns the best `count` of them, each member's logsumexp, and the total of those sums.
+    """
+    results = (
+        jax.ShapeDtypeStruct((len(live), count), jnp.int32),
+        jax.ShapeDtypeStruct((len(logits), len(live)), jnp.float32),
+        jax.ShapeDtypeStruct((len(live),), jnp.float32),
+    )
+    members = [(each, _or_empty(bias)) for each, bias in zip(logits, biases, strict=True)]
+    return library.call("mixture", results, live, excluded, *itertools.chain(*members))
 
 
 def supports_head_width(head_width: int) -> bool:
@@ -187,10 +216,15 @@ def _scale(queries: Heads, scaled: bool) -> np.ndarray:
     return np.array([queries.shape[-1] ** -0.5 if scaled else 1], np.float32)
 
 
-def _heads_last(bias: Array | None) -> Any:
-    if bias is None:
-        return jnp.zeros(0, jnp.float32)  # An empty numpy array inside pmap crashes the compiler of jax 0.11.2.
-    return jnp.pad(jnp.moveaxis(bias, 0, -1), ((0, 0), (0, 0), (0, -len(bias) % HEADS_PER_VECTOR)))
+def _heads_last(bias: Array | None) -> Array:
+    if bias is not None:
+        bias = jnp.pad(jnp.moveaxis(bias, 0, -1), ((0, 0), (0, 0), (0, -len(bias) % HEADS_PER_VECTOR)))
+    return _or_empty(bias)
+
+
+def _or_empty(array: Array | None) -> Array:
+    # An empty numpy array inside pmap crashes the compiler of jax 0.11.2.
+    return jnp.zeros(0, jnp.float32) if array is None else array
 
 
 def _like(array: Array) -> jax.ShapeDtypeStruct:

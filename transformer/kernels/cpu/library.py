@@ -27,7 +27,7 @@ from transformer.terminal import note
 
 SOURCE = Path(__file__).with_name("source")
 KERNELS = (
-    *("matmul", "candidates", "paged_attention", "row_attention", "store"),
+    *("matmul", "candidates", "mixture", "paged_attention", "row_attention", "store"),
     *("attention_gradients", "gemm", "logsumexp"),
 )
 COMPILERS = ("c++", "g++", "clang++")

@@ -80,16 +80,19 @@ def _decoding_results(backend: NativeBackend) -> dict[str, tuple]:
     )
     sparse, mask = np.maximum(x - 2, 0), Mask(jnp.ones((1, 1, 11, 11), bool))
     best = backend.prediction(x, table, None).candidates(3, no_tokens, no_tokens)
+    logits, rows = x @ kernel.T, np.ones(len(x), bool)
+    mixed = decoding.mixture_top_k(backend.library, [logits, logits], [None, None], rows, no_tokens, 3)[0]
     empty, first = jnp.asarray(decoding.empty_pages(backend.attention_dtype, *keys.shape)), jnp.zeros(1, jnp.int32)
     key_pages, value_pages = (decoding.store(backend.library, empty, first, each) for each in (keys, values))
     paged_mask, live = PagedMask(first, mask.visible[0]), jnp.ones((1, 11), bool)
     cached = decoding.paged_attention(backend.library, live, queries, key_pages, value_pages, paged_mask, True)[0]
     attended = dot_product_attention(queries, keys, values, mask)[0]
     return {
-        "matmul": (backend.matmul(x, packed), x @ kernel.T),
+        "matmul": (backend.matmul(x, packed), logits),
         "sparse matmul": (backend.matmul(sparse, packed), sparse @ kernel.T),
-        "output layer": (best.logits[:, :3], -np.sort(-x @ kernel.T)[:, :3]),
-        "logsumexp": (best.log_normalizer, np.logaddexp.reduce(x @ kernel.T, axis=1)),
+        "output layer": (best.logits[:, :3], -np.sort(-logits)[:, :3]),
+        "logsumexp": (best.log_normalizer, np.logaddexp.reduce(logits, axis=1)),
+        "mixture": (mixed, np.argsort(-logits)[:, :3]),
         "attention": (backend.attention()(queries, keys, values, mask, True)[0], attended),
         "cache": (cached, attended),
     }

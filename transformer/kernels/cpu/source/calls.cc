@@ -5,6 +5,7 @@
 #include "logsumexp.h"
 #include "matmul.h"
 #include "matrices.h"
+#include "mixture.h"
 #include "packing.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -69,6 +70,23 @@ void call_candidates(const Call& call) {
       .logsumexp = call.out<float>(2),
   };
   call.holds_floats(WEIGHTS) ? layer.run<float>(call.threads) : layer.run<int32_t>(call.threads);
+}
+
+void call_mixture(const Call& call) {
+  enum { LIVE, EXCLUDED, LOGITS };
+  Mixture mixture{
+      .live = call.in<bool>(LIVE),
+      .rows = call.size(LOGITS, 0),
+      .vocab = call.size(LOGITS, 1),
+      .count = call.result(0).dimensions()[1],
+      .excluded = {call.in<int32_t>(EXCLUDED), call.size(EXCLUDED, 1)},
+      .tokens = call.out<int32_t>(0),
+      .logsumexp = call.out<float>(1),
+      .rest = call.out<float>(2),
+  };
+  for (size_t index = LOGITS; index < call.arguments.size(); index += 2)
+    mixture.logits.push_back(call.in<float>(index)), mixture.biases.push_back(call.in<float>(index + 1));
+  mixture.run(call.threads);
 }
 
 void call_paged_attention(const Call& call) {
@@ -199,6 +217,7 @@ extern "C" void transformer_pack(const Packing* packing, bool as_bytes) {
 
 EXPORT(matmul);
 EXPORT(candidates);
+EXPORT(mixture);
 EXPORT(paged_attention);
 EXPORT(row_attention);
 EXPORT(store);

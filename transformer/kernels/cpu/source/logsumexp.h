@@ -6,6 +6,27 @@
 
 #include "matrices.h"
 
+inline void add(const float* __restrict terms, float* __restrict sums, int64_t length) {
+  for (int64_t i = 0; i < length; i++) sums[i] += terms[i];
+}
+
+// Replaces a row of logits by weight · softmax(logits + bias), and returns the logsumexp. `bias` may be null.
+inline float to_softmax(float* row, const float* bias, float weight, int64_t vocab, int64_t stride) {
+  if (bias) add(bias, row, vocab);
+  std::fill(row + vocab, row + stride, -INFINITY);
+  Floats maxima = -INFINITY + Floats{}, totals = {};
+  for (int64_t i = 0; i < stride; i += LANES) maxima = maximum(maxima, load<Floats>(row + i));
+  const float highest = lane_maximum(maxima);
+  for (int64_t i = 0; i < stride; i += LANES) {
+    const Floats exponentials = exponential(load<Floats>(row + i) - highest);
+    store(row + i, exponentials);
+    totals += exponentials;
+  }
+  const float total = lane_sum(totals), scale = weight / total;
+  for (int64_t i = 0; i < stride; i += LANES) store(row + i, load<Floats>(row + i) * scale);
+  return highest + std::log(total);
+}
+
 // A token whose weight is 0 is skipped, and gets zeros.
 struct LogSumExp {
   GemmFunction gemm;
@@ -36,35 +57,15 @@ struct LogSumExp {
     const Lines rows{gathered.data(), count, width, width, false}, table{kernel, vocab, width, width, false};
     gemm(rows, table, {logits, stride}, threads);
     parallel_for(parts_for(threads, count, vocab), count, [&](int, int64_t first, int64_t stop) {
-      for (int64_t i = first; i < stop; i++) logsumexp[live[i]] = to_gradient(logits + i * stride, weights[live[i]]);
+      for (int64_t i = first; i < stop; i++)
+        logsumexp[live[i]] = to_softmax(logits + i * stride, bias, weights[live[i]], vocab, stride);
     });
     const Lines grad_logits{logits, count, vocab, stride, false};
     if (grad_kernel) gemm(grad_logits.transposed(), rows.transposed(), {grad_kernel, width, accumulate}, threads);
     gemm(grad_logits, table.transposed(), {gathered.data(), width}, threads);
     for (int64_t i = 0; i < count; i++) {
       std::copy_n(&gathered[i * width], width, grad_x + live[i] * width);
-      if (bias) add(logits + i * stride, grad_bias);
+      if (bias) add(logits + i * stride, grad_bias, vocab);
     }
-  }
-
-  // Replaces a token's logits by weight · softmax, and returns their logsumexp.
-  float to_gradient(float* row, float weight) const {
-    if (bias) add(bias, row);
-    std::fill(row + vocab, row + stride, -INFINITY);
-    Floats maxima = -INFINITY + Floats{}, totals = {};
-    for (int64_t i = 0; i < stride; i += LANES) maxima = maximum(maxima, load<Floats>(row + i));
-    const float highest = lane_maximum(maxima);
-    for (int64_t i = 0; i < stride; i += LANES) {
-      const Floats exponentials = exponential(load<Floats>(row + i) - highest);
-      store(row + i, exponentials);
-      totals += exponentials;
-    }
-    const float total = lane_sum(totals), scale = weight / total;
-    for (int64_t i = 0; i < stride; i += LANES) store(row + i, load<Floats>(row + i) * scale);
-    return highest + std::log(total);
-  }
-
-  void add(const float* __restrict terms, float* __restrict sums) const {
-    for (int64_t i = 0; i < vocab; i++) sums[i] += terms[i];
   }
 };
