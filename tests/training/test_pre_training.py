@@ -8,6 +8,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import transformer
+from tests.support import t5
 from tests.support.runs import SMALL, metrics, open_test_run, write_corpus, write_lines
 from transformer import TransformerError
 from transformer.data.batching import Position
@@ -91,6 +92,26 @@ def test_a_model_without_sentinels_is_refused(tmp_path, run_folder):
     settings = {"objective": "span-corruption", "init_from": run_folder, "out": tmp_path / "run"}
     with pytest.raises(TransformerError, match="needs sentinel tokens"):
         open_test_run(settings | {"train": write_lines(tmp_path / "a.txt", TEXTS)})
+
+
+def test_a_new_vocabulary_learns_from_the_whole_of_a_long_line(tmp_path):
+    line = " ".join([*TEXTS[:100], *["zucchini"] * 300])
+    tokenizer = opened(tmp_path, write_lines(tmp_path / "a.txt", [line])).model.tokenizer
+    assert len(tokenizer.encode_target(["a zucchini"])[0]) == len(tokenizer.encode_target(["a"])[0]) + 1
+
+
+@pytest.mark.parametrize(
+    ("chinese_lines", "settings", "is_extended"),
+    [(100, {}, True), (100, {"extend_vocabulary": False}, False), (1, {}, False)],
+)
+def test_a_t5_gets_tokens_for_text_that_it_would_mostly_lose(
+    tmp_path, chinese_lines, settings, is_extended
+):
+    text = write_lines(tmp_path / "a.txt", ["A cat sat."] * 200 + ["猫坐下了"] * chinese_lines)
+    settings = settings | {"objective": "span-corruption", "max_length": 12, "train": text, "out": tmp_path / "run"}
+    for _ in range(2):  # The second start reuses the first one's work.
+        run = open_test_run(settings | {"init_from": t5.write_folder(tmp_path)})
+        assert ("猫坐下了" in stored_texts(run)) == is_extended
 
 
 def test_each_epoch_hides_other_spans_and_the_seed_decides_which(tmp_path):
