@@ -268,6 +268,11 @@ def test_only_a_new_tiny_model_stores_a_length_penalty(begin, out, settings, alp
     assert json.loads((out / "config.json").read_text())["usage"]["options"].get("alpha") == alpha
 
 
+def test_a_moving_average_that_spans_most_of_the_run_is_named(begin):
+    assert "--ema 0.999 averages about 1,000 steps" in begin(ema=0.999, steps=400)[1]
+    assert "--ema" not in begin(ema=0.99, steps=400)[1]
+
+
 def test_a_preset_that_is_too_large_is_named(begin):
     assert "the preset base is too large for the data" in begin({}, preset="base")[1]
     assert "too large" not in begin()[1]

@@ -83,6 +83,11 @@ def plan_warnings(spec: RunSpec, plan: Plan, model: ModelConfig, store: TokenSto
         warnings.append("--columns is not used: of two aligned files, the first is the source.")
     if plan.warmup_steps >= plan.steps:
         warnings.append(f"the run ends during its {plan.warmup_steps:,} warm-up steps. See --warmup-steps.")
+    if spec.ema and (span := round(1 / (1 - spec.ema))) > plan.steps / 2:
+        warnings.append(
+            f"--ema {spec.ema} averages about {span:,} steps, and the run has {plan.steps:,}. Its early parameters "
+            "will spoil the average, so choose a lower value."
+        )
     if not spec.init_from and spec.preset != "demo" and size > MAX_PARAMS_PER_TOKEN * tokens:
         smaller = "more data" if spec.preset == "tiny" else "--preset tiny"
         warnings.append(
