@@ -104,9 +104,7 @@ def test_a_new_vocabulary_learns_from_the_whole_of_a_long_line(tmp_path):
     ("chinese_lines", "settings", "is_extended"),
     [(100, {}, True), (100, {"extend_vocabulary": False}, False), (1, {}, False)],
 )
-def test_a_t5_gets_tokens_for_text_that_it_would_mostly_lose(
-    tmp_path, chinese_lines, settings, is_extended
-):
+def test_a_t5_gets_tokens_for_text_that_it_would_mostly_lose(tmp_path, chinese_lines, settings, is_extended):
     text = write_lines(tmp_path / "a.txt", ["A cat sat."] * 200 + ["猫坐下了"] * chinese_lines)
     settings = settings | {"objective": "span-corruption", "max_length": 12, "train": text, "out": tmp_path / "run"}
     for _ in range(2):  # The second start reuses the first one's work.
