@@ -80,7 +80,7 @@ def _decoding_results(backend: NativeBackend) -> dict[str, tuple]:
     )
     sparse, mask = np.maximum(x - 2, 0), Mask(jnp.ones((1, 1, 11, 11), bool))
     best = backend.prediction(x, table, None).candidates(3, no_tokens, no_tokens)
-    logits, rows = x @ kernel.T, np.ones(len(x), bool)
+    logits, rows = x @ kernel.T, jnp.ones(len(x), bool)
     mixed = decoding.mixture_top_k(backend.library, [logits, logits], [None, None], rows, no_tokens, 3)[0]
     empty, first = jnp.asarray(decoding.empty_pages(backend.attention_dtype, *keys.shape)), jnp.zeros(1, jnp.int32)
     key_pages, value_pages = (decoding.store(backend.library, empty, first, each) for each in (keys, values))
