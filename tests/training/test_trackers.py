@@ -1,4 +1,4 @@
-"""Callbacks, and the trackers. The real wandb runs offline, and the real MLflow writes to a local folder."""
+"""Callbacks, and the trackers. The real wandb runs offline, and the real MLflow writes to a local file."""
 
 import json
 import sys
@@ -106,8 +106,8 @@ def wandb_records(path):
 def test_a_resumed_run_continues_in_wandb_and_mlflow(settings, tmp_path, monkeypatch, request):
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")  # The default is a database in the working folder.
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["train.py", "--train", "http://127.0.0.1/a.tsv?key=hunter2"])
     import mlflow
     import wandb
