@@ -108,8 +108,8 @@ class FineTuningSettings:
     """Parts that are not trained, such as encoder, embedding, cross_attention or 'decoder/layer_[0-2]'."""
     extend_vocabulary: bool | None = None
     """Add tokens for the characters that the training data has and the model's vocabulary lacks. By default, only a
-    T5 gets tokens: for the characters of its targets if the task is not translate, or if pre-training would lose
-    much."""
+    T5 gets tokens. In pre-training, it gets them if much of the text would be <unk>. In tasks other than translate,
+    it gets them for the characters of its targets."""
 
 
 @dataclass(frozen=True, kw_only=True)

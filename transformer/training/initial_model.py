@@ -36,7 +36,7 @@ SOURCE_CHARACTERS_SAMPLED = 1000  # Whole documents would fill the memory.
 # A tokenizer is trained again if more than this share of its text was in pairs that then prove too long.
 MAX_SKIPPED_SHARE = 0.01
 # Pre-training extends the vocabulary if a larger share of a sample's tokens is <unk>.
-MAX_UNKNOWN_SHARE, TEXTS_CHECKED = 0.005, 5000
+MAX_UNKNOWN_TOKEN_SHARE, TEXTS_CHECKED = 0.005, 5000
 # New embeddings get this share of the old ones' standard deviation. At 0, the new tokens couldn't be told apart.
 NEW_ROW_STD = 0.5
 ROWS_SAMPLED = 20_000
@@ -62,20 +62,18 @@ def initial_model(
     check_architecture(spec, model.config, str(spec.init_from))
     initial_checksum = checksum(model.params)
     reusable = earlier.model if earlier and earlier.checksum == initial_checksum else None
-    extends = spec.extend_vocabulary
+    sample = [] if reusable else _sample_pairs(spec, selection, STATISTICS_SAMPLE)
     if reusable:
         statistics = reusable.generation_config.source_habits
-        loses_much = spec.pre_trains and bool(reusable.generation_config.added_rows)
-    else:
-        sample = _sample_pairs(spec, selection, STATISTICS_SAMPLE)
-        if statistics := _statistics(spec, sample):
-            statistics += model.generation_config.source_habits or CorpusStatistics()
-        loses_much = spec.pre_trains and _loses_much(model.tokenizer, [text for _, (text, _) in sample])
+    elif statistics := _statistics(spec, sample):
+        statistics += model.generation_config.source_habits or CorpusStatistics()
     model = model.with_generation(source_habits=statistics, added_rows=())
     model = replace(model, config=replace(model.config, dropout=spec.dropout))
-    if extends is None and loses_much:
-        note_once("The vocabulary lacks many of the text's characters. --no-extend-vocabulary leaves them out.")
-        extends = True
+    extends = spec.extend_vocabulary
+    if extends is None and spec.pre_trains:
+        extends = bool(reusable.generation_config.added_rows) if reusable else _loses_much(model.tokenizer, sample)
+        if extends:
+            note_once("The vocabulary lacks many of the text's characters. --no-extend-vocabulary leaves them out.")
     if extends:
         model = _extend_vocabulary(model, spec, selection, prompts, reusable)
     return InitialModel(model, prompts, initial_checksum)
@@ -187,11 +185,12 @@ def _train_tokenizer(spec: RunSpec, pairs: list[Pair], workers: int) -> Tokenize
     return train(fitting) if fitting and skipped_much else tokenizer
 
 
-def _loses_much(tokenizer: Tokenizer, texts: list[str]) -> bool:
+def _loses_much(tokenizer: Tokenizer, sample: list[tuple[int, Pair]]) -> bool:
     if create_extension(tokenizer) is None:
         return False
-    encoded = tokenizer.encode_source(texts[:: len(texts) // TEXTS_CHECKED + 1])
-    return sum(ids.count(tokenizer.unknown_id or 0) for ids in encoded) > MAX_UNKNOWN_SHARE * sum(map(len, encoded))
+    encoded = tokenizer.encode_source([text for _, (text, _) in sample[:: len(sample) // TEXTS_CHECKED + 1]])
+    unknown = sum(token == tokenizer.unknown_id for ids in encoded for token in ids)
+    return unknown > MAX_UNKNOWN_TOKEN_SHARE * sum(map(len, encoded))
 
 
 def _extend_vocabulary(

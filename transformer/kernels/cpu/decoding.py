@@ -137,7 +137,7 @@ class StreamingTopK(NamedTuple):
         return logits if self.bias is None else logits + self.bias
 
     def centered_logits(self) -> Float[Array, "rows vocab"]:
-        """The logits without the bias, and less `mean_logit`."""
+        """The logits before the bias and `mean_logit` are added."""
         return matmul(self.library, self.rows, self.live, self.packed.centered)
 
     def mean_logit(self) -> Float[Array, "rows 1"]:
@@ -154,7 +154,7 @@ def mixture_top_k(
 ) -> tuple[TokenLists, Float[Array, "members rows"], Float[Array, " rows"]]:
     """Rank the tokens that aren't excluded by the sum of each member's softmax(logits + bias).
 
-    Returns the best `count` of them, each member's logsumexp, and the total of those sums.
+    Returns the best `count` of them, each member's logsumexp, and the total over all tokens that aren't excluded.
     """
     results = (
         jax.ShapeDtypeStruct((len(live), count), jnp.int32),
