@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 import transformer
 from tests.support import t5
-from tests.support.runs import SMALL, metrics, open_test_run, write_corpus, write_lines
+from tests.support.runs import SMALL, flags, metrics, open_test_run, write_corpus, write_lines
 from transformer import TransformerError
 from transformer.data.batching import Position
 from transformer.data.demo import demo_pairs
@@ -86,6 +86,13 @@ def test_columns_exclude_and_valid_split_apply_to_texts(tmp_path):
 def test_settings_that_only_suit_pairs_are_refused(settings, message):
     with pytest.raises(TransformerError, match=message):
         transformer.TrainConfig(**SETTINGS | {"out": "unused", "train": "a.txt"} | settings)
+
+
+def test_a_dry_run_counts_sequences_and_not_pairs(tmp_path, cli):
+    text = write_lines(tmp_path / "text.txt", TEXTS)
+    status, printed, _ = cli("train", *flags(SETTINGS | {"train": text, "out": tmp_path / "dry"}), "--dry-run")
+    assert status == 0
+    assert printed.split()[:2] == ["Sequences", str(len(opened(tmp_path, text).data.store))]
 
 
 def test_a_model_without_sentinels_is_refused(tmp_path, run_folder):

@@ -327,7 +327,7 @@ def test_a_split_holds_out_whole_sources(begin, out, tmp_path):
     assert "skipped 31 held out for validation" in stderr
     assert [tuple(json.loads(line).values()) for line in (out / "held_out.jsonl").open()] == held_out
     assert set(begin(train=tsv(tmp_path / "a.tsv", pairs[::-1]), valid_split=31)[0].validation.pairs) == set(held_out)
-    with pytest.raises(TransformerError, match="none of the 300 pairs"):
+    with pytest.raises(TransformerError, match="nothing to train on, since the corpus has only 300 examples"):
         begin(valid_split=300)
 
 

@@ -51,7 +51,7 @@ def dry_run(spec: RunSpec, settings: DryRunSettings) -> str:
 
     facts = {"target": settings.target, "pairs_kept": pairs, "steps": plan.steps, "steps_done": done, "epochs": epochs}
     rows = {
-        "Pairs kept": f"{pairs:,}",
+        "Sequences" if spec.pre_trains else "Pairs kept": f"{pairs:,}",
         "Steps": f"{plan.steps:,}" + (f", of which {done:,} are done" if done else ""),
         "Epochs": f"{epochs:,.1f}",
     } | _compiled_rows(compiled)

@@ -9,6 +9,7 @@ import numpy as np
 from transformer.data.corpus import Pair, in_chunks
 from transformer.errors import TransformerError
 from transformer.parallel.workers import map_in_workers
+from transformer.terminal import plural
 from transformer.text.normalize import CorpusStatistics, Normalizer
 
 _DEFAULT_NORMALIZER = Normalizer(CorpusStatistics())
@@ -34,7 +35,8 @@ def hold_out(read: Callable[[], Iterable[Pair]], count: int, both_sides: bool, w
     keys = np.concatenate(list(map_in_workers(functools.partial(pair_keys, sides=sides), in_chunks(read()), workers)))
     if count >= len(keys):
         raise TransformerError(
-            f"--valid-split {count} would leave none of the {len(keys):,} pairs to train on. Lower it, or give --valid."
+            f"--valid-split {count} would leave nothing to train on, since the corpus has only "
+            f"{plural(len(keys), 'example')}. Lower it, or give --valid."
         )
     group_of_pair = _connected_groups(keys) if both_sides else keys[:, 0]
     groups, sizes = np.unique(group_of_pair, return_counts=True)
@@ -44,9 +46,10 @@ def hold_out(read: Callable[[], Iterable[Pair]], count: int, both_sides: bool, w
         if size <= room:
             chosen[group], room = [], room - size
     if not chosen:
+        shared = "source or target" if both_sides else "source"
         raise TransformerError(
-            f"--valid-split {count} is too small. Pairs with the same {'source or target' if both_sides else 'source'} "
-            "are held out together, and each such group has more pairs than that."
+            f"--valid-split {count} is too small. Examples that share a {shared} are held out together, and each such "
+            "group is larger than that."
         )
     for pair, group in zip(read(), map(int, group_of_pair), strict=False):
         if group in chosen:
