@@ -1,4 +1,8 @@
-"""An ensemble's prediction: the mean of its members' probabilities."""
+"""An ensemble's prediction: the mean of its members' probabilities.
+
+Its logits are the log of that mean, plus the mean of the members' log normalizers. The probabilities don't depend on
+that offset, but the repetition penalty does, and must be as strong as it is for a member.
+"""
 
 import functools
 import math
@@ -20,10 +24,15 @@ def averaged(predictions: Sequence[Any]) -> Prediction:
     if len(predictions) == 1:
         return predictions[0]
     if isinstance(predictions[0], SinglePassLogits):
-        return SinglePassLogits(log_mean([jax.nn.log_softmax(each.rows) for each in predictions]))
+        return SinglePassLogits(mixed_logits([each.rows for each in predictions], axis=-1))
     if all(isinstance(each, StreamingTopK) for each in predictions):
         return NativeAverage(tuple(predictions))
-    return StoredLogits(log_mean([jax.nn.log_softmax(each.logits(), axis=0) for each in predictions]))
+    return StoredLogits(mixed_logits([each.logits() for each in predictions], axis=0))
+
+
+def mixed_logits(logits: Sequence[Array], axis: int) -> Array:
+    normalizers = [jax.nn.logsumexp(each, axis=axis, keepdims=True) for each in logits]
+    return log_mean(list(map(jnp.subtract, logits, normalizers))) + sum(normalizers) / len(logits)
 
 
 def log_mean(log_probs: Sequence[Array]) -> Array:
@@ -43,20 +52,23 @@ class NativeAverage(NamedTuple):
         is_candidate = jnp.hstack([chosen != NO_TOKEN, is_allowed(requested, banned)])
         listed = jnp.maximum(jnp.hstack([chosen, requested]), 0)
 
-        def exact(member: StreamingTopK, logits: Array, log_normalizer: Array) -> Array:
-            """The member's log-probabilities. Its normalizer is corrected for the tokens that are rescored."""
-            log_probs = member.exact_logits(listed) - member.mean_logit() - log_normalizer[:, None]
-            before = jnp.take_along_axis(logits, listed, axis=1) - log_normalizer[:, None]
+        def exact(member: StreamingTopK, logits: Array, rough_normalizer: Array) -> tuple[Array, Array]:
+            """The member's log-probabilities, and its log normalizer, which is corrected for the rescored tokens."""
+            log_normalizer = member.mean_logit() + rough_normalizer[:, None]
+            log_probs = member.exact_logits(listed) - log_normalizer
+            before = jnp.take_along_axis(logits, listed, axis=1) - rough_normalizer[:, None]
             before += 0 if member.bias is None else member.bias[listed]
             change = jnp.where(is_candidate, jnp.exp(log_probs) - jnp.exp(before), 0)
-            return log_probs - jnp.log1p(change[:, :best].sum(axis=1, keepdims=True))
+            correction = jnp.log1p(change[:, :best].sum(axis=1, keepdims=True))
+            return log_probs - correction, (log_normalizer + correction)[:, 0]
 
-        scores = log_mean([exact(*each) for each in zip(self.members, rough, log_normalizers, strict=True)])
-        scores = jnp.where(is_candidate, scores, -jnp.inf)
+        log_probs, normalizers = zip(*map(exact, self.members, rough, log_normalizers), strict=True)
+        offset = jnp.stack(normalizers).mean(axis=0)
+        scores = jnp.where(is_candidate, log_mean(log_probs) + offset[:, None], -jnp.inf)
         top, order = jax.lax.top_k(scores[:, :best], min(count, best))
         tokens = jnp.hstack([jnp.take_along_axis(listed, order, axis=1), requested])
-        rest_log_normalizer = jnp.log(rest / len(rough)) if sum_rest else None
-        return Candidates(tokens, jnp.hstack([top, scores[:, best:]]), jnp.zeros(len(tokens)), rest_log_normalizer)
+        rest_log_normalizer = jnp.log(rest / len(rough)) + offset if sum_rest else None
+        return Candidates(tokens, jnp.hstack([top, scores[:, best:]]), offset, rest_log_normalizer)
 
     def logits(self) -> Columns:
-        return log_mean([jax.nn.log_softmax(member.logit_rows()) for member in self.members]).T
+        return mixed_logits([member.logit_rows() for member in self.members], axis=-1).T

@@ -183,14 +183,16 @@ def test_an_ensemble_chooses_by_the_mean_probability(backend, random, shape):
     cases = [random_case(random, rows, width + extra, vocab, count) for extra in range(3)]
     cases[1] = cases[1]._replace(bias=None)
     log_mean = np.log(np.mean([np.exp(each.logits) / np.exp(each.logits).sum(1, keepdims=True) for each in cases], 0))
-    expected = jax.device_get(_plain(log_mean, *cases[0][-3:]))
+    logits = log_mean + np.mean([np.log(np.exp(each.logits).sum(1, keepdims=True)) for each in cases], 0)
+    expected = jax.device_get(_plain(logits, *cases[0][-3:]))
     found = native_average(backend.with_threads(3), cases, np.ones(rows, bool))
     tolerance = 1.5 * LOGSUMEXP_TOLERANCE[backend.precision]
     np.testing.assert_allclose(found.logits, expected.logits, atol=tolerance)
+    np.testing.assert_allclose(found.log_normalizer, expected.log_normalizer, atol=tolerance)
     np.testing.assert_allclose(found.rest_log_normalizer, expected.rest_log_normalizer, atol=2 * tolerance)
     filled = expected.logits > -np.inf
     np.testing.assert_allclose(
-        np.take_along_axis(log_mean, found.tokens, axis=1)[filled], expected.logits[filled], atol=tolerance
+        np.take_along_axis(logits, found.tokens, axis=1)[filled], expected.logits[filled], atol=tolerance
     )
 
 
