@@ -41,6 +41,9 @@ def load(
     selected = local_devices(devices)
     if not (names := list(model) if isinstance(model, list | tuple) else [model]):
         raise TransformerError("The list of models is empty.")
+    for name in names:
+        if not isinstance(name, str | os.PathLike):
+            raise TransformerError(f"load takes each model's folder or name, and not {type(name).__name__}.")
     members = [(str(name), open_model(name, checkpoint)) for name in names]  # type: ignore[arg-type]
     return Ensemble(members, precision, selected) if members[1:] else Translator(members[0][1], precision, selected)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import transformer
-from tests.support.engines import LENGTHS, decode, device_model, uncached_log_probs
+from tests.support.engines import LENGTHS, best_ids, decode, device_model, uncached_log_probs
 from tests.support.hardware import AVX2, GPU
 from tests.support.models import MODERN, SHALLOW, random_params, sentences
 from tests.support.runs import ROOT, SOURCES, TARGETS, write_lines
@@ -57,6 +57,25 @@ def test_a_model_with_itself_is_that_model(cli, run_folder, model, tmp_path):
     assert twice.score(SOURCES[:3], TARGETS[:3]) == pytest.approx(model.score(SOURCES[:3], TARGETS[:3]), abs=1e-4)
     with pytest.raises(TransformerError, match="needs one model"):
         twice.save(tmp_path / "saved")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("hardware", "options"), [(AVX2, {}), (GPU, {}), (NATIVE, {}), (NATIVE, {"sample": True})], ids=str
+)
+def test_a_repetition_penalty_is_as_strong_as_for_a_member(hardware, options):
+    member, special = device_model(SHALLOW, hardware=hardware), SpecialTokens(SHALLOW.start_id, SHALLOW.end_id)
+
+    def outputs(model):
+        engine = Engine(model, special)
+        return best_ids(decode(engine, sentences(SHALLOW, LENGTHS[:8]), repetition_penalty=2.5, **options))
+
+    assert outputs(DeviceEnsemble([member, member])) == outputs(member)
+
+
+def test_a_list_of_loaded_models_is_refused(model):
+    with pytest.raises(TransformerError, match="folder or name, and not Translator"):
+        transformer.load([model, model])
 
 
 def test_members_must_share_a_vocabulary(run_folder):

@@ -4,6 +4,7 @@ import gzip
 import json
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from jax.flatten_util import ravel_pytree
 
@@ -12,6 +13,7 @@ from tests.support import t5
 from tests.support.runs import SMALL, flags, metrics, open_test_run, write_corpus, write_lines
 from transformer import TransformerError
 from transformer.data.batching import Position
+from transformer.data.corpus import TextCorpus
 from transformer.data.demo import demo_pairs
 from transformer.kernels.backend import XlaBackend
 from transformer.kernels.hardware import Hardware
@@ -59,6 +61,40 @@ def test_a_folder_of_records_like_c4s_gives_its_texts_and_its_validation_split(t
     run = opened(tmp_path, folder)
     assert stored_texts(run) == " ".join(TEXTS[:40])
     assert [text for text, _ in run.validation.pairs] == TEXTS[40:60]
+
+
+@pytest.mark.parametrize("name", ["books.txt", "books.jsonl", "books.parquet"])
+def test_a_document_may_be_far_longer_than_a_sentences_limit(tmp_path, name):
+    def read(text):
+        if name.endswith("parquet"):
+            pyarrow.parquet.write_table(pyarrow.table({"text": [text]}), tmp_path / name)
+        else:
+            write_lines(tmp_path / name, [text if name.endswith("txt") else json.dumps({"text": text})])
+        return list(TextCorpus(str(tmp_path / name)).read().rows)
+
+    book = "word " * 50_000
+    assert read(book) == [(book, "")]
+    with pytest.raises(TransformerError, match="limit of 2,000,000 characters"):
+        read(book * 9)
+
+
+TMX_UNIT = '<tu><tuv xml:lang="en"><seg>A cat.</seg></tuv><tuv xml:lang="de"><seg>Eine Katze.</seg></tuv></tu>'
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [
+        ("a.tsv", ["src\ttrg", "A cat.\tEine Katze."]),
+        ("a.jsonl", ['{"source": "A cat.", "target": "Eine Katze."}']),
+        ("a.po", ['msgid "A cat."', 'msgstr "Eine Katze."']),
+        ("a.tmx", [f"<tmx><body>{TMX_UNIT}</body></tmx>"]),
+    ],
+)
+def test_no_side_of_a_file_of_pairs_is_left_out_silently(tmp_path, name, lines):
+    path = str(write_lines(tmp_path / name, lines))
+    with pytest.raises(TransformerError, match="Choose one or more with --columns"):
+        TextCorpus(path).read()
+    assert list(TextCorpus(path, columns=(1, 2)).read().rows) == [("A cat.", ""), ("Eine Katze.", "")]
 
 
 def test_columns_exclude_and_valid_split_apply_to_texts(tmp_path):

@@ -171,7 +171,10 @@ class _StoreOnce(argparse.Action):
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, name: str | None = None) -> None:
         if self.dest in namespace:
-            raise TransformerError(f"{name} is given twice. List all its values after one {name}.")
+            advice = f"List all its values after one {name}." if isinstance(values, list) else "It takes one value."
+            if self.dest == "model" and "ensemble" in parser.flags:
+                advice += " To decode with several models, give the others after --ensemble."
+            raise TransformerError(f"{name} is given twice. {advice}")
         setattr(namespace, self.dest, None if values == [None] else values)
 
 

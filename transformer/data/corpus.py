@@ -118,7 +118,8 @@ class TextCorpus(Corpus, frozen=True):
 
     def read_shard(self, shard: Shard, columns: Sequence[str] | None = None, whole_records: bool = False) -> Table:
         columns = columns or list(map(str, self.columns or ())) or None
-        table = read_sources(InputFile(shard[0], self.encoding), columns, 1, ReadOptions(plain_text=True))
+        options = ReadOptions(plain_text=True)
+        table = read_sources(InputFile(shard[0], self.encoding, line_limit=options.text_limit), columns, 1, options)
         return replace(table, rows=((text, "") for row in table.rows for text in row), record=None)
 
 

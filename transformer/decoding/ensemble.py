@@ -49,12 +49,18 @@ class Ensemble(Translator):
 
 def _check_compatible(first: StoredModel, other: StoredModel, refusal: str) -> None:
     if first.tokenizer.identity() != other.tokenizer.identity():
-        raise TransformerError(f"{refusal}: their vocabularies differ. Train it with --tokenizer and the first model.")
+        raise TransformerError(
+            f"{refusal}: their vocabularies differ. To share one, give a member's folder as --tokenizer when you train "
+            "the other."
+        )
     check_same_ids(first.config, other.config, f"{refusal}: it")
     if stored_prompt(first).prefix != stored_prompt(other).prefix:
         raise TransformerError(f"{refusal}: they were trained with different prefixes.")
     if max_tokens(other.config) < max_tokens(first.config):
-        raise TransformerError(f"{refusal}: it reads at most {max_tokens(other.config):,} tokens. Name it first.")
+        raise TransformerError(
+            f"{refusal}: it reads at most {max_tokens(other.config):,} tokens. Name it first, so that the ensemble "
+            "takes its limits and generation settings."
+        )
 
 
 def _needs_one_model(what: str) -> TransformerError:

@@ -159,7 +159,7 @@ def select_fields(
             break
         blanks += 1
     all_records = itertools.chain(itertools.repeat((path, {}), blanks), head, records)
-    return field_table(all_records, *choose_fields(head, path, columns, count, options))
+    return field_table(all_records, *choose_fields(head, path, columns, count, options), options)
 
 
 def choose_fields(
@@ -181,14 +181,16 @@ def choose_fields(
     return chosen, chooser.warnings(chosen)
 
 
-def field_table(records: Iterator[Record], chosen: Sequence[Column], warnings: list[str]) -> Table:
+def field_table(
+    records: Iterator[Record], chosen: Sequence[Column], warnings: list[str], options: ReadOptions
+) -> Table:
     skipped: Counter[str] = Counter()
     blank, last = ("",) * len(chosen), dict[str, Any]()
 
     def rows() -> Iterator[tuple[str, ...]]:
         nonlocal last
         for where, last in records:
-            texts = _field_texts(where, last, chosen) if last else blank
+            texts = _field_texts(where, last, chosen, options.text_limit) if last else blank
             if last and not any(map(str.strip, texts)):
                 skipped["with no text in the chosen fields"] += 1
             yield texts
@@ -213,13 +215,13 @@ def _nested(record: dict[str, Any], where: str) -> dict[str, Any] | None:
     return nested if isinstance(nested, dict) else chat_fields(record, where)
 
 
-def _field_texts(where: str, record: dict[str, Any], chosen: Sequence[Column]) -> tuple[str, ...]:
+def _field_texts(where: str, record: dict[str, Any], chosen: Sequence[Column], limit: int) -> tuple[str, ...]:
     fields, texts = all_fields(record, where), []
     for name, _, build in chosen:
         text = build(fields, where) if build else fields.get(name, ())
         if text is not None and not isinstance(text, str):
             raise TransformerError(f"{where}: has no text field '{excerpt(name)}'.")
-        texts.append(check_text(text or "", where))
+        texts.append(check_text(text or "", where, limit))
     return tuple(texts)
 
 

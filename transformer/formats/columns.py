@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from transformer.errors import TransformerError
+from transformer.formats.lines import MAX_LINE_CHARACTERS, MAX_PLAIN_TEXT_CHARACTERS
 from transformer.formats.names import (
     are_sentences,
     find_name,
@@ -51,6 +52,10 @@ class ReadOptions:
     """Whether the texts are for pre-training. No column is then a source, so the first has no precedence."""
 
     @property
+    def text_limit(self) -> int:
+        return MAX_PLAIN_TEXT_CHARACTERS if self.plain_text else MAX_LINE_CHARACTERS
+
+    @property
     def explicit_template(self) -> Template | None:
         return None if self.template_is_stored else self.template
 
@@ -78,11 +83,15 @@ def are_numbers(columns: Sequence[str]) -> bool:
     return all(column.isdecimal() for column in columns)
 
 
-def choose_columns(columns: Sequence[str] | None, available: Sequence[str], count: int, path: str) -> tuple[str, ...]:
+def choose_columns(
+    columns: Sequence[str] | None, available: Sequence[str], count: int, path: str, options: ReadOptions = NO_OPTIONS
+) -> tuple[str, ...]:
     """Resolve --columns, which holds names or numbers. Without it, the file must have no more than two columns."""
     if columns is None:
-        if len(available) < count or len(available) > 2:
-            raise TransformerError(f"{path}: its text fields are {excerpts(available)}. Choose {count} with --columns.")
+        most, wanted = (1, "one or more") if options.plain_text else (2, count)
+        if not count <= len(available) <= most:
+            found = f"its text fields are {excerpts(available)}"
+            raise TransformerError(f"{path}: {found}. Choose {wanted} with --columns.")
         return tuple(available[:count])
     selected = []
     for column in columns:
@@ -222,7 +231,8 @@ class ColumnChooser:
         sources, others = [name for name in texts if role(name) > 0], [name for name in texts if role(name) <= 0]
         # Other prose beside the source, such as a title, may need translating too. A data set's target doesn't.
         is_data_set = any(role(name) < -1 for name in self._sample) or self._options.task == "summarize"
-        if len(sources) == 1 and (is_data_set or all(all(map(is_single_word, self._sample[name])) for name in others)):
+        ignores_others = is_data_set and not self._options.plain_text
+        if len(sources) == 1 and (ignores_others or all(all(map(is_single_word, self._sample[n])) for n in others)):
             return sources[0]
         advice = "Choose one or more with --columns"
         advice += "." if self._options.plain_text else ", or join them with --source-template."

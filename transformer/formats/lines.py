@@ -24,6 +24,7 @@ from transformer.terminal import error_excerpt, escape, excerpts, without_secret
 STDIN = "-"
 BOM = "\ufeff"
 MAX_LINE_CHARACTERS = 100_000
+MAX_PLAIN_TEXT_CHARACTERS = 2_000_000  # For pre-training, a line or a field often holds a whole document.
 # These limit the formats that are held in memory, since a small compressed file may hold gigabytes.
 MAX_DOCUMENT_CHARACTERS, MAX_DOCUMENT_LINES = 32_000_000, 1_000_000
 BLOCK_BYTES = 16_384
@@ -54,6 +55,7 @@ class InputFile:
     path: str
     encoding: str | None = None
     is_utf8: bool = True  # It is known once reading has begun.
+    line_limit: int = MAX_LINE_CHARACTERS
 
     @property
     def name(self) -> str:
@@ -128,7 +130,7 @@ class InputFile:
         for chunk in self.read_chunks():
             complete, newline, rest = (rest + chunk).rpartition("\n")
             yield from io.StringIO(complete + newline, newline="\n")
-            if len(rest) > MAX_LINE_CHARACTERS + len(BOM + "\r"):
+            if len(rest) > self.line_limit + len(BOM + "\r"):
                 yield rest
                 rest = ""
         if rest:
@@ -162,8 +164,8 @@ class InputFile:
             line = raw_line.rstrip("\r\n").removeprefix(BOM) if number == 1 else raw_line.rstrip("\r\n")
             if number == 1 and "\r" in line and not raw_line.endswith("\n"):
                 raise cr_only_error(self.name)
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise too_long_error(f"{self.name}, line {number}")
+            if len(line) > self.line_limit:
+                raise too_long_error(f"{self.name}, line {number}", self.line_limit)
             yield line
         if number == 1 and "\r" in line:  # An editor may have added a final LF to a file of CR lines.
             raise cr_only_error(self.name)
@@ -218,12 +220,12 @@ def check_texts(texts: Sequence[Any], what: str, first_number: int = 1) -> None:
         check_text(text, f"{what} {number}")
 
 
-def check_text(text: object, where: str) -> str:
+def check_text(text: object, where: str, limit: int = MAX_LINE_CHARACTERS) -> str:
     """Check text from a record or a Python caller as a file's line is checked. `where` begins any error message."""
     if not isinstance(text, str):
         raise TransformerError(f"{where} is {type(text).__name__}, not text.")
-    if len(text) > MAX_LINE_CHARACTERS:
-        raise too_long_error(where)
+    if len(text) > limit:
+        raise too_long_error(where, limit)
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -231,8 +233,8 @@ def check_text(text: object, where: str) -> str:
     return text
 
 
-def too_long_error(where: str) -> TransformerError:
-    return TransformerError(f"{where}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters.")
+def too_long_error(where: str, limit: int = MAX_LINE_CHARACTERS) -> TransformerError:
+    return TransformerError(f"{where}: longer than the limit of {limit:,} characters.")
 
 
 def cr_only_error(name: str) -> TransformerError:

@@ -36,7 +36,7 @@ def read_parquet(
     needed = {name for column in chosen for name in column.fields}
     if head and not needed <= head[0][1].keys():
         needed |= {"translation", "system", *CHAT_FIELDS}  # The chosen texts are nested in one of these.
-    return field_table(parquet_records(file, None if options.whole_records else needed), chosen, warnings)
+    return field_table(parquet_records(file, None if options.whole_records else needed), chosen, warnings, options)
 
 
 def parquet_records(file: InputFile, names: Collection[str] | None = None, batch_size: int = 4096) -> Iterator[Record]:

@@ -49,7 +49,7 @@ def read_po(file: InputFile, columns: Sequence[str] | None, count: int, options:
     file = _with_declared_encoding(file)
     catalog = _parse(file, file.read_text())
     columns = columns and [_field_for_column(column, catalog, file.name) for column in columns]
-    names = choose_columns(columns, FIELDS, count, file.name)
+    names = choose_columns(columns, FIELDS, count, file.name, options)
     forms = _forms_to_read(catalog)
     skipped: Counter[str] = Counter()
 

@@ -51,13 +51,13 @@ class Unit:
 
 def read_tmx(file: InputFile, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS) -> Table:
     options.refuse_template(file.name, Tmx.name)
-    return _select_languages(_tmx_units(file), file.name, columns, count)
+    return _select_languages(_tmx_units(file), file.name, columns, count, options)
 
 
 def read_xliff(file: InputFile, columns: Sequence[str] | None, count: int, options: ReadOptions = NO_OPTIONS) -> Table:
     options.refuse_template(file.name, Xliff.name)
     columns = columns and [XLIFF_COLUMNS.get(normalize_name(column), column) for column in columns]
-    return _select_languages(_xliff_units(file), file.name, columns, count)
+    return _select_languages(_xliff_units(file), file.name, columns, count, options)
 
 
 class Tmx(Format):
@@ -112,13 +112,15 @@ def _xliff_language(unit: Element, side: Element | None, attributes: Sequence[st
     return normalize_name(own_tag or next(filter(None, declared), ""))
 
 
-def _select_languages(units: Iterator[Unit], path: str, columns: Sequence[str] | None, count: int) -> Table:
+def _select_languages(
+    units: Iterator[Unit], path: str, columns: Sequence[str] | None, count: int, options: ReadOptions
+) -> Table:
     head = next(chunked_by_size(units, _weight, HEAD_UNITS), [])
     if not head:
         return Table(None, iter([]))
     available = _available_languages(head)
     if columns is None:
-        languages = choose_columns(None, available, count, path)
+        languages = choose_columns(None, available, count, path, options)
     else:
         languages = tuple(
             choose_columns([name], available, 1, path)[0] if name.isdecimal() else normalize_name(name)
