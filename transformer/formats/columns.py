@@ -86,7 +86,10 @@ def are_numbers(columns: Sequence[str]) -> bool:
 def choose_columns(
     columns: Sequence[str] | None, available: Sequence[str], count: int, path: str, options: ReadOptions = NO_OPTIONS
 ) -> tuple[str, ...]:
-    """Resolve --columns, which holds names or numbers. Without it, the file must have no more than two columns."""
+    """Resolve --columns, which holds names or numbers.
+
+    Without it, the file must have no more than two columns, and only one for pre-training.
+    """
     if columns is None:
         most, wanted = (1, "one or more") if options.plain_text else (2, count)
         if not count <= len(available) <= most:
@@ -231,8 +234,9 @@ class ColumnChooser:
         sources, others = [name for name in texts if role(name) > 0], [name for name in texts if role(name) <= 0]
         # Other prose beside the source, such as a title, may need translating too. A data set's target doesn't.
         is_data_set = any(role(name) < -1 for name in self._sample) or self._options.task == "summarize"
-        ignores_others = is_data_set and not self._options.plain_text
-        if len(sources) == 1 and (ignores_others or all(all(map(is_single_word, self._sample[n])) for n in others)):
+        skips_target = is_data_set and not self._options.plain_text  # For pre-training, a target is text too.
+        has_other_prose = not all(is_single_word(text) for name in others for text in self._sample[name])
+        if len(sources) == 1 and (skips_target or not has_other_prose):
             return sources[0]
         advice = "Choose one or more with --columns"
         advice += "." if self._options.plain_text else ", or join them with --source-template."
