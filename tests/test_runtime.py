@@ -35,6 +35,9 @@ level, hook, *_ = tuned = host()
 assert level > logging.CRITICAL and hook is not before[1]
 transformer.tune_process()
 assert host() == tuned
+
+async def abandoned_write(): ...
+abandoned_write()
 """
 
 
@@ -45,3 +48,4 @@ def test_only_tune_process_changes_the_host_and_one_device_leaves_room_for_two(t
     command = [sys.executable, "-c", PROGRAM, tmp_path / "saved"]
     child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, encoding="utf-8")
     assert child.returncode == 0, child.stderr
+    assert "never awaited" not in child.stderr

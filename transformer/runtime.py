@@ -97,7 +97,8 @@ def _silence_libraries() -> None:
         logging.getLogger(orbax_logger).setLevel(logging.CRITICAL + 1)
     logging.getLogger("sacrebleu").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # That only slows the next start.
-    # When one read fails, orbax closes its event loop, and each read still under way would print a traceback.
+    # After a failed save or an interrupted read, orbax closes its event loop, and each unfinished task would complain.
+    warnings.filterwarnings("ignore", "coroutine .* was never awaited")
     previous_hook = sys.unraisablehook
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else previous_hook(event)
 

@@ -1,13 +1,16 @@
+import asyncio
 import contextlib
 import errno
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from transformer import TransformerError
 from transformer.storage import checkpoints
-from transformer.storage.checkpoints import CheckpointWriter, read_item
+from transformer.storage.arrays import Padded
+from transformer.storage.checkpoints import CheckpointWriter, read_item, restore_latest
 from transformer.storage.models import average, read_run
 
 
@@ -76,3 +79,25 @@ def test_a_damaged_step_that_was_asked_for_by_number_is_the_only_one_blamed(run_
     with pytest.raises(TransformerError, match="checkpoints/240 is damaged"):
         read_run(folder, 240)
     assert "Trying the next" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("victim", ["ocdbt*/d/*", "d/*", "manifest.ocdbt"])
+@pytest.mark.parametrize("to_array", [np.asarray, jnp.asarray])
+def test_a_failed_read_leaves_no_other_read_under_way(tmp_path, monkeypatch, victim, to_array):
+    """A read that outlives its event loop prints a traceback, at a moment that the garbage collector chooses."""
+    weights = np.random.default_rng(0).random((40, 32, 32), np.float32)
+    params = {f"weight_{index}": to_array(weight) for index, weight in enumerate(weights)}
+    with contextlib.closing(CheckpointWriter(tmp_path, keep_latest=1)) as writer:
+        writer.save(1, {"params": params}, {})
+    for path in (tmp_path / "checkpoints/1/params").glob(victim):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+    abandoned, close = [], asyncio.SelectorEventLoop.close
+    monkeypatch.setattr(checkpoints, "SECONDS_BEFORE_RETRY", 0)
+    monkeypatch.setattr(
+        asyncio.SelectorEventLoop, "close", lambda loop: abandoned.append(len(asyncio.all_tasks(loop))) or close(loop)
+    )
+    target = {name: jnp.asarray(weight) for name, weight in params.items()}
+    with pytest.raises(TransformerError, match="no intact checkpoint"):
+        restore_latest(tmp_path, {"params": Padded(target, target)})
+    assert set(abandoned) == {0}

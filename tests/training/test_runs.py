@@ -105,7 +105,6 @@ def test_a_finished_run_is_left_alone_or_extended(settings, unbroken, tmp_path, 
     assert "Extending the run from 20 to 22 steps" in capfd.readouterr().err
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     ("victim", "cut"), [("params/**/d/*", False), ("record/metadata", False), ("optimizer/ocdbt*/d/*", True)]
 )

@@ -4,13 +4,14 @@ A sharded matrix is stored with its padding rows, so that saving it copies nothi
 each array's true number of rows. A checksum covers only those, so it doesn't depend on the devices.
 """
 
+import asyncio
 import contextlib
 import functools
 import itertools
 import math
 import operator
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -49,22 +50,42 @@ class Padded(NamedTuple):
         return sum(array.nbytes // (1 if array.is_fully_replicated else jax.process_count()) for array in arrays)
 
 
-def saving_handler(copies_first: Callable[[], bool]) -> Any:
-    """Unless `copies_first()`, arrays are fetched from the devices as they are written, and must stay until then."""
+def _finishing_reads(handler: Any) -> Any:
+    """Make an orbax type handler wait for all of its reads before it raises the error of one.
+
+    Orbax closes its event loop at the first failure, and each read still under way would then print a traceback.
+    """
+
+    async def finish(read: Callable[..., Awaitable[Any]], *arguments: Any, **keywords: Any) -> Any:
+        callers = asyncio.all_tasks()
+        try:
+            return await read(*arguments, **keywords)
+        except Exception:
+            while pending := asyncio.all_tasks() - callers:
+                await asyncio.gather(*pending, return_exceptions=True)
+            raise
+
+    handler.metadata = functools.partial(finish, handler.metadata)
+    handler.deserialize = functools.partial(finish, handler.deserialize)
+    return handler
+
+
+def _tree_handler(**options: Any) -> Any:
     # Otherwise each device would write a slice of a replicated array, which compiles a program for each slice.
     arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False, enable_write_sharding_file=False)
     registry = ocp.type_handlers.create_type_handler_registry(
-        (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
+        (jax.Array, _finishing_reads(arrays)), (np.ndarray, _finishing_reads(ocp.type_handlers.NumpyHandler()))
     )
-    return ocp.PyTreeCheckpointHandler(
-        type_handler_registry=registry,
-        save_device_host_concurrent_gb=TRANSFER_GB,
-        is_prioritized_key_fn=lambda _: copies_first(),
-    )
+    return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, **options)
+
+
+def saving_handler(copies_first: Callable[[], bool]) -> Any:
+    """Unless `copies_first()`, arrays are fetched from the devices as they are written, and must stay until then."""
+    return _tree_handler(save_device_host_concurrent_gb=TRANSFER_GB, is_prioritized_key_fn=lambda _: copies_first())
 
 
 def stored_shapes(path: epath.Path, rows: Rows) -> Any:
-    with contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+    with contextlib.closing(_tree_handler()) as handler:
         leaves, structure = jax.tree.flatten(handler.metadata(path).tree)
     shapes = [
         jax.ShapeDtypeStruct(leaf.shape if count is None else (count, *leaf.shape[1:]), leaf.dtype)
@@ -108,7 +129,7 @@ def _restore(path: epath.Path, shapes: Any, arguments: Any) -> Any:
     largest = max(like.size * like.dtype.itemsize for like in jax.tree.leaves(shapes))
     limit = math.ceil(TRANSFER_GB + 2 * largest / 10**9)  # Orbax refuses a read that exceeds the limit by itself.
     # The handler, unlike a checkpointer, waits for no other host.
-    with contextlib.closing(ocp.PyTreeCheckpointHandler(restore_concurrent_gb=limit)) as handler:
+    with contextlib.closing(_tree_handler(restore_concurrent_gb=limit)) as handler:
         return handler.restore(path, args=ocp.args.PyTreeRestore(shapes, arguments, partial_restore=True))
 
 
