@@ -1,6 +1,7 @@
 """Checks, in a fresh process, what the package changes in the process that imports it."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -36,8 +37,9 @@ assert level > logging.CRITICAL and hook is not before[1]
 transformer.tune_process()
 assert host() == tuned
 
-async def abandoned_write(): ...
-abandoned_write()
+async def async_serialize_from_host(): ...
+async def users_own(): ...
+async_serialize_from_host(), users_own()
 """
 
 
@@ -48,4 +50,4 @@ def test_only_tune_process_changes_the_host_and_one_device_leaves_room_for_two(t
     command = [sys.executable, "-c", PROGRAM, tmp_path / "saved"]
     child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, encoding="utf-8")
     assert child.returncode == 0, child.stderr
-    assert "never awaited" not in child.stderr
+    assert re.findall(r"coroutine '(.*)' was never awaited", child.stderr) == ["users_own"]

@@ -76,9 +76,9 @@ def test_a_full_disk_leaves_no_half_written_average(run_folder, tmp_path, monkey
 def test_a_damaged_step_that_was_asked_for_by_number_is_the_only_one_blamed(run_folder, tmp_path, capfd):
     folder = shutil.copytree(run_folder, tmp_path / "run")
     shutil.rmtree(folder / "checkpoints/240/params")
-    with pytest.raises(TransformerError, match="checkpoints/240 is damaged"):
+    with pytest.raises(TransformerError, match="checkpoints/240 is damaged in its params"):
         read_run(folder, 240)
-    assert "Trying the next" not in capfd.readouterr().err
+    assert "It is skipped" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("victim", ["ocdbt*/d/*", "d/*", "manifest.ocdbt"])

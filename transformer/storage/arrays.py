@@ -54,10 +54,11 @@ def _finishing_reads(handler: Any) -> Any:
     """Make an orbax type handler wait for all of its reads before it raises the error of one.
 
     Orbax closes its event loop at the first failure, and each read still under way would then print a traceback.
+    An item's arrays are all of one type, so no second handler is reading meanwhile.
     """
 
     async def finish(read: Callable[..., Awaitable[Any]], *arguments: Any, **keywords: Any) -> Any:
-        callers = asyncio.all_tasks()
+        callers = asyncio.all_tasks()  # They wait for this task, so it must not wait for them.
         try:
             return await read(*arguments, **keywords)
         except Exception:

@@ -39,14 +39,15 @@ from transformer.terminal import note
 
 Result = TypeVar("Result")
 ITEMS = ("params", "optimizer", "average")
+WRONG_CHECKSUM = "the checksum is wrong"
 SECONDS_BEFORE_RETRY = 0.5
 # Training goes on during a save only if a copy of this host's shards takes at most this share of its memory.
 MAX_COPY_SHARE = 1 / 8
 
 
 class DamagedCheckpoint(TransformerError):
-    def __init__(self, folder: Path, step: int, reason: str) -> None:
-        super().__init__(f"The checkpoint {_path(folder, step)} is damaged ({reason}).")
+    def __init__(self, folder: Path, step: int, part: str, reason: str) -> None:
+        super().__init__(f"The checkpoint {_path(folder, step)} is damaged in its {part} ({reason}).")
 
 
 class PrunedCheckpoint(TransformerError):
@@ -77,10 +78,10 @@ def read_record(folder: Path, step: int) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         record = json.loads(_record_path(folder, step).read_bytes())
         if record["checksum"] != _record_checksum(record["contents"]):
-            raise ValueError("its record's checksum is wrong")
+            raise ValueError(WRONG_CHECKSUM)
         return record["contents"]
 
-    return _read_with_retry(folder, step, read)
+    return _read_with_retry(folder, step, "record", read)
 
 
 def update_record(folder: Path, step: int, changes: dict[str, Any]) -> None:
@@ -94,16 +95,16 @@ def read_item(folder: Path, step: int, item: str, lazily: bool = False) -> dict[
         return {}
 
     def read_part(shapes: Any) -> dict[str, Any]:
-        return _read_with_retry(folder, step, lambda: arrays.read_numpy(path, shapes))
+        return _read_with_retry(folder, step, item, lambda: arrays.read_numpy(path, shapes))
 
     def read() -> dict[str, Any]:
         shapes = arrays.stored_shapes(path, record.get("rows", {}).get(item))
         tree = arrays.lazy_arrays(shapes, read_part) if lazily else arrays.read_numpy(path, shapes)
         if checksum(tree) != record["checksums"].get(item):
-            raise ValueError(f"the checksum of its {item} is wrong")
+            raise ValueError(WRONG_CHECKSUM)
         return tree
 
-    return _read_with_retry(folder, step, read)
+    return _read_with_retry(folder, step, item, read)
 
 
 def read_frozen_params(folder: Path, step: int, lazily: bool = False) -> FlatParams:
@@ -126,7 +127,10 @@ def restore_latest(folder: Path, targets: dict[str, Padded]) -> tuple[int, dict[
             hosts.on_main_host(functools.partial(_rename_later_checkpoints, folder, step))
             return step, items
     if steps:
-        raise TransformerError(f"{folder}: has no intact checkpoint.")
+        raise TransformerError(
+            f"{folder}: has no intact checkpoint. If only an optimizer is damaged, --init-from can start a new run "
+            "from that checkpoint's parameters."
+        )
     return None
 
 
@@ -137,7 +141,7 @@ def _restore_item(folder: Path, step: int, item: str, target: Padded) -> dict[st
         record, shapes = read_record(folder, step), {}
         if item not in record.get("empty", ()):
             shapes = _read_with_retry(
-                folder, step, lambda: arrays.stored_shapes(path, record.get("rows", {}).get(item))
+                folder, step, item, lambda: arrays.stored_shapes(path, record.get("rows", {}).get(item))
             )
         if jax.tree.map(np.shape, shapes) != jax.tree.map(np.shape, target.shapes):
             if item == "optimizer":
@@ -145,12 +149,12 @@ def _restore_item(folder: Path, step: int, item: str, target: Padded) -> dict[st
                     "The run was started with another kind of optimizer. Pass the same one to resume."
                 )
             raise TransformerError(f"The checkpoint {_path(folder, step)} doesn't fit the model in the run's {CONFIG}.")
-        tree = _read_with_retry(folder, step, lambda: arrays.read_shards(path, target.arrays)) if shapes else {}
+        tree = _read_with_retry(folder, step, item, lambda: arrays.read_shards(path, target.arrays)) if shapes else {}
         return tree, record["checksums"].get(item)
 
     tree, expected = hosts.on_all_hosts(read)
     if any(hosts.from_all_hosts(arrays.summarize(target._replace(arrays=tree)).checksum != expected)):
-        raise DamagedCheckpoint(folder, step, f"the checksum of its {item} is wrong")
+        raise DamagedCheckpoint(folder, step, item, WRONG_CHECKSUM)
     return tree
 
 
@@ -159,7 +163,7 @@ def _is_damaged(folder: Path, step: int, items: Iterable[str]) -> bool:
         for item in items:
             read_item(folder, step, item, lazily=True)
     except DamagedCheckpoint as damage:
-        note(f"{damage} Trying the next one.")
+        note(f"{damage} It is skipped.")
         return True
     return False
 
@@ -284,7 +288,7 @@ class _KeepLatestAndPinned(ocp.checkpoint_managers.PreservationPolicy):
         return [step in self.pinned or step in sorted(steps)[-self.latest :] for step in steps]
 
 
-def _read_with_retry(folder: Path, step: int, read: Callable[[], Result]) -> Result:
+def _read_with_retry(folder: Path, step: int, part: str, read: Callable[[], Result]) -> Result:
     """Call `read`, and once more if it fails, since the failure may be transient or the run may be deleting it."""
     with contextlib.suppress(Exception):
         return read()
@@ -300,7 +304,8 @@ def _read_with_retry(folder: Path, step: int, read: Callable[[], Result]) -> Res
             raise TransformerError(
                 f"The checkpoint {_path(folder, step)} can't be read now ({reason}). Nothing was changed."
             ) from error
-        raise DamagedCheckpoint(folder, step, textwrap.shorten(first_line(error), 80, placeholder="…")) from error
+        reason = textwrap.shorten(first_line(error), 80, placeholder="…")
+        raise DamagedCheckpoint(folder, step, part, reason) from error
 
 
 def _system_error(error: BaseException | None) -> str | None:

@@ -102,7 +102,7 @@ def _read_first_intact(folder: Path, steps: Iterable[int], read: Callable[[int],
         try:
             return step, read(step)
         except DamagedCheckpoint as damage:
-            note(f"{damage} Trying the next one.")
+            note(f"{damage} It is skipped.")
     raise TransformerError(f"{folder}: has no intact checkpoint.")
 
 
