@@ -97,7 +97,8 @@ def _silence_libraries() -> None:
         logging.getLogger(orbax_logger).setLevel(logging.CRITICAL + 1)
     logging.getLogger("sacrebleu").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "Error writing persistent compilation cache")  # That only slows the next start.
-    # After a failed save or an interrupted read, orbax closes its event loop, and each unfinished task would complain.
+    # After a failed save or an interrupted read, orbax closes its event loop. Each unfinished task would then print
+    # a warning or a traceback.
     warnings.filterwarnings("ignore", "coroutine 'async_serialize_from_host.* was never awaited")
     previous_hook = sys.unraisablehook
     sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else previous_hook(event)

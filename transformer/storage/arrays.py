@@ -50,7 +50,7 @@ class Padded(NamedTuple):
         return sum(array.nbytes // (1 if array.is_fully_replicated else jax.process_count()) for array in arrays)
 
 
-def _finishing_reads(handler: Any) -> Any:
+def _wait_for_all_reads(handler: Any) -> Any:
     """Make an orbax type handler wait for all of its reads before it raises the error of one.
 
     Orbax closes its event loop at the first failure, and each read still under way would then print a traceback.
@@ -75,7 +75,7 @@ def _tree_handler(**options: Any) -> Any:
     # Otherwise each device would write a slice of a replicated array, which compiles a program for each slice.
     arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False, enable_write_sharding_file=False)
     registry = ocp.type_handlers.create_type_handler_registry(
-        (jax.Array, _finishing_reads(arrays)), (np.ndarray, _finishing_reads(ocp.type_handlers.NumpyHandler()))
+        (jax.Array, _wait_for_all_reads(arrays)), (np.ndarray, _wait_for_all_reads(ocp.type_handlers.NumpyHandler()))
     )
     return ocp.PyTreeCheckpointHandler(type_handler_registry=registry, **options)
 

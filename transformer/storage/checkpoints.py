@@ -46,8 +46,8 @@ MAX_COPY_SHARE = 1 / 8
 
 
 class DamagedCheckpoint(TransformerError):
-    def __init__(self, folder: Path, step: int, part: str, reason: str) -> None:
-        super().__init__(f"The checkpoint {_path(folder, step)} is damaged in its {part} ({reason}).")
+    def __init__(self, folder: Path, step: int, item: str, reason: str) -> None:
+        super().__init__(f"The checkpoint {_path(folder, step)} is damaged in its {item} ({reason}).")
 
 
 class PrunedCheckpoint(TransformerError):
@@ -128,8 +128,8 @@ def restore_latest(folder: Path, targets: dict[str, Padded]) -> tuple[int, dict[
             return step, items
     if steps:
         raise TransformerError(
-            f"{folder}: has no intact checkpoint. If only an optimizer is damaged, --init-from can start a new run "
-            "from that checkpoint's parameters."
+            f"{folder}: has no intact checkpoint. If the damage is only in the optimizer's state, use --init-from to "
+            "start a new run from the saved parameters."
         )
     return None
 
@@ -288,7 +288,7 @@ class _KeepLatestAndPinned(ocp.checkpoint_managers.PreservationPolicy):
         return [step in self.pinned or step in sorted(steps)[-self.latest :] for step in steps]
 
 
-def _read_with_retry(folder: Path, step: int, part: str, read: Callable[[], Result]) -> Result:
+def _read_with_retry(folder: Path, step: int, item: str, read: Callable[[], Result]) -> Result:
     """Call `read`, and once more if it fails, since the failure may be transient or the run may be deleting it."""
     with contextlib.suppress(Exception):
         return read()
@@ -305,7 +305,7 @@ def _read_with_retry(folder: Path, step: int, part: str, read: Callable[[], Resu
                 f"The checkpoint {_path(folder, step)} can't be read now ({reason}). Nothing was changed."
             ) from error
         reason = textwrap.shorten(first_line(error), 80, placeholder="…")
-        raise DamagedCheckpoint(folder, step, part, reason) from error
+        raise DamagedCheckpoint(folder, step, item, reason) from error
 
 
 def _system_error(error: BaseException | None) -> str | None:
